@@ -1,0 +1,1 @@
+"""How bytes become numbers. A codec knows no file and no tensor name."""

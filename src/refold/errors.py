@@ -1,0 +1,18 @@
+"""The exceptions that refold raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class RefoldError(Exception):
+    """A job that cannot be done. The message gives the file or tensor, the cause and the remedy."""
+
+
+class VerificationError(RefoldError):
+    """`--verify` found that the written files differ from their source."""
+
+
+def listed(names: Iterable[object], most: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    everything = [str(name)[:200] for name in names]
+    shown = ", ".join(everything[:most])
+    return shown if len(everything) <= most else f"{shown} and {len(everything) - most} more"

@@ -1,0 +1,1 @@
+"""Tensors as descriptions of where their pieces lie. Nothing here reads until it is asked."""

@@ -1,0 +1,52 @@
+"""Casts and transposes of arrays in memory, on the fastest path that there is."""
+
+import numpy as np
+
+from refold.lazy.codec import BF16, F16, F32, DType
+from refold.lazy.index import Array
+
+_KERNEL_FLOATS = {BF16.dtype: "bf16", F16.dtype: "f16", F32.dtype: "f32"}
+_EXPONENT_MASKS = {BF16.dtype: 0x7F80, F16.dtype: 0x7C00, F32.dtype: 0x7F800000}
+_SMALL = 2**16  # below this many elements, loading a kernel costs more than it saves
+
+
+def bits(values: Array) -> Array:
+    """The same memory as unsigned integers, which is how kernels take floats they do not know."""
+    return values.view(f"u{values.dtype.itemsize}")
+
+
+def cast(values: Array, dtype: DType) -> Array:
+    """Round to nearest even. A NaN stays a NaN, with the same bits whatever the array's size."""
+    if values.dtype == dtype:
+        return values
+    source, target = _KERNEL_FLOATS.get(values.dtype), _KERNEL_FLOATS.get(dtype)
+    if not source or not target or (values.size < _SMALL and not count_non_finite(values)):
+        with np.errstate(all="ignore"):
+            return values.astype(dtype)
+    from refold.lazy.cast_kernels import CASTS
+
+    out = np.empty(values.shape, dtype)
+    CASTS[source, target](bits(np.ascontiguousarray(values)).ravel(), bits(out).ravel())
+    return out
+
+
+def count_non_finite(values: Array) -> int:
+    mask = _EXPONENT_MASKS.get(values.dtype)
+    if mask is None:
+        return values.size - int(np.count_nonzero(np.isfinite(values)))
+    words = bits(values)
+    if values.size < _SMALL:
+        return int(np.count_nonzero(words & mask == mask))
+    from refold.lazy.cast_kernels import count_masked
+
+    return int(count_masked(np.ascontiguousarray(words).ravel(), words.dtype.type(mask)))
+
+
+def transpose(values: Array) -> Array:
+    if values.size < _SMALL or min(values.shape) < 8 or values.dtype.itemsize > 8:
+        return values.T
+    from refold.lazy.transpose_kernel import transpose_into
+
+    out = np.empty(values.shape[::-1], values.dtype)
+    transpose_into(bits(np.ascontiguousarray(values)), bits(out))
+    return out

@@ -1,0 +1,116 @@
+"""Tensors in a block codec: decoded when values are read, and encoded when planes are."""
+
+from functools import partial
+
+import numpy as np
+
+from refold.errors import RefoldError
+from refold.lazy.arrays import cast, count_non_finite
+from refold.lazy.codec import F32, BlockCodec, DType
+from refold.lazy.computed import Computed
+from refold.lazy.index import Array, Index, cover, pick, positions, simplified
+from refold.lazy.leaves import stored_bytes
+from refold.lazy.tensor import Planes, Shape, Tensor
+
+
+class Packed(Tensor):
+    """Each plane is a tensor whose matrix has the shape that its `Plane` gives."""
+
+    __slots__ = ("_planes",)
+    codec: BlockCodec
+
+    def __init__(self, shape: Shape, codec: BlockCodec, planes: Planes) -> None:
+        super().__init__(shape, codec)
+        self._planes = planes
+        for name, plane in codec.planes.items():
+            assert (planes[name].rows, planes[name].cols) == plane.shape(self.rows, self.cols)
+
+    def planes(self) -> Planes:
+        return self._planes
+
+    def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
+        band, where = _whole_blocks(rows, self.codec.block(0), self.rows)
+        span = _rounded(cover(cols), self.codec.block(1), self.cols)
+        arrays = {}
+        for name, plane in self.codec.planes.items():
+            down, across = plane.block
+            plane_rows = _block_numbers(band, down) if down else range(1)
+            blocks = range(span.start // across, -(-span.stop // across)) if across else range(1)
+            plane_cols = range(blocks.start * plane.width, blocks.stop * plane.width)
+            array = self._planes[name].read(plane_rows, plane_cols, plane.codec.dtype)
+            arrays[name] = np.ascontiguousarray(array)
+        values = self.codec.decode(arrays, (len(band), len(span)), dtype)
+        return cast(pick(pick(values, 0, where, 0), 1, cols, span.start), dtype)
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    """What a tensor takes in its own type."""
+    planes = tensor.planes() if tensor.codec.quantized else None
+    return sum(stored_bytes(part.shape, part.codec) for part in (planes or {"": tensor}).values())
+
+
+def encode(tensor: Tensor, codec: BlockCodec, name: str) -> Packed:
+    """`tensor` quantized. `name` is for errors."""
+    if not codec.fits(tensor.cols):
+        raise RefoldError(
+            f"{name}: rows of {tensor.cols} values do not divide into {codec.name} blocks of "
+            f"{codec.block(1)}. Choose another type."
+        )
+    planes: Planes = {}
+    for plane_name, plane in codec.planes.items():
+        shape = plane.shape(tensor.rows, tensor.cols)
+        compute = partial(_encode_plane, tensor, codec, plane_name, name)
+        cost = max(1, tensor.size // max(1, shape[0] * shape[1]))
+        planes[plane_name] = Computed(shape, plane.codec, compute, cost=cost)
+    return Packed(tensor.shape, codec, planes)
+
+
+def _encode_plane(
+    tensor: Tensor,
+    codec: BlockCodec,
+    plane_name: str,
+    name: str,
+    rows: Index,
+    cols: Index,
+    dtype: DType,
+) -> Array:
+    plane = codec.planes[plane_name]
+    down = plane.block[0] or tensor.rows
+    across = plane.block[1] or tensor.cols
+    # A scale depends on all of its block, so every block that is touched is read whole.
+    tall, wide = (
+        extent if any(not other.block[axis] for other in codec.planes.values()) else block
+        for axis, extent, block in (
+            (0, tensor.rows, codec.block(0)),
+            (1, tensor.cols, codec.block(1)),
+        )
+    )
+    groups, where = _whole_blocks(rows, -(-tall // down), plane.shape(tensor.rows, 1)[0])
+    band = (positions(groups)[:, None] * down + np.arange(down)).ravel()
+    wanted = cover(cols)
+    blocks = range(wanted.start // plane.width, -(-wanted.stop // plane.width))
+    span = _rounded(range(blocks.start * across, blocks.stop * across), wide, tensor.cols)
+    values = tensor.read(simplified(band[band < tensor.rows]), span, F32.dtype)
+    values = np.ascontiguousarray(values)
+    if count_non_finite(values):
+        raise RefoldError(f"{name}: holds a NaN or an infinity, which {codec.name} cannot store.")
+    encoded = pick(codec.encode(values, plane_name), 0, where, 0)
+    return pick(encoded, 1, cols, span.start // across * plane.width)
+
+
+def _rounded(span: range, block: int, extent: int) -> range:
+    return range(span.start // block * block, min(-(-span.stop // block) * block, extent))
+
+
+def _whole_blocks(rows: Index, block: int, extent: int) -> tuple[Index, Index]:
+    """Every row of the blocks that `rows` touches, and where `rows` are among those."""
+    if block == 1:
+        return rows, range(len(rows))
+    wanted = positions(rows)
+    band = (np.unique(wanted // block)[:, None] * block + np.arange(block)).ravel()
+    band = band[band < extent]
+    return simplified(band), simplified(np.searchsorted(band, wanted))
+
+
+def _block_numbers(band: Index, block: int) -> Index:
+    return band if block == 1 else simplified(positions(band)[::block] // block)

@@ -1,0 +1,9 @@
+"""Bounds on untrusted input, far above any real model. docs/limits.md lists them."""
+
+HEADER_BYTES = 100 * 2**20  # a safetensors header, a pickle, an index or a config
+TENSORS = 2_000_000
+DIMENSIONS = 16
+NESTING = 64
+PICKLE_STEPS = 20_000_000
+LAYERS = 10_000
+EXPERTS = 100_000
