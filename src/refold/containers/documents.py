@@ -1,0 +1,89 @@
+"""Configs and indexes: small files that are read whole."""
+
+import json
+from typing import Any
+
+from refold import limits
+from refold.containers.output import OutputFile, plain_file
+from refold.errors import RefoldError
+from refold.storage.blob import Blob
+
+Document = dict[str, Any]
+
+
+def refuse_impostor(blob: Blob) -> None:
+    """Name the things that a failed download leaves under a checkpoint's name."""
+    start = blob.head(256).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not blob.size:
+        raise RefoldError(f"{blob.name}: the file is empty. Download or copy it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise RefoldError(f"{blob.name}: a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if start.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        raise RefoldError(
+            f"{blob.name}: an HTML page, probably a server's error message. Download it again."
+        )
+
+
+def read_whole(blob: Blob) -> bytes:
+    if blob.size > limits.HEADER_BYTES:
+        raise RefoldError(
+            f"{blob.name}: {blob.size:,} bytes is over the limit of {limits.HEADER_BYTES:,} "
+            "for a header, an index or a config."
+        )
+    return blob.read()
+
+
+def read_json(blob: Blob) -> Document:
+    return parse_json(read_whole(blob), blob)
+
+
+def parse_json(data: bytes, origin: Blob) -> Document:
+    try:
+        document = json.loads(data)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except ValueError as error:
+        refuse_impostor(origin)
+        raise RefoldError(f"{origin.name}: damaged, not valid JSON ({error}).") from error
+    return _checked(document, origin)
+
+
+def read_yaml(blob: Blob) -> Document:
+    import yaml
+
+    try:
+        document = yaml.safe_load(read_whole(blob))
+    except RecursionError:
+        raise _too_deep(blob) from None
+    except (yaml.YAMLError, ValueError) as error:
+        refuse_impostor(blob)
+        raise RefoldError(f"{blob.name}: not valid YAML: {' '.join(str(error).split())}") from error
+    return _checked(document, blob)
+
+
+def json_file(name: str, document: object, indent: int = 2) -> OutputFile:
+    return plain_file(name, (json.dumps(document, indent=indent) + "\n").encode())
+
+
+def _checked(document: object, origin: Blob) -> Document:
+    if not isinstance(document, dict):
+        raise RefoldError(f"{origin.name}: should hold keys with values, and does not.")
+    level: list[Any] = [document]
+    budget = origin.size + limits.TENSORS  # YAML aliases can make a few bytes stand for billions
+    for _ in range(limits.NESTING):
+        budget -= sum(map(len, level))
+        if budget < 0:
+            raise RefoldError(f"{origin.name}: its aliases expand to too many values.")
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return document
+    raise _too_deep(origin)
+
+
+def _too_deep(origin: Blob) -> RefoldError:
+    return RefoldError(f"{origin.name}: nested deeper than the limit of {limits.NESTING} levels.")

@@ -1,0 +1,75 @@
+"""The safetensors format: a length, a JSON header, then the tensors back to back."""
+
+import json
+from collections.abc import Mapping
+from itertools import pairwise
+
+from refold import limits
+from refold.containers.documents import parse_json, refuse_impostor
+from refold.containers.output import OutputFile, Segment, raw
+from refold.containers.shapes import checked_shape
+from refold.errors import RefoldError
+from refold.lazy.codec import SCALARS
+from refold.lazy.leaves import Stored, stored_bytes
+from refold.lazy.tensor import Tensor
+from refold.storage.blob import Blob
+
+_METADATA = "__metadata__"
+
+
+def looks_like_safetensors(blob: Blob) -> bool:
+    return blob.head(9)[8:] == b"{"
+
+
+def read_safetensors(blob: Blob) -> dict[str, Tensor]:
+    length = int.from_bytes(blob.head(8), "little")
+    if not 0 < length <= limits.HEADER_BYTES:
+        refuse_impostor(blob)
+        raise RefoldError(
+            f"{blob.name}: not a safetensors file, or a damaged one. It claims a header of "
+            f"{length:,} bytes, and the limit is {limits.HEADER_BYTES:,}."
+        )
+    header = parse_json(blob.read(8, length), blob)
+    header.pop(_METADATA, None)
+    tensors = {name: _tensor(blob, 8 + length, name, entry) for name, entry in header.items()}
+    placed = sorted((t.blob.start, t.blob.size, name) for name, t in tensors.items() if t.size)
+    for (start, size, name), (following, _, other) in pairwise(placed):
+        if start + size > following:
+            raise RefoldError(f"{blob.name}: damaged. The bytes of {name} and {other} overlap.")
+    return dict(tensors)
+
+
+def _tensor(blob: Blob, data_start: int, name: str, entry: object) -> Stored:
+    where = f"{blob.name}: {name}"
+    match entry:
+        case {"dtype": str(dtype), "shape": sizes, "data_offsets": [int(start), int(stop)]}:
+            if dtype not in SCALARS:
+                raise RefoldError(f"{where} has the type {dtype[:40]}, which refold cannot read.")
+            shape, codec = checked_shape(sizes, where), SCALARS[dtype]
+            if start < 0 or stop - start != stored_bytes(shape, codec):
+                raise RefoldError(
+                    f"{where} is damaged. Offsets {start} to {stop} do not fit {dtype} {sizes}."
+                )
+            return Stored(blob.part(data_start + start, stop - start), shape, codec)
+    raise RefoldError(f"{where} is damaged. Its entry lacks a type, a shape or offsets.")
+
+
+def write_safetensors(
+    name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> OutputFile:
+    if _METADATA in tensors:
+        raise RefoldError(f"safetensors cannot hold a tensor named {_METADATA}.")
+    header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
+    placed, end = [], 0
+    # Widest types first, so that every tensor is aligned although the format allows no gaps.
+    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].codec.value_type.itemsize):
+        assert not tensor.codec.quantized, key
+        placed.append((end, tensor))
+        offsets = [end, end := end + stored_bytes(tensor.shape, tensor.codec)]
+        header[key] = {"dtype": tensor.codec.name, "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    start = 8 + len(text)
+    segments = [raw(0, len(text).to_bytes(8, "little") + text)]
+    segments += [Segment(start + offset, tensor) for offset, tensor in placed]
+    return OutputFile(name, start + end, segments)

@@ -1,0 +1,18 @@
+"""Checks on the numbers that an untrusted header gives."""
+
+import math
+
+from refold import limits
+from refold.errors import RefoldError
+from refold.lazy.tensor import Shape
+
+
+def checked_shape(sizes: object, where: str) -> Shape:
+    if (
+        isinstance(sizes, list | tuple)
+        and len(sizes) <= limits.DIMENSIONS
+        and all(type(size) is int and size >= 0 for size in sizes)
+        and math.prod(size or 1 for size in sizes) < 2**56
+    ):
+        return tuple(sizes)
+    raise RefoldError(f"{where}: its shape is damaged.")

@@ -1,0 +1,185 @@
+"""One set of weights as transformers stores it: a file, or shards with an index."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from refold.containers.documents import Document, json_file, read_json
+from refold.containers.output import OutputFile
+from refold.containers.safetensors import (
+    looks_like_safetensors,
+    read_safetensors,
+    write_safetensors,
+)
+from refold.containers.state_dict import weights_and_rest
+from refold.containers.torch_reader import looks_like_torch, read_torch
+from refold.containers.torch_writer import write_torch
+from refold.errors import RefoldError, listed
+from refold.lazy.leaves import stored_bytes
+from refold.lazy.tensor import Tensor
+from refold.storage.blob import Blob
+from refold.storage.folder import Folder, Source
+
+DEFAULT_SHARD_SIZE = 5 * 10**9
+INDEX_SUFFIX = ".index.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_STANDARD_NAMES = tuple(
+    name + suffix
+    for name in ("model.safetensors", "pytorch_model.bin")
+    for suffix in ("", INDEX_SUFFIX)  # the order in which transformers looks
+)
+_TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)[\w-]*\.\w+")
+_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
+
+
+@dataclass
+class WeightSet:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    # The rest serves reports and `inspect --check`.
+    training_state: set[str] = field(default_factory=set)  # names among `tensors`
+    shards: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # all that each file holds
+    index: Document | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_weight_file(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The weights of a safetensors or torch file, and the training state beside them."""
+    named_so = blob.name.endswith(".safetensors")
+    if looks_like_torch(blob) or not (named_so or looks_like_safetensors(blob)):
+        return weights_and_rest(read_torch(blob), blob.name)
+    return read_safetensors(blob), {}
+
+
+def find_weights(source: Source) -> str | None:
+    """The file or index that stands for the weights of a source."""
+    folder, file = source.folder, source.file
+    indexes = [name for name in folder.names() if name.endswith(INDEX_SUFFIX)]
+    if file and file != "config.json":
+        if _NUMBERED.fullmatch(file) or file not in _STANDARD_NAMES:
+            for index in indexes:
+                if index != file and file in _weight_map(folder, index)[1].values():
+                    return index
+        return file
+    if standard := next(filter(folder.has, _STANDARD_NAMES), None):
+        return standard
+    sets = indexes or _weight_files(folder)
+    if len(sets) > 1:
+        raise RefoldError(
+            f"{folder.name}: holds several sets of weights ({listed(sets)}). Name the one to read."
+        )
+    return sets[0] if sets else None
+
+
+def read_weights(source: Source) -> WeightSet:
+    name = find_weights(source)
+    if name is None:
+        raise RefoldError(f"{source.name}: holds no weights that refold knows.")
+    weights = read_set(source.folder, name)
+    if not source.file:
+        others = [file for file in _weight_files(source.folder) if file not in weights.shards]
+        if others:
+            weights.warnings.append(f"Read the weights of {name}, and not {listed(others)}.")
+    return weights
+
+
+def read_set(folder: Folder, name: str) -> WeightSet:
+    """The set that one file stands for: an index, a numbered shard or a lone file."""
+    if name.endswith(INDEX_SUFFIX):
+        return _read_indexed(folder, name)
+    return read_files(folder, _siblings(folder, name))
+
+
+def read_files(folder: Folder, files: Sequence[str]) -> WeightSet:
+    """Files that no index describes."""
+    weights = WeightSet()
+    for file in files:
+        tensors, rest = read_weight_file(folder.open(file))
+        weights.shards[file] = tensors
+        if twice := (weights.tensors.keys() & tensors) | (tensors.keys() & rest):
+            raise RefoldError(f"{folder.name}: {listed(sorted(twice))} is stored twice.")
+        weights.tensors |= tensors | rest
+        weights.training_state |= rest.keys()
+    return weights
+
+
+def _weight_files(folder: Folder) -> list[str]:
+    """One file of each set."""
+    sets: dict[str, str] = {}
+    for name in folder.names():
+        if name.endswith(WEIGHT_SUFFIXES) and not (_TRAINER_FILE.fullmatch(name) or name[0] == "."):
+            sets.setdefault(_NUMBERED.sub(r"\1\4", name), name)
+    return list(sets.values())
+
+
+def _siblings(folder: Folder, name: str) -> list[str]:
+    match = _NUMBERED.fullmatch(name)
+    if not match:
+        return [name]
+    stem, number, total, suffix = match.groups()
+    numbers = range(min(int(total), len(folder.names()) + 1) + 1)
+    files = [f"{stem}-{n:0{len(number)}d}-of-{total}{suffix}" for n in numbers]
+    return files if folder.has(files[0]) else files[1:]  # some releases count from zero
+
+
+def _weight_map(folder: Folder, name: str) -> tuple[Document, dict[str, str]]:
+    index = read_json(folder.open(name))
+    places = index.get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise RefoldError(f"{folder.name}/{name}: has no weight_map from names to files.")
+    return index, places
+
+
+def _read_indexed(folder: Folder, name: str) -> WeightSet:
+    index, places = _weight_map(folder, name)
+    files = sorted(set(places.values()))
+    if missing := [file for file in files if not folder.has(folder.confined(file))]:
+        raise RefoldError(
+            f"{folder.name}: {name} lists {listed(missing)}, which is missing. "
+            "Download or copy it again."
+        )
+    shards = {file: read_weight_file(folder.open(file))[0] for file in files}
+    if absent := [f"{key} in {file}" for key, file in places.items() if key not in shards[file]]:
+        raise RefoldError(f"{folder.name}: {name} lists {listed(absent)}, but it is not there.")
+    weights = WeightSet(
+        {key: shards[file][key] for key, file in places.items()}, set(), shards, index
+    )
+    if unlisted := [key for held in shards.values() for key in held if key not in places]:
+        weights.warnings.append(f"Left out {listed(unlisted)}, which {name} does not list.")
+    return weights
+
+
+def split_into_shards(tensors: Mapping[str, Tensor], limit: int | None) -> list[dict[str, Tensor]]:
+    """In order, up to `limit` bytes each. A larger tensor gets a shard of its own."""
+    shards: list[dict[str, Tensor]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        size = stored_bytes(tensor.shape, tensor.codec)
+        if shards[-1] and filled + size > (limit or DEFAULT_SHARD_SIZE):
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        filled += size
+    return shards
+
+
+def write_weight_file(name: str, tensors: Mapping[str, Tensor]) -> OutputFile:
+    if name.endswith(".safetensors"):
+        return write_safetensors(name, tensors, {"format": "pt"})
+    return write_torch(name, dict(tensors))
+
+
+def write_weights(name: str, tensors: Mapping[str, Tensor], limit: int | None) -> list[OutputFile]:
+    """`name` if one file is enough, and otherwise numbered shards of it with their index."""
+    shards = split_into_shards(tensors, limit)
+    if len(shards) == 1:
+        return [write_weight_file(name, tensors)]
+    stem, _, suffix = name.rpartition(".")
+    files = []
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"{stem}-{number:05d}-of-{len(shards):05d}.{suffix}"
+        files.append(write_weight_file(file, shard))
+        places |= dict.fromkeys(shard, file)
+    total = sum(stored_bytes(tensor.shape, tensor.codec) for tensor in tensors.values())
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
+    return [*files, json_file(name + INDEX_SUFFIX, index)]

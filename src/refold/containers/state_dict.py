@@ -1,0 +1,46 @@
+"""From the nested value of a torch file to flat tensor names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from refold import limits
+from refold.errors import RefoldError
+from refold.lazy.tensor import Tensor
+
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module")
+
+
+def flatten(value: Any, origin: str) -> dict[str, Tensor]:
+    """Every tensor in `value`, under its keys joined by dots. A lone tensor is named `tensor`."""
+    tensors: dict[str, Tensor] = {}
+    for visited, (path, item) in enumerate(_walk(value, (), origin)):
+        if visited > limits.TENSORS:
+            raise RefoldError(f"{origin}: over the limit of {limits.TENSORS:,} entries.")
+        if isinstance(item, Tensor):
+            name = ".".join(path) or "tensor"
+            if tensors.setdefault(name, item) is not item:
+                raise RefoldError(f"{origin}: two tensors would both be named {name}.")
+    return tensors
+
+
+def weights_and_rest(value: Any, origin: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The weights, taken out of a trainer's wrapping, and the tensors that were beside them."""
+    if isinstance(value, dict) and not any(_is_weight(*item) for item in value.items()):
+        for key in _WEIGHT_KEYS:
+            if isinstance(value.get(key), dict) and (weights := flatten(value[key], origin)):
+                return weights, flatten({k: v for k, v in value.items() if k != key}, origin)
+    return flatten(value, origin), {}
+
+
+def _is_weight(key: object, item: object) -> bool:
+    return isinstance(item, Tensor) and isinstance(key, str) and "." in key
+
+
+def _walk(value: Any, path: tuple[str, ...], origin: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if len(path) > limits.NESTING:
+        raise RefoldError(f"{origin}: nested deeper than the limit of {limits.NESTING} levels.")
+    yield path, value
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63)
+            yield from _walk(item, (*path, str(key) if plain else type(key).__name__), origin)
