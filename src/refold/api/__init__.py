@@ -1,0 +1,1 @@
+"""The public functions: they check their keywords and hand over."""

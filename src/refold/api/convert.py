@@ -1,0 +1,55 @@
+"""`refold.convert`."""
+
+from refold.api.keywords import Locations, Settings, make_options, thread_count
+from refold.conversion import convert as conversion
+from refold.conversion.report import ConvertReport
+from refold.storage.locate import Location
+
+
+def convert(
+    src: Location,
+    dst: Location,
+    *,
+    to: Location | None = None,
+    from_: Location | None = None,
+    dtype: str | None = None,
+    quant: str | None = None,
+    precision: Location | None = None,
+    tp: int = 1,
+    pp: int = 1,
+    experts: str | None = None,
+    lora: Locations = None,
+    base: Location | None = None,
+    set: Settings = None,  # noqa: A002
+    container: str | None = None,
+    max_shard_size: str | int | None = None,
+    text_only: bool = False,
+    threads: int | None = None,
+    ray: str | None = None,
+    verify: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+) -> ConvertReport:
+    """Write the checkpoint `src` to `dst`. The keywords are the flags of `refold convert`.
+
+    `set` is a mapping, or a list of `KEY=VALUE`. Raises RefoldError if the job cannot be done or
+    `verify` finds a difference; `dst` is then as it was.
+    """
+    options = make_options(
+        from_=from_,
+        to=to,
+        dtype=dtype,
+        quant=quant,
+        precision=precision,
+        tp=tp,
+        pp=pp,
+        experts=experts,
+        lora=lora,
+        base=base,
+        set=set,
+        container=container,
+        max_shard_size=max_shard_size,
+        text_only=text_only,
+    )
+    run = conversion.Run(thread_count(threads), ray, verify, dry_run, force)
+    return conversion.convert(src, dst, options, run)

@@ -1,0 +1,91 @@
+"""From keywords, as users write them, to checked options."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from refold.errors import RefoldError
+from refold.layouts.job import Options
+from refold.lazy.codec import BF16, F16, F32, float_named
+from refold.sizes import parse_size
+from refold.storage.locate import Location
+from refold.threads import default_threads
+
+Settings = Mapping[str, Any] | Iterable[str] | None
+Locations = Location | Iterable[Location] | None
+
+
+def make_options(
+    *,
+    from_: Location | None = None,
+    to: Location | None = None,
+    dtype: str | None = None,
+    quant: str | None = None,
+    precision: Location | None = None,
+    tp: int = 1,
+    pp: int = 1,
+    experts: str | None = None,
+    lora: Locations = None,
+    base: Location | None = None,
+    set: Settings = None,  # noqa: A002
+    container: str | None = None,
+    max_shard_size: str | int | None = None,
+    text_only: bool = False,
+) -> Options:
+    float_type = None if dtype is None else float_named(dtype)
+    if dtype is not None and float_type not in (BF16, F16, F32):
+        raise RefoldError(f"--dtype {dtype}: choose bf16, f16 or f32.")
+    return Options(
+        from_=None if from_ is None else os.fspath(from_),
+        to=None if to is None else os.fspath(to),
+        dtype=float_type,
+        quant=quant.lower() if quant else None,
+        precision=precision,
+        tp=_positive("tp", tp),
+        pp=_positive("pp", pp),
+        experts=_one_of("experts", experts, ("fused", "split")),
+        lora=(lora,) if isinstance(lora, str | os.PathLike) else tuple(lora or ()),
+        base=base,
+        set=_settings(set),
+        container=_one_of("container", container, ("safetensors", "torch")),
+        max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
+        text_only=text_only,
+    )
+
+
+def thread_count(threads: int | None) -> int:
+    return default_threads() if threads is None else _positive("threads", threads)
+
+
+def _positive(flag: str, value: int) -> int:
+    if not isinstance(value, int) or not 0 < value <= 4096:
+        raise RefoldError(f"--{flag} {value}: give a whole number from 1 to 4096.")
+    return value
+
+
+def _one_of(flag: str, value: str | None, choices: tuple[str, ...]) -> str | None:
+    if value is not None and value.lower() not in choices:
+        raise RefoldError(f"--{flag} {value}: choose {' or '.join(choices)}.")
+    return value and value.lower()
+
+
+def _settings(settings: Settings) -> dict[str, Any]:
+    if isinstance(settings, Mapping):
+        return dict(settings)
+    parsed = {}
+    for text in [settings] if isinstance(settings, str) else settings or ():
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            raise RefoldError(f"--set {text}: write it as KEY=VALUE.")
+        parsed[key.strip()] = parse_value(value)
+    return parsed
+
+
+def parse_value(text: str) -> Any:
+    """JSON, or one of Python's three constants, or else the text itself."""
+    constants = {"True": True, "False": False, "None": None}
+    try:
+        return constants[text] if text in constants else json.loads(text)
+    except (ValueError, RecursionError):
+        return text

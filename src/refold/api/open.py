@@ -1,0 +1,148 @@
+"""`refold.open`: a checkpoint as a mapping of lazy tensors."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refold.api.keywords import Locations, Settings, make_options
+from refold.errors import RefoldError
+from refold.layouts.job import Options
+from refold.layouts.loading import open_source, start_job, translate
+from refold.lazy import ops
+from refold.lazy.codec import DType
+from refold.lazy.index import Array, simplified
+from refold.lazy.tensor import Shape, Tensor
+from refold.lazy.views import Take
+from refold.storage.locate import Location
+
+
+class LazyTensor:
+    """Reads nothing until it is indexed or given to `numpy.asarray`, then only what is asked."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self._tensor.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the values, which is float32 for a type that NumPy lacks."""
+        return self._tensor.codec.value_type
+
+    @property
+    def packed(self) -> Array:
+        """The stored bytes, with the last axis in bytes."""
+        tensor = self._tensor
+        planes = list((tensor.planes() or {}).values()) if tensor.codec.quantized else [tensor]
+        if len(planes) != 1:
+            raise RefoldError(f"This {tensor.codec.name} tensor is not one run of bytes.")
+        rows = ops.matrix(planes[0]).array().view(np.uint8)
+        return rows.reshape(*tensor.shape[:-1], rows.shape[1])
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a scalar tensor")
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        values = self._tensor.array()
+        return values if dtype is None else values.astype(dtype, copy=False)
+
+    def __getitem__(self, index: Any) -> Any:
+        items = index if isinstance(index, tuple) else (index,)
+        if not self.shape or not self._tensor.size or not all(map(_is_basic, items)):
+            if len(items) == 1 and len(self.shape) > 1 and np.ndim(index) == 1:
+                return self._select([np.arange(len(self))[index], *map(np.arange, self.shape[1:])])
+            return np.asarray(self)[index]
+        if len(items) > len(self.shape):
+            raise IndexError(f"too many indices for a tensor of shape {self.shape}")
+        items += (slice(None),) * (len(self.shape) - len(items))
+        chosen = [np.arange(size)[item] for size, item in zip(self.shape, items, strict=True)]
+        return self._select(chosen)[()]
+
+    def _select(self, chosen: list[Array]) -> Array:
+        shape = tuple(len(axis) for axis in chosen if axis.ndim)
+        *leading, last = map(np.atleast_1d, chosen)
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        rows = np.ravel_multi_index(np.ix_(*leading), self.shape[:-1]) if leading else np.zeros(1)
+        band = Take(self._tensor, 0, simplified(rows.ravel().astype(np.int64)))
+        return Take(band, 1, simplified(last)).array().reshape(shape)
+
+    def __repr__(self) -> str:
+        return f"<LazyTensor {self._tensor.codec.name} {list(self.shape)}>"
+
+
+def _is_basic(item: object) -> bool:
+    return isinstance(item, slice | int | np.integer) and not isinstance(item, bool)
+
+
+class Weights(Mapping[str, LazyTensor]):
+    """A read-only mapping of stored names to lazy tensors."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        return LazyTensor(self._tensors[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<Weights: {len(self)} tensors>"
+
+
+def open(  # noqa: A001
+    src: Location,
+    *,
+    to: Location | None = None,
+    from_: Location | None = None,
+    dtype: str | None = None,
+    quant: str | None = None,
+    precision: Location | None = None,
+    tp: int = 1,
+    pp: int = 1,
+    experts: str | None = None,
+    lora: Locations = None,
+    base: Location | None = None,
+    set: Settings = None,  # noqa: A002
+    text_only: bool = False,
+    rank: int | None = None,
+) -> Weights:
+    """The tensors of `src` as its layout stores them, or as `convert` would with these keywords.
+
+    Nothing is written. A layout with ranks is joined unless `rank` is given.
+    """
+    options = make_options(
+        from_=from_,
+        to=to,
+        dtype=dtype,
+        quant=quant,
+        precision=precision,
+        tp=tp,
+        pp=pp,
+        experts=experts,
+        lora=lora,
+        base=base,
+        set=set,
+        text_only=text_only,
+    )
+    job = start_job(options if rank is not None else replace(options, tp=1, pp=1))
+    if job.options == Options(from_=options.from_, base=options.base, set=options.set):
+        opened = open_source(src, job)
+        if rank is None:
+            return Weights(opened.layout.joined(opened.checkpoint, job))
+        ranks = opened.checkpoint.ranks
+    else:
+        ranks = translate(src, job, same_layout=True).draft.ranks
+    if not 0 <= (rank or 0) < len(ranks):
+        raise RefoldError(f"rank={rank}: the ranks are numbered 0 to {len(ranks) - 1}.")
+    return Weights(ranks[rank or 0])

@@ -1,0 +1,59 @@
+"""Output files cut into tiles. The cut is the same on every run, whoever runs it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refold.containers.output import OutputFile
+from refold.errors import RefoldError
+from refold.lazy.tensor import tiles
+
+TILE_BYTES = 4 * 2**20
+# A band of a transposed tensor is a strip of its source, and a wider strip takes fewer reads.
+_TRANSPOSED_FACTOR = 4
+
+
+class Tile(NamedTuple):
+    """One contiguous write."""
+
+    file: int
+    segment: int
+    rows: range
+    cols: range
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: Sequence[OutputFile]
+    in_folder: bool = True
+    tile_bytes: int = TILE_BYTES
+
+    def __post_init__(self) -> None:
+        seen: set[str] = set()
+        for file in self.files:
+            if file.name in seen:
+                raise RefoldError(f"The output would have two files named {file.name}.")
+            seen.add(file.name)
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def tile_total(self) -> int:
+        """The bytes that tiles write, which leaves out padding and checksums."""
+        return sum(segment.size for file in self.files for segment in file.segments)
+
+    def tiles(self) -> Iterator[Tile]:
+        for file_number, file in enumerate(self.files):
+            for number, segment in enumerate(file.segments):
+                tensor = segment.tensor
+                item = tensor.codec.value_type.itemsize
+                budget = self.tile_bytes * (_TRANSPOSED_FACTOR if tensor.column_major else 1)
+                offset = segment.offset
+                for rows, cols in tiles(tensor.rows, tensor.cols, max(1, budget // max(item, 2))):
+                    size = len(rows) * len(cols) * item
+                    yield Tile(file_number, number, rows, cols, offset, size)
+                    offset += size

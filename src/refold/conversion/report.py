@@ -1,0 +1,92 @@
+"""What a conversion did, or would do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from refold.conversion.plan import Plan
+from refold.layouts.job import Job
+from refold.layouts.loading import Translation
+from refold.lazy.computed import OVERFLOW
+from refold.lazy.packed import size_in_bytes
+from refold.lazy.tally import Tally
+from refold.lazy.tensor import Tensor
+from refold.model.adapter import Adapter
+from refold.model.model import Model
+
+
+def tensor_rows(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "shape": list(t.shape), "dtype": t.codec.name, "bytes": size_in_bytes(t)}
+        for name, t in tensors.items()
+    ]
+
+
+@dataclass(frozen=True)
+class ConvertReport:
+    """The fields are those of `refold convert --json`."""
+
+    source: str
+    destination: str
+    from_layout: str
+    to_layout: str
+    family: str | None
+    dry_run: bool
+    parameters: int
+    bytes: int  # of all files
+    bits_per_weight: float
+    files: list[dict[str, Any]] = field(repr=False)  # name, bytes
+    tensors: list[dict[str, Any]] = field(repr=False)  # name, shape, dtype, bytes; and rank
+    lossy: list[str]
+    warnings: list[str]
+    notes: list[str]
+    open_choices: list[str]  # what a dry run could not decide without reading values
+    overflows: int
+    seconds: float
+    verified: str | None = None  # the verdict of `--verify`
+
+
+def build_report(
+    translation: Translation,
+    destination: str,
+    plan: Plan,
+    job: Job,
+    tally: Tally,
+    seconds: float,
+    verified: str | None,
+) -> ConvertReport:
+    content, draft, notes = translation.content, translation.draft, job.notes
+    overflows = {name: count for (what, name), count in tally.items() if what == OVERFLOW}
+    for name in overflows:
+        notes.add("lossy", f"{sum(overflows.values()):,} values overflowed to infinity", name)
+    ranks = [draft.typed] if draft.typed else draft.ranks
+    tensors = [
+        row | ({"rank": rank} if len(ranks) > 1 else {})
+        for rank, stored in enumerate(ranks)
+        for row in tensor_rows(stored)
+    ]
+    return ConvertReport(
+        source=translation.opened.checkpoint.source.name,
+        destination=destination,
+        from_layout=translation.opened.layout.name,
+        to_layout=translation.target.name,
+        family=family_name(content),
+        dry_run=not job.reads_values,
+        parameters=content.parameters,
+        bytes=plan.size,
+        bits_per_weight=8 * sum(row["bytes"] for row in tensors) / max(1, content.parameters),
+        files=[{"name": file.name, "bytes": file.size} for file in plan.files],
+        tensors=tensors,
+        lossy=notes.texts("lossy"),
+        warnings=notes.texts("warning"),
+        notes=notes.texts("info"),
+        open_choices=notes.texts("open"),
+        overflows=sum(overflows.values()),
+        seconds=seconds,
+        verified=verified,
+    )
+
+
+def family_name(content: Model | Adapter) -> str | None:
+    family = (content if isinstance(content, Model) else content.base).family
+    return family.name if family else None

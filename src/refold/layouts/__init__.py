@@ -1,0 +1,1 @@
+"""How each trainer and server stores a model: names, axis orders, config keys and files."""

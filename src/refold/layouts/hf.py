@@ -1,0 +1,164 @@
+"""`hf`: what stock transformers loads. It also carries architectures that refold does not know."""
+
+from dataclasses import replace
+
+from refold.containers.documents import json_file
+from refold.containers.output import OutputFile, plain_file
+from refold.containers.shards import find_weights, write_weight_file
+from refold.errors import RefoldError
+from refold.layouts import hf_folder, mxfp4_pairs, releases, wrappers
+from refold.layouts.assembly import Entry, assemble, disassemble, require_roles_only
+from refold.layouts.describing import describe
+from refold.layouts.hf_config import stock_config, warn_if_unloadable
+from refold.layouts.job import Job
+from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.layouts.side_files import carried_files, side_files
+from refold.model.config import lookup, updated
+from refold.model.family import Family
+from refold.model.model import Model, Origin
+from refold.model.roles import EXPERT_ROLES, HEAD
+from refold.model.slots import slots
+from refold.model.table import Table
+from refold.storage.blob import Blob
+from refold.storage.folder import Source
+
+_MXFP4_FORM = "mxfp4"
+_MXFP4_CONFIG = {
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+    "quant_method": "mxfp4",
+}
+
+
+class HuggingFace(Layout[Model]):
+    name = "hf"
+    summary = "what stock transformers loads, without remote code"
+    flags = (*hf_folder.FLAGS, "experts")
+    quants = (_MXFP4_FORM, *releases.QUANTS)
+
+    def holds(self, family: Family) -> bool:
+        return not family.unloadable
+
+    def detect(self, source: Source) -> str | None:
+        config, weights = hf_folder.config_of(source), source.once(find_weights)
+        if config is not None:
+            return f"config.json has the model_type {config.get('model_type')!r:.60}"
+        return weights and f"{weights} holds tensors, and there is no config"
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        return hf_folder.open_folder(source, job)
+
+    def describe(self, source: Source, job: Job) -> Model:
+        config = hf_folder.config_of(source)
+        model = describe(wrappers.language_config(config or {}), job, complete=config is not None)
+        if model.family is None and config is not None:  # its keys mean nothing here: keep them all
+            model = replace(model, config=updated(config, job.fact_overrides))
+        files = side_files(source, configured=config is not None)
+        return replace(model, files=files, origin=Origin(self.name, config))
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Model:
+        model = self.describe(checkpoint.source, job)
+        [stored] = hf_folder.without_training_state(checkpoint, job)
+        if not stored:
+            raise RefoldError(f"{checkpoint.source.name}: holds no tensors.")
+        family, config = model.family, model.config
+        if family and _MXFP4_FORM in family.expert_forms:
+            stored = mxfp4_pairs.paired(stored)
+            if lookup(config, "quantization_config.quant_method") == _MXFP4_FORM:
+                config = config | {"quantization_config": None}
+        stored = releases.unpack(stored, config, checkpoint.source)
+        if family is None:
+            return replace(model, extras=stored)
+        model, stored = wrappers.unwrap(model, family.names, stored, checkpoint.config)
+        table = _stored_table(model, stored)
+        model = assemble(model, table, [stored])
+        return replace(model, origin=replace(model.origin, details=HEAD in model.tensors))
+
+    def write(self, content: Model, job: Job) -> Draft:
+        model, form = content, _expert_form(content, job)
+        entries = self._entries(model, form, job)
+        scheme_files: dict[str, Blob] = {}
+        if form == _MXFP4_FORM:
+            typed = mxfp4_pairs.with_mxfp4_experts(entries, model, job, self.name)
+            tensors = mxfp4_pairs.unpaired(typed)
+            stated = lookup(model.config, "quantization_config.quant_method") == _MXFP4_FORM
+            scheme = model.config["quantization_config"] if stated else _MXFP4_CONFIG
+        else:
+            typed = {}
+            tensors, scheme, scheme_files = releases.pack(entries, model, job)
+        config = stock_config(model, scheme, job)
+        warn_if_unloadable(model, form, job)
+        if (
+            config is None
+            and job.output_name.endswith(".safetensors")
+            and not job.options.container
+        ):
+            return Draft([tensors], lambda: [write_weight_file(job.output_name, tensors)], False)
+
+        def files() -> list[OutputFile]:
+            configs = [] if config is None else [json_file(hf_folder.CONFIG, config)]
+            configs += [plain_file(name, blob) for name, blob in scheme_files.items()]
+            weights = hf_folder.weight_files(tensors, job)
+            return [*weights, *configs, *carried_files(model, self.name, job)]
+
+        return Draft([tensors], files, typed=typed)
+
+    def _entries(self, model: Model, form: str | None, job: Job) -> list[Entry]:
+        copying = model.origin.layout == self.name
+        if not copying and (model.wrapper or not model.family):
+            require_roles_only(model, self.name)
+        entries = []
+        if family := model.family:
+            if family.unloadable:
+                raise RefoldError(
+                    f"{family.unloadable}, and stock transformers has no class for it. "
+                    f"It can go to --to {model.origin.layout} or --to rtp-llm."
+                )
+            if copying and model.origin.details:  # a copy keeps even a stored tied head
+                model = model.with_head()
+            [entries] = disassemble(model, family.table(form), self.name)
+            entries += [Entry(name, tensor) for name, tensor in model.buffers.items() if copying]
+            entries = [
+                replace(e, name=wrappers.wrapped_name(e.name, model.wrapper)) for e in entries
+            ]
+        return [*entries, *(Entry(name, tensor) for name, tensor in model.extras.items())]
+
+
+def _stored_table(model: Model, stored: Tensors) -> Table:
+    """The table for the form of experts, or the older spelling, that has the most names present."""
+    family = model.known_family
+    tables = [family.table(form) for form in family.expert_forms] or [family.names]
+    tables += family.older_names
+    if len(tables) == 1:
+        return tables[0]
+    keys = model.implied_keys()
+    first = min((key.layer or 0 for key in keys if key.role in EXPERT_ROLES), default=0)
+    keys = [key for key in keys if key.layer == first]
+
+    def roles_present(table: Table) -> int:
+        found = slots(table, keys, model.geometry, model.layers)
+        return sum(len(slot.keys) for slot in found if slot.name in stored)
+
+    return max(tables, key=roles_present)
+
+
+def _expert_form(model: Model, job: Job) -> str | None:
+    options = job.options
+    forms = model.family.expert_forms if model.family else {}
+    if options.experts and not forms:
+        raise RefoldError("--experts needs a mixture of experts of a family that refold knows.")
+    if options.quant == _MXFP4_FORM:
+        if _MXFP4_FORM not in forms or options.experts == "split":
+            raise RefoldError("In the hf layout, --quant mxfp4 is for GPT-OSS with fused experts.")
+        return _MXFP4_FORM
+    as_stored = not (options.dtype or options.quant or options.experts == "split")
+    if as_stored and _MXFP4_FORM in forms and mxfp4_pairs.experts_are_mxfp4(model.tensors):
+        return _MXFP4_FORM
+    return options.experts or next(iter(forms), None)
+
+
+LAYOUT = HuggingFace()

@@ -1,0 +1,75 @@
+"""What the user asked for, and the state that one reading or conversion shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from refold.errors import RefoldError
+from refold.layouts.notes import Notes
+from refold.lazy.codec import Scalar
+from refold.model.model import Model
+from refold.storage.folder import Source
+from refold.storage.locate import Location
+
+if TYPE_CHECKING:
+    from refold.layouts.precision import PrecisionMap
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that shape a result, checked and parsed."""
+
+    from_: str | None = None
+    to: str | None = None
+    dtype: Scalar | None = None
+    quant: str | None = None  # in lower case
+    precision: Location | None = None
+    tp: int = 1
+    pp: int = 1
+    experts: str | None = None
+    lora: tuple[Location, ...] = ()
+    base: Location | None = None
+    set: Mapping[str, Any] = field(default_factory=dict)
+    container: str | None = None
+    max_shard_size: int | None = None
+    text_only: bool = False
+
+
+@dataclass(frozen=True)
+class Base:
+    """What `--base` offers."""
+
+    source: Source
+    described: Model | None  # its config and side files, without tensors; None if it has no config
+    load: Callable[[], Model]  # with tensors
+
+
+@dataclass
+class Job:
+    options: Options = field(default_factory=Options)
+    reads_values: bool = True  # false for a dry run and for `inspect`
+    output_name: str = "model"  # the last part of DST
+    base: Base | None = None
+    precision: PrecisionMap | None = None
+    notes: Notes = field(default_factory=Notes)
+    # Globs of the `--set` keys that belong to the job's layouts. The rest are facts of the model.
+    layout_keys: list[str] = field(default_factory=list)
+
+    @property
+    def fact_overrides(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in self.options.set.items()
+            if not any(fnmatchcase(key, glob) for glob in self.layout_keys)
+        }
+
+    def setting(self, key: str, default: Any, choices: tuple[Any, ...] | None = None) -> Any:
+        """A `--set` key of a layout's own."""
+        value = self.options.set.get(key, default)
+        if choices is not None and value not in choices:
+            allowed = ", ".join(str(choice).lower() for choice in choices)
+            raise RefoldError(f"--set {key}={value} is not possible. Choose from: {allowed}.")
+        return value

@@ -1,0 +1,1 @@
+"""The model in the middle: facts, and unfused roles with named axes."""

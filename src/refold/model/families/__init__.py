@@ -1,0 +1,25 @@
+"""The architectures that refold knows. Each module here lists its own in `FAMILIES`."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from refold.model.config import Config
+from refold.model.family import Family
+
+
+@cache
+def all_families() -> dict[str, Family]:
+    modules = (
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    )
+    return {family.name: family for module in modules for family in module.FAMILIES}
+
+
+def family_of(config: Config) -> Family | None:
+    """By `model_type` alone: other architectures reuse these names with other maths."""
+    family = all_families().get(str(config.get("model_type")))
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes and not str(classes[0]).endswith("ForCausalLM"):
+        return None  # a classifier or a bare decoder has other tensors
+    return family
