@@ -1,0 +1,41 @@
+"""The programs, libraries and models that refold is checked against."""
+
+import importlib
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+REAL = ROOT.parent / "shared" / "real"
+LLAMA_CPP = ROOT / ".oracles" / "llama.cpp"
+LLAMA_CPP_SCRIPTS = ROOT / ".oracles" / "llama.cpp-scripts"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def unavailable(what):
+    """A missing oracle skips for a user, and fails in CI."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"{what} is not available")
+    pytest.skip(f"{what} is not available", allow_module_level=True)
+
+
+def module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return unavailable(name)
+
+
+def file(path):
+    return path if path.exists() else unavailable(path.name)
+
+
+def hub_model(name):
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception:
+        return unavailable(name)
