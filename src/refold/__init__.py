@@ -3,9 +3,46 @@
 The names in `__all__` are the whole public API. Every submodule is private and may change.
 """
 
-from refold.api.convert import convert
-from refold.api.open import LazyTensor, Weights, open  # noqa: A004
-from refold.conversion.report import ConvertReport
+import importlib
+from typing import TYPE_CHECKING
+
 from refold.errors import RefoldError
 
-__all__ = ["ConvertReport", "LazyTensor", "RefoldError", "Weights", "convert", "open"]
+if TYPE_CHECKING:
+    from refold.api.convert import convert
+    from refold.api.diff import diff
+    from refold.api.open import LazyTensor, Weights, open  # noqa: A004
+    from refold.comparison.report import DiffReport
+    from refold.conversion.report import ConvertReport
+
+__all__ = [
+    "ConvertReport",
+    "DiffReport",
+    "LazyTensor",
+    "RefoldError",
+    "Weights",
+    "convert",
+    "diff",
+    "open",
+]
+
+# Imported on first use, so that the command line can prepare NumPy and start fast.
+_HOMES = {
+    "convert": "api.convert",
+    "diff": "api.diff",
+    "open": "api.open",
+    "LazyTensor": "api.open",
+    "Weights": "api.open",
+    "ConvertReport": "conversion.report",
+    "DiffReport": "comparison.report",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'refold' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"refold.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
