@@ -1,0 +1,71 @@
+"""From the bytes that ggml stores to a tensor, and back. Nothing is decoded."""
+
+from functools import partial
+
+from refold.codecs.ggml.blockwise import blockwise, read_blocks
+from refold.codecs.ggml.types import BLOCKS, block_size
+from refold.codecs.mxfp4 import MXFP4
+from refold.lazy import ops
+from refold.lazy.codec import U8, BlockCodec, Codec, Scalar
+from refold.lazy.index import Array, Index
+from refold.lazy.leaves import Stored
+from refold.lazy.packed import Packed
+from refold.lazy.tensor import Shape, Tensor
+
+# ggml's MXFP4 block is the scale and then the codes, of which byte i holds values i and i + 16.
+_MXFP4_BYTES = block_size(MXFP4)[1]
+_CODE_BYTES = _MXFP4_BYTES - 1
+
+
+def byte_shape(shape: Shape, codec: Codec) -> Shape:
+    values, size = block_size(codec)
+    return (*shape[:-1], shape[-1] // values * size)
+
+
+def from_blocks(blocks: Tensor, shape: Shape, codec: Codec) -> Tensor:
+    """`blocks` is U8, of any shape with the right size. For a scalar type it must be `Stored`."""
+    if isinstance(codec, Scalar):
+        assert isinstance(blocks, Stored)
+        return Stored(blocks.blob, shape, codec)
+    assert isinstance(codec, BlockCodec)
+    blocks = ops.reshape(blocks, byte_shape(shape, codec))
+    if codec != MXFP4:
+        return Packed(shape, codec, {BLOCKS: blocks})
+    count = blocks.cols // _MXFP4_BYTES
+    codes = blockwise(
+        (blocks.rows, count * _CODE_BYTES), U8, _CODE_BYTES, partial(_mxfp4_codes, blocks)
+    )
+    scales = blockwise(
+        (blocks.rows, count), U8, 1, partial(_mxfp4_scales, blocks), cost=_MXFP4_BYTES
+    )
+    return Packed(shape, codec, {"blocks": codes, "scales": scales})
+
+
+def to_blocks(tensor: Tensor) -> Tensor:
+    """What to write: a scalar tensor as it is, and otherwise rows of whole blocks, as U8."""
+    if not tensor.codec.quantized:
+        return tensor
+    planes, shape = tensor.planes(), byte_shape(tensor.shape, tensor.codec)
+    assert planes is not None, tensor
+    if tensor.codec != MXFP4:
+        return ops.reshape(planes[BLOCKS], shape)
+    join = partial(_mxfp4_blocks, planes["blocks"], planes["scales"])
+    return blockwise(shape, U8, _MXFP4_BYTES, join)
+
+
+def _mxfp4_codes(stored: Tensor, rows: Index, blocks: range) -> Array:
+    from refold.codecs.ggml.mxfp4_kernels import codes_of_blocks
+
+    return codes_of_blocks(read_blocks(stored, _MXFP4_BYTES, rows, blocks))
+
+
+def _mxfp4_scales(stored: Tensor, rows: Index, blocks: range) -> Array:
+    return read_blocks(stored, _MXFP4_BYTES, rows, blocks)[:, 0]
+
+
+def _mxfp4_blocks(codes: Tensor, scales: Tensor, rows: Index, blocks: range) -> Array:
+    from refold.codecs.ggml.mxfp4_kernels import blocks_of_codes
+
+    return blocks_of_codes(
+        read_blocks(codes, _CODE_BYTES, rows, blocks), read_blocks(scales, 1, rows, blocks)
+    )
