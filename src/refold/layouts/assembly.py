@@ -1,5 +1,6 @@
 """Running a table: stored tensors to a model, and a model to stored tensors."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -98,6 +99,9 @@ def disassemble(
 def _require_placed(model: Model, found: Sequence[Slot], keys: set[Key], layout: str) -> None:
     if lost := unplaced(found, keys):
         raise RefoldError(f"{layout} has no place for {listed(sorted(map(str, lost)), 3)}.")
+    names = Counter(slot.name for slot in found)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise RefoldError(f"{layout} gives two tensors the name {listed(twice, 3)}.")
     if model.maths["partial_rotary_factor"] != 1 and any("freq" in s.row.order for s in found):
         raise RefoldError(
             f"{layout} reorders rotary pairs, and this model rotates only part of a head."

@@ -20,13 +20,17 @@ class ConfigMap:
     required: tuple[str, ...] = ()  # keys of the layout that have no default
     defaults: Mapping[str, Any] = field(default_factory=dict)  # facts when a key is absent or null
     implied: Mapping[str, Any] = field(default_factory=dict)  # facts that the layout's code fixes
+    derived: tuple[str, ...] = ()  # facts that its code works out, whatever the config says
     constants: Mapping[str, Any] = field(default_factory=dict)  # written, and never read
     carries_others: bool = False  # other keys mean what they mean to transformers
 
     def read(self, native: Document, where: str) -> Config:
         if missing := [key for key in self.required if lookup(native, key) is None]:
             raise RefoldError(f"{where} lacks {listed(missing)}.")
-        own = {key.partition(".")[0] for key in (*self.keys, *self.constants, *_IDENTITY)}
+        own = {
+            key.partition(".")[0]
+            for key in (*self.keys, *self.constants, *self.derived, *_IDENTITY)
+        }
         others = {k: v for k, v in native.items() if self.carries_others and k not in own}
         if "quantization_config" in native:
             others["quantization_config"] = native["quantization_config"]
@@ -39,8 +43,9 @@ class ConfigMap:
         others: Config = {}
         if self.carries_others:
             # The layout's defaults may differ from the family's, so every fact is spelled out.
-            facts = {key: model.facts[key] for key in model.known_family.defaults}
-            own = {*self.keys.values(), *self.implied, *_IDENTITY}
+            spelled = (*model.known_family.defaults, "num_key_value_heads", "head_dim")
+            facts = {key: model.facts[key] for key in spelled}
+            own = {*self.keys.values(), *self.implied, *self.derived, *_IDENTITY}
             others = {k: v for k, v in (model.config | facts).items() if k not in own}
         found = {key: lookup(model.facts, fact, ABSENT) for key, fact in self.keys.items()}
         mapped = {key: value for key, value in found.items() if value is not ABSENT}

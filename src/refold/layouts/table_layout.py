@@ -15,6 +15,7 @@ from refold.layouts.job import Job
 from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
 from refold.layouts.policy import TypePolicy
 from refold.layouts.side_files import carried_files, side_files, special_tokens
+from refold.lazy.codec import BF16
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.model import Model, Origin
@@ -84,12 +85,14 @@ class TableLayout(Layout[Model]):
         entries = disassemble(model, self.table, self.name, split, job.options.tp)
         native = self.to_native(model, job)
         require_expressible(model, *self.to_stock(native, [], self.config_file), self.name, job)
-        buffers = model.buffers if model.origin.layout == self.name else {}
-        copies = [Entry(name, tensor) for name, tensor in buffers.items()]
+        copies = []
+        if model.origin.layout == self.name:  # a copy keeps its buffers and its remote code
+            copies = [Entry(name, tensor) for name, tensor in model.buffers.items()]
+            native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
         ranks = [self.packed([*rank, *copies], model, job) for rank in entries]
-        if "torch_dtype" in native or (self.config.carries_others and job.options.dtype):
-            main = job.options.dtype or model.dtype
-            native["torch_dtype"] = main.dtype.name
+        if "torch_dtype" in native or self.config.carries_others:
+            kept = BF16 if model.main_codec.quantized else model.dtype
+            native["torch_dtype"] = (job.options.dtype or kept).dtype.name
 
         def files() -> list[OutputFile]:
             config = json_file(self.config_file, native)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,10 +23,9 @@ from refold.model.roles import (
     Axes,
     Geometry,
     Key,
-    Side,
     length,
 )
-from refold.model.table import Row, Table, as_row, fill
+from refold.model.table import Row, Table, as_row, fill, in_order
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,21 +152,12 @@ def _arrangement(row: Row, axes: tuple[Axes, ...]) -> tuple[list[Index], Index]:
         return list(map(range, bounds, bounds[1:])), range(bounds[-1])
     blocks, start = [], 0
     for role in axes:
-        side = _reordered(role.outputs, row.order)
-        numbers = np.arange(start, start := start + length(side)).reshape(
-            [n for _, n in role.outputs]
-        )
-        names = [name for name, _ in side]
-        steps = length(side[: names.index(row.per) + 1]) if row.per else 1
-        blocks.append(numbers.transpose([role.outputs.index(a) for a in side]).reshape(steps, -1))
+        sizes = dict(role.outputs)
+        numbers = np.arange(start, start := start + length(role.outputs)).reshape(*sizes.values())
+        stored = in_order(list(sizes), row.order)
+        numbers = numbers.transpose([list(sizes).index(axis) for axis in stored])
+        outer = stored.index(row.per) + 1 if row.per else 0
+        blocks.append(numbers.reshape(math.prod(numbers.shape[:outer]), -1))
     sources = np.concatenate(blocks, axis=1).ravel()
     places = np.split(np.argsort(sources), np.cumsum([block.size for block in blocks])[:-1])
     return [simplified(place) for place in places], simplified(sources)
-
-
-def _reordered(side: Side, order: Sequence[str]) -> Side:
-    sizes = dict(side)
-    moved = iter([name for name in order if name in sizes])
-    return tuple(
-        (n := next(moved), sizes[n]) if name in order else (name, size) for name, size in side
-    )

@@ -8,7 +8,7 @@ offset such as `{layer+1}`. It ends in `.weight` or `.bias` unless it spells the
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -60,6 +60,12 @@ def rows_of(row: Row | str, axes: str) -> Row:
 def interleaved(row: Row | str) -> Row:
     """Rotary pairs side by side, as in Meta's files, instead of half a head apart."""
     return order(row, "freq half")
+
+
+def in_order(axes: Sequence[str], order: Sequence[str]) -> list[str]:
+    """`axes`, with those that `order` names put in that order, in the places that they had."""
+    moved = iter([axis for axis in order if axis in axes])
+    return [next(moved) if axis in order else axis for axis in axes]
 
 
 def without(table: Table, roles: str) -> dict[str, Row | str]:

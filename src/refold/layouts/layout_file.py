@@ -1,0 +1,154 @@
+"""Layouts that users write: a YAML file with a table like the built-in ones."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from refold.containers.documents import Document, read_yaml
+from refold.errors import RefoldError, listed
+from refold.layouts.config_map import ConfigMap
+from refold.layouts.table_layout import TableLayout
+from refold.model.families import all_families
+from refold.model.family import Family
+from refold.model.roles import EXPERT_ROLES, GLOBAL_ROLES
+from refold.model.table import FIELD, SPELLINGS, Row, in_order
+from refold.storage.blob import Blob
+from refold.storage.local import LocalFile
+
+VERSION = 1
+
+_FILE_KEYS: dict[str, Any] = {"version": int, "name": str, "family": str, "config": dict}
+_FILE_KEYS |= {"tensors": dict}
+_CONFIG_KEYS: dict[str, Any] = {"file": str, "keys": dict, "implied": dict}
+_ROW_KEYS: dict[str, Any] = {"roles": str, "per": str, "order": str, "last_axis": str}
+_ROW_KEYS |= {"transposed": bool, "stacked": bool, "offset": int | float}
+
+
+def load_layout_file(name: str, built_in: Collection[str]) -> TableLayout:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise RefoldError(f"{name}: neither a layout file nor one of {listed(built_in, 40)}.")
+    document = read_yaml(Blob.of(LocalFile(path)))
+    if document.get("version") != VERSION:
+        raise RefoldError(
+            f"{name}: has the version {document.get('version')!r:.20}, and this refold reads "
+            f"layout files of version {VERSION}. Add `version: {VERSION}`, or upgrade refold."
+        )
+    _refuse(name, _file_mistakes(document, built_in))
+    family, config = all_families()[document["family"]], document.get("config", {})
+    _refuse(name, _table_mistakes(document["tensors"], family))
+    return TableLayout(
+        name=document["name"],
+        summary=f"the layout of {name}",
+        family=family,
+        table={template: _row(entry) for template, entry in document["tensors"].items()},
+        config=ConfigMap(
+            config.get("keys", {}),
+            implied=config.get("implied", {}),
+            constants={"model_type": document["name"]},
+            carries_others=True,
+        ),
+        model_types=(document["name"],),
+        config_file=config.get("file", "config.json"),
+    )
+
+
+def _refuse(name: str, mistakes: Iterator[str]) -> None:
+    if found := list(mistakes):
+        raise RefoldError("\n".join([f"{name} has mistakes:", *found[:20]]))
+
+
+def _key_mistakes(mapping: Document, kinds: Document) -> Iterator[str]:
+    for key, value in mapping.items():
+        if key not in kinds:
+            yield f"{key!r} is not one of {listed(kinds, 10)}"
+        elif not isinstance(value, kinds[key]):
+            yield f"{key} cannot be {value!r:.60}"
+
+
+def _file_mistakes(document: Document, built_in: Collection[str]) -> Iterator[str]:
+    yield from _key_mistakes(document, _FILE_KEYS)
+    yield from (f"{key} is missing" for key in ("name", "family", "tensors") if key not in document)
+    families = all_families()
+    if str(document.get("name")) in (*built_in, *families):
+        yield "name must differ from those of the built-in layouts and families"
+    if "family" in document and str(document["family"]) not in families:
+        yield f"family is not one of {listed(sorted(families), 40)}"
+    if isinstance(config := document.get("config"), dict):
+        yield from (f"config: {text}" for text in _key_mistakes(config, _CONFIG_KEYS))
+        if not re.fullmatch(r"\w[\w.-]*\.json", str(config.get("file", "config.json"))):
+            yield "config: file must be a plain name that ends in .json"
+        keys, implied = (config.get(key, {}) for key in ("keys", "implied"))
+        if isinstance(keys, dict) and isinstance(implied, dict):
+            names = (*keys, *keys.values(), *implied)
+            yield from (f"config: {name!r} is not a key" for name in names if type(name) is not str)
+
+
+def _row(entry: str | Document) -> Row:
+    fields = {"roles": entry} if isinstance(entry, str) else entry
+    lists = {key: tuple(fields.get(key, "").split()) for key in ("roles", "order", "last_axis")}
+    return Row(**(fields | lists))
+
+
+def _table_mistakes(rows: Document, family: Family) -> Iterator[str]:
+    holders: dict[str, int] = {}
+    for number, (template, entry) in enumerate(rows.items(), 1):
+        if not isinstance(entry, str | dict) or not isinstance(template, str):
+            mistakes = ["it should be a name in quotes, then a role or a mapping with `roles`"]
+        else:
+            mistakes = list(_key_mistakes(entry, _ROW_KEYS)) if isinstance(entry, dict) else []
+        if not mistakes:
+            row = _row(entry)
+            mistakes += _role_mistakes(row, family) or _axis_mistakes(row, family)
+            mistakes += _name_mistakes(template, row)
+            mistakes += [f"row {holders[r]} holds {r} already" for r in row.roles if r in holders]
+            holders |= dict.fromkeys(row.roles, number)
+        yield from (f"row {number} ({template}): {mistake}" for mistake in mistakes)
+    if missing := sorted(family.required_roles - holders.keys()):
+        yield f"no row holds {listed(missing, 20)}"
+
+
+def _role_mistakes(row: Row, family: Family) -> list[str]:
+    if not row.roles or len(set(row.roles)) < len(row.roles):
+        return ["it needs one or more distinct roles"]
+    if unknown := [role for role in row.roles if role not in family.roles]:
+        return [f"{family.name} has no role {listed(unknown)}. It has {listed(family.roles, 40)}"]
+    kinds = {
+        (family.roles[role].partition("|")[2].strip(), role in GLOBAL_ROLES, role in EXPERT_ROLES)
+        for role in row.roles
+    }
+    return [f"{listed(row.roles)} cannot be joined: their inputs differ"] if len(kinds) > 1 else []
+
+
+def _axis_mistakes(row: Row, family: Family) -> list[str]:
+    outputs = [family.roles[role].partition("|")[0].split() for role in row.roles]
+    known = {axis for axes in outputs for axis in axes}
+    if strange := [axis for axis in (*row.order, *row.last_axis) if axis not in known]:
+        return [f"its outputs have no axis {listed(strange)}. They have {listed(sorted(known))}"]
+    if len(set(row.order)) < len(row.order):
+        return ["order names an axis twice"]
+    if row.last_axis and "|" in family.roles[row.roles[0]]:
+        return ["last_axis is for vectors"]
+    if row.per:
+        arranged = [in_order(axes, row.order) for axes in outputs]
+        outer = {
+            tuple(axes[: axes.index(row.per) + 1]) if row.per in axes else () for axes in arranged
+        }
+        if len(outer) > 1 or () in outer:
+            return [f"its roles do not all begin with the same axes up to {row.per}"]
+    return []
+
+
+def _name_mistakes(template: str, row: Row) -> list[str]:
+    fields = {field for field, _ in FIELD.findall(template)}
+    mistakes = []
+    if set("{}") & set(SPELLINGS.sub("", FIELD.sub("", template))):
+        mistakes.append("only {layer}, {layers}, {expert} and {weight|bias} may stand in braces")
+    if ("layer" in fields) != GLOBAL_ROLES.isdisjoint(row.roles):
+        mistakes.append("{layer} belongs in the name exactly when each layer has this role")
+    if ("expert" in fields) + row.stacked != (not EXPERT_ROLES.isdisjoint(row.roles)):
+        mistakes.append(
+            "a role of experts needs either {expert} or `stacked`, and no other role does"
+        )
+    return mistakes
