@@ -1,0 +1,1 @@
+"""LoRA adapters: their layouts, and merging them into a model."""
