@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
-from refold.errors import RefoldError
+from refold.codecs.ggml.encoders import ENCODABLE
+from refold.codecs.ggml.types import GgmlCodec
+from refold.codecs.ternary import TQ_BLOCK, TQ_TYPES, Ternary
+from refold.errors import RefoldError, listed
 from refold.layouts.assembly import Entry
 from refold.layouts.job import Job
 from refold.lazy.codec import BF16, F32, F64, FLOATS, BlockCodec, Codec, Scalar
@@ -29,7 +32,7 @@ class TypePolicy:
     def apply(self, entry: Entry, preset: Codec | None = None) -> Tensor:
         """By a rule of the precision map, or `preset`, or `--dtype`, or else as it came."""
         ruled = self.job.precision.choose(entry) if self.job.precision else None
-        if ruled is not None and not self.holds(ruled):
+        if ruled is not None and not self._takes(ruled):
             raise RefoldError(
                 f"{entry.name}: the {self.layout} layout cannot store {ruled.name}. "
                 "Change the precision map."
@@ -45,16 +48,38 @@ class TypePolicy:
             self.job.notes.add("info", "Kept in F32, as the source keeps them", entry.name)
         elif dtype:
             return dtype
-        return codec if self.holds(codec) and _as_stored(entry.tensor) else BF16
+        return codec if self._takes(codec) and _as_stored(entry.tensor) else BF16
 
     def store(self, entry: Entry, codec: Codec) -> Tensor:
-        """The tensor in exactly this type."""
+        """The tensor in exactly this type. A ternary student goes into TQ blocks where it must."""
+        if isinstance(codec, Ternary) and (codec.group_size == TQ_BLOCK or not self.holds(codec)):
+            return self._exported(entry.name, self._converted(entry, codec), codec.container)
+        if isinstance(entry.tensor.codec, Ternary) and codec in TQ_TYPES:
+            return self._exported(entry.name, self._converted(entry, entry.tensor.codec), codec)
+        return self._converted(entry, codec)
+
+    def _takes(self, codec: Codec) -> bool:
+        return self.holds(codec) or (isinstance(codec, Ternary) and self.holds(codec.container))
+
+    def _exported(self, name: str, student: Tensor, container: Codec) -> Tensor:
+        from refold.codecs.ternary_arrays import export
+
+        step = f"{student.codec.name} as {container.name}"
+        self.job.notes.add("info", f"Packed {step}, which is exact", name)
+        return export(name, student, container)
+
+    def _converted(self, entry: Entry, codec: Codec) -> Tensor:
         name, tensor, note = entry.name, entry.tensor, self.job.notes.add
         if codec != F32 and (offset := _offset(tensor)):
             note("lossy", f"Added {offset:g} to norms and rounded to {codec.name}", name)
         if codec == tensor.codec and _as_stored(tensor):
             return tensor
         step = f"{tensor.codec.name} to {codec.name}"
+        if isinstance(codec, GgmlCodec) and not codec.encodable:
+            raise RefoldError(
+                f"{name}: refold can keep {codec.name} blocks but cannot make them. Choose "
+                f"from {listed(ENCODABLE, 20)}, or start from a file made by llama-quantize."
+            )
         if isinstance(codec, BlockCodec):
             note(
                 "lossy", f"{'Requantized' if tensor.codec.quantized else 'Quantized'} {step}", name

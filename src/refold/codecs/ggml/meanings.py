@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refold.lazy.arrays import bits
 from refold.lazy.codec import F32, I8, I16, Scalar
 from refold.lazy.index import Array
 
@@ -61,10 +62,11 @@ class Integers(Meaning):
 
     def raw(self, values: Array) -> Array:
         top = (self.high - self.low) // self.step
-        raw = values.astype(np.uint8 if top < 256 else np.uint16)
-        raw -= np.array(self.low).astype(raw.dtype)
+        numbers = values.astype(self.codec.dtype, copy=False)
+        raw = bits(numbers - self.low if self.low else numbers)
         raw = raw // self.step if self.step > 1 else raw
-        return raw if raw.max() <= top else np.minimum(raw, top)
+        raw = raw if raw.max() <= top else np.minimum(raw, top)
+        return raw.astype(np.uint8 if top < 256 else np.uint16, copy=False)
 
 
 class TwoBitTernary(Integers):
@@ -99,8 +101,8 @@ class Signs(Meaning):
 
     def values(self, raw: Array) -> Array:
         raw = raw | np.bitwise_count(raw) << 7 if self.even else raw
-        bits = np.unpackbits(raw.ravel(), bitorder="little").view(np.int8).reshape(len(raw), -1)
-        return bits * np.int8(2 * self.set_bit) - np.int8(self.set_bit)
+        flags = np.unpackbits(raw.ravel(), bitorder="little").view(np.int8).reshape(len(raw), -1)
+        return flags * np.int8(2 * self.set_bit) - np.int8(self.set_bit)
 
     def raw(self, values: Array) -> Array:
         raw = np.packbits((values == self.set_bit).ravel(), bitorder="little")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from refold.codecs.ggml.encoders import ENCODABLE, encode_blocks
 from refold.codecs.mxfp4 import BLOCK, MXFP4
 from refold.errors import RefoldError, listed
 from refold.lazy.codec import (
@@ -34,11 +35,11 @@ class GgmlCodec(BlockCodec):
         return decode_blocks(self.name, blocks, dtype).reshape(shape)
 
     def encode(self, values: Array, plane: str) -> Array:
-        from refold.codecs.ggml.encoders import ENCODABLE, encode_blocks
+        return encode_blocks(self.name, values) if self.encodable else super().encode(values, plane)
 
-        if self.name not in ENCODABLE:
-            return super().encode(values, plane)
-        return encode_blocks(self.name, values).reshape(len(values), -1)
+    @property
+    def encodable(self) -> bool:
+        return self.name in ENCODABLE
 
 
 def _blocks(name: str, values: int, size: int, error: float) -> GgmlCodec:

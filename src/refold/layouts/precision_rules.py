@@ -1,0 +1,104 @@
+"""One rule of a precision map, and how it is written in YAML."""
+
+import fnmatch
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from refold import limits
+from refold.codecs.ggml.types import BY_NAME
+from refold.codecs.ternary import METHODS, TQ_BLOCK, TQ_TYPES, ternary
+from refold.errors import RefoldError, listed
+from refold.lazy.codec import FLOATS, Codec, float_named
+from refold.lazy.tensor import Tensor
+from refold.model.roles import ROLES
+
+EXPERTS, OTHER = "experts", "other"
+_KEEP, _ROW = "keep", "row"
+_KEYS = ("role", "group", "layers", "name", "type", "method", "group_size")
+_TYPES: dict[str, Codec | None] = {
+    _KEEP: None,
+    **{codec.name.lower(): codec for codec in FLOATS},
+    **{name.lower(): codec for name, codec in BY_NAME.items() if codec.quantized},
+}
+_LAYERS = re.compile(r"(\d{1,9})(-(\d{1,9})?)?")
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Choice:
+    codec: Codec | None  # None keeps the tensor's own
+    method: str | None = None  # set for a ternary student
+    group_size: int | None = None  # None is a whole row
+
+    def codec_for(self, tensor: Tensor) -> Codec:
+        if self.codec and self.method:
+            return ternary(self.codec, self.group_size or max(tensor.cols, 1), self.method)
+        return self.codec or tensor.codec
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A tensor must meet every test that is not empty, in one of the ways that it lists."""
+
+    label: str
+    roles: tuple[str, ...]
+    groups: tuple[str, ...]
+    layers: tuple[range, ...]
+    names: tuple[re.Pattern[str], ...]
+    choice: Choice
+
+
+def parse_rule(number: int, written: object, file: str) -> Rule:
+    where = f"{file}: rule {number}"
+    if not isinstance(written, dict) or "type" not in written:
+        raise RefoldError(f"{where} needs a type, as in `- {{group: experts, type: q4_k}}`.")
+    if unknown := [key for key in written if key not in _KEYS]:
+        raise RefoldError(f"{where} has {listed(unknown)}. A rule can have {listed(_KEYS, 9)}.")
+
+    def each(key: str, parse: Callable[[str], _Item | None], allowed: str) -> tuple[_Item, ...]:
+        if key not in written:
+            return ()
+        items = written[key] if isinstance(written[key], list) else [written[key]]
+        parsed = [parse(str(item)) if type(item) in (str, int) else None for item in items]
+        good = tuple(item for item in parsed if item is not None)
+        if not good or len(good) < len(items):
+            raise RefoldError(f"{where}: `{key}` takes {allowed}, or a list of those.")
+        return good
+
+    roles = each("role", lambda role: role if role in ROLES else None, listed(ROLES, 40))
+    groups = each("group", {EXPERTS: EXPERTS, OTHER: OTHER}.get, f"{EXPERTS} or {OTHER}")
+    layers = each("layers", _layers, "a layer such as 3, a range such as 0-7, an open one (8-)")
+    names = each("name", lambda glob: re.compile(fnmatch.translate(glob)), "a glob in quotes")
+    choice = _choice(written, where)
+    tests = ", ".join(f"{key}: {written[key]}" for key in _KEYS[:5] if key in written)
+    return Rule(f"rule {number} ({tests:.200})", roles, groups, layers, names, choice)
+
+
+def _layers(text: str) -> range | None:
+    match = _LAYERS.fullmatch(text.replace(" ", ""))
+    if not match:
+        return None
+    last = match[3] or (limits.LAYERS if match[2] else match[1])
+    return range(int(match[1]), int(last) + 1) or None
+
+
+def _choice(written: dict[str, Any], where: str) -> Choice:
+    name = written["type"].lower() if isinstance(written["type"], str) else ""
+    codec = _TYPES.get(name) or float_named(name)
+    if codec is None and name != _KEEP:
+        raise RefoldError(
+            f"{where}: {name or 'that':.60} is not a type. Choose from {listed(_TYPES, 40)}. "
+            "A mix such as q4_k_m goes in --quant."
+        )
+    if "method" not in written and "group_size" not in written:
+        return Choice(codec)
+    if codec not in TQ_TYPES:
+        raise RefoldError(f"{where}: `method` and `group_size` go with the type tq1_0 or tq2_0.")
+    method, size = written.get("method", METHODS[0]), written.get("group_size", TQ_BLOCK)
+    if method not in METHODS:
+        raise RefoldError(f"{where}: `method` is {' or '.join(METHODS)}.")
+    if size != _ROW and not (type(size) is int and 0 < size < 2**31):
+        raise RefoldError(f"{where}: `group_size` is a number of values, such as 128, or `{_ROW}`.")
+    return Choice(codec, method, None if size == _ROW else size)
