@@ -1,5 +1,6 @@
 """Tiny models made by transformers, and ways to judge a folder by transformers alone."""
 
+import copy
 import json
 
 from tests.support import oracles
@@ -46,6 +47,7 @@ TOKENS = [[1, 17, 93, 5, 120, 64, 7, 33, 101, 48, 9, 77]]
 
 def make_tiny(family, dtype="bfloat16", seed=0, **config):
     """Norms and biases are random too, so that no two tensors can be mistaken for each other."""
+    config = copy.deepcopy(config)  # transformers changes nested values in place
     settings = transformers.AutoConfig.for_model(
         family, **SIZES | FAMILIES.get(family, {}) | config
     )

@@ -34,6 +34,21 @@ class Entry:
     keys: tuple[Key, ...] = ()
 
 
+class MisfitError(RefoldError):
+    """The stored tensors are not those that the config implies. `diff` compares those that are."""
+
+    def __init__(
+        self,
+        message: str,
+        model: Model,
+        found: Sequence[Slot],
+        ranks: Sequence[Mapping[str, Tensor]],
+        sharding: Sharding,
+    ) -> None:
+        super().__init__(message)
+        self.model, self.found, self.ranks, self.sharding = model, found, ranks, sharding
+
+
 def assemble(
     model: Model,
     table: Table,
@@ -51,16 +66,24 @@ def assemble(
             keys.remove(HEAD)
     _require_placed(model, found, keys, "This layout")
     names = {slot.name for slot in found}
-    for number, stored in enumerate(ranks):
-        _account(
-            model, found, names, stored, f"Rank {number}" if len(ranks) > 1 else "The checkpoint"
-        )
-    tensors = sharding.join(
-        [
+    try:
+        for number, stored in enumerate(ranks):
+            where = f"Rank {number}" if len(ranks) > 1 else "The checkpoint"
+            _account(model, found, names, stored, where)
+        shares = [
             {key: part for slot in found for key, part in slot.read(stored[slot.name]).items()}
             for stored in ranks
         ]
-    )
+    except RefoldError as error:
+        raise MisfitError(str(error), model, found, ranks, sharding) from None
+    for slot in found:
+        codec = ranks[0][slot.name].codec
+        if not codec.quantized and codec not in FLOATS:
+            raise RefoldError(
+                f"{slot.name} is {codec.name}, which needs scales, but the config names no "
+                "quantization that refold knows."
+            )
+    tensors = sharding.join(shares)
     buffers = {name: tensor for name, tensor in ranks[0].items() if name not in names}
     return replace(model, tensors=tensors, buffers=buffers)
 
@@ -76,13 +99,6 @@ def _account(
         problems.append(f"{where} holds {listed(unknown)}, which {kind} does not have.")
     if problems:
         raise RefoldError("\n".join([*problems, "Check the config, or override it with --set."]))
-    for slot in found:
-        codec = stored[slot.name].codec
-        if not codec.quantized and codec not in FLOATS:
-            raise RefoldError(
-                f"{slot.name} is {codec.name}, which needs scales, but the config names no "
-                "quantization that refold knows."
-            )
 
 
 def disassemble(

@@ -54,8 +54,8 @@ class SmoothQuant(TableLayout):
     def open(self, source: Source, job: Job) -> Checkpoint:
         if (ranks := _exported(source).get("tensor_parallelism", 1)) != 1:
             raise RefoldError(
-                f"{source.name}: exported with tensor_parallelism = {ranks}, so each rank overwrote "
-                "the one before. Export it again with 1."
+                f"{source.name}: exported with tensor_parallelism = {ranks}, so each rank "
+                "overwrote the one before. Export it again with 1."
             )
         return replace(super().open(_weights_of(source), job), source=source)
 
