@@ -11,6 +11,10 @@ class VerificationError(RefoldError):
     """`--verify` found that the written files differ from their source."""
 
 
+class TransientError(RefoldError):
+    """A lost connection or worker. The same job may succeed later."""
+
+
 def listed(names: Iterable[object], most: int = 6) -> str:
     """The first few names, and how many more there are."""
     everything = [str(name)[:200] for name in names]

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ def default_threads() -> int:
 
 def ordered_map(
     work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
-) -> Iterator[_Result]:
+) -> Generator[_Result, None, None]:
     """Results in the order of `items`. Only a few are started ahead, so results should be small."""
     pool = ThreadPoolExecutor(threads)
     started: deque[Future[_Result]] = deque()

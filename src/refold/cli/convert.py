@@ -8,7 +8,7 @@ from refold.api.keywords import make_options, thread_count
 from refold.cli import flags
 from refold.cli.flags import option
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
-from refold.conversion.convert import Run, convert
+from refold.conversion.convert import RESUME_HINT, Run, convert
 from refold.conversion.report import ConvertReport
 from refold.sizes import format_size
 
@@ -94,7 +94,11 @@ def command(
     )
     with progress_bar("converting") as progress:
         run = Run(thread_count(threads), ray, verify, dry_run, force, progress)
-        report = convert(src, dst, options, run)
+        try:
+            report = convert(src, dst, options, run)
+        except KeyboardInterrupt:
+            say(f"Interrupted. {RESUME_HINT}")
+            raise
     if as_json:
         print_json(vars(report))
     else:

@@ -3,18 +3,27 @@
 import os
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from refold.conversion import destination as dst
 from refold.conversion import staging
-from refold.conversion.executor import Progress, execute
+from refold.conversion.executor import Progress, Runner, execute, on_threads
+from refold.conversion.journal import fingerprint
 from refold.conversion.plan import Plan
 from refold.conversion.report import ConvertReport, build_report
-from refold.errors import RefoldError
+from refold.errors import RefoldError, TransientError
 from refold.layouts.job import Job, Options
 from refold.layouts.loading import Translation, start_job, translate
 from refold.lazy.tally import Tally
+from refold.sizes import format_size
 from refold.storage.locate import Location
+from refold.storage.provenance import recording
+
+RESUME_HINT = "The work so far is kept. Run the same command again to carry on."
 
 
 @dataclass(frozen=True)
@@ -31,16 +40,20 @@ class Run:
 
 def convert(source: Location, destination: Location, options: Options, run: Run) -> ConvertReport:
     started = time.monotonic()
-    path = Path(os.path.abspath(Path(destination).expanduser()))
-    inputs = (source, options.base, options.precision, *options.lora)
-    local = [Path(item) for item in inputs if item is not None and os.path.exists(item)]
-    staging.check_destination([path], local, run.force)
+    path = dst.resolve(destination)
+    named = [item for item in (source, options.base, *options.lora) if item is not None]
+    dst.check_replaceable([path], named, run.force)
 
-    job = start_job(options, reads_values=not run.dry_run, output_name=path.name)
-    translation = translate(source, job)
-    plan = Plan(translation.draft.files(), translation.draft.in_folder)
-    staging.check_destination(staging.final_paths(plan, path), local, run.force)
-    if shortage := staging.lack_of_space(plan, path):
+    with recording() as sources:
+        job = start_job(options, reads_values=not run.dry_run, output_name=path.name)
+        translation = translate(source, job)
+        draft = translation.draft
+        plan = Plan(draft.files(), draft.in_folder, side_by_side=len(draft.ranks) > 1)
+    guard = partial(
+        dst.check_replaceable, staging.final_paths(plan, path), [*named, *sources], run.force
+    )
+    guard()
+    if shortage := dst.lack_of_space(plan.size, staging.work_folder(path)):
         if not run.dry_run:
             raise RefoldError(shortage)
         job.notes.add("warning", shortage)
@@ -48,20 +61,52 @@ def convert(source: Location, destination: Location, options: Options, run: Run)
     tally: Tally = Counter()
     verified = None
     if not run.dry_run:
-        try:
-            with staging.staged(plan, path) as folder:
-                tally = execute(plan, folder, run.threads, run.progress)
-                verified = _verify(translation, plan, folder, job, run) if run.verify else None
-        except OSError as error:
-            raise RefoldError(f"{destination}: cannot be written ({error.strerror}).") from error
-        for finish in job.notes.after_run:
-            finish(tally)
+        identity = fingerprint(plan, options, sources)
+        tally, verified = _write(translation, plan, path, identity, guard, job, run)
     seconds = time.monotonic() - started
     return build_report(translation, os.fspath(destination), plan, job, tally, seconds, verified)
 
 
-def _verify(translation: Translation, plan: Plan, folder: Path, job: Job, run: Run) -> str:
-    from refold.comparison.verify import verify_output
+def _write(
+    translation: Translation,
+    plan: Plan,
+    path: Path,
+    identity: str,
+    guard: Callable[[], None],
+    job: Job,
+    run: Run,
+) -> tuple[Tally, str | None]:
+    """The run's counts, and the verdict of `--verify`."""
+    verified = None
+    try:
+        with _runner(run) as runner, staging.staged(plan, path, identity) as stage:
+            if stage.done.size:
+                kept = format_size(stage.done.size)
+                job.notes.add("info", f"Carried on from an earlier run, which had written {kept}.")
+            execute(stage, runner, run.threads, run.progress)
+            if run.verify:
+                from refold.comparison.verify import verify_output
 
-    written = folder if plan.in_folder else folder / plan.files[0].name
-    return verify_output(translation, written, job, run.threads, run.progress)
+                written = stage.folder if plan.in_folder else stage.folder / plan.files[0].name
+                verified = verify_output(translation, written, job, run.threads, run.progress)
+            guard()  # DST may have appeared or changed in the meantime
+            stage.publish()
+    except (OSError, TransientError) as error:
+        cause = (
+            f"{path}: cannot be written ({error.strerror})."
+            if isinstance(error, OSError)
+            else error
+        )
+        hint = f"\n{RESUME_HINT}" if staging.work_folder(path).exists() else ""
+        raise RefoldError(f"{cause}{hint}") from error
+    for finish in job.notes.after_run:
+        finish(stage.done.tally)
+    return stage.done.tally, verified
+
+
+def _runner(run: Run) -> AbstractContextManager[Runner]:
+    if run.ray is None:
+        return nullcontext(on_threads(run.threads))
+    from refold.conversion.ray_runner import on_ray
+
+    return on_ray(run.ray)

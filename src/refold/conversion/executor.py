@@ -1,30 +1,28 @@
-"""Threads that pull tiles and write them at their offsets."""
+"""Runs a plan's tiles, and syncs and records them as they finish."""
 
-import os
-import threading
+import time
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from refold.conversion.crc import append_crc
-from refold.conversion.plan import Plan, Tile
-from refold.lazy.tally import Tally, counting
+from refold.conversion.disk import sync, write_at
+from refold.conversion.journal import Done
+from refold.conversion.plan import Outcome, Plan, Tile
+from refold.conversion.staging import Stage
+from refold.lazy.tally import counting
 from refold.threads import ordered_map
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
-_SYNC_SECONDS = 0.25
+Runner = Callable[[Plan, Path, Iterator[Tile]], Generator[Outcome, None, None]]  # in order
 
-
-class Outcome(NamedTuple):
-    tile: Tile
-    crc: int
-    tally: Tally
+_MOST_UNSYNCED = 128 * 2**20
+_SECONDS_BETWEEN_SYNCS = 1.0
 
 
 def run_tile(plan: Plan, folder: Path, tile: Tile) -> Outcome:
@@ -34,73 +32,75 @@ def run_tile(plan: Plan, folder: Path, tile: Tile) -> Outcome:
         values = segment.tensor.read(tile.rows, tile.cols, segment.tensor.codec.value_type)
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
     assert len(data) == tile.size
-    _write(folder / file.name, [(tile.offset, data)])
-    return Outcome(tile, zlib.crc32(data) if segment.crc else 0, tally)
+    write_at(folder / file.name, [(tile.offset, data)])
+    return Outcome(tile, zlib.crc32(data) if segment.crc else None, tally)
 
 
-def execute(plan: Plan, folder: Path, threads: int, progress: Progress | None = None) -> Tally:
-    """Write every file of the plan into `folder`, and sync them."""
-    for file in plan.files:
-        path = folder / file.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as created:
-            created.truncate(file.size)
-    crcs = [[0] * len(file.segments) for file in plan.files]
-    tally: Tally = Counter()
-    done, total = 0, plan.tile_total
-    with _syncing() as written:
-        for outcome in ordered_map(
-            lambda tile: run_tile(plan, folder, tile), plan.tiles(), threads
-        ):
-            tile = outcome.tile
-            sums = crcs[tile.file]
-            sums[tile.segment] = append_crc(sums[tile.segment], outcome.crc, tile.size)
-            tally.update(outcome.tally)
-            written.add(folder / plan.files[tile.file].name)
-            done += tile.size
+def on_threads(threads: int) -> Runner:
+    return lambda plan, folder, tiles: ordered_map(partial(run_tile, plan, folder), tiles, threads)
+
+
+def execute(stage: Stage, runner: Runner, threads: int, progress: Progress | None) -> None:
+    """Write and sync whatever `stage.done` does not cover yet."""
+    plan, done, total = stage.plan, stage.done, stage.plan.tile_total
+    remaining = islice(plan.tiles(), done.tiles, None)
+    with (
+        closing(_Recorder(stage)) as recorder,
+        closing(runner(plan, stage.folder, remaining)) as run,
+    ):
+        for outcome in run:
+            recorder.add(outcome)
             if progress:
-                progress(done, total)
-    for file, sums in zip(plan.files, crcs, strict=True):
+                progress(done.size, total)
+
+    def finish(number: int) -> None:
+        file = plan.files[number]
         if file.patch:
-            _write(folder / file.name, file.patch(folder, sums))
-        sync(folder / file.name)
-    return tally
+            crcs = [done.crc(number, segment) for segment in range(len(file.segments))]
+            write_at(stage.folder / file.name, file.patch(stage.folder, crcs))
+        sync(stage.folder / file.name)
+
+    for _ in ordered_map(finish, range(len(plan.files)), threads):
+        pass
 
 
-def _write(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]]) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        for offset, data in pieces:
-            rest = memoryview(data)
-            while len(rest):
-                rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
-    finally:
-        os.close(descriptor)
+class _Recorder:
+    """Syncs one stretch of tiles while the next is written, so the disk and the CPU both work.
 
+    Writing waits when it is two stretches ahead. That bounds what a kill can lose.
+    """
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.pool = stage, ThreadPoolExecutor(1)
+        self.stretch = min(_MOST_UNSYNCED, max(stage.plan.size // 32, 2 * stage.plan.tile_bytes))
+        self.saving: Future[None] = self.pool.submit(lambda: None)
+        self.files: set[int] = set()
+        self.unsynced, self.since, self.whole = 0, time.monotonic(), True
 
+    def add(self, outcome: Outcome) -> None:
+        self.whole = False  # Ctrl-C may strike halfway through these updates
+        self.files.add(outcome.tile.file)
+        self.stage.done.add(outcome)
+        self.unsynced += outcome.tile.size
+        self.whole = True
+        if self.unsynced >= self.stretch or time.monotonic() - self.since > _SECONDS_BETWEEN_SYNCS:
+            self._start_saving()
 
-@contextmanager
-def _syncing() -> Iterator[set[Path]]:
-    """Sync the files of a set as they are added, so that the disk works while the CPU does."""
-    written: set[Path] = set()
-    stop = threading.Event()
+    def close(self) -> None:
+        """Keep what was written, also on the way out of a failure."""
+        with self.pool:
+            # After a failed sync a second one may succeed although the data is lost.
+            self.saving.result()
+            if self.whole:
+                self._start_saving()
+                self.saving.result()
 
-    def keep_syncing() -> None:
-        while not stop.wait(_SYNC_SECONDS):
-            while written:
-                sync(written.pop())
+    def _start_saving(self) -> None:
+        self.saving.result()
+        self.saving = self.pool.submit(self._save, self.stage.done.copy(), set(self.files))
+        self.files, self.unsynced, self.since = set(), 0, time.monotonic()
 
-    with ThreadPoolExecutor(1) as pool:
-        syncer = pool.submit(keep_syncing)
-        try:
-            yield written
-        finally:
-            stop.set()
-        syncer.result()
+    def _save(self, done: Done, files: set[int]) -> None:
+        for number in files:
+            sync(self.stage.folder / self.stage.plan.files[number].name)
+        self.stage.journal.save(done)

@@ -1,11 +1,14 @@
 """Output files cut into tiles. The cut is the same on every run, whoever runs it."""
 
+import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError
+from refold.lazy.tally import Tally
 from refold.lazy.tensor import tiles
 
 TILE_BYTES = 4 * 2**20
@@ -24,11 +27,21 @@ class Tile(NamedTuple):
     size: int
 
 
+class Outcome(NamedTuple):
+    """What writing a tile showed."""
+
+    tile: Tile
+    crc: int | None
+    tally: Tally
+
+
 @dataclass(frozen=True)
 class Plan:
     files: Sequence[OutputFile]
     in_folder: bool = True
-    tile_bytes: int = TILE_BYTES
+    # Ranks take slices of the same source bytes, so they advance together and those are read once.
+    side_by_side: bool = False
+    tile_bytes: int = field(default_factory=lambda: TILE_BYTES)
 
     def __post_init__(self) -> None:
         seen: set[str] = set()
@@ -47,13 +60,17 @@ class Plan:
         return sum(segment.size for file in self.files for segment in file.segments)
 
     def tiles(self) -> Iterator[Tile]:
-        for file_number, file in enumerate(self.files):
-            for number, segment in enumerate(file.segments):
-                tensor = segment.tensor
-                item = tensor.codec.value_type.itemsize
-                budget = self.tile_bytes * (_TRANSPOSED_FACTOR if tensor.column_major else 1)
-                offset = segment.offset
-                for rows, cols in tiles(tensor.rows, tensor.cols, max(1, budget // max(item, 2))):
-                    size = len(rows) * len(cols) * item
-                    yield Tile(file_number, number, rows, cols, offset, size)
-                    offset += size
+        each = map(self._tiles_of, range(len(self.files)))
+        if not self.side_by_side:
+            return chain.from_iterable(each)
+        return heapq.merge(*each, key=lambda tile: tile.offset / self.files[tile.file].size)
+
+    def _tiles_of(self, file: int) -> Iterator[Tile]:
+        for number, segment in enumerate(self.files[file].segments):
+            tensor, offset = segment.tensor, segment.offset
+            item = tensor.codec.value_type.itemsize
+            budget = self.tile_bytes * (_TRANSPOSED_FACTOR if tensor.column_major else 1)
+            for rows, cols in tiles(tensor.rows, tensor.cols, max(1, budget // max(item, 2))):
+                size = len(rows) * len(cols) * item
+                yield Tile(file, number, rows, cols, offset, size)
+                offset += size

@@ -1,15 +1,24 @@
 """Output appears whole or not at all: it is built beside DST, then renamed into place."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from refold.conversion.executor import sync
+from refold.conversion.disk import exchange, sync
+from refold.conversion.journal import Done, Journal
 from refold.conversion.plan import Plan
-from refold.errors import RefoldError
-from refold.sizes import format_size
+from refold.errors import RefoldError, TransientError
+
+# After these the same command may succeed, so its work is kept.
+_RESUMABLE = (OSError, TransientError, KeyboardInterrupt, SystemExit, MemoryError)
+
+
+def work_folder(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}.refold-partial")
 
 
 def final_paths(plan: Plan, destination: Path) -> list[Path]:
@@ -18,42 +27,93 @@ def final_paths(plan: Plan, destination: Path) -> list[Path]:
     return [destination.with_name(file.name) for file in plan.files]
 
 
-def check_destination(paths: list[Path], sources: list[Path], force: bool) -> None:
-    for path in paths:
-        for source in sources:
-            if source.resolve().is_relative_to(path.resolve()):
-                raise RefoldError(f"{path}: is, or holds, the source {source}. Choose another DST.")
-        if os.path.lexists(path) and not force:
-            raise RefoldError(f"{path}: already exists. Give --force to replace it.")
+@dataclass(frozen=True)
+class Stage:
+    """The plan's files at their full size in `folder`, of which `done` is already written."""
 
+    plan: Plan
+    destination: Path
+    folder: Path
+    journal: Journal
+    done: Done
 
-def lack_of_space(plan: Plan, destination: Path) -> str | None:
-    existing = next(folder for folder in destination.absolute().parents if folder.exists())
-    free = shutil.disk_usage(existing).free
-    if plan.size <= free:
-        return None
-    return (
-        f"The output needs {format_size(plan.size)}, and {existing} has {format_size(free)} free."
-    )
+    def publish(self) -> None:
+        plan, folder = self.plan, self.folder
+        for inner in {(folder / file.name).parent for file in plan.files} | {folder}:
+            sync(inner)
+        built = [folder] if plan.in_folder else [folder / file.name for file in plan.files]
+        # Last to first: a split file is opened by its first part.
+        for new, path in reversed(
+            list(zip(built, final_paths(plan, self.destination), strict=True))
+        ):
+            if not os.path.lexists(path) or (new.is_file() and path.is_file()):
+                new.replace(path)
+            elif not exchange(new, path):
+                path.rename(folder.with_name("old"))
+                new.replace(path)
+        sync(self.destination.parent)
 
 
 @contextmanager
-def staged(plan: Plan, destination: Path) -> Iterator[Path]:
-    """A folder to write the plan's files in. They take their place if the block ends well."""
-    work = destination.with_name(f".{destination.name}.refold-partial")
-    shutil.rmtree(work, ignore_errors=True)
-    folder = work / "new"
-    folder.mkdir(parents=True)
-    try:
-        yield folder
-        sync(folder)
-        built = [folder] if plan.in_folder else [folder / file.name for file in plan.files]
-        for number, (new, path) in enumerate(
-            zip(built, final_paths(plan, destination), strict=True)
-        ):
-            if os.path.lexists(path) and (path.is_dir() or new.is_dir()):
-                path.rename(work / f"old-{number}")
-            new.replace(path)
-        sync(destination.parent)
-    finally:
+def staged(plan: Plan, destination: Path, job: str) -> Iterator[Stage]:
+    """`job` is the fingerprint that an earlier run must share for its work to be kept."""
+    work = work_folder(destination)
+    with _locked(work, destination):
+        if (work / "old").exists() and not os.path.lexists(destination):
+            (work / "old").rename(destination)  # a run was killed between two renames
+        try:
+            yield _resumed(plan, destination, job) or _fresh(plan, destination, job)
+        except _RESUMABLE:
+            raise
+        except BaseException:
+            shutil.rmtree(work, ignore_errors=True)
+            raise
         shutil.rmtree(work, ignore_errors=True)
+
+
+def _journal(folder: Path, job: str) -> Journal:
+    # After an exchange the older DST has this folder's name, but not its inode.
+    return Journal(folder.with_name("journal.json"), f"{job} {folder.stat().st_ino}")
+
+
+def _resumed(plan: Plan, destination: Path, job: str) -> Stage | None:
+    folder = work_folder(destination) / "new"
+    paths = [(folder / file.name, file.size) for file in plan.files]
+    if not all(path.is_file() and path.stat().st_size == size for path, size in paths):
+        return None
+    journal = _journal(folder, job)
+    done = journal.load()
+    return done and Stage(plan, destination, folder, journal, done)
+
+
+def _fresh(plan: Plan, destination: Path, job: str) -> Stage:
+    work = work_folder(destination)
+    (work / "journal.json").unlink(missing_ok=True)
+    sync(work)
+    for stale in (work / "new", work / "old"):
+        if stale.is_dir():
+            shutil.rmtree(stale)
+        stale.unlink(missing_ok=True)
+    folder = work / "new"
+    for file in plan.files:
+        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / file.name).open("xb") as created:
+            created.truncate(file.size)
+    return Stage(plan, destination, folder, _journal(folder, job), Done())
+
+
+@contextmanager
+def _locked(work: Path, destination: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, so a killed job never blocks the next."""
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(work / "lock"))
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        if not ours:
+            raise RefoldError(
+                f"{destination}: another job is writing it. Wait, or choose another DST."
+            )
+        yield

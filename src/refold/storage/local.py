@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refold.errors import RefoldError
+from refold.storage import provenance
 from refold.storage.blob import Blob, File
 from refold.storage.folder import Folder
 
@@ -25,6 +26,7 @@ class LocalFile(File):
         except OSError as error:
             raise RefoldError(f"{self.name}: cannot be read ({error.strerror}).") from error
         self.size, self.modified = status.st_size, status.st_mtime_ns
+        provenance.record(self.path, f"{self.size} {self.modified} {status.st_ctime_ns}")
 
     def read_into(self, offset: int, out: memoryview) -> None:
         with self._descriptor() as descriptor:

@@ -1,0 +1,35 @@
+"""The system calls that writing needs."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+_CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD on Linux; RENAME_EXCHANGE, or RENAME_SWAP on macOS
+
+
+def write_at(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]]) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        for offset, data in pieces:
+            rest = memoryview(data)
+            while len(rest):
+                rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
+    finally:
+        os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def exchange(a: Path, b: Path) -> bool:
+    """Swap two paths in one step. False if this system or filesystem cannot."""
+    library, first, second = ctypes.CDLL(None), os.fsencode(a), os.fsencode(b)
+    if hasattr(library, "renameat2"):
+        return not library.renameat2(_CURRENT_FOLDER, first, _CURRENT_FOLDER, second, _EXCHANGE)
+    return hasattr(library, "renamex_np") and not library.renamex_np(first, second, _EXCHANGE)

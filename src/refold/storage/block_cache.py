@@ -1,0 +1,45 @@
+"""Remote bytes, fetched in runs of small blocks and kept a while, so that none is fetched twice."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from itertools import groupby
+
+BLOCK = 2**14
+_CAPACITY = 160 * 2**20 // BLOCK
+
+Fetch = Callable[[int, int], bytes]  # start, stop
+
+# Each block names the fetch that holds it, so a thread waits for bytes already on their way.
+_blocks: OrderedDict[tuple[Hashable, int], tuple[Future[list[bytes]], int]] = OrderedDict()
+_lock = threading.Lock()
+
+
+def read_blocks(file: Hashable, size: int, numbers: range, fetch: Fetch) -> Iterator[bytes]:
+    """These blocks of a file of `size` bytes. Each run of absent ones is one call of `fetch`."""
+    claimed: list[tuple[Future[list[bytes]], list[int]]] = []
+    with _lock:
+        for present, group in groupby(numbers, lambda number: (file, number) in _blocks):
+            run = list(group)
+            if not present:
+                claimed.append((future := Future(), run))
+                _blocks.update(((file, n), (future, n - run[0])) for n in run)
+        places = [_blocks[file, number] for number in numbers]
+        for number in numbers:
+            _blocks.move_to_end((file, number))
+        while len(_blocks) > _CAPACITY:
+            _blocks.popitem(last=False)
+    try:
+        for future, run in claimed:
+            data = fetch(run[0] * BLOCK, min((run[-1] + 1) * BLOCK, size))
+            future.set_result([data[start : start + BLOCK] for start in range(0, len(data), BLOCK)])
+    except BaseException as error:
+        with _lock:
+            for future, run in claimed:
+                if not future.done():
+                    future.set_exception(error)
+                    for number in run:
+                        _blocks.pop((file, number), None)
+        raise
+    return (future.result()[index] for future, index in places)
