@@ -1,0 +1,154 @@
+"""TVM's tensor cache: shards of bare tensor bytes, and a JSON index with their checksums."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from refold.containers.documents import Document, read_json, refuse_impostor
+from refold.containers.output import OutputFile, Patch, Segment, raw
+from refold.containers.shapes import checked_shape
+from refold.errors import RefoldError
+from refold.lazy.codec import BF16, F32, SCALARS
+from refold.lazy.leaves import Stored, stored_bytes
+from refold.lazy.tensor import Tensor
+from refold.storage.blob import Blob
+from refold.storage.folder import Folder
+from refold.threads import default_threads, ordered_map
+
+INDEXES = ("tensor-cache.json", "ndarray-cache.json")  # runtimes before late 2025 open the second
+SHARD = "params_shard_{}.bin"
+
+_SHARD_SIZE = 32 * 2**20
+_TYPES = {codec.dtype.name: codec for codec in SCALARS.values()}
+_RAW, _HALVED = "raw", "f32-to-bf16"  # the second means something only for float32
+_BLANK_SUM = "0" * 32
+
+
+def read_cache(folder: Folder, index_name: str) -> dict[str, Tensor]:
+    where = f"{folder.name}/{index_name}"
+    shards = read_json(folder.open(index_name)).get("records")
+    if not isinstance(shards, list):
+        raise RefoldError(f"{where}: damaged. It has no list of shards.")
+    tensors: dict[str, Stored] = {}
+    for shard in shards:
+        match shard:
+            case {"dataPath": str(path), "nbytes": int(size), "records": list(records)}:
+                blob = folder.open(path)
+            case _:
+                raise RefoldError(f"{where}: damaged. A shard lacks its path, size or records.")
+        if blob.size != size:
+            refuse_impostor(blob)
+            raise RefoldError(
+                f"{blob.name}: truncated or damaged. It has {blob.size:,} bytes, and {index_name} "
+                f"says {size:,}. Download or copy it again."
+            )
+        for name, tensor in (_record(blob, record, where) for record in records):
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise RefoldError(f"{where}: damaged. It lists {name:.200} twice.")
+    placed = sorted((t.blob.name, t.blob.start, t.blob.size, n) for n, t in tensors.items())
+    for (file, start, size, name), (next_file, next_start, _, other) in pairwise(placed):
+        if file == next_file and start + size > next_start:
+            raise RefoldError(f"{where}: damaged. The bytes of {name} and {other} overlap.")
+    return dict(tensors)
+
+
+def _record(shard: Blob, record: object, index: str) -> tuple[str, Stored]:
+    match record:
+        case {
+            "name": str(name),
+            "shape": sizes,
+            "dtype": str(dtype),
+            "format": str(encoding),
+            "nbytes": int(size),
+            "byteOffset": int(offset),
+        }:
+            where = f"{index}: {name:.200}"
+            if dtype not in _TYPES or encoding not in (_RAW, _HALVED):
+                raise RefoldError(
+                    f"{where} is {dtype:.40} in the format {encoding:.40}, "
+                    "which refold cannot read."
+                )
+            codec = BF16 if (_TYPES[dtype], encoding) == (F32, _HALVED) else _TYPES[dtype]
+            shape = checked_shape(sizes, where)
+            if size != stored_bytes(shape, codec):
+                raise RefoldError(f"{where} is damaged. {size} bytes do not fit {dtype} {sizes}.")
+            return name, Stored(shard.part(offset, size), shape, codec)
+    raise RefoldError(f"{index}: damaged. A record lacks its name, type, shape or place.")
+
+
+def write_cache(
+    tensors: Mapping[str, Tensor], metadata: Document, limit: int | None
+) -> list[OutputFile]:
+    """The shards, and the index under both of its names."""
+    shards, listing = [], []
+    for number, names in enumerate(_shards(tensors, limit or _SHARD_SIZE)):
+        segments, records, end = [], [], 0
+        for name in names:
+            segment = Segment(end, tensors[name])
+            segments.append(segment)
+            records.append(
+                {
+                    "name": name,
+                    "shape": segment.tensor.shape,
+                    "dtype": segment.tensor.codec.value_type.name,
+                    "format": _RAW,
+                    "nbytes": segment.size,
+                    "byteOffset": end,
+                }
+            )
+            end += segment.size
+        shards.append(OutputFile(SHARD.format(number), end, segments))
+        listing.append(
+            {
+                "dataPath": SHARD.format(number),
+                "format": "raw-shard",
+                "nbytes": end,
+                "records": records,
+                "md5sum": _BLANK_SUM,
+            }
+        )
+    text = json.dumps({"metadata": metadata, "records": listing}, indent=4).encode()
+    places = [found.start(1) for found in re.finditer(rb'"md5sum": "(0+)"', text)]
+    patches: tuple[Patch, Patch] = (partial(_checksums, places), _copy_of_first_index)
+    return shards + [
+        OutputFile(name, len(text), [raw(0, text)], patch)
+        for name, patch in zip(INDEXES, patches, strict=True)
+    ]
+
+
+def _shards(tensors: Mapping[str, Tensor], limit: int) -> Iterator[list[str]]:
+    """As TVM divides them: a large tensor that does not fit goes ahead, in a shard of its own."""
+    pending: list[str] = []
+    filled = 0
+    for name, tensor in tensors.items():
+        size = stored_bytes(tensor.shape, tensor.codec)
+        if filled + size < limit:
+            pending.append(name)
+            filled += size
+        elif 2 * size >= limit:
+            yield [name]
+        else:
+            yield pending
+            pending, filled = [name], size
+    if pending:
+        yield pending
+
+
+def _checksums(places: Sequence[int], folder: Path, _: Sequence[int]) -> list[tuple[int, bytes]]:
+    """MD5 cannot be joined from tiles, so the written shards are read again, side by side."""
+    paths = (folder / SHARD.format(number) for number in range(len(places)))
+    return list(zip(places, ordered_map(_md5, paths, default_threads()), strict=True))
+
+
+def _md5(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        digest = hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False))
+    return digest.hexdigest().encode()
+
+
+def _copy_of_first_index(folder: Path, _: Sequence[int]) -> list[tuple[int, bytes]]:
+    return [(0, (folder / INDEXES[0]).read_bytes())]

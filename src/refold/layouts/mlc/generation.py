@@ -1,0 +1,51 @@
+"""The part of mlc-chat-config.json about text: sampling, the tokenizer and the chat format."""
+
+from refold.containers.documents import Document, read_json
+from refold.layouts.job import Job
+from refold.layouts.mlc.conversations import CONVERSATIONS, PLAIN
+from refold.layouts.mlc.model_config import NAME
+from refold.layouts.mlc.tokenizer import Tokenizer
+from refold.model.model import Model
+
+CONV_TEMPLATE = "conv_template"
+_SAMPLING = {
+    "temperature": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "top_p": 1.0,
+}
+_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SETTINGS = (CONV_TEMPLATE, *_SAMPLING)
+
+
+def generation_fields(model: Model, job: Job) -> Document:
+    """From `--set`, then an MLC source's own config, generation_config.json and the model's."""
+    earlier = (model.origin.config or {}) if model.origin.layout == NAME else {}
+    stored = model.files.get("generation_config.json")
+    stated: Document = {}
+    for source in (model.config, read_json(stored) if stored else {}, earlier, job.options.set):
+        stated |= {k: source[k] for k in (*_SAMPLING, *_TOKENS) if source.get(k) is not None}
+    fields, tokenizer = _SAMPLING | _TOKENS | stated, Tokenizer(model.files)
+    if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(tokenizer.files):
+        job.notes.add("warning", "MLC needs tokenizer.json, tokenizer.model or vocab.json to run.")
+    conversation = earlier.get(CONV_TEMPLATE)
+    if CONV_TEMPLATE in job.options.set or not isinstance(conversation, dict):
+        name = job.setting(CONV_TEMPLATE, PLAIN, tuple(CONVERSATIONS))
+        bos, eos = _ids(stated.get("bos_token_id")), _ids(fields["eos_token_id"])
+        conversation = CONVERSATIONS[name].document(name, tokenizer, bos, eos)
+        if CONV_TEMPLATE not in job.options.set:
+            text = "Prompts are plain completion. For a chat model, give --set conv_template=NAME."
+            job.notes.add("info", text)
+    vocabulary = model.facts["vocab_size"]
+    return fields | {
+        "active_vocab_size": min(tokenizer.size or vocabulary, vocabulary),
+        "tokenizer_files": tokenizer.files,
+        "tokenizer_info": tokenizer.info,
+        CONV_TEMPLATE: conversation,
+        "model_task": "chat",
+    }
+
+
+def _ids(stated: object) -> list[int]:
+    return [n for n in (stated if isinstance(stated, list) else [stated]) if type(n) is int]

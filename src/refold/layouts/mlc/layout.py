@@ -1,0 +1,141 @@
+"""`mlc`: the weight folder that MLC LLM and WebLLM load."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from refold.containers.documents import Document, json_file, read_json
+from refold.containers.mlc_cache import INDEXES, SHARD, read_cache, write_cache
+from refold.containers.output import OutputFile
+from refold.errors import RefoldError, listed
+from refold.layouts.assembly import assemble, disassemble, require_roles_only
+from refold.layouts.describing import describe
+from refold.layouts.job import Job
+from refold.layouts.layout import Checkpoint, Draft, Layout
+from refold.layouts.mlc import generation
+from refold.layouts.mlc.model_config import CHAT_CONFIG, NAME, to_native, to_stock
+from refold.layouts.mlc.model_types import MODEL_TYPES, ModelType
+from refold.layouts.mlc.schemes import SCHEMES, Scheme
+from refold.layouts.policy import TypePolicy
+from refold.layouts.side_files import carried_files, side_files
+from refold.lazy.codec import BF16
+from refold.lazy.packed import size_in_bytes
+from refold.model.family import Family
+from refold.model.model import Model, Origin
+from refold.model.roles import HEAD
+from refold.model.slots import Slot, slots
+from refold.storage.folder import Source
+
+_OWN_FILES = (CHAT_CONFIG, "tensor-cache*.json", "ndarray-cache*.json")
+_SHARDS = SHARD.format("*")
+
+
+class Mlc(Layout[Model]):
+    name = NAME
+    summary = "the weight folder of MLC LLM and WebLLM"
+    flags = ("max_shard_size",)
+    quants = tuple(SCHEMES)
+    settings = generation.SETTINGS
+
+    def holds(self, family: Family) -> bool:
+        return any(kind.family is family for kind in MODEL_TYPES.values())
+
+    def detect(self, source: Source) -> str | None:
+        named = source.file
+        if named and named not in (CHAT_CONFIG, *INDEXES) and not fnmatchcase(named, _SHARDS):
+            return None
+        found = next(filter(source.folder.has, (*INDEXES, CHAT_CONFIG)), None)
+        return found and f"it has {found}"
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        present = next(filter(source.folder.has, INDEXES), INDEXES[0])
+        index = source.file if source.file and source.file in INDEXES else present
+        return Checkpoint(source, [read_cache(source.folder, index)], _chat_config(source))
+
+    def describe(self, source: Source, job: Job) -> Model:
+        chat = _chat_config(source)
+        model = Model(None, {})
+        if chat is None and job.base and job.base.described:
+            model = describe({}, job, {"tie_word_embeddings": False})
+        elif chat is not None and (kind := MODEL_TYPES.get(str(chat.get("model_type")))):
+            stated, guesses = to_stock(kind, chat, f"{source.folder.name}/{CHAT_CONFIG}")
+            if scheme := SCHEMES.get(str(chat.get("quantization"))):
+                stated["torch_dtype"] = scheme.dtype.dtype.name
+            model = describe(stated, job, guesses, complete=True)
+        elif chat is not None:
+            model = Model(None, {"model_type": f"{chat.get('model_type')} in MLC's names"})
+        files = side_files(source, own=_OWN_FILES)
+        return replace(model, files=files, origin=Origin(NAME, chat))
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Model:
+        model, chat = self.describe(checkpoint.source, job), checkpoint.config
+        [stored] = checkpoint.ranks
+        if model.family is None:
+            return replace(model, extras=stored)
+        if chat is None:
+            kind = max(
+                MODEL_TYPES.values(),
+                key=lambda kind: (
+                    kind.family.block == model.known_family.block,
+                    sum(slot.name in stored for slot in _slots(kind, model)),
+                ),
+            )
+            return assemble(model, kind.table, [stored])
+        kind, scheme = MODEL_TYPES[chat["model_type"]], SCHEMES.get(str(chat.get("quantization")))
+        if scheme is None:
+            raise RefoldError(
+                f"{checkpoint.source.name}: refold does not know MLC's quantization "
+                f"{chat.get('quantization')!r:.60}. It reads {listed(SCHEMES, len(SCHEMES))}."
+            )
+        return assemble(model, kind.table, [scheme.unpack(stored, _slots(kind, model))])
+
+    def write(self, content: Model, job: Job) -> Draft:
+        require_roles_only(content, NAME)
+        scheme = _scheme(content, job)
+        kind, model_fields = to_native(content, job)
+        model = content.with_head() if kind.stores_tied_head else content
+        [entries] = disassemble(model, kind.table, NAME)
+        tensors = scheme.pack(entries, TypePolicy(model, job, NAME))
+
+        def files() -> list[OutputFile]:
+            identity = {"version": "0.1.0", "model_type": kind.name, "quantization": scheme.name}
+            chat = identity | model_fields | generation.generation_fields(model, job)
+            size = float(sum(map(size_in_bytes, tensors.values())))
+            bits = 8 * size / model.parameters
+            metadata = {"ParamSize": len(tensors), "ParamBytes": size, "BitsPerParam": bits}
+            cache = write_cache(tensors, metadata, job.options.max_shard_size)
+            return [*cache, json_file(CHAT_CONFIG, chat), *carried_files(model, NAME, job)]
+
+        return Draft([tensors], files)
+
+
+def _chat_config(source: Source) -> Document | None:
+    return read_json(source.folder.open(CHAT_CONFIG)) if source.folder.has(CHAT_CONFIG) else None
+
+
+def _slots(kind: ModelType, model: Model) -> list[Slot]:
+    return slots(kind.table, {*model.implied_keys(), HEAD}, model.geometry, model.layers)
+
+
+def _scheme(model: Model, job: Job) -> Scheme:
+    """`--quant`, or an MLC source's own, or the one that keeps the float type."""
+    options = job.options
+    if job.precision:
+        raise RefoldError("MLC compiles a model for one scheme, so give --quant, not --precision.")
+    if options.quant:
+        scheme = SCHEMES[options.quant]
+        if options.dtype not in (None, scheme.dtype):
+            raise RefoldError(
+                f"--quant {scheme.name} keeps its floats in {scheme.dtype.name}. Leave out --dtype."
+            )
+        return scheme
+    quantized = model.main_codec.quantized
+    stored = (
+        (model.origin.config or {}).get("quantization") if model.origin.layout == NAME else None
+    )
+    if stored and not options.dtype and not (quantized and options.lora):
+        return SCHEMES[stored]
+    dtype = options.dtype or (BF16 if quantized else model.dtype)
+    return SCHEMES.get(f"q0{dtype.name.lower()}", SCHEMES["q0f32"])
+
+
+LAYOUT = Mlc()

@@ -1,0 +1,105 @@
+"""The part of mlc-chat-config.json that says which model this is."""
+
+from collections.abc import Iterator
+
+from refold.containers.documents import Document
+from refold.errors import RefoldError
+from refold.layouts.describing import TIED, require_expressible
+from refold.layouts.job import Job
+from refold.layouts.mlc.model_types import MODEL_TYPES, TYPE_OF_DIALECT, ModelType
+from refold.layouts.table_layout import Guesses
+from refold.model.config import Config, rope_type
+from refold.model.facts import SPECIAL_TOKENS
+from refold.model.model import Model
+from refold.model.table import as_row
+
+NAME = "mlc"
+CHAT_CONFIG = "mlc-chat-config.json"
+# Facts that matter only past the context window. MLC has no fields for them, and ignores this one.
+_BEYOND = "beyond_context_window"
+_CONTEXT = "max_position_embeddings"
+_WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
+_WINDOWED_CONTEXT = 32768  # that of Mistral's releases, for which MLC stores -1
+
+
+def to_stock(kind: ModelType, chat: Document, where: str) -> tuple[Config, Guesses]:
+    native = chat.get("model_config")
+    if not isinstance(native, dict):
+        raise RefoldError(f"{where} has no model_config.")
+    stated = {key: chat[key] for key in SPECIAL_TOKENS if key in chat}
+    context = native.get("context_window_size")
+    if type(context) is int and context > 0:
+        stated[_CONTEXT] = context
+    stated |= kind.to_stock(native, where)
+    if isinstance(beyond := chat.get(_BEYOND), dict):
+        facts = (*_WINDOW_FACTS, _CONTEXT, "rope_scaling")
+        stated |= {key: beyond[key] for key in facts if key in beyond}
+    guesses: Config = {_CONTEXT: _WINDOWED_CONTEXT}
+    if kind.stores_tied_head:
+        stated.pop(TIED, None)
+        guesses[TIED] = False
+    return stated, guesses
+
+
+def to_native(model: Model, job: Job) -> tuple[ModelType, Document]:
+    """The first of MLC's types that computes this model, and the fields that state it."""
+    refusals: list[RefoldError] = []
+    for kind in _candidates(model):
+        fields = _fields(kind, model)
+        try:
+            require_expressible(model, *to_stock(kind, fields, CHAT_CONFIG), NAME, job)
+        except RefoldError as refusal:
+            refusals.append(refusal)
+            continue
+        if refusals:
+            text = f"Written as MLC's {kind.name} type, the first that computes this model."
+            job.notes.add("info", text)
+        if 0 < fields["context_window_size"] < (model.facts[_CONTEXT] or 0):
+            job.notes.add(
+                "warning",
+                f"MLC's {kind.name} has no sliding window, so the context was cut to the "
+                f"window's {fields['context_window_size']:,} tokens, where it computes the same.",
+            )
+        return kind, fields
+    family = model.known_family.name
+    raise refusals[0] if refusals else RefoldError(f"The mlc layout cannot hold a {family} model.")
+
+
+def _candidates(model: Model) -> Iterator[ModelType]:
+    family, origin = model.known_family, model.origin
+    stored = (origin.config or {}).get("model_type") if origin.layout == NAME else None
+    preferred = (stored, TYPE_OF_DIALECT.get(origin.layout), family.name)
+    roles = {key.role for key in model.tensors}
+    for name in dict.fromkeys([*preferred, *MODEL_TYPES]):
+        kind = MODEL_TYPES.get(str(name))
+        if kind and kind.family.block == family.block:
+            placed = {role for row in kind.table.values() for role in as_row(row).roles}
+            if name in preferred or placed >= roles:
+                yield kind
+
+
+def _fields(kind: ModelType, model: Model) -> Document:
+    facts, native = model.facts, kind.to_native(model)
+    context = facts[_CONTEXT] or kind.family.defaults[_CONTEXT]
+    window, beyond = model.maths["sliding_window"], {}
+    chunk = min(window or context, context, kind.prefill_chunk)
+    if window:
+        beyond[_CONTEXT] = context
+        if "sliding_window_size" in native:
+            context = -1
+        else:
+            beyond |= {key: facts[key] for key in _WINDOW_FACTS if key in facts}
+            context = window
+    if rope_type(facts["rope_scaling"]) == "dynamic" and context > 0:
+        beyond["rope_scaling"] = facts["rope_scaling"]
+    sizes = {"context_window_size": context, "prefill_chunk_size": chunk}
+    return {
+        "model_config": native | sizes | {"tensor_parallel_shards": 1, "max_batch_size": 128},
+        "vocab_size": facts["vocab_size"],
+        **sizes,
+        "sliding_window_size": native.get("sliding_window_size", -1),
+        "attention_sink_size": native.get("attention_sink_size", -1),
+        "tensor_parallel_shards": 1,
+        "pipeline_parallel_stages": 1,
+        **({_BEYOND: beyond} if beyond else {}),
+    }

@@ -1,0 +1,94 @@
+"""MLC's quantization names, and how each stores a matrix as words and scales."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from refold.codecs.mlc_groups import Q3F16, Q4BF16, Q4F16, Q4F32, SCALES, GroupCodec
+from refold.errors import RefoldError
+from refold.layouts.assembly import Entry
+from refold.layouts.layout import Tensors
+from refold.layouts.policy import TypePolicy
+from refold.lazy import ops
+from refold.lazy.codec import BF16, F16, F32, Scalar
+from refold.lazy.computed import Cast
+from refold.lazy.packed import Packed
+from refold.lazy.tensor import Planes
+from refold.model.roles import EMBED, HEAD, Key
+from refold.model.slots import Slot
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    dtype: Scalar  # of everything that is not quantized
+    codec: GroupCodec | None = None
+    transposed: bool = False  # words and scales are [inputs, outputs], except an embedding's
+    spared: tuple[Key, ...] = ()  # matrices that stay floats
+
+    def pack(self, entries: Sequence[Entry], policy: TypePolicy) -> Tensors:
+        stored: Tensors = {}
+        for entry in entries:
+            codec = self._codec_of(entry.keys[0], len(entry.tensor.shape))
+            tensor = policy.store(entry, codec or self.dtype)
+            if codec is None:
+                stored[entry.name] = tensor
+                continue
+            for plane, part in (tensor.planes() or {}).items():
+                turned = ops.transpose(part) if self._transposes(entry.keys[0]) else part
+                stored[_plane_name(entry.name, plane)] = turned
+        return stored
+
+    def unpack(self, stored: Tensors, found: Sequence[Slot]) -> Tensors:
+        """Padding hides the length of a row, so each matrix takes its shape from its slot."""
+        tensors = dict(stored)
+        for slot in found:
+            codec = self._codec_of(slot.keys[0], len(slot.shape))
+            if codec and all(_plane_name(slot.name, plane) in stored for plane in codec.planes):
+                if slot.name in stored:
+                    raise RefoldError(f"{slot.name} is stored both quantized and not.")
+                tensors[slot.name] = Packed(slot.shape, codec, self._planes(slot, codec, tensors))
+        return tensors
+
+    def _planes(self, slot: Slot, codec: GroupCodec, tensors: Tensors) -> Planes:
+        """Takes them out of `tensors`."""
+        planes, turned = {}, self._transposes(slot.keys[0])
+        for plane_name, plane in codec.planes.items():
+            name = _plane_name(slot.name, plane_name)
+            part, shape = tensors.pop(name), plane.shape(*slot.shape)[:: -1 if turned else 1]
+            if plane_name == SCALES and (part.codec, plane.codec) == (BF16, F32):
+                part = Cast(part, F32, name)  # MLC's writer halves every float32
+            if (part.shape, part.codec) != (shape, plane.codec):
+                raise RefoldError(
+                    f"{name} is {part.codec.name} {list(part.shape)}, but {self.name} and the "
+                    f"config imply {plane.codec.name} {list(shape)}. Correct mlc-chat-config.json."
+                )
+            planes[plane_name] = ops.transpose(part) if turned else part
+        return planes
+
+    def _codec_of(self, key: Key, axes: int) -> GroupCodec | None:
+        return self.codec if axes == 2 and key not in self.spared else None
+
+    def _transposes(self, key: Key) -> bool:
+        return self.transposed and key != EMBED
+
+
+def _plane_name(weight: str, plane: str) -> str:
+    return weight.removesuffix("weight") + plane
+
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("q0f16", F16),
+        Scheme("q0bf16", BF16),
+        Scheme("q0f32", F32),
+        Scheme("q4f16_0", F16, Q4F16, transposed=True),
+        Scheme("q4f16_1", F16, Q4F16),
+        Scheme("q4f16_2", F16, Q4F16, spared=(EMBED, HEAD)),
+        Scheme("q4bf16_0", BF16, Q4BF16, transposed=True),
+        Scheme("q4bf16_1", BF16, Q4BF16),
+        Scheme("q4f32_1", F32, Q4F32),
+        Scheme("q3f16_0", F16, Q3F16, transposed=True),
+        Scheme("q3f16_1", F16, Q3F16),
+    )
+}

@@ -1,0 +1,86 @@
+"""The LoRA tensors that RTP-LLM's runtime holds on each rank. They have no form on disk."""
+
+from dataclasses import replace
+from typing import NoReturn
+
+from refold.errors import RefoldError
+from refold.layouts.adapters import fusing
+from refold.layouts.assembly import Entry
+from refold.layouts.job import Job
+from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.layouts.policy import TypePolicy
+from refold.layouts.rtp_llm import config, names
+from refold.lazy import ops
+from refold.lazy.codec import common_codec
+from refold.model.adapter import Adapter, Target, Update
+from refold.model.family import Family
+from refold.model.ranks import Sharding
+from refold.model.slots import Slot
+from refold.storage.folder import Source
+
+
+def _no_files() -> NoReturn:
+    raise RefoldError(
+        "RTP-LLM has no file format of its own for adapters: it reads PEFT's, so use --to peft. "
+        "For one rank's tensors, call refold.open(adapter, to='rtp-llm', base=..., tp=N, rank=r)."
+    )
+
+
+class RtpLlmAdapter(Layout[Adapter]):
+    name = names.NAME
+    summary = "the LoRA tensors of RTP-LLM's runtime, through refold.open only"
+    kind = "adapter"
+    flags = ("tp",)
+
+    def holds(self, family: Family) -> bool:
+        return family.name in config.MODEL_TYPES
+
+    def detect(self, source: Source) -> str | None:
+        return None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        _no_files()
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
+        _no_files()
+
+    def write(self, content: Adapter, job: Job) -> Draft:
+        fusing.require_plain(content, self.name)
+        base, updates = content.base, content.updates
+        config.served_as(base)
+        found = fusing.touched_slots(names.KERNELS, base, updates, self.name)
+        sharding = Sharding(names.split(padded_head=True), base.geometry, job.options.tp)
+        stored = (factor.codec for update in updates.values() for factor in (update.a, update.b))
+        dtype, policy = job.options.dtype or common_codec(stored), TypePolicy(base, job, self.name)
+        ranks = []
+        for rank in range(job.options.tp):
+            tensors: Tensors = {}
+            for slot in found:
+                update = _share(slot, updates, sharding, rank)
+                for suffix, factor in (("lora_A", update.a), ("lora_B", update.b)):
+                    entry = Entry(f"{slot.name}.{suffix}", ops.transpose(factor))
+                    tensors[entry.name] = policy.store(entry, dtype)
+            ranks.append(names.with_rank(tensors, rank))
+        return Draft(ranks, _no_files)
+
+
+def _share(slot: Slot, updates: dict[Target, Update], sharding: Sharding, rank: int) -> Update:
+    """A rank's A and B, with the scale in B. An absent q, k or v keeps its place, as zeros."""
+    by_identity = Job(reads_values=False)  # so that the rank does not depend on equal values
+    local = replace(slot, axes=tuple(sharding.geometry[key.role] for key in slot.keys))
+    like = next(updates[key] for key in slot.keys if key in updates)
+    shares: dict[Target, Update] = {}
+    for key, axes in zip(slot.keys, slot.axes, strict=True):
+        update = updates.get(key) or fusing.no_update(
+            replace(slot, keys=(key,), axes=(axes,)), like
+        )
+        update = fusing.with_scale(update, 1.0, slot.name, by_identity)
+        a, b = (
+            sharding.share(key.role, 1, update.a, rank),
+            sharding.share(key.role, 0, update.b, rank),
+        )
+        shares[key] = replace(update, a=a, b=b)
+    return fusing.fuse(local, shares, by_identity)
+
+
+LAYOUT = RtpLlmAdapter()

@@ -1,0 +1,217 @@
+"""`rtp-llm`: each rank's tensors as RTP-LLM holds them in memory, its "ft style" checkpoint."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from refold.containers.documents import json_file
+from refold.containers.output import OutputFile, plain_file
+from refold.containers.shards import read_set
+from refold.errors import RefoldError
+from refold.layouts import hf_folder
+from refold.layouts.assembly import Entry, assemble, disassemble, require_roles_only
+from refold.layouts.describing import TIED, describe
+from refold.layouts.job import Job, Options
+from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.layouts.policy import TypePolicy
+from refold.layouts.rtp_llm import config, files, int8, names
+from refold.layouts.rtp_llm.names import EMBEDDING, FINAL_BIAS, LM_HEAD, NAME, QK_NORM, QKV, SLOPES
+from refold.layouts.side_files import carried_files, side_files
+from refold.lazy import ops
+from refold.lazy.codec import BF16, F16, F32, FLOATS, Scalar
+from refold.lazy.computed import Cast
+from refold.lazy.leaves import InMemory, Zeros
+from refold.lazy.tensor import Tensor
+from refold.model.families.llama import BAICHUAN_ALIBI
+from refold.model.family import Family
+from refold.model.model import Model, Origin
+from refold.model.ranks import Split
+from refold.model.roles import EMBED, HEAD
+from refold.storage.folder import Source
+
+FUSE_W13, FP32_HEAD = "fuse_w13", "enable_fp32_lm_head"
+_ACT_TYPES = {BF16: "BF16", F16: "FP16", F32: "FP32"}
+# Vectors that RTP-LLM splits by head, which leaves them the shape [1, n].
+_BY_HEAD = (f"{QKV}.bias", f"{QKV}.weight_only_quant_scale", QK_NORM)
+
+
+class RtpLlm(Layout[Model]):
+    name = NAME
+    summary = "RTP-LLM's pre-converted checkpoint, with files for each rank"
+    flags = ("tp", "max_shard_size")
+    settings = (FUSE_W13, FP32_HEAD)
+    normalizes_head = True
+
+    def holds(self, family: Family) -> bool:
+        return family.name in config.MODEL_TYPES
+
+    def detect(self, source: Source) -> str | None:
+        named = source.file
+        if (
+            named
+            and named not in (files.INDEX, hf_folder.CONFIG)
+            and not files.PART.fullmatch(named)
+        ):
+            return None
+        return f"{files.INDEX} has {files.MARKER}" if files.is_marked(source) else None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        weights = read_set(source.folder, files.INDEX)
+        for warning in weights.warnings:
+            job.notes.add("warning", warning)
+        ranks = files.by_rank(weights, source.folder.name)
+        return Checkpoint(source, ranks, config.native_config(source), weights)
+
+    def describe(self, source: Source, job: Job) -> Model:
+        checkpoint = self.open(source, job)
+        return _described(checkpoint, _by_name(checkpoint.ranks[0]), job)
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Model:
+        ranks = [_by_name(stored) for stored in checkpoint.ranks]
+        model = _described(checkpoint, ranks[0], job)
+        config.served_as(model)
+        for rank, stored in enumerate(ranks):
+            for name, expected in _derived(model, BF16, rank, len(ranks)).items():
+                _check_derived(f"{name} of rank {rank}", stored.pop(name, None), expected, job)
+        table = names.table(model.known_family, _has_w13(ranks[0]))
+        model = assemble(model, table, int8.unpacked(ranks), _stored_split(model, ranks))
+        return replace(model, widened=frozenset({HEAD} & model.tensors.keys()))
+
+    def joined(self, checkpoint: Checkpoint, job: Job) -> Tensors:
+        """In the generation that it is stored in."""
+        first = _by_name(checkpoint.ranks[0])
+        generation = {
+            FUSE_W13: _has_w13(first),
+            FP32_HEAD: LM_HEAD in first and first[LM_HEAD].codec == F32,
+        }
+        options = Options(set={**job.options.set, **generation})
+        keys = [*job.layout_keys, *self.settings]
+        return super().joined(checkpoint, replace(job, options=options, layout_keys=keys))
+
+    def write(self, content: Model, job: Job) -> Draft:
+        family, served = require_roles_only(content, NAME), config.served_as(content)
+        if job.precision:
+            raise RefoldError("RTP-LLM computes in one type, so give --dtype, not --precision.")
+        model, count = content.with_head(), job.options.tp
+        fused = job.setting(FUSE_W13, True, (True, False))
+        keeps_int8 = not job.options.dtype and int8.is_smoothquant(model)
+        dtype = _compute_type(model, keeps_int8, job)
+        policy = TypePolicy(model, job, NAME)
+        shares = disassemble(model, names.table(family, fused), NAME, names.split(count > 1), count)
+        ranks = []
+        for rank, entries in enumerate(shares):
+            stored: Tensors = {}
+            for entry in entries:
+                if keeps_int8 and entry.name.endswith(int8.KERNEL):
+                    stored |= int8.packed(entry.name, entry.tensor)
+                elif entry.keys == (HEAD,) and job.setting(FP32_HEAD, fused, (True, False)):
+                    stored[entry.name] = _wide_head(entry, dtype, HEAD in content.tensors, policy)
+                else:
+                    stored[entry.name] = policy.store(entry, dtype)
+            stored |= _derived(model, dtype, rank, count)
+            ranks.append({n: _shaped(n, t, model, count) for n, t in stored.items()})
+        native = config.to_native(model, dtype, ranks[0], job)
+        ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(ranks)]
+
+        def output() -> list[OutputFile]:
+            environment = {"TP_SIZE": str(count), "ACT_TYPE": _ACT_TYPES[dtype]}
+            settings = " ".join(f"{key}={value}" for key, value in environment.items())
+            job.notes.add("info", f"Serve it with MODEL_TYPE={served} {settings}.")
+            return [
+                *files.weight_files(ranks, environment, job.options.max_shard_size),
+                json_file(hf_folder.CONFIG, native),
+                *([plain_file(int8.MARKER_FILE, b"[llama]\n")] if keeps_int8 else []),
+                *carried_files(model, NAME, job),
+            ]
+
+        return Draft(ranks, output)
+
+
+def _by_name(stored: Tensors) -> Tensors:
+    """Without the ranks in each key, and with vectors as vectors."""
+    return {
+        names.parse_key(key)[2]: ops.reshape(t, (t.size,)) if key.endswith(_BY_HEAD) else t
+        for key, t in stored.items()
+    }
+
+
+def _shaped(name: str, tensor: Tensor, model: Model, ranks: int) -> Tensor:
+    if ranks > 1 and name.endswith(_BY_HEAD):
+        return ops.reshape(tensor, (1, tensor.size))
+    if name.endswith(QK_NORM):
+        width = model.facts["head_dim"]
+        return ops.reshape(tensor, (tensor.size // width, width))
+    return tensor
+
+
+def _described(checkpoint: Checkpoint, first_rank: Tensors, job: Job) -> Model:
+    source, native = checkpoint.source, checkpoint.config
+    if native is not None:
+        stated, guesses = config.to_stock(native, first_rank, f"{source.folder.name}: its config")
+        model = describe(stated, job, guesses, complete="dim" not in native)
+    elif job.base and job.base.described:
+        model = describe({}, job, {TIED: False})
+    else:
+        raise RefoldError(f"{source.folder.name}: has no config.json. Give one with --base.")
+    return replace(model, files=side_files(source, own=[files.DONE]), origin=Origin(NAME, native))
+
+
+def _has_w13(stored: Tensors) -> bool:
+    return f"layers.0.{names.W13}{int8.KERNEL}" in stored
+
+
+def _stored_split(model: Model, ranks: list[Tensors]) -> Split:
+    """Data parallelism alone pads the head too."""
+    embedding, head = ranks[0].get(EMBEDDING), ranks[0].get(LM_HEAD)
+    if len(ranks) > 1 and embedding and embedding.cols == model.facts["hidden_size"]:
+        return names.WHOLE_VOCABULARY
+    return names.split(
+        len(ranks) > 1 or (head is not None and head.rows != model.facts["vocab_size"])
+    )
+
+
+def _compute_type(model: Model, keeps_int8: bool, job: Job) -> Scalar:
+    """The engine casts nothing as it loads, so every float but the head has this type."""
+    source = model.tensors[EMBED].codec if keeps_int8 else model.main_codec
+    dtype = job.options.dtype or (source if isinstance(source, Scalar) else BF16)
+    if dtype in (BF16, F16):
+        return dtype
+    text = "RTP-LLM takes float32 to mean float16 unless ACT_TYPE=FP32 is set. Or give --dtype."
+    job.notes.add("warning", text)
+    return F32
+
+
+def _wide_head(entry: Entry, dtype: Scalar, untied: bool, policy: TypePolicy) -> Tensor:
+    """Rounded as the embedding is before it is widened, so that a tied head stays equal to it."""
+    if entry.tensor.codec == F32 and (dtype == F32 or (untied and not policy.job.options.dtype)):
+        return entry.tensor
+    narrow = policy.store(entry, dtype)
+    return narrow if dtype == F32 else Cast(narrow, F32, entry.name)
+
+
+def _derived(model: Model, dtype: Scalar, rank: int, ranks: int) -> Tensors:
+    """What the engine wants stored although the config implies it."""
+    derived: Tensors = {FINAL_BIAS: Zeros((model.facts["hidden_size"],), dtype)}
+    if model.family is BAICHUAN_ALIBI:
+        heads = model.facts["num_attention_heads"]
+        regular = 1 << heads.bit_length() - 1  # further heads get slopes between the regular ones
+        steps = np.concatenate([np.arange(regular) + 1.0, np.arange(heads - regular) + 0.5])
+        slopes = np.exp2(-8 * steps / regular).astype(np.float32)
+        derived[SLOPES] = InMemory(np.array_split(slopes, ranks)[rank])
+    return derived
+
+
+def _check_derived(name: str, stored: Tensor | None, expected: Tensor, job: Job) -> None:
+    if stored is None:
+        return
+    job.notes.add("info", "Left out, since a loader works them out", name.partition(" ")[0])
+    same = stored.shape == expected.shape and stored.codec in FLOATS
+    if same and job.reads_values:
+        same = np.allclose(stored.array(F32.dtype), expected.array(F32.dtype), rtol=1e-2, atol=0)
+    if not same:
+        raise RefoldError(
+            f"{name} is not what the config implies, and the model has no place for other values."
+        )
+
+
+LAYOUT = RtpLlm()
