@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from refold.cli import convert, inspect, layouts
+from refold.cli import convert, diff, inspect, layouts
 from refold.cli.terminal import print_json, say
 from refold.errors import RefoldError, VerificationError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("convert", epilog=convert.EXAMPLES)(convert.command)
+app.command("diff", epilog=diff.EXAMPLES)(diff.command)
 app.command("inspect", epilog=inspect.EXAMPLES)(inspect.command)
 app.command("layouts")(layouts.command)
 

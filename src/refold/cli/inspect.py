@@ -7,12 +7,17 @@ import typer
 
 from refold.api.keywords import make_options
 from refold.cli import flags
-from refold.cli.terminal import print_json, say, show, show_table
+from refold.cli.terminal import print_json, progress_bar, say, show, show_table
 from refold.conversion.report import family_name, tensor_rows
+from refold.errors import RefoldError
 from refold.layouts.job import Job
-from refold.layouts.loading import open_source, read_content, start_job
+from refold.layouts.loading import Opened, open_source, read_content, start_job
+from refold.layouts.registry import all_layouts
+from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.sizes import format_size
+from refold.storage.folder import Source
+from refold.storage.locate import locate
 
 EXAMPLES = """\b
 Examples:
@@ -25,38 +30,90 @@ Examples:
 def command(
     src: Annotated[str, flags.source_argument("SRC")],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Read everything, and exit 1 if anything is wrong.")
+    ] = False,
     from_: flags.From = None,
     base: flags.Base = None,
     settings: flags.Set = None,
     as_json: flags.Json = False,
 ) -> None:
     """Say what a checkpoint is, from its headers."""
-    job = start_job(make_options(from_=from_, base=base, set=settings), reads_values=False)
-    summary = _summary(src, job)
+    job = start_job(make_options(from_=from_, base=base, set=settings), reads_values=check)
+    if check:
+        summary = _checked(src, job)
+    else:
+        opened = open_source(src, job)
+        summary = _summary(opened, read_content(opened, job), job)
     if as_json:
         print_json(summary)
     else:
-        _show(summary, tensors)
+        if summary["tensors"]:
+            _show(summary, tensors)
+        if check:
+            _show_problems(summary["problems"])
     for warning in summary["warnings"]:
         say(f"warning: {warning}")
+    raise typer.Exit(1 if summary.get("problems") else 0)
 
 
-def _summary(src: str, job: Job) -> dict[str, Any]:
-    opened = open_source(src, job)
-    content = read_content(opened, job)
+def _summary(
+    opened: Opened, content: Model | Adapter, job: Job, *, join_ranks: bool = True
+) -> dict[str, Any]:
     warnings = job.notes.texts("warning")
     known = isinstance(content, Model) and content.family is not None
+    checkpoint = opened.checkpoint
+    stored = opened.layout.joined(checkpoint, job) if join_ranks else checkpoint.ranks[0]
     return {
         "layout": opened.layout.name,
         "kind": opened.layout.kind,
         "evidence": opened.evidence,
         "family": family_name(content),
         "parameters": content.parameters,
-        "ranks": len(opened.checkpoint.ranks),
+        "ranks": len(checkpoint.ranks),
         "config": content.maths if isinstance(content, Model) and known else {},
-        "tensors": tensor_rows(opened.layout.joined(opened.checkpoint, job)),
+        "tensors": tensor_rows(stored),
         "warnings": warnings,
     }
+
+
+def _checked(src: str, job: Job) -> dict[str, Any]:
+    """Once a checkpoint is found, whatever stops its reading is one of its problems."""
+    from refold.comparison.health import problems_of
+    from refold.comparison.pair import Workers
+    from refold.comparison.side import read_side
+    from refold.threads import default_threads
+
+    source = locate(src)
+    summary: dict[str, Any] = {"layout": None, "family": None, "parameters": None, "tensors": []}
+    try:
+        opened = open_source(source, job)
+        summary["layout"] = opened.layout.name
+        side = read_side(opened, job)
+        with progress_bar("checking") as progress:
+            workers = Workers(default_threads(), progress)
+            problems = problems_of(opened.checkpoint, side, job.notes, workers)
+        summary = _summary(opened, side.content, job, join_ranks=not side.problem)
+    except RefoldError as error:
+        if not summary["layout"] and not _shows_signs(source, job.options.from_):
+            raise
+        problems = [str(error).replace("\n", " ")]
+    return {"warnings": job.notes.texts("warning")} | summary | {"problems": problems}
+
+
+def _shows_signs(source: Source, layout: str | None) -> bool:
+    """Whether there is a checkpoint at all, even one too damaged to be told apart."""
+    try:
+        return any(each.detect(source) for each in all_layouts(layout))
+    except RefoldError:
+        return True
+
+
+def _show_problems(problems: list[str]) -> None:
+    for problem in problems:
+        show(f"problem: {problem}")
+    if not problems:
+        show("No problem found.")
 
 
 def _show(summary: dict[str, Any], each_tensor: bool) -> None:

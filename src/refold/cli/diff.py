@@ -1,0 +1,106 @@
+"""`refold diff`."""
+
+from typing import Annotated
+
+import typer
+
+from refold.api.diff import make_selection, options_of_sides
+from refold.cli import flags
+from refold.cli.flags import option
+from refold.cli.terminal import print_json, progress_bar, say, show, show_table
+from refold.comparison.compare import Request, compare
+from refold.comparison.pair import Workers
+from refold.comparison.report import DiffReport
+from refold.comparison.summary import LEGEND, differences_in_words, error_map
+from refold.threads import default_threads
+
+EXAMPLES = """\b
+Examples:
+  refold diff model/ model.gguf
+  refold diff model/ llama/ --exact
+  refold diff old.gguf new.gguf --bytes --only '*_exps.*'
+"""
+
+_MOST_LINES = 20
+_Texts = list[str] | None
+
+
+def command(
+    a: Annotated[str, flags.source_argument("A")],
+    b: Annotated[str, flags.source_argument("B")],
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Fail unless every value is equal.")
+    ] = False,
+    stored_bytes: Annotated[
+        bool, typer.Option("--bytes", help="Stored names, types, shapes and bytes must be equal.")
+    ] = False,
+    only: Annotated[
+        _Texts, option("--only", "GLOB", "Compare only these tensors, or this group. Repeatable.")
+    ] = None,
+    group: Annotated[
+        _Texts, option("--group", "NAME=GLOB", "Count these tensors as a group. Repeatable.")
+    ] = None,
+    from_a: Annotated[
+        str | None, option("--from-a", "LAYOUT", "A's layout. Detected if absent.")
+    ] = None,
+    from_b: Annotated[
+        str | None, option("--from-b", "LAYOUT", "B's layout. Detected if absent.")
+    ] = None,
+    base: flags.Base = None,
+    settings: flags.Set = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show that two checkpoints are the same model, or name the mistake."""
+    options, selection = (
+        options_of_sides(from_a, from_b, base, settings),
+        make_selection(only, group),
+    )
+    with progress_bar("comparing") as progress:
+        request = Request(Workers(default_threads(), progress), selection, exact, stored_bytes)
+        report = compare(a, b, options, request)
+    if as_json:
+        print_json(vars(report))
+    else:
+        _summarise(report, stored_bytes, by_group=stored_bytes or bool(group))
+    for warning in report.warnings:
+        say(f"warning: {warning}")
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def _summarise(report: DiffReport, stored_bytes: bool, *, by_group: bool) -> None:
+    layouts = f"{report.layout_a} against {report.layout_b}"
+    show(f"{report.verdict}: {_reason(report, stored_bytes)} ({layouts})")
+    lines = differences_in_words(report)
+    for line in lines[:_MOST_LINES]:
+        show(f"  {line}")
+    if len(lines) > _MOST_LINES:
+        show(f"  and {len(lines) - _MOST_LINES:,} more lines; --json lists everything")
+    if by_group:
+        show()
+        show_table(
+            (
+                (name, f"{counts['mismatches']:,} of {counts['tensors']:,} tensors differ")
+                for name, counts in report.groups.items()
+            ),
+            "  ",
+        )
+    if (report.mismatches or any(report.errors.values())) and (rows := error_map(report)):
+        show()
+        show_table([*rows, ("", LEGEND)], "  ")
+
+
+def _reason(report: DiffReport, stored_bytes: bool) -> str:
+    tensors = f"{report.tensors:,} tensors"
+    if report.verdict == "identical":
+        return f"{tensors} with the same {'bytes' if stored_bytes else 'values'}"
+    if report.verdict == "close":
+        worst = max(error or 0 for error in report.errors.values())
+        ending = "" if report.passed else ", but --exact allows none"
+        return f"{tensors} with errors up to {worst:.2g}, which their types explain{ending}"
+    counts = (
+        (len(report.only_in_a), "only in A"),
+        (len(report.only_in_b), "only in B"),
+        (len(report.config), "of the config's facts"),
+    )
+    others = "".join(f"; {count:,} {what}" for count, what in counts if count)
+    return f"{len(report.mismatches):,} of {tensors} mismatch{others}"

@@ -1,0 +1,1 @@
+"""Showing that two checkpoints are the same model, or naming the mistake."""

@@ -1,0 +1,124 @@
+"""Which tensor of one checkpoint answers to which of the other."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from refold.comparison.adapters import Named, effects
+from refold.comparison.naming import name_of
+from refold.comparison.pair import Pair
+from refold.comparison.side import Side
+from refold.comparison.tolerance import Tolerance
+from refold.errors import RefoldError
+from refold.layouts.assembly import DERIVED_BUFFERS
+from refold.layouts.describing import NORMALIZED_HEAD
+from refold.layouts.job import Job
+from refold.layouts.settling import bake_head
+from refold.layouts.wrappers import wrapped_name
+from refold.lazy.tensor import Tensor
+from refold.model.adapter import Adapter
+from refold.model.model import Model
+from refold.model.roles import EMBED, HEAD, NORM_ROLES, WEIGHT, Key
+from refold.model.slots import slots
+
+Tolerate = Callable[[Tensor, Tensor, float], Tolerance]
+
+
+@dataclass
+class Alignment:
+    pairs: list[Pair]
+    only_in_a: list[str]
+    only_in_b: list[str]
+    # By name: the side whose stored tensor has a shape that its config does not imply, and that.
+    misshapen: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return [*(pair.name for pair in self.pairs), *self.only_in_a, *self.only_in_b]
+
+
+def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
+    ours, theirs = a.content, b.content
+    if isinstance(ours, Adapter) and isinstance(theirs, Adapter):
+        # A product's rounding is not that of one type, even when A is the source of B.
+        return paired(*effects(ours, theirs), Tolerance.between)
+    if isinstance(ours, Adapter) or isinstance(theirs, Adapter):
+        raise RefoldError(
+            "One side is an adapter and the other a model. To compare a merge, make one with "
+            "`refold convert BASE DST --lora ADAPTER`."
+        )
+    if not (ours.family and theirs.family):
+        return paired(_by_name(ours, theirs.extras), _by_name(theirs, ours.extras), tolerate)
+    if bool(ours.config.get(NORMALIZED_HEAD)) != bool(theirs.config.get(NORMALIZED_HEAD)):
+        ours, theirs = (_baked(model) for model in (ours, theirs))
+    keyed = [a.misshapen | ours.tensors, b.misshapen | theirs.tensors]
+    if any(HEAD in tensors for tensors in keyed):
+        for tensors, model in zip(keyed, (ours, theirs), strict=True):
+            if model.facts["tie_word_embeddings"] and EMBED in tensors:
+                tensors.setdefault(HEAD, tensors[EMBED])
+    names = {key: name_of(key, theirs) for key in keyed[1]}
+    names |= {key: name_of(key, ours) for key in keyed[0]}
+    named_a, named_b = (
+        {names[key]: (tensor, key) for key, tensor in _in_order(tensors, model)} | _extras(model)
+        for tensors, model in zip(keyed, (ours, theirs), strict=True)
+    )
+    offset = max(ours.known_family.norm_offset, theirs.known_family.norm_offset)
+    alignment = paired(named_a, named_b, tolerate, offset, ours.facts["head_dim"])
+    for label, side, other in (("A", a, b), ("B", b, a)):
+        for key in side.misshapen.keys() - other.misshapen.keys():
+            alignment.misshapen[names[key]] = (label, side.misshapen[key])
+    return alignment
+
+
+def paired(
+    a: Named, b: Named, tolerate: Tolerate, norm_offset: float = 0.0, head_size: int | None = None
+) -> Alignment:
+    pairs = []
+    for name, (tensor, key) in a.items():
+        if name in b:
+            other = b[name][0]
+            is_norm = key is not None and key.role in NORM_ROLES and key.part == WEIGHT
+            tolerance = tolerate(tensor, other, norm_offset if is_norm else 0.0)
+            pairs.append(Pair(name, tensor, other, tolerance, key, head_size))
+    return Alignment(pairs, [n for n in a if n not in b], [n for n in b if n not in a])
+
+
+def _baked(model: Model) -> Model:
+    return bake_head(model, Job()) if {HEAD, EMBED} & model.tensors.keys() else model
+
+
+def _in_order(tensors: dict[Key, Tensor], model: Model) -> list[tuple[Key, Tensor]]:
+    """By layer, whatever order the layout reads them in."""
+    return sorted(
+        tensors.items(), key=lambda item: -1 if item[0] == EMBED else _layer(item[0], model)
+    )
+
+
+def _layer(key: Key, model: Model) -> int:
+    return model.layers if key.layer is None else key.layer
+
+
+def _extras(model: Model) -> Named:
+    return {
+        name: (tensor, None)
+        for name, tensor in model.extras.items()
+        if not name.endswith(DERIVED_BUFFERS)
+    }
+
+
+def _by_name(model: Model, wanted: Collection[str]) -> Named:
+    """A known model takes the form in transformers that has the most of the `wanted` names."""
+    family = model.family
+    if family is None:
+        return _extras(model)
+    if EMBED in model.tensors and name_of(HEAD, model) in wanted:
+        model = model.with_head()
+    forms = [
+        {
+            wrapped_name(slot.name, model.wrapper): slot
+            for slot in slots(family.table(form), model.tensors, model.geometry, model.layers)
+        }
+        for form in list(family.expert_forms) or [None]
+    ]
+    best = max(forms, key=lambda form: sum(name in wanted for name in form))
+    stored: Named = {name: (slot.write(model.tensors), None) for name, slot in best.items()}
+    return stored | _extras(model)

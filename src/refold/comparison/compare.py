@@ -1,0 +1,126 @@
+"""A comparison, from start to end."""
+
+from dataclasses import dataclass, field, replace
+
+from refold.comparison.alignment import Tolerate, align, paired
+from refold.comparison.judging import Outcome, judge_bytes, judge_values
+from refold.comparison.pair import Workers
+from refold.comparison.report import DiffReport, Verdict
+from refold.comparison.selection import Selection
+from refold.comparison.settings import Difference, differing_facts, differing_tokens, stated_by_both
+from refold.comparison.side import Side, read_side
+from refold.comparison.tolerance import Tolerance
+from refold.layouts.describing import TIED
+from refold.layouts.job import Options
+from refold.layouts.loading import open_source, start_job
+from refold.model.model import Model
+from refold.model.roles import HEAD
+from refold.storage.locate import Location
+
+# Methods that move a scale from each matrix into the norm or the matrix before it.
+_RESCALING = {"SMOOTHQUANT": "SmoothQuant", "AWQ": "AWQ"}
+
+
+@dataclass(frozen=True)
+class Request:
+    workers: Workers
+    selection: Selection = field(default_factory=Selection)
+    exact: bool = False
+    stored_bytes: bool = False
+
+
+def compare(
+    a: Location, b: Location, options: tuple[Options, Options], request: Request
+) -> DiffReport:
+    jobs = [start_job(each) for each in options]
+    opened = [open_source(location, job) for location, job in zip((a, b), jobs, strict=True)]
+    for job in jobs:  # one `--set` serves both sides, so neither takes the other's keys for facts
+        job.layout_keys += [key for each in opened for key in each.layout.settings]
+    if request.stored_bytes:
+        ours, theirs = (
+            {name: (t, None) for name, t in each.layout.joined(each.checkpoint, job).items()}
+            for each, job in zip(opened, jobs, strict=True)
+        )
+        alignment = paired(ours, theirs, lambda *_: Tolerance())
+        report = _report(judge_bytes(alignment, request.selection, request.workers), [], request)
+    else:
+        sides = [read_side(each, job) for each, job in zip(opened, jobs, strict=True)]
+        report = compare_sides(sides[0], sides[1], request, Tolerance.between, tokens=True)
+    notes = [
+        f"{label}: {text}"
+        for label, job in zip("AB", jobs, strict=True)
+        for text in job.notes.texts("warning")
+    ]
+    return replace(
+        report,
+        layout_a=opened[0].layout.name,
+        layout_b=opened[1].layout.name,
+        warnings=[*notes, *report.warnings],
+    )
+
+
+def compare_sides(
+    a: Side, b: Side, request: Request, tolerate: Tolerate, *, tokens: bool
+) -> DiffReport:
+    """With `tokens`, the ids of special tokens count too."""
+    alignment = align(a, b, tolerate)
+    outcome = judge_values(alignment, request.selection, request.workers, exact=request.exact)
+    sides = {"A": a, "B": b}
+    outcome.warnings += [f"{label}: {s.problem}" for label, s in sides.items() if s.problem]
+    ours, theirs, config = a.content, b.content, []
+    if isinstance(ours, Model) and isinstance(theirs, Model):
+        if not request.selection.only:
+            config = differing_facts(ours, theirs)
+            config += differing_tokens(ours, theirs) if tokens else ()
+            heads = {pair.name for pair in alignment.pairs if pair.key == HEAD}
+            config += _tying(ours, theirs) if heads & outcome.beyond_tolerance else ()
+        _explain_rescaling(ours, theirs, outcome)
+        if not alignment.pairs and not (ours.family and theirs.family):
+            outcome.warnings.append(
+                "No name is on both sides, and a model of unknown architecture is compared by "
+                "name. If a config is missing, give it with --base."
+            )
+    return _report(outcome, config, request)
+
+
+def _tying(a: Model, b: Model) -> list[Difference]:
+    ours, theirs = bool(a.facts[TIED]), bool(b.facts[TIED])
+    return [(TIED, ours, theirs)] if ours != theirs and stated_by_both(TIED, a, b) else []
+
+
+def _explain_rescaling(a: Model, b: Model, outcome: Outcome) -> None:
+    for mark, method in _RESCALING.items():
+        ours, theirs = (model.main_codec.name.startswith(mark) for model in (a, b))
+        if ours != theirs and outcome.beyond_tolerance:
+            outcome.warnings.append(
+                f"{'A' if ours else 'B'} was quantized by {method}, which moves a scale for each "
+                "channel between the norms and the matrices. They then differ from the original's "
+                "even if the model computes nearly the same, so compare outputs instead."
+            )
+            for mismatch in outcome.mismatches:
+                if mismatch["kind"] in ("values", "scaled") and ".layers." in mismatch["name"]:
+                    mismatch["detail"] = f"as expected after {method}'s rescaling"
+
+
+def _report(outcome: Outcome, config: list[Difference], request: Request) -> DiffReport:
+    verdict: Verdict = "identical" if outcome.all_equal else "close"
+    if outcome.beyond_tolerance or outcome.only_in_a or outcome.only_in_b or config:
+        verdict = "different"
+    groups: dict[str, dict[str, int]] = {}
+    for name in outcome.errors:
+        counts = groups.setdefault(request.selection.group(name), {"tensors": 0, "mismatches": 0})
+        counts["tensors"] += 1
+    for mismatch in outcome.mismatches:
+        groups[mismatch["group"]]["mismatches"] += 1
+    return DiffReport(
+        verdict=verdict,
+        passed=verdict == "identical" or (verdict == "close" and not request.exact),
+        tensors=len(outcome.errors),
+        only_in_a=outcome.only_in_a,
+        only_in_b=outcome.only_in_b,
+        mismatches=outcome.mismatches,
+        config=[{"key": key, "a": ours, "b": theirs} for key, ours, theirs in config],
+        groups=groups,
+        errors=outcome.errors,
+        warnings=outcome.warnings,
+    )

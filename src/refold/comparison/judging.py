@@ -1,0 +1,143 @@
+"""Which tensors fail, by their values or by their bytes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from refold.comparison.alignment import Alignment
+from refold.comparison.diagnosis import diagnose
+from refold.comparison.finding import Finding
+from refold.comparison.measure import Measure, measure_all
+from refold.comparison.pair import Pair, Workers
+from refold.comparison.selection import Selection
+from refold.comparison.stored import differing_bytes
+from refold.lazy import ops
+
+
+@dataclass
+class Outcome:
+    only_in_a: list[str]
+    only_in_b: list[str]
+    warnings: list[str]
+    errors: dict[str, float | None] = field(default_factory=dict)
+    mismatches: list[dict[str, Any]] = field(default_factory=list)
+    beyond_tolerance: set[str] = field(default_factory=set)
+    all_equal: bool = True
+
+
+def judge_values(
+    alignment: Alignment, selection: Selection, workers: Workers, *, exact: bool
+) -> Outcome:
+    pairs, outcome = _selected(alignment, selection)
+    findings, measures = _measured(pairs, workers)
+    failures = []
+    for pair in pairs:
+        measure = measures.get(pair.name)
+        if measure and pair.name in alignment.misshapen and pair.name not in findings:
+            side, stored = alignment.misshapen[pair.name]
+            kind = "transposed" if measure.within(pair.tolerance) else "shape"
+            findings[pair.name] = Finding(kind, f"{side} stores it as {list(stored.shape)}")  # type: ignore[arg-type]
+        elif measure and not measure.within(pair.tolerance):
+            failures.append((pair, measure))
+    findings |= diagnose(failures, _of_one_shape(alignment.pairs), workers)
+    outcome.beyond_tolerance = set(findings)
+    for pair in pairs:
+        if pair.name not in findings and not measures[pair.name].equal:
+            outcome.all_equal = False
+            if exact:
+                findings[pair.name] = _other_type(pair) or Finding("values", "within rounding")
+    _record(outcome, pairs, findings, measures, selection)
+    return outcome
+
+
+def judge_bytes(alignment: Alignment, selection: Selection, workers: Workers) -> Outcome:
+    pairs, outcome = _selected(alignment, selection)
+    alike = [pair for pair in _of_one_shape(pairs) if pair.a.codec == pair.b.codec]
+    differing = differing_bytes(alike, workers)
+    copies = {pair.name for pair in alike} - differing.keys()
+    failing = [pair for pair in pairs if pair.name not in copies]
+    findings, measures = _measured(failing, workers)
+    for pair in _of_one_shape(failing):
+        findings[pair.name] = _other_type(pair) or Finding("values", "")
+    moved = [(pair, measures[pair.name]) for pair in alike if pair.name in differing]
+    moved = [(pair, measure) for pair, measure in moved if not measure.equal]
+    findings |= diagnose(moved, _of_one_shape(alignment.pairs), workers)
+    outcome.beyond_tolerance = set(findings)
+    _record(outcome, pairs, findings, measures | dict.fromkeys(copies, Measure()), selection)
+    for mismatch in outcome.mismatches:
+        where = differing.get(mismatch["name"])
+        mismatch["bytes"] = where and where.count
+        mismatch["first_offset"] = where and where.first_offset
+    return outcome
+
+
+def _selected(alignment: Alignment, selection: Selection) -> tuple[list[Pair], Outcome]:
+    names = alignment.names
+    selection.require_matches(names)
+    outcome = Outcome(
+        list(filter(selection.wants, alignment.only_in_a)),
+        list(filter(selection.wants, alignment.only_in_b)),
+        selection.idle_groups(names),
+    )
+    return [pair for pair in alignment.pairs if selection.wants(pair.name)], outcome
+
+
+def _of_one_shape(pairs: Sequence[Pair]) -> list[Pair]:
+    return [pair for pair in pairs if pair.a.shape == pair.b.shape]
+
+
+def _measured(
+    pairs: Sequence[Pair], workers: Workers
+) -> tuple[dict[str, Finding], dict[str, Measure]]:
+    """Findings for the pairs of two shapes, and measures of the rest."""
+    same = _of_one_shape(pairs)
+    turned = [
+        replace(pair, b=ops.transpose(pair.b))
+        for pair in pairs
+        if len(pair.a.shape) == 2 and pair.a.shape != pair.b.shape == pair.a.shape[::-1]
+    ]
+    measures = measure_all([*same, *turned], workers)
+    transposed = {
+        pair.name
+        for pair, measure in zip(turned, measures[len(same) :], strict=True)
+        if measure.within(pair.tolerance)
+    }
+    findings = {
+        pair.name: Finding(
+            "transposed" if pair.name in transposed else "shape",
+            f"{list(pair.a.shape)} in A and {list(pair.b.shape)} in B",
+        )
+        for pair in pairs
+        if pair.a.shape != pair.b.shape
+    }
+    return findings, {pair.name: measure for pair, measure in zip(same, measures, strict=False)}
+
+
+def _other_type(pair: Pair) -> Finding | None:
+    ours, theirs = pair.a.codec.name, pair.b.codec.name
+    return Finding("dtype", f"{ours} in A and {theirs} in B") if ours != theirs else None
+
+
+def _record(
+    outcome: Outcome,
+    pairs: Sequence[Pair],
+    findings: dict[str, Finding],
+    measures: dict[str, Measure],
+    selection: Selection,
+) -> None:
+    for pair in pairs:
+        measure = measures.get(pair.name)
+        outcome.errors[pair.name] = _finite(measure.rel_rms) if measure else None
+        if finding := findings.get(pair.name):
+            outcome.mismatches.append(
+                {"name": pair.name, "group": selection.group(pair.name)}
+                | finding._asdict()
+                | {"max_abs": _finite(measure.max_abs) if measure else None}
+                | {"rel_rms": outcome.errors[pair.name]}
+            )
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no other numbers."""
+    return number if math.isfinite(number) else None

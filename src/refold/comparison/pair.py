@@ -1,0 +1,40 @@
+"""One tensor as two checkpoints have it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from refold.comparison.tolerance import Tolerance
+from refold.lazy.tensor import Tensor, tiles
+from refold.model.roles import Key
+
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
+
+TILE = 2**19  # values; both sides' tiles fit in a core's cache
+_SQUARE = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    name: str
+    a: Tensor
+    b: Tensor
+    tolerance: Tolerance
+    key: Key | None = None
+    head_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Workers:
+    threads: int
+    progress: Progress | None = None
+
+
+def tiles_of(*tensors: Tensor) -> Iterator[tuple[range, range]]:
+    """Tiles for tensors of one shape. They are square if any of them is stored transposed."""
+    rows, cols = tensors[0].rows, tensors[0].cols
+    if not any(tensor.column_major for tensor in tensors):
+        yield from tiles(rows, cols, TILE)
+        return
+    for top in range(0, rows, _SQUARE):
+        for left in range(0, cols, _SQUARE):
+            yield range(top, min(top + _SQUARE, rows)), range(left, min(left + _SQUARE, cols))

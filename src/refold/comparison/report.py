@@ -1,0 +1,24 @@
+"""What a comparison found."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Verdict = Literal["identical", "close", "different"]
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    """The fields are those of `refold diff --json`."""
+
+    verdict: Verdict
+    passed: bool  # false for `different`, and for `close` under `exact`
+    tensors: int  # compared, which leaves out those on one side only
+    only_in_a: list[str]
+    only_in_b: list[str]
+    mismatches: list[dict[str, Any]]  # name, group, kind, detail, max_abs, rel_rms
+    config: list[dict[str, Any]]  # key, a, b
+    groups: dict[str, dict[str, int]]  # by group: tensors, mismatches
+    errors: dict[str, float | None] = field(repr=False)  # each tensor's relative RMS error
+    layout_a: str = ""
+    layout_b: str = ""
+    warnings: list[str] = field(default_factory=list)

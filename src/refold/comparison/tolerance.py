@@ -1,0 +1,110 @@
+"""How far apart two copies of a tensor may be, going by the types that store them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+
+from refold.lazy.codec import BlockCodec, Codec, Scalar
+from refold.lazy.tensor import Tensor
+
+_ARITHMETIC = 2.0**-21  # a few float32 operations, as in a decoder or a merge
+# A sum can cancel, and the rounding of its terms is then large beside the result.
+_CANCELLATION = 0.25
+# Scales are often F16 and underflow, which moves a value by up to this much whatever its size.
+_SCALE_UNDERFLOW = 1.25e-4
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    """Floats are judged value by value. Quantized types are also judged by their RMS error.
+
+    With the defaults, nothing is tolerated.
+    """
+
+    relative: float = 0.0
+    absolute: float = 0.0
+    quantized: bool = False
+    offset: float = 0.0  # the values may have been rounded with this added to them
+    cancellation: float = 0.0  # the share of a row's RMS that counts towards each value's size
+    scales_span_rows: bool = False
+    b_is_finer: bool = False  # magnitudes are taken from the side that lost less
+
+    @staticmethod
+    def between(a: Tensor, b: Tensor, offset: float = 0.0) -> Tolerance:
+        """For two copies of an original that is not at hand."""
+        return _explained_by((a, b), offset, _CANCELLATION, b.codec.error < a.codec.error)
+
+    @staticmethod
+    def of_writing(source: Tensor, written: Tensor, offset: float = 0.0) -> Tolerance:
+        """For a tensor made from `source`: only the written type can have lost anything."""
+        if written.codec.quantized:
+            copied = source.codec == written.codec and source.planes() is not None
+        else:
+            copied = isinstance(source.codec, Scalar) and source.codec.exact_in(written.codec)
+        return Tolerance() if copied and not offset else _explained_by((written,), offset, 0, False)
+
+    @property
+    def of_a_peak(self) -> float:
+        """The error of one quantized value, as a share of the largest that may share its scale.
+
+        It stays below 1 where the type allows, so that a lost value is seen.
+        """
+        return max(min(3 * self.relative, 0.85), 2 * self.relative)
+
+    @property
+    def of_a_sample(self) -> float:
+        """The relative error up to which a few dozen values count as the same ones.
+
+        Unrelated values are 1.4 apart.
+        """
+        return min(max(3 * self.relative, 0.01), 0.7)
+
+    def rms(self, size: float, peaked_size: float) -> float:
+        """The RMS error allowed in values of RMS `size`.
+
+        A quantizer's step follows the largest value of a block, so outliers raise its error.
+        `peaked_size` is the RMS that normally distributed rows with the same peaks would have.
+        """
+        if not self.quantized:
+            return self.relative * (size * (1 + self.cancellation) + self.offset) + self.absolute
+        usual = self.relative * (size + self.offset)
+        raised = self.relative * min(peaked_size, 2.5 * size) + self.absolute / 6
+        return max(usual, min(raised, 0.7 * size))
+
+
+def _explained_by(
+    tensors: tuple[Tensor, ...], offset: float, cancellation: float, b_is_finer: bool
+) -> Tolerance:
+    errors = [tensor.codec.error for tensor in tensors]
+    quantized = [tensor for tensor in tensors if tensor.codec.quantized]
+    if not any(errors):
+        return Tolerance()
+    return Tolerance(
+        relative=(min(math.hypot(*errors), 0.95) if quantized else sum(errors)) + _ARITHMETIC,
+        absolute=sum(_underflow(tensor.codec) for tensor in tensors),
+        quantized=bool(quantized),
+        offset=offset,
+        cancellation=cancellation,
+        scales_span_rows=not all(map(_scales_lie_within_rows, quantized)),
+        b_is_finer=b_is_finer,
+    )
+
+
+def _underflow(codec: Codec) -> float:
+    if isinstance(codec, BlockCodec):
+        return _SCALE_UNDERFLOW
+    if isinstance(codec, Scalar) and codec.error:
+        return float(ml_dtypes.finfo(codec.dtype).smallest_subnormal) / 2
+    return 0.0
+
+
+def _scales_lie_within_rows(tensor: Tensor) -> bool:
+    codec = tensor.codec
+    return (
+        isinstance(codec, BlockCodec)
+        and all(plane.block[0] == 1 for plane in codec.planes.values())
+        and not tensor.column_major
+    )
