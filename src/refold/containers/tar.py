@@ -144,7 +144,7 @@ def _padded(size: int, block: int = _BLOCK) -> int:
 
 
 def write_tar(name: str, files: Sequence[OutputFile]) -> OutputFile:
-    """A plain archive of `./` and these files. It has no dates, so equal input gives equal bytes."""
+    """A plain archive of `./` and these files. With no dates, equal input gives equal bytes."""
     segments: list[Segment] = []
     end = 0
 

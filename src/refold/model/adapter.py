@@ -1,8 +1,13 @@
 """A LoRA adapter in the middle: unfused updates, addressed like the weights that they change."""
 
-import math
-from dataclasses import dataclass, field
+from __future__ import annotations
 
+import math
+from dataclasses import dataclass, field, replace
+
+from refold.errors import RefoldError
+from refold.lazy import ops
+from refold.lazy.codec import FLOATS
 from refold.lazy.tensor import Shape, Tensor
 from refold.model.config import Config
 from refold.model.model import Model, Origin
@@ -12,8 +17,8 @@ from refold.storage.blob import Blob
 Target = Key | str  # a role, or the HF name of a tensor that has none
 
 # The `--set` keys that describe an adapter, whether it is the source or is given to `--lora`.
-ALPHA, FAN_IN_FAN_OUT = "lora_alpha", "fan_in_fan_out"
-SETTINGS = (ALPHA, FAN_IN_FAN_OUT)
+ALPHA, FAN_IN_FAN_OUT, INITIALIZATION = "lora_alpha", "fan_in_fan_out", "init_lora_weights"
+SETTINGS = (ALPHA, FAN_IN_FAN_OUT, INITIALIZATION)
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Update:
     """W + scale * B A, with W as [outputs, inputs] in the order of the role's axes.
 
     For a tensor that holds every expert, A and B have the experts as a first axis. The update of
-    a role never does.
+    a role never does. A tensor without a role may be stored transposed, which only a merge sees.
     """
 
     a: Tensor  # [rank, inputs]; the parts of a fused module share one object
@@ -30,8 +35,7 @@ class Update:
     rslora: bool = False
     magnitude: Tensor | None = None  # DoRA's, [outputs]
     bias: Tensor | None = None  # [outputs], added to the base's bias with the same scale
-    # The layer's outputs are the columns of W, as in an embedding or GPT-2. A and B still multiply
-    # to W's shape, so each is the transpose of PEFT's other; `magnitude` and `bias` follow columns.
+    # The layer's outputs are the columns of W, as in an embedding. `magnitude` and `bias` follow them.
     by_columns: bool = False
 
     @property
@@ -46,6 +50,46 @@ class Update:
     def shape(self) -> Shape:
         """That of W."""
         return (*self.b.shape[:-1], self.a.cols)
+
+    def transposed(self) -> Update:
+        """The update of W's transpose, or of each expert's."""
+        a, b = (_transposed(factor) for factor in (self.b, self.a))
+        return replace(self, a=a, b=b, by_columns=not self.by_columns)
+
+
+def _transposed(factor: Tensor) -> Tensor:
+    if len(factor.shape) == 2:
+        return ops.transpose(factor)
+    return ops.stack([ops.transpose(one) for one in ops.unstack(factor)])
+
+
+def checked_update(name: str, a: Tensor, b: Tensor, alpha: float, axes: int = 2) -> Update:
+    """An update from stored factors, which may be anything."""
+    shaped = len(a.shape) == len(b.shape) == axes and a.size and b.size
+    if not shaped or a.shape[:-2] != b.shape[:-2] or a.shape[-2] != b.cols:
+        raise RefoldError(
+            f"{name}: A is {list(a.shape)} and B is {list(b.shape)}, which are not the factors of "
+            "one update. The adapter may be one rank's share, or saved before it was gathered."
+        )
+    for factor in (a, b):
+        require_weights(name, factor)
+    return Update(a, b, alpha)
+
+
+def require_weights(name: str, tensor: Tensor) -> None:
+    if tensor.codec not in FLOATS and not tensor.codec.quantized:
+        raise RefoldError(f"{name}: is {tensor.codec.name}, and an adapter holds floats.")
+
+
+def checked_alpha(value: object, where: str) -> float:
+    """Zero is refused: PEFT takes it to mean no update, and llama.cpp a scale of 1."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-9 < abs(value) < 1e9:
+        found = "states no alpha" if value is None else f"has an alpha of {value!r:.40}"
+        raise RefoldError(
+            f"{where}: {found}, so the adapter's scale is unknown. "
+            f"Give the alpha that it was trained with: --set {ALPHA}=N."
+        )
+    return value
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Updates through a table: from a stored module's A and B to those of its roles, and back.
 
-B, DoRA's magnitude and the bias follow the output axes, so the slot splits and joins them. A follows
-the input axes, which no table reorders. Whatever the slot's own orientation, A is [rank, inputs].
+B, DoRA's magnitude and the bias follow the output axes, so the slot splits and joins them. A
+follows the input axes, which no table reorders. However the weight is stored, A is [rank, inputs].
 """
 
 import math
@@ -13,7 +13,9 @@ from typing import TypeVar
 import numpy as np
 
 from refold.errors import RefoldError, listed
+from refold.layouts.assembly import Entry
 from refold.layouts.job import Job
+from refold.layouts.policy import TypePolicy
 from refold.lazy import ops
 from refold.lazy.codec import BF16, F32, F64, DType
 from refold.lazy.computed import Computed, same_values
@@ -112,7 +114,7 @@ def fuse(slot: Slot, updates: Mapping[Target, Update], job: Job) -> Update:
     magnitude = slot.join(magnitudes) if magnitudes else None
     bias = slot.join(biases) if any(part.bias for part in present) else None
     fused = replace(first, a=a, b=slot.join(blocks), magnitude=magnitude, bias=bias)
-    return _stating(fused, scale)
+    return stating(fused, scale)
 
 
 def _place_among(distinct: list[Tensor], a: Tensor, job: Job) -> int:
@@ -172,7 +174,7 @@ def with_scale(update: Update, scale: float, name: str, job: Job) -> Update:
         return update
     job.notes.add("info", "Folded into B a scale that the target cannot state", name)
     bias = update.bias and _times(update.bias, factor)
-    return _stating(replace(update, b=_times(update.b, factor), bias=bias), scale)
+    return stating(replace(update, b=_times(update.b, factor), bias=bias), scale)
 
 
 def with_rank(update: Update, rank: int) -> Update:
@@ -183,7 +185,7 @@ def with_rank(update: Update, rank: int) -> Update:
         each = [with_rank(one, rank) for one in unstacked(update)]
         return replace(each[0], a=ops.stack([u.a for u in each]), b=ops.stack([u.b for u in each]))
     padded = replace(update, a=ops.pad(update.a, 0, rank), b=ops.pad(update.b, 1, rank))
-    return _stating(padded, update.scale)
+    return stating(padded, update.scale)
 
 
 def with_one_rank(
@@ -197,7 +199,7 @@ def with_one_rank(
         if update.rank < rank:
             job.notes.add("info", f"Padded with zeros to rank {rank}, which is exact", str(name))
         padded = with_rank(with_scale(update, scale, str(name), job), rank)
-        even[name] = _stating(replace(padded, rslora=False), scale)
+        even[name] = stating(replace(padded, rslora=False), scale)
     return even
 
 
@@ -233,11 +235,17 @@ def require_base(adapter: Adapter, purpose: str) -> None:
     )
 
 
+def typed(tensors: Mapping[str, Tensor], job: Job, layout: str) -> dict[str, Tensor]:
+    """In their output types. Adapters are often trained in F32, so `--dtype` narrows that too."""
+    policy = TypePolicy(Model(None, {}), job, layout)
+    return {name: policy.apply(Entry(name, t), job.options.dtype) for name, t in tensors.items()}
+
+
 def _vectors(update: Update) -> tuple[Tensor | None, Tensor | None]:
     return update.magnitude, update.bias
 
 
-def _stating(update: Update, scale: float) -> Update:
+def stating(update: Update, scale: float) -> Update:
     """With the alpha that gives this scale, whole if it is so but for rounding."""
     alpha = scale * (math.sqrt(update.rank) if update.rslora else update.rank)
     whole = round(alpha)
