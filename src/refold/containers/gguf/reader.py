@@ -1,0 +1,149 @@
+"""Reading GGUF versions 2 and 3."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+
+from refold import limits
+from refold.codecs import ggml
+from refold.containers.documents import refuse_impostor
+from refold.containers.gguf.file import (
+    MAGIC,
+    PART_COUNT,
+    PART_NAME,
+    PART_NUMBER,
+    SUFFIX,
+    TENSOR_COUNT,
+    Gguf,
+    aligned,
+    alignment_of,
+    part_name,
+)
+from refold.containers.gguf.values import Cursor, Metadata, scalar
+from refold.containers.shapes import checked_shape
+from refold.errors import RefoldError, listed
+from refold.lazy.codec import U8, Scalar
+from refold.lazy.leaves import Stored
+from refold.lazy.tensor import Shape, Tensor
+from refold.storage.blob import Blob
+from refold.storage.folder import Folder, Source
+
+_MOST_KEYS = 2**16
+
+
+def find_gguf(source: Source) -> list[str]:
+    """The file that the user named, if it is a GGUF, or one file of each set in a folder."""
+    if source.file:
+        named = source.file.lower().endswith(SUFFIX)
+        return [source.file] if named or source.folder.open(source.file).head(4) == MAGIC else []
+    names = (n for n in source.folder.names() if n.lower().endswith(SUFFIX) and n[0] != ".")
+    return list({PART_NAME.sub(r"\1-of-\3", name): name for name in names}.values())
+
+
+def open_gguf(source: Source) -> Gguf:
+    """The one GGUF of a source. Use it through `source.once`."""
+    names = find_gguf(source) or ([source.file] if source.file else [])
+    if len(names) != 1:
+        held = f"several GGUFs ({listed(names)}). Name the one to read" if names else "no GGUF"
+        raise RefoldError(f"{source.name}: holds {held}.")
+    return read_set(source.folder, names[0])
+
+
+def read_set(folder: Folder, name: str) -> Gguf:
+    """A file, or the split set that it is any part of, as if that were one file."""
+    named = read_file(folder.open(name))
+    count = scalar(named.metadata, PART_COUNT)
+    if type(count) is not int or count < 2:
+        return named
+    match = PART_NAME.fullmatch(name)
+    if not match or int(match[3]) != count:
+        raise RefoldError(
+            f"{folder.name}/{name}: is one of {count} parts, and the others are found by name. "
+            f"Give them back their names, such as {part_name('model', 0, count)}."
+        )
+    tensors: dict[str, Tensor] = {}
+    first = named
+    for number in range(count):
+        file = part_name(match[1], number, count)
+        part = named if file == name else read_file(folder.open(file))
+        if [scalar(part.metadata, key) for key in (PART_NUMBER, PART_COUNT)] != [number, count]:
+            raise RefoldError(f"{folder.name}/{file}: is not part {number + 1} of {count}.")
+        if twice := tensors.keys() & part.tensors:
+            raise RefoldError(f"{folder.name}: {listed(sorted(twice))} is stored twice.")
+        tensors |= part.tensors
+        first = first if number else part
+    if (stated := scalar(first.metadata, TENSOR_COUNT, len(tensors))) != len(tensors):
+        raise RefoldError(
+            f"{folder.name}/{name}: its parts hold {len(tensors)} tensors and should hold "
+            f"{stated!s:.20}. They may come from different models."
+        )
+    own = (PART_NUMBER, PART_COUNT, TENSOR_COUNT)
+    metadata = {key: value for key, value in first.metadata.items() if key not in own}
+    return replace(first, metadata=metadata, tensors=tensors, padded=part.padded)
+
+
+def read_file(blob: Blob) -> Gguf:
+    cursor = Cursor(blob)
+    version = _version(cursor)
+    tensor_count, key_count = cursor.unpack("<QQ")
+    if tensor_count > limits.TENSORS or key_count > _MOST_KEYS:
+        raise cursor.damaged(f"it claims {tensor_count:,} tensors and {key_count:,} keys")
+    metadata: Metadata = {}
+    for _ in range(key_count):
+        if (key := cursor.name()) in metadata:
+            raise cursor.damaged(f"it has the key {key:.200} twice")
+        metadata[key] = cursor.value()
+    entries = [_entry(cursor) for _ in range(tensor_count)]
+    alignment = alignment_of(metadata, blob.name)
+    start = aligned(cursor.position, alignment)
+    tensors, places = {}, []
+    for name, shape, type_id, offset in entries:
+        if name in tensors:
+            raise cursor.damaged(f"it has the tensor {name:.200} twice")
+        tensors[name], size = _tensor(blob, name, shape, type_id, start + offset)
+        places += [(offset, size, name)] if size else []
+    for (offset, size, name), (following, _, other) in pairwise(sorted(places)):
+        if offset + size > following:
+            raise cursor.damaged(f"the bytes of {name:.200} and {other:.200} overlap")
+    return Gguf(metadata, tensors, version, blob.size % alignment == 0)
+
+
+def _version(cursor: Cursor) -> int:
+    blob = cursor.blob
+    if blob.head(4) != MAGIC:
+        refuse_impostor(blob)
+        raise RefoldError(f"{blob.name}: not a GGUF file, or a damaged one.")
+    version: int = cursor.unpack("<4xI")[0]
+    if version in (2 << 24, 3 << 24):
+        raise RefoldError(
+            f"{blob.name}: a big-endian GGUF. Make it little-endian with gguf-convert-endian."
+        )
+    if version not in (2, 3):
+        raise RefoldError(f"{blob.name}: GGUF version {version}. refold reads versions 2 and 3.")
+    return version
+
+
+def _entry(cursor: Cursor) -> tuple[str, Shape, int, int]:
+    name, (axes,) = cursor.name(), cursor.unpack("<I")
+    if axes > limits.DIMENSIONS:
+        raise cursor.damaged(f"{name:.200} claims {axes:,} axes")
+    *sizes, type_id, offset = cursor.unpack(f"<{axes}QIQ")
+    return name, checked_shape(sizes[::-1], f"{cursor.blob.name}: {name:.200}"), type_id, offset
+
+
+def _tensor(blob: Blob, name: str, shape: Shape, type_id: int, offset: int) -> tuple[Tensor, int]:
+    """The tensor, and its size in bytes."""
+    where = f"{blob.name}: {name:.200}"
+    try:
+        codec = ggml.codec_of(type_id)
+    except RefoldError as error:
+        raise RefoldError(f"{where}: {error}") from error
+    values, width = ggml.block_size(codec)
+    blocks, rest = divmod(shape[-1] if shape else 1, values)
+    if rest:
+        raise RefoldError(f"{where} is damaged. Its rows are not whole {codec.name} blocks.")
+    stored = (math.prod(shape[:-1]), blocks * width)
+    data = blob.part(offset, math.prod(stored))
+    if isinstance(codec, Scalar):
+        return Stored(data, shape, codec), data.size
+    return ggml.from_blocks(Stored(data, stored, U8), shape, codec), data.size

@@ -1,0 +1,1 @@
+"""`gguf`: the models that llama.cpp runs."""
