@@ -1,27 +1,33 @@
 """`hf`: what stock transformers loads. It also carries architectures that refold does not know."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from refold.containers.documents import json_file
-from refold.containers.output import OutputFile, plain_file
+from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, write_weight_file
 from refold.errors import RefoldError
-from refold.layouts import hf_folder, mxfp4_pairs, releases, wrappers
+from refold.layouts import hf_folder, mxfp4_pairs, wrappers
 from refold.layouts.assembly import Entry, assemble, disassemble, require_roles_only
 from refold.layouts.describing import describe
-from refold.layouts.hf_config import stock_config, warn_if_unloadable
+from refold.layouts.hf_config import copied_config, stock_config, warn_if_unloadable
 from refold.layouts.job import Job
 from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.layouts.policy import TypePolicy
+from refold.layouts.releases.copying import Release, changes_types
+from refold.layouts.releases.reading import unpacked, without_zero_biases
+from refold.layouts.releases.scheme import KEY, UnknownSchemeError, scheme_files, settings_in
+from refold.layouts.releases.sealed import sealed
+from refold.layouts.releases.to_fp8 import to_fp8
 from refold.layouts.side_files import carried_files, side_files
-from refold.model.config import lookup, updated
+from refold.model.config import Config, lookup, updated
 from refold.model.family import Family
 from refold.model.model import Model, Origin
 from refold.model.roles import EXPERT_ROLES, HEAD
 from refold.model.slots import slots
 from refold.model.table import Table
-from refold.storage.blob import Blob
 from refold.storage.folder import Source
 
+_FP8 = "fp8"
 _MXFP4_FORM = "mxfp4"
 _MXFP4_CONFIG = {
     "modules_to_not_convert": [
@@ -34,11 +40,20 @@ _MXFP4_CONFIG = {
 }
 
 
+@dataclass(frozen=True)
+class _Stored:
+    """What only a copy needs to know about its source."""
+
+    release: Release | None = None
+    head: bool = False
+    expert_form: str | None = None
+
+
 class HuggingFace(Layout[Model]):
     name = "hf"
     summary = "what stock transformers loads, without remote code"
     flags = (*hf_folder.FLAGS, "experts")
-    quants = (_MXFP4_FORM, *releases.QUANTS)
+    quants = (_MXFP4_FORM, _FP8)
 
     def holds(self, family: Family) -> bool:
         return not family.unloadable
@@ -65,35 +80,49 @@ class HuggingFace(Layout[Model]):
         [stored] = hf_folder.without_training_state(checkpoint, job)
         if not stored:
             raise RefoldError(f"{checkpoint.source.name}: holds no tensors.")
-        family, config = model.family, model.config
+        family, tensors, view = model.family, stored, model
         if family and _MXFP4_FORM in family.expert_forms:
-            stored = mxfp4_pairs.paired(stored)
-            if lookup(config, "quantization_config.quant_method") == _MXFP4_FORM:
-                config = config | {"quantization_config": None}
-        stored = releases.unpack(stored, config, checkpoint.source)
+            tensors = mxfp4_pairs.paired(stored)
+            if lookup(model.config, f"{KEY}.quant_method") == _MXFP4_FORM:
+                view = replace(model, config=model.config | {KEY: None})
+        try:
+            weights = unpacked(tensors, view, checkpoint.source, job)
+        except UnknownSchemeError as error:
+            return _sealed(model, stored, f"{checkpoint.source.name}: {error}", checkpoint, job)
+        release = None
+        if weights != tensors or settings_in(view.config):
+            release = Release(stored, weights, scheme_files(checkpoint.source))
         if family is None:
-            return replace(model, extras=stored)
-        model, stored = wrappers.unwrap(model, family.names, stored, checkpoint.config)
-        table = _stored_table(model, stored)
-        model = assemble(model, table, [stored])
-        return replace(model, origin=replace(model.origin, details=HEAD in model.tensors))
+            return _remembering(replace(model, extras=weights), _Stored(release))
+        model, weights = wrappers.unwrap(model, family.names, weights, checkpoint.config)
+        form, table = _stored_table(model, weights)
+        model = assemble(model, table, [without_zero_biases(weights, model, table, job)])
+        return _remembering(model, _Stored(release, HEAD in model.tensors, form))
 
     def write(self, content: Model, job: Job) -> Draft:
         model, form = content, _expert_form(content, job)
-        entries = self._entries(model, form, job)
-        scheme_files: dict[str, Blob] = {}
-        if form == _MXFP4_FORM:
-            typed = mxfp4_pairs.with_mxfp4_experts(entries, model, job, self.name)
-            tensors = mxfp4_pairs.unpaired(typed)
-            stated = lookup(model.config, "quantization_config.quant_method") == _MXFP4_FORM
-            scheme = model.config["quantization_config"] if stated else _MXFP4_CONFIG
+        entries, release = self._entries(model, form, job), _as_stored(model).release
+        typed: Tensors = {}
+        scheme: Config | None = None
+        settings: list[OutputFile] = []
+        if release and (tensors := release.copy(entries, model, job)):
+            config, settings = copied_config(model), release.output_files(job)
         else:
-            typed = {}
-            tensors, scheme, scheme_files = releases.pack(entries, model, job)
-        config = stock_config(model, scheme, job)
+            if form == _MXFP4_FORM:
+                typed = mxfp4_pairs.with_mxfp4_experts(entries, model, job, self.name)
+                tensors = mxfp4_pairs.unpaired(typed)
+                stated = lookup(model.config, f"{KEY}.quant_method") == _MXFP4_FORM
+                scheme = model.config[KEY] if stated else _MXFP4_CONFIG
+            elif job.options.quant == _FP8:
+                tensors, scheme = to_fp8(entries, model, job)
+            else:
+                policy = TypePolicy(model, job, self.name)
+                tensors = {entry.name: policy.apply(entry) for entry in entries}
+            config = stock_config(model, scheme, job)
         warn_if_unloadable(model, form, job)
         if (
             config is None
+            and not settings
             and job.output_name.endswith(".safetensors")
             and not job.options.container
         ):
@@ -101,9 +130,8 @@ class HuggingFace(Layout[Model]):
 
         def files() -> list[OutputFile]:
             configs = [] if config is None else [json_file(hf_folder.CONFIG, config)]
-            configs += [plain_file(name, blob) for name, blob in scheme_files.items()]
             weights = hf_folder.weight_files(tensors, job)
-            return [*weights, *configs, *carried_files(model, self.name, job)]
+            return [*weights, *configs, *settings, *carried_files(model, self.name, job)]
 
         return Draft([tensors], files, typed=typed)
 
@@ -118,7 +146,7 @@ class HuggingFace(Layout[Model]):
                     f"{family.unloadable}, and stock transformers has no class for it. "
                     f"It can go to --to {model.origin.layout} or --to rtp-llm."
                 )
-            if copying and model.origin.details:  # a copy keeps even a stored tied head
+            if _as_stored(model).head:  # a copy keeps even a stored tied head
                 model = model.with_head()
             [entries] = disassemble(model, family.table(form), self.name)
             entries += [Entry(name, tensor) for name, tensor in model.buffers.items() if copying]
@@ -128,11 +156,34 @@ class HuggingFace(Layout[Model]):
         return [*entries, *(Entry(name, tensor) for name, tensor in model.extras.items())]
 
 
-def _stored_table(model: Model, stored: Tensors) -> Table:
-    """The table for the form of experts, or the older spelling, that has the most names present."""
+def _remembering(model: Model, stored: _Stored) -> Model:
+    return replace(model, origin=replace(model.origin, details=stored))
+
+
+def _as_stored(model: Model) -> _Stored:
+    details = model.origin.details
+    return details if isinstance(details, _Stored) else _Stored()
+
+
+def _sealed(model: Model, stored: Tensors, refusal: str, checkpoint: Checkpoint, job: Job) -> Model:
+    """A release that cannot be decoded, as a model that can only be copied."""
+    options = job.options
+    if changes_types(options) or options.lora or options.experts:
+        raise RefoldError(refusal)
+    job.notes.add("warning", refusal)
+    outer = checkpoint.config
+    config = model.config if outer is None else updated(outer, job.fact_overrides)
+    tensors = sealed(stored, refusal)
+    model = replace(model, family=None, config=config, extras=tensors, refusal=refusal)
+    return _remembering(model, _Stored(Release(stored, tensors, scheme_files(checkpoint.source))))
+
+
+def _stored_table(model: Model, stored: Tensors) -> tuple[str | None, Table]:
+    """The form of experts, or the older spelling, whose table has the most names present."""
     family = model.known_family
-    tables = [family.table(form) for form in family.expert_forms] or [family.names]
-    tables += family.older_names
+    forms: list[str | None] = [*family.expert_forms] or [None]
+    tables = [(form, family.table(form)) for form in forms]
+    tables += [(None, table) for table in family.older_names]
     if len(tables) == 1:
         return tables[0]
     keys = model.implied_keys()
@@ -143,7 +194,7 @@ def _stored_table(model: Model, stored: Tensors) -> Table:
         found = slots(table, keys, model.geometry, model.layers)
         return sum(len(slot.keys) for slot in found if slot.name in stored)
 
-    return max(tables, key=roles_present)
+    return max(tables, key=lambda pair: roles_present(pair[1]))
 
 
 def _expert_form(model: Model, job: Job) -> str | None:
@@ -155,10 +206,14 @@ def _expert_form(model: Model, job: Job) -> str | None:
         if _MXFP4_FORM not in forms or options.experts == "split":
             raise RefoldError("In the hf layout, --quant mxfp4 is for GPT-OSS with fused experts.")
         return _MXFP4_FORM
+    if options.quant == _FP8 and _MXFP4_FORM in forms:
+        raise RefoldError("transformers has no FP8 form of GPT-OSS's experts. Use --quant mxfp4.")
     as_stored = not (options.dtype or options.quant or options.experts == "split")
     if as_stored and _MXFP4_FORM in forms and mxfp4_pairs.experts_are_mxfp4(model.tensors):
         return _MXFP4_FORM
-    return options.experts or next(iter(forms), None)
+    source = _as_stored(model)
+    copied = source.expert_form if source.release and not changes_types(options) else None
+    return options.experts or copied or next(iter(forms), None)
 
 
 LAYOUT = HuggingFace()

@@ -2,6 +2,7 @@
 
 from refold.containers.documents import Document, read_json
 from refold.layouts.job import Job
+from refold.layouts.releases.scheme import KEY, settings_in
 from refold.layouts.wrappers import language_config
 from refold.lazy.codec import BF16, Scalar
 from refold.model.config import Config, with_version_4_keys
@@ -10,25 +11,34 @@ from refold.model.model import Model
 _DTYPE_KEYS = ("torch_dtype", "dtype")
 
 
-def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | None:
+def copied_config(model: Model) -> Document | None:
     """None for a bare state dict. A copy keeps the source's own spelling."""
-    source = model.origin.config if model.origin.layout == "hf" else None
+    source = _source_config(model)
     if model.family is None:
-        config = model.config
-    elif source is not None and (model.wrapper or _says_the_same(source, model)):
-        config = _with_changes(source, model)
-    else:
-        config = _fresh(model)
-    if not config:
+        return model.config or None
+    if source is not None and (model.wrapper or _says_the_same(source, model)):
+        return _with_changes(source, model)
+    return _fresh(model)
+
+
+def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | None:
+    """For tensors in the types that the job chose, with `scheme` as the `quantization_config`."""
+    config = copied_config(model) or {}
+    if not scheme and not config.keys() - {KEY}:
         return None
-    decoded = scheme is None and bool(model.config.get("quantization_config"))
-    dtype = job.options.dtype or (model.dtype if source is None and model.family else None)
-    if decoded or (dtype is not None and model.main_codec.quantized and not scheme):
-        dtype = job.options.dtype or BF16
+    dtype = job.options.dtype
+    if not scheme and (settings_in(model.config) or model.main_codec.quantized):
+        dtype = dtype or BF16
+    elif _source_config(model) is None and model.family:
+        dtype = dtype or model.dtype
     config = _restated(config, dtype)
     if dtype and not config.keys() & _DTYPE_KEYS:
         config["torch_dtype"] = dtype.dtype.name
-    return config | ({"quantization_config": scheme} if scheme else {})
+    return config | ({KEY: scheme} if scheme else {})
+
+
+def _source_config(model: Model) -> Document | None:
+    return model.origin.config if model.origin.layout == "hf" else None
 
 
 def _says_the_same(source: Document, model: Model) -> bool:
@@ -65,9 +75,9 @@ def _restated(config: Document, dtype: Scalar | None) -> Document:
     for key, value in config.items():
         if key in _DTYPE_KEYS and dtype and isinstance(value, str):
             result[key] = dtype.dtype.name
-        elif key.endswith("_config") and key != "quantization_config" and isinstance(value, dict):
+        elif key.endswith("_config") and key != KEY and isinstance(value, dict):
             result[key] = _restated(value, dtype)
-        elif key != "quantization_config":
+        elif key != KEY:
             result[key] = value
     return result
 
