@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from refold.containers import distcp
+from refold.containers.distcp_state import model_state
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile
 from refold.containers.safetensors import (
@@ -36,7 +38,7 @@ _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
 class WeightSet:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     # The rest serves reports and `inspect --check`.
-    training_state: set[str] = field(default_factory=set)  # names among `tensors`
+    training_state: set[str] = field(default_factory=set)  # names, in `tensors` or unread
     shards: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # all that each file holds
     index: Document | None = None
     warnings: list[str] = field(default_factory=list)
@@ -53,6 +55,8 @@ def read_weight_file(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 def find_weights(source: Source) -> str | None:
     """The file or index that stands for the weights of a source."""
     folder, file = source.folder, source.file
+    if file and file.endswith(distcp.DATA_SUFFIX):
+        return distcp.METADATA
     indexes = [name for name in folder.names() if name.endswith(INDEX_SUFFIX)]
     if file and file != "config.json":
         if _NUMBERED.fullmatch(file) or file not in _STANDARD_NAMES:
@@ -62,6 +66,8 @@ def find_weights(source: Source) -> str | None:
         return file
     if standard := next(filter(folder.has, _STANDARD_NAMES), None):
         return standard
+    if distcp.is_distributed(folder):
+        return distcp.METADATA
     sets = indexes or _weight_files(folder)
     if len(sets) > 1:
         raise RefoldError(
@@ -74,6 +80,9 @@ def read_weights(source: Source) -> WeightSet:
     name = find_weights(source)
     if name is None:
         raise RefoldError(f"{source.name}: holds no weights that refold knows.")
+    if name == distcp.METADATA:
+        tensors, rest = model_state(source.once(distcp.open_distributed))
+        return WeightSet(tensors, set(rest))
     weights = read_set(source.folder, name)
     if not source.file:
         others = [file for file in _weight_files(source.folder) if file not in weights.shards]

@@ -17,11 +17,15 @@ _STORAGE_NAMES = {codec.name: name for name, codec in STORAGES.items()}
 def write_torch(name: str, value: Any) -> OutputFile:
     """`value` nests dicts, lists, tuples, scalars, tensors, and the unpickler's inert records."""
     pickler = _Pickler()
-    pickled = pickle.PROTO + b"\x02" + pickler.dump(value) + pickle.STOP
-    members: dict[str, bytes | Tensor] = {"data.pkl": pickled, "byteorder": b"little"}
+    members: dict[str, bytes | Tensor] = {"data.pkl": pickler.whole(value), "byteorder": b"little"}
     members |= {f"data/{key}": tensor for key, tensor in enumerate(pickler.tensors)}
     members["version"] = b"3\n"
     return write_zip(name, {f"archive/{path}": data for path, data in members.items()})
+
+
+def pickled(value: Any) -> bytes:
+    """A bare pickle, of a value that holds no tensors."""
+    return _Pickler().whole(value)
 
 
 class _Pickler:
@@ -29,6 +33,9 @@ class _Pickler:
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
+
+    def whole(self, value: Any) -> bytes:
+        return pickle.PROTO + b"\x02" + self.dump(value) + pickle.STOP
 
     def dump(self, value: Any) -> bytes:
         match value:

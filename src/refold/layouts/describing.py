@@ -17,6 +17,7 @@ NORMALIZED_HEAD = "normalize_head"  # Baichuan 2 divides each row of its head by
 _OF_THE_BASE_ALONE = ("architectures", "auto_map", "quantization_config", "torch_dtype")
 _ALWAYS_SETTABLE = {
     "model_type",
+    "quantization_config",
     "head_dim",
     "num_key_value_heads",
     NORMALIZED_HEAD,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeVar
 
 from refold.containers.documents import Document
@@ -51,6 +52,7 @@ class Layout(ABC, Generic[Content]):
     writable: bool = True
     flags: Collection[str] = ()  # which of tp, pp, experts, container, max_shard_size it obeys
     quants: Collection[str] = ()  # its names for `--quant`
+    refused_quants: Mapping[str, str] = MappingProxyType({})  # names that it has, with why not
     settings: Collection[str] = ()  # globs of its own `--set` keys
     normalizes_head: bool = False  # whether it can state Baichuan 2's head without baking it
 

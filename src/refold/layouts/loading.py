@@ -11,6 +11,7 @@ from refold.layouts.layout import Checkpoint, Draft, Layout
 from refold.layouts.registry import source_layout, target_layouts
 from refold.layouts.settling import bake_head, settle
 from refold.layouts.side_files import with_base_tokenizer
+from refold.model import adapter
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.storage.folder import Source
@@ -68,6 +69,8 @@ def translate(location: Location, job: Job, *, same_layout: bool = False) -> Tra
     options = job.options
     targets = target_layouts(options.to, job.output_name)
     job.layout_keys += [key for layout in targets.values() for key in layout.settings]
+    if options.lora:
+        job.layout_keys += adapter.SETTINGS
     opened = open_source(location, job)
     kind = opened.layout.kind
     target = opened.layout if same_layout and not options.to else targets.get(kind)
@@ -84,7 +87,7 @@ def translate(location: Location, job: Job, *, same_layout: bool = False) -> Tra
         raise RefoldError("--lora merges into a model, and the source is an adapter.")
     draft = target.write(content, job)
     if job.precision:
-        job.precision.require_all_used()
+        job.precision.require_all_used(job.notes)
     return Translation(opened, target, content, draft)
 
 
@@ -110,6 +113,8 @@ def _check_flags(target: Layout[Any], options: Options) -> None:
                 f"--{flag.replace('_', '-')} does not apply to the {target.name} layout. "
                 "`refold layouts` lists the flags of each."
             )
+    if reason := target.refused_quants.get(options.quant or ""):
+        raise RefoldError(f"--quant {options.quant}: {reason}")
     if options.quant and options.quant not in target.quants:
         known = f"It has {listed(target.quants, 40)}." if target.quants else "It has none."
         raise RefoldError(

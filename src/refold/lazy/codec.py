@@ -95,6 +95,11 @@ class BlockCodec(Codec):
         """One plane for whole blocks of finite, contiguous float32 values."""
         raise RefoldError(f"refold reads {self.name} but cannot write it.")
 
+    def overflows(self, encoded: Array, plane: str) -> int:
+        """How many scales in a plane that `encode` gave are not finite."""
+        floats = self.planes[plane].codec in FLOATS
+        return int(np.count_nonzero(~np.isfinite(encoded))) if floats else 0
+
     def fits(self, cols: int) -> bool:
         """Whether rows of this length can be encoded."""
         return cols % self.block(1) == 0

@@ -94,8 +94,10 @@ def _encode_plane(
     values = np.ascontiguousarray(values)
     if count_non_finite(values):
         raise RefoldError(f"{name}: holds a NaN or an infinity, which {codec.name} cannot store.")
-    encoded = pick(codec.encode(values, plane_name), 0, where, 0)
-    return pick(encoded, 1, cols, span.start // across * plane.width)
+    encoded = codec.encode(values, plane_name)
+    if codec.overflows(encoded, plane_name):
+        raise RefoldError(f"{name}: holds values too large for {codec.name}. Choose a wider type.")
+    return pick(pick(encoded, 0, where, 0), 1, cols, span.start // across * plane.width)
 
 
 def _rounded(span: range, block: int, extent: int) -> range:

@@ -171,6 +171,11 @@ class Reshaped(Tensor):
             return self.base.read(rows, cols, dtype)
         if self.cols % width == 0 and is_run(cols):
             return self._read_joined_rows(rows, cover(cols), dtype)
+        if is_run(rows) and is_run(cols) and len(cols) == self.cols:
+            start, count = int(rows[0]) * self.cols, len(rows) * self.cols
+            band = range(start // width, -(-(start + count) // width))
+            run = self.base.read(band, range(width), dtype).reshape(-1)
+            return run[start % width :][:count].reshape(len(rows), -1)
         flat = positions(rows)[:, None] * self.cols + positions(cols)
         needed, where = np.unique(flat // width, return_inverse=True)
         values = self.base.read(simplified(needed), range(width), dtype)

@@ -48,10 +48,13 @@ class Model:
     widened: frozenset[Key] = frozenset()  # F32 only because the source's format demands it
     files: dict[str, Blob] = field(default_factory=dict)  # the tokenizer and other side files
     wrapper: Wrapper | None = None
+    refusal: str | None = None  # why these tensors can only be copied, if that is so
     origin: Origin = Origin()
 
     @property
     def known_family(self) -> Family:
+        if self.refusal:
+            raise RefoldError(self.refusal)
         if self.family is None:
             kind = self.config.get("model_type")
             what = f"the architecture {kind!r:.60}" if kind else "a model that has no config"
