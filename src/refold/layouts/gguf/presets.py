@@ -1,216 +1,136 @@
-"""`--quant`: the type that llama-quantize gives each tensor when it has no importance matrix."""
+"""`--quant`: the type that llama-quantize would give each tensor."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Iterator
 
 from refold.codecs.ggml import codec_named
 from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
+from refold.containers.gguf.file import Gguf
+from refold.containers.gguf.values import Metadata, scalar
 from refold.layouts.assembly import Entry
+from refold.layouts.gguf.architectures import architecture_of
+from refold.layouts.gguf.presets_table import (
+    DEPTH_OF_70B,
+    FALLBACKS,
+    NEVER_QUANTIZED,
+    PRESETS,
+    Place,
+)
 from refold.layouts.job import Job
-from refold.lazy.codec import F16, BlockCodec, Codec, float_named
+from refold.lazy.codec import F16, FLOATS, BlockCodec, Codec, float_named
 from refold.model.model import Model
 
-
-class _Place(NamedTuple):
-    """Where a tensor lies, in what kind of model."""
-
-    layer: int
-    layers: int
-    group: int  # query heads for each key/value head
-    experts: int
-    is_70b: bool
-
-
-_Where = Callable[[_Place], bool]
-_Rules = Mapping[str, Sequence[tuple[str, _Where]]]  # by kind of tensor; the first that holds wins
-
-
-def _always(place: _Place) -> bool:
-    return True
-
-
-def _first(count: int) -> _Where:
-    return lambda place: place.layer < count
-
-
-def _first_one_in(parts: int) -> _Where:
-    return lambda place: place.layer < place.layers // parts
-
-
-def _ends_and_thirds(place: _Place) -> bool:
-    """The first and the last eighth of the layers, and every third one between."""
-    start, stop = place.layers // 8, 7 * place.layers // 8
-    return not start <= place.layer < stop or (place.layer - start) % 3 == 2
-
-
-def _wide_groups(place: _Place) -> bool:
-    return place.group >= 4
-
-
-def _eight_experts(place: _Place) -> bool:
-    return place.experts == 8
-
-
-def _not_eight_experts(place: _Place) -> bool:
-    return place.experts != 8
-
-
-@dataclass(frozen=True)
-class _Preset:
-    file_type: int  # `general.file_type`
-    default: str
-    rules: _Rules = field(default_factory=dict)
-    head: str = "q6_k"
-    experts: str | None = None
-
-
-_MIXTRAL_OUTPUT = ("q5_k", _eight_experts)
-_TERNARY: _Rules = {"token_embd": [("q4_k", _always)]}
-_MEDIUM: _Rules = {"attn_v": [("q6_k", _ends_and_thirds)], "ffn_down": [("q6_k", _ends_and_thirds)]}
-_PRESETS = {
-    "f32": _Preset(0, "f32"),
-    "f16": _Preset(1, "f16"),
-    "bf16": _Preset(32, "bf16"),
-    "q4_0": _Preset(2, "q4_0"),
-    "q4_1": _Preset(3, "q4_1"),
-    "q5_0": _Preset(8, "q5_0"),
-    "q5_1": _Preset(9, "q5_1"),
-    "q8_0": _Preset(7, "q8_0", head="q8_0"),
-    "q2_k": _Preset(
-        10,
-        "q2_k",
-        {
-            "attn_v": [("q4_k", _wide_groups), ("q3_k", _always)],
-            "attn_output": [_MIXTRAL_OUTPUT, ("q3_k", _always)],
-            "ffn_down": [("q3_k", _always)],
-        },
-    ),
-    "q3_k_s": _Preset(11, "q3_k", {"attn_output": [_MIXTRAL_OUTPUT]}),
-    "q3_k_m": _Preset(
-        12,
-        "q3_k",
-        {
-            "attn_v": [("q5_k", _first(2)), ("q4_k", _always)],
-            "attn_output": [_MIXTRAL_OUTPUT, ("q4_k", _always)],
-            "ffn_down": [("q5_k", _first_one_in(16)), ("q4_k", _always)],
-        },
-    ),
-    "q3_k_l": _Preset(
-        13,
-        "q3_k",
-        {
-            "attn_v": [("q5_k", _always)],
-            "attn_output": [("q5_k", _not_eight_experts)],
-            "ffn_down": [("q5_k", _always)],
-        },
-    ),
-    "q4_k_s": _Preset(
-        14,
-        "q4_k",
-        {
-            "attn_v": [("q5_k", _first(4))],
-            "attn_output": [_MIXTRAL_OUTPUT],
-            "ffn_down": [("q5_k", _first_one_in(8))],
-        },
-    ),
-    "q4_k_m": _Preset(15, "q4_k", {**_MEDIUM, "attn_output": [_MIXTRAL_OUTPUT]}),
-    "q5_k_s": _Preset(16, "q5_k"),
-    "q5_k_m": _Preset(17, "q5_k", _MEDIUM),
-    "q6_k": _Preset(18, "q6_k"),
-    "tq1_0": _Preset(36, "tq1_0", _TERNARY),
-    "tq2_0": _Preset(37, "tq2_0", _TERNARY),
-    "mxfp4_moe": _Preset(38, "q8_0", head="q8_0", experts="mxfp4"),
-}
-_PRESETS |= {name: _PRESETS[f"{name}_m"] for name in ("q3_k", "q4_k", "q5_k")}
-_PRESETS["mxfp4"] = _PRESETS["mxfp4_moe"]
-QUANTS = tuple(_PRESETS)
-
-_IMPORTANCE = "llama.cpp {} an importance matrix, which refold does not take. Use {}, or {}."
-_ELSEWHERE = "give a --quant bf16 file to llama-quantize"
+QUANTS = tuple(PRESETS)
 REFUSED_QUANTS = {  # with the reason
-    name: _IMPORTANCE.format(verb, nearest, _ELSEWHERE)
-    for names, verb, nearest in (
-        ("iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq2_m q2_k_s", "makes it from", "q2_k"),
-        ("iq3_xxs iq3_xs", "makes it from", "q3_k_s"),
-        ("iq3_s iq3_m", "makes it best with", "q3_k_m"),
-        ("iq4_nl iq4_xs", "makes it best with", "q4_k_s"),
+    name: f"this type {need} an importance matrix, which refold does not take.\n"
+    f"Use {nearest}, or write --quant bf16 and give that file to llama-quantize --imatrix."
+    for names, need, nearest in (
+        ("iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq2_m q2_k_s", "needs", "q2_k"),
+        ("iq3_xxs iq3_xs", "needs", "q3_k_s"),
+        ("iq3_s iq3_m", "is meant to be made with", "q3_k_m"),
+        ("iq4_nl iq4_xs", "is meant to be made with", "q4_k_s"),
     )
     for name in names.split()
 }
 
-# For rows that do not divide into blocks of 256. Those that do not divide by 32 either get F16.
-_FALLBACKS = {
-    "tq1_0": "q4_0",
-    "tq2_0": "q4_0",
-    "q2_k": "q4_0",
-    "q3_k": "q4_0",
-    "q4_k": "q5_0",
-    "q5_k": "q5_1",
-    "q6_k": "q8_0",
-}
-_SAME_KIND = {"attn_qkv": "attn_v", "ffn_down_exps": "ffn_down"}
-_HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
+_HEAD = "output.weight"
+_KIND = re.compile(
+    r"(?P<token_embd>^(per_layer_)?token_embd\.weight$)"
+    r"|(?P<attn_v>attn_(v|qkv|kv_b)\.weight)"
+    r"|(?P<attn_k>attn_k\.weight)"
+    r"|(?P<attn_output>attn_output\.weight)"
+    r"|(?P<ffn_down>ffn_down)"
+)
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def file_type(quant: str) -> int:
-    return _PRESETS[quant].file_type
+    return PRESETS[quant].file_type
+
+
+def is_weight_matrix(entry: Entry) -> bool:
+    """Whether llama.cpp may hold it in a type other than F32: not a norm, a bias or a router."""
+    name, tensor = entry.name, entry.tensor
+    return (
+        tensor.rows > 1 and name.endswith("weight") and not any(p in name for p in NEVER_QUANTIZED)
+    )
 
 
 def choose_types(entries: Iterable[Entry], model: Model, job: Job) -> dict[str, Codec]:
-    """The type of each matrix of weights, by name. Norms, biases and routers are left out."""
+    """The type of each weight matrix among all of a file's entries, by name."""
     if job.options.quant is None:
         return {}
-    preset, place = _PRESETS[job.options.quant], _model_place(model)
-    matrices = {entry.name: entry for entry in entries if _is_quantized(entry)}
-    head = _HEAD if _HEAD in matrices else _EMBEDDING
+    preset, matrices = PRESETS[job.options.quant], list(filter(is_weight_matrix, entries))
+    tied = all(entry.name != _HEAD for entry in matrices)
+    floats = float_named(preset.default)
     chosen: dict[str, Codec] = {}
-    for name, entry in matrices.items():
-        if _is_stack(entry) and entry.tensor.codec == GGML_MXFP4:
-            chosen[name] = entry.tensor.codec
-        elif floats := float_named(preset.default):
-            chosen[name] = floats
+    for entry, kind, place in _placed(matrices, _first_place(model)):
+        stored = entry.tensor.codec
+        holds_weights = stored.quantized or stored in FLOATS
+        if not holds_weights or (_is_stack(entry) and stored == GGML_MXFP4):
+            chosen[entry.name] = stored
+        elif floats:
+            chosen[entry.name] = floats
+        elif entry.name == _HEAD or (tied and kind == "token_embd"):
+            chosen[entry.name] = _fitting(entry, preset.head, job)
+        elif preset.experts and _is_stack(entry):
+            chosen[entry.name] = _fitting(entry, preset.experts, job)
         else:
-            wanted = preset.head if name == head else _wanted(entry, preset, place)
-            chosen[name] = _fitting(entry, wanted, job)
-    if preset.experts and not any(map(_is_stack, matrices.values())):
+            chosen[entry.name] = _fitting(entry, preset.type_for(kind, place), job)
+    if preset.experts and not any(map(_is_stack, matrices)):
         job.notes.add("warning", f"This model has no experts, so {job.options.quant} gives Q8_0")
     return chosen
-
-
-def _is_quantized(entry: Entry) -> bool:
-    kept = entry.name.endswith(("_norm.weight", "ffn_gate_inp.weight"))
-    return entry.tensor.rows > 1 and entry.name.endswith("weight") and not kept
 
 
 def _is_stack(entry: Entry) -> bool:
     return math.prod(entry.tensor.shape[:-2]) > 1
 
 
-def _model_place(model: Model) -> _Place:
-    facts = model.facts
-    group = facts["num_attention_heads"] // facts["num_key_value_heads"]
-    # llama.cpp tells a 70B model by its depth, in two of its architectures.
-    family = model.known_family.name
-    is_70b = model.layers == 80 and (
-        family == "qwen2" or (family in ("llama", "mistral", "mixtral") and group > 1)
-    )
-    return _Place(0, model.layers, group, facts["num_local_experts"], is_70b)
+def _layer(entry: Entry) -> int:
+    match = _LAYER.match(entry.name)
+    return int(match[1]) if match else -1
 
 
-def _wanted(entry: Entry, preset: _Preset, place: _Place) -> str:
-    if preset.experts and _is_stack(entry):
-        return preset.experts
-    *block, kind, _ = entry.name.split(".")
-    kind = _SAME_KIND.get(kind, kind)
-    if kind in ("attn_k", "attn_v") and _eight_experts(place):
-        return "q8_0"
-    place = place._replace(layer=int(block[1]) if block else 0)
-    wanted = next((to for to, where in preset.rules.get(kind, ()) if where(place)), preset.default)
-    if kind == "attn_v" and place.is_70b and wanted in ("q3_k", "q4_k"):
-        return "q5_k"
-    return wanted
+def _placed(matrices: list[Entry], first: Place) -> Iterator[tuple[Entry, str, Place]]:
+    """llama-quantize counts tensors of a kind, which differs from the layer if some have none."""
+    by_kind: dict[str, list[Entry]] = {}
+    for entry in matrices:
+        match = _KIND.search(entry.name)
+        by_kind.setdefault((match and match.lastgroup) or "other", []).append(entry)
+    for kind, alike in by_kind.items():
+        layers = len(alike) if kind == "attn_v" else first.layers
+        for count, entry in enumerate(sorted(alike, key=lambda e: (_layer(e), e.name))):
+            layer = _layer(entry) if kind == "ffn_down" and first.experts > 1 else count
+            yield entry, kind, first._replace(layer=layer, layers=layers)
+
+
+def _first_place(model: Model) -> Place:
+    if isinstance(model.origin.details, Gguf):
+        metadata = model.origin.details.metadata
+        name = str(scalar(metadata, "general.architecture"))
+        keys = ("block_count", "attention.head_count", "attention.head_count_kv", "expert_count")
+        layers, heads, groups, experts = (_count(metadata, f"{name}.{key}") for key in keys)
+        groups = groups if f"{name}.{keys[2]}" in metadata else heads
+    else:
+        name = architecture_of(model).name
+        keys = (
+            "num_hidden_layers",
+            "num_attention_heads",
+            "num_key_value_heads",
+            "num_local_experts",
+        )
+        layers, heads, groups, experts = (model.facts[key] for key in keys)
+    is_65b = name == "llama" and heads == groups
+    is_70b = layers == DEPTH_OF_70B.get(name) and not is_65b
+    return Place(0, layers, heads // groups if groups else 0, experts, is_70b)
+
+
+def _count(metadata: Metadata, key: str) -> int:
+    """The first layer's, where each has its own. 0 if there is none."""
+    value = metadata[key].plain if key in metadata else 0
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, int) else 0
 
 
 def _fitting(entry: Entry, wanted: str, job: Job) -> Codec:
@@ -218,7 +138,7 @@ def _fitting(entry: Entry, wanted: str, job: Job) -> Codec:
     cols, codec = entry.tensor.cols, _block_codec(wanted)
     if codec.fits(cols):
         return codec
-    smaller = _block_codec(_FALLBACKS.get(wanted, wanted))
+    smaller = _block_codec(FALLBACKS.get(wanted, wanted))
     fallback = smaller if smaller.fits(cols) else F16
     if not (job.precision and job.precision.choose(entry)):
         job.notes.add(

@@ -10,6 +10,7 @@ from refold.codecs.ggml.encoders.lanes import (
     float_rows,
     floats,
     int_rows,
+    lanewise,
     to_floats,
     to_ints,
     where,
@@ -25,18 +26,18 @@ from refold.codecs.ggml.encoders.steps import (
     put_half,
     store,
 )
-from refold.jit import inline, kernel
+from refold.jit import kernel
 from refold.lazy.index import Array
 
 _NEGLIGIBLE = 1e-15
 
 
-@inline
+@lanewise
 def _signed_level(value: Floats, middle: int) -> Floats:
     return to_floats(nearest_within(value, -middle, middle - 1))
 
 
-@inline
+@lanewise
 def _sums(
     x: Rows, squares: Rows, cubes: Rows, inverse: Floats, middle: int
 ) -> tuple[Floats, Floats]:
@@ -49,14 +50,14 @@ def _sums(
     return sum_lx, sum_ll
 
 
-@inline
+@lanewise
 def _fill_powers(x: Rows, squares: Rows, cubes: Rows) -> None:
     for i in range(16):
         squares[i] = x[i] * x[i]
         cubes[i] = squares[i] * x[i]
 
 
-@inline
+@lanewise
 def _fit_by_scales(x: Rows, levels: Rows) -> Floats:
     """The best of 19 scales that put the extreme value near level -32."""
     squares, cubes = float_rows(16), float_rows(16)
@@ -82,7 +83,7 @@ def _fit_by_scales(x: Rows, levels: Rows) -> Floats:
     return where(empty, 0, scale)
 
 
-@inline
+@lanewise
 def _fit_by_levels(x: Rows, levels: Rows) -> Floats:
     """The scale after up to five rounds of moving one level at a time, where that helps."""
     squares, cubes, signed = float_rows(16), float_rows(16), float_rows(16)
@@ -113,7 +114,7 @@ def _fit_by_levels(x: Rows, levels: Rows) -> Floats:
     return where(empty, 0, where(sum_ll > 0, sum_lx / sum_ll, 0))
 
 
-@inline
+@lanewise
 def _choose_again(x: Rows, levels: Rows, middle: int, scale: Floats) -> None:
     """The levels for the scale as it is stored. A scale of 0 leaves them alone."""
     for i in range(16):
@@ -121,7 +122,7 @@ def _choose_again(x: Rows, levels: Rows, middle: int, scale: Floats) -> None:
         levels[i] = where(scale != 0, level, levels[i])
 
 
-@inline
+@lanewise
 def _as_signed_byte(number: Ints) -> Ints:
     return (number + 128 & 0xFF) - 128
 

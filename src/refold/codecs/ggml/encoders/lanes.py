@@ -7,18 +7,27 @@ Operators work lane by lane, and a plain number takes the type of the lanes that
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
 # For annotations. `Rows` points at consecutive lanes, and `rows + n` at those from the nth on.
-Floats = Ints = Mask = Rows = Any
+Floats: TypeAlias = Any
+Ints: TypeAlias = Any
+Rows: TypeAlias = Any
 
 _I32 = ir.IntType(32)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def lanewise(function: _Function) -> _Function:
+    """A function for kernels alone. It compiles once, in half the time that `jit.inline` takes."""
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(_Function, njit(**options)(function))
 
 
 class _Lanes(types.Type):  # type: ignore[misc]

@@ -8,6 +8,7 @@ from refold.codecs.ggml.encoders.lanes import (
     float_rows,
     floats,
     int_rows,
+    lanewise,
     sqrt,
     to_floats,
     where,
@@ -23,11 +24,17 @@ from refold.codecs.ggml.encoders.steps import (
     put_half,
     store,
 )
-from refold.jit import inline, kernel
+from refold.jit import kernel
 from refold.lazy.index import Array
 
 
-@inline
+@lanewise
+def _spread(x: Rows, tried: Rows, count: int, top: int, inverse: Floats, low: Floats) -> None:
+    for i in range(count):
+        tried[i] = to_floats(nearest_within(inverse * (x[i] - low), 0, top))
+
+
+@lanewise
 def _error(
     x: Rows, weights: Rows, tried: Rows, count: int, scale: Floats, low: Floats, squared: bool
 ) -> Floats:
@@ -38,7 +45,7 @@ def _error(
     return total
 
 
-@inline
+@lanewise
 def _fit(
     x: Rows,
     weights: Rows,
@@ -62,19 +69,18 @@ def _fit(
     for i in range(count):
         sum_w += weights[i]
         sum_x += weights[i] * x[i]
-        tried[i] = to_floats(nearest_within(inverse * (x[i] - low), 0, top))
+    _spread(x, tried, count, top, inverse, low)
     scale = 1 / inverse
     least = _error(x, weights, tried, count, scale, low, squared)
     for step in range(tries):
         new_inverse = (start + 0.1 * floats(step) + top) / (high - low)
+        _spread(x, tried, count, top, new_inverse, low)
         sum_l = sum_ll = sum_lx = floats(0)
-        for i in range(count):
-            level = to_floats(nearest_within(new_inverse * (x[i] - low), 0, top))
-            weighted = weights[i] * level
+        for i in range(count):  # joined with the loop of `_spread`, it would run out of registers
+            weighted = weights[i] * tried[i]
             sum_l += weighted
-            sum_ll += weighted * level
+            sum_ll += weighted * tried[i]
             sum_lx += weighted * x[i]
-            tried[i] = level
         determinant = sum_w * sum_ll - sum_l * sum_l
         new_scale = (sum_w * sum_lx - sum_x * sum_l) / determinant
         new_low = (sum_ll * sum_x - sum_l * sum_lx) / determinant
@@ -89,7 +95,7 @@ def _fit(
     return scale, low
 
 
-@inline
+@lanewise
 def _round_to_steps(numbers: Rows, codes: Rows, count: int, top: int, half: Rows) -> Floats:
     """Scales or offsets as multiples of one step, which goes to `half` as a float16."""
     most = largest(numbers, count)
@@ -99,7 +105,7 @@ def _round_to_steps(numbers: Rows, codes: Rows, count: int, top: int, half: Rows
     return put_half(half, most / top)
 
 
-@inline
+@lanewise
 def _choose_again(
     x: Rows, levels: Rows, count: int, top: int, scale: Floats, offset: Floats
 ) -> None:
@@ -131,7 +137,7 @@ def q2_k(values: Array, out: Array) -> None:
         store(out, first, block)
 
 
-@inline
+@lanewise
 def _eight_sub_blocks(values: Array, out: Array, bits: int, start: float, tries: int) -> None:
     x, weights, levels, block = float_rows(256), float_rows(32), int_rows(256), int_rows(176)
     scales, offsets = float_rows(8), float_rows(8)

@@ -11,6 +11,7 @@ from refold.codecs.ggml.encoders.lanes import (
     from_bits,
     int_rows,
     ints,
+    lanewise,
     log2,
     round_away,
     where,
@@ -27,13 +28,13 @@ from refold.codecs.ggml.encoders.steps import (
     store,
     truncated,
 )
-from refold.jit import inline, kernel
+from refold.jit import kernel
 from refold.lazy.index import Array
 
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12)
 
 
-@inline
+@lanewise
 def _small_blocks(values: Array, out: Array, bits: int, has_offset: bool) -> None:
     x, levels, block = float_rows(32), int_rows(32), int_rows(24)
     top, middle = (1 << bits) - 1, 1 << (bits - 1)
@@ -92,7 +93,7 @@ def q8_0(values: Array, out: Array) -> None:
         store(out, first, block)
 
 
-@inline
+@lanewise
 def _e2m1_code(value: Floats, half_scale: Floats) -> Ints:
     """Unlike the MX specification, ggml rounds ties toward zero and never writes -0."""
     code, least = ints(0), fabs(value)
@@ -117,7 +118,7 @@ def mxfp4(values: Array, out: Array) -> None:
         store(out, first, block)
 
 
-@inline
+@lanewise
 def _choose_trits(x: Rows, trits: Rows) -> Floats:
     scale = largest_size(x, 256)
     inverse = inverse_or_zero(scale)
@@ -126,7 +127,7 @@ def _choose_trits(x: Rows, trits: Rows) -> Floats:
     return scale
 
 
-@inline
+@lanewise
 def _pack_trits(block: Rows, trits: Rows, digits: int, size: int) -> None:
     """Each of `size` bytes is a fraction in base 3, rounded up, of trits that lie `size` apart."""
     for i in range(size):

@@ -10,24 +10,24 @@ from refold.codecs.ggml.encoders.lanes import (
     floats,
     from_bits,
     ints,
+    lanewise,
     load_four,
     store_word,
     to_bits,
     to_ints,
     where,
 )
-from refold.jit import inline
 from refold.lazy.index import Array
 
 
-@inline
+@lanewise
 def load(values: Array, first: int, x: Rows) -> None:
     """The blocks from `first` on, one in each lane."""
     for i in range(0, values.shape[1], 4):
         load_four(values, first, i, x + i)
 
 
-@inline
+@lanewise
 def store(out: Array, first: int, block: Rows) -> None:
     """`block` has a row for each byte."""
     for start in range(0, out.shape[1], 4):
@@ -36,7 +36,7 @@ def store(out: Array, first: int, block: Rows) -> None:
         store_word(out, first, i, word)
 
 
-@inline
+@lanewise
 def pack(block: Rows, levels: Rows, count: int, width: int, stride: int, shift: int) -> None:
     """`width` bits of each level from bit `shift` up. A byte takes levels `stride` apart."""
     fields = 8 // width
@@ -49,7 +49,7 @@ def pack(block: Rows, levels: Rows, count: int, width: int, stride: int, shift: 
             block[group * stride + i] = byte
 
 
-@inline
+@lanewise
 def put_half(block: Rows, value: Floats) -> Floats:
     """Write `value` as a float16, and return what that holds."""
     size, sign = fabs(value), to_bits(value) & 0x80000000
@@ -63,39 +63,39 @@ def put_half(block: Rows, value: Floats) -> Floats:
     return from_bits(where(size < 65520, to_bits(rounded), 0x7F800000) | sign)
 
 
-@inline
+@lanewise
 def at_least(value: Any, bound: Any) -> Any:
     return where(bound > value, bound, value)
 
 
-@inline
+@lanewise
 def at_most(value: Any, bound: Any) -> Any:
     return where(bound < value, bound, value)
 
 
-@inline
+@lanewise
 def nearest(value: Floats) -> Ints:
     """ggml's rounding: ties to even, and for values beyond 2**22 whatever the bits give."""
     return (to_bits(value + 1.5 * 2**23) & 0x7FFFFF) - 0x400000
 
 
-@inline
+@lanewise
 def nearest_within(value: Floats, low: int, high: int) -> Ints:
     return at_most(at_least(nearest(value), low), high)
 
 
-@inline
+@lanewise
 def truncated(value: Floats) -> Ints:
     """C's cast to a byte on x86, where an infinity or a NaN gives 0."""
     return where(fabs(value) < 2.0**31, to_ints(value), 0)
 
 
-@inline
+@lanewise
 def inverse_or_zero(value: Floats) -> Floats:
     return where(value != 0, 1 / value, 0)
 
 
-@inline
+@lanewise
 def largest(x: Rows, count: int) -> Floats:
     """The greatest value, or 0 if none is positive."""
     most = floats(0)
@@ -104,7 +104,7 @@ def largest(x: Rows, count: int) -> Floats:
     return most
 
 
-@inline
+@lanewise
 def largest_size(x: Rows, count: int) -> Floats:
     most = floats(0)
     for i in range(count):
@@ -112,7 +112,7 @@ def largest_size(x: Rows, count: int) -> Floats:
     return most
 
 
-@inline
+@lanewise
 def extreme(x: Rows, count: int) -> Floats:
     """The first of the values that lie farthest from 0."""
     found = floats(0)
@@ -121,7 +121,7 @@ def extreme(x: Rows, count: int) -> Floats:
     return found
 
 
-@inline
+@lanewise
 def bounds(x: Rows, count: int) -> tuple[Floats, Floats]:
     low = high = x[0]
     for i in range(1, count):
