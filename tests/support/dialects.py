@@ -124,12 +124,20 @@ def internlm(source, folder):
     return save(folder, state, config | {"model_type": "internlm"})
 
 
+def internlm2_names(state, groups):
+    names = META_NAMES | {"model.embed_tokens": "model.tok_embeddings"}
+    return renamed(fused(state, "attention.wqkv", groups), names)
+
+
 def internlm2(source, folder):
     state, config = _read(source)
-    state = fused(state, "attention.wqkv", config["num_key_value_heads"])
-    state = renamed(state, META_NAMES | {"model.embed_tokens": "model.tok_embeddings"})
+    state = internlm2_names(state, config["num_key_value_heads"])
     scaling = {"type": "dynamic", "factor": 2.0}
     return save(folder, state, config | {"model_type": "internlm2", "rope_scaling": scaling})
+
+
+def old_phi_names(state):
+    return renamed(fused(state, "mixer.Wqkv"), _PHI_NAMES)
 
 
 def _old_phi(source, folder, model_type, rename):
@@ -148,8 +156,7 @@ def _old_phi(source, folder, model_type, rename):
         "rotary_dim": int(head * config["rope_parameters"]["partial_rotary_factor"]),
         "vocab_size": config["vocab_size"],
     }
-    state = renamed(fused(state, "mixer.Wqkv"), _PHI_NAMES)
-    return save(folder, rename(state, old["n_layer"]), old)
+    return save(folder, rename(old_phi_names(state), old["n_layer"]), old)
 
 
 def phi_msft(source, folder):
@@ -162,15 +169,16 @@ def phi_msft(source, folder):
     return _old_phi(source, folder, "phi-msft", lambda state, layers: renamed(state, names))
 
 
-def mixformer(source, folder):
-    def rename(state, layers):
-        names = {f"model.layers.{i}.": f"layers.{i + 1}." for i in range(layers)}
-        names["model.embed_tokens"] = "layers.0.wte"
-        names["model.final_layernorm"] = f"layers.{layers + 1}.ln"
-        names["lm_head"] = f"layers.{layers + 1}.linear"
-        return renamed(state, names)
+def mixformer_names(state, layers):
+    names = {f"model.layers.{i}.": f"layers.{i + 1}." for i in range(layers)}
+    names["model.embed_tokens"] = "layers.0.wte"
+    names["model.final_layernorm"] = f"layers.{layers + 1}.ln"
+    names["lm_head"] = f"layers.{layers + 1}.linear"
+    return renamed(state, names)
 
-    return _old_phi(source, folder, "mixformer-sequential", rename)
+
+def mixformer(source, folder):
+    return _old_phi(source, folder, "mixformer-sequential", mixformer_names)
 
 
 def smoothquant(source, folder, ranks=1):

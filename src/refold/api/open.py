@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from refold.api.keywords import Locations, Settings, make_options
+from refold.codecs import ggml
 from refold.errors import RefoldError
 from refold.layouts.job import Options
 from refold.layouts.loading import open_source, start_job, translate
@@ -37,10 +38,8 @@ class LazyTensor:
     def packed(self) -> Array:
         """The stored bytes, with the last axis in bytes."""
         tensor = self._tensor
-        planes = list((tensor.planes() or {}).values()) if tensor.codec.quantized else [tensor]
-        if len(planes) != 1:
-            raise RefoldError(f"This {tensor.codec.name} tensor is not one run of bytes.")
-        rows = ops.matrix(planes[0]).array().view(np.uint8)
+        data = ops.matrix(ggml.to_blocks(tensor) if tensor.codec.quantized else tensor)
+        rows = data.array().view(np.uint8)
         return rows.reshape(*tensor.shape[:-1], rows.shape[1])
 
     def __len__(self) -> int:

@@ -84,3 +84,7 @@ class Layout(ABC, Generic[Content]):
             return checkpoint.ranks[0]
         plain = replace(job, options=Options(set=job.options.set), precision=None)
         return self.write(self.read(checkpoint, job), plain).ranks[0]
+
+    def packed(self, checkpoint: Checkpoint, job: Job) -> Tensors:
+        """What `diff --bytes` compares with a checkpoint in another layout."""
+        return self.joined(checkpoint, job)

@@ -9,6 +9,7 @@ from refold.containers.documents import Document, read_yaml
 from refold.errors import RefoldError, listed
 from refold.layouts.config_map import ConfigMap
 from refold.layouts.table_layout import TableLayout
+from refold.layouts.versions import require_version
 from refold.model.families import all_families
 from refold.model.family import Family
 from refold.model.roles import EXPERT_ROLES, GLOBAL_ROLES
@@ -30,11 +31,7 @@ def load_layout_file(name: str, built_in: Collection[str]) -> TableLayout:
     if not path.is_file():
         raise RefoldError(f"{name}: neither a layout file nor one of {listed(built_in, 40)}.")
     document = read_yaml(Blob.of(LocalFile(path)))
-    if document.get("version") != VERSION:
-        raise RefoldError(
-            f"{name}: has the version {document.get('version')!r:.20}, and this refold reads "
-            f"layout files of version {VERSION}. Add `version: {VERSION}`, or upgrade refold."
-        )
+    require_version(document, VERSION, name, "a layout file")
     _refuse(name, _file_mistakes(document, built_in))
     family, config = all_families()[document["family"]], document.get("config", {})
     _refuse(name, _table_mistakes(document["tensors"], family))

@@ -6,6 +6,7 @@ from typing import Any
 
 from refold.errors import RefoldError, listed
 from refold.layouts import wrappers
+from refold.layouts.assembly import require_roles_only
 from refold.layouts.job import Base, Job, Options
 from refold.layouts.layout import Checkpoint, Draft, Layout
 from refold.layouts.registry import source_layout, target_layouts
@@ -92,6 +93,9 @@ def translate(location: Location, job: Job, *, same_layout: bool = False) -> Tra
 
 
 def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
+    # A GGUF's unknown tensors have names of its own. Those that a merge adds have HF's.
+    if target.name == "hf" and model.origin.layout != "hf" and not model.wrapper:
+        require_roles_only(model, target.name)
     if job.options.lora:
         from refold.layouts.adapters.merge import merge_all
 

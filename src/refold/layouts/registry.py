@@ -13,9 +13,9 @@ Kind = Literal["model", "adapter"]
 
 # (name, kind, module under refold.layouts, attribute). A module is imported when it is first asked.
 _LAYOUTS: tuple[tuple[str, Kind, str, str], ...] = (
+    ("codebook", "model", "codebook.layout", "LAYOUT"),
     ("gguf", "adapter", "adapters.gguf", "LAYOUT"),
     ("gguf", "model", "gguf.layout", "LAYOUT"),
-    ("codebook", "model", "codebook.layout", "LAYOUT"),
     ("mlc", "model", "mlc.layout", "LAYOUT"),
     ("rtp-llm", "model", "rtp_llm.layout", "LAYOUT"),
     ("rtp-llm", "adapter", "rtp_llm.adapter", "LAYOUT"),

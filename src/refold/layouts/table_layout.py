@@ -77,7 +77,8 @@ class TableLayout(Layout[Model]):
         return assemble(model, self.table, ranks, self.split(model, job, checkpoint))
 
     def write(self, content: Model, job: Job) -> Draft:
-        family = require_roles_only(content, self.name)
+        copying = content.origin.layout == self.name
+        family = content.known_family if copying else require_roles_only(content, self.name)
         if not self.holds(family):
             raise RefoldError(f"The {self.name} layout cannot hold a {family.name} model.")
         model = content.with_head() if self.stores_tied_head else content
@@ -85,14 +86,17 @@ class TableLayout(Layout[Model]):
         entries = disassemble(model, self.table, self.name, split, job.options.tp)
         native = self.to_native(model, job)
         require_expressible(model, *self.to_stock(native, [], self.config_file), self.name, job)
-        copies = []
-        if model.origin.layout == self.name:  # a copy keeps its buffers and its remote code
-            copies = [Entry(name, tensor) for name, tensor in model.buffers.items()]
+        if copying:  # a copy keeps its remote code
             native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
-        ranks = [self.packed([*rank, *copies], model, job) for rank in entries]
+        ranks = [
+            self.packed(wrappers.rewrapped(rank, model, copying), model, job) for rank in entries
+        ]
         if "torch_dtype" in native or self.config.carries_others:
             kept = BF16 if model.main_codec.quantized else model.dtype
             native["torch_dtype"] = (job.options.dtype or kept).dtype.name
+
+        if wrapper := model.wrapper:
+            native = wrapper.config
 
         def files() -> list[OutputFile]:
             config = json_file(self.config_file, native)

@@ -1,9 +1,10 @@
 """Language models inside multimodal ones."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from refold.containers.documents import Document
+from refold.layouts.assembly import Entry
 from refold.layouts.job import Job
 from refold.lazy.tensor import Tensor
 from refold.model.facts import SPECIAL_TOKENS
@@ -87,6 +88,13 @@ def wrapped_name(name: str, wrapper: Wrapper | None) -> str:
         if name.startswith(old):
             return new + name[len(old) :]
     return name
+
+
+def rewrapped(entries: Sequence[Entry], model: Model, copying: bool) -> list[Entry]:
+    """With the wrapper's prefix and the tensors that travel by name. A copy keeps its buffers."""
+    buffers = [Entry(name, tensor) for name, tensor in model.buffers.items() if copying]
+    inner = [replace(e, name=wrapped_name(e.name, model.wrapper)) for e in (*entries, *buffers)]
+    return [*inner, *(Entry(name, tensor) for name, tensor in model.extras.items())]
 
 
 def text_only(model: Model, job: Job) -> Model:
