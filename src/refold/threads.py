@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -17,10 +19,19 @@ def default_threads() -> int:
     return min(cores or 1, _MOST_BY_DEFAULT)
 
 
+def keep_heap() -> None:
+    """Freeing a block of nearly 32 MiB makes glibc keep twice that for reuse.
+
+    Otherwise it returns each tile's temporaries to the system, and page faults outweigh the work.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def ordered_map(
     work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
 ) -> Generator[_Result, None, None]:
     """Results in the order of `items`. Only a few are started ahead, so results should be small."""
+    keep_heap()
     pool = ThreadPoolExecutor(threads)
     started: deque[Future[_Result]] = deque()
     try:

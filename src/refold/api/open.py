@@ -38,7 +38,9 @@ class LazyTensor:
     def packed(self) -> Array:
         """The stored bytes, with the last axis in bytes."""
         tensor = self._tensor
-        data = ops.matrix(ggml.to_blocks(tensor) if tensor.codec.quantized else tensor)
+        if tensor.codec.quantized and (ggml.type_id(tensor.codec) is None or not tensor.planes()):
+            raise RefoldError(f"This {tensor.codec.name} tensor is not one run of bytes.")
+        data = ops.matrix(ggml.to_blocks(tensor))
         rows = data.array().view(np.uint8)
         return rows.reshape(*tensor.shape[:-1], rows.shape[1])
 

@@ -15,6 +15,7 @@ from refold.conversion.disk import sync
 from refold.conversion.executor import Runner, run_tile
 from refold.conversion.plan import Outcome, Plan, Tile
 from refold.errors import RefoldError, TransientError
+from refold.threads import keep_heap
 
 _MOST_IN_A_TASK = 128 * 2**20
 _RETRIES = 10
@@ -119,6 +120,7 @@ def _run_batch(
         raise RefoldError(f"A Ray worker cannot see {folder}. DST must be on shared storage.")
     key, reference = shared
     if key not in _plans:
+        keep_heap()
         _plans.clear()
         _plans[key] = ray.cloudpickle.loads(ray.get(reference))
     plan = _plans[key]

@@ -49,8 +49,12 @@ class Stage:
             if not os.path.lexists(path) or (new.is_file() and path.is_file()):
                 new.replace(path)
             elif not exchange(new, path):
-                path.rename(folder.with_name("old"))
-                new.replace(path)
+                old = path.rename(folder.with_name("old"))
+                try:
+                    new.replace(path)
+                except BaseException:
+                    old.rename(path)
+                    raise
         sync(self.destination.parent)
 
 

@@ -79,7 +79,7 @@ class OpenAI(TableLayout):
         tokens = {"eos_token_id": 200002, "pad_token_id": 199999} if released else {}
         return stated, {"tie_word_embeddings": False, **tokens}
 
-    def unpacked(self, stored: Tensors, model: Model, source: Source) -> Tensors:
+    def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
         return mxfp4_pairs.paired(stored)
 
     def packed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:

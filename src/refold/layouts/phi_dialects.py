@@ -58,12 +58,13 @@ class OldPhi(TableLayout):
             native["pad_vocab_size_multiple"] = 1
         return native
 
-    def unpacked(self, stored: Tensors, model: Model, source: Source) -> Tensors:
+    def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
         renamed = {
             name.replace(".mlp.fc_in.", ".mlp.fc1.").replace(".mlp.fc_out.", ".mlp.fc2."): tensor
             for name, tensor in stored.items()
         }
-        return super().unpacked(renamed if len(renamed) == len(stored) else stored, model, source)
+        distinct = len(renamed) == len(stored)
+        return super().unpacked(renamed if distinct else stored, model, source, job)
 
 
 def _fraction(part: int, whole: int) -> float:

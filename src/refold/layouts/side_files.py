@@ -1,6 +1,6 @@
 """The files that travel beside the weights: tokenizer, generation settings, licence."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -68,6 +68,16 @@ def with_base_tokenizer(model: Model, job: Job) -> Model:
     offered = job.base.described.files if job.base.described else side_files(job.base.source)
     taken = {name: blob for name, blob in offered.items() if _matches(name, _TOKENIZER)}
     return replace(model, files=taken | {k: v for k, v in model.files.items() if k not in taken})
+
+
+def with_tokenizer(model: Model, offered: Mapping[str, Blob]) -> Model:
+    """The offered tokenizer in place of the model's, whose generation settings stay."""
+
+    def replaced(name: str) -> bool:
+        return _matches(name, _TOKENIZER) and name != "generation_config.json"
+
+    kept = {name: blob for name, blob in model.files.items() if not replaced(name)}
+    return replace(model, files=kept | {n: blob for n, blob in offered.items() if replaced(n)})
 
 
 def special_tokens(files: dict[str, Blob]) -> dict[str, object]:

@@ -73,7 +73,7 @@ class SmoothQuant(TableLayout):
         exported = {key: value for key, value in _exported(source).items() if key in _MODEL_KEYS}
         return exported or hf_folder.config_of(source)
 
-    def unpacked(self, stored: Tensors, model: Model, source: Source) -> Tensors:
+    def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
         tensors = {n: t for n, t in stored.items() if not n.endswith(_SCALARS_FOR_ACTIVATIONS)}
         for base in [name.removesuffix(_CODES) for name in stored if name.endswith(_CODES)]:
             tensors[f"{base}.weight"] = _matrix(base, tensors)

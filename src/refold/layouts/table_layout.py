@@ -69,7 +69,7 @@ class TableLayout(Layout[Model]):
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         model = self._described(checkpoint, job)
         ranks = [
-            self.unpacked(stored, model, checkpoint.source)
+            self.unpacked(stored, model, checkpoint.source, job)
             for stored in hf_folder.without_training_state(checkpoint, job)
         ]
         if len(ranks) == 1:
@@ -141,8 +141,8 @@ class TableLayout(Layout[Model]):
         """For reading `checkpoint`, or for writing if it is None."""
         return UNSPLIT
 
-    def unpacked(self, stored: Tensors, model: Model, source: Source) -> Tensors:
-        return releases.unpack(stored, model.config, source)
+    def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
+        return releases.decoded(stored, model, self.table, source, job)
 
     def packed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
         policy = TypePolicy(model, job, self.name)
