@@ -98,12 +98,16 @@ def copy_floor(path):
 
 def row(job, ours, against="", theirs=None, *, at_most=None, faster=None):
     """`at_most` is a target for our time over theirs, and `faster` for theirs over ours."""
-    cells = [job, f"{ours.seconds:.1f} s", f"{ours.memory / 1e6:.0f} MB", against, "", "", "", ""]
+    cells = [job, _time(ours), f"{ours.memory / 1e6:.0f} MB", against, "", "", "", ""]
     if theirs:
         ratio = ours.seconds / theirs.seconds
-        cells[4:6] = f"{theirs.seconds:.1f} s", f"{theirs.memory / 1e6:.0f} MB"
+        cells[4:6] = _time(theirs), f"{theirs.memory / 1e6:.0f} MB"
         cells[6] = f"{ratio:.2f} of its time" if at_most else f"{1 / ratio:.1f} times as fast"
         if at_most or faster:
             met = ratio <= at_most if at_most else 1 / ratio >= faster
             cells[7] = f"{at_most or faster}: {'met' if met else 'MISSED'}"
     return f"| {' | '.join(cells)} |"
+
+
+def _time(cost):
+    return f"{cost.seconds:.{2 if cost.seconds < 1 else 1}f} s"

@@ -66,7 +66,7 @@ def test_a_lost_connection_keeps_the_work(root, tmp_path):
     with serve(root) as server:
         url, size = f"{server.url}/my llama", size_of(root / "my llama")
         server.dies_after = 0.7 * size
-        with pytest.raises(refold.RefoldError, match="no answer in 8 tries.*\n.*same command"):
+        with pytest.raises(refold.RefoldError, match=r"no answer in 8 tries.*\n.*same command"):
             refold.convert(url, tmp_path / "remote")
         assert not (tmp_path / "remote").exists()
         server.sent, server.dies_after = 0, 2 * size

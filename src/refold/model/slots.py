@@ -51,6 +51,8 @@ class Slot:
                 f"{self.name} has the shape {list(stored.shape)}, but the config implies "
                 f"{list(self.shape)}. Correct the config, or override it with --set."
             )
+        if self.row.plain:
+            return {self.keys[0]: stored}
         tensors: list[Tensor] = []
         for one in ops.unstack(stored) if self.row.stacked else [stored]:
             if self._is_transposed:
@@ -61,6 +63,8 @@ class Slot:
         return dict(zip(self.keys, tensors, strict=True))
 
     def write(self, tensors: Mapping[Key, Tensor]) -> Tensor:
+        if self.row.plain:
+            return tensors[self.keys[0]]
         parts = [shift(tensors[key], self._offset) for key in self.keys]
         width = len(self.axes)
         joined = [self.join(parts[i : i + width]) for i in range(0, len(parts), width)]

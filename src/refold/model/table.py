@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from refold.model.roles import BIAS, WEIGHT
 
@@ -24,6 +24,11 @@ class Row:
     stacked: bool = False  # one tensor holds every expert, along a new first axis
     offset: float = 0.0  # added to a weight in storage
     last_axis: tuple[str, ...] = ()  # a vector is stored as a matrix whose rows are these axes
+
+    @cached_property
+    def plain(self) -> bool:
+        """One role as it is. Most rows are, and a large model has 100,000 of them."""
+        return self == Row(self.roles[:1])
 
 
 Table = Mapping[str, Row | str]  # a plain string is a role stored as it is
