@@ -1,98 +1,119 @@
 """An adapter as the change that it makes, so that fused and unfused forms are the same."""
 
-from dataclasses import replace
-from functools import partial
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from refold.comparison.naming import name_of
+from refold.comparison.naming import Named, name_of
 from refold.comparison.pair import tiles_of
+from refold.comparison.tolerance import underflow
 from refold.lazy import ops
 from refold.lazy.codec import F32, F64, Codec, DType
 from refold.lazy.computed import Computed, same_values
 from refold.lazy.index import Array, Index
 from refold.lazy.tensor import Tensor
-from refold.model.adapter import Adapter, Update
+from refold.model.adapter import Adapter, Target, Update
+from refold.model.model import Model
 from refold.model.roles import Key
 
-Named = dict[str, tuple[Tensor, Key | None]]
+
+@dataclass(frozen=True)
+class _Product:
+    """scale * B A, without the zeros that fusing and padding add to the rank."""
+
+    b: Tensor
+    a: Tensor
+    scale: float  # zero if the product is
+    error: float  # relative, from the rounding of the factors
+
+    def has_the_factors_of(self, other: "_Product") -> bool:
+        return (
+            self.scale == other.scale
+            and same_values(self.a, other.a)
+            and same_values(self.b, other.b)
+        )
+
+    def tensor(self) -> Tensor:
+        """Its error follows the size of a whole row, as a quantizer's does."""
+        name = " x ".join(dict.fromkeys((self.b.codec.name, self.a.codec.name)))
+        codec = Codec(f"{name} factors", 2 * (self.error + F32.error))
+        return Computed((self.b.rows, self.a.cols), codec, self._tile, cost=2)
+
+    def _tile(self, rows: Index, cols: Index, dtype: DType) -> Array:
+        """In float64, so that the order of the components changes nothing that float32 shows."""
+        rank = range(self.a.rows)
+        b = self.b.read(rows, rank, F64.dtype) * self.scale
+        return b @ self.a.read(rank, cols, F64.dtype)
 
 
 def effects(a: Adapter, b: Adapter) -> tuple[Named, Named]:
     """Each side's tensors by name. Equal factors give one tensor, which then needs no reading."""
-    ours, theirs = (
-        {name_of(t, adapter.base): (_trimmed(update), t) for t, update in adapter.updates.items()}
-        for adapter in (a, b)
+    from refold.layouts.adapters.naming import comparable
+
+    a, b = comparable(a, b)
+    ours, theirs = dict(_products(a, a.base)), dict(_products(b, a.base))
+    # A format that wants every module fills those that were not trained with zeros.
+    named_a, named_b = (
+        {name: (p.tensor(), key) for name, (p, key) in own.items() if p.scale or name in other}
+        for own, other in ((ours, theirs), (theirs, ours))
     )
-    results: tuple[Named, Named] = ({}, {})
-    for adapter, updates, others, result in zip(
-        (a, b), (ours, theirs), (theirs, ours), results, strict=True
-    ):
-        for name, (update, target) in updates.items():
-            if name in others or _does_something(update):  # fusing pads with updates of zero
-                result[name] = (_product(update), target if isinstance(target, Key) else None)
-                if update.magnitude is not None:
-                    result[f"{name} (magnitude)"] = (update.magnitude, None)
-                if update.bias is not None and _live(update.bias, 1).any():
-                    result[f"{name} (bias)"] = (_scaled(update.bias, update.scale), None)
-        for target, tensor in adapter.saved.items():
-            result[f"{name_of(target, adapter.base)} (saved)"] = (tensor, None)
     for name in ours.keys() & theirs.keys():
-        if _same_factors(ours[name][0], theirs[name][0]):
-            results[1][name] = results[0][name]
-    return results
+        if ours[name][0].has_the_factors_of(theirs[name][0]):
+            named_b[name] = named_a[name]
+    return named_a | dict(_whole_tensors(a, a.base)), named_b | dict(_whole_tensors(b, a.base))
 
 
-def _live(tensor: Tensor, axis: int) -> Array:
-    """Which rows (axis 0) or columns hold anything but zeros."""
-    live = np.zeros(tensor.cols if axis else tensor.rows, bool)
-    for tile in tiles_of(tensor):
-        live[tile[axis].start : tile[axis].stop] |= tensor.read(*tile, F32.dtype).any(1 - axis)
-    return live
+def _name(target: Target, adapter: Adapter, naming: Model) -> str:
+    """Both sides take their names from one family, where it has the role."""
+    shared = isinstance(target, Key) and naming.family and target.role in naming.family.roles
+    return name_of(target, naming if shared else adapter.base)
 
 
-def _trimmed(update: Update) -> Update:
-    """Without the zeros that fusing and padding add to the rank. One component always stays."""
-    kept = np.flatnonzero(_live(update.a, 0) & _live(update.b, 1))
-    kept = kept if kept.size else np.arange(1)
-    a, b = ops.take(update.a, 0, kept), ops.take(update.b, 1, kept)
-    return replace(update, a=a, b=b, alpha=update.scale * len(kept), rslora=False)
+def _products(adapter: Adapter, naming: Model) -> Iterator[tuple[str, tuple[_Product, Key | None]]]:
+    from refold.layouts.adapters.fusing import unstacked
+
+    for target, update in adapter.updates.items():
+        name, key = _name(target, adapter, naming), target if isinstance(target, Key) else None
+        if len(update.shape) == 3:
+            for number, expert in enumerate(unstacked(update)):
+                yield f"{name} (expert {number})", (_product(expert.b, expert.a, update), None)
+        else:
+            yield name, (_product(update.b, update.a, update), key)
+        if update.bias is not None:  # an update of one column, whose input is always 1
+            one = Computed((1, 1), F32, lambda *_: np.ones((1, 1)))
+            yield f"{name} (bias)", (_product(ops.transpose(update.bias), one, update), None)
 
 
-def _does_something(update: Update) -> bool:
-    if update.magnitude is not None or (update.bias is not None and _live(update.bias, 1).any()):
-        return True
-    return bool(update.scale and _live(update.a, 0).any() and _live(update.b, 1).any())
+def _whole_tensors(adapter: Adapter, naming: Model) -> Iterator[tuple[str, tuple[Tensor, None]]]:
+    for target, update in adapter.updates.items():
+        if update.magnitude is not None:
+            yield f"{_name(target, adapter, naming)} (magnitude)", (update.magnitude, None)
+    for target, tensor in adapter.saved.items():
+        yield f"{_name(target, adapter, naming)} (saved)", (tensor, None)
 
 
-def _same_factors(x: Update, y: Update) -> bool:
-    return _f32(x.scale) == _f32(y.scale) and same_values(x.a, y.a) and same_values(x.b, y.b)
+def _product(b: Tensor, a: Tensor, update: Update) -> _Product:
+    squares_b, squares_a = _squares(b, 1), _squares(a, 0)
+    with np.errstate(invalid="ignore"):
+        kept = np.flatnonzero(squares_b * squares_a)
+    if not kept.size:
+        return _Product(b, a, 0.0, 0.0)
+    b, a = ops.take(b, 1, kept), ops.take(a, 0, kept)
+    error = 0.0
+    for factor, squares in ((b, squares_b), (a, squares_a)):
+        size = math.sqrt(squares[kept].sum() / factor.size)
+        lost = 0.0 if factor.codec.quantized else underflow(factor.codec) / size
+        error += factor.codec.error + min(0.2, lost)
+    return _Product(b, a, float(np.float32(update.scale)), error)  # GGUF's alpha is a float32
 
 
-def _f32(scale: float) -> float:
-    """Some layouts state alpha only as a float32."""
-    return float(np.float32(scale))
-
-
-def _noise(*factors: Tensor) -> Codec:
-    """Rounded factors give an error that follows the size of a whole row, as a quantizer's does."""
-    error = sum(factor.codec.error for factor in factors) + F32.error
-    return Codec(" x ".join(factor.codec.name for factor in factors), 2 * error)
-
-
-def _product(update: Update) -> Tensor:
-    shape = (update.b.rows, update.a.cols)
-    return Computed(shape, _noise(update.b, update.a), partial(_product_tile, update), cost=2)
-
-
-def _product_tile(update: Update, rows: Index, cols: Index, dtype: DType) -> Array:
-    """In float64, so that the order of the components changes nothing that float32 shows."""
-    rank = range(update.rank)
-    b = update.b.read(rows, rank, F64.dtype) * _f32(update.scale)
-    return b @ update.a.read(rank, cols, F64.dtype)
-
-
-def _scaled(bias: Tensor, scale: float) -> Tensor:
-    return Computed(
-        bias.shape, _noise(bias), lambda rows, cols, _: bias.read(rows, cols, F64.dtype) * scale
-    )
+def _squares(factor: Tensor, axis: int) -> Array:
+    """The sum of squares of each row (axis 0) or column."""
+    sums = np.zeros(factor.cols if axis else factor.rows)
+    for tile in tiles_of(factor):
+        values = factor.read(*tile, F64.dtype)
+        with np.errstate(over="ignore"):
+            sums[tile[axis].start : tile[axis].stop] += np.square(values).sum(axis=1 - axis)
+    return sums

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from refold.comparison.adapters import Named, effects
-from refold.comparison.naming import name_of
+from refold.comparison.adapters import effects
+from refold.comparison.finding import Finding
+from refold.comparison.naming import Named, name_of
 from refold.comparison.pair import Pair
 from refold.comparison.side import Side
 from refold.comparison.tolerance import Tolerance
@@ -28,8 +29,9 @@ class Alignment:
     pairs: list[Pair]
     only_in_a: list[str]
     only_in_b: list[str]
-    # By name: the side whose stored tensor has a shape that its config does not imply, and that.
-    misshapen: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
+    # By name: what to say of a stored tensor whose shape is not the one that its config implies.
+    # It is `transposed` if the pair holds it turned back, and that is all that is wrong.
+    misshapen: dict[str, Finding] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -63,9 +65,12 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     )
     offset = max(ours.known_family.norm_offset, theirs.known_family.norm_offset)
     alignment = paired(named_a, named_b, tolerate, offset, ours.facts["head_dim"])
-    for label, side, other in (("A", a, b), ("B", b, a)):
+    for label, side, model, other in (("A", a, ours, b), ("B", b, theirs, a)):
         for key in side.misshapen.keys() - other.misshapen.keys():
-            alignment.misshapen[names[key]] = (label, side.misshapen[key])
+            alignment.misshapen[names[key]] = Finding(
+                "transposed" if key in model.tensors else "shape",
+                f"{label} stores it as {list(side.misshapen[key].shape)}, against its config",
+            )
     return alignment
 
 
@@ -88,13 +93,11 @@ def _baked(model: Model) -> Model:
 
 def _in_order(tensors: dict[Key, Tensor], model: Model) -> list[tuple[Key, Tensor]]:
     """By layer, whatever order the layout reads them in."""
-    return sorted(
-        tensors.items(), key=lambda item: -1 if item[0] == EMBED else _layer(item[0], model)
-    )
 
+    def place(key: Key) -> int:
+        return key.layer if key.layer is not None else -1 if key == EMBED else model.layers
 
-def _layer(key: Key, model: Model) -> int:
-    return model.layers if key.layer is None else key.layer
+    return [(key, tensors[key]) for key in sorted(tensors, key=place)]
 
 
 def _extras(model: Model) -> Named:

@@ -1,5 +1,6 @@
 """From a tensor that fails to the mistake that was made."""
 
+import math
 from collections.abc import Sequence
 
 from refold.comparison.finding import Finding
@@ -29,30 +30,32 @@ def _from_sums(pair: Pair, measure: Measure) -> Finding | None:
         side = "B" if measure.non_finite_b else "A"
         count = measure.non_finite_b or measure.non_finite_a
         return Finding("non-finite", f"{count:,} NaN or infinite in {side}")
-    left = measure.rms(measure.dd - max(measure.offset_share, measure.scale_share))
-    error, size = measure.rms(measure.dd), measure.rms(measure.bb)
-    shifted = measure.offset_share >= measure.scale_share * (1 - 1e-6)
-    if shifted:
-        size = max(size, measure.rms(measure.aa))
-    # The sums are of float32 products, so what is left is known only to a thousandth or so.
-    noise = max(pair.tolerance.rms(size, size), 0.003 * min(error, size))
-    if measure.count > 1 and left <= min(noise, 0.85 * error):
-        if shifted:
-            return Finding("offset", f"B = A {_signed(measure.d / measure.count)}")
-        if not _vanishes(measure.bb, measure.aa):
-            return Finding("scaled", f"B = A * {1 + measure.ad / measure.aa:.3g}")
-    for side, squares, others in (("A", measure.aa, measure.bb), ("B", measure.bb, measure.aa)):
-        if others and (not squares or (side == "B" and _is_zero(measure))):
-            return Finding("values", f"all zero in {side}")
+    if finding := _offset_or_scale(pair, measure):
+        return finding
+    if bool(measure.aa) != bool(measure.bb):
+        return Finding("values", f"all zero in {'B' if measure.aa else 'A'}")
     return None
 
 
-def _vanishes(squares: float, others: float) -> bool:
-    return squares <= 1e-12 * others
-
-
-def _is_zero(measure: Measure) -> bool:
-    return measure.dd == measure.aa == -measure.ad
+def _offset_or_scale(pair: Pair, measure: Measure) -> Finding | None:
+    """Whether one constant explains the difference, up to the noise of the types."""
+    if measure.count < 2 or not 0 < measure.dd <= measure.aa + measure.bb + measure.dd < math.inf:
+        return None
+    size = measure.rms(measure.bb)
+    if measure.offset_share >= measure.scale_share * (1 - 1e-6):
+        finding = Finding("offset", f"B = A {_signed(measure.d / measure.count)}")
+        left, size = measure.dd - measure.offset_share, max(size, measure.rms(measure.aa))
+    else:
+        factor = 1 + measure.ad / measure.aa
+        finding = Finding("scaled", f"B = A * {factor:.{3 if abs(factor - 1) > 0.02 else 6}g}")
+        # Two ways to the same number; the one from the smaller sum loses fewer digits.
+        left = measure.dd - measure.scale_share
+        if measure.bb < measure.dd:
+            left = measure.bb - factor * factor * measure.aa
+    error = measure.rms(measure.dd)
+    # The sums are of float32 products, so what is left is known only to a thousandth or so.
+    noise = max(pair.tolerance.rms(size, size), 0.003 * min(error, size))
+    return finding if size and measure.rms(left) <= min(noise, 0.9 * error) else None
 
 
 def _signed(amount: float) -> str:

@@ -32,14 +32,15 @@ def judge_values(
     pairs, outcome = _selected(alignment, selection)
     findings, measures = _measured(pairs, workers)
     failures = []
-    for pair in pairs:
-        measure = measures.get(pair.name)
-        if measure and pair.name in alignment.misshapen and pair.name not in findings:
-            side, stored = alignment.misshapen[pair.name]
-            kind = "transposed" if measure.within(pair.tolerance) else "shape"
-            findings[pair.name] = Finding(kind, f"{side} stores it as {list(stored.shape)}")  # type: ignore[arg-type]
-        elif measure and not measure.within(pair.tolerance):
-            failures.append((pair, measure))
+    for pair in _of_one_shape(pairs):
+        fits = measures[pair.name].within(pair.tolerance)
+        if misshapen := alignment.misshapen.get(pair.name):
+            if not fits:
+                findings[pair.name] = misshapen._replace(kind="shape")
+            elif misshapen.kind == "transposed":  # otherwise only the config is wrong
+                findings[pair.name] = misshapen
+        elif not fits:
+            failures.append((pair, measures[pair.name]))
     findings |= diagnose(failures, _of_one_shape(alignment.pairs), workers)
     outcome.beyond_tolerance = set(findings)
     for pair in pairs:

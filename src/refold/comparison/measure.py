@@ -29,6 +29,7 @@ class Measure:
     a: float = 0.0
     d: float = 0.0
     aa: float = 0.0
+    bb: float = 0.0
     ad: float = 0.0
     dd: float = 0.0
     peaks: float = 0.0  # the sum of squares that normal rows with the same peaks would have
@@ -47,10 +48,6 @@ class Measure:
     @property
     def equal(self) -> bool:
         return not (self.max_abs or self.far or self.non_finite_a or self.non_finite_b)
-
-    @property
-    def bb(self) -> float:
-        return max(0.0, self.aa + 2 * self.ad + self.dd)
 
     @property
     def rel_rms(self) -> float:
@@ -180,9 +177,10 @@ def _summed(a: Array, b: Array, tolerance: Tolerance, *, careful: bool = False) 
         a[~(finite_a & finite_b)] = b[~(finite_a & finite_b)] = 0
     d = b - a
     row_squares = np.vecdot(a, a)
-    measure.aa, measure.dd = _total(row_squares), _total(np.vecdot(d, d))
+    measure.aa, measure.bb = _total(row_squares), _total(rows_of_b := np.vecdot(b, b))
+    measure.dd = _total(np.vecdot(d, d))
     low, high = _SAFE_IN_F32
-    if not careful and not low < measure.aa + measure.dd < high:
+    if not careful and not low < measure.aa + measure.bb < high:
         return _summed(a, b, tolerance, careful=True)
     measure.a, measure.d = _total(a.sum(axis=1)), _total(d.sum(axis=1))
     measure.ad = _total(np.vecdot(a, d))
@@ -190,7 +188,7 @@ def _summed(a: Array, b: Array, tolerance: Tolerance, *, careful: bool = False) 
     if not measure.max_abs:
         return measure
     if tolerance.b_is_finer:
-        a, row_squares = b, np.vecdot(b, b)
+        a, row_squares = b, rows_of_b
     sizes = np.abs(a, out=a)
     if tolerance.quantized:
         peaks = sizes.max(axis=1, keepdims=True)
@@ -202,7 +200,9 @@ def _summed(a: Array, b: Array, tolerance: Tolerance, *, careful: bool = False) 
         extra = tolerance.cancellation * np.sqrt(row_squares / a.shape[1]) + tolerance.offset
         limit = np.multiply(sizes, tolerance.relative, out=sizes)
         if tolerance.relative:
-            limit += (np.nan_to_num(extra) * tolerance.relative + tolerance.absolute)[:, None]
+            limit += (np.nan_to_num(extra, posinf=0) * tolerance.relative + tolerance.absolute)[
+                :, None
+            ]
     far = d > limit
     if far.any():
         measure.far = int(np.count_nonzero(far))

@@ -3,10 +3,13 @@
 from functools import cache
 
 from refold.layouts.wrappers import wrapped_name
+from refold.lazy.tensor import Tensor
 from refold.model.family import Family
 from refold.model.model import Model
 from refold.model.roles import Key
 from refold.model.table import as_row, fill
+
+Named = dict[str, tuple[Tensor, Key | None]]  # with the role, where that helps a diagnosis
 
 
 def name_of(target: Key | str, model: Model) -> str:

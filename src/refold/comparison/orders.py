@@ -172,12 +172,10 @@ def _known_orders(pair: Pair, strips: _Strips, own: Array) -> Iterator[tuple[Arr
 
 def _rotary_orders(pair: Pair, rows: int) -> Iterator[tuple[Array, Finding]]:
     head = pair.head_size
-    sizes = [size for size in _HEAD_SIZES if rows % size == 0 and size < rows and not pair.key]
-    if head and pair.key and rows % head == 0:
-        sizes = [head]
-    for size in sizes:
-        for side, order in zip("BA", _both_ways(rows, size), strict=True):
-            yield order, Finding("rotary-order", f"{side} has its pairs interleaved once too often")
+    sizes = [head] if head else [size for size in _HEAD_SIZES if size < rows]
+    for size in (size for size in sizes if rows % size == 0):
+        for how, order in zip(("more", "less"), _both_ways(rows, size), strict=True):
+            yield order, Finding("rotary-order", f"B is interleaved once {how} than A")
     if head and pair.key and pair.key.role in _ROTARY_ROLES and rows % head == 0:
         # The keys of a grouped-query model, reordered as if there were one for each query head.
         for size in (size for size in _divisors(rows) if size % 2 == 0 and size != head):
@@ -195,4 +193,4 @@ def _both_ways(rows: int, head: int) -> tuple[Array, Array]:
 
 
 def _divisors(number: int) -> list[int]:
-    return (np.flatnonzero(number % np.arange(1, number + 1) == 0) + 1).tolist()  # type: ignore[no-any-return]
+    return [n for n in range(1, number + 1) if number % n == 0]

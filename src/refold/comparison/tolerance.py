@@ -82,9 +82,10 @@ def _explained_by(
     quantized = [tensor for tensor in tensors if tensor.codec.quantized]
     if not any(errors):
         return Tolerance()
+    independent = min(math.hypot(*errors), max(0.95, *errors))  # a lost tensor has an error of 1
     return Tolerance(
-        relative=(min(math.hypot(*errors), 0.95) if quantized else sum(errors)) + _ARITHMETIC,
-        absolute=sum(_underflow(tensor.codec) for tensor in tensors),
+        relative=(independent if quantized else sum(errors)) + _ARITHMETIC,
+        absolute=sum(underflow(tensor.codec) for tensor in tensors),
         quantized=bool(quantized),
         offset=offset,
         cancellation=cancellation,
@@ -93,7 +94,8 @@ def _explained_by(
     )
 
 
-def _underflow(codec: Codec) -> float:
+def underflow(codec: Codec) -> float:
+    """The error that a type can make in a value however small."""
     if isinstance(codec, BlockCodec):
         return _SCALE_UNDERFLOW
     if isinstance(codec, Scalar) and codec.error:

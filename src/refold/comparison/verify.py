@@ -1,6 +1,5 @@
 """`convert --verify`: the written files, read back and compared with what went into them."""
 
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from refold.errors import RefoldError, VerificationError
 from refold.layouts.describing import TIED
 from refold.layouts.job import Base, Job, Options
 from refold.layouts.loading import Opened, Translation
-from refold.model.adapter import Adapter
+from refold.model.adapter import SETTINGS, Adapter
 from refold.model.config import ABSENT, lookup
 from refold.model.model import Model
 from refold.storage.locate import locate
@@ -45,7 +44,7 @@ def _read_back(translation: Translation, written: Path, job: Job) -> Side:
     own = {
         key: value
         for key, value in job.options.set.items()
-        if any(fnmatchcase(key, glob) for glob in target.settings)
+        if any(fnmatchcase(key, glob) for glob in target.settings) and key not in SETTINGS
     }
     base = None
     if isinstance(content, Adapter) and content.base.config:
@@ -53,7 +52,7 @@ def _read_back(translation: Translation, written: Path, job: Job) -> Side:
         base = Base(source, described, job.base.load if job.base else lambda: described)
 
     def read(settings: dict[str, object]) -> Side:
-        reading = Job(replace(Options(), set=settings), base=base, layout_keys=[*target.settings])
+        reading = Job(Options(set=settings), base=base, layout_keys=[*target.settings])
         return read_side(Opened(target, "", target.open(source, reading)), reading)
 
     side = read(own)

@@ -1,0 +1,85 @@
+"""`inspect --check`."""
+
+import json
+
+import numpy as np
+import pytest
+
+import refold
+from tests.diff.faults import load, name, random_llama, save
+from tests.support import cli
+
+FILES = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+NORM = "model.norm.weight"
+
+
+class Download:
+    """A sharded model, to be damaged before it is written."""
+
+    def __init__(self):
+        tensors, self.config = random_llama(num_hidden_layers=2, attention_bias=True)
+        self.first = {key: value for key, value in tensors.items() if "layers.1." not in key}
+        self.second = {key: value for key, value in tensors.items() if "layers.1." in key}
+        self.index = dict.fromkeys(self.first, FILES[0]) | dict.fromkeys(self.second, FILES[1])
+
+    def write(self, folder):
+        for file, tensors in zip(FILES, (self.first, self.second), strict=True):
+            save(folder, tensors, self.config, file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": self.index}))
+        return folder
+
+
+def problems(folder):
+    result = cli.run("inspect", folder, "--check", "--json")
+    assert result.status == bool(result.json["problems"])
+    return " ".join(result.json["problems"])
+
+
+def test_a_sound_checkpoint_passes_even_with_a_zero_bias(tmp_path):
+    download = Download()
+    download.second[name(1, "q", "bias")][:] = 0
+    result = cli.run("inspect", download.write(tmp_path), "--check")
+    assert result.status == 0 and "No problem found" in result.stdout
+    assert name(1, "q", "bias") in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda d: d.second.update({NORM: d.first[NORM]}), f"more than once: {NORM}"),
+        (lambda d: d.second.update(stray=np.ones(3)), "not in the index: stray"),
+        (lambda d: d.first.pop(NORM), f"lists {NORM}"),
+        (lambda d: (d.first.pop(NORM), d.index.pop(NORM)), f"lacks {NORM}"),
+        (lambda d: d.index.update(dict.fromkeys(d.second, "gone.safetensors")), "gone.safetensors"),
+        (lambda d: [d.index.pop(key) for key in d.second], f"does not list: {FILES[1]}"),
+        (lambda d: d.config.update(num_hidden_layers=1), "holds model.layers.1."),
+        (lambda d: d.config.update(vocab_size=301), "config implies [301, 256]"),
+        (lambda d: d.second[name(1, "up")].fill(-0.0), f"All zero: {name(1, 'up')}"),
+        (lambda d: d.first[NORM].put([3, 9], [np.nan, np.inf]), f"{NORM} (2)"),
+    ],
+)
+def test_each_kind_of_damage(tmp_path, damage, words):
+    damage(download := Download())
+    assert words in problems(download.write(tmp_path))
+
+
+def test_a_truncated_shard(tmp_path):
+    shard = Download().write(tmp_path) / FILES[1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    assert f"{FILES[1]}: truncated" in problems(tmp_path)
+
+
+def test_an_empty_tensor(tmp_path):
+    tensors = {"steps": np.array(0), "w": np.ones((2, 3)), "part": np.ones((0,), np.float32)}
+    assert problems(save(tmp_path, tensors)) == "Empty: part."
+
+
+def test_one_zero_expert_in_a_fused_tensor(tiny, tmp_path):
+    refold.convert(tiny("mixtral"), tmp_path / "fused", experts="fused")
+    tensors, config = load(tmp_path / "fused")
+    tensors["model.layers.1.mlp.experts.down_proj"][10] = 0
+    assert "experts.10.w2" in problems(save(tmp_path / "bad", tensors, config))
+
+
+def test_no_checkpoint_at_all_is_an_error(tmp_path):
+    assert cli.run("inspect", tmp_path, "--check").status == 2
