@@ -97,7 +97,9 @@ class HuggingFace(Layout[Model]):
         model, weights = wrappers.unwrap(model, family.names, weights, checkpoint.config)
         form, table = _stored_table(model, weights)
         model = assemble(model, table, [without_zero_biases(weights, model, table, job)])
-        return _remembering(model, _Stored(release, HEAD in model.tensors, form))
+        # A training checkpoint, which has no shards, stores a tied head only by accident.
+        released = bool(checkpoint.weights and checkpoint.weights.shards)
+        return _remembering(model, _Stored(release, released and HEAD in model.tensors, form))
 
     def write(self, content: Model, job: Job) -> Draft:
         model, form = content, _expert_form(content, job)

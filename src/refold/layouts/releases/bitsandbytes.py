@@ -72,6 +72,8 @@ def _four_bit(module: Module, state_leaf: str) -> Tensor:
     match state:
         case {"shape": [rows, cols], "blocksize": block} if all(map(is_size, (rows, cols, block))):
             pass
+        case {"shape": [_, _, _, *_]}:
+            raise UnknownSchemeError(f"4-bit bitsandbytes with more than two axes ({name})")
         case _:
             raise _damaged(name)
     if cols % 2:

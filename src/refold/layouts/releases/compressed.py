@@ -128,8 +128,7 @@ def _packed_integers(module: Module, kinds: list[_Kind], reads_values: bool) -> 
     if not kinds:
         raise _unexplained(module)
     cols = words.cols * _WORD // kinds[0].width
-    # Reading every shape would cost a request each from a remote source, so whole groups settle it.
-    if len({kind.width for kind in kinds}) > 1 or (reads_values and cols % kinds[0].block[1]):
+    if reads_values or len({kind.width for kind in kinds}) > 1:  # a row may end inside a word
         cols = int(stated.array()[1])
     fitting = [kind for kind in kinds if -(-cols * kind.width // _WORD) == words.cols]
     if len({kind.width for kind in fitting}) != 1:

@@ -71,6 +71,8 @@ def _gptq(
         if len(groups.shape) != 1 or -(-groups.size * width // _WORD) != words.rows:
             raise module.misfit("g_idx", groups, [inputs])
         inputs = groups.size
+        if scales.rows > inputs:
+            raise module.misfit("scales", scales, f"at most {inputs} rows")
     size = inputs if groups else _fitting_size(module, sizes, inputs, scales)
     zeros: Tensor = BitFields(packed_zeros, width, outputs)
     if less_one:

@@ -49,9 +49,7 @@ _OF_ACTIVATIONS = re.compile(
 )
 _OF_WEIGHTS = re.compile(r"weight[._].*(scale|zero|absmax|quant)|.*_scale_inv$|qzeros$|SCB$")
 _SCALE_LIKE = re.compile("scale|absmax|zero|SCB")
-_ONLY_IN_COPIES = (
-    "since decoded weights have no use for them. Only a copy of the release keeps them"
-)
+_ONLY_IN_COPIES = "go only into a copy of the release, since decoded weights have no use for them"
 
 
 def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Job) -> Tensors:
@@ -77,7 +75,7 @@ def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Jo
         for leaf, tensor in module.parts.items():
             name = module.prefix + leaf
             if method.scales_activations and _OF_ACTIVATIONS.fullmatch(leaf):
-                job.notes.add("info", f"Left out activation scales, {_ONLY_IN_COPIES}", name)
+                job.notes.add("info", f"Activation scales {_ONLY_IN_COPIES}", name)
             elif _is_stray(leaf, tensor, bool(weights)):
                 raise UnknownSchemeError(
                     f"{scheme.method} with the tensor {name}, which belongs to no weight it knows"
@@ -143,7 +141,7 @@ def without_zero_biases(tensors: Tensors, model: Model, table: Table, job: Job) 
                 f"{name} is not all zeros, but the config gives this projection no bias. "
                 "Correct the config, or override it with --set."
             )
-        job.notes.add("info", f"Left out biases of zeros, {_ONLY_IN_COPIES}", name)
+        job.notes.add("info", f"Biases of zeros {_ONLY_IN_COPIES}", name)
     return {name: tensor for name, tensor in tensors.items() if name not in idle}
 
 

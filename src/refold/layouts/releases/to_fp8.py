@@ -43,6 +43,11 @@ def to_fp8(entries: Sequence[Entry], model: Model, job: Job) -> tuple[Tensors, C
             tensors = _stored(entry, packed, job)
         else:
             tensors = {entry.name: plain.apply(entry)}
+        if clashes := tensors.keys() & stored.keys():
+            raise RefoldError(
+                f"--quant fp8: the source holds {min(clashes)} already, beside a weight that is "
+                "not FP8. Remove the tensor first."
+            )
         stored |= tensors
         quantized |= len(tensors) > 1
         if len(tensors) == 1 and len(entry.tensor.shape) > 1:
@@ -92,6 +97,9 @@ def _stored(entry: Entry, policy: TypePolicy, job: Job) -> Tensors:
             "These have short blocks at an edge. That is valid, but transformers' decoder for the "
             "CPU takes all blocks to be of one size, and fails or misreads them"
         )
+        job.notes.add("warning", text, name)
+    if len(shape) == 3:
+        text = "These are fused experts, whose scales transformers' decoder for the CPU ignores"
         job.notes.add("warning", text, name)
     codes, scales = (ops.stack([each[plane] for each in planes]) for plane in ("codes", "scales"))
     return {

@@ -1,0 +1,95 @@
+"""Quantized releases to BF16, against copying the result; and the way back to FP8."""
+
+import json
+
+import numpy as np
+
+from benchmarks import inputs, measure
+from tests.releases import real_releases
+from tests.support.oracles import REAL
+
+# Llama 3 8B's layers, so that tensors have real widths: 1.9B parameters, 3.9 GB in BF16.
+CONFIG = inputs.LLAMA_1B | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8}
+GROUP = 128
+MEMORY = 512e6
+PLAN_SECONDS = 10
+
+
+def fp8_parts(outputs, inputs):
+    return {
+        "weight": ("F8_E4M3", (outputs, inputs), -448, 449),
+        "weight_scale_inv": ("F32", (outputs // GROUP, inputs // GROUP)),
+    }
+
+
+def gptq_parts(outputs, inputs):
+    words = (-(2**31), 2**31)
+    return {
+        "qweight": ("I32", (inputs // 8, outputs), *words),
+        "qzeros": ("I32", (inputs // GROUP, outputs // 8), *words),
+        "scales": ("F16", (inputs // GROUP, outputs)),
+        "g_idx": (
+            "I32",
+            (inputs,),
+            0,
+            inputs // GROUP,
+        ),  # in no order, as activation order leaves it
+    }
+
+
+def put_groups_in_order(path):
+    with path.open("r+b") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        for name, entry in json.loads(file.read(start - 8)).items():
+            if name.endswith("g_idx"):
+                file.seek(start + entry["data_offsets"][0])
+                file.write(np.arange(*entry["shape"], dtype=np.int32) // GROUP)
+
+
+def release(name, parts, scheme):
+    def build(folder):
+        tensors = {}
+        for key, shape in inputs.llama_shapes(CONFIG).items():
+            stored = parts(*shape) if "_proj" in key else {"weight": ("BF16", shape)}
+            tensors |= {key.removesuffix("weight") + leaf: part for leaf, part in stored.items()}
+        inputs.write_random(folder, tensors, CONFIG | {"quantization_config": scheme})
+        if not scheme.get("desc_act"):
+            put_groups_in_order(folder / "model.safetensors")
+
+    return inputs.cached(name, build)
+
+
+def deepseek_plan(config):
+    def build(folder):
+        layer, scheme, _ = real_releases.RELEASES[config.parent.name]
+        stored, _ = real_releases.inventory(json.loads(config.read_text()), layer, scheme)
+        real_releases.write(folder, config.parent, stored)
+
+    # As text, so that 690 GB of holes are not read to warm the cache.
+    source = str(inputs.cached("deepseek-v3", build))
+    cost = measure.refold("convert", source, measure.output("plan"), "--dtype", "bf16", "--dry-run")
+    verdict = "within" if cost.seconds < PLAN_SECONDS else "MISSED"
+    return measure.row(f"DeepSeek-V3, the plan for BF16 ({verdict} {PLAN_SECONDS} s)", cost)
+
+
+def run():
+    if (config := REAL / "deepseek-v3-fp8" / "config.json").exists():
+        yield deepseek_plan(config)
+    fp8 = {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]}
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
+    sources = {
+        "4-bit GPTQ": release("gptq", gptq_parts, gptq),
+        "4-bit GPTQ with activation order": release(
+            "gptq-reordered", gptq_parts, gptq | {"desc_act": True}
+        ),
+        "block FP8": release("fp8", fp8_parts, fp8),
+    }
+    for title, source in sources.items():
+        out = measure.output("decoded")
+        ours = measure.refold("convert", source, out, "--dtype", "bf16")
+        memory = "within" if ours.memory <= MEMORY else "MISSED"
+        job = f"Llama 1.9B, {title} to BF16 ({memory} {MEMORY / 1e6:.0f} MB)"
+        floor = measure.copy_floor(out)
+        yield measure.row(job, ours, "`cp` of the output", floor, at_most=1.5)
+    ours = measure.refold("convert", out, measure.output("fp8"), "--quant", "fp8")
+    yield measure.row("Llama 1.9B, BF16 to block FP8", ours, "`cp` of the input", floor)
