@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refold.codecs.ggml import codec_named
+from refold.lazy.arrays import count_non_finite
 from refold.lazy.codec import F32, I8, BlockCodec, Codec, DType, Plane
 from refold.lazy.index import Array
 
@@ -35,9 +36,12 @@ class Ternary(BlockCodec):
             scales = sizes.mean(axis=1, keepdims=True, dtype=np.float64).astype(np.float32)
         with np.errstate(all="ignore"):
             if plane == "scales":
-                return scales.astype(np.float16).astype(np.float32).reshape(len(values), -1)
+                return np.asarray(scales.astype(np.float16), np.float32).reshape(len(values), -1)
             kept = (sizes * (1 / scales) >= 0.5).reshape(values.shape)
         return np.asarray((kept & (values > 0)).view(np.int8) - (kept & (values < 0)).view(np.int8))
+
+    def overflows(self, encoded: Array, plane: str) -> int:
+        return self.group_size * count_non_finite(encoded) if plane == "scales" else 0
 
 
 def ternary(container: Codec, group_size: int, method: str = METHODS[0]) -> Ternary:
@@ -46,4 +50,5 @@ def ternary(container: Codec, group_size: int, method: str = METHODS[0]) -> Tern
         "scales": Plane(F32, (1, group_size)),
     }
     name = f"{container.name}/g{group_size}"
-    return Ternary(name, container.error, planes, container, group_size, method)
+    error = container.error if group_size <= TQ_BLOCK else 0.99  # absmax keeps little of a long run
+    return Ternary(name, error, planes, container, group_size, method)

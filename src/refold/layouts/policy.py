@@ -34,8 +34,8 @@ class TypePolicy:
         ruled = self.job.precision.choose(entry) if self.job.precision else None
         if ruled is not None and not self._takes(ruled):
             raise RefoldError(
-                f"{entry.name}: the {self.layout} layout cannot store {ruled.name}. "
-                "Change the precision map."
+                f"{entry.name}: the {self.layout} layout cannot store this tensor as "
+                f"{ruled.name}. Change the precision map, or add the --quant that allows it."
             )
         return self.store(entry, ruled or preset or self.default(entry))
 

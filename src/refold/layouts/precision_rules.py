@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from refold import limits
+from refold.codecs.fp8 import BLOCK_FP8
 from refold.codecs.ggml.types import BY_NAME
 from refold.codecs.ternary import METHODS, TQ_BLOCK, TQ_TYPES, ternary
 from refold.errors import RefoldError, listed
@@ -20,6 +21,7 @@ _KEYS = ("role", "group", "layers", "name", "type", "method", "group_size")
 _TYPES: dict[str, Codec | None] = {
     _KEEP: None,
     **{codec.name.lower(): codec for codec in FLOATS},
+    "fp8": BLOCK_FP8,
     **{name.lower(): codec for name, codec in BY_NAME.items() if codec.quantized},
 }
 _LAYERS = re.compile(r"(\d{1,9})(-(\d{1,9})?)?")

@@ -54,7 +54,7 @@ class Column:
         values = read_blocks(array, self.width, rows, blocks, dtype)
         raw = self.raw(values, rows, blocks)
         if self.meaning.codec == F32:
-            tally.count(ROUNDED, self.tensor, np.count_nonzero(self.meaning.values(raw) != values))
+            tally.count(ROUNDED, self.tensor, int((self.meaning.values(raw) != values).sum()))
         return raw
 
 
@@ -72,7 +72,7 @@ def unpack(name: str, tensor: Tensor) -> dict[str, Tensor]:
     for key, column in _columns(name, tensor.shape, tensor.codec).items():
         field = form.fields[key]
         fetch = partial(_fetch, stored, form.size, field, column)
-        cost = 2 * form.values // field.count
+        cost = form.values // field.count
         arrays[key] = blockwise(column.shape, field.meaning.codec, field.count, fetch, cost=cost)
     return arrays | ({CODEBOOK: InMemory(form.codebook.entries)} if form.codebook else {})
 
@@ -81,7 +81,7 @@ def pack(name: str, arrays: Mapping[str, Tensor], shape: Shape, codec: Codec) ->
     """From arrays of `array_shapes`, in any types. Reading fails at what cannot be stored."""
     form = format_of(codec.name)
     put = partial(_put, name, codec.name, arrays, _columns(name, shape, codec))
-    cost = -(-2 * form.values // form.size)
+    cost = -(-form.values // form.size)
     blocks = blockwise(byte_shape(shape, codec), U8, form.size, put, cost=cost)
     return from_blocks(blocks, shape, codec)
 
@@ -102,7 +102,7 @@ def _fetch(
         values = field.meaning.values(raw)
     if not field.meaning.one_to_one:
         again = column.raw(values, rows, blocks)
-        tally.count(RESPELLED, column.tensor, np.count_nonzero(again != raw))
+        tally.count(RESPELLED, column.tensor, int(np.count_nonzero(again != raw)))
     return values
 
 

@@ -18,7 +18,7 @@ def spaced(byte: int, width: int, *steps: tuple[int, int], bit: int = 0) -> Arra
     starts = np.array([8 * byte + bit])
     for count, distance in steps:
         starts = (starts[:, None] + distance * np.arange(count)).ravel()
-    return starts[:, None] + np.arange(width)
+    return np.add.outer(starts, np.arange(width))
 
 
 def run(byte: int, count: int, width: int, *, lanes: int = 1) -> Array:
@@ -43,6 +43,7 @@ class Mover:
     def fetch(self, blocks: Array) -> Array:
         from refold.codecs.ggml.field_kernels import move_bits
 
+        assert blocks.shape[1] == self.block_bytes  # the kernel checks no bounds
         rows = np.zeros((len(blocks), self.row_bytes), np.uint8)
         move_bits(np.ascontiguousarray(blocks), rows, self._moves[0])
         return rows.view(self.dtype)[:, : len(self.places)]
@@ -51,8 +52,11 @@ class Mover:
         """`blocks` is contiguous, and the field's bits in it are still zero."""
         from refold.codecs.ggml.field_kernels import move_bits
 
-        spare = self.row_bytes // self.dtype.itemsize - len(self.places)
-        rows = np.pad(raw, ((0, 0), (0, spare))) if spare else np.ascontiguousarray(raw)
+        assert (raw.dtype, raw.shape) == (self.dtype, (len(blocks), len(self.places)))
+        rows = np.ascontiguousarray(raw)
+        if (width := self.row_bytes // self.dtype.itemsize) > len(self.places):
+            rows = np.empty((len(raw), width), self.dtype)  # no mask covers the spare bytes
+            rows[:, : len(self.places)] = raw
         move_bits(rows.view(np.uint8), blocks, self._moves[1])
 
     @cached_property

@@ -17,6 +17,22 @@ _MXFP4_BYTES = block_size(MXFP4)[1]
 _CODE_BYTES = _MXFP4_BYTES - 1
 
 
+class _Mxfp4(Packed):
+    """It remembers ggml's blocks, so that writing them again is a copy."""
+
+    __slots__ = ("stored",)
+
+    def __init__(self, stored: Tensor, shape: Shape) -> None:
+        rows, count = stored.rows, stored.cols // _MXFP4_BYTES
+        codes, scales = partial(_mxfp4_codes, stored), partial(_mxfp4_scales, stored)
+        planes = {
+            "blocks": blockwise((rows, count * _CODE_BYTES), U8, _CODE_BYTES, codes),
+            "scales": blockwise((rows, count), U8, 1, scales, cost=_MXFP4_BYTES),
+        }
+        super().__init__(shape, MXFP4, planes)
+        self.stored = stored
+
+
 def byte_shape(shape: Shape, codec: Codec) -> Shape:
     values, size = block_size(codec)
     return (*shape[:-1], shape[-1] // values * size)
@@ -29,22 +45,15 @@ def from_blocks(blocks: Tensor, shape: Shape, codec: Codec) -> Tensor:
         return Stored(blocks.blob, shape, codec)
     assert isinstance(codec, BlockCodec)
     blocks = ops.reshape(blocks, byte_shape(shape, codec))
-    if codec != MXFP4:
-        return Packed(shape, codec, {BLOCKS: blocks})
-    count = blocks.cols // _MXFP4_BYTES
-    codes = blockwise(
-        (blocks.rows, count * _CODE_BYTES), U8, _CODE_BYTES, partial(_mxfp4_codes, blocks)
-    )
-    scales = blockwise(
-        (blocks.rows, count), U8, 1, partial(_mxfp4_scales, blocks), cost=_MXFP4_BYTES
-    )
-    return Packed(shape, codec, {"blocks": codes, "scales": scales})
+    return _Mxfp4(blocks, shape) if codec == MXFP4 else Packed(shape, codec, {BLOCKS: blocks})
 
 
 def to_blocks(tensor: Tensor) -> Tensor:
     """What to write: a scalar tensor as it is, and otherwise rows of whole blocks, as U8."""
     if not tensor.codec.quantized:
         return tensor
+    if isinstance(tensor, _Mxfp4):
+        return tensor.stored
     planes, shape = tensor.planes(), byte_shape(tensor.shape, tensor.codec)
     assert planes is not None, tensor
     if tensor.codec != MXFP4:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from refold.codecs.ggml.encoders import ENCODABLE, encode_blocks
+from refold.codecs.ggml.encoders import ENCODABLE, count_overflows, encode_blocks
 from refold.codecs.mxfp4 import BLOCK, MXFP4
 from refold.errors import RefoldError, listed
 from refold.lazy.codec import (
@@ -37,6 +37,9 @@ class GgmlCodec(BlockCodec):
     def encode(self, values: Array, plane: str) -> Array:
         return encode_blocks(self.name, values) if self.encodable else super().encode(values, plane)
 
+    def overflows(self, encoded: Array, plane: str) -> int:
+        return count_overflows(self.name, encoded)
+
     @property
     def encodable(self) -> bool:
         return self.name in ENCODABLE
@@ -46,6 +49,8 @@ def _blocks(name: str, values: int, size: int, error: float) -> GgmlCodec:
     return GgmlCodec(name, error, {BLOCKS: Plane(U8, (1, values), size)})
 
 
+# Each error is about 1.3 times the worst that ggml's encoder gives on a matrix of SmolLM2, and less
+# where that would near 1, the error of zeros. Q8_1 and Q8_K are for activations: we only copy them.
 _BY_ID: dict[int, Codec] = {
     0: F32,
     1: F16,
@@ -53,21 +58,21 @@ _BY_ID: dict[int, Codec] = {
     3: _blocks("Q4_1", 32, 20, error=0.12),
     6: _blocks("Q5_0", 32, 22, error=0.07),
     7: _blocks("Q5_1", 32, 24, error=0.06),
-    8: _blocks("Q8_0", 32, 34, error=0.01),
-    9: _blocks("Q8_1", 32, 36, error=0.01),
-    10: _blocks("Q2_K", 256, 84, error=0.42),
+    8: _blocks("Q8_0", 32, 34, error=0.009),
+    9: _blocks("Q8_1", 32, 36, error=0.009),
+    10: _blocks("Q2_K", 256, 84, error=0.44),
     11: _blocks("Q3_K", 256, 110, error=0.23),
     12: _blocks("Q4_K", 256, 144, error=0.11),
-    13: _blocks("Q5_K", 256, 176, error=0.06),
-    14: _blocks("Q6_K", 256, 210, error=0.03),
+    13: _blocks("Q5_K", 256, 176, error=0.055),
+    14: _blocks("Q6_K", 256, 210, error=0.028),
     15: _blocks("Q8_K", 256, 292, error=0.015),
-    16: _blocks("IQ2_XXS", 256, 66, error=0.5),
+    16: _blocks("IQ2_XXS", 256, 66, error=0.52),
     17: _blocks("IQ2_XS", 256, 74, error=0.45),
-    18: _blocks("IQ3_XXS", 256, 98, error=0.3),
+    18: _blocks("IQ3_XXS", 256, 98, error=0.32),
     19: _blocks("IQ1_S", 256, 50, error=0.7),
     20: _blocks("IQ4_NL", 32, 18, error=0.12),
-    21: _blocks("IQ3_S", 256, 110, error=0.25),
-    22: _blocks("IQ2_S", 256, 82, error=0.4),
+    21: _blocks("IQ3_S", 256, 110, error=0.26),
+    22: _blocks("IQ2_S", 256, 82, error=0.42),
     23: _blocks("IQ4_XS", 256, 136, error=0.12),
     24: I8,
     25: I16,
@@ -76,11 +81,11 @@ _BY_ID: dict[int, Codec] = {
     28: F64,
     29: _blocks("IQ1_M", 256, 56, error=0.65),
     30: BF16,
-    34: _blocks("TQ1_0", 256, 54, error=0.92),
-    35: _blocks("TQ2_0", 256, 66, error=0.92),
+    34: _blocks("TQ1_0", 256, 54, error=0.95),
+    35: _blocks("TQ2_0", 256, 66, error=0.95),
     39: MXFP4,
-    40: _blocks("NVFP4", 64, 36, error=0.16),
-    41: _blocks("Q1_0", 128, 18, error=0.75),
+    40: _blocks("NVFP4", 64, 36, error=0.14),
+    41: _blocks("Q1_0", 128, 18, error=0.85),
 }
 _IDS = {codec: number for number, codec in _BY_ID.items()}
 BY_NAME = {codec.name: codec for codec in _BY_ID.values()}

@@ -1,0 +1,92 @@
+"""The layout itself: `gguf`'s names and metadata, in another container."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from refold.codecs.ggml.arrays import RESPELLED, ROUNDED
+from refold.codecs.ternary import Ternary
+from refold.containers.output import OutputFile
+from refold.errors import RefoldError, listed
+from refold.layouts.codebook.folder import ARRAYS, MANIFEST, Unpacked, arrays_of, output_files
+from refold.layouts.codebook.manifest import FORMAT
+from refold.layouts.gguf.layout import LAYOUT as GGUF
+from refold.layouts.gguf.reading import to_model
+from refold.layouts.gguf.writing import ggml_holds, weights_and_config, with_tokenizer
+from refold.layouts.job import Job
+from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.layouts.notes import Level, Notes
+from refold.lazy.codec import Codec
+from refold.lazy.tally import Tally
+from refold.model.family import Family
+from refold.model.model import Model
+from refold.storage.folder import Source
+
+_COUNTED: dict[str, tuple[Level, str]] = {
+    ROUNDED: ("lossy", "Rounded edited scales or offsets to F16, in which ggml stores them"),
+    RESPELLED: (
+        "warning",
+        "Some blocks are not spelled as ggml writes them, and will return with the same weights "
+        "in other bytes",
+    ),
+}
+
+
+class Codebook(Layout[Model]):
+    name = "codebook"
+    summary = "a GGUF's codes and scales as plain arrays, to train and pack again"
+    flags = ("max_shard_size",)
+    quants, refused_quants, settings = GGUF.quants, GGUF.refused_quants, GGUF.settings
+
+    def holds(self, family: Family) -> bool:
+        return GGUF.holds(family)
+
+    def detect(self, source: Source) -> str | None:
+        folder, file = source.folder, source.file or MANIFEST
+        if not folder.has(MANIFEST) or not (file == MANIFEST or file.startswith(ARRAYS)):
+            return None
+        # Some HF models have a codebook.json of their own.
+        ours = FORMAT.encode() in folder.open(MANIFEST).head(4096) or not folder.has("config.json")
+        return f"there is a {MANIFEST}" if ours else None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        unpacked = Unpacked.open(source.folder)
+        arrays = {key: array for held in unpacked.files.values() for key, array in held.items()}
+        return Checkpoint(source, [arrays], details=unpacked)
+
+    def packed(self, checkpoint: Checkpoint, job: Job) -> Tensors:
+        unpacked: Unpacked = checkpoint.details
+        return unpacked.gguf().tensors
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Model:
+        job.notes.after_run.append(partial(_report, ROUNDED, job.notes))
+        model = to_model(checkpoint.details.gguf(), job)
+        return replace(model, origin=replace(model.origin, layout=self.name))
+
+    def write(self, content: Model, job: Job) -> Draft:
+        job.notes.after_run.append(partial(_report, RESPELLED, job.notes))
+        gguf = weights_and_config(content, job, self.name, _holds)
+        arrays = {name: arrays_of(name, tensor) for name, tensor in gguf.tensors.items()}
+        names = Counter(key for own in arrays.values() for key in own)
+        if twice := [key for key, count in names.items() if count > 1]:
+            raise RefoldError(f"{listed(twice)} would name both a tensor and a field of another.")
+        flat = {key: array for own in arrays.values() for key, array in own.items()}
+
+        def files() -> list[OutputFile]:
+            whole = with_tokenizer(gguf, content, job)
+            return output_files(whole, arrays, job.options.max_shard_size)
+
+        return Draft([flat], files, typed=gguf.tensors)
+
+
+def _holds(codec: Codec) -> bool:
+    return isinstance(codec, Ternary) or ggml_holds(codec)
+
+
+def _report(counted: str, notes: Notes, tally: Tally) -> None:
+    for what, name in tally:
+        if what == counted:
+            notes.add(*_COUNTED[what], name)
+
+
+LAYOUT = Codebook()
