@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from refold.errors import RefoldError
 from refold.model.families import cohere, gemma, gpt_oss, llama, mixtral, phi, qwen
@@ -33,11 +33,16 @@ class Architecture:
     keys: Mapping[str, tuple[str, Any]] = field(default_factory=dict)
     implied: Mapping[str, Any] = field(default_factory=dict)
     biases: str = "q k v"  # the roles whose bias llama.cpp loads
-    head: str = "optional"  # or "required", or "tied" where llama.cpp loads none
+    head: Literal["optional", "required", "tied"] = "optional"
     window_period: int = 0  # all but the last of each so many layers have a sliding window
+    large_layers: int = 0  # at this depth it scales queries by hidden size / heads, not head size
+    qk_norm_layers: int = 0  # from this depth on it has norms on q and k, and otherwise none
     rope_factors: tuple[str, ...] = ()  # the kinds of rope scaling that it takes as tensors
     own_head_size: bool = True  # whether heads may add up to other than the hidden size
     pre_tokenizer: str | None = None  # the name that it prefers, of several for one definition
+
+    def holds(self, family: Family | None) -> bool:
+        return family in (self.family, *self.also_holds)
 
     def table_for(self, names: Collection[str], model: Model) -> Table:
         """The table that a file with these tensors follows."""
@@ -80,12 +85,12 @@ _EXPERTS: Table = {
     "blk.{layer}.ffn_down_exps": stack("expert_down"),
 }
 
-_WINDOW = "attention.sliding_window"
+WINDOW = "attention.sliding_window"
 _EXPERT_KEYS = {
     "expert_count": ("num_local_experts", None),
     "expert_used_count": ("num_experts_per_tok", None),
 }
-_EXPERT_SIZE = {"expert_feed_forward_length": ("moe_intermediate_size", None)}
+_EXPERT_SIZE = "expert_feed_forward_length"
 
 
 def _norms_plus_one(table: Table) -> Table:
@@ -122,23 +127,25 @@ GEMMA2 = Architecture(
     gemma.GEMMA2,
     _norms_plus_one({**_PLAIN, **_POST_NORMS}),
     keys={
-        _WINDOW: ("sliding_window", 4096),
+        WINDOW: ("sliding_window", 4096),
         "attn_logit_softcapping": ("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": ("final_logit_softcapping", 30.0),
     },
     head="tied",
     window_period=2,
+    large_layers=46,
 )
 GEMMA3 = Architecture(
     "gemma3",
     gemma.GEMMA3,
     _norms_plus_one({**_PLAIN, **_POST_NORMS, **_QK_NORMS}),
     keys={
-        _WINDOW: ("sliding_window", None),
+        WINDOW: ("sliding_window", None),
         "rope.freq_base_swa": ("rope_local_base_freq", 10000.0),
         "final_logit_softcapping": ("final_logit_softcapping", None),
     },
     window_period=6,
+    large_layers=62,
 )
 COMMAND_R = Architecture(
     "command-r",
@@ -150,6 +157,7 @@ COMMAND_R = Architecture(
     },
     keys={"logit_scale": ("logit_scale", 1.0)},
     head="tied",
+    qk_norm_layers=64,
     own_head_size=False,
     pre_tokenizer="command-r",
 )
@@ -168,7 +176,7 @@ PHI3 = Architecture(
     phi.PHI3,
     overlay(_PLAIN, {**_FUSED_QKV, "blk.{layer}.ffn_up": join("gate up")}),
     keys={
-        _WINDOW: ("sliding_window", None),
+        WINDOW: ("sliding_window", None),
         "rope.scaling.original_context_length": ("original_max_position_embeddings", 4096),
     },
     rope_factors=("longrope",),
@@ -181,7 +189,7 @@ QWEN3_MOE = Architecture(
     "qwen3moe",
     qwen.QWEN3_MOE,
     {**without(_PLAIN, "gate up down"), **_QK_NORMS, **_EXPERTS},
-    keys=_EXPERT_KEYS | _EXPERT_SIZE,
+    keys={**_EXPERT_KEYS, _EXPERT_SIZE: ("moe_intermediate_size", None)},
     implied={"norm_topk_prob": True},
 )
 GPT_OSS = Architecture(
@@ -193,7 +201,11 @@ GPT_OSS = Architecture(
         "blk.{layer}.post_attention_norm": "mlp_norm",
         **_EXPERTS,
     },
-    keys={_WINDOW: ("sliding_window", 128), **_EXPERT_KEYS, **_EXPERT_SIZE},
+    keys={
+        WINDOW: ("sliding_window", 128),
+        **_EXPERT_KEYS,
+        _EXPERT_SIZE: ("intermediate_size", None),
+    },
     biases="q k v o router expert_gate expert_up expert_down",
     head="required",
     window_period=2,
@@ -211,7 +223,7 @@ ALIBI_LAYERS = 40  # how llama.cpp tells Baichuan-13B from 7B
 
 
 def architecture_for(family: Family) -> Architecture | None:
-    return next((a for a in ARCHITECTURES if family in (a.family, *a.also_holds)), None)
+    return next((a for a in ARCHITECTURES if a.holds(family)), None)
 
 
 def architecture_of(model: Model) -> Architecture:

@@ -1,0 +1,159 @@
+"""Rope scaling: linear and YaRN are keys; Llama 3's and LongRoPE are tensors of divisors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from refold.containers.documents import Document
+from refold.errors import RefoldError
+from refold.layouts.gguf.architectures import Architecture
+from refold.layouts.gguf.metadata import Section
+from refold.layouts.layout import Tensors
+from refold.lazy.codec import F32
+from refold.lazy.index import Array
+from refold.lazy.leaves import InMemory
+from refold.model.config import Config, rope_type
+from refold.model.model import Model
+
+FREQUENCIES = "rope_freqs.weight"
+LONG_AND_SHORT = {
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
+}
+TENSORS = (FREQUENCIES, *LONG_AND_SHORT)
+PREFIX = "rope.scaling."
+
+_ORIGINAL = "original_max_position_embeddings"
+_KEYS = {
+    "linear": {"factor": "factor"},
+    "yarn": {
+        "factor": "factor",
+        "original_context_length": _ORIGINAL,
+        "yarn_beta_fast": "beta_fast",
+        "yarn_beta_slow": "beta_slow",
+    },
+    "dynamic": {},  # the same as none, up to the trained context
+}
+_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}
+
+
+def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, Tensors]:
+    """The keys after `PREFIX`, and the tensors."""
+    facts, kind = model.facts, rope_type(model.maths["rope_scaling"])
+    scaling = facts["rope_scaling"]
+    if kind == "default":
+        return {"type": "none"} if "logit_scale" in architecture.keys else {}, {}
+    if kind in _KEYS:
+        keys = {key: scaling.get(fact) for key, fact in _KEYS[kind].items()}
+        return {"type": kind, **keys} if keys else {}, {}
+    if kind not in architecture.rope_factors:
+        raise RefoldError(
+            f"llama.cpp has no {kind:.40} rope scaling for its {architecture.name} architecture."
+        )
+    pairs = int(facts["head_dim"] * facts["partial_rotary_factor"]) // 2
+    try:
+        if kind == "llama3":
+            divisors = _llama_3_divisors(_LLAMA_3 | scaling, facts["rope_theta"], pairs)
+            return {}, {FREQUENCIES: InMemory(divisors)}
+        return _long_rope(architecture, facts, pairs)
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        raise RefoldError(
+            f"The config's {kind} rope_scaling is incomplete or wrong ({error}). "
+            "Correct it, or use --set rope_scaling.KEY=VALUE."
+        ) from error
+
+
+def _long_rope(architecture: Architecture, facts: Config, pairs: int) -> tuple[Document, Tensors]:
+    scaling = facts["rope_scaling"]
+    original = facts.get(_ORIGINAL) or scaling.get(_ORIGINAL) or facts["max_position_embeddings"]
+    stretch = scaling.get("factor") or facts["max_position_embeddings"] / original
+    keys = {
+        # llama.cpp's Phi-3 looks for the tensors whatever the type, and older builds know none.
+        "type": None if f"{PREFIX}original_context_length" in architecture.keys else "longrope",
+        "original_context_length": original,
+        "attn_factor": scaling.get("attention_factor") or _attention_factor(stretch, original),
+    }
+    return keys, {
+        name: InMemory(np.array(scaling[fact], np.float32).reshape(pairs))
+        for name, fact in LONG_AND_SHORT.items()
+    }
+
+
+def _attention_factor(stretch: float, original: int) -> float:
+    return math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 < original else 1.0
+
+
+def _llama_3_divisors(scaling: Config, theta: float, pairs: int) -> Array:
+    """In float32 and in torch's order, where x / tensor multiplies by a reciprocal."""
+    single, original = np.float32, scaling[_ORIGINAL]
+    factor, low, high = (float(scaling[f"{k}factor"]) for k in ("", "low_freq_", "high_freq_"))
+    exponents = np.arange(pairs, dtype=single) / single(pairs)
+    with np.errstate(all="ignore"):
+        frequencies = 1 / (float(single(theta)) ** exponents.astype(np.float64)).astype(single)
+        wavelengths = 1 / frequencies * single(2 * math.pi)
+        smooth = (1 / wavelengths * single(original) - single(low)) / single(high - low)
+        between = 1 / ((1 - smooth) / single(factor) + smooth)
+    outside = [wavelengths < original / high, wavelengths > original / low]
+    return np.select(outside, [single(1), single(factor)], between)
+
+
+def read_scaling(
+    architecture: Architecture, section: Section, divisors: dict[str, Array], stated: Config
+) -> Config | None:
+    """`rope_scaling`, given the other facts and the values of the rope tensors."""
+    context = stated.get("max_position_embeddings") or 1
+    if FREQUENCIES in divisors:
+        return _from_frequencies(divisors[FREQUENCIES], stated["rope_theta"], context)
+    if divisors:
+        original = section.number(f"{PREFIX}original_context_length") or context
+        scaling = {fact: _decimals(divisors[name]) for name, fact in LONG_AND_SHORT.items()}
+        attention = section.number(f"{PREFIX}attn_factor", 1.0)
+        usual = _attention_factor(context / original, original)
+        unusual = not math.isclose(attention, usual, rel_tol=1e-6)
+        own: Config = {} if _ORIGINAL in stated else {_ORIGINAL: original}
+        own |= {"attention_factor": attention} if unusual else {}
+        return {"rope_type": "longrope", **scaling, **own}
+    kind = section.get(f"{PREFIX}type", "linear")
+    factor = section.number(f"{PREFIX}factor") or section.number("rope.scale_linear")
+    if kind in ("none", "longrope") or not factor or (kind, factor) == ("linear", 1):
+        return None
+    if kind not in ("linear", "yarn"):
+        raise RefoldError(f"The GGUF has the rope scaling {kind!r:.40}, which refold cannot read.")
+    usual_scaling = architecture.family.defaults["rope_scaling"]
+    found = {fact: section.number(PREFIX + key) for key, fact in _KEYS[kind].items()}
+    return {
+        **(usual_scaling if rope_type(usual_scaling) == kind else {}),
+        **{fact: value for fact, value in found.items() if value},
+        "rope_type": kind,
+        "factor": float(factor),
+    }
+
+
+def _from_frequencies(divisors: Array, theta: float, context: int) -> Config:
+    """Llama 3's formula if it gives these divisors. Otherwise LongRoPE, which can state any."""
+    scaling: Config = {"rope_type": "llama3", "factor": max(_decimals(divisors)), **_LLAMA_3}
+    if np.allclose(_llama_3_divisors(scaling, theta, len(divisors)), divisors, rtol=1e-5, atol=0):
+        return scaling
+    listed = dict.fromkeys(LONG_AND_SHORT.values(), _decimals(divisors))
+    fixed = {"factor": 1.0, "attention_factor": 1.0, _ORIGINAL: context}
+    return {"rope_type": "longrope", **listed, **fixed}
+
+
+def _decimals(values: Array) -> list[Any]:
+    return [float(str(value)) for value in values]
+
+
+def read_divisors(tensors: Tensors, pairs: int, reads_values: bool) -> dict[str, Array]:
+    """Ones stand in for values that may not be read."""
+    divisors = {}
+    for name in [FREQUENCIES] if FREQUENCIES in tensors else LONG_AND_SHORT:
+        if tensors.keys().isdisjoint(TENSORS):
+            break
+        if name not in tensors or tensors[name].shape != (pairs,) or not 0 < pairs <= 2**15:
+            raise RefoldError(f"The GGUF should have a {name} of {pairs} values, and has not.")
+        values = tensors[name].array(F32.dtype) if reads_values else np.ones(pairs, np.float32)
+        if not np.all((values > 0) & np.isfinite(values)):
+            raise RefoldError(f"{name}: damaged. It holds a value that is not a positive number.")
+        divisors[name] = values
+    return divisors

@@ -1,0 +1,40 @@
+"""The ids of the tokens that start, end and pad a text."""
+
+from typing import Any
+
+from refold.containers.gguf.values import Kind, Metadata, scalar
+from refold.layouts.gguf.tokenizer.keys import array
+from refold.model.config import Config
+
+IDS = {  # by the word that transformers puts before `_token`
+    "bos": "tokenizer.ggml.bos_token_id",
+    "eos": "tokenizer.ggml.eos_token_id",
+    "unk": "tokenizer.ggml.unknown_token_id",
+    "sep": "tokenizer.ggml.seperator_token_id",  # llama.cpp's spelling
+    "pad": "tokenizer.ggml.padding_token_id",
+    "mask": "tokenizer.ggml.mask_token_id",
+}
+ALL_ENDS = "tokenizer.ggml.eos_token_ids"  # Ollama's key
+_OTHER_ENDS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+
+
+def valid_ids(stated: Any, size: int) -> list[int]:
+    """A config gives one id, a list of them, or none."""
+    listed = stated if isinstance(stated, list) else [stated]
+    return [number for number in listed if type(number) is int and 0 <= number < size]
+
+
+def stored_ids(metadata: Metadata, size: int = 2**31) -> dict[str, int]:
+    return {kind: n for kind, key in IDS.items() for n in valid_ids(scalar(metadata, key), size)}
+
+
+def config_ids(metadata: Metadata) -> Config:
+    ids = stored_ids(metadata)
+    return {f"{kind}_token_id": ids[kind] for kind in ("bos", "eos", "pad") if kind in ids}
+
+
+def end_ids(metadata: Metadata) -> list[int]:
+    """Every token that stops generation."""
+    single = [scalar(metadata, key) for key in (IDS["eos"], *_OTHER_ENDS)]
+    listed = array(metadata, ALL_ENDS, Kind.I32, Kind.U32)
+    return list(dict.fromkeys(valid_ids([*listed, *single], 2**31)))
