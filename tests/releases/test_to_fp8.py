@@ -109,7 +109,7 @@ def test_another_scheme_is_requantized(tmp_path):
 
 
 def test_a_precision_map_may_leave_more_modules_out(tmp_path, tiny):
-    (tmp_path / "map.yaml").write_text('"*.down_proj.weight": f16')
+    (tmp_path / "map.yaml").write_text("{version: 1, rules: [{role: down, type: f16}]}")
     refold.convert(tiny("llama"), tmp_path / "out", quant="fp8", precision=tmp_path / "map.yaml")
     stored, down = models.tensors(tmp_path / "out"), "model.layers.1.mlp.down_proj"
     assert stored[f"{down}.weight"].dtype == torch.float16

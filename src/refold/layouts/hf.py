@@ -141,7 +141,7 @@ class HuggingFace(Layout[Model]):
         copying = model.origin.layout == self.name
         if not copying and (model.wrapper or not model.family):
             require_roles_only(model, self.name)
-        entries = []
+        entries: list[Entry] = []
         if family := model.family:
             if family.unloadable:
                 raise RefoldError(
@@ -151,11 +151,7 @@ class HuggingFace(Layout[Model]):
             if _as_stored(model).head:  # a copy keeps even a stored tied head
                 model = model.with_head()
             [entries] = disassemble(model, family.table(form), self.name)
-            entries += [Entry(name, tensor) for name, tensor in model.buffers.items() if copying]
-            entries = [
-                replace(e, name=wrappers.wrapped_name(e.name, model.wrapper)) for e in entries
-            ]
-        return [*entries, *(Entry(name, tensor) for name, tensor in model.extras.items())]
+        return wrappers.rewrapped(entries, model, copying)
 
 
 def _remembering(model: Model, stored: _Stored) -> Model:
