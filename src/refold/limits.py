@@ -5,5 +5,6 @@ TENSORS = 2_000_000
 DIMENSIONS = 16
 NESTING = 64
 PICKLE_STEPS = 20_000_000
+REPEATED_VALUES = 100_000  # reached again through a pickle's back-references
 LAYERS = 10_000
 EXPERTS = 100_000

@@ -1,5 +1,6 @@
 """From the nested value of a torch file to flat tensor names."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +9,13 @@ from refold.errors import RefoldError
 from refold.lazy.tensor import Tensor
 
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_REPEATS = 0  # no object has this id
 
 
 def flatten(value: Any, origin: str) -> dict[str, Tensor]:
     """Every tensor in `value`, under its keys joined by dots. A lone tensor is named `tensor`."""
     tensors: dict[str, Tensor] = {}
-    for visited, (path, item) in enumerate(_walk(value, (), origin)):
-        if visited > limits.TENSORS:
-            raise RefoldError(f"{origin}: over the limit of {limits.TENSORS:,} entries.")
+    for path, item in _walk(value, (), origin, Counter()):
         if isinstance(item, Tensor):
             name = ".".join(path) or "tensor"
             if tensors.setdefault(name, item) is not item:
@@ -36,11 +36,19 @@ def _is_weight(key: object, item: object) -> bool:
     return isinstance(item, Tensor) and isinstance(key, str) and "." in key
 
 
-def _walk(value: Any, path: tuple[str, ...], origin: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _walk(
+    value: Any, path: tuple[str, ...], origin: str, visits: Counter[int]
+) -> Iterator[tuple[tuple[str, ...], Any]]:
     if len(path) > limits.NESTING:
         raise RefoldError(f"{origin}: nested deeper than the limit of {limits.NESTING} levels.")
     yield path, value
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple) and value:
+        visits[id(value)] += 1
+        if visits[id(value)] > 1:  # a few bytes of pickle can repeat one list billions of times
+            visits[_REPEATS] += len(value)
+            if visits[_REPEATS] > limits.REPEATED_VALUES:
+                raise RefoldError(f"{origin}: its repeated values are over the limit.")
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63)
-            yield from _walk(item, (*path, str(key) if plain else type(key).__name__), origin)
+            name = str(key) if plain else type(key).__name__
+            yield from _walk(item, (*path, name), origin, visits)

@@ -65,7 +65,7 @@ class Translation:
     draft: Draft
 
 
-def translate(location: Location, job: Job, *, same_layout: bool = False) -> Translation:
+def translate(location: Location | Source, job: Job, *, same_layout: bool = False) -> Translation:
     """Everything short of writing. With `same_layout`, a missing `--to` means the source's."""
     options = job.options
     targets = target_layouts(options.to, job.output_name)

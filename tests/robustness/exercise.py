@@ -1,0 +1,56 @@
+"""Reads a checkpoint in which one file is replaced. The only failure allowed is RefoldError."""
+
+import contextlib
+
+from refold import RefoldError
+from refold.layouts.job import Job
+from refold.layouts.loading import translate
+from refold.lazy.tensor import tiles
+from refold.storage.blob import Blob
+from refold.storage.folder import Folder, Source, entries_under
+from tests.support.files import contents
+
+FILLER = 0x3C  # every byte of the samples' weights, so that a mutator can pass them over
+
+# Each sample, and the file in it that its parser reads.
+PARSERS = {
+    "safetensors": "model.safetensors",
+    "pickle": "model.pt",
+    "zip": "model.pt",
+    "gguf": "model.gguf",
+    "tar": "adapter.nemo",
+    "gzip": "adapter.nemo",
+    "distcp": ".metadata",
+    "mlc": "tensor-cache.json",
+}
+
+
+class MemoryFolder(Folder):
+    def __init__(self, files):
+        super().__init__("sample")
+        self.files = files
+
+    def _list(self, path):
+        return entries_under(list(self.files), path)
+
+    def _open(self, path):
+        return Blob.holding(self.files[path], path)
+
+
+class Sample:
+    def __init__(self, folder, victim):
+        self.files, self.victim = contents(folder), victim
+        self.original = self.files[victim]
+
+    def read(self, data):
+        """Plans a conversion, and reads the first tile of each tensor. True if all went well."""
+        named = self.victim if len(self.files) == 1 else None
+        with contextlib.suppress(RefoldError):
+            source = Source(MemoryFolder(self.files | {self.victim: data}), named)
+            for file in translate(source, Job()).draft.files():
+                for tensor in (segment.tensor for segment in file.segments):
+                    for rows, cols in tiles(tensor.rows, tensor.cols, 4096):
+                        tensor.read(rows, cols, tensor.codec.value_type)
+                        break
+            return True
+        return False
