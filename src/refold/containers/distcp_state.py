@@ -16,12 +16,16 @@ _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
+def is_training_state(key: str) -> bool:
+    return bool(_TRAINING_STATE.match(key))
+
+
 def model_state(saved: DistributedCheckpoint) -> tuple[dict[str, Tensor], list[str]]:
     """The weights under the model's own names, and the names of the tensors beside them."""
     dicts: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for name in saved.names:
         path = saved.path(name)
-        if not any(map(_TRAINING_STATE.match, path)):
+        if not any(map(is_training_state, path)):
             dicts[path[:-1]][name] = _WRAPPERS.sub("", path[-1])
     # A module's state dict has dotted keys. Where several do, the model's is known by its own key.
     found = [keys for keys, names in dicts.items() if any("." in key for key in names.values())]

@@ -1,0 +1,1 @@
+"""Megatron-core checkpoints, as Megatron-LM, NeMo and Megatron-Bridge save them."""

@@ -1,0 +1,208 @@
+"""`megatron` adapters: LoRA and DoRA as NeMo 2 and Megatron-Bridge save them."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from refold.containers.distcp_writer import write_distributed
+from refold.containers.documents import Document, json_file
+from refold.containers.output import OutputFile, plain_file
+from refold.containers.torch_writer import write_torch
+from refold.errors import RefoldError, listed
+from refold.layouts.adapters import fusing
+from refold.layouts.adapters.base import stated_alpha
+from refold.layouts.job import Job
+from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.layouts.megatron import config, finding, names, reading, writing
+from refold.lazy import ops
+from refold.lazy.tensor import Tensor
+from refold.model.adapter import SETTINGS, Adapter, Target, Update
+from refold.model.family import Family
+from refold.model.model import Model, Origin
+from refold.model.roles import GLOBAL_ROLES, SPARSE_ROLES, WEIGHT
+from refold.model.slots import Slot
+from refold.model.table import Row, Table, as_row
+from refold.storage.folder import Source
+
+A, B, MAGNITUDE = "linear_in.weight", "linear_out.weight", "weight_magnitude"
+_FACTOR = re.compile(
+    rf"(?P<module>.*)\.adapter(?P<part>\.adapter_[a-z]+)?\.(?P<factor>{A}|{B}|{MAGNITUDE})"
+)
+_SECTIONS = ("peft", "model_transform")  # Megatron-Bridge's and NeMo 2's
+_DEFAULT_ALPHA = 32
+_STEP = "iter_0000000"
+
+
+class MegatronAdapter(Layout[Adapter]):
+    name = "megatron"
+    summary = "LoRA in a distributed checkpoint, as NeMo 2 and Megatron-Bridge save it"
+    kind = "adapter"
+    settings = (*SETTINGS, *reading.SETTINGS)
+
+    def holds(self, family: Family) -> bool:
+        return family.block in config.BLOCKS
+
+    def detect(self, source: Source) -> str | None:
+        found = source.once(finding.find)
+        if found and found.distributed and any(".adapter." in n for n in found.distributed.names):
+            return f"{found.evidence}, with adapters"
+        return None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        return reading.open_checkpoint(source, job)
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
+        saved: reading.Saved = checkpoint.details
+        where, stored = checkpoint.source.name, reading.table_tensors(checkpoint, job)
+        base, table = reading.described(saved, stored, job), reading.table_of(saved.arguments)
+        stored = reading.without_padding(stored, base, job)
+        slots = {s.name: s for s in fusing.model_slots({**table, **_canonical(table)}, base)}
+        section = _section(saved.found)
+        alpha = stated_alpha(section.get("alpha", _DEFAULT_ALPHA) if section else None, where, job)
+        modules: dict[str, Tensors] = defaultdict(dict)
+        whole: dict[Target, Tensor] = {}
+        for name, tensor in stored.items():
+            match = _FACTOR.fullmatch(name)
+            target = f"{match['module']}{match['part'] or ''}.{WEIGHT}" if match else name
+            if target not in slots:
+                raise RefoldError(
+                    f"{where}: holds {name:.200}, which refold cannot place in this "
+                    f"{base.known_family.name} model. Merge the adapter with the trainer instead."
+                )
+            if match:
+                modules[target][match["factor"]] = tensor
+            else:
+                whole.update(slots[target].read(tensor).items())
+        updates: dict[Target, Update] = {}
+        for target, factors in modules.items():
+            _require_same_maths(checkpoint, slots[target], factors, base)
+            update = _update(factors, alpha, f"{where}: {target}")
+            parts = fusing.unfuse(slots[target], update)
+            if not updates.keys().isdisjoint(parts):
+                raise RefoldError(f"{where}: {target} has both a fused and a canonical adapter.")
+            updates.update(parts.items())
+        description = {}
+        if isinstance(model_name := saved.arguments.get("hf_model_id"), str):
+            description["base_model_name_or_path"] = model_name
+        if isinstance(dropout := section.get("dropout"), float):
+            description["lora_dropout"] = dropout
+        return Adapter(base, updates, whole, description, origin=Origin(self.name))
+
+    def write(self, content: Adapter, job: Job) -> Draft:
+        fusing.require_plain(content, self.name)
+        base = content.base
+        if not self.holds(base.known_family):
+            raise RefoldError(f"The megatron layout cannot hold a {base.known_family.name} model.")
+        args = writing.core_arguments(base, job)
+        updates = _fused(content, job)
+        stacked = not isinstance(args.get("moe_layer_freq"), list)  # as megatron-core decides
+        factors, empty_states = _stored(updates, base.layers if stacked else None)
+        tensors = fusing.typed(factors, job, self.name)
+        first = next(iter(updates.values()))
+        peft = {
+            "_target_": "megatron.bridge.peft.lora.LoRA",
+            "dim": first.rank,
+            "alpha": first.alpha,
+            "dropout": content.description.get("lora_dropout", 0.0),
+            "target_modules": sorted({module.rpartition(".")[2] for module in updates}),
+        }
+
+        def files() -> list[OutputFile]:
+            import yaml
+
+            run = yaml.safe_dump({"model": args, "peft": peft}).encode()
+            values: dict[str, Any] = tensors | dict.fromkeys(empty_states, (None,))
+            return [
+                *write_distributed(_STEP, values),
+                json_file(f"{_STEP}/{finding.BACKEND}", {"sharded_backend": "torch_dist"}),
+                write_torch(f"{_STEP}/{finding.COMMON}", {"checkpoint_version": 3.0}),
+                plain_file(f"{_STEP}/{finding.BRIDGE_CONFIG}", run),
+                plain_file(finding.TRACKER, b"0"),
+            ]
+
+        return Draft([tensors], files)
+
+
+def _canonical(table: Table) -> Table:
+    """Canonical LoRA gives each role of a fused module its own adapter."""
+    return {
+        f"{name}.adapter_{role.removeprefix('expert_')}": Row((role,), order=row.order)
+        for name, row in zip(table, map(as_row, table.values()), strict=True)
+        for role in row.roles
+        if len(row.roles) > 1
+    }
+
+
+def _section(found: finding.Found) -> Document:
+    _, document = found.yaml() or ("", {})
+    return next((s for key in _SECTIONS if isinstance(s := document.get(key), dict)), {})
+
+
+def _update(factors: Tensors, alpha: float, where: str) -> Update:
+    if missing := [name for name in (A, B) if name not in factors]:
+        raise RefoldError(f"{where}: its adapter lacks {listed(missing)}.")
+    a, b, magnitude = factors[A], factors[B], factors.get(MAGNITUDE)
+    matrices = len(a.shape) == len(b.shape) == 2 and a.rows == b.cols > 0
+    if not matrices or (magnitude and magnitude.shape != (b.rows,)):
+        shapes = listed(f"{name} {list(tensor.shape)}" for name, tensor in factors.items())
+        raise RefoldError(f"{where}: the shapes of its adapter do not fit together ({shapes}).")
+    return Update(a, b, alpha, magnitude=magnitude)
+
+
+def _require_same_maths(checkpoint: Checkpoint, slot: Slot, factors: Tensors, base: Model) -> None:
+    """In two cases the trainer computed something other than the names say."""
+    saved: reading.Saved = checkpoint.details
+    ranks = saved.arguments.count("tensor_model_parallel_size")
+    is_nemo_2 = next(iter(checkpoint.ranks[0])).startswith("module.")
+    reason = None
+    if MAGNITUDE in factors and ranks != 1:
+        reason = "DoRA with tensor parallelism takes its norms rank by rank"
+    elif is_nemo_2 and slot.row.roles in (("q",), ("k",), ("v",)):
+        if base.facts["num_key_value_heads"] > (ranks or 1):
+            reason = "NeMo 2's canonical LoRA adds q, k and v to rows that belong to other heads"
+    if reason:
+        raise RefoldError(
+            f"{slot.name}: {reason}, so a plain adapter of these factors would be another model. "
+            "Merge the adapter with the trainer, and convert the result."
+        )
+
+
+def _fused(adapter: Adapter, job: Job) -> dict[str, Update]:
+    """By module. A module that is adapted in one layer is adapted in all, at one rank."""
+    base = adapter.base
+    plain = {
+        name: row
+        for name, row in names.TABLE.items()
+        if (SPARSE_ROLES | GLOBAL_ROLES).isdisjoint(as_row(row).roles)
+    }
+    touched = fusing.touched_slots(plain, base, adapter.updates, "megatron")
+    fused = {slot.name: fusing.fuse(slot, adapter.updates, job) for slot in touched}
+    fused = fusing.with_one_rank(fused, job)
+    rows, like = {slot.row for slot in touched}, next(iter(fused.values()))
+    updates = {}
+    for slot in fusing.model_slots(plain, base):
+        if slot.row in rows and slot.part == WEIGHT:
+            if slot.name not in fused:
+                job.notes.add("info", "Filled the layers that have no update with zeros", slot.name)
+            module = slot.name.removesuffix(f".{WEIGHT}")
+            updates[module] = fused.get(slot.name) or fusing.no_update(slot, like)
+    return updates
+
+
+def _stored(updates: dict[str, Update], stack_of: int | None) -> tuple[Tensors, list[str]]:
+    """The factors, and the names of the empty FP8 records that the loader asks for beside them."""
+    layers: dict[str, list[Tensor]] = defaultdict(list)
+    for module, update in updates.items():
+        name = names.LAYER.sub("", module).replace("..", ".") if stack_of else module
+        layers[f"{name}.adapter.{A}"].append(update.a)
+        layers[f"{name}.adapter.{B}"].append(update.b)
+    count = stack_of or 1
+    states = [
+        f"{name.removesuffix(WEIGHT)}_extra_state/shard_{layer}_{count}"
+        for name in layers
+        for layer in range(count)
+    ]
+    return {n: ops.stack(parts) if stack_of else parts[0] for n, parts in layers.items()}, states
+
+
+LAYOUT = MegatronAdapter()

@@ -1,0 +1,148 @@
+"""A run's saved arguments, from each trainer's spelling into that of megatron-core."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import copy
+from typing import Any
+
+from refold.containers.unpickler import Instance, Symbol
+from refold.errors import RefoldError
+
+MEGATRON_LM_NAMES = {
+    "num_experts": "num_moe_experts",
+    "norm_epsilon": "layernorm_epsilon",
+    "apply_layernorm_1p": "layernorm_zero_centered_gamma",
+    "use_rope_scaling": "rope_scaling",
+    "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
+    "rotary_scaling_factor": "yarn_rotary_scaling_factor",
+    "mscale": "yarn_mscale",
+    "mscale_all_dim": "yarn_mscale_all_dim",
+}
+_NEMO_NAMES = {
+    "bias": "add_bias_linear",
+    "qkv_bias": "add_qkv_bias",
+    "rotary_percentage": "rotary_percent",
+    "override_vocab_size": "vocab_size",
+    "encoder_seq_length": "seq_length",
+    "scale_positional_embedding": "rope_scaling",
+    "scale_factor": "rope_scaling_factor",
+}
+_ACTIVATION_FLAGS = {"swiglu": "silu", "quick_geglu": "quick_gelu"}
+_LARGEST = 2**40
+
+
+class Arguments:
+    """`key in arguments` tells a key that was saved as None from one that was not saved."""
+
+    def __init__(self, saved: Mapping[Any, Any], where: str) -> None:
+        self.where = where
+        values = {key: _plain(value) for key, value in saved.items() if _is_stated(value)}
+        for theirs, ours in (MEGATRON_LM_NAMES | _NEMO_NAMES).items():
+            if theirs in values and values.get(ours) is None:
+                values[ours] = values[theirs]
+        self._values = values | _implied(values)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Arguments":
+        changed = copy(self)
+        changed._values = {**self._values, **values}
+        return changed
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, key: str) -> Any:
+        return self._values.get(key)
+
+    def count(self, key: str) -> int | None:
+        value = self.get(key)
+        if value is not None and (type(value) is not int or not 0 < value < _LARGEST):
+            raise self.wrong(key, "a positive whole number")
+        return value
+
+    def number(self, key: str) -> float | None:
+        value = self.get(key)
+        if isinstance(value, str):  # YAML 1.1 takes 1e-5 for text
+            with suppress(ValueError):
+                value = float(value)
+        if value is None:
+            return None
+        if not isinstance(value, int | float) or not abs(value) < _LARGEST:
+            raise self.wrong(key, "a number")
+        return float(value)
+
+    def pattern(self, key: str, layers: int) -> list[bool] | int | None:
+        """One switch for each layer, or a period."""
+        value = self.get(key)
+        if not isinstance(value, list):
+            return self.count(key)
+        if len(value) != layers:
+            raise self.wrong(key, f"a list of {layers} layers")
+        return [bool(item) for item in value]
+
+    def wrong(self, key: str, expected: str) -> RefoldError:
+        return RefoldError(f"{self.where}: damaged. Its {key} is not {expected}.")
+
+
+def from_state(state: object, where: str) -> Arguments:
+    """`state` is what Megatron-LM saves beside the weights, with `args` as an inert object."""
+    if not isinstance(state, dict):
+        return Arguments({}, where)
+    version = state.get("checkpoint_version")
+    if isinstance(version, int | float) and version < 2:
+        raise RefoldError(
+            f"{where}: its checkpoint_version is below 2, which orders QKV in another way. "
+            "Load it with Megatron-LM and save it again."
+        )
+    args = state.get("args")
+    saved = args.state if isinstance(args, Instance) else args
+    return Arguments(saved if isinstance(saved, dict) else {}, where)
+
+
+def from_yaml(section: object, where: str) -> Arguments:
+    """Megatron-Bridge may keep megatron-core's own arguments one level down."""
+    if not isinstance(section, dict):
+        return Arguments({}, where)
+    inner = section.get("transformer")
+    return Arguments((inner if isinstance(inner, dict) else {}) | section, where)
+
+
+def _is_stated(value: object) -> bool:
+    return not (isinstance(value, str) and value.startswith("${"))  # a reference, in NeMo's YAML
+
+
+def _plain(value: Any, depth: int = 1) -> Any:
+    """Scalars, and flat lists and dicts of them. A function or a class becomes its name."""
+    if isinstance(value, dict) and "_target_" in value:
+        value = value["_target_"]
+    if isinstance(value, Symbol | Instance):
+        return value.name
+    if isinstance(value, list | tuple) and depth:
+        return [_plain(item, 0) for item in value]
+    if isinstance(value, dict) and depth:
+        return {key: _plain(item, 0) for key, item in value.items()}
+    if value is None or isinstance(value, str | float):
+        return value
+    return value if isinstance(value, int) and abs(value) < 2**64 else type(value).__name__
+
+
+def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What a trainer works out from its own switches."""
+    implied: dict[str, Any] = {}
+    if "untie_embeddings_and_output_weights" in values:
+        untied = values["untie_embeddings_and_output_weights"]
+        implied["share_embeddings_and_output_weights"] = not untied
+    if values.get("group_query_attention") is False:
+        implied["num_query_groups"] = None
+    if "old_context_len" in values and "rope_scaling" not in values:  # NeMo 2's Llama 3.1
+        implied["rope_scaling"] = True
+    if isinstance(function := values.get("activation_func"), str):
+        implied["activation_func"] = function.rpartition(".")[2]
+    if isinstance(activation := values.get("activation"), str):
+        implied["gated_linear_unit"] = activation.endswith("glu")
+        implied["activation_func"] = "silu" if activation.endswith("swiglu") else activation
+    if values.keys() & _ACTIVATION_FLAGS:
+        on = [function for flag, function in _ACTIVATION_FLAGS.items() if values.get(flag)]
+        implied |= {"gated_linear_unit": bool(on), "activation_func": on[0] if on else "gelu"}
+    if isinstance(norm := values.get("normalization"), str):
+        implied["normalization"] = norm.lower()
+    return implied

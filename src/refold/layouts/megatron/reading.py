@@ -1,0 +1,188 @@
+"""What models and adapters share on the way in: the facts, the vocabulary, and frozen tensors."""
+
+import json
+from dataclasses import dataclass, replace
+
+from refold.errors import RefoldError, listed
+from refold.layouts.describing import TIED, describe
+from refold.layouts.job import Job
+from refold.layouts.layout import Checkpoint, Tensors
+from refold.layouts.megatron import config, distributed, names
+from refold.layouts.megatron.arguments import Arguments
+from refold.layouts.megatron.finding import BRIDGE_CONFIG, TRACKER, Found, find
+from refold.layouts.megatron.per_rank import Grid
+from refold.layouts.side_files import special_tokens
+from refold.lazy import ops
+from refold.model.facts import differences
+from refold.model.model import Model
+from refold.model.roles import HEAD
+from refold.model.slots import slots
+from refold.model.table import Table
+from refold.storage.folder import Source
+
+# Arguments that `--set` may supply or correct, because HF has no name for them.
+SETTINGS = ("rotary_interleaved", "layernorm_zero_centered_gamma", "moe_router_pre_softmax")
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The `details` of a checkpoint."""
+
+    found: Found
+    arguments: Arguments
+    grid: Grid | None
+
+
+def open_checkpoint(source: Source, job: Job) -> Checkpoint:
+    found = source.once(find)
+    if found is None:
+        raise RefoldError(
+            f"{source.name}: holds no Megatron checkpoint. Name the folder that has {TRACKER}, "
+            f"{BRIDGE_CONFIG}, the mp_rank folders or the .distcp files."
+        )
+    if saved := found.distributed:
+        grid, args = None, found.arguments()
+        ranks = [{name: saved.tensor(name) for name in distributed.weight_names(saved)}]
+        has_training_state = any(not names.is_bookkeeping(n) for n in {*saved.names} - {*ranks[0]})
+        _require_whole_tensors(args)
+    else:
+        grid = Grid(found)
+        args, ranks = grid.arguments, [file.stored for file in grid.files.values()]
+        has_training_state = any(file.has_training_state for file in grid.files.values())
+    if has_training_state:
+        job.notes.add("info", "Left out the optimizer's and the trainer's state, unread.")
+    given = {
+        key: job.setting(key, None, (True, False)) for key in SETTINGS if key in job.options.set
+    }
+    return Checkpoint(source, ranks, details=Saved(found, args.with_values(given), grid))
+
+
+def _require_whole_tensors(args: Arguments) -> None:
+    kind = args.get("ckpt_format")
+    if (
+        kind in ("torch_dcp", "fsdp_dtensor")
+        and (args.count("tensor_model_parallel_size") or 1) > 1
+    ):
+        raise RefoldError(
+            f"{args.where}: refold does not know the order of rows in a {kind} checkpoint of "
+            "several tensor-parallel ranks. Save it as torch_dist."
+        )
+
+
+def joined(checkpoint: Checkpoint, job: Job) -> Tensors:
+    saved: Saved = checkpoint.details
+    if saved.grid is None:
+        return checkpoint.ranks[0]
+    base = _base(job)
+    return saved.grid.joined(saved.arguments.count("num_layers") or (base and base.layers))
+
+
+def table_tensors(checkpoint: Checkpoint, job: Job) -> Tensors:
+    """Under the names of the table."""
+    stored = joined(checkpoint, job)
+    if any(name.startswith("language_model.encoder.") for name in stored):
+        raise RefoldError(
+            f"{checkpoint.source.name}: holds one of Megatron's legacy models, and refold reads "
+            "those of megatron-core. Convert it with Megatron-LM's tools/checkpoint first."
+        )
+    saved: Saved = checkpoint.details
+    return names.in_table_spelling(stored if saved.grid else distributed.numbered(stored))
+
+
+def table_of(args: Arguments) -> Table:
+    return names.table(
+        rotary_interleaved=bool(args.get("rotary_interleaved")),
+        zero_centered=bool(args.get("layernorm_zero_centered_gamma")),
+    )
+
+
+def _base(job: Job) -> Model | None:
+    described = job.base and job.base.described
+    return described if described and described.family else None
+
+
+def described(saved: Saved, stored: Tensors, job: Job) -> Model:
+    """The model without its tensors."""
+    args, base, files = saved.arguments, _base(job), saved.found.side_files()
+    stated, guesses = config.to_stock(args, stored, base and base.family)
+    if not base and (missing := [k for k in _SIZES if k not in stated | job.fact_overrides]):
+        raise config.Unsupported(
+            f"{args.where}: the saved arguments do not give {listed(missing)}. "
+            "Give the HF model that the run began from, or a folder with its config, with --base."
+        )
+    stated = special_tokens(files) | stated | _vocabulary(args, stored, job)
+    model = describe(stated, job, guesses)
+    if base and model.family:
+        for key, ours, theirs in differences(model.maths, base.maths):
+            if key.partition(".")[0] not in {k.partition(".")[0] for k in job.fact_overrides}:
+                job.notes.add(
+                    "warning",
+                    f"The run had {key}={json.dumps(ours):.80}, which was kept. "
+                    f"The base has {json.dumps(theirs):.80}; --set overrides both.",
+                )
+    return replace(model, files=files)
+
+
+def _vocabulary(args: Arguments, stored: Tensors, job: Job) -> dict[str, int]:
+    """HF configs often round the tokenizer's size up, so the larger size that fits is taken."""
+    base, embedding = _base(job), stored.get(names.EMBEDDING) or stored.get(names.OUTPUT)
+    sizes = [size for size in (args.count("vocab_size"), base and base.facts["vocab_size"]) if size]
+    if embedding is None or "vocab_size" in job.fact_overrides:
+        return {"vocab_size": max(sizes)} if sizes else {}
+    rows = embedding.rows
+    size = max((size for size in sizes if size <= rows), default=args.count("vocab_size"))
+    step = (args.count("make_vocab_size_divisible_by") or 128) * (
+        args.count("tensor_model_parallel_size") or 8
+    )
+    if size is None and not sizes:
+        job.notes.add(
+            "warning",
+            f"The files do not state the size of the vocabulary, so all {rows:,} rows were kept, "
+            "with any padding. To trim it, give --base or --set vocab_size=N.",
+        )
+    elif size and size != args.count("vocab_size") and rows - size >= step:
+        job.notes.add(
+            "warning",
+            f"The embedding has {rows - size:,} rows beyond the base's vocabulary, which is more "
+            "than padding explains. If the run added tokens, keep them with --set vocab_size=N.",
+        )
+    return {"vocab_size": size or rows}
+
+
+def without_padding(stored: Tensors, model: Model, job: Job) -> Tensors:
+    size, trimmed = model.facts["vocab_size"], dict(stored)
+    for name in (names.EMBEDDING, names.OUTPUT):
+        if (tensor := stored.get(name)) and len(tensor.shape) == 2 and tensor.rows > size:
+            trimmed[name] = ops.take(tensor, 0, range(size))
+            job.notes.add(
+                "info", f"Trimmed {tensor.rows - size:,} rows of vocabulary padding", name
+            )
+    return trimmed
+
+
+def with_frozen(stored: Tensors, model: Model, table: Table, job: Job) -> Tensors:
+    """With the base's tensors in place of those that the run did not save at all."""
+    keys = set(model.implied_keys())
+    if TIED in model.guessed:
+        keys.discard(HEAD)
+    absent = [s for s in slots(table, keys, model.geometry, model.layers) if s.name not in stored]
+    if not absent:
+        return stored
+    lacks = f"The checkpoint lacks {listed(slot.name for slot in absent)}."
+    if job.base is None:
+        raise RefoldError(
+            f"{lacks}\nIf the run froze them, give the model that it began from with --base."
+        )
+    try:
+        frozen = job.base.load()
+    except RefoldError as error:
+        raise RefoldError(f"{lacks}\nThe base cannot supply them: {error}") from error
+    offered, filled = (frozen.with_head().tensors if frozen.family else {}), dict(stored)
+    for slot in absent:
+        for key in slot.keys:
+            if key not in offered or offered[key].shape != model.geometry[key.role].shape(key.part):
+                raise RefoldError(f"{lacks}\nThe base lacks {key} too, or has it in another shape.")
+        filled[slot.name] = slot.write(offered)
+        job.notes.add("warning", "Copied from the base, as the run did not save them", slot.name)
+    return filled

@@ -1,0 +1,235 @@
+"""A model as Megatron-LM's per-rank files, with the arguments that describe it."""
+
+from typing import Any
+
+from refold.containers.unpickler import Symbol
+from refold.errors import RefoldError, listed
+from refold.layouts.assembly import Entry
+from refold.layouts.describing import require_expressible
+from refold.layouts.job import Job
+from refold.layouts.layout import Tensors
+from refold.layouts.megatron import config, names
+from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
+from refold.layouts.megatron.parallel import cut_of
+from refold.layouts.megatron.per_rank import Place
+from refold.lazy import ops
+from refold.model.config import rope_type
+from refold.model.facts import SLIDING, is_sparse
+from refold.model.model import Model
+from refold.model.roles import BIAS, EMBED, GLOBAL_ROLES, Key
+
+IMPLEMENTATION, GROUPED, MULTIPLE = SETTINGS = (
+    "transformer_impl",
+    "moe_grouped_gemm",
+    "make_vocab_size_divisible_by",
+)
+_ENGINE, _EXPERT_TP = "transformer_engine", "expert_tensor_parallel_size"
+# Arguments that change the maths, and that `--use-checkpoint-args` does not restore.
+_NOT_RESTORED = (
+    *("norm_epsilon", "qk_layernorm", "window_size", "window_attn_skip_freq"),
+    *("use_rope_scaling", "rope_scaling_factor", "rotary_seq_len_interpolation_factor"),
+    *("rotary_scaling_factor", *list(config.YARN)[1:]),
+    *("softmax_type", "quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
+    IMPLEMENTATION,
+)
+
+
+def core_arguments(model: Model, job: Job) -> dict[str, Any]:
+    """Under megatron-core's names. They are refused if, read back, they mean another model."""
+    family, facts = model.known_family, model.facts
+    keys = set(model.implied_keys())
+    biased = {key.role for key in keys if key.part == BIAS}
+    oss = family.block == "gpt-oss"
+    args = {key: facts[fact] for key, fact in (config.SIZES | config.NUMBERS).items()}
+    args |= {
+        "vocab_size": facts["vocab_size"],
+        "seq_length": facts["max_position_embeddings"],
+        "share_embeddings_and_output_weights": bool(facts["tie_word_embeddings"]),
+        "normalization": "RMSNorm",
+        "gated_linear_unit": True,
+        "activation_func": "quick_gelu" if oss else "silu",
+        "activation_func_clamp_value": facts["swiglu_limit"] if oss else None,
+        "glu_linear_offset": float(oss),
+        "softmax_type": "learnable" if oss else "vanilla",
+        "qk_layernorm": "q_norm" in family.roles,
+        "add_qkv_bias": "q" in biased,
+        "add_bias_linear": bool(biased - {"q", "k", "v"}),
+        **_rope(model),
+        **_window(model),
+        **_experts(model),
+        config.HF_CONFIG: {key: facts[key] for key in config.HF_KEYS if key in facts}
+        | {"model_type": family.name}
+        | {"attention_bias": "o" in biased, "mlp_bias": "down" in biased},
+    }
+    stated, guesses = config.to_stock(Arguments(args, "The megatron layout"), (), None)
+    require_expressible(
+        model, stated | {"vocab_size": args["vocab_size"]}, guesses, "megatron", job
+    )
+    return args
+
+
+def _rope(model: Model) -> dict[str, Any]:
+    scaling = model.facts["rope_scaling"]
+    kind = rope_type(scaling)
+    args: dict[str, Any] = {
+        "position_embedding_type": "yarn" if kind == "yarn" else "rope",
+        "rope_scaling": kind == "llama3",
+        "seq_len_interpolation_factor": scaling.get("factor") if kind == "linear" else None,
+    }
+    if kind == "llama3":
+        args["rope_scaling_factor"] = scaling.get("factor")
+    if kind == "yarn":
+        args |= {key: scaling.get(fact, default) for key, (fact, default) in config.YARN.items()}
+    return args
+
+
+def _window(model: Model) -> dict[str, Any]:
+    sliding = [int(kind == SLIDING) for kind in model.facts["layer_types"]]
+    window = model.facts["sliding_window"] if any(sliding) else None
+    return {
+        "window_size": (int(window) - 1, 0) if window else None,
+        "window_attn_skip_freq": sliding if window and not all(sliding) else None,
+    }
+
+
+def _experts(model: Model) -> dict[str, Any]:
+    family, facts = model.known_family, model.facts
+    if not family.sparse:
+        return {"num_moe_experts": None}
+    sparse = [int(is_sparse(family, facts, layer)) for layer in range(model.layers)]
+    return {
+        "num_moe_experts": facts["num_local_experts"],
+        "moe_ffn_hidden_size": facts["moe_intermediate_size"],
+        "moe_router_topk": facts["num_experts_per_tok"],
+        "moe_router_pre_softmax": "norm_topk_prob" in family.maths and not facts["norm_topk_prob"],
+        "moe_layer_freq": 1 if all(sparse) else sparse,
+    }
+
+
+def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
+    """What Megatron-LM's `args` holds. Where releases differ in a name, it has both."""
+    args, options = core_arguments(model, job), job.options
+    # megatron-core does not cut experts that have biases, so each rank then holds them whole.
+    args[_EXPERT_TP] = 1 if args["num_moe_experts"] and args["add_bias_linear"] else options.tp
+    _require_divisible(model, args, job)
+    _check_biases(model, args, job)
+    multiple = job.setting(MULTIPLE, 128)
+    if type(multiple) is not int or not 0 < multiple < 2**20:
+        raise RefoldError(f"--set {MULTIPLE}={multiple} is not possible. Give a positive number.")
+    activation, dtype = args.pop("activation_func"), options.dtype or model.dtype
+    args |= {theirs: args[ours] for theirs, ours in MEGATRON_LM_NAMES.items() if ours in args}
+    args |= {
+        "padded_vocab_size": args["vocab_size"] + -args["vocab_size"] % (multiple * options.tp),
+        MULTIPLE: multiple,
+        "untie_embeddings_and_output_weights": not args.pop("share_embeddings_and_output_weights"),
+        "group_query_attention": args["num_query_groups"] != args["num_attention_heads"],
+        "swiglu": activation == "silu",
+        "quick_geglu": activation == "quick_gelu",
+        "rotary_percent": 1.0,
+        "rotary_interleaved": False,
+        "attention_dropout": 0.0,
+        "hidden_dropout": 0.0,
+        "bf16": dtype.name == "BF16",
+        "fp16": dtype.name == "F16",
+        "params_dtype": Symbol(f"torch.{dtype.dtype.name}"),
+        "tensor_model_parallel_size": options.tp,
+        "pipeline_model_parallel_size": options.pp,
+        "virtual_pipeline_model_parallel_size": None,
+        "expert_model_parallel_size": 1,
+        IMPLEMENTATION: job.setting(IMPLEMENTATION, _ENGINE, (_ENGINE, "local")),
+        GROUPED: job.setting(GROUPED, False, (True, False)),
+        "ckpt_format": "torch",
+        "tokenizer_type": "HuggingFaceTokenizer",
+        "data_parallel_random_init": False,
+        "iteration": 0,
+        "consumed_train_samples": 0,
+        "consumed_valid_samples": 0,
+    }
+    if args[GROUPED] and args[IMPLEMENTATION] != _ENGINE:
+        raise RefoldError(f"--set {GROUPED}=true needs {IMPLEMENTATION}={_ENGINE}.")
+    flags = " ".join(filter(None, (_flag(key, args.get(key)) for key in _NOT_RESTORED)))
+    if args[_EXPERT_TP] != options.tp:
+        flags += f" {_flag(_EXPERT_TP, args[_EXPERT_TP])}"
+    job.notes.add("info", f"Start Megatron-LM with --use-checkpoint-args --finetune {flags}")
+    return args
+
+
+def _flag(key: str, value: Any) -> str | None:
+    flag = key.replace("_", "-")
+    if value is False and key in config.YARN:
+        return f"--no-{flag}"
+    if not value or value == "vanilla":
+        return None
+    if isinstance(value, tuple | list):
+        items = ",".join(map(str, value))
+        return f"--{flag} {items}" if isinstance(value, tuple) else f"--{flag} '[{items}]'"
+    return f"--{flag}" if value is True else f"--{flag} {value}"
+
+
+def _check_biases(model: Model, args: dict[str, Any], job: Job) -> None:
+    """Beyond QKV's, Megatron has one switch for the biases of all linear layers."""
+    linear = (key for key in model.tensors if model.geometry[key.role].inputs)
+    lacking = {k.role for k in linear if k._replace(part=BIAS) not in model.tensors} - GLOBAL_ROLES
+    if not (args["add_bias_linear"] and lacking):
+        return
+    text = (
+        f"Megatron gives all linear layers a bias or none, and {listed(sorted(lacking))} has none."
+    )
+    if "router" in lacking:  # whose bias would start at random values
+        raise RefoldError(f"The megatron layout cannot express this model. {text}")
+    job.notes.add("warning", f"{text} It will report those as missing, and start them at zero.")
+
+
+def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
+    tp, pp, groups = job.options.tp, job.options.pp, args["num_query_groups"]
+    roles = {key.role for key in model.tensors}
+    cuts_experts = "expert_up" in roles and args[_EXPERT_TP] > 1
+    shared = {
+        "attention heads": args["num_attention_heads"],
+        # With fewer groups than ranks, the ranks of a group share its rows.
+        "key/value heads": tp if tp % groups == 0 else groups,
+        "rows of QKV": (args["num_attention_heads"] + 2 * groups) * args["kv_channels"],
+        "feed-forward channels": args["ffn_hidden_size"] if "up" in roles else 0,
+        "expert channels": args["moe_ffn_hidden_size"] if cuts_experts else 0,
+    }
+    for what, size in shared.items():
+        if size % tp:
+            raise RefoldError(
+                f"{tp} ranks cannot share {size} {what} evenly. Choose a --tp that divides them."
+            )
+    if model.layers % pp:
+        raise RefoldError(
+            f"{pp} stages cannot share {model.layers} layers evenly. "
+            "Choose a --pp that divides them."
+        )
+
+
+def ranks_of(entries: list[Entry], model: Model, args: dict[str, Any]) -> dict[Place, Tensors]:
+    tp, pp = args["tensor_model_parallel_size"], args["pipeline_model_parallel_size"]
+    each = model.layers // pp
+    ranks: dict[Place, Tensors] = {Place(p, 0, t): {} for p in range(pp) for t in range(tp)}
+    for entry in entries:
+        key, tensor = entry.keys[0], entry.tensor
+        name = _spelled(entry.name, key, model, args)
+        if key.layer is None:
+            homes = {(0 if key == EMBED else pp - 1, name)}
+        else:
+            homes = {(key.layer // each, names.LAYER.sub(str(key.layer % each), name))}
+        if key == EMBED and pp > 1 and not args["untie_embeddings_and_output_weights"]:
+            homes.add((pp - 1, names.OUTPUT))
+        if name in (names.EMBEDDING, names.OUTPUT):
+            tensor = ops.pad(tensor, 0, args["padded_vocab_size"])
+        cut = cut_of(name) if (tp if key.expert is None else args[_EXPERT_TP]) > 1 else None
+        for stage, local in homes:
+            for rank in range(tp):
+                ranks[Place(stage, 0, rank)][local] = cut.share(tensor, rank, tp) if cut else tensor
+    return ranks
+
+
+def _spelled(name: str, key: Key, model: Model, args: dict[str, Any]) -> str:
+    """Transformer Engine fuses a norm into the layer that follows, unless that is a router."""
+    if args[IMPLEMENTATION] != _ENGINE:
+        return name.replace(*names.ATTENTION_NORM).replace(*names.MLP_NORM)
+    if Key("router", key.layer) in model.tensors:
+        name = name.replace(*names.MLP_NORM)
+    return names.grouped(name) if args[GROUPED] else name
