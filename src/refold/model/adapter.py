@@ -35,7 +35,7 @@ class Update:
     rslora: bool = False
     magnitude: Tensor | None = None  # DoRA's, [outputs]
     bias: Tensor | None = None  # [outputs], added to the base's bias with the same scale
-    # The layer's outputs are the columns of W, as in an embedding. `magnitude` and `bias` follow them.
+    # The layer's outputs are W's columns, as in an embedding. `magnitude` and `bias` follow them.
     by_columns: bool = False
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import replace
 from refold.errors import RefoldError, listed
 from refold.layouts.describing import describe
 from refold.layouts.job import Job
-from refold.model.adapter import ALPHA, checked_alpha
+from refold.model.adapter import ALPHA, Adapter, checked_alpha
 from refold.model.config import updated
 from refold.model.model import Model
 
@@ -29,3 +29,9 @@ def stated_alpha(stated: object, where: str, job: Job) -> float:
     if stated and alpha != stated:
         job.notes.add("warning", f"{where}: --set replaced its alpha of {stated!r:.40} by {alpha}.")
     return alpha
+
+
+def leave_files(adapter: Adapter, job: Job) -> None:
+    """One layout's side files mean nothing to another's readers."""
+    for name in adapter.files:
+        job.notes.add("info", "Left out, since the target has no use for these files", name)

@@ -1,6 +1,6 @@
 """Between updates that are addressed by a tensor's name and those addressed by role."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from refold.errors import RefoldError, listed
@@ -84,7 +84,9 @@ def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
             base = base.with_facts(vocab_size=adapter.saved[name].rows)
     found = {spelling.name(slot): slot for slot in fusing.model_slots(spelling.table, base)}
     # PEFT has changed its mind about which axis of fused experts is the input.
-    experts = {n: u for n, u in adapter.updates.items() if n in found and len(u.shape) == 3}
+    experts: dict[Target, Update] = {
+        n: u for n, u in adapter.updates.items() if n in found and len(u.shape) == 3
+    }
     turned = are_transposed(experts, {n: fusing.weight_shape(found[str(n)]) for n in experts})
     updates: dict[Target, Update] = {}
     for target, update in adapter.updates.items():
@@ -104,6 +106,14 @@ def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
         parts = found[str(target)].read(tensor).items() if target in found else [(target, tensor)]
         saved.update(parts)
     return replace(adapter, base=base, updates=updates, saved=saved)
+
+
+def require_matched(strangers: Collection[Target], where: str) -> None:
+    if strangers:
+        raise RefoldError(
+            f"{where}: changes {listed(strangers, 3)}, which this model does not have. "
+            "It was trained on another model."
+        )
 
 
 def are_transposed(updates: Mapping[Target, Update], shapes: Mapping[Target, Shape]) -> bool | None:

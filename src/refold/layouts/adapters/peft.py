@@ -7,16 +7,16 @@ from dataclasses import replace
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import WEIGHT_SUFFIXES, WeightSet, read_set, write_weight_file
-from refold.errors import RefoldError, listed
+from refold.errors import RefoldError
 from refold.layouts import hf_folder
 from refold.layouts.adapters import fusing, naming, peft_config, peft_keys
-from refold.layouts.adapters.base import base_model, stated_alpha
+from refold.layouts.adapters.base import base_model, leave_files, stated_alpha
 from refold.layouts.adapters.naming import Spelling
 from refold.layouts.adapters.peft_config import CONFIG, DESCRIPTIVE, NEWER_SELECTING, SELECTING
 from refold.layouts.job import Job
 from refold.layouts.layout import Checkpoint, Draft, Layout
 from refold.layouts.side_files import side_files
-from refold.model.adapter import ALPHA, SETTINGS, Adapter, Update
+from refold.model.adapter import ALPHA, FAN_IN_FAN_OUT, INITIALIZATION, SETTINGS, Adapter, Update
 from refold.model.family import Family
 from refold.model.model import Origin
 from refold.model.roles import BIAS, WEIGHT
@@ -61,9 +61,11 @@ class Peft(Layout[Adapter]):
     def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
         source, where = checkpoint.source, checkpoint.source.name
         config = dict(checkpoint.config or {})
-        config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
-        config |= {key: value for key, value in job.options.set.items() if key in SETTINGS}
+        config |= {
+            key: job.setting(key, config.get(key)) for key in (FAN_IN_FAN_OUT, INITIALIZATION)
+        }
         peft_config.require_plain_lora(config, where)
+        config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
         [stored] = hf_folder.without_training_state(checkpoint, job)
         updates, saved = peft_keys.read_keys(stored, config, where, job)
         description = {key: config[key] for key in DESCRIPTIVE if key in config}
@@ -74,12 +76,8 @@ class Peft(Layout[Adapter]):
             return adapter
         spelling = naming.spelling_of(adapter, base)
         adapter = naming.with_roles(adapter, base, spelling)
-        strangers = [target for target in adapter.updates if isinstance(target, str)]
-        if strangers and not naming.is_multimodal(base):
-            raise RefoldError(
-                f"{where}: changes {listed(strangers, 3)}, which this {base.family.name} model "
-                "does not have. It was trained on another model."
-            )
+        if not naming.is_multimodal(base):  # whose other towers have no roles
+            naming.require_matched([t for t in adapter.updates if isinstance(t, str)], where)
         return replace(adapter, origin=Origin(self.name, config, spelling))
 
     def write(self, content: Adapter, job: Job) -> Draft:
@@ -95,13 +93,15 @@ class Peft(Layout[Adapter]):
         config = _description(content, job) | selection | _scaling(updates, selection, job)
         if config.get("target_parameters"):
             config["lora_dropout"] = 0.0  # PEFT refuses any other
+        if not source:
+            leave_files(content, job)
         tensors = fusing.typed(peft_keys.write_keys(updates, saved), job, self.name)
 
         def files() -> list[OutputFile]:
             return [
                 write_weight_file(_WEIGHTS[job.options.container == "torch"], tensors),
                 json_file(CONFIG, dict(sorted(config.items()))),
-                *(plain_file(name, blob) for name, blob in content.files.items()),
+                *(plain_file(name, blob) for name, blob in content.files.items() if source),
             ]
 
         return Draft([tensors], files)
@@ -150,7 +150,8 @@ def _description(adapter: Adapter, job: Job) -> Document:
 
 def _same_selection(source: Document) -> Document:
     """PEFT saves its sets as lists in any order."""
-    fields = {key: source.get(key, default) for key, default in SELECTING.items()}
+    fields = {key: source.get(key) or default for key, default in SELECTING.items()}
+    fields["layers_to_transform"] = source.get("layers_to_transform")  # 0 is a layer
     fields |= {key: source[key] for key in NEWER_SELECTING if source.get(key)}
     sets = ("target_modules", "exclude_modules", "target_parameters")
     return fields | {k: sorted(v, key=str) for k in sets if isinstance(v := fields.get(k), list)}

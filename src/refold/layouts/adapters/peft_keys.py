@@ -153,7 +153,7 @@ def write_keys(updates: Mapping[str, Update], saved: Mapping[str, Tensor]) -> Te
     for name in updates:
         module, _, parameter = name.rpartition(".")
         parameters[module].append(parameter)
-    stored = {}
+    stored: Tensors = {}
     for name, update in updates.items():
         module, _, parameter = name.rpartition(".")
         wrapper = module + _WRAPPED * _outermost_first(parameters[module]).index(parameter)
