@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from refold.errors import RefoldError, listed
 from refold.layouts.describing import TIED
@@ -76,8 +77,8 @@ def assemble(
         ]
     except RefoldError as error:
         raise MisfitError(str(error), model, found, ranks, sharding) from None
-    for slot in found:
-        codec = ranks[0][slot.name].codec
+    for slot, stored in product(found, ranks):
+        codec = stored[slot.name].codec
         if not codec.quantized and codec not in FLOATS:
             raise RefoldError(
                 f"{slot.name} is {codec.name}, which needs scales, but the config names no "

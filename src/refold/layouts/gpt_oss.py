@@ -82,7 +82,7 @@ class OpenAI(TableLayout):
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
         return mxfp4_pairs.paired(stored)
 
-    def packed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
+    def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
         if not job.options.quant and not mxfp4_pairs.experts_are_mxfp4(model.tensors):
             raise RefoldError(
                 "The gpt-oss layout holds experts only in MXFP4. Give --quant mxfp4, which is "

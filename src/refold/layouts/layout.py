@@ -88,3 +88,7 @@ class Layout(ABC, Generic[Content]):
     def packed(self, checkpoint: Checkpoint, job: Job) -> Tensors:
         """What `diff --bytes` compares with a checkpoint in another layout."""
         return self.joined(checkpoint, job)
+
+    def checksum_problems(self, checkpoint: Checkpoint, threads: int) -> list[str]:
+        """For `inspect --check`: the files that differ from a checksum that the format stores."""
+        return []

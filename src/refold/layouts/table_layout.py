@@ -89,7 +89,7 @@ class TableLayout(Layout[Model]):
         if copying:  # a copy keeps its remote code
             native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
         ranks = [
-            self.packed(wrappers.rewrapped(rank, model, copying), model, job) for rank in entries
+            self.typed(wrappers.rewrapped(rank, model, copying), model, job) for rank in entries
         ]
         if "torch_dtype" in native or self.config.carries_others:
             kept = BF16 if model.main_codec.quantized else model.dtype
@@ -144,7 +144,7 @@ class TableLayout(Layout[Model]):
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
         return releases.decoded(stored, model, self.table, source, job)
 
-    def packed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
+    def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
         policy = TypePolicy(model, job, self.name)
         return {entry.name: policy.apply(entry) for entry in entries}
 
