@@ -3,13 +3,13 @@
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from refold.containers.documents import Document, read_json, refuse_impostor
-from refold.containers.output import OutputFile, Patch, Segment, raw
+from refold.containers.output import OutputFile, Segment, raw
 from refold.containers.shapes import checked_shape
 from refold.errors import RefoldError
 from refold.lazy.codec import BF16, F32, SCALARS
@@ -17,6 +17,7 @@ from refold.lazy.leaves import Stored, stored_bytes
 from refold.lazy.tensor import Tensor
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder
+from refold.storage.local import LocalFile
 from refold.threads import default_threads, ordered_map
 
 INDEXES = ("tensor-cache.json", "ndarray-cache.json")  # runtimes before late 2025 open the second
@@ -26,6 +27,7 @@ _SHARD_SIZE = 32 * 2**20
 _TYPES = {codec.dtype.name: codec for codec in SCALARS.values()}
 _RAW, _HALVED = "raw", "f32-to-bf16"  # the second means something only for float32
 _BLANK_SUM = "0" * 32
+_HASHED_AT_ONCE = 2**20
 
 
 def read_cache(folder: Folder, index_name: str) -> dict[str, Tensor]:
@@ -80,6 +82,13 @@ def _record(shard: Blob, record: object, index: str) -> tuple[str, Stored]:
     raise RefoldError(f"{index}: damaged. A record lacks its name, type, shape or place.")
 
 
+def altered_shards(folder: Folder, index_name: str, threads: int) -> list[str]:
+    """Those that differ from their checksum, in an index that `read_cache` has accepted."""
+    shards = [s for s in read_json(folder.open(index_name))["records"] if s.get("md5sum")]
+    sums = ordered_map(_md5, [folder.open(shard["dataPath"]) for shard in shards], threads)
+    return [s["dataPath"] for s, found in zip(shards, sums, strict=True) if found != s["md5sum"]]
+
+
 def write_cache(
     tensors: Mapping[str, Tensor], metadata: Document, limit: int | None
 ) -> list[OutputFile]:
@@ -113,11 +122,8 @@ def write_cache(
         )
     text = json.dumps({"metadata": metadata, "records": listing}, indent=4).encode()
     places = [found.start(1) for found in re.finditer(rb'"md5sum": "(0+)"', text)]
-    patches: tuple[Patch, Patch] = (partial(_checksums, places), _copy_of_first_index)
-    return shards + [
-        OutputFile(name, len(text), [raw(0, text)], patch)
-        for name, patch in zip(INDEXES, patches, strict=True)
-    ]
+    patch = _Checksums(places)
+    return shards + [OutputFile(name, len(text), [raw(0, text)], patch) for name in INDEXES]
 
 
 def _shards(tensors: Mapping[str, Tensor], limit: int) -> Iterator[list[str]]:
@@ -138,17 +144,31 @@ def _shards(tensors: Mapping[str, Tensor], limit: int) -> Iterator[list[str]]:
         yield pending
 
 
-def _checksums(places: Sequence[int], folder: Path, _: Sequence[int]) -> list[tuple[int, bytes]]:
-    """MD5 cannot be joined from tiles, so the written shards are read again, side by side."""
-    paths = (folder / SHARD.format(number) for number in range(len(places)))
-    return list(zip(places, ordered_map(_md5, paths, default_threads()), strict=True))
+class _Checksums:
+    """The patch of both indexes. MD5 cannot be joined from tiles, so it reads the shards again."""
+
+    def __init__(self, places: Sequence[int]) -> None:
+        self._places, self._lock = places, threading.Lock()
+        self._sums: list[bytes] = []
+
+    def __call__(self, folder: Path, _: Sequence[int]) -> list[tuple[int, bytes]]:
+        with self._lock:  # the two indexes may be patched at the same time
+            if not self._sums:
+                paths = (folder / SHARD.format(number) for number in range(len(self._places)))
+                shards = (Blob.of(LocalFile(path)) for path in paths)
+                self._sums = [
+                    text.encode() for text in ordered_map(_md5, shards, default_threads())
+                ]
+        return list(zip(self._places, self._sums, strict=True))
+
+    def __reduce__(self) -> tuple[type, tuple[Sequence[int]]]:
+        return type(self), (self._places,)  # a plan travels to Ray's workers, and a lock cannot
 
 
-def _md5(path: Path) -> bytes:
-    with path.open("rb", buffering=0) as file:
-        digest = hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False))
-    return digest.hexdigest().encode()
-
-
-def _copy_of_first_index(folder: Path, _: Sequence[int]) -> list[tuple[int, bytes]]:
-    return [(0, (folder / INDEXES[0]).read_bytes())]
+def _md5(shard: Blob) -> str:
+    digest, buffer = hashlib.md5(usedforsecurity=False), memoryview(bytearray(_HASHED_AT_ONCE))
+    for start in range(0, shard.size, len(buffer)):
+        piece = buffer[: shard.size - start]
+        shard.read_into(start, piece)
+        digest.update(piece)
+    return digest.hexdigest()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from refold.containers.documents import Document, json_file, read_json
-from refold.containers.mlc_cache import INDEXES, SHARD, read_cache, write_cache
+from refold.containers.mlc_cache import INDEXES, SHARD, altered_shards, read_cache, write_cache
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError, listed
 from refold.layouts.assembly import assemble, disassemble, require_roles_only
@@ -47,9 +47,11 @@ class Mlc(Layout[Model]):
         return found and f"it has {found}"
 
     def open(self, source: Source, job: Job) -> Checkpoint:
-        present = next(filter(source.folder.has, INDEXES), INDEXES[0])
-        index = source.file if source.file and source.file in INDEXES else present
-        return Checkpoint(source, [read_cache(source.folder, index)], _chat_config(source))
+        return Checkpoint(source, [read_cache(source.folder, _index(source))], _chat_config(source))
+
+    def checksum_problems(self, checkpoint: Checkpoint, threads: int) -> list[str]:
+        altered = altered_shards(checkpoint.source.folder, _index(checkpoint.source), threads)
+        return [f"Not the MD5 sum that the index states: {listed(altered)}."] if altered else []
 
     def describe(self, source: Source, job: Job) -> Model:
         chat = _chat_config(source)
@@ -106,6 +108,12 @@ class Mlc(Layout[Model]):
             return [*cache, json_file(CHAT_CONFIG, chat), *carried_files(model, NAME, job)]
 
         return Draft([tensors], files)
+
+
+def _index(source: Source) -> str:
+    if source.file and source.file in INDEXES:
+        return source.file
+    return next(filter(source.folder.has, INDEXES), INDEXES[0])
 
 
 def _chat_config(source: Source) -> Document | None:

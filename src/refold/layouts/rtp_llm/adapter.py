@@ -51,7 +51,8 @@ class RtpLlmAdapter(Layout[Adapter]):
         found = fusing.touched_slots(names.KERNELS, base, updates, self.name)
         sharding = Sharding(names.split(padded_head=True), base.geometry, job.options.tp)
         stored = (factor.codec for update in updates.values() for factor in (update.a, update.b))
-        dtype, policy = job.options.dtype or common_codec(stored), TypePolicy(base, job, self.name)
+        dtype = job.options.dtype or common_codec(stored)  # folding the scale in may widen B
+        policy = TypePolicy(base, job, self.name)
         ranks = []
         for rank in range(job.options.tp):
             tensors: Tensors = {}

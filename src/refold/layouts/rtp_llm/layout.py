@@ -18,7 +18,7 @@ from refold.layouts.rtp_llm import config, files, int8, names
 from refold.layouts.rtp_llm.names import EMBEDDING, FINAL_BIAS, LM_HEAD, NAME, QK_NORM, QKV, SLOPES
 from refold.layouts.side_files import carried_files, side_files
 from refold.lazy import ops
-from refold.lazy.codec import BF16, F16, F32, FLOATS, Scalar
+from refold.lazy.codec import BF16, F16, F32, FLOATS, Scalar, common_codec, float_named
 from refold.lazy.computed import Cast
 from refold.lazy.leaves import InMemory, Zeros
 from refold.lazy.tensor import Tensor
@@ -26,7 +26,7 @@ from refold.model.families.llama import BAICHUAN_ALIBI
 from refold.model.family import Family
 from refold.model.model import Model, Origin
 from refold.model.ranks import Split
-from refold.model.roles import EMBED, HEAD
+from refold.model.roles import HEAD
 from refold.storage.folder import Source
 
 FUSE_W13, FP32_HEAD = "fuse_w13", "enable_fp32_lm_head"
@@ -60,6 +60,8 @@ class RtpLlm(Layout[Model]):
         for warning in weights.warnings:
             job.notes.add("warning", warning)
         ranks = files.by_rank(weights, source.folder.name)
+        # Its total_size counts headers too, so it is not one to check against the tensors.
+        weights = replace(weights, index={**(weights.index or {}), "metadata": {}})
         return Checkpoint(source, ranks, config.native_config(source), weights)
 
     def describe(self, source: Source, job: Job) -> Model:
@@ -172,12 +174,18 @@ def _stored_split(model: Model, ranks: list[Tensors]) -> Split:
 
 def _compute_type(model: Model, keeps_int8: bool, job: Job) -> Scalar:
     """The engine casts nothing as it loads, so every float but the head has this type."""
-    source = model.tensors[EMBED].codec if keeps_int8 else model.main_codec
+    source = model.main_codec
+    if keeps_int8:  # --dtype would decode the kernels, so the config's key chooses instead
+        floats = (t.codec for key, t in model.tensors.items() if key != HEAD and t.codec in FLOATS)
+        source = float_named(job.options.set.get("torch_dtype")) or common_codec(floats)
     dtype = job.options.dtype or (source if isinstance(source, Scalar) else BF16)
     if dtype in (BF16, F16):
         return dtype
-    text = "RTP-LLM takes float32 to mean float16 unless ACT_TYPE=FP32 is set. Or give --dtype."
-    job.notes.add("warning", text)
+    job.notes.add(
+        "warning",
+        "RTP-LLM computes a float32 model in float16 unless it is started with ACT_TYPE=FP32. For "
+        f"16-bit weights, give {'--set torch_dtype=float16' if keeps_int8 else '--dtype'}.",
+    )
     return F32
 
 
