@@ -38,5 +38,10 @@ def test_logits_and_llama_cpp(tmp_path, smollm, quantize):
 
     refold.convert(release, tmp_path / "model.gguf")
     text = llama_cpp.generate(tmp_path / "model.gguf", PROMPT, 4)
-    assert f"{PROMPT} Paris" in text
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
+    tokens = tokenizer.encode(text.removesuffix("\n"))
+    assert tokens[:-4] == tokenizer.encode(PROMPT)
+    scores = models.logits(reference, [tokens[:-1]])[0, -4:]
+    chosen = scores[range(4), tokens[-4:]]
+    assert (scores.amax(1) - chosen).max() < 0.2  # the best token, or one that ties with it
     shutil.rmtree(tmp_path)
