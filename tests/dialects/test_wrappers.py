@@ -82,3 +82,26 @@ def test_a_dialect_inside_a_wrapper(tiny, tmp_path):
     refold.convert(source, tmp_path / "copy", to="internlm2", max_shard_size="100KB")
     assert_same_bits(tensors(tmp_path / "copy"), tensors(source))
     assert config_of(tmp_path / "copy") == config
+
+
+def test_a_decoder_saved_without_its_prefix(tiny, tmp_path):
+    stock = tiny("llama", tie_word_embeddings=True)
+    bare = dialects.renamed(tensors(stock), {"model.": ""})
+    source = save(tmp_path / "source", bare, config_of(stock))
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text("{}")
+    for _ in range(2):
+        refold.convert(source, tmp_path / "copy", force=True)
+    assert_same_bits(tensors(tmp_path / "copy"), bare)
+    assert (tmp_path / "copy/1_Pooling/config.json").exists()
+    refold.convert(source, tmp_path / "yi", to="yi")
+    assert_same_bits(tensors(tmp_path / "yi"), tensors(dialects.yi(stock, tmp_path / "theirs")))
+
+
+def test_a_wrapper_with_names_of_its_own_is_an_unknown_architecture(tiny, tmp_path):
+    state = dialects.renamed(tensors(tiny("llama")), {"model.": "decoder."}) | TOWER
+    config = {"model_type": "novel", "text_config": config_of(tiny("llama"))}
+    report = refold.convert(save(tmp_path / "source", state, config), tmp_path / "copy")
+    assert report.family is None
+    assert_same_bits(tensors(tmp_path / "copy"), state)
+    assert config_of(tmp_path / "copy") == config

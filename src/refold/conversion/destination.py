@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from refold.errors import RefoldError
+from refold.layouts.side_files import SETTINGS_SUFFIXES
 from refold.sizes import format_size
 from refold.storage.locate import Location, local_path
 
@@ -17,7 +18,7 @@ _WEIGHTS = (
     *("latest_checkpointed_iteration.txt", "model_config.yaml"),
 )
 _SUBFOLDERS = (
-    *("original", "metal", "onnx", "additional_chat_templates", ".cache", "__pycache__"),
+    *("original", "metal", "onnx", ".cache", "__pycache__"),
     *("release", "iter_*", "mp_rank_*", "tp_rank_*", "model_weights"),
 )
 
@@ -47,12 +48,16 @@ def _is_checkpoint(folder: Path) -> bool:
     def named(entry: Path, globs: Iterable[str]) -> bool:
         return any(fnmatchcase(entry.name, glob) for glob in globs)
 
+    def belongs(inner: Path) -> bool:
+        settings = (entry.name.endswith(SETTINGS_SUFFIXES) for entry in inner.iterdir())
+        return named(inner, _SUBFOLDERS) or all(settings)
+
     if not folder.is_dir():
         return False
     entries = list(folder.iterdir())
     return not entries or (
         any(named(entry, _WEIGHTS) for entry in entries)
-        and all(named(entry, _SUBFOLDERS) for entry in entries if entry.is_dir())
+        and all(belongs(entry) for entry in entries if entry.is_dir())
     )
 
 

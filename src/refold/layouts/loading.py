@@ -100,7 +100,7 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         from refold.layouts.adapters.merge import merge_all
 
         model = merge_all(model, job)
-    if job.options.text_only:
+    if job.options.text_only or (not model.extras and model.origin.layout != target.name):
         model = wrappers.text_only(model, job)
     if model.origin.layout != target.name:
         for name in model.buffers:

@@ -32,6 +32,7 @@ _LEFT_BEHIND = (
     *("config.json", "params.json", "dtypes.json", "adapter_config.json", "smoothquant.ini"),
     *("quantize_config.json", "quant_config.json", "quantization_config.json"),
 )
+SETTINGS_SUFFIXES = (".json", ".jinja")  # a subfolder travels if it holds nothing else
 _REMOTE_CODE = ("modeling_*.py", "configuration_*.py")
 
 
@@ -47,8 +48,11 @@ def side_files(
     A file with no config beside it may lie in any folder, so then only a tokenizer is taken.
     """
     folder = source.folder
-    templates = folder.names("additional_chat_templates")
-    names = [*folder.names(), *(f"additional_chat_templates/{name}" for name in templates)]
+    names = folder.names()
+    for inner in [name for name in names if configured and name.endswith("/")]:
+        held = [] if inner.startswith((".", "original/")) else folder.names(inner)
+        if all(name.endswith(SETTINGS_SUFFIXES) for name in held):
+            names += [inner + name for name in held]
     return {
         name: folder.open(name)
         for name in names

@@ -118,7 +118,8 @@ class TableLayout(Layout[Model]):
             model = describe({}, job, {"tie_word_embeddings": False})
         else:
             raise RefoldError(
-                f"{source.folder.name}: has no {self.config_file}. Give the config with --base."
+                f"{source.folder.name}: has no {self.config_file}. Give the config with --base, "
+                "or use --from hf to treat the file as a bare state dict."
             )
         return replace(model, files=files, origin=Origin(self.name, native))
 

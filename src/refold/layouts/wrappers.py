@@ -50,37 +50,45 @@ def unwrap(
     model: Model, table: Table, stored: Mapping[str, Tensor], outer: Document | None
 ) -> tuple[Model, dict[str, Tensor]]:
     """The language model's tensors under their plain names. The other towers become `extras`."""
-    embedding = slots(table, [EMBED], model.geometry, model.layers)[0].name
-    wrapped = outer is not None and language_config(outer) is not outer
-    prefixes = _prefixes(embedding, stored)
-    if outer is None or prefixes is None or not (wrapped or prefixes):
+    prefixes = _prefixes(model, table, stored)
+    if outer is None or prefixes is None or not (is_wrapper(outer) or prefixes):
         return model, dict(stored)
     # With no prefix the towers lie beside the layers, so the table's own names mark the boundary.
     own = tuple({name.partition("{")[0] for name in table})
     inner, towers = {}, {}
     for name, tensor in stored.items():
-        plain = next(
-            (old + name[len(new) :] for old, new in prefixes if name.startswith(new)), None
-        )
-        if plain is None and name.startswith(own):
-            plain = name
-        if plain is None:
-            towers[name] = tensor
+        plain = [old + name[len(new) :] for old, new in prefixes if name.startswith(new)]
+        if plain and (prefixes[0][1] or not name.startswith(own)):
+            inner[plain[0]] = tensor
+        elif name.startswith(own):
+            inner[name] = tensor
         else:
-            inner[plain] = tensor
+            towers[name] = tensor
     wrapper = Wrapper(outer, _text_key(outer), prefixes)
     return replace(model, wrapper=wrapper, extras=towers), inner
 
 
-def _prefixes(embedding: str, names: Collection[str]) -> tuple[tuple[str, str], ...] | None:
+def is_wrapper(config: Document | None) -> bool:
+    return config is not None and language_config(config) is not config
+
+
+def finds_language_model(model: Model, table: Table, names: Collection[str]) -> bool:
+    return _prefixes(model, table, names) is not None
+
+
+def _prefixes(
+    model: Model, table: Table, names: Collection[str]
+) -> tuple[tuple[str, str], ...] | None:
     """Found from the embedding, since a vision tower has layers with a decoder's names."""
+    embedding = slots(table, [EMBED], model.geometry, model.layers)[0].name
     if embedding in names:
         return ()
+    outer = [name.removesuffix(embedding) for name in names if name.endswith(f".{embedding}")]
     root, _, rest = embedding.partition(".")
-    if f"{root}.language_model.{rest}" in names:
-        return ((f"{root}.", f"{root}.language_model."),)
-    found = [name.removesuffix(embedding) for name in names if name.endswith(f".{embedding}")]
-    return (("", found[0]),) if len(found) == 1 else None
+    for inner in (f"{root}.language_model.", f"{root}.text_model.", ""):
+        if inner + rest in names:
+            return ((f"{root}.", inner),)
+    return (("", outer[0]),) if len(outer) == 1 else None
 
 
 def wrapped_name(name: str, wrapper: Wrapper | None) -> str:

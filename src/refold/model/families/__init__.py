@@ -22,4 +22,8 @@ def family_of(config: Config) -> Family | None:
     classes = config.get("architectures")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith("ForCausalLM"):
         return None  # a classifier or a bare decoder has other tensors
+    kinds = config.get("layer_types")
+    mixed = isinstance(kinds, list) and any(kind != kinds[0] for kind in kinds)
+    if mixed and family and "layer_types" not in family.defaults:
+        return None  # transformers loads such a "mistral" with another class
     return family
