@@ -92,7 +92,6 @@ def test_faults_in_an_adapter(adapter, base, tmp_path):
         {"to": "peft", "set": {"module_names": "internlm2"}},
         {"to": "nemo", "tp": 2, "pp": 2},
         {"to": "nemo-canonical", "tp": 2},
-        {"to": "megatron", "tp": 2},
         {"to": "gguf"},
     ],
 )

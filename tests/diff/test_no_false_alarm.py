@@ -1,5 +1,7 @@
 """Whatever the shape, the layouts and the types, two copies of one model pass."""
 
+import struct
+
 import numpy as np
 import pytest
 from hypothesis import given, reject, settings
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 import refold
 from refold.layouts.registry import all_layouts
 from tests.diff import faults
-from tests.support import oracles
+from tests.support import llama_cpp, oracles
 
 WRITABLE = [each for each in all_layouts() if each.kind == "model" and each.writable]
 FAMILIES = ["gemma", "gemma2", "gemma3_text", "cohere", "phi", "phi3", "qwen2", "qwen3"]
@@ -104,3 +106,24 @@ def test_blocks_with_outliers_from_another_quantizer(kind, tmp_path):
     writer.write_tensors_to_file()
     writer.close()
     assert_no_alarm(faults.save(tmp_path / "floats", tensors), tmp_path / "q.gguf")
+
+
+@pytest.mark.parametrize("preset", ["q4_k_m", "iq3_xxs"])
+def test_an_importance_matrix_may_sacrifice_values(preset, tmp_path):
+    """Real activations have a few channels that outweigh all the others."""
+    tensors, config = faults.random_llama(num_hidden_layers=1, tails=4)
+    source, plain = faults.save(tmp_path / "hf", tensors, config), tmp_path / "plain.gguf"
+    refold.convert(source, plain)
+    matrices = {n: s[1] for n, (_, s, _) in llama_cpp.tensors(plain).items() if len(s) == 2}
+    random, data = np.random.default_rng(0), struct.pack("<i", len(matrices))
+    for name, columns in matrices.items():
+        importance = random.lognormal(0, 1.5, columns).astype("<f4")
+        importance[::100] *= 1e5
+        data += struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 1, columns)
+        data += importance.tobytes()
+    (imatrix := tmp_path / "imatrix.dat").write_bytes(data)
+    quantized = llama_cpp.quantize(plain, tmp_path / "q.gguf", preset, "--imatrix", imatrix)
+    assert_no_alarm(source, quantized)
+    tensors[faults.name(0, "down")][100] = 0
+    report = refold.diff(faults.save(tmp_path / "bad", tensors, config), quantized)
+    assert faults.kinds(report) == {faults.name(0, "down"): "values"}

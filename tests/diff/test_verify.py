@@ -43,8 +43,8 @@ def truncate(folder):
     edit(folder / "model.safetensors", lambda data: data.__delitem__(slice(-64, None)))
 
 
-def lose_a_page(file):
-    edit(file, lambda data: data.__setitem__(slice(-20480, -16384), bytes(4096)))
+def lose_a_page(folder):
+    edit(folder / "model.gguf", lambda data: data.__setitem__(slice(-20480, -16384), bytes(4096)))
 
 
 @pytest.mark.parametrize(

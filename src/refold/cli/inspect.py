@@ -92,7 +92,7 @@ def _checked(src: str, job: Job) -> dict[str, Any]:
         side = read_side(opened, job)
         with progress_bar("checking") as progress:
             workers = Workers(default_threads(), progress)
-            problems = problems_of(opened.checkpoint, side, job.notes, workers)
+            problems = problems_of(opened, side, job.notes, workers)
         summary = _summary(opened, side.content, job, join_ranks=not side.problem)
     except RefoldError as error:
         if not summary["layout"] and not _shows_signs(source, job.options.from_):

@@ -62,7 +62,9 @@ def effects(a: Adapter, b: Adapter) -> tuple[Named, Named]:
     for name in ours.keys() & theirs.keys():
         if ours[name][0].has_the_factors_of(theirs[name][0]):
             named_b[name] = named_a[name]
-    return named_a | dict(_whole_tensors(a, a.base)), named_b | dict(_whole_tensors(b, a.base))
+    named_a.update(_whole_tensors(a, a.base))
+    named_b.update(_whole_tensors(b, a.base))
+    return named_a, named_b
 
 
 def _name(target: Target, adapter: Adapter, naming: Model) -> str:

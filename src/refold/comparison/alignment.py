@@ -15,6 +15,7 @@ from refold.layouts.describing import NORMALIZED_HEAD
 from refold.layouts.job import Job
 from refold.layouts.settling import bake_head
 from refold.layouts.wrappers import wrapped_name
+from refold.lazy.computed import Replicated, Shifted
 from refold.lazy.tensor import Tensor
 from refold.model.adapter import Adapter
 from refold.model.model import Model
@@ -60,7 +61,7 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     names = {key: name_of(key, theirs) for key in keyed[1]}
     names |= {key: name_of(key, ours) for key in keyed[0]}
     named_a, named_b = (
-        {names[key]: (tensor, key) for key, tensor in _in_order(tensors, model)} | _extras(model)
+        {**{names[key]: (t, key) for key, t in _in_order(tensors, model)}, **_extras(model)}
         for tensors, model in zip(keyed, (ours, theirs), strict=True)
     )
     offset = max(ours.known_family.norm_offset, theirs.known_family.norm_offset)
@@ -82,9 +83,16 @@ def paired(
         if name in b:
             other = b[name][0]
             is_norm = key is not None and key.role in NORM_ROLES and key.part == WEIGHT
-            tolerance = tolerate(tensor, other, norm_offset if is_norm else 0.0)
+            offset = max(norm_offset, _offset(tensor), _offset(other)) if is_norm else 0.0
+            tolerance = tolerate(tensor, other, offset)
             pairs.append(Pair(name, tensor, other, tolerance, key, head_size))
     return Alignment(pairs, [n for n in a if n not in b], [n for n in b if n not in a])
+
+
+def _offset(norm: Tensor) -> float:
+    """How far a layout moves a norm in storage, as Megatron may to centre it on zero."""
+    norm = norm.copies[0] if isinstance(norm, Replicated) else norm
+    return abs(norm.amount) if isinstance(norm, Shifted) else 0.0
 
 
 def _baked(model: Model) -> Model:
@@ -100,7 +108,7 @@ def _in_order(tensors: dict[Key, Tensor], model: Model) -> list[tuple[Key, Tenso
     return [(key, tensors[key]) for key in sorted(tensors, key=place)]
 
 
-def _extras(model: Model) -> Named:
+def _extras(model: Model) -> dict[str, tuple[Tensor, None]]:
     return {
         name: (tensor, None)
         for name, tensor in model.extras.items()
@@ -120,8 +128,8 @@ def _by_name(model: Model, wanted: Collection[str]) -> Named:
             wrapped_name(slot.name, model.wrapper): slot
             for slot in slots(family.table(form), model.tensors, model.geometry, model.layers)
         }
-        for form in list(family.expert_forms) or [None]
+        for form in family.expert_forms or [""]
     ]
     best = max(forms, key=lambda form: sum(name in wanted for name in form))
-    stored: Named = {name: (slot.write(model.tensors), None) for name, slot in best.items()}
+    stored = {name: (slot.write(model.tensors), None) for name, slot in best.items()}
     return stored | _extras(model)

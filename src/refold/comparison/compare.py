@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from refold.comparison.alignment import Tolerate, align, paired
 from refold.comparison.judging import Outcome, judge_bytes, judge_values
+from refold.comparison.naming import Named
 from refold.comparison.pair import Workers
 from refold.comparison.report import DiffReport, Verdict
 from refold.comparison.selection import Selection
@@ -12,7 +13,7 @@ from refold.comparison.side import Side, read_side
 from refold.comparison.tolerance import Tolerance
 from refold.layouts.describing import TIED
 from refold.layouts.job import Options
-from refold.layouts.loading import open_source, start_job
+from refold.layouts.loading import Opened, open_source, start_job
 from refold.model.model import Model
 from refold.model.roles import HEAD
 from refold.storage.locate import Location
@@ -37,10 +38,8 @@ def compare(
     for job in jobs:  # one `--set` serves both sides, so neither takes the other's keys for facts
         job.layout_keys += [key for each in opened for key in each.layout.settings]
     if request.stored_bytes:
-        ours, theirs = (
-            {name: (t, None) for name, t in each.layout.joined(each.checkpoint, job).items()}
-            for each, job in zip(opened, jobs, strict=True)
-        )
+        alike = opened[0].layout is opened[1].layout
+        ours, theirs = (_stored(each, job, alike) for each, job in zip(opened, jobs, strict=True))
         alignment = paired(ours, theirs, lambda *_: Tolerance())
         report = _report(judge_bytes(alignment, request.selection, request.workers), [], request)
     else:
@@ -57,6 +56,11 @@ def compare(
         layout_b=opened[1].layout.name,
         warnings=[*notes, *report.warnings],
     )
+
+
+def _stored(opened: Opened, job: Job, against_same_layout: bool) -> Named:
+    take = opened.layout.joined if against_same_layout else opened.layout.packed
+    return {name: (tensor, None) for name, tensor in take(opened.checkpoint, job).items()}
 
 
 def compare_sides(

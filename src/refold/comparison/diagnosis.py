@@ -1,6 +1,7 @@
 """From a tensor that fails to the mistake that was made."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from refold.comparison.finding import Finding
@@ -11,6 +12,9 @@ from refold.comparison.swaps import find_swaps
 
 Failure = tuple[Pair, Measure]
 
+# After this many tensors of one role in a row that no order explains, it is just another model.
+_PATIENCE = 200
+
 
 def diagnose(
     failures: Sequence[Failure], pairs: Sequence[Pair], workers: Workers
@@ -19,9 +23,13 @@ def diagnose(
     found = {pair.name: f for pair, measure in failures if (f := _from_sums(pair, measure))}
     found |= find_swaps([pair for pair, _ in failures if pair.name not in found], pairs, workers)
     reorderings = Reorderings(pairs, workers)
+    misses: Counter[object] = Counter()
     for pair, measure in failures:
         if pair.name not in found:
-            found[pair.name] = reorderings.find(pair, measure) or _unexplained(pair, measure)
+            sort = (pair.key and pair.key.role, pair.a.shape)
+            finding = reorderings.find(pair, measure) if misses[sort] < _PATIENCE else None
+            misses[sort] = 0 if finding else misses[sort] + 1
+            found[pair.name] = finding or _unexplained(pair, measure)
     return found
 
 

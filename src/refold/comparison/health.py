@@ -9,7 +9,7 @@ from refold.comparison.pair import Workers, tiles_of
 from refold.comparison.side import Side
 from refold.containers.shards import WeightSet
 from refold.errors import listed
-from refold.layouts.layout import Checkpoint
+from refold.layouts.loading import Opened
 from refold.layouts.notes import Notes
 from refold.lazy.arrays import count_non_finite
 from refold.lazy.leaves import stored_bytes
@@ -24,9 +24,11 @@ from refold.threads import ordered_map
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.\w+$)")
 
 
-def problems_of(checkpoint: Checkpoint, side: Side, notes: Notes, workers: Workers) -> list[str]:
+def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> list[str]:
     """Every value is read. What is odd but can be right goes to `notes`."""
     problems = side.problem.split("\n") if side.problem else []
+    checkpoint = opened.checkpoint
+    problems += opened.layout.checksum_problems(checkpoint, workers.threads)
     if checkpoint.weights and checkpoint.weights.index:
         problems += _of_the_index(checkpoint.weights, checkpoint.source.folder.names(), notes)
     tensors, may_be_zero = _tensors(side.content)

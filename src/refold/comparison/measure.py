@@ -18,6 +18,7 @@ from refold.lazy.tensor import Tensor
 from refold.threads import ordered_map
 
 _PEAK_OVER_RMS = 4.0  # in a row of normally distributed values
+_STRETCHES = (256, 192, 160, 128, 96, 64)  # the first that divides a row is used
 _SAFE_IN_F32 = (1e-24, 1e30)  # sums of squares; beyond these, float32 underflows or overflows
 
 
@@ -78,7 +79,7 @@ class Measure:
             return True
         allowed = self.allowed(tolerance)
         # Noise has little trend. Least squares shrinks values by about the square of its error.
-        trend = allowed * max(0.5, tolerance.relative) if self.count >= 1024 else allowed
+        trend = allowed * max(0.6, tolerance.relative) if self.count >= 1024 else allowed
         return (
             self.rms(self.dd) <= allowed
             and self.rms(max(self.scale_share, self.offset_share)) <= trend
@@ -137,7 +138,7 @@ def values_of(tensor: Tensor, rows: Index, cols: Index, dtype: DType) -> Array:
     if tensor.codec.value_type.kind != "c":
         return tensor.read(rows, cols, dtype)
     values = tensor.read(rows, cols, tensor.codec.value_type)
-    return np.add(values.real, values.imag, dtype=dtype)
+    return np.asarray(values.real + values.imag, dtype)
 
 
 def _tile(pair: Pair, rows: range, cols: range, skip_copies: bool) -> Measure | None:
@@ -195,19 +196,36 @@ def _summed(a: Array, b: Array, tolerance: Tolerance, *, careful: bool = False) 
         typical = np.square(peaks[:, 0] / _PEAK_OVER_RMS) * a.shape[1]
         measure.peaks = _total(np.maximum(row_squares, typical))
         peaks = peaks.max() if tolerance.scales_span_rows else peaks
-        limit = tolerance.of_a_peak * (peaks + tolerance.offset) + tolerance.absolute
+        far = d > tolerance.of_a_peak * (peaks + tolerance.offset) + tolerance.absolute
+        _mark_lost_stretches(far, sizes, d, tolerance)
     else:
-        extra = tolerance.cancellation * np.sqrt(row_squares / a.shape[1]) + tolerance.offset
         limit = np.multiply(sizes, tolerance.relative, out=sizes)
-        if tolerance.relative:
-            limit += (np.nan_to_num(extra, posinf=0) * tolerance.relative + tolerance.absolute)[
-                :, None
-            ]
-    far = d > limit
+        extra = tolerance.cancellation * np.sqrt(row_squares / a.shape[1]) + tolerance.offset
+        limit += (np.nan_to_num(extra, posinf=0) * tolerance.relative + tolerance.absolute)[:, None]
+        far = d > limit
     if far.any():
         measure.far = int(np.count_nonzero(far))
         measure.first_far = divmod(int(far.argmax()), a.shape[1])
     return measure
+
+
+def _mark_lost_stretches(far: Array, sizes: Array, errors: Array, tolerance: Tolerance) -> None:
+    """A row or a block that is wrong as a whole, though none of its values is far off."""
+    rows, cols = far.shape
+    width = next((width for width in _STRETCHES if cols % width == 0), cols)
+    width = cols if tolerance.gives_up_blocks else width
+    if width < _STRETCHES[-1] // 2:
+        return
+    far, sizes, errors = (values.reshape(rows, -1, width) for values in (far, sizes, errors))
+    squares, error_squares = np.vecdot(sizes, sizes), np.vecdot(errors, errors)
+    # Small values may share their scale with larger ones.
+    around = squares.mean(axis=None if tolerance.scales_span_rows else 1, keepdims=True)
+    limit = tolerance.of_a_stretch**2 * np.maximum(squares, around / 4)
+    limit += width * (tolerance.absolute + tolerance.relative * tolerance.offset) ** 2
+    suspects = np.nonzero(error_squares > limit)
+    # One sacrificed outlier can be most of a stretch.
+    lost = error_squares[suspects] - np.square(errors[suspects].max(axis=1)) > limit[suspects]
+    far[suspects[0][lost], suspects[1][lost]] = True
 
 
 def _total(row_sums: Array) -> float:

@@ -1,5 +1,6 @@
 """The names under which a report lists roles: those of transformers."""
 
+from collections.abc import Mapping
 from functools import cache
 
 from refold.layouts.wrappers import wrapped_name
@@ -9,7 +10,7 @@ from refold.model.model import Model
 from refold.model.roles import Key
 from refold.model.table import as_row, fill
 
-Named = dict[str, tuple[Tensor, Key | None]]  # with the role, where that helps a diagnosis
+Named = Mapping[str, tuple[Tensor, Key | None]]  # with the role, where that helps a diagnosis
 
 
 def name_of(target: Key | str, model: Model) -> str:

@@ -14,6 +14,7 @@ from refold.errors import listed
 _KIND_WORDS = {"rotary-order": "rotary order", "row-order": "row order", "dtype": "type"}
 _LAYER = re.compile(r"(?:(.*?)\.)??(\d{1,6})\.(.*)")
 _EXPERT = re.compile(r"(?:.*\.)?experts\.(\d{1,6})\.(.*)")
+_NUMBER = re.compile(r"\d[\d.,e+-]*")
 _DECODER_STEMS = ("", "model.layers", "layers", "blk", "block", "transformer.h", "h")
 _MAP_WIDTH, _MAP_ROWS = 64, 24
 LEGEND = ". equal   N error about 10^-N   X fails"
@@ -73,7 +74,7 @@ def _details(mismatches: list[dict[str, Any]]) -> str:
         noun = "byte differs" if count == 1 else "bytes differ"
         details.append(f"{count:,} {noun}, first at offset {first['first_offset']:,}")
     elif first["kind"] == "values":
-        details.append(f"error up to {max(m['rel_rms'] or 0 for m in mismatches):.2g}")
+        details.append(f"error about {max(m['rel_rms'] or 0 for m in mismatches):.1g}")
     if first["detail"] and not first["other"] and not (details and first.get("bytes")):
         varies = any(mismatch["detail"] != first["detail"] for mismatch in mismatches)
         details.append(f"{'in the first: ' * varies}{first['detail']}")
@@ -90,12 +91,13 @@ def differences_in_words(report: DiffReport) -> list[str]:
         for place in map(_place, names):
             absent[place.part].append(place)
         lines += [f"{_where(places)}: only in {side}" for places in absent.values()]
-    folded: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    folded: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
     for mismatch in report.mismatches:
-        folded[_place(mismatch["name"]).part, _fault(mismatch)].append(mismatch)
+        wording = _NUMBER.sub("", mismatch["detail"])
+        folded[_place(mismatch["name"]).part, _fault(mismatch), wording].append(mismatch)
     # Parts that went wrong in one way in the same places share a line.
     shared: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for (_, fault), mismatches in folded.items():
+    for (_, fault, _), mismatches in folded.items():
         where, _, part = _where([_place(m["name"]) for m in mismatches]).rpartition(", ")
         shared[where, fault + _details(mismatches)].append(part)
     for (where, what), parts in shared.items():

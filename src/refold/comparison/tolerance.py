@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 
@@ -15,6 +15,8 @@ _ARITHMETIC = 2.0**-21  # a few float32 operations, as in a decoder or a merge
 _CANCELLATION = 0.25
 # Scales are often F16 and underflow, which moves a value by up to this much whatever its size.
 _SCALE_UNDERFLOW = 1.25e-4
+_COARSE = 0.24
+_NEVER_CALIBRATED = 0.025  # types as fine as Q8_0 are plainly rounded
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +31,20 @@ class Tolerance:
     quantized: bool = False
     offset: float = 0.0  # the values may have been rounded with this added to them
     cancellation: float = 0.0  # the share of a row's RMS that counts towards each value's size
+    calibrated: bool = False  # the quantizer may have given up values that matter little
     scales_span_rows: bool = False
     b_is_finer: bool = False  # magnitudes are taken from the side that lost less
 
     @staticmethod
     def between(a: Tensor, b: Tensor, offset: float = 0.0) -> Tolerance:
         """For two copies of an original that is not at hand."""
-        return _explained_by((a, b), offset, _CANCELLATION, b.codec.error < a.codec.error)
+        plain = _explained_by((a, b), offset)
+        return replace(
+            plain,
+            cancellation=_CANCELLATION,
+            calibrated=plain.relative > _NEVER_CALIBRATED,
+            b_is_finer=b.codec.error < a.codec.error,
+        )
 
     @staticmethod
     def of_writing(source: Tensor, written: Tensor, offset: float = 0.0) -> Tolerance:
@@ -44,15 +53,24 @@ class Tolerance:
             copied = source.codec == written.codec and source.planes() is not None
         else:
             copied = isinstance(source.codec, Scalar) and source.codec.exact_in(written.codec)
-        return Tolerance() if copied and not offset else _explained_by((written,), offset, 0, False)
+        return Tolerance() if copied and not offset else _explained_by((written,), offset)
 
     @property
     def of_a_peak(self) -> float:
-        """The error of one quantized value, as a share of the largest that may share its scale.
+        """The error of one quantized value, as a share of the largest that may share its scale."""
+        if self.gives_up_blocks:
+            return 16 * self.relative
+        return 2.0 if self.calibrated else 3 * self.relative
 
-        It stays below 1 where the type allows, so that a lost value is seen.
-        """
-        return max(min(3 * self.relative, 0.85), 2 * self.relative)
+    @property
+    def gives_up_blocks(self) -> bool:
+        """At three bits or fewer, one important value can cost all the others of its block."""
+        return self.calibrated and self.relative > _COARSE
+
+    @property
+    def of_a_stretch(self) -> float:
+        """The relative error of a row, or a stretch of one, when quantized. A lost one has 1."""
+        return max(0.6, 1.8 * self.relative)
 
     @property
     def of_a_sample(self) -> float:
@@ -75,9 +93,7 @@ class Tolerance:
         return max(usual, min(raised, 0.7 * size))
 
 
-def _explained_by(
-    tensors: tuple[Tensor, ...], offset: float, cancellation: float, b_is_finer: bool
-) -> Tolerance:
+def _explained_by(tensors: tuple[Tensor, ...], offset: float) -> Tolerance:
     errors = [tensor.codec.error for tensor in tensors]
     quantized = [tensor for tensor in tensors if tensor.codec.quantized]
     if not any(errors):
@@ -88,9 +104,7 @@ def _explained_by(
         absolute=sum(underflow(tensor.codec) for tensor in tensors),
         quantized=bool(quantized),
         offset=offset,
-        cancellation=cancellation,
         scales_span_rows=not all(map(_scales_lie_within_rows, quantized)),
-        b_is_finer=b_is_finer,
     )
 
 
@@ -99,7 +113,8 @@ def underflow(codec: Codec) -> float:
     if isinstance(codec, BlockCodec):
         return _SCALE_UNDERFLOW
     if isinstance(codec, Scalar) and codec.error:
-        return float(ml_dtypes.finfo(codec.dtype).smallest_subnormal) / 2
+        limits = ml_dtypes.finfo(codec.dtype)  # type: ignore[no-untyped-call]
+        return float(limits.smallest_subnormal) / 2
     return 0.0
 
 
