@@ -12,7 +12,7 @@ from refold.comparison.settings import Difference, differing_facts, differing_to
 from refold.comparison.side import Side, read_side
 from refold.comparison.tolerance import Tolerance
 from refold.layouts.describing import TIED
-from refold.layouts.job import Options
+from refold.layouts.job import Job, Options
 from refold.layouts.loading import Opened, open_source, start_job
 from refold.model.model import Model
 from refold.model.roles import HEAD
