@@ -40,14 +40,18 @@ def script(name):
     return module
 
 
-def convert(folder, path, outtype="bf16", *arguments, pre=None):
-    """convert_hf_to_gguf.py. It knows a BPE tokenizer by a hash, so `pre` names a home-made one."""
+def convert(folder, path, outtype="bf16", *arguments, pre=None, raw_config=False):
+    """convert_hf_to_gguf.py. It knows a BPE tokenizer by a hash, so `pre` names a home-made one.
+
+    `raw_config` makes it read config.json itself: transformers 5 hides Phi's rope keys from it.
+    """
     module = script("convert_hf_to_gguf")
     recognise = module.TextModel.get_vocab_base_pre
     command = ["convert", folder, "--outfile", path, "--outtype", outtype, *arguments]
     with (
         mock.patch.object(sys, "argv", list(map(str, command))),
         mock.patch.object(logging, "basicConfig"),
+        mock.patch.object(module, "AutoConfig", None if raw_config else module.AutoConfig),
         mock.patch.object(
             module.TextModel, "get_vocab_base_pre", (lambda *_: pre) if pre else recognise
         ),
@@ -71,6 +75,16 @@ def tokenize(path, text, *, add_bos=True):
 def generate(path, prompt, count=16):
     """The prompt and its greedy continuation."""
     return run("llama-simple", "-m", path, "-n", count, "-ngl", 0, prompt).stdout
+
+
+def logits(path, prompt):
+    """The prompt's ids, and the logits after each of them."""
+    results = path.with_suffix(".results")
+    precise = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    flags = ["-c", 256, "-t", 1, "-ngl", 0, "-fit", "off", *precise]
+    run("llama-results", "-m", path, "-p", prompt, "-o", results, *flags)
+    found = {tensor.name: tensor.data for tensor in _reader(results).tensors}
+    return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1).copy()
 
 
 def tensors(path):

@@ -185,7 +185,7 @@ def _keys(architecture: Architecture, model: Model) -> Document:
 
 def _kept_facts(model: Model, run: Model, job: Job) -> Config:
     """What it takes to read this model back, with a warning wherever llama.cpp will differ."""
-    family, names = model.known_family, set()
+    family, names = model.known_family, set[str]()
     in_tensors = rope_type(model.maths["rope_scaling"]) in ("llama3", "longrope")
     for key, ours, theirs in differences(model.maths, run.maths):
         fact = key.partition(".")[0]
