@@ -34,6 +34,10 @@ class Cost:
         return Cost(self.seconds + other.seconds, max(self.memory, other.memory))
 
 
+# An installed copy has its bytecode, so a measured one may keep it too.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
 def remove(path):
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 

@@ -176,3 +176,23 @@ def test_a_terminal_gets_a_progress_bar_and_torch_is_never_imported(tiny, tmp_pa
     assert process.wait() == 0
     assert all(part in shown for part in (b"converting", b"kB", b"No step is lossy"))
     assert not any(b" %s\r\n" % name in shown for name in (b"torch", b"transformers", b"numba"))
+
+
+def test_a_hub_name_works_in_a_fresh_process(smollm):
+    command = [sys.executable, "-m", "refold", "inspect", oracles.SMOLLM]
+    assert "134,515,008" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("conv", "convert"),
+        ("convert a b --to intern", "internlm internlm2"),
+        ("convert --dtype b", "bf16"),
+    ],
+)
+def test_the_shell_completes_commands_and_values(monkeypatch, typed, offered):
+    monkeypatch.setenv("_REFOLD_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"refold {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+    assert cli.run().stdout.split() == offered.split()

@@ -12,6 +12,7 @@ from tests.robustness.exercise import FILLER, PARSERS, Sample
 CONFIGS = [
     ("safetensors", "config.json"),
     ("gpt_oss", "config.json"),
+    ("phi", "config.json"),
     ("gpt-oss", "config.json"),
     ("index", "model.safetensors.index.json"),
     ("meta", "params.json"),
@@ -25,7 +26,7 @@ CONFIGS = [
     ("codebook", "codebook.json"),
     ("peft", "adapter_config.json"),
 ]
-ODD_VALUES = [None, True, -1, 0, 10**30, 0.5, float("inf"), "text", [], [[1]], {"a": 1}]
+ODD_VALUES = [None, True, -1, 0, 10**30, 0.5, float("nan"), "text", [], [[1]], {"a": 1}]
 ODD_BYTES = [b"\x00", b"\xff", b"\x7f", b"\xff" * 8, b"\x00" * 7 + b"\x40", b"9" * 12, b"-", b"../"]
 
 

@@ -12,7 +12,9 @@ from refold.errors import RefoldError, VerificationError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("convert", epilog=convert.EXAMPLES)(convert.command)
-app.command("diff", epilog=diff.EXAMPLES)(diff.command)
+app.command(
+    "diff", short_help="Show that two checkpoints agree, or name the mistake.", epilog=diff.EXAMPLES
+)(diff.command)
 app.command("inspect", epilog=inspect.EXAMPLES)(inspect.command)
 app.command("layouts")(layouts.command)
 

@@ -1,12 +1,26 @@
 """Flags that several commands share."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from refold.layouts.registry import LAYOUT_NAMES, all_layouts
+
 
 def option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
+    return typer.Option(
+        flag, metavar=metavar, help=text, show_default=False, autocompletion=_completer(metavar)
+    )
+
+
+def _completer(metavar: str) -> Callable[[], list[str]] | None:
+    """The values that a shell offers. For a path it offers files by itself."""
+    if metavar == "LAYOUT":
+        return lambda: list(LAYOUT_NAMES)
+    if metavar == "NAME":
+        return lambda: sorted({quant for layout in all_layouts() for quant in layout.quants})
+    return (lambda: metavar.split("|")) if "|" in metavar else None
 
 
 def source_argument(metavar: str) -> Any:

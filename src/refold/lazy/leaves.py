@@ -28,7 +28,8 @@ class Stored(Tensor):
         stored, band, span = self.codec.dtype, cover(rows), cover(cols)
         length = (len(band) - 1) * self.pitch + len(span)
         unwanted = (length - len(rows) * len(span)) * stored.itemsize
-        if unwanted <= _GAP_WORTH_READING * len(rows):
+        # A band of permuted rows starts and ends inside a head, so a little of it is unwanted.
+        if unwanted <= max(_GAP_WORTH_READING * len(rows), length * stored.itemsize // 8):
             flat = np.empty(length, stored)
             start = (band.start * self.pitch + span.start) * stored.itemsize
             self.blob.read_into(start, flat.view(np.uint8).data)

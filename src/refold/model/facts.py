@@ -101,7 +101,8 @@ def _check_kinds(family: Family, facts: Config) -> None:
         example, value = kinds.get(key, default), facts[key]
         kind = int | float if isinstance(example, int | float) else type(example)
         may_be_null = key in kinds or key in family.maths or not isinstance(default, float | str)
-        if example is not None and not isinstance(value, kind):
+        absurd = isinstance(value, int | float) and not abs(value) < 1e18  # NaN too
+        if example is not None and (absurd or not isinstance(value, kind)):
             if value is None and may_be_null:
                 continue
             raise RefoldError(

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.constants import HF_HUB_OFFLINE
 
 from refold.errors import RefoldError
 from refold.storage.blob import Blob
@@ -38,7 +39,7 @@ class _HubFolder(Folder):
 
 def hub_folder(repository: str, headers_only: bool) -> Folder:
     """With `headers_only`, files that are not in the cache are read in place."""
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
+    if HF_HUB_OFFLINE:
         config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
         if not isinstance(config, str):
             raise RefoldError(f"{repository}: no such file or folder, and the hub is set offline.")
