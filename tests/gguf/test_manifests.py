@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from refold.layouts.gguf.writing import to_gguf
+from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
 from refold.layouts.job import Options
 from refold.layouts.loading import open_source, read_content, start_job
 from refold.lazy.codec import F16
@@ -63,7 +63,8 @@ def test_names_and_keys_agree(real, tmp_path, name):
     else:
         home_made.save_bpe(tmp_path / "hf", manifest.get("tokenizer.ggml.pre", "llama-bpe"))
     job = start_job(Options(dtype=F16), reads_values=False)
-    ours = to_gguf(read_content(open_source(tmp_path / "hf", job), job), job)
+    model = read_content(open_source(tmp_path / "hf", job), job)
+    ours = with_tokenizer(weights_and_config(model, job), model, job)
 
     tensors = {key for key in manifest if key.endswith((".weight", ".bias"))}
     if name.startswith("c4ai"):  # this manifest lists only some of the tensors

@@ -12,7 +12,14 @@ from refold.layouts.assembly import Entry, disassemble, require_roles_only
 from refold.layouts.gguf import presets, rope
 from refold.layouts.gguf.architectures import Architecture, architecture_of
 from refold.layouts.gguf.hyperparameters import KEPT, stored_architecture, write_config
-from refold.layouts.gguf.metadata import FILE_TYPE, NAME, TYPE, all_typed, with_settings
+from refold.layouts.gguf.metadata import (
+    ARCHITECTURE,
+    FILE_TYPE,
+    NAME,
+    TYPE,
+    all_typed,
+    with_settings,
+)
 from refold.layouts.gguf.tokenizer.from_files import tokenizer_metadata
 from refold.layouts.gguf.tokenizer.keys import TOKENS
 from refold.layouts.job import Job
@@ -21,6 +28,7 @@ from refold.layouts.policy import Holds, TypePolicy
 from refold.layouts.side_files import has_tokenizer
 from refold.lazy.codec import F32, F64, Codec
 from refold.lazy.computed import Cast
+from refold.lazy.tensor import Tensor
 from refold.model.model import Model
 from refold.model.roles import BIAS, HEAD, Key
 
@@ -31,10 +39,6 @@ def ggml_holds(codec: Codec) -> bool:
     return ggml.type_id(codec) is not None
 
 
-def to_gguf(model: Model, job: Job, layout: str = "gguf", holds: Holds = ggml_holds) -> Gguf:
-    return with_tokenizer(weights_and_config(model, job, layout, holds), model, job)
-
-
 def weights_and_config(
     model: Model, job: Job, layout: str = "gguf", holds: Holds = ggml_holds
 ) -> Gguf:
@@ -42,10 +46,7 @@ def weights_and_config(
     gguf, entries = _copy(model, source, layout, job) if source else _fresh(model, layout, job)
     policy = TypePolicy(model, job, layout, holds)
     chosen = presets.choose_types(entries, model, job)
-    tensors = {
-        entry.name: policy.apply(entry, chosen.get(entry.name) or _fixed_type(entry, source))
-        for entry in entries
-    }
+    tensors = {e.name: _typed(e, chosen.get(e.name), policy, source is not None) for e in entries}
     metadata = gguf.metadata
     if not source or any(tensors[e.name].codec != e.tensor.codec for e in entries):
         metadata = metadata | all_typed(
@@ -78,10 +79,9 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
         job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")
-    general = all_typed({TYPE: "model", NAME: family.name})
-    first = dict([next(iter(metadata.items()))])
+    general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model", NAME: architecture.name})
     entries = [*(Entry(name, tensor) for name, tensor in divisors.items()), *entries]
-    return Gguf(first | general | metadata, {}), entries
+    return Gguf(general | metadata, {}), entries
 
 
 def _require_loadable(architecture: Architecture, model: Model, job: Job) -> None:
@@ -135,11 +135,13 @@ def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metada
     return {key: v for key, v in metadata.items() if key in new or not key.startswith(stale)}
 
 
-def _fixed_type(entry: Entry, source: Gguf | None) -> Codec | None:
+def _typed(entry: Entry, preset: Codec | None, policy: TypePolicy, copying: bool) -> Tensor:
     """llama.cpp's kernels take norms, biases and routers in F32 only, and nothing in F64."""
-    if presets.is_weight_matrix(entry):
-        return F32 if entry.tensor.codec == F64 and not source else None
-    return entry.tensor.codec if source else F32
+    codec = entry.tensor.codec
+    if not presets.is_weight_matrix(entry):
+        return policy.store(entry, codec if copying else F32)
+    too_wide = codec == F64 and not (copying or policy.job.options.dtype)
+    return policy.apply(entry, preset or (F32 if too_wide else None))
 
 
 def _file_type(tensors: Tensors, job: Job) -> int | None:
