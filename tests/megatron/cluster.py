@@ -206,6 +206,7 @@ def adapted(args, rank, prefix=""):
 
     [model] = build(args)
     options = {"config": model.config, "init_method": None, "bias": False}
+    metadata = {"dp_cp_group": model.pg_collection.dp_cp}
     for layer in model.decoder.layers:
         number = layer.layer_number - 1
         offsets = ((0, number, args["num_layers"]),)
@@ -221,10 +222,10 @@ def adapted(args, rank, prefix=""):
             second = ColumnParallelLinear(rank, module.output_size, **options)
             for side, linear in (("linear_in", first), ("linear_out", second)):
                 stem = f"{prefix}decoder.layers.{name}.adapter.{side}."
-                for key, entry in linear.sharded_state_dict(stem, offsets).items():
+                for key, entry in linear.sharded_state_dict(stem, offsets, metadata).items():
                     if key.endswith("linear_fc1.adapter.linear_out.weight"):
                         entry = apply_swiglu_sharded_factory(entry, offsets)
-                    yield f"{number}.{key}", entry
+                    yield f"{number}.{key.removeprefix(prefix)}", entry
 
 
 def resave_adapter(step, args, rank, folder, prefix):
@@ -235,8 +236,8 @@ def resave_adapter(step, args, rank, folder, prefix):
         {"model": dict(adapted(args, rank))}, str(step), strict="raise_all"
     )
     entries = dict(adapted(args, rank, prefix))
-    for entry, value in zip(entries.values(), loaded["model"].values(), strict=True):
-        entry.data = value
+    for key, entry in entries.items():
+        entry.data = loaded["model"][key]
     save_sharded({"model": entries}, folder)
 
 

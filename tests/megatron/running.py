@@ -29,7 +29,8 @@ def save_distributed(folder, state, args=None):
     """By torch's saver, in this process."""
     with warnings.catch_warnings(action="ignore"):
         dcp = oracles.module("torch.distributed.checkpoint")
-        dcp.save(state, checkpoint_id=folder, no_dist=True)
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)  # as Megatron has it
+        dcp.save(state, checkpoint_id=folder, planner=planner, no_dist=True)
     if args is not None:
         torch.save({"args": argparse.Namespace(**args)}, folder / "common.pt")
     return folder

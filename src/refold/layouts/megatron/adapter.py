@@ -81,7 +81,7 @@ class MegatronAdapter(Layout[Adapter]):
             if not updates.keys().isdisjoint(parts):
                 raise RefoldError(f"{where}: {target} has both a fused and a canonical adapter.")
             updates.update(parts.items())
-        description = {}
+        description: Document = {}
         if isinstance(model_name := saved.arguments.get("hf_model_id"), str):
             description["base_model_name_or_path"] = model_name
         if isinstance(dropout := section.get("dropout"), float):
@@ -154,12 +154,12 @@ def _require_same_maths(checkpoint: Checkpoint, slot: Slot, factors: Tensors, ba
     saved: reading.Saved = checkpoint.details
     ranks = saved.arguments.count("tensor_model_parallel_size")
     is_nemo_2 = next(iter(checkpoint.ranks[0])).startswith("module.")
+    several_groups_a_rank = base.facts["num_key_value_heads"] > (ranks or 1)
     reason = None
     if MAGNITUDE in factors and ranks != 1:
         reason = "DoRA with tensor parallelism takes its norms rank by rank"
-    elif is_nemo_2 and slot.row.roles in (("q",), ("k",), ("v",)):
-        if base.facts["num_key_value_heads"] > (ranks or 1):
-            reason = "NeMo 2's canonical LoRA adds q, k and v to rows that belong to other heads"
+    elif is_nemo_2 and several_groups_a_rank and slot.row.roles in (("q",), ("k",), ("v",)):
+        reason = "NeMo 2's canonical LoRA adds q, k and v to rows that belong to other heads"
     if reason:
         raise RefoldError(
             f"{slot.name}: {reason}, so a plain adapter of these factors would be another model. "

@@ -94,7 +94,7 @@ def to_stock(
     named = base or all_families().get(str(stated.get("model_type")))
     biases = _biases(args, stored, base is not None) | stated
     family = _family(args, stored, named, biases)
-    _require_shared_maths(args, family)
+    _require_shared_maths(args, stored, family)
     stated |= {k: v for k, v in biases.items() if k in family.biases.values()}
     stated["model_type"] = family.name
     stated |= {fact: size for key, fact in SIZES.items() if (size := args.count(key))}
@@ -166,7 +166,7 @@ def _family(
     return all_families()[name]
 
 
-def _require_shared_maths(args: Arguments, family: Family) -> None:
+def _require_shared_maths(args: Arguments, stored: Collection[str], family: Family) -> None:
     shared = _SHARED | (_GPT_OSS if family.block == "gpt-oss" else _SWIGLU)
     if family.sparse:
         shared |= _SHARED_BY_EXPERTS
@@ -180,6 +180,12 @@ def _require_shared_maths(args: Arguments, family: Family) -> None:
         shared["seq_len_interpolation_factor"] = (1,)
     if args.get("window_size") and "sliding_window" not in family.defaults:
         shared["window_size"] = ()
+    # What the run did without must not pass for frozen, and come back from the base.
+    if "q_norm" in family.roles and not _holds(stored, ".q_layernorm.weight"):
+        shared["qk_layernorm"] = (True,)
+    qkv_bias = args.get("add_bias_linear") or _holds(stored, ".linear_qkv.bias")
+    if "q" in family.required_biases and not qkv_bias:
+        shared["add_qkv_bias"] = (True,)
     for key, allowed in shared.items():
         if (value := args.get(key)) is not None and value not in allowed:
             raise _unsupported(args, key, family)

@@ -58,9 +58,8 @@ class Megatron(Layout[Model]):
                 raise
             job.notes.add("warning", str(reason))  # it can still be inspected
             return Model(None, {}, extras=stored, origin=Origin(self.name))
-        table = reading.table_of(saved.arguments)
-        stored = reading.without_padding(stored, model, job)
-        return assemble(model, table, [reading.with_frozen(stored, model, table, job)])
+        stored = reading.with_frozen(saved, reading.without_padding(stored, model, job), model, job)
+        return assemble(model, reading.table_of(saved.arguments), [stored])
 
     def write(self, content: Model, job: Job) -> Draft:
         family = require_roles_only(content, self.name)

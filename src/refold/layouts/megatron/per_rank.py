@@ -91,6 +91,10 @@ class Grid:
         self.sizes = self._sizes()
         self.expert_tp = args.count("expert_tensor_parallel_size") or self.sizes.tensor
         self._require_complete(first.path)
+        # Without arguments, nothing says that the highest stage or expert rank is the last.
+        self.may_lack_ranks = (
+            "pipeline_model_parallel_size" not in args and max(map(len, files)) > 1
+        )
         for file in files.values():
             steps = [n if type(n := f.run["iteration"]) is int else None for f in (file, first)]
             if steps[0] != steps[1] or len(file.stages) != len(first.stages):
@@ -158,9 +162,7 @@ class Grid:
         counts = [_count(names.LAYER, stage) for stage in stages]
         if len(stages) > 1 and layers and sum(counts) != layers:
             # A run that froze whole layers may not have saved them.
-            even = "pipeline_model_parallel_size" in self.arguments and not any(
-                map(self.arguments.get, _UNEVEN_STAGES)
-            )
+            even = not self.may_lack_ranks and not any(map(self.arguments.get, _UNEVEN_STAGES))
             if not even or layers % len(stages) or max(counts) > layers // len(stages):
                 raise RefoldError(
                     f"{self.name}: its pipeline stages hold {listed(counts, 16)} layers, and the "

@@ -75,7 +75,7 @@ def joined(checkpoint: Checkpoint, job: Job) -> Tensors:
     if saved.grid is None:
         return checkpoint.ranks[0]
     base = _base(job)
-    return saved.grid.joined(saved.arguments.count("num_layers") or (base and base.layers))
+    return saved.grid.joined(saved.arguments.count("num_layers") or (base.layers if base else None))
 
 
 def table_tensors(checkpoint: Checkpoint, job: Job) -> Tensors:
@@ -105,7 +105,7 @@ def _base(job: Job) -> Model | None:
 def described(saved: Saved, stored: Tensors, job: Job) -> Model:
     """The model without its tensors."""
     args, base, files = saved.arguments, _base(job), saved.found.side_files()
-    stated, guesses = config.to_stock(args, stored, base and base.family)
+    stated, guesses = config.to_stock(args, stored, base.family if base else None)
     if not base and (missing := [k for k in _SIZES if k not in stated | job.fact_overrides]):
         raise config.Unsupported(
             f"{args.where}: the saved arguments do not give {listed(missing)}. "
@@ -161,15 +161,19 @@ def without_padding(stored: Tensors, model: Model, job: Job) -> Tensors:
     return trimmed
 
 
-def with_frozen(stored: Tensors, model: Model, table: Table, job: Job) -> Tensors:
+def with_frozen(saved: Saved, stored: Tensors, model: Model, job: Job) -> Tensors:
     """With the base's tensors in place of those that the run did not save at all."""
     keys = set(model.implied_keys())
     if TIED in model.guessed:
         keys.discard(HEAD)
+    table = table_of(saved.arguments)
     absent = [s for s in slots(table, keys, model.geometry, model.layers) if s.name not in stored]
     if not absent:
         return stored
     lacks = f"The checkpoint lacks {listed(slot.name for slot in absent)}."
+    if saved.grid and saved.grid.may_lack_ranks:
+        last = list(saved.grid.files.values())[-1].path
+        raise RefoldError(f"{lacks}\nThe ranks that come after {last} may be missing.")
     if job.base is None:
         raise RefoldError(
             f"{lacks}\nIf the run froze them, give the model that it began from with --base."
