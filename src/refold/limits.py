@@ -4,7 +4,6 @@ HEADER_BYTES = 100 * 2**20  # a safetensors header, a pickle, an index or a conf
 TENSORS = 2_000_000
 DIMENSIONS = 16
 NESTING = 64
-PICKLE_STEPS = 20_000_000
 REPEATED_VALUES = 100_000  # reached again through a pickle's back-references
 LAYERS = 10_000
 EXPERTS = 100_000

@@ -19,6 +19,7 @@ from refold.lazy.tensor import Tensor
 from refold.storage.blob import Blob
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MOST_EXPANSION = 10  # of a compressed pickle, against the size of the whole file
 _ZIP_DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, struct.error, NotImplementedError, RuntimeError),
     *(OSError, ValueError, EOFError, OverflowError),
@@ -91,10 +92,11 @@ def _read_zip(blob: Blob, inert: Container[str] | None) -> Any:
 
 def _small_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, blob: Blob) -> bytes:
     plain = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-    if info.file_size > limits.HEADER_BYTES or not plain:
+    most = min(limits.HEADER_BYTES, max(2**20, _MOST_EXPANSION * blob.size))
+    if info.file_size > most or not plain:
         raise RefoldError(
             f"{blob.name}: {info.filename} would unpack to {info.file_size:,} bytes, over the "
-            f"limit of {limits.HEADER_BYTES:,}, or is compressed in a way that torch does not use."
+            f"limit of {most:,}, or is compressed in a way that torch does not use."
         )
     with archive.open(info) as member:
         return member.read(info.file_size)

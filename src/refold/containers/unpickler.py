@@ -4,10 +4,11 @@ A global becomes a `Symbol` and a call becomes an `Instance`, unless the caller 
 its own for that exact name.
 """
 
+import pickle
 import pickletools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 from refold import limits
 from refold.errors import RefoldError
@@ -19,7 +20,7 @@ class Symbol:
     name: str  # module and qualified name, joined by a dot
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Instance:
     """What calling `name` on `arguments`, then setting `state` and `items`, would have made."""
 
@@ -38,18 +39,13 @@ _PLAIN_BUILDERS: Builders = {
     "builtins.frozenset": lambda items=(): list(items),
     "_codecs.encode": lambda text, encoding: text.encode("latin-1"),
 }
-_LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
-    *("STRING", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
-    *("BYTEARRAY8", "UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "NONE"),
-}
-_FRESH: Mapping[str, Callable[[], Any]] = {
-    "NEWTRUE": lambda: True,
-    "NEWFALSE": lambda: False,
-    "EMPTY_TUPLE": tuple,
-    "EMPTY_LIST": list,
-    "EMPTY_DICT": dict,
-    "EMPTY_SET": list,
+_LITERALS = (
+    "INT BININT BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING BINBYTES "
+    "SHORT_BINBYTES BINBYTES8 BYTEARRAY8 UNICODE SHORT_BINUNICODE BINUNICODE BINUNICODE8"
+)
+_OPCODES: dict[str, tuple[bytes, Callable[[Any], Any] | None]] = {
+    opcode.name: (opcode.code.encode("latin-1"), opcode.arg.reader if opcode.arg else None)
+    for opcode in pickletools.opcodes
 }
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -65,37 +61,17 @@ def unpickle(
 
     `inert` lists the globals that are allowed besides those of `builders`; None allows any.
     """
-    stream = _Bounded(blob)
-    machine = _Machine(blob.name, {**_PLAIN_BUILDERS, **(builders or {})}, inert, persistent)
+    machine = _Machine(blob, {**_PLAIN_BUILDERS, **(builders or {})}, inert, persistent)
     try:
-        for step, (opcode, argument, _) in enumerate(pickletools.genops(cast(BinaryIO, stream))):
-            if step > limits.PICKLE_STEPS:
-                raise RefoldError(f"{blob.name}: its pickle is over the limit of steps.")
-            machine.step(opcode.name, argument)
-        return machine.stack.pop(), stream.position
+        return machine.run(), machine.stream.tell()
     except _DAMAGE as error:
+        if machine.stream.tell() >= limits.HEADER_BYTES:
+            raise RefoldError(
+                f"{blob.name}: its pickle is over the limit of {limits.HEADER_BYTES:,} bytes."
+            ) from error
         raise RefoldError(
-            f"{blob.name}: its pickle is truncated or damaged near byte {stream.position}."
+            f"{blob.name}: its pickle is truncated or damaged near byte {machine.stream.tell()}."
         ) from error
-
-
-class _Bounded:
-    """A stream that never allocates more than the file holds, whatever length a pickle claims."""
-
-    def __init__(self, blob: Blob) -> None:
-        self.stream, self.position = blob.stream(), 0
-        self.end = min(blob.size, limits.HEADER_BYTES)
-
-    def read(self, count: int) -> bytes:
-        if self.position + count > self.end:
-            raise ValueError("past the end")
-        self.position += count
-        return self.stream.read(count)
-
-    def readline(self) -> bytes:
-        line = self.stream.readline(min(4096, self.end - self.position))
-        self.position += len(line)
-        return line
 
 
 def _key(key: Any) -> Any:
@@ -108,86 +84,89 @@ def _key(key: Any) -> Any:
 class _Machine:
     def __init__(
         self,
-        name: str,
+        blob: Blob,
         builders: Builders,
         inert: Container[str] | None,
         persistent: Callable[[Any], Any] | None,
     ) -> None:
-        self.name, self.builders, self.inert, self.persistent = name, builders, inert, persistent
+        self.blob = blob.part(0, min(blob.size, limits.HEADER_BYTES))
+        self.stream = self.blob.stream()
+        self.builders, self.inert, self.persistent = builders, inert, persistent
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
 
-    def step(self, opcode: str, argument: Any) -> None:
-        stack = self.stack
-        if opcode in _LITERALS:
-            stack.append(argument)
-            return
-        match opcode:
-            case "BINPUT" | "LONG_BINPUT" | "PUT":
-                self.memo[argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET" | "GET":
-                stack.append(self.memo[argument])
-            case "MEMOIZE":
-                self.memo[len(self.memo)] = stack[-1]
-            case "MARK":
-                self.marks.append(len(stack))
-                if len(self.marks) > limits.NESTING * 4:
-                    raise RefoldError(f"{self.name}: its pickle is nested too deeply.")
-            case "TUPLE":
-                stack.append(tuple(self._marked()))
-            case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(self._top(int(opcode[-1]))))
-            case "REDUCE" | "NEWOBJ":
-                stack.append(self._call(*self._top(2)))
-            case "NEWOBJ_EX":
-                stack.append(self._call(*self._top(3)[:2]))
-            case "BINPERSID" if self.persistent:
-                stack.append(self.persistent(stack.pop()))
-            case "GLOBAL":
-                stack.append(self._symbol(*argument.split(" ", 1)))
-            case "STACK_GLOBAL":
-                stack.append(self._symbol(*self._top(2)))
-            case "BUILD":
-                state = stack.pop()
-                if isinstance(stack[-1], Instance):
-                    stack[-1].state = state
-            case _:
-                self._collection_step(opcode)
+    def run(self) -> Any:
+        """The opcodes that make up nearly all of a large pickle skip the general dispatch."""
+        read, stack, memo, actions = self.stream.read, self.stack, self.memo, self._actions()
+        while (code := read(1)) != pickle.STOP:
+            if code == pickle.BINGET:
+                stack.append(memo[read(1)[0]])
+            elif code == pickle.MEMOIZE:
+                memo[len(memo)] = stack[-1]
+            elif code == pickle.BININT1:
+                stack.append(read(1)[0])
+            else:
+                action, argument = actions[code]
+                if argument:
+                    action(argument(self))
+                else:
+                    action()
+        return stack.pop()
 
-    def _collection_step(self, opcode: str) -> None:
-        match opcode:
-            case "SETITEM" | "SETITEMS" | "DICT":
-                flat = self._top(2) if opcode == "SETITEM" else self._marked()
-                if opcode == "DICT":
-                    self.stack.append({})
-                self._target(dict).update(zip(map(_key, flat[::2]), flat[1::2], strict=True))
-            case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = self._top(1) if opcode == "APPEND" else self._marked()
-                self._target(list).extend(items)
-            case "LIST" | "FROZENSET":
-                self.stack.append(self._marked())
-            case "POP":
-                self.stack.pop()
-            case "POP_MARK":
-                self._marked()
-            case "DUP":
-                self.stack.append(self.stack[-1])
-            case "PROTO" | "FRAME" | "STOP":
-                pass
-            case _:
-                self.stack.append(_FRESH[opcode]())
+    def read(self, count: int) -> bytes:
+        """For pickletools. It never allocates more than the file holds, whatever is claimed."""
+        return self.stream.read(min(count, self.blob.size))
 
-    def _target(self, kind: type) -> Any:
-        target = self.stack[-1]
-        if not isinstance(target, Instance):
-            return target
-        if target.items is None:
-            target.items = kind()
-        return target.items
+    def readline(self) -> bytes:
+        return self.stream.readline(4096)
 
-    def _top(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+    def _actions(self) -> dict[bytes, tuple[Callable[..., Any], Callable[[Any], Any] | None]]:
+        """For each opcode, what it does and how its argument is read."""
+        stack, memo, top, marked = self.stack, self.memo, self._top, self._marked
+        push = stack.append
+        by_names: dict[str, Callable[..., Any]] = {
+            _LITERALS: push,
+            "NONE": lambda: push(None),
+            "NEWTRUE": lambda: push(True),
+            "NEWFALSE": lambda: push(False),
+            "EMPTY_TUPLE": lambda: push(()),
+            "EMPTY_LIST EMPTY_SET": lambda: push([]),
+            "EMPTY_DICT": lambda: push({}),
+            "PUT BINPUT LONG_BINPUT": lambda key: memo.__setitem__(key, stack[-1]),
+            "GET LONG_BINGET": lambda key: push(memo[key]),
+            "MARK": self._mark,
+            "TUPLE": lambda: push(tuple(marked())),
+            "TUPLE1": lambda: push(top(1)),
+            "TUPLE2": lambda: push(top(2)),
+            "TUPLE3": lambda: push(top(3)),
+            "LIST FROZENSET": lambda: push(marked()),
+            "DICT": lambda: push(dict(_pairs(marked()))),
+            "APPEND": lambda: self._append(top(1)),
+            "APPENDS ADDITEMS": lambda: self._append(marked()),
+            "SETITEM": lambda: self._set(top(2)),
+            "SETITEMS": lambda: self._set(marked()),
+            "GLOBAL": lambda names: push(self._symbol(*names.split(" ", 1))),
+            "STACK_GLOBAL": lambda: push(self._symbol(*top(2))),
+            "REDUCE NEWOBJ": lambda: push(self._call(*top(2))),
+            "NEWOBJ_EX": lambda: push(self._call(*top(3)[:2])),
+            "BUILD": self._build,
+            "BINPERSID": lambda: push(cast(Any, self.persistent)(stack.pop())),
+            "POP": stack.pop,
+            "POP_MARK": marked,
+            "DUP": lambda: push(stack[-1]),
+            "PROTO FRAME": lambda _: None,
+        }
+        return {
+            _OPCODES[name][0]: (action, _OPCODES[name][1])
+            for names, action in by_names.items()
+            for name in names.split()
+        }
+
+    def _mark(self) -> None:
+        self.marks.append(len(self.stack))
+        if len(self.marks) > limits.NESTING * 4:
+            raise RefoldError(f"{self.blob.name}: its pickle is nested too deeply.")
 
     def _marked(self) -> list[Any]:
         start = self.marks.pop()
@@ -195,11 +174,37 @@ class _Machine:
         del self.stack[start:]
         return items
 
+    def _top(self, count: int) -> tuple[Any, ...]:
+        if len(self.stack) < count:
+            raise IndexError("the stack is empty")
+        items = tuple(self.stack[-count:])
+        del self.stack[-count:]
+        return items
+
+    def _append(self, items: Sequence[Any]) -> None:
+        self._collection(list).extend(items)
+
+    def _set(self, flat: Sequence[Any]) -> None:
+        self._collection(dict).update(_pairs(flat))
+
+    def _collection(self, kind: type) -> Any:
+        target = self.stack[-1]
+        if not isinstance(target, Instance):
+            return target
+        if target.items is None:
+            target.items = kind()
+        return target.items
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], Instance):
+            self.stack[-1].state = state
+
     def _symbol(self, module: str, attribute: str) -> Symbol:
         name = ".".join(("builtins" if module == "__builtin__" else module, attribute))
         if self.inert is not None and name not in self.inert and name not in self.builders:
             raise RefoldError(
-                f"{self.name}: its pickle asks for {name[:200]}, which is code, not weights. "
+                f"{self.blob.name}: its pickle asks for {name[:200]}, which is code, not weights. "
                 "refold never runs pickled code. Save only the state dict and try again."
             )
         return Symbol(name)
@@ -210,3 +215,7 @@ class _Machine:
         if isinstance(callee, Symbol) and callee.name in self.builders:
             return self.builders[callee.name](*arguments)
         return Instance(callee.name, arguments)
+
+
+def _pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(map(_key, flat[::2]), flat[1::2], strict=True)

@@ -43,6 +43,7 @@ class Draft:
     in_folder: bool = True  # otherwise the files, named after `job.output_name`, lie beside DST
     # Tensors by their type before packing, where that differs from `ranks`; for the dry run.
     typed: Tensors = field(default_factory=dict)
+    content: Model | Adapter | None = None  # what it holds, if a named rule left something out
 
 
 class Layout(ABC, Generic[Content]):

@@ -89,7 +89,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     draft = target.write(content, job)
     if job.precision:
         job.precision.require_all_used(job.notes)
-    return Translation(opened, target, content, draft)
+    return Translation(opened, target, draft.content or content, draft)
 
 
 def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:

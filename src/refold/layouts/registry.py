@@ -9,8 +9,6 @@ from refold.errors import RefoldError
 from refold.layouts.layout import Layout
 from refold.storage.folder import Source
 
-Kind = Literal["adapter"]
-
 # (name, module under refold.layouts, attribute). A module is imported when it is first asked.
 _LAYOUTS = (
     ("codebook", "codebook.layout", "LAYOUT"),

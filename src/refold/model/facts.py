@@ -21,6 +21,7 @@ from refold.model.roles import (
 )
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 _COUNTS = {

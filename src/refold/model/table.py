@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from refold.model.roles import BIAS, WEIGHT
+from refold.model.roles import BIAS, NORM_ROLES, WEIGHT
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,14 @@ def without(table: Table, roles: str) -> dict[str, Row | str]:
     """The rows that hold none of these roles."""
     gone = set(roles.split())
     return {name: row for name, row in table.items() if gone.isdisjoint(as_row(row).roles)}
+
+
+def norms_plus(table: Table, offset: float) -> dict[str, Row | str]:
+    """`table`, with `offset` added to every norm in storage."""
+    return {
+        name: plus(row, offset) if as_row(row).roles[0] in NORM_ROLES else row
+        for name, row in table.items()
+    }
 
 
 def overlay(parent: Table, changes: Table) -> dict[str, Row | str]:
