@@ -14,7 +14,9 @@ TRANSFORMERS = """
 import pathlib, sys, torch, transformers
 file = pathlib.Path(sys.argv[1])
 source = {"pretrained_model_name_or_path": file.parent, "gguf_file": file.name}
-model = transformers.AutoModelForCausalLM.from_pretrained(**source, dtype=torch.bfloat16)
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    **source, dtype=torch.bfloat16, quantization_config=transformers.GgufConfig(dequantize=True)
+)
 model.save_pretrained(sys.argv[2])
 transformers.AutoTokenizer.from_pretrained(**source).save_pretrained(sys.argv[2])
 """
@@ -53,8 +55,7 @@ def run():
     require_same_tensors(ours, theirs)
     yield row(job, cost, "that script, then `llama-quantize`", converting + quantizing, faster=5)
     yield row(job, cost, "`llama-quantize` alone", quantizing, faster=4)
-    first = first_run(model, ours, "q4_k_m")
-    yield row(f"{job}, first run: {first.seconds - cost.seconds:.1f} s compiling", first)
+    yield row(f"{job}, compiling kernels", first_run(model, ours, "q4_k_m"), "a later run", cost)
 
     folder = output("hf")
     cost = refold("convert", theirs, folder)

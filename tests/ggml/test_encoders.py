@@ -136,9 +136,11 @@ def test_mxfp4_tensor_is_stored_with_ggmls_rounding():
     assert not np.array_equal(packed.array(), encode(InMemory(values), MXFP4, "experts").array())
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_non_finite_value_is_refused_by_name(bad):
+@pytest.mark.parametrize(
+    ("bad", "cause"), [(np.nan, "NaN"), (np.inf, "infinity"), (-np.inf, "infinity"), (1e9, "large")]
+)
+def test_value_that_cannot_be_stored_is_refused_by_name(bad, cause):
     values = made(weights)[:4]
     values[3, 77] = bad
-    with pytest.raises(RefoldError, match=r"blk\.0\.ffn_up\.weight.*NaN or an infinity"):
-        to_blocks(encode(InMemory(values), codec_named("q4_k"), "blk.0.ffn_up.weight")).array()
+    with pytest.raises(RefoldError, match=f"ffn_up.*{cause}"):
+        to_blocks(encode(InMemory(values), codec_named("q4_k"), "ffn_up")).array()

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
+import refold
 from refold.codecs.mxfp4 import MXFP4
 from refold.layouts.assembly import Entry
 from refold.layouts.gguf.presets import QUANTS, REFUSED_QUANTS, choose_types, file_type
@@ -15,7 +16,7 @@ from refold.lazy.codec import BF16
 from refold.lazy.leaves import Zeros
 from refold.model.families import gpt_oss, llama, mixtral, phi, qwen
 from refold.model.model import Model
-from tests.support import llama_cpp
+from tests.support import cli, llama_cpp
 
 PRESETS = [quant for quant in QUANTS if quant != "mxfp4"]  # refold's own alias
 MIXES = [quant for quant in PRESETS if re.fullmatch(r"q2_k|q._k_.|mxfp4_moe", quant)]
@@ -128,6 +129,42 @@ def test_choices_equal_llama_quantizes(name, tmp_path):
     for quant in quants:
         changed = {name: kind for name, kind in sketch.choose(quant)[0].items() if kind != "F32"}
         assert changed == llama_quantize_choices(path, quant), quant
+
+
+# refold has no family for these, so it goes by their metadata and names, as llama-quantize does.
+ODD_NAMES = (
+    *("position_embd", "per_layer_token_embd", "blk.0.ssm_conv1d", "blk.0.time_mix_w1"),
+    *("blk.1.attn_kv_b", "blk.2.ffn_down_shexp"),
+)
+ODD_TENSORS = {f"{name}.weight": (2, 256) for name in ODD_NAMES} | {"one_row.weight": (1, 256)}
+UNKNOWN = {
+    "dense": (Sketch("olmo", None, 17, heads=8, more=ODD_TENSORS), PRESETS),
+    "70B": (Sketch("olmo", None, 80, tied=True), ["q2_k", "q4_k_m"]),
+    "experts": (Sketch("olmoe", None, 9, experts=3, more=ODD_TENSORS), ["q4_k_m", "mxfp4_moe"]),
+}
+
+
+def contents(path):
+    """Without shapes, since llama-quantize drops a leading axis of size 1."""
+    return {name: (kind, data) for name, (kind, _, data) in llama_cpp.tensors(path).items()}
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_unknown_architecture_gets_llama_quantizes_bytes(name, tmp_path):
+    sketch, quants = UNKNOWN[name]
+    source = sketch.write(tmp_path / "source.gguf")
+    for quant in quants:
+        ours, theirs = tmp_path / f"{quant}.gguf", tmp_path / f"their-{quant}.gguf"
+        refold.convert(source, ours, quant=quant)
+        assert contents(ours) == contents(llama_cpp.quantize(source, theirs, quant)), quant
+
+
+@pytest.mark.parametrize("quant", ["IQ2_XS", "q2_k_s", "iq4_nl"])
+def test_importance_matrix_types_are_refused_with_the_reason(quant, tmp_path):
+    source = Sketch("olmo", None, 1).write(tmp_path / "source.gguf")
+    result = cli.run("convert", source, tmp_path / "out.gguf", "--quant", quant)
+    assert result.status == 2
+    assert quant.lower() in result.stderr and "importance matrix" in result.stderr
 
 
 def test_every_name_of_llama_quantize_is_made_or_refused():
