@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ def default_threads() -> int:
     return min(cores or 1, _MOST_BY_DEFAULT)
 
 
+@cache
 def keep_heap() -> None:
     """Freeing a block of nearly 32 MiB makes glibc keep twice that for reuse.
 

@@ -121,6 +121,7 @@ def _summarise(report: ConvertReport) -> None:
         show()
         show_table((file["name"], format_size(file["bytes"])) for file in report.files)
         show()
+    files = len(report.files)
     verb = "Would write" if report.dry_run else "Wrote"
     time = "" if report.dry_run else f" in {report.seconds:.1f} s"
     show(
@@ -128,7 +129,7 @@ def _summarise(report: ConvertReport) -> None:
         f"{report.from_layout} to {report.to_layout}"
     )
     show(
-        f"  {len(report.tensors):,} tensors, {len(report.files):,} files, "
+        f"  {len(report.tensors):,} tensors, {files:,} file{'s' * (files > 1)}, "
         f"{format_size(report.bytes)} ({report.bits_per_weight:.2f} bits per weight){time}"
     )
     for label, texts in (("note", report.notes), ("open", report.open_choices)):
