@@ -156,6 +156,13 @@ def test_reading_what_tvm_writes(tiny, tmp_path, scheme):
     assert refold.diff(source, theirs).verdict == "close"
 
 
+def test_transposing_a_scheme_requantizes_nothing(tiny, tmp_path):
+    plain = written(tiny("llama"), tmp_path / "plain", quant="q3f16_1")
+    assert not refold.convert(plain, tmp_path / "turned", to="mlc", quant="q3f16_0").lossy
+    expected = parameters(tiny("llama"), "llama", "q3f16_0")
+    assert_same_arrays(python_reader(tmp_path / "turned"), expected)
+
+
 def test_a_folder_without_its_config_takes_one_from_the_base(tiny, tmp_path):
     theirs = tvm_writer(parameters(tiny("phi3"), "phi3", "q0f32"), tmp_path / "theirs")
     assert cli.run("inspect", theirs, "--json").json["family"] is None

@@ -59,7 +59,7 @@ def test_short_groups_ties_and_underflow(scheme, cols, exponent, ties):
     check((values * 2.0**exponent).astype(np.float32), scheme)
 
 
-@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (1e5, "too large")])
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (65520, "too large")])
 def test_values_that_float16_cannot_hold_are_refused(value, cause):
     with pytest.raises(RefoldError, match=f"the matrix: .*{cause}"):
         planes(np.full((2, 32), value, np.float32), "q4f16_1")

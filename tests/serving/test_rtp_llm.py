@@ -179,6 +179,12 @@ def test_resharding_equals_converting_the_source(stock, tmp_path):
     )
 
 
+def test_a_config_that_refold_would_not_write_is_still_read(stock, tmp_path):
+    folder = written(stock(), tmp_path / "out", 2)
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | {"rope_theta": 1000.5}))
+    assert cli.run("inspect", folder, "--json").json["config"]["rope_theta"] == 1000.5
+
+
 def test_a_tied_head_stays_tied_through_a_cast(stock, tmp_path):
     source = stock(tie_word_embeddings=True, dtype="float32")
     refold.convert(written(source, tmp_path / "out", 2, dtype="f16"), tmp_path / "back")

@@ -15,7 +15,7 @@ _WORDS_IN_A_GROUP = 4
 
 @dataclass(frozen=True, eq=False)
 class GroupCodec(BlockCodec):
-    """Every step rounds to `precision`, as it does in MLC. A row's last group may be short."""
+    """It rounds to `precision` wherever MLC does. A row's last group may be short."""
 
     code_bits: int
     precision: Scalar
@@ -39,22 +39,18 @@ class GroupCodec(BlockCodec):
         return cast(values.reshape(shape[0], -1), self.precision.dtype)[:, : shape[1]]
 
     def encode(self, values: Array, plane: str) -> Array:
-        from refold.codecs.mlc_kernels import PACK, choose_codes, largest_magnitudes
+        from refold.codecs.mlc_kernels import PACK, choose_codes, choose_scales
 
-        largest = largest_magnitudes(bits(self._grouped(values, 0))).view(np.float32)
-        scales = cast(self._rounded(largest) / np.float32(self.zero_code), self.precision.dtype)
+        values, terms = self._to_bf16(values), (np.float32(self.zero_code), self.precision == F16)
+        scales = self._to_bf16(choose_scales(bits(self._grouped(values, 0)), *terms))
         if plane == SCALES:
-            return scales.reshape(len(values), -1)
-        codes = choose_codes(
-            self._grouped(self._rounded(values), -np.inf),  # padding gets the lowest code
-            cast(scales, F32.dtype),
-            np.float32(self.zero_code),
-            self.precision == F16,  # for bfloat16, MLC divides in float32
-        )
+            return cast(scales, self.precision.dtype).reshape(len(values), -1)
+        codes = choose_codes(self._grouped(values, -np.inf), scales, *terms)  # padding is code 0
         return PACK[self.code_bits](codes.ravel()).reshape(len(values), -1)
 
-    def _rounded(self, values: Array) -> Array:
-        return cast(cast(values, self.precision.dtype), F32.dtype)
+    def _to_bf16(self, values: Array) -> Array:
+        """With bfloat16, MLC rounds only weights and scales. The kernels round for float16."""
+        return cast(cast(values, BF16.dtype), F32.dtype) if self.precision == BF16 else values
 
     def _grouped(self, values: Array, padding: float) -> Array:
         group = self.block(1)

@@ -8,26 +8,33 @@ from refold.jit import inline, kernel
 from refold.lazy.index import Array
 
 _u32, _f32 = np.uint32, np.float32
-
-
-@kernel
-def largest_magnitudes(groups: Array) -> Array:
-    """On the bits of float32 values, which order as the magnitudes do."""
-    out = np.empty(len(groups), _u32)
-    for i in range(len(groups)):
-        largest = _u32(0)
-        for k in range(groups.shape[1]):
-            largest = max(largest, _u32(groups[i, k] & _u32(0x7FFFFFFF)))
-        out[i] = largest
-    return out
+_LEAST_NORMAL_HALF = 0x38800000  # the bits of 2**-14 as a float32
+_HALF_OVERFLOW = 65520  # the least value that rounds to infinity
 
 
 @inline
 def _to_half_precision(value: Any) -> Any:
-    """Adding and removing 1.5 * 2**13 times a value's power of two leaves it 11 bits."""
-    power = _u32(_f32(value).view(_u32) & _u32(0x7F800000)).view(_f32)
-    large = _f32(power * _f32(1.5 * 2**13))
+    """Adding and removing 1.5 * 2**13 times a value's power of two leaves it float16's 11 bits."""
+    power = max(_u32(_f32(value).view(_u32) & _u32(0x7F800000)), _u32(_LEAST_NORMAL_HALF))
+    large = _f32(_u32(power).view(_f32) * _f32(1.5 * 2**13))
     return _f32(_f32(value + large) - large)
+
+
+@kernel
+def choose_scales(groups: Array, zero_code: Any, half_precision: bool) -> Array:
+    """From the bits of float32 values, which order as their magnitudes do."""
+    largest = np.empty(len(groups), _u32)
+    for i in range(len(groups)):
+        found = _u32(0)
+        for k in range(groups.shape[1]):
+            found = max(found, _u32(groups[i, k] & _u32(0x7FFFFFFF)))
+        largest[i] = found
+    scales = largest.view(_f32)
+    for i in range(len(scales)):
+        rounded = _to_half_precision(_to_half_precision(scales[i]) / zero_code)
+        rounded = rounded if scales[i] < _HALF_OVERFLOW else _f32(np.inf)
+        scales[i] = rounded if half_precision else scales[i] / zero_code
+    return scales
 
 
 @kernel
@@ -36,7 +43,8 @@ def choose_codes(groups: Array, scales: Array, zero_code: Any, half_precision: b
     for i in range(len(groups)):
         scale = scales[i]
         for k in range(groups.shape[1]):
-            steps = groups[i, k] / scale
+            value = groups[i, k]
+            steps = (_to_half_precision(value) if half_precision else value) / scale
             steps = steps if steps > -zero_code else -zero_code  # 0 / 0 too, as in MLC
             steps = steps if steps < zero_code else zero_code
             rounded = _to_half_precision(_to_half_precision(steps) + zero_code)

@@ -4,6 +4,7 @@ from refold.containers.documents import Document, read_json
 from refold.layouts.job import Job
 from refold.layouts.mlc.conversations import CONVERSATIONS, PLAIN
 from refold.layouts.mlc.model_config import NAME
+from refold.layouts.mlc.model_types import DEFAULT_TOKENS
 from refold.layouts.mlc.tokenizer import Tokenizer
 from refold.model.model import Model
 
@@ -15,7 +16,6 @@ _SAMPLING = {
     "repetition_penalty": 1.0,
     "top_p": 1.0,
 }
-_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SETTINGS = (CONV_TEMPLATE, *_SAMPLING)
 
 
@@ -25,8 +25,8 @@ def generation_fields(model: Model, job: Job) -> Document:
     stored = model.files.get("generation_config.json")
     stated: Document = {}
     for source in (model.config, read_json(stored) if stored else {}, earlier, job.options.set):
-        stated |= {k: source[k] for k in (*_SAMPLING, *_TOKENS) if source.get(k) is not None}
-    fields, tokenizer = _SAMPLING | _TOKENS | stated, Tokenizer(model.files)
+        stated |= {k: source[k] for k in (*_SAMPLING, *DEFAULT_TOKENS) if source.get(k) is not None}
+    fields, tokenizer = _SAMPLING | DEFAULT_TOKENS | stated, Tokenizer(model.files)
     if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(tokenizer.files):
         job.notes.add("warning", "MLC needs tokenizer.json, tokenizer.model or vocab.json to run.")
     conversation = earlier.get(CONV_TEMPLATE)

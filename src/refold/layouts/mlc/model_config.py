@@ -9,7 +9,7 @@ from refold.layouts.job import Job
 from refold.layouts.mlc.model_types import MODEL_TYPES, TYPE_OF_DIALECT, ModelType
 from refold.layouts.table_layout import Guesses
 from refold.model.config import Config, rope_type
-from refold.model.facts import SPECIAL_TOKENS
+from refold.model.facts import SPECIAL_TOKENS, WINDOW_FACTS
 from refold.model.model import Model
 from refold.model.table import as_row
 
@@ -18,7 +18,6 @@ CHAT_CONFIG = "mlc-chat-config.json"
 # Facts that matter only past the context window. MLC has no fields for them, and ignores this one.
 _BEYOND = "beyond_context_window"
 _CONTEXT = "max_position_embeddings"
-_WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 _WINDOWED_CONTEXT = 32768  # that of Mistral's releases, for which MLC stores -1
 
 
@@ -32,7 +31,7 @@ def to_stock(kind: ModelType, chat: Document, where: str) -> tuple[Config, Guess
         stated[_CONTEXT] = context
     stated |= kind.to_stock(native, where)
     if isinstance(beyond := chat.get(_BEYOND), dict):
-        facts = (*_WINDOW_FACTS, _CONTEXT, "rope_scaling")
+        facts = (*WINDOW_FACTS, _CONTEXT, "rope_scaling")
         stated |= {key: beyond[key] for key in facts if key in beyond}
     guesses: Config = {_CONTEXT: _WINDOWED_CONTEXT}
     if kind.stores_tied_head:
@@ -88,7 +87,7 @@ def _fields(kind: ModelType, model: Model) -> Document:
         if "sliding_window_size" in native:
             context = -1
         else:
-            beyond |= {key: facts[key] for key in _WINDOW_FACTS if key in facts}
+            beyond |= {key: facts[key] for key in WINDOW_FACTS if key in facts}
             context = window
     if rope_type(facts["rope_scaling"]) == "dynamic" and context > 0:
         beyond["rope_scaling"] = facts["rope_scaling"]

@@ -14,15 +14,14 @@ from refold.model.families.phi import PHI, PHI3
 from refold.model.families.qwen import QWEN2, QWEN3
 from refold.model.family import Family
 from refold.model.model import Model
-from refold.model.roles import NORM_ROLES
-from refold.model.table import Table, as_row, join, overlay, plus, without
+from refold.model.table import Table, join, norms_plus, overlay, without
 
 _QKV, _GATE_UP = join("q k v"), join("gate up")
 _SIZES = (
     *("hidden_size", "intermediate_size", "vocab_size"),
     *("num_hidden_layers", "num_attention_heads"),
 )
-_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+DEFAULT_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _BASE = {"position_embedding_base": "rope_theta"}
 
 
@@ -117,10 +116,7 @@ def _fused(family: Family, attention: str) -> Table:
 
 
 def _gemma(family: Family, own_fields: str = "") -> ModelType:
-    table = {
-        name: plus(row, family.norm_offset) if as_row(row).roles[0] in NORM_ROLES else row
-        for name, row in without(_fused(family, "qkv_proj"), "head").items()
-    }
+    table = norms_plus(without(_fused(family, "qkv_proj"), "head"), family.norm_offset)
     constants = {"attention_bias": False, "hidden_activation": "gelu_pytorch_tanh"}
     config = _config(f"num_key_value_heads head_dim rms_norm_eps {own_fields}", _BASE, constants)
     return ModelType(family.name, family, table, config)
@@ -179,7 +175,7 @@ _TYPES = (
         _config(
             "rms_norm_eps",
             {"bias": "attention_bias"},
-            {"bias": False, "use_cache": True, **_TOKENS},
+            {"bias": False, "use_cache": True, **DEFAULT_TOKENS},
         ),
         stores_tied_head=True,
     ),
@@ -196,7 +192,7 @@ _TYPES = (
         _config(
             "num_key_value_heads rms_norm_eps rope_theta",
             {"bias": "attention_bias"},
-            {"bias": False, "use_cache": True, **_TOKENS},
+            {"bias": False, "use_cache": True, **DEFAULT_TOKENS},
         ),
         stores_tied_head=True,
         prefill_chunk=2048,
@@ -208,7 +204,12 @@ _TYPES = (
         _config(
             "rms_norm_eps",
             {},
-            {"initializer_range": 0.02, "use_cache": True, "tie_word_embeddings": False, **_TOKENS},
+            {
+                "initializer_range": 0.02,
+                "use_cache": True,
+                "tie_word_embeddings": False,
+                **DEFAULT_TOKENS,
+            },
         ),
         stores_tied_head=True,
     ),

@@ -14,7 +14,7 @@ from refold.layouts.rtp_llm.names import EMBEDDING, NAME, QKV, SLOPES
 from refold.layouts.table_layout import Guesses
 from refold.lazy.codec import Scalar
 from refold.model.config import Config, rope_type
-from refold.model.facts import SPECIAL_TOKENS
+from refold.model.facts import SPECIAL_TOKENS, WINDOW_FACTS
 from refold.model.families import all_families
 from refold.model.families.llama import BAICHUAN_ALIBI
 from refold.model.model import Model
@@ -39,7 +39,6 @@ _FACTS = (
     *("attention_bias", "mlp_bias", "use_qk_norm", "logit_scale"),
 )
 _CONFIG = ConfigMap({fact: fact for fact in _FACTS})
-_WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 _LENGTH = "max_sequence_length"  # the engine's context, which is 2048 without this key
 _ORIGINAL = "original_max_position_embeddings"
 _ROPE_KEYS = {  # for its Llama loader; that of Qwen reads none
@@ -98,7 +97,7 @@ def to_native(model: Model, dtype: Scalar, stored: Tensors, job: Job) -> Documen
         family = all_families()[next(k for k, name in MODEL_TYPES.items() if name == served)]
         native = {"architectures": [family.architecture], "model_type": family.name}
         native["rope_scaling"] = None if served.startswith("qwen") else _rope_scaling(model)
-        native |= {key: facts[key] for key in _WINDOW_FACTS if key in family.defaults}
+        native |= {key: facts[key] for key in WINDOW_FACTS if key in family.defaults}
     # The engine takes a null for a value.
     native |= {key: value for key, value in _CONFIG.write(model).items() if value is not None}
     native["torch_dtype"] = dtype.dtype.name

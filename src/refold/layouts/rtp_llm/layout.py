@@ -74,59 +74,69 @@ class RtpLlm(Layout[Model]):
         config.served_as(model)
         for rank, stored in enumerate(ranks):
             for name, expected in _derived(model, BF16, rank, len(ranks)).items():
-                _check_derived(f"{name} of rank {rank}", stored.pop(name, None), expected, job)
+                _check_derived(name, rank, stored.pop(name, None), expected, job)
         table = names.table(model.known_family, _has_w13(ranks[0]))
         model = assemble(model, table, int8.unpacked(ranks), _stored_split(model, ranks))
         return replace(model, widened=frozenset({HEAD} & model.tensors.keys()))
 
     def joined(self, checkpoint: Checkpoint, job: Job) -> Tensors:
-        """In the generation that it is stored in."""
-        first = _by_name(checkpoint.ranks[0])
-        generation = {
-            FUSE_W13: _has_w13(first),
-            FP32_HEAD: LM_HEAD in first and first[LM_HEAD].codec == F32,
-        }
-        options = Options(set={**job.options.set, **generation})
-        keys = [*job.layout_keys, *self.settings]
-        return super().joined(checkpoint, replace(job, options=options, layout_keys=keys))
+        """In the generation that it is stored in, whatever the engine would make of its config."""
+        if len(checkpoint.ranks) == 1:
+            return checkpoint.ranks[0]
+        model, fused = self.read(checkpoint, job), _has_w13(_by_name(checkpoint.ranks[0]))
+        wide_head = HEAD in model.tensors and model.tensors[HEAD].codec == F32
+        [whole] = _ranks(model, Job(Options(set={FUSE_W13: fused, FP32_HEAD: wide_head})))
+        return names.with_rank(whole, 0)
 
     def write(self, content: Model, job: Job) -> Draft:
-        family, served = require_roles_only(content, NAME), config.served_as(content)
+        require_roles_only(content, NAME)
         if job.precision:
             raise RefoldError("RTP-LLM computes in one type, so give --dtype, not --precision.")
-        model, count = content.with_head(), job.options.tp
-        fused = job.setting(FUSE_W13, True, (True, False))
-        keeps_int8 = not job.options.dtype and int8.is_smoothquant(model)
-        dtype = _compute_type(model, keeps_int8, job)
-        policy = TypePolicy(model, job, NAME)
-        shares = disassemble(model, names.table(family, fused), NAME, names.split(count > 1), count)
-        ranks = []
-        for rank, entries in enumerate(shares):
-            stored: Tensors = {}
-            for entry in entries:
-                if keeps_int8 and entry.name.endswith(int8.KERNEL):
-                    stored |= int8.packed(entry.name, entry.tensor)
-                elif entry.keys == (HEAD,) and job.setting(FP32_HEAD, fused, (True, False)):
-                    stored[entry.name] = _wide_head(entry, dtype, HEAD in content.tensors, policy)
-                else:
-                    stored[entry.name] = policy.store(entry, dtype)
-            stored |= _derived(model, dtype, rank, count)
-            ranks.append({n: _shaped(n, t, model, count) for n, t in stored.items()})
-        native = config.to_native(model, dtype, ranks[0], job)
-        ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(ranks)]
+        served, keeps_int8 = config.served_as(content), _keeps_int8(content, job)
+        dtype, by_name = _compute_type(content, job), _ranks(content, job)
+        native = config.to_native(content, dtype, by_name[0], job)
+        ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(by_name)]
+        if dtype == F32:
+            remedy = "--set torch_dtype=float16" if keeps_int8 else "--dtype"
+            job.notes.add(
+                "warning",
+                "RTP-LLM computes a float32 model in float16 unless it is started with "
+                f"ACT_TYPE=FP32. For 16-bit weights, give {remedy}.",
+            )
 
         def output() -> list[OutputFile]:
-            environment = {"TP_SIZE": str(count), "ACT_TYPE": _ACT_TYPES[dtype]}
+            environment = {"TP_SIZE": str(len(ranks)), "ACT_TYPE": _ACT_TYPES[dtype]}
             settings = " ".join(f"{key}={value}" for key, value in environment.items())
             job.notes.add("info", f"Serve it with MODEL_TYPE={served} {settings}.")
             return [
                 *files.weight_files(ranks, environment, job.options.max_shard_size),
                 json_file(hf_folder.CONFIG, native),
                 *([plain_file(int8.MARKER_FILE, b"[llama]\n")] if keeps_int8 else []),
-                *carried_files(model, NAME, job),
+                *carried_files(content, NAME, job),
             ]
 
         return Draft(ranks, output)
+
+
+def _ranks(model: Model, job: Job) -> list[Tensors]:
+    """Each rank's tensors, without the ranks in their keys."""
+    count, fused = job.options.tp, job.setting(FUSE_W13, True, (True, False))
+    wide_head = job.setting(FP32_HEAD, fused, (True, False))
+    keeps_int8, dtype = _keeps_int8(model, job), _compute_type(model, job)
+    table, policy = names.table(model.known_family, fused), TypePolicy(model, job, NAME)
+    ranks: list[Tensors] = []
+    for entries in disassemble(model.with_head(), table, NAME, names.split(count > 1), count):
+        stored: Tensors = {}
+        for entry in entries:
+            if keeps_int8 and entry.name.endswith(int8.KERNEL):
+                stored |= int8.packed(entry.name, entry.tensor)
+            elif wide_head and entry.keys == (HEAD,):
+                stored[entry.name] = _wide_head(entry, dtype, HEAD in model.tensors, policy)
+            else:
+                stored[entry.name] = policy.store(entry, dtype)
+        stored |= _derived(model, dtype, len(ranks), count)
+        ranks.append({name: _shaped(name, t, model, count) for name, t in stored.items()})
+    return ranks
 
 
 def _by_name(stored: Tensors) -> Tensors:
@@ -172,21 +182,18 @@ def _stored_split(model: Model, ranks: list[Tensors]) -> Split:
     )
 
 
-def _compute_type(model: Model, keeps_int8: bool, job: Job) -> Scalar:
+def _keeps_int8(model: Model, job: Job) -> bool:
+    return not job.options.dtype and int8.is_smoothquant(model)
+
+
+def _compute_type(model: Model, job: Job) -> Scalar:
     """The engine casts nothing as it loads, so every float but the head has this type."""
     source = model.main_codec
-    if keeps_int8:  # --dtype would decode the kernels, so the config's key chooses instead
+    if _keeps_int8(model, job):  # --dtype would decode the kernels, so the config's key chooses
         floats = (t.codec for key, t in model.tensors.items() if key != HEAD and t.codec in FLOATS)
         source = float_named(job.options.set.get("torch_dtype")) or common_codec(floats)
     dtype = job.options.dtype or (source if isinstance(source, Scalar) else BF16)
-    if dtype in (BF16, F16):
-        return dtype
-    job.notes.add(
-        "warning",
-        "RTP-LLM computes a float32 model in float16 unless it is started with ACT_TYPE=FP32. For "
-        f"16-bit weights, give {'--set torch_dtype=float16' if keeps_int8 else '--dtype'}.",
-    )
-    return F32
+    return dtype if dtype in _ACT_TYPES else F32
 
 
 def _wide_head(entry: Entry, dtype: Scalar, untied: bool, policy: TypePolicy) -> Tensor:
@@ -209,16 +216,17 @@ def _derived(model: Model, dtype: Scalar, rank: int, ranks: int) -> Tensors:
     return derived
 
 
-def _check_derived(name: str, stored: Tensor | None, expected: Tensor, job: Job) -> None:
+def _check_derived(name: str, rank: int, stored: Tensor | None, expected: Tensor, job: Job) -> None:
     if stored is None:
         return
-    job.notes.add("info", "Left out, since a loader works them out", name.partition(" ")[0])
+    job.notes.add("info", "Left out, since a loader works them out", name)
     same = stored.shape == expected.shape and stored.codec in FLOATS
     if same and job.reads_values:
         same = np.allclose(stored.array(F32.dtype), expected.array(F32.dtype), rtol=1e-2, atol=0)
     if not same:
         raise RefoldError(
-            f"{name} is not what the config implies, and the model has no place for other values."
+            f"{name} of rank {rank} is not what the config implies, and the model has no place "
+            "for other values."
         )
 
 

@@ -7,8 +7,7 @@ from refold.errors import RefoldError
 from refold.layouts.layout import Tensors
 from refold.model.family import Family
 from refold.model.ranks import Split
-from refold.model.roles import NORM_ROLES
-from refold.model.table import Table, as_row, join, overlay, plus, transposed
+from refold.model.table import Table, join, norms_plus, overlay, transposed
 
 NAME = "rtp-llm"
 EMBEDDING, LM_HEAD = "global.embedding", "global.lm_head"
@@ -47,10 +46,7 @@ def table(family: Family, fuse_w13: bool) -> Table:
     rows = overlay(_APART, _FUSED_W13 if fuse_w13 else {})
     if "group" in family.roles.get("q_norm", ""):
         rows = overlay(rows, _NORM_FOR_EACH_HEAD)
-    return {
-        name: plus(row, family.norm_offset) if as_row(row).roles[0] in NORM_ROLES else row
-        for name, row in rows.items()
-    }
+    return norms_plus(rows, family.norm_offset)
 
 
 def split(padded_head: bool) -> Split:
