@@ -113,7 +113,8 @@ class GgufAdapter(Layout[Adapter]):
         leave_files(content, job)
         alone = job.output_name.lower().endswith(SUFFIX)
         name = job.output_name if alone else f"adapter{SUFFIX}"
-        return Draft([tensors], lambda: write_gguf(name, Gguf(metadata, tensors)), not alone)
+        gguf = Gguf(metadata, tensors)
+        return Draft([tensors], lambda: write_gguf(name, gguf), not alone, content=content)
 
 
 def _updates(stored: Tensors, alpha: float, where: str) -> tuple[dict[Target, Update], list[str]]:

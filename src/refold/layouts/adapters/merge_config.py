@@ -24,7 +24,8 @@ def resized(
     model: Model, target: Target, old: Tensor, new: Tensor, adapter: Adapter, where: str, job: Job
 ) -> Model:
     """Only a vocabulary or a number of labels may change."""
-    tokens = isinstance(target, Key) or old.shape[:1] == (model.config.get("vocab_size"),)
+    lengths = (*old.shape[:1], *new.shape[:1])  # the other end may have changed the config already
+    tokens = isinstance(target, Key) or model.config.get("vocab_size") in lengths
     labels = str(target).rpartition(".")[0].endswith(_TASK_HEADS)
     alike = old.shape and new.shape and old.shape[1:] == new.shape[1:]
     if in_a_layer(target) or not (alike and (tokens or labels)):
