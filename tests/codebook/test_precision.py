@@ -222,3 +222,10 @@ def test_a_ternary_student(method, size, teacher, down, precision, tmp_path):
     refold.convert(student, tmp_path / "other.gguf", precision=rules)
     assert decoded(tmp_path / "other.gguf", DOWN)[0] == other
     np.testing.assert_array_equal(decoded(tmp_path / "other.gguf", DOWN)[1], weight)
+
+
+@pytest.mark.parametrize("layout", ["hf", "gpt-oss"])
+def test_mxfp4_experts_beside_a_wider_embedding(layout, tiny, precision):
+    rules = precision("{group: experts, type: mxfp4}", "{role: embed, type: f32}")
+    types = list(planned(tiny("gpt_oss"), rules, layout, quant="mxfp4").values())
+    assert (types.count("MXFP4"), types.count("F32")) == (4, 1)

@@ -18,7 +18,7 @@ def spaced(byte: int, width: int, *steps: tuple[int, int], bit: int = 0) -> Arra
     starts = np.array([8 * byte + bit])
     for count, distance in steps:
         starts = (starts[:, None] + distance * np.arange(count)).ravel()
-    return np.add.outer(starts, np.arange(width))
+    return np.asarray(starts[:, None] + np.arange(width))
 
 
 def run(byte: int, count: int, width: int, *, lanes: int = 1) -> Array:
