@@ -236,6 +236,31 @@ def test_a_merge_into_ranks_of_another_layout(tiny, tmp_path):
     assert_same_logits(tmp_path / "out", tuned)
 
 
+@pytest.mark.parametrize(("family", "quant"), [("gpt_oss", "mxfp4"), ("qwen3", "fp8")])
+def test_a_quantized_release_is_decoded_where_it_changes(tiny, tmp_path, family, quant):
+    refold.convert(tiny(family), tmp_path / "base", quant=quant)
+    refold.convert(tmp_path / "base", tmp_path / "decoded", dtype="f32")
+    experts = {"target_parameters": EXPERTS[:1]} if family == "gpt_oss" else {}
+    tuned = train(tmp_path / "decoded", tmp_path / "peft", target_modules=["q_proj"], **experts)
+    report = refold.convert(
+        tmp_path / "base", tmp_path / "out", lora=tmp_path / "peft", verify=True
+    )
+    assert not any("equantized" in step for step in report.lossy)
+    refold.convert(tmp_path / "out", tmp_path / "plain", dtype="f32")
+    merged, expected = models.load(tmp_path / "plain"), tuned.merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=2**-8, atol=1e-6)
+
+
+def test_a_dry_run_and_open_write_nothing(tiny, tmp_path):
+    base = tiny("llama", dtype="float32")
+    tuned = train(base, tmp_path / "peft", use_dora=True, target_modules=["embed_tokens"])
+    assert refold.convert(base, tmp_path / "out", lora=tmp_path / "peft", dry_run=True).bytes
+    rows = refold.open(base, lora=tmp_path / "peft")["model.embed_tokens.weight"][5:9, 3:]
+    expected = tuned.merge_and_unload().model.embed_tokens.weight[5:9, 3:]
+    torch.testing.assert_close(torch.tensor(rows), expected)
+    assert not (tmp_path / "out").exists()
+
+
 def test_set_gives_a_missing_alpha_and_stays_out_of_the_config(tiny, tmp_path):
     base = tiny("llama", dtype="float32")
     tuned = train(base, tmp_path / "whole")

@@ -17,7 +17,7 @@ from refold.layouts.assembly import Entry
 from refold.layouts.job import Job
 from refold.layouts.policy import TypePolicy
 from refold.lazy import ops
-from refold.lazy.codec import BF16, F32, F64, DType
+from refold.lazy.codec import BF16, F32, F64, FLOATS, DType
 from refold.lazy.computed import Computed, same_values
 from refold.lazy.index import Array, Index
 from refold.lazy.leaves import Zeros
@@ -238,7 +238,10 @@ def require_base(adapter: Adapter, purpose: str) -> None:
 def typed(tensors: Mapping[str, Tensor], job: Job, layout: str) -> dict[str, Tensor]:
     """In their output types. Adapters are often trained in F32, so `--dtype` narrows that too."""
     policy = TypePolicy(Model(None, {}), job, layout)
-    return {name: policy.apply(Entry(name, t), job.options.dtype) for name, t in tensors.items()}
+    return {
+        name: policy.apply(Entry(name, t), job.options.dtype if t.codec in FLOATS else None)
+        for name, t in tensors.items()
+    }
 
 
 def _vectors(update: Update) -> tuple[Tensor | None, Tensor | None]:

@@ -68,7 +68,7 @@ class GgufAdapter(Layout[Adapter]):
         if base.family is None:
             return adapter
         stated = scalar(metadata, _ARCHITECTURE)
-        fitting = (a for a in ARCHITECTURES if a.family.block == base.known_family.block)
+        fitting = (a for a in ARCHITECTURES if base.family in (a.family, *a.also_holds))
         architecture = next((a for a in fitting if a.name == stated), None)
         if architecture is None:
             raise RefoldError(

@@ -1,4 +1,4 @@
-"""`--lora`: adapters merged into a model, in the order given. No value is read for most plans."""
+"""`--lora`: adapters merged into a model, in the order given."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -76,17 +76,19 @@ class _Merge:
             self.updates[target].append(update)
             if update.bias:
                 self.updates[self._bias_of(target, where)].append(bias_update(update, update.bias))
-            if update.by_columns and self._hides_a_head(target):
-                text = "If the head is tied to this embedding, it changes too, as in PEFT's merge"
-                self.job.notes.add("warning", text, str(target))
+        self._warn_of_a_hidden_head([*saved, *updates])
 
     def _is_tied(self) -> bool:
         return self.model.family is not None and HEAD not in self.model.tensors
 
-    def _hides_a_head(self, target: Target) -> bool:
+    def _warn_of_a_hidden_head(self, changed: list[Target]) -> None:
+        """Without roles, a head that is not stored cannot be untied."""
         config = self.model.config
-        by_name = self.model.family is None and config.get(TIED) is not False
-        return by_name and self.tensors[target].rows == config.get("vocab_size")
+        if self.model.family is None and config.get(TIED) is not False:
+            ends = [t for t, held in self.tensors.items() if held.rows == config.get("vocab_size")]
+            if len(ends) == 1 and ends[0] in changed:
+                text = "If the head is tied to this embedding, it changes too"
+                self.job.notes.add("warning", text, str(ends[0]))
 
     def _replace(
         self,
@@ -115,8 +117,8 @@ class _Merge:
                 name,
             )
         note("info", "Replaced by the adapter's own copy", name)
-        codec = self._type(old)
-        if old.codec in FLOATS and isinstance(codec, Scalar) and codec != new.codec:
+        codec, weights = self._type(old), old.codec in FLOATS or old.codec.quantized
+        if weights and isinstance(codec, Scalar) and codec != new.codec:
             require_weights(name, new)
             if not new.codec.exact_in(codec):
                 note("lossy", f"Cast {new.codec.name} to {codec.name}, which rounds", name)

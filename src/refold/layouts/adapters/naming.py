@@ -13,7 +13,7 @@ from refold.lazy.tensor import Shape, Tensor
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.model import Model, Wrapper
 from refold.model.roles import EMBED, HEAD, Key
-from refold.model.slots import Slot
+from refold.model.slots import Slot, slots
 from refold.model.table import Table
 
 Prefixes = tuple[tuple[str, str], ...]
@@ -78,10 +78,9 @@ def spelling_of(adapter: Adapter, base: Model) -> Spelling:
 
 def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
     """What the spelling does not name keeps its name."""
-    found = {spelling.name(slot): slot for slot in fusing.model_slots(spelling.table, base)}
-    for name, slot in found.items():
-        if slot.keys in ((EMBED,), (HEAD,)) and name in adapter.saved:
-            base = base.with_facts(vocab_size=adapter.saved[name].rows)
+    for slot in slots(spelling.table, (EMBED, HEAD), base.geometry, base.layers):
+        if whole := adapter.saved.get(spelling.name(slot)):
+            base = base.with_facts(vocab_size=whole.rows)
     found = {spelling.name(slot): slot for slot in fusing.model_slots(spelling.table, base)}
     # PEFT has changed its mind about which axis of fused experts is the input.
     experts: dict[Target, Update] = {

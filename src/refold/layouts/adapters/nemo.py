@@ -80,15 +80,15 @@ class Nemo(Layout[Adapter]):
         facts = nemo_config.stated_facts(config, where, job)
         layers = facts["num_hidden_layers"]
         shares, stack = nemo_archive.shares_of(checkpoint.ranks, grid, config, layers, where, job)
-        nemo_archive.check_layers(shares, config, grid, layers, where, job)
         gated = nemo_modules.is_gated(shares, config, facts["intermediate_size"])
-        base = nemo_config.base_of(facts, gated, where, job)
+        base = nemo_config.base_of(config, facts, gated, where, job)
         slots = nemo_modules.slots_by_place({**FUSED_TABLE, **CANONICAL_TABLE}, base, config, stack)
         if strangers := [f"{m} of layer {layer}" for layer, m in shares.keys() - slots.keys()]:
             raise RefoldError(
                 f"{where}: holds {listed(sorted(strangers), 3)}, which is not a LoRA module that "
                 f"refold can place in a {base.known_family.name} model."
             )
+        nemo_archive.check_layers(shares, config, grid, layers, where, job)
         stated = {key: lookup(config, f"{TUNING}.{key}") for key in ("alpha", "adapter_dim")}
         updates: dict[Target, Update] = {}
         for place, factors in sorted(shares.items()):

@@ -22,6 +22,12 @@ KEYS = {
     "num_query_groups": "num_key_value_heads",
     "kv_channels": "head_dim",
 }
+_OTHER_KEYS = {  # no adapter depends on these, but some layouts restate them
+    "rotary_base": "rope_theta",
+    "layernorm_epsilon": "rms_norm_eps",
+    "max_position_embeddings": "max_position_embeddings",
+    "override_vocab_size": "vocab_size",
+}
 # An MLP without a gate, under the names that transformers gives to NVIDIA's own.
 UNGATED = replace(LLAMA, name="ungated", block="ungated", names=without(LLAMA.names, "gate"))
 _GATED_ACTIVATIONS = {"silu": "fast-swiglu", "swish": "fast-swiglu", "relu": "fast-reglu"}
@@ -53,7 +59,7 @@ def stated_facts(config: Document, where: str, job: Job) -> Config:
     return {fact: count(given, key, where, defaults.get(key)) for key, fact in KEYS.items()}
 
 
-def base_of(facts: Config, gated: bool, where: str, job: Job) -> Model:
+def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) -> Model:
     """`--base`, if it is the model that the archive describes, or else a Llama of its sizes."""
     base = job.base.described if job.base else None
     if base and base.family:
@@ -64,7 +70,9 @@ def base_of(facts: Config, gated: bool, where: str, job: Job) -> Model:
                     f"base's is {base.facts[fact]}."
                 )
         return base
-    config = updated(facts, job.fact_overrides)
+    others = {fact: config.get(key) for key, fact in _OTHER_KEYS.items()}
+    stated = {fact: value for fact, value in others.items() if isinstance(value, int | float)}
+    config = updated(facts | stated, job.fact_overrides)
     if family := family_of(config):
         return Model(family, config)
     names = "Llama's names" if gated else "Llama's names, with up_proj and no gate_proj"

@@ -1,7 +1,7 @@
 """`peft`: adapter_config.json beside the factors, under the names of the model's modules."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from refold.containers.documents import Document, json_file, read_json
@@ -20,7 +20,6 @@ from refold.model.adapter import ALPHA, FAN_IN_FAN_OUT, INITIALIZATION, SETTINGS
 from refold.model.family import Family
 from refold.model.model import Origin
 from refold.model.roles import BIAS, WEIGHT
-from refold.model.table import as_row
 from refold.storage.folder import Source
 
 MODULE_NAMES = "module_names"  # the layout whose names the written adapter has
@@ -159,37 +158,29 @@ def _same_selection(source: Document) -> Document:
 
 def _selection(adapter: Adapter, spelling: Spelling | None) -> Document:
     """Short names where they select exactly the adapted modules, and whole paths otherwise."""
-    found = fusing.model_slots(spelling.table, adapter.base) if spelling else []
-    adapted = {str(name) for name in adapter.updates}
-    # Beside fused experts, transformers has routers that are not linear layers.
-    fused = spelling and any(as_row(row).stacked for row in spelling.table.values())
+    names = {str(name): str(name) for name in adapter.updates}
     parameters = {str(name) for name, u in adapter.updates.items() if len(u.shape) == 3}
-    passed_over = set()
-    for slot in found:
-        assert spelling
-        if (name := spelling.name(slot)) not in adapted:
-            passed_over |= {_ending(name)}
-        elif fused and slot.row.roles == ("router",):
-            parameters.add(name)
-    short = spelling and not naming.is_multimodal(adapter.base)
-    names = {n: _ending(n) if short and _ending(n) not in passed_over else n for n in adapted}
-    modules = {names[name].removesuffix(f".{WEIGHT}") for name in adapted - parameters}
-    whole = {
-        str(name).rpartition(".")[0] for name in adapter.saved.keys() - adapted if _is(name, WEIGHT)
-    }
-    biases = {str(name).rpartition(".")[0] for name in adapter.saved if _is(name, BIAS)}
+    if spelling:
+        found = {spelling.name(s): s for s in fusing.model_slots(spelling.table, adapter.base)}
+        if any(slot.row.stacked for slot in found.values()):  # then a router is no linear layer
+            parameters |= {n for n in names.keys() & found if found[n].row.roles == ("router",)}
+        if not naming.is_multimodal(adapter.base):
+            shared = {_ending(name) for name in found.keys() - names}
+            names |= {name: _ending(name) for name in names if _ending(name) not in shared}
+    whole = _modules(adapter.saved.keys() - names, WEIGHT)
     fields = SELECTING | {
-        "bias": "all" if biases - whole else "none",
+        "bias": "all" if _modules(adapter.saved, BIAS) - whole else "none",
         "modules_to_save": sorted(whole) or None,
-        "target_modules": sorted(modules),
+        "target_modules": sorted(_modules((names[n] for n in names.keys() - parameters), WEIGHT)),
     }
-    return fields | (
-        {"target_parameters": sorted({names[n] for n in parameters})} if parameters else {}
-    )
+    if parameters:
+        fields["target_parameters"] = sorted({names[name] for name in parameters})
+    return fields
 
 
-def _is(name: object, part: str) -> bool:
-    return str(name).endswith(f".{part}")
+def _modules(tensors: Iterable[object], part: str) -> set[str]:
+    """Those that own a tensor of this name."""
+    return {name.rpartition(".")[0] for name in map(str, tensors) if name.endswith(f".{part}")}
 
 
 def _ending(name: str) -> str:

@@ -39,6 +39,7 @@ _OF_TRAINING_ALONE = ("eva", "loftq", "corda", "astra", "lora_ga", "megatron", "
 
 _PLAIN_PATTERN = re.compile(r"\^?(?:\w|\\?\.)+")
 _LONGEST_MODULE = 160
+_MOST_EXPRESSIONS = 500
 
 
 def require_plain_lora(config: Document, where: str) -> None:
@@ -87,6 +88,8 @@ class Patterns:
                 self._plain.setdefault(pattern.replace("\\", ""), number)
             else:
                 self._expressions[number] = _compiled(pattern, f"{where}: {key}")
+            if len(self._expressions) > _MOST_EXPRESSIONS:
+                raise RefoldError(f"{where}: {key} has over {_MOST_EXPRESSIONS} expressions.")
 
     def get(self, module: str, default: Any) -> Any:
         names = (f"^{module}", *suffixes(module))
