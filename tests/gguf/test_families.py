@@ -90,7 +90,7 @@ class Case:
             spell_as_released(self.folder)
         self.theirs = root / "theirs.gguf"
         llama_cpp.convert(self.folder, self.theirs, pre=tokenizer, raw_config=is_phi)
-        self.report = refold.convert(self.folder, root / "ours.gguf")
+        self.report = refold.convert(self.folder, root / "ours.gguf", verify=True)
         self.ours = root / "ours.gguf"
 
 

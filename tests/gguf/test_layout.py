@@ -8,7 +8,7 @@ import pytest
 import refold
 from tests.gguf import home_made
 from tests.gguf.home_made import gguf, rewrite
-from tests.gguf.test_families import LLAMA_3, LONG_ROPE, PROMPT
+from tests.gguf.test_families import LLAMA_3, LONG_ROPE, PROMPT, YARN
 from tests.support import cli, llama_cpp, models, oracles
 
 
@@ -32,7 +32,7 @@ def assert_comes_back_as(path, folder):
         ("llama", {"to": "meta", "tp": 2}),
         ("llama", {"to": "internlm2"}),
         ("qwen3", {"to": "megatron", "tp": 2}),
-        ("gpt_oss", {"to": "gpt-oss"}),
+        ("gpt_oss", {"experts": "split"}),
         ("mixtral", {"experts": "fused"}),
     ],
 )
@@ -83,11 +83,13 @@ def test_gemmas_norms_survive_a_copy_even_where_the_offset_would_round(tiny, tmp
 def test_set_changes_a_copy_under_either_kind_of_name(tiny, tmp_path):
     source = as_gguf(tiny("llama", rope_parameters=LLAMA_3), tmp_path)
     linear = {"rope_scaling": {"rope_type": "linear", "factor": 2}, "general.name": 7}
+    linear["eos_token_id"] = 9
     report = refold.convert(source, tmp_path / "b.gguf", set=linear | {"llama.context_length": 99})
     assert not report.warnings
     metadata = llama_cpp.metadata(tmp_path / "b.gguf")
     assert metadata["llama.rope.scaling.factor"] == (["FLOAT32"], 2)
     assert metadata["llama.context_length"] == (["UINT32"], 99)
+    assert metadata["tokenizer.ggml.eos_token_id"] == (["UINT32"], 9)
     assert metadata["general.name"] == (["STRING"], "7")
     assert stored(source).keys() - stored(tmp_path / "b.gguf").keys() == {"rope_freqs.weight"}
 
@@ -131,8 +133,12 @@ def test_older_phi_files_with_fused_attention_are_read(tiny, tmp_path):
                 "rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 128},
             },
         ),
-        ("gemma2", {"layer_types": ["sliding_attention"] * 2}),
+        (
+            "gemma2",
+            {"num_hidden_layers": 3, "layer_types": [*["sliding_attention"] * 2, "full_attention"]},
+        ),
         ("gemma3_text", {"layer_types": (["sliding_attention", "full_attention"] * 4)[:7]}),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.5}}),
         ("phi", {"tie_word_embeddings": True}),
     ],
 )
@@ -171,6 +177,7 @@ def test_the_rope_factors_of_llama_3s_releases_are_the_converters(tiny, tmp_path
         ("gemma2", {"query_pre_attn_scalar": 50}, "query_pre_attn_scalar"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling"),
+        ("llama", {"rope_parameters": YARN | {"beta_fast": 4}}, "beta_fast"),
         ("cohere", {"use_qk_norm": True}, "will not load"),
     ],
 )
@@ -202,7 +209,7 @@ def test_what_llama_cpp_cannot_run_is_refused(tiny, tmp_path, family, config, ca
 
 def test_baichuan_13b_keeps_its_alibi_only_at_its_own_depth(tiny, tmp_path):
     alibi = {"model_type": "baichuan-alibi"}
-    with pytest.raises(refold.RefoldError, match="by their depth"):
+    with pytest.raises(refold.RefoldError, match="of 2 layers"):
         as_gguf(tiny("llama"), tmp_path, set=alibi)
     sizes = {"num_hidden_layers": 40, "num_key_value_heads": 6, "vocab_size": 600}
     folder = shutil.copytree(tiny("llama", **sizes), tmp_path / "hf")

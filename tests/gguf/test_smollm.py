@@ -48,12 +48,8 @@ def test_llama_cpps_bf16_comes_back_bit_for_bit(root, smollm):
 def test_the_three_tokenizers_agree(root, smollm):
     original, back = map(models.transformers.AutoTokenizer.from_pretrained, (smollm, root / "back"))
     text = " ".join([*AWKWARD, "<|im_start|>user\nhi <|im_end|> <repo_name>x"])
-    # transformers 5 swaps in GPT-2's pre-tokenizer by the class name, so ask the file itself.
-    expected = (
-        type(original.backend_tokenizer).from_file(str(smollm / "tokenizer.json")).encode(text)
-    )
-    assert llama_cpp.tokenize(root / "ours-q4.gguf", text) == back(text).input_ids == expected.ids
-    print("AUTO", original(text).input_ids == expected.ids)
+    expected = original(text).input_ids
+    assert llama_cpp.tokenize(root / "ours-q4.gguf", text) == back(text).input_ids == expected
     chat = [{"role": "user", "content": "Hello"}]
     assert back.apply_chat_template(chat).input_ids == original.apply_chat_template(chat).input_ids
 
@@ -71,7 +67,7 @@ def test_diff_calls_q4_k_m_close_and_still_names_planted_faults(root, smollm):
     queries.flush()
     result = refold.diff(smollm, faulty, only=["model.layers.[3-7].*"])
     assert result.verdict == "different"
-    assert {mismatch.name: mismatch.kind for mismatch in result.mismatches} == {
+    assert {mismatch["name"]: mismatch["kind"] for mismatch in result.mismatches} == {
         "model.layers.3.mlp.gate_proj.weight": "swapped",
         "model.layers.3.mlp.up_proj.weight": "swapped",
         "model.layers.5.self_attn.q_proj.weight": "rotary-order",

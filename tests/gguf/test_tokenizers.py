@@ -211,3 +211,10 @@ def test_real_vocabularies_give_the_ids_that_llama_cpp_recorded(name):
     assert len(recorded) > 40
     for text, ids in zip(texts, recorded, strict=False):
         assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, ids.split()))
+
+
+def test_the_tokenizers_ids_win_over_the_configs_without_making_another_model(folder):
+    home_made.save_bpe(folder, eos_token="<|pad|>")
+    path, back = there_and_back(folder)
+    assert back.eos_token_id == models.config_of(folder.with_name("back"))["eos_token_id"] == 0
+    assert refold.diff(folder, path).verdict == "identical"

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.util
 import logging
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -16,6 +17,7 @@ def run(program, *arguments, check=True):
     path = oracles.file(oracles.LLAMA_CPP / "bin" / program)
     result = subprocess.run(
         [path, *map(str, arguments)],
+        env=os.environ | {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"},  # tests share cores
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -74,7 +76,8 @@ def tokenize(path, text, *, add_bos=True):
 
 def generate(path, prompt, count=16):
     """The prompt and its greedy continuation."""
-    return run("llama-simple", "-m", path, "-n", count, "-ngl", 0, prompt).stdout
+    flags = ["-n", count, "-t", 1, "-c", 256, "--temp", 0, "-no-cnv", "--no-warmup", "-fit", "off"]
+    return run("llama-completion", "-m", path, "-p", prompt, *flags).stdout
 
 
 def logits(path, prompt):

@@ -93,13 +93,15 @@ def read_file(blob: Blob) -> Gguf:
         if (key := cursor.name()) in metadata:
             raise cursor.damaged(f"it has the key {key:.200} twice")
         metadata[key] = cursor.value()
-    entries = [_entry(cursor) for _ in range(tensor_count)]
+    entries = {}
+    for _ in range(tensor_count):
+        if (name := cursor.name()) in entries:
+            raise cursor.damaged(f"it has the tensor {name:.200} twice")
+        entries[name] = _entry(cursor, name)
     alignment = alignment_of(metadata, blob.name)
     start = aligned(cursor.position, alignment)
     tensors, places = {}, []
-    for name, shape, type_id, offset in entries:
-        if name in tensors:
-            raise cursor.damaged(f"it has the tensor {name:.200} twice")
+    for name, (shape, type_id, offset) in entries.items():
         tensors[name], size = _tensor(blob, name, shape, type_id, start + offset)
         places += [(offset, size, name)] if size else []
     for (offset, size, name), (following, _, other) in pairwise(sorted(places)):
@@ -123,12 +125,13 @@ def _version(cursor: Cursor) -> int:
     return version
 
 
-def _entry(cursor: Cursor) -> tuple[str, Shape, int, int]:
-    name, (axes,) = cursor.name(), cursor.unpack("<I")
+def _entry(cursor: Cursor, name: str) -> tuple[Shape, int, int]:
+    """A tensor's shape, type and offset."""
+    (axes,) = cursor.unpack("<I")
     if axes > limits.DIMENSIONS:
         raise cursor.damaged(f"{name:.200} claims {axes:,} axes")
     *sizes, type_id, offset = cursor.unpack(f"<{axes}QIQ")
-    return name, checked_shape(sizes[::-1], f"{cursor.blob.name}: {name:.200}"), type_id, offset
+    return checked_shape(sizes[::-1], f"{cursor.blob.name}: {name:.200}"), type_id, offset
 
 
 def _tensor(blob: Blob, name: str, shape: Shape, type_id: int, offset: int) -> tuple[Tensor, int]:

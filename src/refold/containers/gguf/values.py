@@ -36,6 +36,7 @@ _FORMATS = {
 }
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ = 2**16
+_MOST_INNER_ARRAYS = 2**18
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,10 @@ class Value:
         """Of numbers, truth values or strings."""
         listed = list(items)
         if kind == Kind.STRING:
-            body = b"".join(map(encode_string, listed))
+            texts = list(map(str.encode, listed))
+            pieces = [b""] * (2 * len(texts))
+            pieces[::2], pieces[1::2] = map(_LENGTH.pack, map(len, texts)), texts
+            body = b"".join(pieces)
         else:
             body = np.array(listed, _FORMATS[kind]).tobytes()
         return Value(Kind.ARRAY, struct.pack("<IQ", kind, len(listed)) + body)
@@ -157,7 +161,7 @@ class Cursor:
             self._skip_strings(count)
         elif kind != Kind.ARRAY:
             self._skip(count * struct.calcsize(_FORMATS[kind]))
-        elif depth == limits.NESTING or count > limits.LAYERS:
+        elif depth == limits.NESTING or count > _MOST_INNER_ARRAYS:
             raise self.damaged("its metadata has arrays nested beyond all reason")
         else:
             for _ in range(count):

@@ -56,7 +56,9 @@ def stored_architecture(metadata: Metadata) -> Architecture | None:
     sparse, layers = bool(section.get("expert_count")), section.get("block_count")
     architecture = architecture_named(name, sparse=sparse, layers=layers)
     by_layer = (metadata.get(f"{name}.{key}") for key in (*_REQUIRED, _GROUPS))
-    if any(value and value.items for value in by_layer):
+    if any(value and value.items for value in by_layer) or not section.get(
+        "attention.causal", True
+    ):
         return None
     return architecture
 
@@ -150,8 +152,8 @@ def write_config(
     read_as = stored_architecture(metadata)
     if read_as is None or not read_as.holds(model.family):
         raise RefoldError(
-            f"llama.cpp would not run a {model.known_family.name} model of {model.layers} layers "
-            "as one: it tells the kinds of this architecture apart by their depth."
+            f"llama.cpp would not take a {architecture.name} GGUF of {model.layers} layers to be "
+            f"a {model.known_family.name} model."
         )
     run = _as_run(architecture, metadata, tensors | divisors, reads_values=True)
     kept = _kept_facts(model, describe(run, Job()), job)

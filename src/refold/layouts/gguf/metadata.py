@@ -56,7 +56,7 @@ def typed(key: str, plain: Any, like: Value | None = None) -> Value:
             return Value.array(kind, [_fitting(kind, item) for item in plain])
         kind = like.kind if like and not like.items else _kind(key, plain, Kind.U32)
         return Value.of(kind, _fitting(kind, plain))
-    except (struct.error, OverflowError, TypeError, KeyError):
+    except (struct.error, OverflowError, TypeError, KeyError, ValueError):
         raise RefoldError(f"A GGUF's {key} cannot be {plain!r:.60}.") from None
 
 

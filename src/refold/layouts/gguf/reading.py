@@ -35,7 +35,9 @@ def to_model(gguf: Gguf, job: Job) -> Model:
         job.notes.add("open", "The rope scaling is worked out from the values of its tensors.")
     stated = read_config(architecture, metadata, stored, job) | config_ids(metadata)
     model = describe(stated, job, {TIED: False})
-    model = replace(model, config=dict.fromkeys(SPECIAL_TOKENS) | model.config)
+    # These ids are the tokenizer's, and the config that it came with often gave others.
+    guessed = model.guessed | (set(SPECIAL_TOKENS) - job.options.set.keys())
+    model = replace(model, config=dict.fromkeys(SPECIAL_TOKENS) | model.config, guessed=guessed)
     table = architecture.table_for(stored, model)
     found = slots(table, {*model.implied_keys(), HEAD}, model.geometry, model.layers)
     known = {slot.name for slot in found} | divisors.keys()

@@ -33,8 +33,8 @@ _KEYS = {
         "yarn_beta_fast": "beta_fast",
         "yarn_beta_slow": "beta_slow",
     },
-    "dynamic": {},  # the same as none, up to the trained context
 }
+_YARN_AS_RUN = {"beta_fast": 32, "beta_slow": 1}  # whatever the file says
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}
 
 
@@ -44,15 +44,16 @@ def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, T
     scaling = facts["rope_scaling"]
     if kind == "default":
         return {"type": "none"} if "logit_scale" in architecture.keys else {}, {}
-    if kind in _KEYS:
-        keys = {key: scaling.get(fact) for key, fact in _KEYS[kind].items()}
-        return {"type": kind, **keys} if keys else {}, {}
-    if kind not in architecture.rope_factors:
+    if kind == "dynamic":  # the same as none, up to the trained context
+        return {}, {}
+    if kind not in (*_KEYS, *architecture.rope_factors):
         raise RefoldError(
             f"llama.cpp has no {kind:.40} rope scaling for its {architecture.name} architecture."
         )
     pairs = int(facts["head_dim"] * facts["partial_rotary_factor"]) // 2
     try:
+        if kind in _KEYS:
+            return _plain_keys(kind, scaling), {}
         if kind == "llama3":
             divisors = _llama_3_divisors(_LLAMA_3 | scaling, facts["rope_theta"], pairs)
             return {}, {FREQUENCIES: InMemory(divisors)}
@@ -62,6 +63,20 @@ def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, T
             f"The config's {kind} rope_scaling is incomplete or wrong ({error}). "
             "Correct it, or use --set rope_scaling.KEY=VALUE."
         ) from error
+
+
+def _plain_keys(kind: str, scaling: Config) -> Document:
+    """A value that llama.cpp would ignore is left out, so that the difference is noticed."""
+    obeyed = {fact: v for fact, v in scaling.items() if _YARN_AS_RUN.get(fact, v) == v}
+    keys = {"type": kind, **{key: obeyed.get(fact) for key, fact in _KEYS[kind].items()}}
+    if kind == "yarn" and scaling.get("attention_factor"):
+        keys["attn_factor"] = scaling["attention_factor"] / _yarn_attention(scaling["factor"])
+    return keys
+
+
+def _yarn_attention(factor: float) -> float:
+    """What llama.cpp multiplies its `attn_factor` by."""
+    return 1 + 0.1 * math.log(factor)
 
 
 def _long_rope(architecture: Architecture, facts: Config, pairs: int) -> tuple[Document, Tensors]:
@@ -122,6 +137,9 @@ def read_scaling(
         raise RefoldError(f"The GGUF has the rope scaling {kind!r:.40}, which refold cannot read.")
     usual_scaling = architecture.family.defaults["rope_scaling"]
     found = {fact: section.number(PREFIX + key) for key, fact in _KEYS[kind].items()}
+    if kind == "yarn":  # llama.cpp's converter writes the second key, which llama.cpp ignores
+        attention = section.number(f"{PREFIX}attn_factor", 0) * _yarn_attention(factor)
+        found["attention_factor"] = attention or section.number(f"{PREFIX}yarn_attn_factor")
     return {
         **(usual_scaling if rope_type(usual_scaling) == kind else {}),
         **{fact: value for fact, value in found.items() if value},
@@ -146,10 +164,10 @@ def _decimals(values: Array) -> list[Any]:
 
 def read_divisors(tensors: Tensors, pairs: int, reads_values: bool) -> dict[str, Array]:
     """Ones stand in for values that may not be read."""
+    if not any(name in tensors for name in TENSORS):
+        return {}
     divisors = {}
     for name in [FREQUENCIES] if FREQUENCIES in tensors else LONG_AND_SHORT:
-        if tensors.keys().isdisjoint(TENSORS):
-            break
         if name not in tensors or tensors[name].shape != (pairs,) or not 0 < pairs <= 2**15:
             raise RefoldError(f"The GGUF should have a {name} of {pairs} values, and has not.")
         values = tensors[name].array(F32.dtype) if reads_values else np.ones(pairs, np.float32)

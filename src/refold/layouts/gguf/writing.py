@@ -22,6 +22,7 @@ from refold.layouts.gguf.metadata import (
 )
 from refold.layouts.gguf.tokenizer.from_files import tokenizer_metadata
 from refold.layouts.gguf.tokenizer.keys import TOKENS
+from refold.layouts.gguf.tokenizer.special_ids import overridden_ids
 from refold.layouts.job import Job
 from refold.layouts.layout import Tensors
 from refold.layouts.policy import Holds, TypePolicy
@@ -61,7 +62,7 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     lacks_one = TOKENS not in metadata and has_tokenizer(model.files)
     if model.family and (not _source(model) or lacks_one):
         metadata = metadata | tokenizer_metadata(model, architecture_of(model), job)
-    return replace(gguf, metadata=with_settings(metadata, job))
+    return replace(gguf, metadata=with_settings(metadata | all_typed(overridden_ids(job)), job))
 
 
 def _source(model: Model) -> Gguf | None:

@@ -22,23 +22,25 @@ from refold.storage.blob import Blob
 # llama.cpp stops at, and hides, only control tokens; many releases forget to mark theirs special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
 _ADDED_SCORE, _GAP_SCORE = -1000.0, -10000.0
+_DEFINITION = "tokenizer.json"
 _EXTRA_TEMPLATES = "additional_chat_templates/"
 
 
 @dataclass(frozen=True)
 class _Files:
     blobs: Mapping[str, Blob]
-    definition: Document  # tokenizer.json
+    definition: Document  # tokenizer.json, perhaps without its model
     settings: Document  # tokenizer_config.json
     generation: Document
 
 
 def tokenizer_metadata(model: Model, architecture: Architecture, job: Job) -> Metadata:
     blobs, size = model.files, model.facts["vocab_size"]
-    wanted = job.options.set.get(keys.MODEL) != keys.NONE
+    if job.options.set.get(keys.MODEL) == keys.NONE:
+        blobs = {}
     files = _Files(
-        blobs if wanted else {},
-        _document(blobs, "tokenizer.json") if wanted else {},
+        blobs,
+        hf_files.read_steps(blobs[_DEFINITION]) if _DEFINITION in blobs else {},
         _document(blobs, "special_tokens_map.json") | _document(blobs, "tokenizer_config.json"),
         _document(blobs, "generation_config.json"),
     )
@@ -52,7 +54,7 @@ def tokenizer_metadata(model: Model, architecture: Architecture, job: Job) -> Me
             )
             return all_typed({keys.MODEL: keys.NONE}) | _special_ids({}, files, model)
         return _metadata(vocabulary, files, model, job)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise RefoldError(
             f"The tokenizer's files are damaged, or in a form that refold does not know "
             f"({type(error).__name__}: {error!s:.100}). {hf_files.WITHOUT}"
@@ -70,7 +72,7 @@ def _vocabulary(files: _Files, size: int, preferred: str | None, job: Job) -> Vo
     if binary and not tiktoken and not hf_files.is_byte_level(definition):
         return read_sentencepiece(binary, job)
     if definition:
-        return hf_files.read_definition(definition, size, preferred)
+        return hf_files.read_definition(blobs[_DEFINITION], definition, size, preferred)
     if "tekken.json" in blobs:
         return rank_files.read_tekken(blobs["tekken.json"], size)
     if "vocab.json" in blobs and "merges.txt" in blobs:

@@ -1,10 +1,11 @@
 """The vocabulary of tokenizer.json, or of vocab.json with merges.txt."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from refold.containers.documents import Document, read_json, read_whole
+from refold.containers.documents import Document, parse_json, read_json, read_whole
 from refold.errors import RefoldError
 from refold.layouts.gguf.tokenizer import pre_tokenizers
 from refold.layouts.gguf.tokenizer.keys import (
@@ -21,8 +22,17 @@ from refold.layouts.gguf.tokenizer.vocabulary import Vocabulary, scores_by_merge
 from refold.storage.blob import Blob
 
 WITHOUT = f"To leave the tokenizer out, give --set {MODEL}={NONE}."
+_MODEL_START = b',\n  "model": {'
+_STEPS = {"added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder"}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _PRE_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "CodeGenTokenizer": "phi-2", "Qwen2Tokenizer": "qwen2"}
+
+
+def read_steps(blob: Blob) -> Document:
+    """tokenizer.json without its model, which is nearly all of it, where that comes last."""
+    start, found, _ = read_whole(blob).partition(_MODEL_START)
+    steps = parse_json(start + b"}", blob) if found else {}
+    return steps if steps.keys() >= _STEPS else read_json(blob)
 
 
 def is_byte_level(definition: Document) -> bool:
@@ -43,8 +53,11 @@ def adds_space_prefix(definition: Document) -> bool:
     )
 
 
-def read_definition(definition: Document, size: int, preferred: str | None) -> Vocabulary:
-    model = definition["model"]
+def read_definition(
+    blob: Blob, definition: Document, size: int, preferred: str | None
+) -> Vocabulary:
+    """`definition` is what `read_steps` gave."""
+    model = definition.get("model") or json.loads(read_whole(blob))["model"]
     kind, byte_level = model.get("type", "BPE"), is_byte_level(definition)
     if kind != "BPE" or not (byte_level or model.get("byte_fallback")):
         raise RefoldError(

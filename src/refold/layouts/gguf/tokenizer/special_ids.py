@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from refold.containers.documents import Document
 from refold.containers.gguf.values import Kind, Metadata, scalar
 from refold.layouts.gguf.tokenizer.keys import array
+from refold.layouts.job import Job
 from refold.model.config import Config
 
 IDS = {  # by the word that transformers puts before `_token`
@@ -31,6 +33,12 @@ def stored_ids(metadata: Metadata, size: int = 2**31) -> dict[str, int]:
 def config_ids(metadata: Metadata) -> Config:
     ids = stored_ids(metadata)
     return {f"{kind}_token_id": ids[kind] for kind in ("bos", "eos", "pad") if kind in ids}
+
+
+def overridden_ids(job: Job) -> Document:
+    """`--set eos_token_id` and its like, which win over what a tokenizer says."""
+    stated = {key: job.options.set.get(f"{kind}_token_id") for kind, key in IDS.items()}
+    return {key: next(iter(valid_ids(value, 2**31)), None) for key, value in stated.items()}
 
 
 def end_ids(metadata: Metadata) -> list[int]:

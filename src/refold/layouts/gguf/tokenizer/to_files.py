@@ -147,7 +147,7 @@ class _Tokenizer:
             "decoder": self._decoder(),
             "model": {
                 "type": "BPE",
-                "unk_token": tokens[self.ids["unk"]] if self.pieces and self.ids else None,
+                "unk_token": tokens[self.ids["unk"]] if self.pieces and "unk" in self.ids else None,
                 "fuse_unk": self.pieces,
                 "byte_fallback": self.pieces,
                 "ignore_merges": self.whole_words,
