@@ -83,3 +83,22 @@ def test_one_zero_expert_in_a_fused_tensor(tiny, tmp_path):
 
 def test_no_checkpoint_at_all_is_an_error(tmp_path):
     assert cli.run("inspect", tmp_path, "--check").status == 2
+
+
+def test_ranks_that_disagree(tmp_path):
+    for seed in (0, 1):
+        source = save(tmp_path / f"hf{seed}", *random_llama(seed=seed, num_hidden_layers=1))
+        refold.convert(source, tmp_path / f"meta{seed}", to="meta", tp=2)
+    assert problems(tmp_path / "meta0") == ""
+    (tmp_path / "meta1/consolidated.01.pth").replace(tmp_path / "meta0/consolidated.01.pth")
+    assert "ranks that should hold the same values" in problems(tmp_path / "meta0")
+
+
+def test_a_checksum_that_the_format_stores(tmp_path):
+    source = save(tmp_path / "hf", *random_llama(num_hidden_layers=1))
+    refold.convert(source, tmp_path / "mlc", to="mlc", quant="q0f16")
+    assert problems(tmp_path / "mlc") == ""
+    shard = tmp_path / "mlc/params_shard_0.bin"
+    first, *rest = shard.read_bytes()
+    shard.write_bytes(bytes([first ^ 1, *rest]))
+    assert shard.name in problems(tmp_path / "mlc")

@@ -6,7 +6,7 @@ import pytest
 import refold
 from tests.diff import faults
 from tests.diff.faults import kinds, name, random_llama, save
-from tests.support import cli
+from tests.support import cli, oracles
 
 
 def assert_named(report, expected):
@@ -133,3 +133,29 @@ def test_the_terminal_report_folds_layers(llama, tmp_path):
     assert lines[1].startswith("layers 0-29, k_proj: rotary order")
     assert "layers 3-4, 9, gate_proj: swapped with up_proj" in lines
     assert f"k_proj {'X' * 30}" in lines and f"up_proj ...XX....X{'.' * 20}" in lines
+
+
+def test_a_gguf_that_lacks_a_tensor_and_was_not_permuted(tmp_path):
+    """What a hand-written converter makes, here with gguf-py's writer."""
+    gguf = oracles.module("gguf")
+    tensors, config = random_llama(np.float32, num_hidden_layers=1)
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_block_count(1)
+    writer.add_context_length(512)
+    writer.add_embedding_length(256)
+    writer.add_feed_forward_length(512)
+    writer.add_head_count(8)
+    writer.add_head_count_kv(2)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(10000.0)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    for key in tensors.keys() - {name(0, "up")}:
+        writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), tensors[key])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    report = refold.diff(save(tmp_path / "hf", tensors, config), tmp_path / "model.gguf")
+    assert kinds(report) == dict.fromkeys([name(0, "q"), name(0, "k")], "rotary-order")
+    assert report.only_in_a == [name(0, "up")]
+    assert report.config == [{"key": "rope_theta", "a": 50000.0, "b": 10000.0}]

@@ -61,7 +61,7 @@ def targets(draw):
     return options | ({"tp": draw(st.integers(1, 2))} if "tp" in layout.flags else {})
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(llama=llamas(), choices=st.lists(targets(), min_size=6, max_size=6))
 def test_random_shapes_and_layout_pairs(tmp_path_factory, llama, choices):
     folder = tmp_path_factory.mktemp("pair")

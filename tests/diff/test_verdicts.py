@@ -164,6 +164,14 @@ def test_a_raw_baichuan_head_equals_a_normalised_one(tmp_path):
     assert list(kinds(refold.diff(raw, source))) == [HEAD]
 
 
+def test_smoothquant_is_explained(tiny, tmp_path):
+    from tests.support import dialects
+
+    report = refold.diff(tiny("llama"), dialects.smoothquant(tiny("llama"), tmp_path / "export"))
+    assert (report.verdict, len(report.mismatches)) == ("different", 14)
+    assert all("SmoothQuant" in mismatch["detail"] for mismatch in report.mismatches)
+
+
 def test_a_state_dict_without_a_config_meets_a_known_model(pair):
     tensors, config = small_llama(tie_word_embeddings=True)
     bare = tensors | {HEAD: tensors[EMBED], name(0, "o"): tensors[name(0, "o")].T}

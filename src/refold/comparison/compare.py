@@ -7,6 +7,7 @@ from refold.comparison.judging import Outcome, judge_bytes, judge_values
 from refold.comparison.naming import Named
 from refold.comparison.pair import Workers
 from refold.comparison.report import DiffReport, Verdict
+from refold.comparison.rescaling import explain_rescaling
 from refold.comparison.selection import Selection
 from refold.comparison.settings import Difference, differing_facts, differing_tokens, stated_by_both
 from refold.comparison.side import Side, read_side
@@ -17,9 +18,6 @@ from refold.layouts.loading import Opened, open_source, start_job
 from refold.model.model import Model
 from refold.model.roles import HEAD
 from refold.storage.locate import Location
-
-# Methods that move a scale from each matrix into the norm or the matrix before it.
-_RESCALING = {"SMOOTHQUANT": "SmoothQuant", "AWQ": "AWQ"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def compare_sides(
             config += differing_tokens(ours, theirs) if tokens else ()
             heads = {pair.name for pair in alignment.pairs if pair.key == HEAD}
             config += _tying(ours, theirs) if heads & outcome.beyond_tolerance else ()
-        _explain_rescaling(ours, theirs, outcome)
+        explain_rescaling(ours, theirs, alignment.pairs, outcome)
         if not alignment.pairs and not (ours.family and theirs.family):
             outcome.warnings.append(
                 "No name is on both sides, and a model of unknown architecture is compared by "
@@ -90,20 +88,6 @@ def compare_sides(
 def _tying(a: Model, b: Model) -> list[Difference]:
     ours, theirs = bool(a.facts[TIED]), bool(b.facts[TIED])
     return [(TIED, ours, theirs)] if ours != theirs and stated_by_both(TIED, a, b) else []
-
-
-def _explain_rescaling(a: Model, b: Model, outcome: Outcome) -> None:
-    for mark, method in _RESCALING.items():
-        ours, theirs = (model.main_codec.name.startswith(mark) for model in (a, b))
-        if ours != theirs and outcome.beyond_tolerance:
-            outcome.warnings.append(
-                f"{'A' if ours else 'B'} was quantized by {method}, which moves a scale for each "
-                "channel between the norms and the matrices. They then differ from the original's "
-                "even if the model computes nearly the same, so compare outputs instead."
-            )
-            for mismatch in outcome.mismatches:
-                if mismatch["kind"] in ("values", "scaled") and ".layers." in mismatch["name"]:
-                    mismatch["detail"] = f"as expected after {method}'s rescaling"
 
 
 def _report(outcome: Outcome, config: list[Difference], request: Request) -> DiffReport:

@@ -189,12 +189,15 @@ def _summed(a: Array, b: Array, tolerance: Tolerance, *, careful: bool = False) 
     if not measure.max_abs:
         return measure
     if tolerance.b_is_finer:
-        a, row_squares = b, rows_of_b
+        a, b, row_squares = b, a, rows_of_b
     sizes = np.abs(a, out=a)
     if tolerance.quantized:
         peaks = sizes.max(axis=1, keepdims=True)
         typical = np.square(peaks[:, 0] / _PEAK_OVER_RMS) * a.shape[1]
         measure.peaks = _total(np.maximum(row_squares, typical))
+        if tolerance.calibrated and not tolerance.gives_up_blocks:
+            # The limit is above a peak, so a wild value must not set the peak itself.
+            peaks = np.minimum(peaks, np.abs(b, out=b).max(axis=1, keepdims=True))
         peaks = peaks.max() if tolerance.scales_span_rows else peaks
         far = d > tolerance.of_a_peak * (peaks + tolerance.offset) + tolerance.absolute
         _mark_lost_stretches(far, sizes, d, tolerance)

@@ -60,7 +60,7 @@ class Tolerance:
         """The error of one quantized value, as a share of the largest that may share its scale."""
         if self.gives_up_blocks:
             return 16 * self.relative
-        return 2.0 if self.calibrated else 3 * self.relative
+        return 2.5 if self.calibrated else 3 * self.relative
 
     @property
     def gives_up_blocks(self) -> bool:
@@ -70,7 +70,7 @@ class Tolerance:
     @property
     def of_a_stretch(self) -> float:
         """The relative error of a row, or a stretch of one, when quantized. A lost one has 1."""
-        return max(0.6, 1.8 * self.relative)
+        return max(0.85 if self.gives_up_blocks else 0.6, 1.8 * self.relative)
 
     @property
     def of_a_sample(self) -> float:

@@ -1,0 +1,34 @@
+"""Quantizers that move a scale for each channel from one tensor into its neighbour."""
+
+from collections.abc import Sequence
+
+from refold.comparison.judging import Outcome
+from refold.comparison.pair import Pair
+from refold.model.model import Model
+from refold.model.roles import EXPERT_ROLES
+
+_AFTER_A_NORM = {"attn_norm", "mlp_norm", "q", "k", "v", "gate", "up"}
+_METHODS = {  # the start of a type's name: (the method, the roles that it rescales)
+    "SMOOTHQUANT": ("SmoothQuant", _AFTER_A_NORM),
+    "AWQ": ("AWQ", _AFTER_A_NORM | EXPERT_ROLES | {"o", "down", "router"}),
+}
+
+
+def explain_rescaling(a: Model, b: Model, pairs: Sequence[Pair], outcome: Outcome) -> None:
+    """Such tensors do differ, so they stay mismatches; but nobody made a mistake."""
+    for mark, (method, roles) in _METHODS.items():
+        in_a, in_b = (
+            any(t.codec.name.startswith(mark) for t in (*m.tensors.values(), *m.extras.values()))
+            for m in (a, b)
+        )
+        if in_a == in_b or not outcome.beyond_tolerance:
+            continue
+        outcome.warnings.append(
+            f"{'A' if in_a else 'B'} was quantized by {method}, which moves a scale for each "
+            "channel between the norms and the matrices. They then differ from the original's "
+            "even if the model computes nearly the same, so compare outputs instead."
+        )
+        rescaled = {pair.name for pair in pairs if pair.key and pair.key.role in roles}
+        for mismatch in outcome.mismatches:
+            if mismatch["kind"] in ("values", "scaled") and mismatch["name"] in rescaled:
+                mismatch["detail"] = f"as expected after {method}'s rescaling"
