@@ -70,8 +70,8 @@ class HuggingFace(Layout[Model]):
     def describe(self, source: Source, job: Job) -> Model:
         config = hf_folder.config_of(source)
         model = describe(wrappers.language_config(config or {}), job, complete=config is not None)
-        if model.family is None and config is not None:  # its keys mean nothing here: keep them all
-            model = replace(model, config=updated(config, job.fact_overrides))
+        if model.family is None:
+            model = _without_family(model, config, job)
         files = side_files(source, configured=config is not None)
         return replace(model, files=files, origin=Origin(self.name, config))
 
@@ -80,6 +80,12 @@ class HuggingFace(Layout[Model]):
         [stored] = hf_folder.without_training_state(checkpoint, job)
         if not stored:
             raise RefoldError(f"{checkpoint.source.name}: holds no tensors.")
+        if (
+            model.family
+            and wrappers.is_wrapper(checkpoint.config)
+            and not wrappers.finds_language_model(model, model.family.names, stored)
+        ):
+            model = _without_family(model, checkpoint.config, job)
         family, tensors, view = model.family, stored, model
         if family and _MXFP4_FORM in family.expert_forms:
             tensors = mxfp4_pairs.paired(stored)
@@ -154,6 +160,12 @@ class HuggingFace(Layout[Model]):
         return wrappers.rewrapped(entries, model, copying)
 
 
+def _without_family(model: Model, stated: Config | None, job: Job) -> Model:
+    """Its tensors travel by name, and the config's keys mean nothing here, so all are kept."""
+    config = model.config if stated is None else updated(stated, job.fact_overrides)
+    return replace(model, family=None, config=config)
+
+
 def _remembering(model: Model, stored: _Stored) -> Model:
     return replace(model, origin=replace(model.origin, details=stored))
 
@@ -169,10 +181,8 @@ def _sealed(model: Model, stored: Tensors, refusal: str, checkpoint: Checkpoint,
     if changes_types(options) or options.lora or options.experts:
         raise RefoldError(refusal)
     job.notes.add("warning", refusal)
-    outer = checkpoint.config
-    config = model.config if outer is None else updated(outer, job.fact_overrides)
     tensors = sealed(stored, refusal)
-    model = replace(model, family=None, config=config, extras=tensors, refusal=refusal)
+    model = replace(_without_family(model, checkpoint.config, job), extras=tensors, refusal=refusal)
     return _remembering(model, _Stored(Release(stored, tensors, scheme_files(checkpoint.source))))
 
 

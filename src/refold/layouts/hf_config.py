@@ -65,7 +65,8 @@ def _fresh(model: Model) -> Document:
         if alias in config or fact in config:  # old and new readers each know one spelling
             config[fact] = model.facts[fact]
             config |= {alias: model.facts[fact]} if family.sparse else {}
-    identity = {"architectures": [family.architecture], "model_type": family.name}
+    classes = config.get("architectures") if model.extras else None  # a merged head of its own
+    identity = {"architectures": classes or [family.architecture], "model_type": family.name}
     return dict(sorted((config | identity).items()))
 
 
