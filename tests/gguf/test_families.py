@@ -126,10 +126,12 @@ def test_q4_k_m_equals_llama_quantizes_and_loads(case):
 def test_llama_cpp_computes_the_logits_that_transformers_does(case):
     refold.convert(case.folder, case.root / "f32.gguf", dtype="f32")
     ids, actual = llama_cpp.logits(case.root / "f32.gguf", PROMPT)
-    expected = models.logits(case.folder, [ids])[0].numpy()
-    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-    # llama.cpp looks GELU up in F16, and rounds the ends of GPT-OSS's YaRN ramp.
-    assert error < (0.05 if case.name == "gpt_oss" else 0.005)
+    config = models.transformers.AutoConfig.from_pretrained(case.folder)
+    if case.name == "gpt_oss":  # llama.cpp always rounds the ends of YaRN's ramp
+        config.rope_parameters["truncate"] = True
+    expected = models.logits(models.load(case.folder, config=config), [ids])[0].numpy()
+    # It also looks GELU up in a table of F16.
+    assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.005
 
 
 def test_the_converters_file_comes_back_as_the_same_model(case):
