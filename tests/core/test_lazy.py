@@ -86,6 +86,8 @@ def test_a_strip_of_many_rows_is_gathered_from_a_file(tmp_path):
     tensor = Stored(Blob.of(LocalFile(tmp_path / "raw")), values.shape, I32)
     strip = ops.transpose(ops.take(tensor, 1, range(30, 110)))
     np.testing.assert_array_equal(strip.array(), values[:, 30:110].T)
+    runs = np.r_[1200:1300, 0:70, 600:640]
+    np.testing.assert_array_equal(ops.take(tensor, 0, runs).array(), values[runs])
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32, np.int64])

@@ -11,6 +11,7 @@ from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
 
 _GAP_WORTH_READING = 64  # bytes; skipping less costs more than reading through it
+_ROWS_WORTH_A_READ = 32
 _SPAN_BYTES = 2**25
 
 
@@ -36,10 +37,21 @@ class Stored(Tensor):
             strides = (self.pitch * stored.itemsize, stored.itemsize)
             values = np.ndarray((len(band), len(span)), stored, flat.view(np.uint8), 0, strides)
             values = pick(values, 0, rows, band.start)
+        elif len(span) == self.pitch and (runs := _long_runs(rows)):
+            values = np.concatenate([self.read(run, span, stored) for run in runs])
         else:
             offsets = (positions(rows) * self.pitch + span.start) * stored.itemsize
             values = self.blob.gather(offsets, len(span) * stored.itemsize).view(stored)
         return cast(pick(values, 1, cols, span.start), dtype)
+
+
+def _long_runs(rows: Index) -> list[range] | None:
+    """Such as the heads of a fused QKV, which are read whole without loading a kernel."""
+    wanted = positions(rows)
+    breaks = np.flatnonzero(np.diff(wanted) != 1) + 1
+    if len(rows) < _ROWS_WORTH_A_READ * (len(breaks) + 1):
+        return None
+    return [range(int(run[0]), int(run[-1]) + 1) for run in np.split(wanted, breaks)]
 
 
 class Strided(Tensor):
