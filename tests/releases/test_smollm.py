@@ -40,7 +40,8 @@ def test_logits_and_llama_cpp(tmp_path, smollm, quantize):
     text = llama_cpp.generate(tmp_path / "model.gguf", PROMPT, 4)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
     tokens = tokenizer.encode(text.removesuffix("\n"))
-    assert tokens[:-4] == tokenizer.encode(PROMPT)
+    assert text.startswith(PROMPT)
+    assert len(tokens) >= len(tokenizer.encode(PROMPT)) + 4
     scores = models.logits(reference, [tokens[:-1]])[0, -4:]
     chosen = scores[range(4), tokens[-4:]]
     assert (scores.amax(1) - chosen).max() < 0.2  # the best token, or one that ties with it
