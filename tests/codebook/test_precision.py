@@ -227,5 +227,7 @@ def test_a_ternary_student(method, size, teacher, down, precision, tmp_path):
 @pytest.mark.parametrize("layout", ["hf", "gpt-oss"])
 def test_mxfp4_experts_beside_a_wider_embedding(layout, tiny, precision):
     rules = precision("{group: experts, type: mxfp4}", "{role: embed, type: f32}")
-    types = list(planned(tiny("gpt_oss"), rules, layout, quant="mxfp4").values())
-    assert (types.count("MXFP4"), types.count("F32")) == (4, 1)
+    stored = refold.open(tiny("gpt_oss"), to=layout, quant="mxfp4", precision=rules)
+    assert len([name for name in stored if name.endswith("blocks")]) == 4
+    [wide] = [name for name, tensor in stored.items() if tensor.dtype == np.float32]
+    assert "embed" in wide and "unembed" not in wide
