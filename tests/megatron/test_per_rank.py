@@ -45,6 +45,14 @@ def test_parallel_sizes_change_and_nothing_else_does(tiny, tmp_path, family):
     assert refold.diff(original, tmp_path / "a").verdict == "identical"
 
 
+def test_special_tokens_survive_without_a_generation_config(tiny, tmp_path):
+    original = shutil.copytree(tiny("llama", eos_token_id=[2, 5]), tmp_path / "original")
+    (original / "generation_config.json").unlink()
+    refold.convert(original, tmp_path / "ranks", to="megatron")
+    refold.convert(tmp_path / "ranks", tmp_path / "hf")
+    assert models.config_of(tmp_path / "hf")["eos_token_id"] == [2, 5]
+
+
 def test_transformer_engines_names(tiny):
     """As Megatron-Bridge maps them; Transformer Engine itself needs a GPU."""
     source = tiny("qwen3_moe", mlp_only_layers=[0], norm_topk_prob=False)

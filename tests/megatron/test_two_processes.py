@@ -84,7 +84,7 @@ def test_a_missing_file_is_named(work, base, tmp_path, name):
     ("change", "message"),
     [
         (lambda chunks, _: chunks.pop(), r"linear_fc2.weight: the chunk at \[1, 0, 0\] is missing"),
-        (lambda chunks, _: chunks.append(chunks[0]), r"the chunk at \[0, 0, 0\] overlaps"),
+        (lambda chunks, _: chunks.append(chunks[0]), r"The chunk at \[0, 0, 0\] overlaps"),
         (lambda chunks, _: chunks.clear(), "every chunk of .*linear_fc2.weight is missing"),
         (lambda _, place: setattr(place, "relative_path", "../x.distcp"), "leads outside"),
         (lambda _, place: setattr(place, "transform_descriptors", ["zstd"]), "compressed"),

@@ -36,7 +36,7 @@ class Arguments:
 
     def __init__(self, saved: Mapping[Any, Any], where: str) -> None:
         self.where = where
-        values = {key: _plain(value) for key, value in saved.items() if _is_stated(value)}
+        values = {key: value for key, value in saved.items() if _is_stated(value)}
         for theirs, ours in (MEGATRON_LM_NAMES | _NEMO_NAMES).items():
             if theirs in values and values.get(ours) is None:
                 values[ours] = values[theirs]
@@ -51,7 +51,12 @@ class Arguments:
         return key in self._values
 
     def get(self, key: str) -> Any:
-        return self._values.get(key)
+        value = self._values.get(key)
+        return list(map(_scalar, value)) if isinstance(value, list | tuple) else _scalar(value)
+
+    def section(self, key: str) -> "Arguments":
+        inner = self._values.get(key)
+        return Arguments(inner if isinstance(inner, dict) else {}, self.where)
 
     def count(self, key: str) -> int | None:
         value = self.get(key)
@@ -110,16 +115,12 @@ def _is_stated(value: object) -> bool:
     return not (isinstance(value, str) and value.startswith("${"))  # a reference, in NeMo's YAML
 
 
-def _plain(value: Any, depth: int = 1) -> Any:
-    """Scalars, and flat lists and dicts of them. A function or a class becomes its name."""
+def _scalar(value: Any) -> Any:
+    """A function or a class becomes its name, and any other object that of its type."""
     if isinstance(value, dict) and "_target_" in value:
         value = value["_target_"]
     if isinstance(value, Symbol | Instance):
         return value.name
-    if isinstance(value, list | tuple) and depth:
-        return [_plain(item, 0) for item in value]
-    if isinstance(value, dict) and depth:
-        return {key: _plain(item, 0) for key, item in value.items()}
     if value is None or isinstance(value, str | float):
         return value
     return value if isinstance(value, int) and abs(value) < 2**64 else type(value).__name__
@@ -135,7 +136,7 @@ def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
         implied["num_query_groups"] = None
     if "old_context_len" in values and "rope_scaling" not in values:  # NeMo 2's Llama 3.1
         implied["rope_scaling"] = True
-    if isinstance(function := values.get("activation_func"), str):
+    if isinstance(function := _scalar(values.get("activation_func")), str):
         implied["activation_func"] = function.rpartition(".")[2]
     if isinstance(activation := values.get("activation"), str):
         implied["gated_linear_unit"] = activation.endswith("glu")

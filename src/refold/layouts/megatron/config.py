@@ -89,8 +89,8 @@ def to_stock(
     args: Arguments, stored: Collection[str], base: Family | None
 ) -> tuple[Config, dict[str, Any]]:
     """The facts that are stated, and guesses at others. The vocabulary is left to the caller."""
-    own = args.get(HF_CONFIG)
-    stated = {key: own[key] for key in HF_KEYS if key in own} if isinstance(own, dict) else {}
+    own = args.section(HF_CONFIG)
+    stated = {key: own.get(key) for key in HF_KEYS if key in own}
     named = base or all_families().get(str(stated.get("model_type")))
     biases = _biases(args, stored, base is not None) | stated
     family = _family(args, stored, named, biases)

@@ -20,7 +20,7 @@ from refold.lazy import ops
 from refold.lazy.computed import replicated
 from refold.lazy.tensor import Tensor
 
-_VIRTUAL_STAGE = re.compile(r"model_?(\d{1,4})")
+_VIRTUAL_STAGE = re.compile(r"model_?(\d{1,3})")
 _UNEVEN_STAGES = (
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
     *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),

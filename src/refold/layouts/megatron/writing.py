@@ -139,7 +139,7 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         IMPLEMENTATION: job.setting(IMPLEMENTATION, _ENGINE, (_ENGINE, "local")),
         GROUPED: job.setting(GROUPED, False, (True, False)),
         "ckpt_format": "torch",
-        "tokenizer_type": "HuggingFaceTokenizer",
+        "tokenizer_type": None,  # any other value would replace the one that the run asks for
         "data_parallel_random_init": False,
         "iteration": 0,
         "consumed_train_samples": 0,
