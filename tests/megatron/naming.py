@@ -4,6 +4,15 @@ import re
 
 from tests.support.models import torch
 
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
 
 def fused_qkv(q, k, v, groups):
     parts = [part.unflatten(0, (groups, -1)) for part in (q, k, v)]

@@ -3,7 +3,7 @@
 import pytest
 
 import refold
-from tests.megatron.naming import megatron_args, megatron_state
+from tests.megatron.naming import LLAMA_3, megatron_args, megatron_state
 from tests.megatron.running import load_rank, on_cluster
 from tests.support import gpt_oss, models
 from tests.support.cli import run
@@ -11,14 +11,6 @@ from tests.support.models import assert_same_bits, tensors, torch
 
 TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 ETP = "expert_tensor_parallel_size"
-LLAMA_3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
 BIASED = {"attention_bias": True, "mlp_bias": True}
 LLAMA = {**BIASED, "rope_parameters": LLAMA_3, "max_position_embeddings": 16384}
 FOUR_LAYERS, EIGHT_HEADS = {"num_hidden_layers": 4}, {"num_attention_heads": 8}

@@ -8,21 +8,13 @@ import pytest
 import yaml
 
 import refold
-from tests.megatron.naming import megatron_args, megatron_state, stacked
+from tests.megatron.naming import LLAMA_3, megatron_args, megatron_state, stacked
 from tests.megatron.running import save_distributed
 from tests.support import models
 from tests.support.cli import run
 from tests.support.models import assert_same_bits, tensors, torch
 
-ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-LLAMA = {"rope_parameters": ROPE, "max_position_embeddings": 16384, "rms_norm_eps": 1e-5}
+LLAMA = {"rope_parameters": LLAMA_3, "max_position_embeddings": 16384, "rms_norm_eps": 1e-5}
 COMMON = {
     "num_layers": 2,
     "hidden_size": 96,
