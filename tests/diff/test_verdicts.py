@@ -1,5 +1,7 @@
 """identical, close or different: by values, by facts, and at the edges."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -162,6 +164,20 @@ def test_a_raw_baichuan_head_equals_a_normalised_one(tmp_path):
     refold.convert(raw, baked, dtype="f16", verify=True)
     assert refold.diff(raw, baked).verdict == "close"
     assert list(kinds(refold.diff(raw, source))) == [HEAD]
+
+
+def test_the_end_of_text_id_of_a_gguf(smollm, tmp_path):
+    source = save(
+        tmp_path / "hf", *random_llama(num_hidden_layers=1, vocab_size=49152, eos_token_id=7)
+    )
+    for file in ("tokenizer.json", "tokenizer_config.json"):  # which say that it is 2
+        shutil.copy(smollm / file, source)
+    right, wrong = tmp_path / "right.gguf", tmp_path / "wrong.gguf"
+    refold.convert(source, right)
+    refold.convert(right, wrong, set={"tokenizer.ggml.eos_token_id": 5})
+    assert refold.diff(source, right).verdict == "identical"
+    assert refold.diff(source, wrong).config == [{"key": "eos_token_id", "a": 7, "b": 5}]
+    assert refold.diff(right, wrong).config == [{"key": "eos_token_id", "a": 2, "b": 5}]
 
 
 def test_smoothquant_is_explained(tiny, tmp_path):

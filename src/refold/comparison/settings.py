@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from refold.containers.documents import read_json
+from refold.containers.gguf.file import Gguf
+from refold.layouts.side_files import special_tokens
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.model import Model
 
@@ -32,10 +35,40 @@ def stated_by_both(key: str, a: Model, b: Model) -> bool:
 def differing_tokens(a: Model, b: Model) -> Iterator[Difference]:
     """Some layouts keep one id of a list, so one id agrees with a list that holds it."""
     for key in SPECIAL_TOKENS:
-        ours, theirs = (_ids(model.config.get(key)) for model in (a, b))
+        ours, theirs = (
+            _ids(model.config.get(key)) if key not in model.guessed or _is_gguf(model) else set()
+            for model in (a, b)
+        )
         kept_one = min(len(ours), len(theirs)) == 1 and not ours.isdisjoint(theirs)
-        if ours and theirs and ours != theirs and not kept_one and stated_by_both(key, a, b):
-            yield key, a.config[key], b.config[key]
+        if not ours or not theirs or ours == theirs or kept_one:
+            continue
+        if _is_gguf(a) != _is_gguf(b):
+            ids, other = (ours, b) if _is_gguf(a) else (theirs, a)
+            if _side_files_allow(other, key, ids):
+                continue
+        yield key, a.config[key], b.config[key]
+
+
+def _is_gguf(model: Model) -> bool:
+    """Its ids are those of the tokenizer that it was made from, which a config may contradict."""
+    return isinstance(model.origin.details, Gguf)
+
+
+def _side_files_allow(model: Model, key: str, ids: set[int]) -> bool:
+    if ids & _ids(special_tokens(model.files).get(key)):
+        return True
+    blob = model.files.get("tokenizer_config.json")
+    settings = read_json(blob) if blob else {}
+    token, added = settings.get(key.removesuffix("_id")), settings.get("added_tokens_decoder")
+    if token is None:
+        return False
+    entries = added.items() if isinstance(added, dict) else ()
+    numbers = {number for number, entry in entries if _text(entry) == _text(token)}
+    return not numbers or not numbers.isdisjoint(map(str, ids))
+
+
+def _text(token: object) -> object:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _ids(value: object) -> set[int]:
