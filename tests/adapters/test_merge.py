@@ -220,8 +220,20 @@ def test_values_do_not_depend_on_the_tile():
             assert np.array_equal(merged.read(rows, cols, F32.dtype), whole[rows][:, cols])
 
 
-def test_a_zero_update_changes_no_bit():
-    weight = np.array([[-0.0, 0.0, 1.5, np.inf]], BF16.dtype)
+def test_a_bf16_merge_is_the_float32_one_rounded(tiny, tmp_path):
+    base = tiny("llama")
+    train(base, tmp_path / "peft", r=9, target_modules=["down_proj"])
+    report = refold.convert(base, tmp_path / "out", lora=tmp_path / "peft")
+    refold.convert(base, tmp_path / "wide", lora=tmp_path / "peft", dtype="f32")
+    before, after, wide = map(models.tensors, (base, tmp_path / "out", tmp_path / "wide"))
+    models.assert_same_bits(after, {name: tensor.bfloat16() for name, tensor in wide.items()})
+    changed = sum(int((after[name] != before[name]).sum()) for name in before)
+    assert any(f"changed {changed:,} of" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("last", [-2.0, np.inf])
+def test_a_zero_update_changes_no_bit(last):
+    weight = np.array([[-0.0, 0.0, 1.5, last]], BF16.dtype)
     update = Update(
         InMemory(np.ones((2, 4), np.float32)), InMemory(np.zeros((1, 2), np.float32)), 1
     )

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 from refold.jit import inline, kernel
+from refold.lazy.cast_kernels import bf16_to_f32_bits, f32_to_bf16_bits
 from refold.lazy.index import Array
 
 STEP = 8  # the rank is padded to a multiple of this
 _WIDTH = 256  # columns at a time, so that their part of A stays in the cache
+_i32 = np.int32
 
 
 @inline
@@ -23,22 +25,38 @@ def _dot(b: Any, a: Any) -> Any:
 
 
 @inline
-def _add(out: Array, sums: Array, scale: np.float32) -> Any:
-    updated = np.int32(0)
-    for j in range(len(out)):
-        change = sums[j] * scale
-        out[j] -= np.float32(0) - change  # unlike adding zero, this leaves a negative zero alone
-        updated = np.int32(updated + np.int32(change != 0))
-    return updated
+def _plus(word: Any, change: Any) -> Any:
+    """Unlike adding zero, subtracting it leaves a negative zero alone."""
+    return np.float32(np.uint32(word).view(np.float32) - (np.float32(0) - change)).view(np.uint32)
+
+
+@inline
+def _add(words: Array, sums: Array, scale: np.float32, counts: Array) -> None:
+    updated = changed = _i32(0)
+    if words.itemsize == 4:
+        for j in range(len(words)):
+            words[j] = _plus(words[j], sums[j] * scale)
+            updated = _i32(updated + _i32(sums[j] != 0))
+    else:
+        for j in range(len(words)):
+            old = words[j]
+            new = f32_to_bf16_bits(_plus(bf16_to_f32_bits(old), sums[j] * scale))
+            words[j] = new
+            updated = _i32(updated + _i32(sums[j] != 0))
+            changed = _i32(changed + _i32(new != old))
+    counts[0] += updated
+    counts[1] += changed
 
 
 @kernel
-def add_product(values: Array, b: Array, a: Array, scale: np.float32) -> int:
-    """In place, on contiguous float32. Returns how many values have an update that is not zero."""
-    (rows, cols), rank = values.shape, len(a)
+def add_product(words: Array, b: Array, a: Array, scale: np.float32) -> tuple[int, int]:
+    """In place, on the bits of contiguous float32 or bf16.
+
+    Returns how many values have an update that is not zero, and for bf16 how many changed.
+    """
+    (rows, cols), rank = words.shape, len(a)
     panel = np.zeros(rank * _WIDTH, np.float32)  # A's own rows would evict each other
-    sums = np.empty(2 * _WIDTH, np.float32)
-    updated = 0
+    sums, counts = np.empty(2 * _WIDTH, np.float32), np.zeros(2, np.int64)
     for start in range(0, cols, _WIDTH):
         stop = min(start + _WIDTH, cols)
         for k in range(rank):
@@ -55,7 +73,6 @@ def add_product(values: Array, b: Array, a: Array, scale: np.float32) -> int:
                     low, high = _eight(p, j, _WIDTH)
                     sums[j] += _dot(first[0], low) + _dot(first[1], high)
                     sums[j + _WIDTH] += _dot(second[0], low) + _dot(second[1], high)
-            updated += _add(values[row, start:stop], sums, scale)
-            if other != row:
-                updated += _add(values[other, start:stop], sums[_WIDTH:], scale)
-    return updated
+            for one in range(row, other + 1):
+                _add(words[one, start:stop], sums[(one - row) * _WIDTH :], scale, counts)
+    return counts[0], counts[1]

@@ -8,7 +8,7 @@ import numpy as np
 from refold.errors import RefoldError
 from refold.lazy import ops, tally
 from refold.lazy.arrays import bits, cast, count_non_finite
-from refold.lazy.codec import F32, F64, Codec, DType
+from refold.lazy.codec import BF16, F32, F64, Codec, DType
 from refold.lazy.computed import CHUNK, OVERFLOW
 from refold.lazy.index import Array, Index, pick
 from refold.lazy.leaves import InMemory
@@ -37,29 +37,45 @@ class Merged(Tensor):
                 self.gains[number] = update.magnitude.array(F32.dtype) / self._column_norms(number)
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
+        usual = self.codec == self.base.codec == BF16 and len(self.updates) == 1
+        values = self._in_place(rows, cols) if usual and not self.updates[0].magnitude else None
+        return cast(self._in_steps(rows, cols) if values is None else values, dtype)
+
+    def _in_place(self, rows: Index, cols: Index) -> Array | None:
+        """The same values in one pass. None if any is not finite, which needs explaining."""
+        from refold.layouts.adapters.merge_kernels import add_product
+
+        [update], values = self.updates, self.base.read(rows, cols, BF16.dtype)
+        values, (b, a) = np.ascontiguousarray(values), _factors(update, rows, cols)
+        updated, changed = add_product(bits(values), b, a, np.float32(update.scale))
+        if count_non_finite(values):
+            return None
+        for what, amount in ((SEEN, values.size), (UPDATED, updated), (CHANGED, changed)):
+            tally.count(what, self.name, amount)
+        return values
+
+    def _in_steps(self, rows: Index, cols: Index) -> Array:
         whole_rows = any(update.magnitude and not update.by_columns for update in self.updates)
         span = range(self.cols) if whole_rows else cols
         exact = self.base.codec.value_type
         out = np.empty((len(rows), len(cols)), self.codec.value_type)
-        downs = [_padded(u.a.read(range(u.rank), span, F32.dtype), 0) for u in self.updates]
         step, band = (max(1, size // len(span)) for size in (2 * CHUNK, _BAND))
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             old = self.base.read(some, span, exact)
-            ups = [_padded(u.b.read(some, range(u.rank), F32.dtype), 1) for u in self.updates]
+            each = [_factors(update, some, span) for update in self.updates]
             for low in range(0, len(some), band):
                 here = slice(low, low + band)
                 values = cast(old[here], F32.dtype) if exact != F32.dtype else old[here].copy()
-                factors = [(b[here], a) for b, a in zip(ups, downs, strict=True)]
-                values = self._applied(self.updates, values, factors, some[here], span)
+                factors = [(b[here], a) for b, a in each]
+                values = self._applied(values, factors, some[here], span)
                 new = self._rounded(values, old[here])
                 place = slice(start + low, start + low + len(new))
                 out[place] = pick(new, 1, cols, 0) if whole_rows else new
-        return cast(out, dtype)
+        return out
 
     def _applied(
         self,
-        updates: Sequence[Update],
         values: Array,
         factors: Sequence[tuple[Array, Array]],
         rows: Index,
@@ -68,8 +84,8 @@ class Merged(Tensor):
         from refold.layouts.adapters.merge_kernels import add_product
 
         values, updated = np.ascontiguousarray(values), 0
-        for number, (update, (b, a)) in enumerate(zip(updates, factors, strict=True)):
-            updated = max(updated, add_product(values, b, a, np.float32(update.scale)))
+        for number, (update, (b, a)) in enumerate(zip(self.updates, factors, strict=True)):
+            updated = max(updated, add_product(bits(values), b, a, np.float32(update.scale))[0])
             if update.magnitude and update.by_columns:
                 values *= pick(self.gains[number][None], 1, cols, 0)
             elif update.magnitude:
@@ -113,9 +129,11 @@ def _nonzero(squares: Array) -> Array:
     return np.where(squares == 0, 1, np.sqrt(squares)).astype(np.float32)
 
 
-def _padded(factor: Array, rank_axis: int) -> Array:
+def _factors(update: Update, rows: Index, cols: Index) -> tuple[Array, Array]:
+    """These rows of B and columns of A, as the kernel takes them."""
     from refold.layouts.adapters.merge_kernels import STEP
 
-    if missing := -factor.shape[rank_axis] % STEP:
-        factor = np.pad(factor, [(0, missing * (axis == rank_axis)) for axis in (0, 1)])
-    return np.ascontiguousarray(factor)
+    rank = range(update.rank + -update.rank % STEP)
+    b = ops.pad(update.b, 1, len(rank)).read(rows, rank, F32.dtype)
+    a = ops.pad(update.a, 0, len(rank)).read(rank, cols, F32.dtype)
+    return np.ascontiguousarray(b), np.ascontiguousarray(a)
