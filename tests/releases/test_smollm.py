@@ -37,12 +37,8 @@ def test_logits_and_llama_cpp(tmp_path, smollm, quantize):
     assert torch.equal(models.logits(tmp_path / "out"), models.logits(reference))
 
     refold.convert(release, tmp_path / "model.gguf")
-    text = llama_cpp.generate(tmp_path / "model.gguf", PROMPT, 4)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
-    tokens = tokenizer.encode(text.removesuffix("\n"))
-    assert text.startswith(PROMPT)
-    assert len(tokens) >= len(tokenizer.encode(PROMPT)) + 4
-    scores = models.logits(reference, [tokens[:-1]])[0, -4:]
-    chosen = scores[range(4), tokens[-4:]]
-    assert (scores.amax(1) - chosen).max() < 0.2  # the best token, or one that ties with it
+    tokens, scores = llama_cpp.logits(tmp_path / "model.gguf", PROMPT)
+    expected = models.logits(reference, [tokens])[0]
+    error = (torch.tensor(scores) - expected).norm() / expected.norm()
+    assert error < 0.05  # llama.cpp rounds to BF16; the unquantized model is 0.26 or more away
     shutil.rmtree(tmp_path)
