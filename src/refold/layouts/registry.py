@@ -1,47 +1,76 @@
 """Every layout, in the order in which detection asks them."""
 
+import fnmatch
 import importlib
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold.errors import RefoldError
 from refold.layouts.layout import Layout
 from refold.storage.folder import Source
 
-# (name, module under refold.layouts, attribute). A module is imported when it is first asked.
-_LAYOUTS = (
-    ("codebook", "codebook.layout", "LAYOUT"),
-    ("gguf", "adapters.gguf", "LAYOUT"),
-    ("gguf", "gguf.layout", "LAYOUT"),
-    ("mlc", "mlc.layout", "LAYOUT"),
-    ("rtp-llm", "rtp_llm.layout", "LAYOUT"),
-    ("rtp-llm", "rtp_llm.adapter", "LAYOUT"),
-    ("megatron", "megatron.adapter", "LAYOUT"),
-    ("megatron", "megatron.layout", "LAYOUT"),
-    ("nemo", "adapters.nemo", "FUSED"),
-    ("nemo-canonical", "adapters.nemo", "CANONICAL"),
-    ("peft", "adapters.peft", "LAYOUT"),
-    ("smoothquant", "smoothquant", "LAYOUT"),
-    ("mistral", "mistral", "LAYOUT"),
-    ("meta", "meta", "LAYOUT"),
-    ("gpt-oss", "gpt_oss", "LAYOUT"),
-    ("internlm2", "llama_dialects", "INTERNLM2"),
-    ("internlm", "llama_dialects", "INTERNLM"),
-    ("yi", "llama_dialects", "YI"),
-    ("baichuan", "llama_dialects", "BAICHUAN"),
-    ("phi-msft", "phi_dialects", "PHI_MSFT"),
-    ("mixformer", "phi_dialects", "MIXFORMER"),
-    ("hf", "hf", "LAYOUT"),
+
+class _Listing(NamedTuple):
+    name: str
+    place: str  # a module under refold.layouts, and the attribute if it is not LAYOUT
+    signs: str = "*"  # globs; a folder with none of these is not worth importing the module for
+
+
+_MEGATRON = (
+    "latest_checkpointed_* iter_*/ release/ ?p_rank_*/ *weights/ model_weights.ckpt *.distcp"
 )
-LAYOUT_NAMES = sorted({name for name, _, _ in _LAYOUTS})
-_BY_SUFFIX = {".gguf": ["gguf"], ".nemo": ["nemo"]}
+_MEGATRON += " .metadata common.pt"
+_LAYOUTS = (
+    _Listing("codebook", "codebook.layout", "codebook.json"),
+    _Listing("gguf", "gguf.layout", "*.gguf"),
+    _Listing("gguf", "adapters.gguf", "*.gguf"),
+    _Listing("mlc", "mlc.layout", "*-cache.json mlc-chat-config.json"),
+    _Listing("rtp-llm", "rtp_llm.layout", "model.safetensors.index.json"),
+    _Listing("rtp-llm", "rtp_llm.adapter", ""),
+    _Listing("megatron", "megatron.adapter", _MEGATRON),
+    _Listing("megatron", "megatron.layout", _MEGATRON),
+    _Listing("nemo", "adapters.nemo:FUSED", "model_config.yaml"),
+    _Listing("nemo-canonical", "adapters.nemo:CANONICAL", "model_config.yaml"),
+    _Listing("peft", "adapters.peft", "*adapter* *lora*"),
+    _Listing("smoothquant", "smoothquant", "smoothquant.ini llama2.pt"),
+    _Listing("mistral", "mistral", "params.json"),
+    _Listing("meta", "meta", "params.json consolidated*"),
+    _Listing("gpt-oss", "gpt_oss"),
+    _Listing("internlm2", "llama_dialects:INTERNLM2"),
+    _Listing("internlm", "llama_dialects:INTERNLM"),
+    _Listing("yi", "llama_dialects:YI"),
+    _Listing("baichuan", "llama_dialects:BAICHUAN"),
+    _Listing("phi-msft", "phi_dialects:PHI_MSFT"),
+    _Listing("mixformer", "phi_dialects:MIXFORMER"),
+    _Listing("hf", "hf"),
+)
+LAYOUT_NAMES = sorted({listing.name for listing in _LAYOUTS})
+_BY_SUFFIX = {".gguf": "gguf", ".nemo": "nemo"}
+
+
+def _load(listing: _Listing) -> Layout[Any]:
+    module, _, attribute = listing.place.partition(":")
+    layout: Layout[Any] = getattr(
+        importlib.import_module(f"refold.layouts.{module}"), attribute or "LAYOUT"
+    )
+    return layout
 
 
 def all_layouts(name: str | None = None) -> Iterator[Layout[Any]]:
-    for listed_name, module, attribute in _LAYOUTS:
-        if name in (None, listed_name):
-            yield getattr(importlib.import_module(f"refold.layouts.{module}"), attribute)
+    return (_load(listing) for listing in _LAYOUTS if name in (None, listing.name))
+
+
+def _likely_layouts(source: Source) -> Iterator[Layout[Any]]:
+    """A file that the user names may be an archive or a GGUF under any name, so all are asked."""
+    if source.file:
+        return all_layouts()
+    names = [name.lower() for name in source.folder.names()]
+    return (
+        _load(listing)
+        for listing in _LAYOUTS
+        if any(fnmatch.filter(names, sign) for sign in listing.signs.split())
+    )
 
 
 def _named(name: str) -> list[Layout[Any]]:
@@ -55,7 +84,7 @@ def _named(name: str) -> list[Layout[Any]]:
 
 def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
     """The layout of a source, and the evidence for it."""
-    candidates = _named(name) if name else all_layouts()
+    candidates = _named(name) if name else _likely_layouts(source)
     for layout in candidates:
         if evidence := layout.detect(source):
             return layout, evidence
@@ -68,5 +97,6 @@ def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
 
 def target_layouts(name: str | None, output_name: str) -> dict[str, Layout[Any]]:
     """By kind, since whether the source is a model or an adapter is not yet known."""
-    names = [name] if name else _BY_SUFFIX.get(PurePath(output_name).suffix.lower(), ["hf", "peft"])
+    name = name or _BY_SUFFIX.get(PurePath(output_name).suffix.lower())
+    names = [name] if name else ["hf", "peft"]
     return {layout.kind: layout for name in names for layout in _named(name)}
