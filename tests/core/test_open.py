@@ -76,3 +76,9 @@ def test_the_public_surface_is_small():
             "open",
         ]
     )
+
+
+def test_one_ranks_file_stands_for_a_set_of_folders(tiny, tmp_path):
+    refold.convert(tiny("llama"), tmp_path / "run", to="megatron", tp=2)
+    one = tmp_path / "run/release/mp_rank_01/model_optim_rng.pt"
+    assert refold.diff(one, tiny("llama")).verdict == "identical"

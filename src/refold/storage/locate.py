@@ -11,6 +11,8 @@ from refold.storage.local import LocalFolder
 Location = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(?<![.-])", re.ASCII)
+# One shard stands for its set, and these have the rest of theirs in neighbouring folders.
+_RANK_FILE = re.compile(r"/[mt]p_rank_\w+/(model_optim_rng\.pt|model_weights\.ckpt)$")
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".nemo", ".json", ".yaml")
 
 
@@ -21,6 +23,8 @@ def locate(location: Location, *, headers_only: bool = False) -> Source:
     if text and os.path.isdir(path):
         return Source(LocalFolder(path))
     if os.path.isfile(path):
+        if _RANK_FILE.search(path.absolute().as_posix()):
+            return Source(LocalFolder(path.absolute().parents[1]))
         return Source(LocalFolder(path.parent), path.name)
     if "://" in text and not text.startswith("file://"):
         from refold.storage.remote import locate_url
