@@ -231,4 +231,17 @@ def _store_word(typing: Any, matrix: Any, row: Any, column: Any, word: Any) -> A
     return types.void(matrix, types.intp, types.intp, word), lower
 
 
-load_four, store_word = intrinsic(_load_four), intrinsic(_store_word)
+def _prefetch(typing: Any, matrix: Any, place: Any) -> Any:
+    """Start to fetch the cache line of an element, counted row by row. It may lie past the end."""
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        data = context.make_array(matrix)(context, builder, operands[0]).data
+        address = builder.bitcast(builder.gep(data, operands[1:]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        declared = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(declared, [address, _I32(0), _I32(3), _I32(1)])  # to read, to keep, as data
+
+    return types.void(matrix, types.intp), lower
+
+
+load_four, store_word, prefetch = map(intrinsic, (_load_four, _store_word, _prefetch))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from refold.codecs.ggml.encoders.lanes import (
+    LANES,
     Floats,
     Ints,
     Rows,
@@ -12,6 +13,7 @@ from refold.codecs.ggml.encoders.lanes import (
     ints,
     lanewise,
     load_four,
+    prefetch,
     store_word,
     to_bits,
     to_ints,
@@ -25,6 +27,10 @@ def load(values: Array, first: int, x: Rows) -> None:
     """The blocks from `first` on, one in each lane."""
     for i in range(0, values.shape[1], 4):
         load_four(values, first, i, x + i)
+        # Processors do not foresee reads that go down columns, so ask for the next blocks in order.
+        ahead = (first + LANES) * values.shape[1] + i * LANES
+        for line in range(0, 4 * LANES, 16):
+            prefetch(values, ahead + line)
 
 
 @lanewise
