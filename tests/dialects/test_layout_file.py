@@ -40,6 +40,7 @@ def test_the_example_stores_what_it_says_and_reads_it_back(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ('"logits"', '"tokens"', "the key tokens stands twice"),
         ("version: 1", "version: 2", "version 2"),
         ("family: llama", "family: bert", "family is not one of"),
         ("name: acme", "name: hf", "must differ"),

@@ -1,7 +1,7 @@
 """Every `refold` command in an `sh` block of the manual, and every `python` block, is run.
 
-Each page runs from top to bottom in a folder of its own. A block that starts with a comment naming a
-file, such as `# acme.yaml`, is saved under that name.
+Each page runs from top to bottom in a folder of its own. A block that starts with a comment naming
+a file, such as `# acme.yaml`, is saved under that name.
 """
 
 import re

@@ -1,5 +1,7 @@
 """The `refold` program."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -40,6 +42,7 @@ def _about(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # spares the collections that Python would run on its way out
     try:
         app(prog_name="refold")
     except RefoldError as error:

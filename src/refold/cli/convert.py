@@ -8,7 +8,6 @@ from refold.api.keywords import make_options, thread_count
 from refold.cli import flags
 from refold.cli.flags import option
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
-from refold.conversion.convert import RESUME_HINT, Run, convert
 from refold.conversion.report import ConvertReport
 from refold.sizes import format_size
 
@@ -76,6 +75,8 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint in another layout, type or sharding."""
+    from refold.conversion.convert import RESUME_HINT, Run, convert
+
     options = make_options(
         from_=from_,
         to=to,

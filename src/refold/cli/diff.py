@@ -4,14 +4,10 @@ from typing import Annotated
 
 import typer
 
-from refold.api.diff import make_selection, options_of_sides
 from refold.cli import flags
 from refold.cli.flags import option
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
-from refold.comparison.compare import Request, compare
-from refold.comparison.pair import Workers
 from refold.comparison.report import DiffReport
-from refold.comparison.summary import LEGEND, differences_in_words, error_map
 from refold.threads import default_threads
 
 EXAMPLES = """\b
@@ -51,10 +47,12 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Show that two checkpoints are the same model, or name the mistake."""
-    options, selection = (
-        options_of_sides(from_a, from_b, base, settings),
-        make_selection(only, group),
-    )
+    from refold.api.diff import make_selection, options_of_sides
+    from refold.comparison.compare import Request, compare
+    from refold.comparison.pair import Workers
+
+    options = options_of_sides(from_a, from_b, base, settings)
+    selection = make_selection(only, group)
     with progress_bar("comparing") as progress:
         request = Request(Workers(default_threads(), progress), selection, exact, stored_bytes)
         report = compare(a, b, options, request)
@@ -68,6 +66,8 @@ def command(
 
 
 def _summarise(report: DiffReport, stored_bytes: bool, *, by_group: bool) -> None:
+    from refold.comparison.summary import LEGEND, differences_in_words, error_map
+
     layouts = f"{report.layout_a} against {report.layout_b}"
     show(f"{report.verdict}: {_reason(report, stored_bytes)} ({layouts})")
     lines = differences_in_words(report)

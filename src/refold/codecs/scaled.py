@@ -64,8 +64,8 @@ class Scaled(Tensor):
             bands,
             groups - where[1].start,
             dtype,
-            zeros=scaling.zeros and scaling.zeros.read(*where, F32.dtype),
-            levels=scaling.levels and scaling.levels.array(F32.dtype),
+            zeros=scaling.zeros.read(*where, F32.dtype) if scaling.zeros else None,
+            levels=scaling.levels.array(F32.dtype) if scaling.levels else None,
             factor=scaling.factor,
         )
         return cast(values, dtype)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from refold.containers.distcp_tensor import Chunk, Chunked
-from refold.containers.documents import refuse_impostor
+from refold.containers.documents import read_whole, refuse_impostor
 from refold.containers.shapes import checked_shape
 from refold.containers.torch_reader import read_torch
 from refold.containers.torch_types import DTYPES
@@ -39,7 +39,8 @@ class DistributedCheckpoint:
             )
         blob = folder.open(METADATA)
         refuse_impostor(blob)
-        metadata, _ = unpickle(blob, builders={"torch.Size": tuple}, inert=None)
+        whole = Blob.holding(read_whole(blob), blob.name)
+        metadata, _ = unpickle(whole, builders={"torch.Size": tuple}, inert=None)
         with self._trusting():
             entries = metadata.state["state_dict_metadata"]
             self._tensors = {

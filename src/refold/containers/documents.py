@@ -1,6 +1,7 @@
 """Configs and indexes: small files that are read whole."""
 
 import json
+from collections import Counter
 from typing import Any
 
 from refold import limits
@@ -51,8 +52,23 @@ def parse_json(data: bytes, origin: Blob) -> Document:
 def read_yaml(blob: Blob) -> Document:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """PyYAML keeps the last of two equal keys, so a forgotten `-` would merge two rules."""
+
+        def flatten_mapping(self, node: yaml.MappingNode) -> None:
+            keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            if node not in flattened and (
+                twice := [k for k, n in keys.items() if n > 1 and k != "<<"]
+            ):
+                raise ValueError(
+                    f"the key {twice[0]} stands twice, from line {node.start_mark.line + 1}"
+                )
+            flattened.add(node)
+            super().flatten_mapping(node)
+
+    flattened: set[yaml.MappingNode] = set()  # a merge with `<<` repeats keys rightly
     try:
-        document = yaml.safe_load(read_whole(blob))
+        document = yaml.load(read_whole(blob), Loader)
     except RecursionError:
         raise _too_deep(blob) from None
     except (yaml.YAMLError, ValueError) as error:

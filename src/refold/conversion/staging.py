@@ -87,7 +87,7 @@ def _resumed(plan: Plan, destination: Path, job: str) -> Stage | None:
         return None
     journal = _journal(folder, job)
     done = journal.load()
-    return done and Stage(plan, destination, folder, journal, done)
+    return None if done is None else Stage(plan, destination, folder, journal, done)
 
 
 def _fresh(plan: Plan, destination: Path, job: str) -> Stage:

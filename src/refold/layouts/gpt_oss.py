@@ -88,7 +88,10 @@ class OpenAI(TableLayout):
                 "The gpt-oss layout holds experts only in MXFP4. Give --quant mxfp4, which is "
                 "exact for weights that came from MXFP4 and lossy for any others."
             )
-        return mxfp4_pairs.unpaired(mxfp4_pairs.with_mxfp4_experts(entries, model, job, self.name))
+        return mxfp4_pairs.with_mxfp4_experts(entries, model, job, self.name)
+
+    def stored(self, typed: Tensors) -> Tensors:
+        return mxfp4_pairs.unpaired(typed)
 
     def weight_files(self, ranks: list[Tensors], job: Job) -> list[OutputFile]:
         [tensors] = ranks

@@ -31,7 +31,7 @@ def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | No
         dtype = dtype or BF16
     elif _source_config(model) is None and model.family:
         dtype = dtype or model.dtype
-    config = _restated(config, dtype)
+    config = restated(config, dtype)
     if dtype and not config.keys() & _DTYPE_KEYS:
         config["torch_dtype"] = dtype.dtype.name
     return config | ({KEY: scheme} if scheme else {})
@@ -70,14 +70,14 @@ def _fresh(model: Model) -> Document:
     return dict(sorted((config | identity).items()))
 
 
-def _restated(config: Document, dtype: Scalar | None) -> Document:
+def restated(config: Document, dtype: Scalar | None) -> Document:
     """Without the old quantization, and with the new float type wherever one is stated."""
     result: Document = {}
     for key, value in config.items():
         if key in _DTYPE_KEYS and dtype and isinstance(value, str):
             result[key] = dtype.dtype.name
         elif key.endswith("_config") and key != KEY and isinstance(value, dict):
-            result[key] = _restated(value, dtype)
+            result[key] = restated(value, dtype)
         elif key != KEY:
             result[key] = value
     return result

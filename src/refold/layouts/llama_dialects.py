@@ -101,9 +101,9 @@ class InternLM(TableLayout):
                 name.endswith((".wo.bias", ".o_proj.bias")) for name in stored
             )
         if isinstance(rotary := stated.pop("rotary", None), dict):
-            scaling = {"type": "dynamic", "factor": float(rotary.get("scaling_factor", 1.0))}
+            dynamic = {"type": "dynamic", "factor": rotary.get("scaling_factor", 1.0)}
             stated["rope_theta"] = rotary.get("base", 10000.0)
-            stated["rope_scaling"] = scaling if rotary.get("type") == "dynamic" else None
+            stated["rope_scaling"] = dynamic if rotary.get("type") == "dynamic" else None
         if isinstance(scaling := stated.get("rope_scaling"), dict) and "type" in scaling:
             stated["rope_scaling"] = scaling | {"rope_type": scaling["type"]}
         return stated, {}

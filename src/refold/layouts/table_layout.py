@@ -11,6 +11,7 @@ from refold.layouts import hf_folder, releases, wrappers
 from refold.layouts.assembly import UNSPLIT, Entry, assemble, disassemble, require_roles_only
 from refold.layouts.config_map import ConfigMap
 from refold.layouts.describing import describe, require_expressible
+from refold.layouts.hf_config import restated
 from refold.layouts.job import Job
 from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
 from refold.layouts.policy import TypePolicy
@@ -77,32 +78,36 @@ class TableLayout(Layout[Model]):
         return assemble(model, self.table, ranks, self.split(model, job, checkpoint))
 
     def write(self, content: Model, job: Job) -> Draft:
-        copying = content.origin.layout == self.name
+        # A wrapper's config is copied as it is, so it cannot take changed facts.
+        copying = content.origin.layout == self.name and not (
+            content.wrapper and job.fact_overrides
+        )
         family = content.known_family if copying else require_roles_only(content, self.name)
         if not self.holds(family):
             raise RefoldError(f"The {self.name} layout cannot hold a {family.name} model.")
         model = content.with_head() if self.stores_tied_head else content
         split = self.split(model, job, None)
         entries = disassemble(model, self.table, self.name, split, job.options.tp)
+        config = json_file(self.config_file, self._written_config(model, job, copying))
+        typed = [
+            self.typed(wrappers.rewrapped(rank, model, copying), model, job) for rank in entries
+        ]
+        ranks = list(map(self.stored, typed))
+
+        def files() -> list[OutputFile]:
+            return [*self.weight_files(ranks, job), config, *carried_files(model, self.name, job)]
+
+        return Draft(ranks, files, typed=typed[0] if len(typed) == 1 else {})
+
+    def _written_config(self, model: Model, job: Job, copying: bool) -> Document:
         native = self.to_native(model, job)
         require_expressible(model, *self.to_stock(native, [], self.config_file), self.name, job)
         if copying:  # a copy keeps its remote code
             native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
-        ranks = [
-            self.typed(wrappers.rewrapped(rank, model, copying), model, job) for rank in entries
-        ]
-        if "torch_dtype" in native or self.config.carries_others:
-            kept = BF16 if model.main_codec.quantized else model.dtype
-            native["torch_dtype"] = (job.options.dtype or kept).dtype.name
-
-        if wrapper := model.wrapper:
-            native = wrapper.config
-
-        def files() -> list[OutputFile]:
-            config = json_file(self.config_file, native)
-            return [*self.weight_files(ranks, job), config, *carried_files(model, self.name, job)]
-
-        return Draft(ranks, files)
+        dtype = job.options.dtype or (BF16 if model.main_codec.quantized else model.dtype)
+        if self.config.carries_others:
+            native["torch_dtype"] = dtype.dtype.name
+        return restated(model.wrapper.config if model.wrapper else native, dtype)
 
     def _described(self, checkpoint: Checkpoint, job: Job) -> Model:
         source, native = checkpoint.source, checkpoint.config
@@ -148,6 +153,10 @@ class TableLayout(Layout[Model]):
     def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
         policy = TypePolicy(model, job, self.name)
         return {entry.name: policy.apply(entry) for entry in entries}
+
+    def stored(self, typed: Tensors) -> Tensors:
+        """With each packed tensor as the arrays that the layout keeps it in."""
+        return typed
 
     def weight_files(self, ranks: list[Tensors], job: Job) -> list[OutputFile]:
         return hf_folder.weight_files(ranks[0], job)

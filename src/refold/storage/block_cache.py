@@ -23,7 +23,8 @@ def read_blocks(file: Hashable, size: int, numbers: range, fetch: Fetch) -> Iter
         for present, group in groupby(numbers, lambda number: (file, number) in _blocks):
             run = list(group)
             if not present:
-                claimed.append((future := Future(), run))
+                future: Future[list[bytes]] = Future()
+                claimed.append((future, run))
                 _blocks.update(((file, n), (future, n - run[0])) for n in run)
         places = [_blocks[file, number] for number in numbers]
         for number in numbers:

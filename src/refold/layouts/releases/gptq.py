@@ -30,7 +30,7 @@ def gptq_reader(scheme: Scheme) -> Reader:
     # GPTQModel's `dynamic` gives some modules other settings. Their shapes show which they have.
     dynamic = scheme.settings.get("dynamic")
     rules = dynamic.values() if isinstance(dynamic, dict) else ()
-    variants = [scheme.settings | rule for rule in ({}, *rules) if isinstance(rule, dict)]
+    variants = [scheme.settings, *(scheme.settings | r for r in rules if isinstance(r, dict))]
     schemes = [Scheme(scheme.method, settings, scheme.reads_values) for settings in variants]
     widths = {variant.choice("bits", _WIDTHS) for variant in schemes}
     sizes = {_group_size(variant, "group_size", _WHOLE_ROW) for variant in schemes}

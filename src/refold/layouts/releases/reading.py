@@ -135,8 +135,8 @@ def without_zero_biases(tensors: Tensors, model: Model, table: Table, job: Job) 
     wanted = {slot.name for slot in slots(table, keys, model.geometry, model.layers)}
     idle = dict.fromkeys(name for name in biases if name not in wanted)
     for name in idle:
-        bias = tensors[name]
-        if len(bias.shape) != 1 or (job.reads_values and bias.array(F32.dtype).any()):
+        zeros = tensors[name]
+        if len(zeros.shape) != 1 or (job.reads_values and zeros.array(F32.dtype).any()):
             raise RefoldError(
                 f"{name} is not all zeros, but the config gives this projection no bias. "
                 "Correct the config, or override it with --set."
