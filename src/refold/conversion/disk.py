@@ -19,10 +19,13 @@ def write_at(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]]) -> No
         os.close(descriptor)
 
 
-def sync(path: Path) -> None:
+def sync(path: Path, *, forget: bool = False) -> None:
+    """`forget` frees the file's cached pages, so that the next writes reuse them."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if forget and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     finally:
         os.close(descriptor)
 

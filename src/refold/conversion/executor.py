@@ -102,5 +102,5 @@ class _Recorder:
 
     def _save(self, done: Done, files: set[int]) -> None:
         for number in files:
-            sync(self.stage.folder / self.stage.plan.files[number].name)
+            sync(self.stage.folder / self.stage.plan.files[number].name, forget=True)
         self.stage.journal.save(done)
