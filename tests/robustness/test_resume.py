@@ -103,7 +103,7 @@ def test_a_failed_write_loses_nothing(source, expected, tmp_path, monkeypatch, e
 def test_nothing_is_recorded_once_a_sync_has_failed(source, expected, tmp_path):
     calls = []
 
-    def fails_once(path):
+    def fails_once(path, **options):
         calls.append(path)
         if len(calls) == 1:
             raise OSError(errno.EIO, "Input/output error")
