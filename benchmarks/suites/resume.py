@@ -1,29 +1,36 @@
-"""A long job, killed at nine tenths of its time and run again."""
+"""Jobs killed at nine tenths of their time and run again."""
 
+import os
 import subprocess
 import sys
 import time
 
 from benchmarks import inputs
-from benchmarks.measure import measure, output, refold, remove, row
+from benchmarks.measure import measure, output, refold, remove, row, warm
+from benchmarks.suites.core import gpt_oss
 
 
-def run():
-    out = output("out.gguf")
-    arguments = ("convert", inputs.llama_1b(), out, "--quant", "q4_k_m", "--threads", "1")
-    whole = refold(*arguments)
+def killed_and_rerun(title, source, out, *flags, runs):
+    whole = refold("convert", source, out, *flags, runs=runs)
     remove(out)
-    command = [sys.executable, "-m", "refold", *map(str, arguments)]
+    warm(source)
+    os.sync()
+    command = [sys.executable, "-m", "refold", "convert", source, out, *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as job:
         time.sleep(0.9 * whole.seconds)
         job.kill()
     if out.exists():
         sys.exit("The job ended before it was killed. Run this again on a quiet machine.")
     rest = measure(*command)
-    yield row(
-        "Q4_K_M on one thread, rerun after a kill at 90%",
-        rest,
-        "the whole job",
-        whole,
-        at_most=0.33,
+    remove(out)
+    return row(f"{title}, rerun after a kill at 90%", rest, "the whole job", whole, at_most=0.33)
+
+
+def run():
+    """A rerun pays for starting and planning again, which shows in the short job."""
+    flags = ("--quant", "q4_k_m", "--threads", "1")
+    short, long = "Llama 1B to Q4_K_M, one thread", "GPT-OSS, 10 layers, to BF16, one thread"
+    yield killed_and_rerun(short, inputs.llama_1b(), output("out.gguf"), *flags, runs=2)
+    yield killed_and_rerun(
+        long, gpt_oss(10), output("out"), "--dtype", "bf16", "--threads", "1", runs=1
     )
