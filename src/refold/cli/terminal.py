@@ -29,8 +29,8 @@ def print_json(document: object) -> None:
 def show_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
     cells = [[plain(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+    lines = (indent + "  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells)
+    sys.stdout.write("".join(lines))
 
 
 @contextmanager
