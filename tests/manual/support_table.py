@@ -1,5 +1,4 @@
-"""Writes docs/support.md from the layouts' tables: Layouts of adapters have [a table of their own](adapters.md).
-`python -m tests.manual.support_table`."""
+"""Writes docs/support.md from the layouts' tables: `python -m tests.manual.support_table`."""
 
 from refold.layouts.registry import all_layouts
 from refold.model.families import all_families
