@@ -8,14 +8,13 @@ from refold.errors import RefoldError
 from refold.model.families import cohere, gemma, gpt_oss, llama, mixtral, phi, qwen
 from refold.model.family import Family
 from refold.model.model import Model
-from refold.model.roles import NORM_ROLES
 from refold.model.slots import slots
 from refold.model.table import (
     Table,
     interleaved,
     join,
+    norms_plus,
     overlay,
-    plus,
     rows_of,
     stack,
     without,
@@ -93,11 +92,6 @@ _EXPERT_KEYS = {
 _EXPERT_SIZE = "expert_feed_forward_length"
 
 
-def _norms_plus_one(table: Table) -> Table:
-    """Gemma multiplies by 1 + w, and llama.cpp by what is stored."""
-    return {name: plus(row, 1.0) if row in NORM_ROLES else row for name, row in table.items()}
-
-
 LLAMA = Architecture(
     "llama",
     llama.LLAMA,
@@ -121,11 +115,11 @@ MIXTRAL = Architecture(
 BAICHUAN = Architecture(
     "baichuan", llama.BAICHUAN_ALIBI, _INTERLEAVED, head="required", own_head_size=False
 )
-GEMMA = Architecture("gemma", gemma.GEMMA, _norms_plus_one(_PLAIN), head="tied")
+GEMMA = Architecture("gemma", gemma.GEMMA, norms_plus(_PLAIN, 1.0), head="tied")
 GEMMA2 = Architecture(
     "gemma2",
     gemma.GEMMA2,
-    _norms_plus_one({**_PLAIN, **_POST_NORMS}),
+    norms_plus({**_PLAIN, **_POST_NORMS}, 1.0),
     keys={
         WINDOW: ("sliding_window", 4096),
         "attn_logit_softcapping": ("attn_logit_softcapping", 50.0),
@@ -138,7 +132,7 @@ GEMMA2 = Architecture(
 GEMMA3 = Architecture(
     "gemma3",
     gemma.GEMMA3,
-    _norms_plus_one({**_PLAIN, **_POST_NORMS, **_QK_NORMS}),
+    norms_plus({**_PLAIN, **_POST_NORMS, **_QK_NORMS}, 1.0),
     keys={
         WINDOW: ("sliding_window", None),
         "rope.freq_base_swa": ("rope_local_base_freq", 10000.0),

@@ -15,7 +15,7 @@ from refold.layouts.gguf.metadata import ARCHITECTURE, Section, all_typed, as_js
 from refold.layouts.job import Job
 from refold.layouts.layout import Tensors
 from refold.model.config import Config, rope_type
-from refold.model.facts import FULL, SLIDING, differences, sliding_except_every
+from refold.model.facts import FULL, SLIDING, WINDOW_FACTS, differences, sliding_except_every
 from refold.model.model import Model
 from refold.model.roles import BIAS, WEIGHT
 from refold.model.table import as_row, fill
@@ -36,12 +36,11 @@ _GROUPS, _ROTATED = "attention.head_count_kv", "rope.dimension_count"
 _KEY_SIZE, _VALUE_SIZE = "attention.key_length", "attention.value_length"
 _PERIOD = "attention.sliding_window_pattern"
 
-_WINDOWS = ("sliding_window", "layer_types", "use_sliding_window", "max_window_layers")
 # Facts that llama.cpp's own converter drops: a difference in them warns, and in any other refuses.
 # Each comes with the config keys that bring it back.
 _TOLERATED = {
-    "sliding_window": _WINDOWS,
-    "layer_types": _WINDOWS,
+    "sliding_window": WINDOW_FACTS,
+    "layer_types": WINDOW_FACTS,
     "rope_scaling": ("rope_scaling", "original_max_position_embeddings"),
     "query_pre_attn_scalar": ("query_pre_attn_scalar",),
     "norm_topk_prob": ("norm_topk_prob",),
@@ -199,7 +198,7 @@ def _kept_facts(model: Model, run: Model, job: Job) -> Config:
                 f"says {_shown(ours)}, so its logits can differ.",
             )
     kept = {"model_type": family.name} if family != run.family else {}
-    names.update(_WINDOWS if kept else ())
+    names.update(WINDOW_FACTS if kept else ())
     return kept | {key: model.facts[key] for key in names if key in family.defaults}
 
 
