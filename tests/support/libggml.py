@@ -22,13 +22,14 @@ def _quantize_chunk():
     return function
 
 
-def quantize(name, values):
-    """What llama-quantize makes of a matrix with no importance matrix: a row of bytes per row."""
+def quantize(name, values, importance=None):
+    """What llama-quantize makes of a matrix, given each column's importance: bytes for each row."""
     kind = GGMLQuantizationType[name]
     block, size = GGML_QUANT_SIZES[kind]
     values = np.ascontiguousarray(values, np.float32)
     rows, cols = values.shape
     out = np.zeros((rows, cols // block * size), np.uint8)
-    written = _quantize_chunk()(kind, values.ctypes.data, out.ctypes.data, 0, rows, cols, None)
+    weights = None if importance is None else np.ascontiguousarray(importance, np.float32).ctypes
+    written = _quantize_chunk()(kind, values.ctypes, out.ctypes, 0, rows, cols, weights)
     assert written == out.size
     return out

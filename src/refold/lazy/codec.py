@@ -43,6 +43,16 @@ class Codec:
         """The NumPy type that holds decoded values."""
         return np.dtype(np.float32)
 
+    @property
+    def uses_importance(self) -> bool:
+        """Whether encoding can favour the columns that an importance matrix marks."""
+        return False
+
+    @property
+    def needs_importance(self) -> bool:
+        """Whether there is no encoding without an importance matrix."""
+        return False
+
     def exact_in(self, other: Codec) -> bool:
         """Whether the float type `other` holds every value of this one."""
         return other in (self, F64) or (other == F32 and self != F64)
@@ -94,6 +104,10 @@ class BlockCodec(Codec):
     def encode(self, values: Array, plane: str) -> Array:
         """One plane for whole blocks of finite, contiguous float32 values."""
         raise RefoldError(f"refold reads {self.name} but cannot write it.")
+
+    def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
+        """As `encode`, for whole rows and a float32 importance for each column."""
+        raise NotImplementedError
 
     def overflows(self, encoded: Array, plane: str) -> int:
         """How many scales in a plane that `encode` gave are not finite."""

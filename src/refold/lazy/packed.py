@@ -1,6 +1,7 @@
 """Tensors in a block codec: decoded when values are read, and encoded when planes are."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -49,20 +50,41 @@ def size_in_bytes(tensor: Tensor) -> int:
     return sum(stored_bytes(part.shape, part.codec) for part in (planes or {"": tensor}).values())
 
 
-def encode(tensor: Tensor, codec: BlockCodec, name: str) -> Packed:
-    """`tensor` quantized. `name` is for errors."""
+def encode(tensor: Tensor, codec: BlockCodec, name: str, importance: Array | None = None) -> Packed:
+    """`tensor` quantized. `name` is for errors.
+
+    `importance` has a row of column weights for each band, the bands being equal runs of rows: one
+    for a matrix, and one for each expert of a stack. A type that has no use for it ignores it.
+    """
     if not codec.fits(tensor.cols):
         raise RefoldError(
             f"{name}: rows of {tensor.cols} values do not divide into {codec.name} blocks of "
             f"{codec.block(1)}. Choose another type."
         )
+    if importance is None and codec.needs_importance:
+        raise RefoldError(f"{name}: {codec.name} cannot be made without an importance matrix.")
+    if importance is not None:
+        importance = _checked(importance, tensor, name) if codec.uses_importance else None
     planes: Planes = {}
     for plane_name, plane in codec.planes.items():
         shape = plane.shape(tensor.rows, tensor.cols)
-        compute = partial(_encode_plane, tensor, codec, plane_name, name)
+        compute = partial(_encode_plane, tensor, codec, plane_name, name, importance)
         cost = max(1, tensor.size // max(1, shape[0] * shape[1]))
         planes[plane_name] = Computed(shape, plane.codec, compute, cost=cost)
     return Packed(tensor.shape, codec, planes)
+
+
+def _checked(importance: Array, tensor: Tensor, name: str) -> Array:
+    bands, cols = importance.shape
+    if cols != tensor.cols or not bands or tensor.rows % bands:
+        raise RefoldError(
+            f"{name}: an importance of {bands} by {cols} does not fit {tensor.rows} rows of "
+            f"{tensor.cols} values."
+        )
+    importance = np.ascontiguousarray(importance, np.float32)
+    if not (np.isfinite(importance) & (importance >= 0)).all():
+        raise RefoldError(f"{name}: its importance holds a NaN, an infinity or a negative number.")
+    return importance
 
 
 def _encode_plane(
@@ -70,6 +92,7 @@ def _encode_plane(
     codec: BlockCodec,
     plane_name: str,
     name: str,
+    importance: Array | None,
     rows: Index,
     cols: Index,
     dtype: DType,
@@ -85,6 +108,8 @@ def _encode_plane(
             (1, tensor.cols, codec.block(1)),
         )
     )
+    if importance is not None:  # some types weigh a value against all of its row
+        wide = tensor.cols
     groups, where = _whole_blocks(rows, -(-tall // down), plane.shape(tensor.rows, 1)[0])
     band = (positions(groups)[:, None] * down + np.arange(down)).ravel()
     wanted = cover(cols)
@@ -94,10 +119,25 @@ def _encode_plane(
     values = np.ascontiguousarray(values)
     if count_non_finite(values):
         raise RefoldError(f"{name}: holds a NaN or an infinity, which {codec.name} cannot store.")
-    encoded = codec.encode(values, plane_name)
+    if importance is None:
+        encoded = codec.encode(values, plane_name)
+    else:
+        band_of_row = band // (tensor.rows // len(importance))
+        encoded = _encode_bands(codec, plane_name, values, importance, band_of_row)
     if codec.overflows(encoded, plane_name):
         raise RefoldError(f"{name}: holds values too large for {codec.name}. Choose a wider type.")
     return pick(pick(encoded, 0, where, 0), 1, cols, span.start // across * plane.width)
+
+
+def _encode_bands(
+    codec: BlockCodec, plane_name: str, values: Array, importance: Array, band_of_row: Array
+) -> Array:
+    edges = [0, *(np.flatnonzero(np.diff(band_of_row)) + 1), len(values)]
+    runs = [
+        codec.encode_weighted(values[start:stop], plane_name, importance[band_of_row[start]])
+        for start, stop in pairwise(edges)
+    ]
+    return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
 
 def _rounded(span: range, block: int, extent: int) -> range:
