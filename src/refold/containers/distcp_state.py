@@ -13,7 +13,6 @@ _TRAINING_STATE = re.compile(
     r"|rerun_state\w*|train_state|dataloader)(_state_dict|_state|_\d+)?($|[./])"
 )
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def is_training_state(key: str) -> bool:
@@ -26,7 +25,7 @@ def model_state(saved: DistributedCheckpoint) -> tuple[dict[str, Tensor], list[s
     for name in saved.names:
         path = saved.path(name)
         if not any(map(is_training_state, path)):
-            dicts[path[:-1]][name] = _WRAPPERS.sub("", path[-1])
+            dicts[path[:-1]][name] = path[-1]
     # A module's state dict has dotted keys. Where several do, the model's is known by its own key.
     found = [keys for keys, names in dicts.items() if any("." in key for key in names.values())]
     if len(found) > 1:
@@ -38,6 +37,4 @@ def model_state(saved: DistributedCheckpoint) -> tuple[dict[str, Tensor], list[s
         )
     names = dicts[found[0]] if found else {name: name for held in dicts.values() for name in held}
     weights = {key: saved.tensor(name) for name, key in names.items()}
-    if len(weights) < len(names):
-        raise RefoldError(f"{saved.folder.name}: holds a tensor twice, wrapped and unwrapped.")
     return weights, [name for name in saved.names if name not in names]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from refold.containers import distcp
 from refold.containers.distcp_state import model_state
@@ -16,6 +16,7 @@ from refold.containers.safetensors import (
 from refold.containers.state_dict import weights_and_rest
 from refold.containers.torch_reader import looks_like_torch, read_torch
 from refold.containers.torch_writer import write_torch
+from refold.containers.wrapper_names import plain_names, renamed, without_wrapper_names
 from refold.errors import RefoldError, listed
 from refold.lazy.leaves import stored_bytes
 from refold.lazy.tensor import Tensor
@@ -43,9 +44,20 @@ class WeightSet:
     index: Document | None = None
     warnings: list[str] = field(default_factory=list)
 
+    def unwrapped(self, origin: str) -> "WeightSet":
+        """Return the set without the names that wrappers such as DDP added."""
+        names = plain_names([name for name in self.tensors if name not in self.training_state])
+        shards = {file: renamed(held, names, origin) for file, held in self.shards.items()}
+        return replace(self, tensors=renamed(self.tensors, names, origin), shards=shards)
+
 
 def read_weight_file(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights of a safetensors or torch file, and the training state beside them."""
+    """Return the weights of a file that holds a whole state dict, and the state beside them."""
+    weights, rest = _read_shard(blob)
+    return without_wrapper_names(weights, blob.name), rest
+
+
+def _read_shard(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     named_so = blob.name.endswith(".safetensors")
     if looks_like_torch(blob) or not (named_so or looks_like_safetensors(blob)):
         return weights_and_rest(read_torch(blob), blob.name)
@@ -82,7 +94,7 @@ def read_weights(source: Source) -> WeightSet:
         raise RefoldError(f"{source.name}: holds no weights that refold knows.")
     if name == distcp.METADATA:
         tensors, rest = model_state(source.once(distcp.open_distributed))
-        return WeightSet(tensors, set(rest))
+        return WeightSet(without_wrapper_names(tensors, source.name), set(rest))
     weights = read_set(source.folder, name)
     if not source.file:
         others = [file for file in _weight_files(source.folder) if file not in weights.shards]
@@ -94,7 +106,7 @@ def read_weights(source: Source) -> WeightSet:
 def read_set(folder: Folder, name: str) -> WeightSet:
     """The set that one file stands for: an index, a numbered shard or a lone file."""
     if name.endswith(INDEX_SUFFIX):
-        return _read_indexed(folder, name)
+        return _read_indexed(folder, name).unwrapped(folder.name)
     return read_files(folder, _siblings(folder, name))
 
 
@@ -102,13 +114,13 @@ def read_files(folder: Folder, files: Sequence[str]) -> WeightSet:
     """Files that no index describes."""
     weights = WeightSet()
     for file in files:
-        tensors, rest = read_weight_file(folder.open(file))
+        tensors, rest = _read_shard(folder.open(file))
         weights.shards[file] = tensors
         if twice := (weights.tensors.keys() & tensors) | (tensors.keys() & rest):
             raise RefoldError(f"{folder.name}: {listed(sorted(twice))} is stored twice.")
         weights.tensors |= tensors | rest
         weights.training_state |= rest.keys()
-    return weights
+    return weights.unwrapped(folder.name)
 
 
 def _weight_files(folder: Folder) -> list[str]:
@@ -146,7 +158,7 @@ def _read_indexed(folder: Folder, name: str) -> WeightSet:
             f"{folder.name}: {name} lists {listed(missing)}, which is missing. "
             "Download or copy it again."
         )
-    shards = {file: read_weight_file(folder.open(file))[0] for file in files}
+    shards = {file: _read_shard(folder.open(file))[0] for file in files}
     if absent := [f"{key} in {file}" for key, file in places.items() if key not in shards[file]]:
         raise RefoldError(f"{folder.name}: {name} lists {listed(absent)}, but it is not there.")
     weights = WeightSet(
