@@ -1,0 +1,79 @@
+"""The public interface as a set of lines: flags, layouts, JSON fields and Python names."""
+
+import dataclasses
+import inspect
+import re
+
+import refold
+from tests.support.cli import run
+
+
+def offered(outputs):
+    return {*_flags(), *_layouts(), *_json_fields(outputs), *_python_names()}
+
+
+def _flags():
+    for command in ("", "convert", "diff", "inspect", "layouts"):
+        text = run(*command.split(), "--help").stdout
+        for flag, value in re.findall(r"^  (--[\w-]+)( \S)?", text, re.MULTILINE):
+            yield " ".join(f"refold {command} {flag} {value and 'VALUE'}".split())
+
+
+def _layouts():
+    for kind, text in re.findall(r"Layouts of (\w+)\n(.*?)\n\n", run("layouts").stdout, re.DOTALL):
+        for name, rest in re.findall(r"^  (\S+)(.*(?:\n   .*)*)", text, re.MULTILINE):
+            summary, _, options = rest.partition("\n")
+            flags, _, quants = options.partition("--quant")
+            uses = ["is read", *re.findall(r"--[\w-]+", flags)]
+            uses += [f"--quant {quant}" for quant in quants.split()]
+            uses += [] if "read only" in summary else ["is written"]
+            yield from (f"layout of {kind} {name} {use}" for use in uses)
+
+
+def _json_fields(outputs):
+    llama, lora, out = outputs.path("llama"), outputs.path("lora"), outputs.folder / "interface"
+    merged, other_rope = (
+        outputs.path(f"llama > hf {step}") for step in ("lora=@lora", "set=rope_theta=250000")
+    )
+    cast = ("--dtype", "f16", "--from", "hf", "--threads", 1, "--lora", lora, "--force")
+    commands = (
+        (0, "convert", llama, out, "--verify", *cast),
+        (0, "convert", llama, out / "ranks", "--to", "meta", "--tp", 2, "--dry-run"),
+        (2, "convert", llama, out),
+        (0, "inspect", llama, "--tensors", "--check"),
+        (0, "inspect", lora, "--base", llama),
+        (1, "diff", llama, merged, "--exact", "--group", "mlp=*.mlp.*", "--from-a", "hf"),
+        (1, "diff", llama, other_rope, "--from-b", "hf"),
+        (0, "diff", llama, merged, "--bytes", "--only", "*norm*"),
+    )
+    for status, command, *arguments in commands:
+        result = run(command, *arguments, "--json")
+        assert result.status == status, (command, arguments, result.stderr)
+        yield from _fields(f"refold {command} --json ", result.json)
+
+
+def _fields(path, value):
+    if value is not None:
+        yield f"{path}: {'number' if type(value) in (int, float) else type(value).__name__}"
+    if isinstance(value, list):
+        for item in value:
+            yield from _fields(f"{path}[]", item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _fields(f"{path}.{'TENSOR' if '.' in key else key}", item)
+
+
+def _python_names():
+    for name in refold.__all__:
+        item = getattr(refold, name)
+        if inspect.isfunction(item):
+            for place, each in enumerate(inspect.signature(item).parameters.values()):
+                default = "" if each.default is each.empty else f"={each.default!r}"
+                where = "" if each.kind is each.KEYWORD_ONLY else f" at {place}"
+                yield f"refold.{name}({each.name}{default}){where}"
+        elif dataclasses.is_dataclass(item):
+            yield from (f"refold.{name}.{field.name}" for field in dataclasses.fields(item))
+        else:
+            protocols = ("__array__", "__getitem__", "__iter__", "__len__")
+            public = (each for each in dir(item) if each in protocols or each[0] != "_")
+            yield from (f"refold.{name}.{each}" for each in public)
