@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import refold
-from refold.layouts.adapters.merged import Merged
 from refold.lazy.codec import BF16, F32
 from refold.lazy.leaves import InMemory
+from refold.lora.merged import Merged
 from refold.model.adapter import Update
 from tests.support import adapters, models, oracles
 from tests.support.adapters import LINEAR, assert_same_logits, train

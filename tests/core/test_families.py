@@ -3,7 +3,7 @@
 import pytest
 
 import refold
-from refold.model.families import all_families
+from refold.families import all_families
 from tests.support import cli
 from tests.support.models import (
     FAMILIES,

@@ -107,9 +107,9 @@ def test_both_spellings_of_the_rope_config_give_the_same_params(tiny, tmp_path):
     ],
 )
 def test_the_sizes_of_released_models(params, size, factor):
-    from refold.layouts.meta import LAYOUT
+    from refold.layouts.consolidated.meta import LAYOUT
 
-    stated, guesses = LAYOUT.to_stock(params | {"n_heads": 32, "use_scaled_rope": True}, [], "")
+    stated, guesses = LAYOUT.read_config(params | {"n_heads": 32, "use_scaled_rope": True}, [], "")
     assert (stated["intermediate_size"], guesses["rope_scaling.factor"]) == (size, factor)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import refold
-from refold.layouts.registry import all_layouts
+from refold.pipeline.registry import all_layouts
 from tests.diff import faults
 from tests.support import llama_cpp, oracles
 

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
+from refold.job import Options
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
-from refold.layouts.job import Options
-from refold.layouts.loading import open_source, read_content, start_job
 from refold.lazy.codec import F16
+from refold.pipeline.reading import open_source, read_content, start_job
 from tests.gguf import home_made
 from tests.support import models, sparse
 
@@ -63,7 +63,7 @@ def test_names_and_keys_agree(real, tmp_path, name):
     else:
         home_made.save_bpe(tmp_path / "hf", manifest.get("tokenizer.ggml.pre", "llama-bpe"))
     job = start_job(Options(dtype=F16), reads_values=False)
-    model = read_content(open_source(tmp_path / "hf", job), job)
+    model = read_content(open_source(tmp_path / "hf", job))
     ours = with_tokenizer(weights_and_config(model, job), model, job)
 
     tensors = {key for key in manifest if key.endswith((".weight", ".bias"))}

@@ -9,13 +9,14 @@ import pytest
 
 import refold
 from refold.codecs.mxfp4 import MXFP4
-from refold.layouts.assembly import Entry
-from refold.layouts.gguf.presets import QUANTS, REFUSED_QUANTS, choose_types, file_type
-from refold.layouts.job import Job, Options
+from refold.containers.gguf.reader import open_gguf
+from refold.families import gpt_oss, llama, mixtral, phi, qwen
+from refold.job import Job, Options
 from refold.lazy.codec import BF16
 from refold.lazy.leaves import Zeros
-from refold.model.families import gpt_oss, llama, mixtral, phi, qwen
-from refold.model.model import Model
+from refold.mapping.assembly import Entry
+from refold.quantize.presets import QUANTS, REFUSED_QUANTS, choose_types, file_type
+from refold.storage.locate import locate
 from tests.support import cli, llama_cpp
 
 PRESETS = [quant for quant in QUANTS if quant != "mxfp4"]  # refold's own alias
@@ -78,17 +79,11 @@ class Sketch:
         writer.close()
         return path
 
-    def choose(self, quant, stored=lambda name: BF16):
-        config = {
-            "hidden_size": self.heads * 16,
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.groups,
-            "num_local_experts": self.experts,
-        }
+    def choose(self, path, quant, stored=lambda name: BF16):
+        metadata = open_gguf(locate(path)).metadata
         entries = [Entry(name, Zeros(shape, stored(name))) for name, shape in self.shapes().items()]
         job = Job(Options(quant=quant))
-        chosen = choose_types(entries, Model(self.family, config), job)
+        chosen = choose_types(entries, metadata, job)
         return {name: codec.name for name, codec in chosen.items()}, job.notes.texts("warning")
 
 

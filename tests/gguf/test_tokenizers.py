@@ -8,9 +8,9 @@ import pytest
 
 import refold
 from refold.containers.gguf.reader import open_gguf
-from refold.layouts.gguf.tokenizer.to_files import tokenizer_files
-from refold.layouts.job import Job
+from refold.job import Job
 from refold.storage.locate import locate
+from refold.tokenizers.to_files import tokenizer_files
 from tests.gguf import home_made
 from tests.gguf.home_made import AWKWARD, MARKED, TEMPLATE, sentencepiece, tokenizers
 from tests.support import llama_cpp, models, oracles

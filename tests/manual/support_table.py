@@ -1,7 +1,7 @@
 """Writes docs/support.md from the layouts' tables: `python -m tests.manual.support_table`."""
 
-from refold.layouts.registry import all_layouts
-from refold.model.families import all_families
+from refold.families import all_families
+from refold.pipeline.registry import all_layouts
 from tests.support.oracles import ROOT
 
 PAGE = ROOT / "docs/support.md"

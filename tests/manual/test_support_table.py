@@ -3,7 +3,7 @@
 import pytest
 
 import refold
-from refold.model.families import all_families
+from refold.families import all_families
 from tests.manual.support_table import PAGE, model_layouts, page
 from tests.support import dialects
 from tests.support.models import FAMILIES

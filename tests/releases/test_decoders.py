@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import refold
-from refold.layouts.job import Job
-from refold.layouts.loading import open_source, read_content
+from refold.job import Job
+from refold.pipeline.reading import open_source, read_content
 from tests.releases import quantizers as made
 from tests.releases.quantizers import PREFIX, integers, random, save_module, torch, words
 from tests.support import models, oracles
@@ -254,7 +254,7 @@ def samples(tmp_path_factory):
     found = []
     for parts, expected, scheme in cases:
         folder, job = save_module(tmp_path_factory.mktemp("sample"), parts, scheme), Job()
-        [tensor] = read_content(open_source(folder, job), job).extras.values()
+        [tensor] = read_content(open_source(folder, job)).extras.values()
         found.append((tensor, expected.reshape(tensor.rows, -1).numpy()))
     return found
 

@@ -3,9 +3,9 @@
 import contextlib
 
 from refold import RefoldError
-from refold.layouts.job import Job
-from refold.layouts.loading import translate
+from refold.job import Job
 from refold.lazy.tensor import tiles
+from refold.pipeline.translation import translate
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source, entries_under
 from tests.support.files import contents

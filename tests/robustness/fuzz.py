@@ -10,7 +10,7 @@ import atheris
 # numba compiles from bytecode, so the kernel modules are left without instrumentation.
 with atheris.instrument_imports(include=["refold"]):
     import refold.containers
-    from refold.layouts.registry import all_layouts
+    from refold.pipeline.registry import all_layouts
     from tests.robustness.exercise import PARSERS, Sample
 
     list(all_layouts())

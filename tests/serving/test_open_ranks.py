@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import refold
-from refold.layouts.registry import all_layouts
+from refold.pipeline.registry import all_layouts
 from refold.storage.blob import Blob
 from tests.serving.rtp_engine import OUT, QKV, SIZES, W1, Engine, assert_logits, own
 from tests.support import cli, oracles

@@ -9,7 +9,7 @@ from refold.comparison.pair import Workers
 from refold.comparison.report import DiffReport
 from refold.comparison.selection import Selection
 from refold.errors import RefoldError
-from refold.layouts.job import Options
+from refold.job import Options
 from refold.storage.locate import Location
 from refold.threads import default_threads
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from refold.errors import RefoldError
-from refold.layouts.job import Options
+from refold.job import Options
 from refold.lazy.codec import BF16, F16, F32, float_named
 from refold.sizes import parse_size
 from refold.storage.locate import Location

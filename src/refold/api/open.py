@@ -9,13 +9,14 @@ import numpy as np
 from refold.api.keywords import Locations, Settings, make_options
 from refold.codecs import ggml
 from refold.errors import RefoldError
-from refold.layouts.job import Options
-from refold.layouts.loading import open_source, start_job, translate
+from refold.job import Options
 from refold.lazy import ops
 from refold.lazy.codec import DType
 from refold.lazy.index import Array, simplified
 from refold.lazy.tensor import Shape, Tensor
 from refold.lazy.views import Take
+from refold.pipeline.reading import open_source, start_job
+from refold.pipeline.translation import translate
 from refold.storage.locate import Location
 
 
@@ -140,7 +141,7 @@ def open(  # noqa: A001
     if job.options == Options(from_=options.from_, base=options.base, set=options.set):
         opened = open_source(src, job)
         if rank is None:
-            return Weights(opened.layout.joined(opened.checkpoint, job))
+            return Weights(opened.layout.joined(opened.checkpoint, opened.job))
         ranks = opened.checkpoint.ranks
     else:
         ranks = translate(src, job, same_layout=True).draft.ranks

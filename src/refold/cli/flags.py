@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from refold.layouts.registry import LAYOUT_NAMES, all_layouts
+from refold.pipeline.registry import LAYOUT_NAMES, all_layouts
 
 
 def option(flag: str, metavar: str, text: str) -> Any:

@@ -10,11 +10,11 @@ from refold.cli import flags
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
 from refold.conversion.report import family_name, tensor_rows
 from refold.errors import RefoldError
-from refold.layouts.job import Job
-from refold.layouts.loading import Opened, open_source, read_content, start_job
-from refold.layouts.registry import all_layouts
+from refold.job import Job
 from refold.model.adapter import Adapter
 from refold.model.model import Model
+from refold.pipeline.reading import Opened, open_source, read_content, start_job
+from refold.pipeline.registry import all_layouts
 from refold.sizes import format_size
 from refold.storage.folder import Source
 from refold.storage.locate import locate
@@ -44,7 +44,7 @@ def command(
         summary = _checked(src, job)
     else:
         opened = open_source(src, job)
-        summary = _summary(opened, read_content(opened, job), job)
+        summary = _summary(opened, read_content(opened), job)
     if as_json:
         print_json(summary)
     else:
@@ -63,7 +63,7 @@ def _summary(
     warnings = job.notes.texts("warning")
     known = isinstance(content, Model) and content.family is not None
     checkpoint = opened.checkpoint
-    stored = opened.layout.joined(checkpoint, job) if join_ranks else checkpoint.ranks[0]
+    stored = opened.layout.joined(checkpoint, opened.job) if join_ranks else checkpoint.ranks[0]
     return {
         "layout": opened.layout.name,
         "kind": opened.layout.kind,
@@ -89,7 +89,7 @@ def _checked(src: str, job: Job) -> dict[str, Any]:
     try:
         opened = open_source(source, job)
         summary["layout"] = opened.layout.name
-        side = read_side(opened, job)
+        side = read_side(opened)
         with progress_bar("checking") as progress:
             workers = Workers(default_threads(), progress)
             problems = problems_of(opened, side, job.notes, workers)

@@ -1,7 +1,7 @@
 """`refold layouts`."""
 
 from refold.cli.terminal import show, show_table
-from refold.layouts.registry import all_layouts
+from refold.pipeline.registry import all_layouts
 
 
 def command() -> None:

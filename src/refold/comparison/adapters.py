@@ -50,7 +50,7 @@ class _Product:
 
 def effects(a: Adapter, b: Adapter) -> tuple[Named, Named]:
     """Each side's tensors by name. Equal factors give one tensor, which then needs no reading."""
-    from refold.layouts.adapters.naming import comparable
+    from refold.lora.naming import comparable
 
     a, b = comparable(a, b)
     ours, theirs = dict(_products(a, a.base)), dict(_products(b, a.base))
@@ -74,7 +74,7 @@ def _name(target: Target, adapter: Adapter, naming: Model) -> str:
 
 
 def _products(adapter: Adapter, naming: Model) -> Iterator[tuple[str, tuple[_Product, Key | None]]]:
-    from refold.layouts.adapters.fusing import unstacked
+    from refold.lora.fusing import unstacked
 
     for target, update in adapter.updates.items():
         name, key = _name(target, adapter, naming), target if isinstance(target, Key) else None

@@ -10,17 +10,17 @@ from refold.comparison.pair import Pair
 from refold.comparison.side import Side
 from refold.comparison.tolerance import Tolerance
 from refold.errors import RefoldError
-from refold.layouts.assembly import DERIVED_BUFFERS
-from refold.layouts.describing import NORMALIZED_HEAD
-from refold.layouts.job import Job
-from refold.layouts.settling import bake_head
-from refold.layouts.wrappers import wrapped_name
+from refold.families.wrappers import wrapped_name
+from refold.job import Job
+from refold.layouts.common.resolve_config import NORMALIZED_HEAD
 from refold.lazy.computed import Replicated, Shifted
 from refold.lazy.tensor import Tensor
+from refold.mapping.assembly import DERIVED_BUFFERS
+from refold.mapping.slots import slots
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, NORM_ROLES, WEIGHT, Key
-from refold.model.slots import slots
+from refold.pipeline.ties_and_widening import bake_head
 
 Tolerate = Callable[[Tensor, Tensor, float], Tolerance]
 

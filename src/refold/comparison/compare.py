@@ -12,11 +12,11 @@ from refold.comparison.selection import Selection
 from refold.comparison.settings import Difference, differing_facts, differing_tokens, stated_by_both
 from refold.comparison.side import Side, read_side
 from refold.comparison.tolerance import Tolerance
-from refold.layouts.describing import TIED
-from refold.layouts.job import Job, Options
-from refold.layouts.loading import Opened, open_source, start_job
+from refold.job import Options
+from refold.model.config import TIED
 from refold.model.model import Model
 from refold.model.roles import HEAD
+from refold.pipeline.reading import Opened, detect, open_source, start_job
 from refold.storage.locate import Location
 
 
@@ -32,16 +32,17 @@ def compare(
     a: Location, b: Location, options: tuple[Options, Options], request: Request
 ) -> DiffReport:
     jobs = [start_job(each) for each in options]
-    opened = [open_source(location, job) for location, job in zip((a, b), jobs, strict=True)]
-    for job in jobs:  # one `--set` serves both sides, so neither takes the other's keys for facts
-        job.layout_keys += [key for each in opened for key in each.layout.settings]
+    found = [detect(location, job) for location, job in zip((a, b), jobs, strict=True)]
+    # One `--set` serves both sides, so neither takes the other's keys for facts.
+    keys = [key for each in found for key in each.layout.settings]
+    opened = [open_source(each, job.claiming(keys)) for each, job in zip(found, jobs, strict=True)]
     if request.stored_bytes:
         alike = opened[0].layout is opened[1].layout
-        ours, theirs = (_stored(each, job, alike) for each, job in zip(opened, jobs, strict=True))
+        ours, theirs = (_stored(each, alike) for each in opened)
         alignment = paired(ours, theirs, lambda *_: Tolerance())
         report = _report(judge_bytes(alignment, request.selection, request.workers), [], request)
     else:
-        sides = [read_side(each, job) for each, job in zip(opened, jobs, strict=True)]
+        sides = [read_side(each) for each in opened]
         report = compare_sides(sides[0], sides[1], request, Tolerance.between, tokens=True)
     notes = [
         f"{label}: {text}"
@@ -56,9 +57,9 @@ def compare(
     )
 
 
-def _stored(opened: Opened, job: Job, against_same_layout: bool) -> Named:
+def _stored(opened: Opened, against_same_layout: bool) -> Named:
     take = opened.layout.joined if against_same_layout else opened.layout.packed
-    return {name: (tensor, None) for name, tensor in take(opened.checkpoint, job).items()}
+    return {name: (tensor, None) for name, tensor in take(opened.checkpoint, opened.job).items()}
 
 
 def compare_sides(

@@ -9,8 +9,6 @@ from refold.comparison.pair import Workers, tiles_of
 from refold.comparison.side import Side
 from refold.containers.shards import WeightSet
 from refold.errors import listed
-from refold.layouts.loading import Opened
-from refold.layouts.notes import Notes
 from refold.lazy.arrays import count_non_finite
 from refold.lazy.leaves import stored_bytes
 from refold.lazy.packed import size_in_bytes
@@ -19,6 +17,8 @@ from refold.model.adapter import Adapter
 from refold.model.config import lookup
 from refold.model.model import Model
 from refold.model.roles import NORM_ROLES
+from refold.notes import Notes
+from refold.pipeline.reading import Opened
 from refold.threads import ordered_map
 
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.\w+$)")

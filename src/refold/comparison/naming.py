@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from functools import cache
 
-from refold.layouts.wrappers import wrapped_name
+from refold.families.wrappers import wrapped_name
 from refold.lazy.tensor import Tensor
+from refold.mapping.table import as_row, fill
 from refold.model.family import Family
 from refold.model.model import Model
 from refold.model.roles import Key
-from refold.model.table import as_row, fill
 
 Named = Mapping[str, tuple[Tensor, Key | None]]  # with the role, where that helps a diagnosis
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from refold.containers.documents import read_json
 from refold.containers.gguf.file import Gguf
-from refold.layouts.side_files import special_tokens
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.model import Model
+from refold.side_files import special_tokens
 
 Difference = tuple[str, Any, Any]  # key, in a, in b
 

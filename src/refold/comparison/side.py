@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
-from refold.layouts.assembly import MisfitError
-from refold.layouts.job import Job
-from refold.layouts.loading import Opened, read_content
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor
+from refold.mapping.assembly import MisfitError
+from refold.mapping.slots import Slot
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.model.roles import Key
-from refold.model.slots import Slot
+from refold.pipeline.reading import Opened, read_content
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,10 @@ class Side:
     misshapen: dict[Key, Tensor] = field(default_factory=dict)
 
 
-def read_side(opened: Opened, job: Job) -> Side:
+def read_side(opened: Opened) -> Side:
     """A missing, extra or misshapen tensor is what a comparison is for, so it stops nothing."""
     try:
-        return Side(read_content(opened, job), opened.layout.name)
+        return Side(read_content(opened), opened.layout.name)
     except MisfitError as misfit:
         return _salvaged(misfit, opened.layout.name)
 

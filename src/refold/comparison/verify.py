@@ -9,12 +9,12 @@ from refold.comparison.side import Side, read_side
 from refold.comparison.summary import differences_in_words
 from refold.comparison.tolerance import Tolerance
 from refold.errors import RefoldError, VerificationError
-from refold.layouts.describing import TIED
-from refold.layouts.job import Base, Job, Options
-from refold.layouts.loading import Opened, Translation
+from refold.job import Base, Job, Options
 from refold.model.adapter import SETTINGS, Adapter
-from refold.model.config import ABSENT, lookup
+from refold.model.config import ABSENT, TIED, lookup
 from refold.model.model import Model
+from refold.pipeline.reading import Opened
+from refold.pipeline.translation import Translation
 from refold.storage.locate import locate
 
 _MOST_LINES = 8
@@ -52,8 +52,8 @@ def _read_back(translation: Translation, written: Path, job: Job) -> Side:
         base = Base(source, described, job.base.load if job.base else lambda: described)
 
     def read(settings: dict[str, object]) -> Side:
-        reading = Job(Options(set=settings), base=base, layout_keys=[*target.settings])
-        return read_side(Opened(target, "", target.open(source, reading)), reading)
+        reading = Job(Options(set=settings), base=base, layout_keys=(*target.settings,))
+        return read_side(Opened(target, "", target.open(source, reading), reading))
 
     side = read(own)
     if isinstance(content, Model) and isinstance(side.content, Model) and content.family:

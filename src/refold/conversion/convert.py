@@ -16,9 +16,10 @@ from refold.conversion.journal import fingerprint
 from refold.conversion.plan import Plan
 from refold.conversion.report import ConvertReport, build_report
 from refold.errors import RefoldError, TransientError
-from refold.layouts.job import Job, Options
-from refold.layouts.loading import Translation, start_job, translate
+from refold.job import Job, Options
 from refold.lazy.tally import Tally
+from refold.pipeline.reading import start_job
+from refold.pipeline.translation import Translation, translate
 from refold.sizes import format_size
 from refold.storage.locate import Location
 from refold.storage.provenance import recording

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from refold.errors import RefoldError
-from refold.layouts.side_files import SETTINGS_SUFFIXES
+from refold.side_files import SETTINGS_SUFFIXES
 from refold.sizes import format_size
 from refold.storage.locate import Location, local_path
 

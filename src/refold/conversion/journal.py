@@ -12,7 +12,7 @@ from pathlib import Path
 from refold.conversion.crc import append_crc
 from refold.conversion.disk import sync
 from refold.conversion.plan import Outcome, Plan
-from refold.layouts.job import Options
+from refold.job import Options
 from refold.lazy.tally import Tally
 from refold.storage.provenance import Provenance
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from refold.conversion.plan import Plan
-from refold.layouts.job import Job
-from refold.layouts.loading import Translation
+from refold.job import Job
 from refold.lazy.computed import OVERFLOW
 from refold.lazy.packed import size_in_bytes
 from refold.lazy.tally import Tally
 from refold.lazy.tensor import Tensor
 from refold.model.adapter import Adapter
 from refold.model.model import Model
+from refold.pipeline.translation import Translation
 
 
 def tensor_rows(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:

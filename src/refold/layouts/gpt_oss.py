@@ -4,16 +4,18 @@ from refold.containers.documents import Document, json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import read_files, split_into_shards, write_weight_file
 from refold.errors import RefoldError
-from refold.layouts import hf_folder, mxfp4_pairs
-from refold.layouts.assembly import Entry
-from refold.layouts.config_map import ConfigMap
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Tensors
-from refold.layouts.table_layout import Guesses, TableLayout
+from refold.families.gpt_oss import GATE_UP, GPT_OSS
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.table_layout import Guesses, TableLayout
+from refold.lazy.tensor import Tensors
+from refold.mapping.assembly import Entry
+from refold.mapping.config_map import ConfigMap
+from refold.mapping.table import Table, join, stack
 from refold.model.config import Config
-from refold.model.families.gpt_oss import GATE_UP, GPT_OSS
 from refold.model.model import Model
-from refold.model.table import Table, join, stack
+from refold.schemes import mxfp4_pairs
 from refold.storage.folder import Source
 
 _TABLE: Table = {
@@ -66,10 +68,10 @@ class OpenAI(TableLayout):
         weights = read_files(source.folder, files)
         return Checkpoint(source, [weights.tensors], self.native_config(source), weights)
 
-    def to_stock(
+    def read_config(
         self, native: Document, ranks: list[Tensors], where: str
     ) -> tuple[Config, Guesses]:
-        stated, _ = super().to_stock(native, ranks, where)
+        stated, _ = super().read_config(native, ranks, where)
         rope = stated["rope_scaling"]
         sizes = (rope["factor"], rope["original_max_position_embeddings"])
         if not all(isinstance(size, int | float) and 0 < size < 2**32 for size in sizes):

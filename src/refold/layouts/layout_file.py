@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from refold.containers.documents import Document, read_yaml
+from refold.containers.versions import require_version
 from refold.errors import RefoldError, listed
-from refold.layouts.config_map import ConfigMap
-from refold.layouts.table_layout import TableLayout
-from refold.layouts.versions import require_version
-from refold.model.families import all_families
+from refold.families import all_families
+from refold.layouts.common.table_layout import TableLayout
+from refold.mapping.config_map import ConfigMap
+from refold.mapping.table import FIELD, SPELLINGS, Row, in_order
 from refold.model.family import Family
 from refold.model.roles import EXPERT_ROLES, GLOBAL_ROLES
-from refold.model.table import FIELD, SPELLINGS, Row, in_order
 from refold.storage.blob import Blob
 from refold.storage.local import LocalFile
 

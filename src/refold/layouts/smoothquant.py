@@ -7,18 +7,18 @@ from dataclasses import replace
 from refold.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
 from refold.containers.documents import Document, read_whole
 from refold.errors import RefoldError
-from refold.layouts import hf_folder
-from refold.layouts.config_map import ConfigMap
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Tensors
-from refold.layouts.table_layout import TableLayout
+from refold.families.llama import LLAMA
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.table_layout import TableLayout
 from refold.lazy import ops
 from refold.lazy.codec import F32, I8
 from refold.lazy.packed import Packed
-from refold.lazy.tensor import Tensor
-from refold.model.families.llama import LLAMA
+from refold.lazy.tensor import Tensor, Tensors
+from refold.mapping.config_map import ConfigMap
+from refold.mapping.table import join, overlay
 from refold.model.model import Model
-from refold.model.table import join, overlay
 from refold.storage.folder import Source
 
 _INI, _WEIGHTS = "smoothquant.ini", "llama2.pt"

@@ -13,6 +13,7 @@ from refold.lazy.index import Array, Index
 
 Shape = tuple[int, ...]
 Planes = dict[str, "Tensor"]
+Tensors = dict[str, "Tensor"]  # by name
 
 
 class Tensor(ABC):

@@ -6,6 +6,7 @@ from typing import Any
 
 Config = dict[str, Any]
 ABSENT: Any = object()
+TIED = "tie_word_embeddings"
 
 
 def lookup(config: Mapping[str, Any], path: str, default: Any = None) -> Any:

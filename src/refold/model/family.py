@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from refold.mapping.table import Table, as_row
 from refold.model.config import Config
 from refold.model.roles import ROLES
-from refold.model.table import Table, as_row
 
 
 @dataclass(frozen=True, eq=False)

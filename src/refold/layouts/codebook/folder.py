@@ -15,10 +15,9 @@ from refold.containers.shards import DEFAULT_SHARD_SIZE
 from refold.errors import RefoldError, listed
 from refold.layouts.codebook import metadata
 from refold.layouts.codebook.manifest import Manifest, Record, read_manifest
-from refold.layouts.layout import Tensors
 from refold.lazy.codec import FLOATS
 from refold.lazy.leaves import stored_bytes
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
 from refold.storage.folder import Folder
 
 MANIFEST, METADATA, ARRAYS = "codebook.json", "metadata.json", "arrays"

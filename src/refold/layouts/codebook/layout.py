@@ -8,18 +8,19 @@ from refold.codecs.ggml.arrays import RESPELLED, ROUNDED
 from refold.codecs.ternary import Ternary
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError, listed
+from refold.job import Job
 from refold.layouts.codebook.folder import ARRAYS, MANIFEST, Unpacked, arrays_of, output_files
 from refold.layouts.codebook.manifest import FORMAT
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.layout import LAYOUT as GGUF
 from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import ggml_holds, weights_and_config, with_tokenizer
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
-from refold.layouts.notes import Level, Notes
 from refold.lazy.codec import Codec
 from refold.lazy.tally import Tally
+from refold.lazy.tensor import Tensors
 from refold.model.family import Family
 from refold.model.model import Model
+from refold.notes import Level, Notes
 from refold.storage.folder import Source
 
 _COUNTED: dict[str, tuple[Level, str]] = {

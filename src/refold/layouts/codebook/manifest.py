@@ -7,8 +7,8 @@ from refold.codecs.ggml.types import BY_NAME, block_size
 from refold.codecs.ternary import TQ_TYPES, Ternary, ternary
 from refold.containers.documents import Document, read_json
 from refold.containers.shapes import checked_shape
+from refold.containers.versions import require_version
 from refold.errors import RefoldError
-from refold.layouts.versions import require_version
 from refold.lazy.codec import Codec
 from refold.lazy.tensor import Shape
 from refold.storage.blob import Blob

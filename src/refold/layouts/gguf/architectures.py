@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from refold.errors import RefoldError
-from refold.model.families import cohere, gemma, gpt_oss, llama, mixtral, phi, qwen
-from refold.model.family import Family
-from refold.model.model import Model
-from refold.model.slots import slots
-from refold.model.table import (
+from refold.families import cohere, gemma, gpt_oss, llama, mixtral, phi, qwen
+from refold.mapping.slots import slots
+from refold.mapping.table import (
     Table,
     interleaved,
     join,
@@ -19,6 +17,8 @@ from refold.model.table import (
     stack,
     without,
 )
+from refold.model.family import Family
+from refold.model.model import Model
 
 
 @dataclass(frozen=True, eq=False)

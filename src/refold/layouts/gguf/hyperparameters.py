@@ -6,19 +6,19 @@ from typing import Any
 
 from refold import limits
 from refold.containers.documents import Document
+from refold.containers.gguf.keys import ARCHITECTURE, Section, all_typed, as_json, from_json
 from refold.containers.gguf.values import Metadata, scalar
 from refold.errors import RefoldError, listed
-from refold.layouts.describing import TIED, describe, require_expressible
+from refold.job import Job
+from refold.layouts.common.resolve_config import describe, require_expressible
 from refold.layouts.gguf import rope
 from refold.layouts.gguf.architectures import WINDOW, Architecture, architecture_named
-from refold.layouts.gguf.metadata import ARCHITECTURE, Section, all_typed, as_json, from_json
-from refold.layouts.job import Job
-from refold.layouts.layout import Tensors
-from refold.model.config import Config, rope_type
+from refold.lazy.tensor import Tensors
+from refold.mapping.table import as_row, fill
+from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import FULL, SLIDING, WINDOW_FACTS, differences, sliding_except_every
 from refold.model.model import Model
 from refold.model.roles import BIAS, WEIGHT
-from refold.model.table import as_row, fill
 
 KEPT = "refold.config"  # the facts that llama.cpp has no key for, as JSON
 

@@ -3,20 +3,21 @@
 from dataclasses import replace
 
 from refold.containers.gguf.file import SUFFIX
+from refold.containers.gguf.keys import ARCHITECTURE, TYPE
 from refold.containers.gguf.reader import find_gguf, open_gguf
 from refold.containers.gguf.values import scalar
 from refold.containers.gguf.writer import write_gguf
 from refold.containers.output import OutputFile
 from refold.containers.shards import WEIGHT_SUFFIXES
-from refold.layouts.gguf import presets
+from refold.job import Job
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.architectures import architecture_for
-from refold.layouts.gguf.metadata import ARCHITECTURE, SETTINGS, TYPE
+from refold.layouts.gguf.metadata import SETTINGS
 from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Draft, Layout
 from refold.model.family import Family
 from refold.model.model import Model
+from refold.quantize import presets
 from refold.storage.folder import Source
 
 

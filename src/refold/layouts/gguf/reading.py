@@ -3,20 +3,22 @@
 from dataclasses import replace
 
 from refold.containers.gguf.file import Gguf
+from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
-from refold.layouts.assembly import assemble
-from refold.layouts.describing import TIED, describe
+from refold.job import Job
+from refold.layouts.common.resolve_config import describe
 from refold.layouts.gguf import rope
 from refold.layouts.gguf.hyperparameters import read_config, stored_architecture
-from refold.layouts.gguf.metadata import ARCHITECTURE, with_settings
-from refold.layouts.gguf.tokenizer.special_ids import config_ids
-from refold.layouts.gguf.tokenizer.to_files import tokenizer_files
-from refold.layouts.job import Job
+from refold.layouts.gguf.metadata import with_settings
 from refold.lazy.codec import F32
+from refold.mapping.assembly import assemble
+from refold.mapping.slots import slots
+from refold.model.config import TIED
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model, Origin
 from refold.model.roles import BIAS, HEAD, NORM_ROLES, Key
-from refold.model.slots import slots
+from refold.tokenizers.special_ids import config_ids
+from refold.tokenizers.to_files import tokenizer_files
 
 
 def to_model(gguf: Gguf, job: Job) -> Model:

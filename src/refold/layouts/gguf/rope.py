@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from refold.containers.documents import Document
+from refold.containers.gguf.keys import Section
 from refold.errors import RefoldError
 from refold.layouts.gguf.architectures import Architecture
-from refold.layouts.gguf.metadata import Section
-from refold.layouts.layout import Tensors
 from refold.lazy.codec import F32
 from refold.lazy.index import Array
 from refold.lazy.leaves import InMemory
+from refold.lazy.tensor import Tensors
 from refold.model.config import Config, rope_type
 from refold.model.model import Model
 

@@ -6,32 +6,26 @@ from dataclasses import replace
 from refold.codecs import ggml
 from refold.codecs.mxfp4 import MXFP4
 from refold.containers.gguf.file import Gguf
+from refold.containers.gguf.keys import ARCHITECTURE, FILE_TYPE, NAME, TYPE, all_typed
 from refold.containers.gguf.values import Metadata
 from refold.errors import RefoldError, listed
-from refold.layouts.assembly import Entry, disassemble, require_roles_only
-from refold.layouts.gguf import presets, rope
+from refold.job import Job
+from refold.layouts.gguf import rope
 from refold.layouts.gguf.architectures import Architecture, architecture_of
 from refold.layouts.gguf.hyperparameters import KEPT, stored_architecture, write_config
-from refold.layouts.gguf.metadata import (
-    ARCHITECTURE,
-    FILE_TYPE,
-    NAME,
-    TYPE,
-    all_typed,
-    with_settings,
-)
-from refold.layouts.gguf.tokenizer.from_files import tokenizer_metadata
-from refold.layouts.gguf.tokenizer.keys import TOKENS
-from refold.layouts.gguf.tokenizer.special_ids import overridden_ids
-from refold.layouts.job import Job
-from refold.layouts.layout import Tensors
-from refold.layouts.policy import Holds, TypePolicy
-from refold.layouts.side_files import has_tokenizer
+from refold.layouts.gguf.metadata import with_settings
 from refold.lazy.codec import F32, F64, Codec
 from refold.lazy.computed import Cast
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
+from refold.mapping.assembly import Entry, disassemble, require_roles_only
 from refold.model.model import Model
 from refold.model.roles import BIAS, HEAD, Key
+from refold.quantize import presets
+from refold.quantize.policy import Holds, TypePolicy
+from refold.side_files import has_tokenizer
+from refold.tokenizers.from_files import tokenizer_metadata
+from refold.tokenizers.keys import TOKENS
+from refold.tokenizers.special_ids import overridden_ids
 
 _QUANTIZATION_VERSION = {"general.quantization_version": 2}
 
@@ -46,7 +40,7 @@ def weights_and_config(
     source = _source(model)
     gguf, entries = _copy(model, source, layout, job) if source else _fresh(model, layout, job)
     policy = TypePolicy(model, job, layout, holds)
-    chosen = presets.choose_types(entries, model, job)
+    chosen = presets.choose_types(entries, gguf.metadata, job)
     tensors = {e.name: _typed(e, chosen.get(e.name), policy, source is not None) for e in entries}
     metadata = gguf.metadata
     if not source or any(tensors[e.name].codec != e.tensor.codec for e in entries):
@@ -61,7 +55,7 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     metadata = gguf.metadata
     lacks_one = TOKENS not in metadata and has_tokenizer(model.files)
     if model.family and (not _source(model) or lacks_one):
-        metadata = metadata | tokenizer_metadata(model, architecture_of(model), job)
+        metadata = metadata | tokenizer_metadata(model, architecture_of(model).pre_tokenizer, job)
     return replace(gguf, metadata=with_settings(metadata | all_typed(overridden_ids(job)), job))
 
 

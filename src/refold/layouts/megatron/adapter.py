@@ -9,19 +9,19 @@ from refold.containers.documents import Document, json_file
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.torch_writer import write_torch
 from refold.errors import RefoldError, listed
-from refold.layouts.adapters import fusing
-from refold.layouts.adapters.base import stated_alpha
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.job import Job
+from refold.layouts.common.adapter_base import stated_alpha
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.megatron import config, finding, names, reading, writing
 from refold.lazy import ops
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
+from refold.lora import fusing
+from refold.mapping.slots import Slot
+from refold.mapping.table import Row, Table, as_row
 from refold.model.adapter import SETTINGS, Adapter, Target, Update
 from refold.model.family import Family
 from refold.model.model import Model, Origin
 from refold.model.roles import GLOBAL_ROLES, SPARSE_ROLES, WEIGHT
-from refold.model.slots import Slot
-from refold.model.table import Row, Table, as_row
 from refold.storage.folder import Source
 
 A, B, MAGNITUDE = "linear_in.weight", "linear_out.weight", "weight_magnitude"

@@ -5,10 +5,10 @@ from typing import Any
 
 from refold import limits
 from refold.errors import RefoldError
+from refold.families import all_families
 from refold.layouts.megatron.arguments import Arguments
 from refold.model.config import Config
 from refold.model.facts import FULL, SLIDING, SPECIAL_TOKENS
-from refold.model.families import all_families
 from refold.model.family import Family
 
 BLOCKS = ("llama", "mixtral", "qwen3-moe", "gpt-oss")
@@ -85,7 +85,7 @@ class Unsupported(RefoldError):
     """A sound checkpoint of an architecture that is none of the families."""
 
 
-def to_stock(
+def read_config(
     args: Arguments, stored: Collection[str], base: Family | None
 ) -> tuple[Config, dict[str, Any]]:
     """The facts that are stated, and guesses at others. The vocabulary is left to the caller."""

@@ -7,10 +7,9 @@ from refold import limits
 from refold.containers.distcp import DistributedCheckpoint
 from refold.containers.distcp_state import is_training_state
 from refold.errors import RefoldError
-from refold.layouts.layout import Tensors
 from refold.layouts.megatron import names
 from refold.lazy import ops
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
 
 # Where a number would stand in a name, if the first axis did not stand for it; and its limit.
 _STACKED = (

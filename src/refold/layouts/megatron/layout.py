@@ -6,16 +6,17 @@ from refold.containers.output import OutputFile, plain_file
 from refold.containers.torch_writer import write_torch
 from refold.containers.unpickler import Instance
 from refold.errors import RefoldError
-from refold.layouts.assembly import assemble, disassemble, require_roles_only
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
+from refold.job import Job
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.megatron import config, names, reading, writing
 from refold.layouts.megatron.finding import NEMO_RANK_FILE, RANK_FILE, TRACKER, find
 from refold.layouts.megatron.per_rank import Place, rank_folder, read_rank
-from refold.layouts.policy import TypePolicy
-from refold.layouts.side_files import carried_files
+from refold.lazy.tensor import Tensors
+from refold.mapping.assembly import assemble, disassemble, require_roles_only
 from refold.model.family import Family
 from refold.model.model import Model, Origin
+from refold.quantize.policy import TypePolicy
+from refold.side_files import carried_files
 from refold.storage.folder import Source
 
 _RELEASE = "release"  # in place of an iteration: Megatron then looks for no optimizer state

@@ -8,11 +8,10 @@ import re
 from collections.abc import Iterable
 
 from refold.errors import RefoldError
-from refold.layouts.layout import Tensors
 from refold.lazy import ops
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
+from refold.mapping.table import Table, as_row, interleaved, join, plus
 from refold.model.roles import NORM_ROLES
-from refold.model.table import Table, as_row, interleaved, join, plus
 
 TABLE: Table = {
     "embedding.word_embeddings": "embed",

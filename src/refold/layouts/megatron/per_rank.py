@@ -11,14 +11,13 @@ from refold import limits
 from refold.containers.state_dict import flatten
 from refold.containers.torch_reader import read_torch
 from refold.errors import RefoldError, listed
-from refold.layouts.layout import Tensors
 from refold.layouts.megatron import names
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import NEMO_RANK_FILE, RANK_FILE, Found
 from refold.layouts.megatron.parallel import EXPERT, cut_of
 from refold.lazy import ops
 from refold.lazy.computed import replicated
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
 
 _VIRTUAL_STAGE = re.compile(r"model_?(\d{1,3})")
 _UNEVEN_STAGES = (

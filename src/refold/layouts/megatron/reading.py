@@ -4,20 +4,22 @@ import json
 from dataclasses import dataclass, replace
 
 from refold.errors import RefoldError, listed
-from refold.layouts.describing import TIED, describe
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Tensors
+from refold.job import Job
+from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.resolve_config import describe
 from refold.layouts.megatron import config, distributed, names
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import BRIDGE_CONFIG, TRACKER, Found, find
 from refold.layouts.megatron.per_rank import Grid
-from refold.layouts.side_files import special_tokens
 from refold.lazy import ops
+from refold.lazy.tensor import Tensors
+from refold.mapping.slots import slots
+from refold.mapping.table import Table
+from refold.model.config import TIED
 from refold.model.facts import differences
 from refold.model.model import Model
 from refold.model.roles import HEAD
-from refold.model.slots import slots
-from refold.model.table import Table
+from refold.side_files import special_tokens
 from refold.storage.folder import Source
 
 # Arguments that `--set` may supply or correct, because HF has no name for them.
@@ -105,7 +107,7 @@ def _base(job: Job) -> Model | None:
 def described(saved: Saved, stored: Tensors, job: Job) -> Model:
     """The model without its tensors."""
     args, base, files = saved.arguments, _base(job), saved.found.side_files()
-    stated, guesses = config.to_stock(args, stored, base.family if base else None)
+    stated, guesses = config.read_config(args, stored, base.family if base else None)
     if not base and (missing := [k for k in _SIZES if k not in stated | job.fact_overrides]):
         raise config.Unsupported(
             f"{args.where}: the saved arguments do not give {listed(missing)}. "

@@ -4,15 +4,15 @@ from typing import Any
 
 from refold.containers.unpickler import Symbol
 from refold.errors import RefoldError, listed
-from refold.layouts.assembly import Entry
-from refold.layouts.describing import require_expressible
-from refold.layouts.job import Job
-from refold.layouts.layout import Tensors
+from refold.job import Job
+from refold.layouts.common.resolve_config import require_expressible
 from refold.layouts.megatron import config, names
 from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
 from refold.layouts.megatron.parallel import cut_of
 from refold.layouts.megatron.per_rank import Place
 from refold.lazy import ops
+from refold.lazy.tensor import Tensors
+from refold.mapping.assembly import Entry
 from refold.model.config import rope_type
 from refold.model.facts import SLIDING, is_sparse
 from refold.model.model import Model
@@ -61,7 +61,7 @@ def core_arguments(model: Model, job: Job) -> dict[str, Any]:
         | {"model_type": family.name}
         | {"attention_bias": "o" in biased, "mlp_bias": "down" in biased},
     }
-    stated, guesses = config.to_stock(Arguments(args, "The megatron layout"), (), None)
+    stated, guesses = config.read_config(Arguments(args, "The megatron layout"), (), None)
     require_expressible(
         model, stated | {"vocab_size": args["vocab_size"]}, guesses, "megatron", job
     )

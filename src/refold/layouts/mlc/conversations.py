@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from refold.containers.documents import Document
-from refold.layouts.mlc.tokenizer import Tokenizer
+from refold.tokenizers.mlc import Tokenizer
 
 
 @dataclass(frozen=True)

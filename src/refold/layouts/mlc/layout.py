@@ -7,22 +7,22 @@ from refold.containers.documents import Document, json_file, read_json
 from refold.containers.mlc_cache import INDEXES, SHARD, altered_shards, read_cache, write_cache
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError, listed
-from refold.layouts.assembly import assemble, disassemble, require_roles_only
-from refold.layouts.describing import describe
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Draft, Layout
+from refold.job import Job
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.common.resolve_config import describe
 from refold.layouts.mlc import generation
-from refold.layouts.mlc.model_config import CHAT_CONFIG, NAME, to_native, to_stock
+from refold.layouts.mlc.model_config import CHAT_CONFIG, NAME, read_config, write_config
 from refold.layouts.mlc.model_types import MODEL_TYPES, ModelType
 from refold.layouts.mlc.schemes import SCHEMES, Scheme
-from refold.layouts.policy import TypePolicy
-from refold.layouts.side_files import carried_files, side_files
 from refold.lazy.codec import BF16
 from refold.lazy.packed import size_in_bytes
+from refold.mapping.assembly import assemble, disassemble, require_roles_only
+from refold.mapping.slots import Slot, slots
 from refold.model.family import Family
 from refold.model.model import Model, Origin
 from refold.model.roles import HEAD
-from refold.model.slots import Slot, slots
+from refold.quantize.policy import TypePolicy
+from refold.side_files import carried_files, side_files
 from refold.storage.folder import Source
 
 _OWN_FILES = (CHAT_CONFIG, "tensor-cache*.json", "ndarray-cache*.json")
@@ -59,7 +59,7 @@ class Mlc(Layout[Model]):
         if chat is None and job.base and job.base.described:
             model = describe({}, job, {"tie_word_embeddings": False})
         elif chat is not None and (kind := MODEL_TYPES.get(str(chat.get("model_type")))):
-            stated, guesses = to_stock(kind, chat, f"{source.folder.name}/{CHAT_CONFIG}")
+            stated, guesses = read_config(kind, chat, f"{source.folder.name}/{CHAT_CONFIG}")
             if scheme := SCHEMES.get(str(chat.get("quantization"))):
                 stated["torch_dtype"] = scheme.dtype.dtype.name
             model = describe(stated, job, guesses, complete=True)
@@ -93,7 +93,7 @@ class Mlc(Layout[Model]):
     def write(self, content: Model, job: Job) -> Draft:
         require_roles_only(content, NAME)
         scheme = _scheme(content, job)
-        kind, model_fields = to_native(content, job)
+        kind, model_fields = write_config(content, job)
         model = content.with_head() if kind.stores_tied_head else content
         [entries] = disassemble(model, kind.table, NAME)
         tensors = scheme.pack(entries, TypePolicy(model, job, NAME))

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from refold.containers.documents import Document
 from refold.errors import RefoldError
-from refold.layouts.describing import TIED, require_expressible
-from refold.layouts.job import Job
+from refold.job import Job
+from refold.layouts.common.resolve_config import require_expressible
+from refold.layouts.common.table_layout import Guesses
 from refold.layouts.mlc.model_types import MODEL_TYPES, TYPE_OF_DIALECT, ModelType
-from refold.layouts.table_layout import Guesses
-from refold.model.config import Config, rope_type
+from refold.mapping.table import as_row
+from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS, WINDOW_FACTS
 from refold.model.model import Model
-from refold.model.table import as_row
 
 NAME = "mlc"
 CHAT_CONFIG = "mlc-chat-config.json"
@@ -21,7 +21,7 @@ _CONTEXT = "max_position_embeddings"
 _WINDOWED_CONTEXT = 32768  # that of Mistral's releases, for which MLC stores -1
 
 
-def to_stock(kind: ModelType, chat: Document, where: str) -> tuple[Config, Guesses]:
+def read_config(kind: ModelType, chat: Document, where: str) -> tuple[Config, Guesses]:
     native = chat.get("model_config")
     if not isinstance(native, dict):
         raise RefoldError(f"{where} has no model_config.")
@@ -29,7 +29,7 @@ def to_stock(kind: ModelType, chat: Document, where: str) -> tuple[Config, Guess
     context = native.get("context_window_size")
     if type(context) is int and context > 0:
         stated[_CONTEXT] = context
-    stated |= kind.to_stock(native, where)
+    stated |= kind.read_config(native, where)
     if isinstance(beyond := chat.get(_BEYOND), dict):
         facts = (*WINDOW_FACTS, _CONTEXT, "rope_scaling")
         stated |= {key: beyond[key] for key in facts if key in beyond}
@@ -40,13 +40,13 @@ def to_stock(kind: ModelType, chat: Document, where: str) -> tuple[Config, Guess
     return stated, guesses
 
 
-def to_native(model: Model, job: Job) -> tuple[ModelType, Document]:
+def write_config(model: Model, job: Job) -> tuple[ModelType, Document]:
     """The first of MLC's types that computes this model, and the fields that state it."""
     refusals: list[RefoldError] = []
     for kind in _candidates(model):
         fields = _fields(kind, model)
         try:
-            require_expressible(model, *to_stock(kind, fields, CHAT_CONFIG), NAME, job)
+            require_expressible(model, *read_config(kind, fields, CHAT_CONFIG), NAME, job)
         except RefoldError as refusal:
             refusals.append(refusal)
             continue
@@ -78,7 +78,7 @@ def _candidates(model: Model) -> Iterator[ModelType]:
 
 
 def _fields(kind: ModelType, model: Model) -> Document:
-    facts, native = model.facts, kind.to_native(model)
+    facts, native = model.facts, kind.write_config(model)
     context = facts[_CONTEXT] or kind.family.defaults[_CONTEXT]
     window, beyond = model.maths["sliding_window"], {}
     chunk = min(window or context, context, kind.prefill_chunk)

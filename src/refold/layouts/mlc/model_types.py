@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from refold.containers.documents import Document
-from refold.layouts.config_map import ConfigMap
-from refold.layouts.job import Job
-from refold.layouts.llama_dialects import INTERNLM2
-from refold.layouts.phi_dialects import PHI_MSFT
+from refold.families.gemma import GEMMA, GEMMA2
+from refold.families.llama import LLAMA, MISTRAL
+from refold.families.phi import PHI, PHI3
+from refold.families.qwen import QWEN2, QWEN3
+from refold.job import Job
+from refold.layouts.dialects.llama import INTERNLM2
+from refold.layouts.dialects.phi import PHI_MSFT
+from refold.mapping.config_map import ConfigMap
+from refold.mapping.table import Table, join, norms_plus, overlay, without
 from refold.model.config import Config, rope_type
-from refold.model.families.gemma import GEMMA, GEMMA2
-from refold.model.families.llama import LLAMA, MISTRAL
-from refold.model.families.phi import PHI, PHI3
-from refold.model.families.qwen import QWEN2, QWEN3
 from refold.model.family import Family
 from refold.model.model import Model
-from refold.model.table import Table, join, norms_plus, overlay, without
 
 _QKV, _GATE_UP = join("q k v"), join("gate up")
 _SIZES = (
@@ -34,53 +34,53 @@ class ModelType:
     stores_tied_head: bool = False
     prefill_chunk: int = 8192
 
-    def to_stock(self, native: Document, where: str) -> Config:
+    def read_config(self, native: Document, where: str) -> Config:
         return {"model_type": self.family.name} | self.config.read(native, where)
 
-    def to_native(self, model: Model) -> Document:
+    def write_config(self, model: Model) -> Document:
         return self.config.write(model) | {"head_dim": model.facts["head_dim"]}
 
 
 class _Llama(ModelType):
     """MLC ignores rope scaling without a `rope_type`, and rejects any but Llama 3's."""
 
-    def to_stock(self, native: Document, where: str) -> Config:
+    def read_config(self, native: Document, where: str) -> Config:
         scaling = native.get("rope_scaling")
         obeyed = isinstance(scaling, dict) and "rope_type" in scaling
-        return super().to_stock(native, where) | {"rope_scaling": scaling if obeyed else None}
+        return super().read_config(native, where) | {"rope_scaling": scaling if obeyed else None}
 
-    def to_native(self, model: Model) -> Document:
+    def write_config(self, model: Model) -> Document:
         scaling = model.maths["rope_scaling"]
         known = rope_type(scaling) == "llama3"
-        return super().to_native(model) | {"rope_scaling": scaling if known else None}
+        return super().write_config(model) | {"rope_scaling": scaling if known else None}
 
 
 class _Mistral(ModelType):
-    def to_stock(self, native: Document, where: str) -> Config:
+    def read_config(self, native: Document, where: str) -> Config:
         window = native.get("sliding_window_size")
         unused = window in (None, 0, -1)
-        return super().to_stock(native, where) | {"sliding_window": None if unused else window}
+        return super().read_config(native, where) | {"sliding_window": None if unused else window}
 
-    def to_native(self, model: Model) -> Document:
+    def write_config(self, model: Model) -> Document:
         window = model.maths["sliding_window"]
-        return super().to_native(model) | {"sliding_window_size": window or -1}
+        return super().write_config(model) | {"sliding_window_size": window or -1}
 
 
 class _Phi3(ModelType):
     """Of longrope, MLC reads the two lists, and only when there is a `type`."""
 
-    def to_stock(self, native: Document, where: str) -> Config:
-        stated = super().to_stock(native, where) | {"rope_scaling": None}
+    def read_config(self, native: Document, where: str) -> Config:
+        stated = super().read_config(native, where) | {"rope_scaling": None}
         if stated.get("original_max_position_embeddings") == 0:
             del stated["original_max_position_embeddings"]
         if isinstance(scaling := native.get("rope_scaling"), dict) and "type" in scaling:
             stated["rope_scaling"] = _longrope(scaling)
         return stated
 
-    def to_native(self, model: Model) -> Document:
+    def write_config(self, model: Model) -> Document:
         scaling = model.maths["rope_scaling"]
         known = rope_type(scaling) == "longrope"
-        return super().to_native(model) | {"rope_scaling": _longrope(scaling) if known else None}
+        return super().write_config(model) | {"rope_scaling": _longrope(scaling) if known else None}
 
 
 def _longrope(scaling: Config) -> Config:
@@ -90,14 +90,14 @@ def _longrope(scaling: Config) -> Config:
 class _OldPhi(ModelType):
     """The dialect's own keys, except that MLC neither pads the vocabulary nor fixes theta."""
 
-    def to_stock(self, native: Document, where: str) -> Config:
-        stated, _ = PHI_MSFT.to_stock(native | {"pad_vocab_size_multiple": 1}, [], where)
-        return stated | super().to_stock(native, where)
+    def read_config(self, native: Document, where: str) -> Config:
+        stated, _ = PHI_MSFT.read_config(native | {"pad_vocab_size_multiple": 1}, [], where)
+        return stated | super().read_config(native, where)
 
-    def to_native(self, model: Model) -> Document:
-        native = PHI_MSFT.to_native(model, Job())
+    def write_config(self, model: Model) -> Document:
+        native = PHI_MSFT.write_config(model, Job())
         sizes = {key: native[key] for key in native if key.startswith(("n_", "layer_", "rotary_"))}
-        return sizes | super().to_native(model)
+        return sizes | super().write_config(model)
 
 
 def _config(same: str, renamed: dict[str, str], constants: Document | None = None) -> ConfigMap:

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 
 from refold.codecs.mlc_groups import Q3F16, Q4BF16, Q4F16, Q4F32, SCALES, GroupCodec
 from refold.errors import RefoldError
-from refold.layouts.assembly import Entry
-from refold.layouts.layout import Tensors
-from refold.layouts.policy import TypePolicy
 from refold.lazy import ops
 from refold.lazy.codec import BF16, F16, F32, Scalar
 from refold.lazy.computed import Cast
 from refold.lazy.packed import Packed
-from refold.lazy.tensor import Planes
+from refold.lazy.tensor import Planes, Tensors
+from refold.mapping.assembly import Entry
+from refold.mapping.slots import Slot
 from refold.model.roles import EMBED, HEAD, Key
-from refold.model.slots import Slot
+from refold.quantize.policy import TypePolicy
 
 
 @dataclass(frozen=True)

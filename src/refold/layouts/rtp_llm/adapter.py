@@ -4,18 +4,19 @@ from dataclasses import replace
 from typing import NoReturn
 
 from refold.errors import RefoldError
-from refold.layouts.adapters import fusing
-from refold.layouts.assembly import Entry
-from refold.layouts.job import Job
-from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
-from refold.layouts.policy import TypePolicy
+from refold.job import Job
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.rtp_llm import config, names
 from refold.lazy import ops
 from refold.lazy.codec import common_codec
+from refold.lazy.tensor import Tensors
+from refold.lora import fusing
+from refold.mapping.assembly import Entry
+from refold.mapping.ranks import Sharding
+from refold.mapping.slots import Slot
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.family import Family
-from refold.model.ranks import Sharding
-from refold.model.slots import Slot
+from refold.quantize.policy import TypePolicy
 from refold.storage.folder import Source
 
 

@@ -5,18 +5,20 @@ from collections.abc import Iterator
 
 from refold.containers.documents import Document, read_json
 from refold.errors import RefoldError
-from refold.layouts import hf_folder, llama_dialects, meta, mistral, wrappers
-from refold.layouts.config_map import ConfigMap
-from refold.layouts.describing import NORMALIZED_HEAD, TIED, require_expressible
-from refold.layouts.job import Job
-from refold.layouts.layout import Tensors
+from refold.families import all_families, wrappers
+from refold.families.llama import BAICHUAN_ALIBI
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.resolve_config import NORMALIZED_HEAD, require_expressible
+from refold.layouts.common.table_layout import Guesses
+from refold.layouts.consolidated import meta, mistral
+from refold.layouts.dialects import llama as llama_dialects
 from refold.layouts.rtp_llm.names import EMBEDDING, NAME, QKV, SLOPES
-from refold.layouts.table_layout import Guesses
 from refold.lazy.codec import Scalar
-from refold.model.config import Config, rope_type
+from refold.lazy.tensor import Tensors
+from refold.mapping.config_map import ConfigMap
+from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS, WINDOW_FACTS
-from refold.model.families import all_families
-from refold.model.families.llama import BAICHUAN_ALIBI
 from refold.model.model import Model
 from refold.storage.folder import Source
 
@@ -62,7 +64,7 @@ def native_config(source: Source) -> Document | None:
     return hf_folder.config_of(source)
 
 
-def to_stock(native: Document, stored: Tensors, where: str) -> tuple[Config, Guesses]:
+def read_config(native: Document, stored: Tensors, where: str) -> tuple[Config, Guesses]:
     """`stored` is the first rank, if it is at hand."""
     native = wrappers.language_config(native)
     stated, guesses = dict(native), {}
@@ -70,12 +72,12 @@ def to_stock(native: Document, stored: Tensors, where: str) -> tuple[Config, Gue
         vendor = mistral.LAYOUT if mistral.LAYOUT.claims(native) else meta.LAYOUT
         if native.get("vocab_size", -1) == -1 and EMBEDDING in stored:
             native = native | {"vocab_size": stored[EMBEDDING].rows}
-        return vendor.to_stock(native, [], where)
+        return vendor.read_config(native, [], where)
     if "max_position_embeddings" in native:
         stated.pop(_LENGTH, None)
     for dialect in _DIALECTS:
         if native.get("model_type") in dialect.model_types:
-            stated, offered = dialect.to_stock(stated, [], where)
+            stated, offered = dialect.read_config(stated, [], where)
             guesses = dict(offered)
             if stored:  # the engine's loader drops the biases of some dialects
                 stated["attention_bias"] = f"layers.0.{QKV}.bias" in stored
@@ -86,12 +88,12 @@ def to_stock(native: Document, stored: Tensors, where: str) -> tuple[Config, Gue
     return stated, guesses
 
 
-def to_native(model: Model, dtype: Scalar, stored: Tensors, job: Job) -> Document:
+def write_config(model: Model, dtype: Scalar, stored: Tensors, job: Job) -> Document:
     """It fails unless the engine would compute this model from it."""
     facts, window = model.facts, model.maths["sliding_window"]
     served = served_as(model)
     if served.startswith("baichuan"):
-        native = llama_dialects.BAICHUAN.to_native(model, job) | {"rope_scaling": None}
+        native = llama_dialects.BAICHUAN.write_config(model, job) | {"rope_scaling": None}
         native[NORMALIZED_HEAD] = served == "baichuan2"
     else:
         family = all_families()[next(k for k, name in MODEL_TYPES.items() if name == served)]
@@ -103,7 +105,7 @@ def to_native(model: Model, dtype: Scalar, stored: Tensors, job: Job) -> Documen
     native["torch_dtype"] = dtype.dtype.name
     if context := window or facts["max_position_embeddings"]:
         native[_LENGTH] = context
-    stated, guesses = to_stock(native, stored, hf_folder.CONFIG)
+    stated, guesses = read_config(native, stored, hf_folder.CONFIG)
     if math.isfinite(facts["rope_theta"]):
         stated["rope_theta"] = int(facts["rope_theta"])  # as the engine cuts it
     stated.pop("hidden_act", None)

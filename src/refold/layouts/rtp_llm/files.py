@@ -7,10 +7,9 @@ from refold.containers.output import OutputFile, plain_file
 from refold.containers.safetensors import write_safetensors
 from refold.containers.shards import WeightSet, split_into_shards
 from refold.errors import RefoldError, listed
-from refold.layouts.layout import Tensors
 from refold.layouts.rtp_llm.names import parse_key
 from refold.lazy.computed import replicated
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
 from refold.storage.folder import Source
 
 INDEX, DONE = "model.safetensors.index.json", "done"

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 from refold.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
 from refold.errors import RefoldError
-from refold.layouts.layout import Tensors
 from refold.lazy import ops
 from refold.lazy.codec import F32, FLOATS, I8
 from refold.lazy.computed import Cast, replicated
 from refold.lazy.packed import Packed
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Tensor, Tensors
 from refold.model.model import Model
 from refold.model.roles import GLOBAL_ROLES
 

@@ -8,25 +8,26 @@ from refold.containers.documents import json_file
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import read_set
 from refold.errors import RefoldError
-from refold.layouts import hf_folder
-from refold.layouts.assembly import Entry, assemble, disassemble, require_roles_only
-from refold.layouts.describing import TIED, describe
-from refold.layouts.job import Job, Options
-from refold.layouts.layout import Checkpoint, Draft, Layout, Tensors
-from refold.layouts.policy import TypePolicy
+from refold.families.llama import BAICHUAN_ALIBI
+from refold.job import Job, Options
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.common.resolve_config import describe
 from refold.layouts.rtp_llm import config, files, int8, names
 from refold.layouts.rtp_llm.names import EMBEDDING, FINAL_BIAS, LM_HEAD, NAME, QK_NORM, QKV, SLOPES
-from refold.layouts.side_files import carried_files, side_files
 from refold.lazy import ops
 from refold.lazy.codec import BF16, F16, F32, FLOATS, Scalar, common_codec, float_named
 from refold.lazy.computed import Cast
 from refold.lazy.leaves import InMemory, Zeros
-from refold.lazy.tensor import Tensor
-from refold.model.families.llama import BAICHUAN_ALIBI
+from refold.lazy.tensor import Tensor, Tensors
+from refold.mapping.assembly import Entry, assemble, disassemble, require_roles_only
+from refold.mapping.ranks import Split
+from refold.model.config import TIED
 from refold.model.family import Family
 from refold.model.model import Model, Origin
-from refold.model.ranks import Split
 from refold.model.roles import HEAD
+from refold.quantize.policy import TypePolicy
+from refold.side_files import carried_files, side_files
 from refold.storage.folder import Source
 
 FUSE_W13, FP32_HEAD = "fuse_w13", "enable_fp32_lm_head"
@@ -94,7 +95,7 @@ class RtpLlm(Layout[Model]):
             raise RefoldError("RTP-LLM computes in one type, so give --dtype, not --precision.")
         served, keeps_int8 = config.served_as(content), _keeps_int8(content, job)
         dtype, by_name = _compute_type(content, job), _ranks(content, job)
-        native = config.to_native(content, dtype, by_name[0], job)
+        native = config.write_config(content, dtype, by_name[0], job)
         ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(by_name)]
         if dtype == F32:
             remedy = "--set torch_dtype=float16" if keeps_int8 else "--dtype"
@@ -159,7 +160,9 @@ def _shaped(name: str, tensor: Tensor, model: Model, ranks: int) -> Tensor:
 def _described(checkpoint: Checkpoint, first_rank: Tensors, job: Job) -> Model:
     source, native = checkpoint.source, checkpoint.config
     if native is not None:
-        stated, guesses = config.to_stock(native, first_rank, f"{source.folder.name}: its config")
+        stated, guesses = config.read_config(
+            native, first_rank, f"{source.folder.name}: its config"
+        )
         model = describe(stated, job, guesses, complete="dim" not in native)
     elif job.base and job.base.described:
         model = describe({}, job, {TIED: False})

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 from refold.errors import RefoldError
-from refold.layouts.layout import Tensors
+from refold.lazy.tensor import Tensors
+from refold.mapping.ranks import Split
+from refold.mapping.table import Table, join, norms_plus, overlay, transposed
 from refold.model.family import Family
-from refold.model.ranks import Split
-from refold.model.table import Table, join, norms_plus, overlay, transposed
 
 NAME = "rtp-llm"
 EMBEDDING, LM_HEAD = "global.embedding", "global.lm_head"

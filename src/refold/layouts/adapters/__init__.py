@@ -1,1 +1,0 @@
-"""LoRA adapters: their layouts, and merging them into a model."""

@@ -1,0 +1,37 @@
+"""What the job adds to an adapter's own files: the facts of its model, and its alpha."""
+
+from dataclasses import replace
+
+from refold.errors import RefoldError, listed
+from refold.job import Job
+from refold.layouts.common.resolve_config import describe
+from refold.model.adapter import ALPHA, Adapter, checked_alpha
+from refold.model.config import updated
+from refold.model.model import Model
+
+# Shapes do not show these, so a family's default could reorder rows wrongly without an error.
+_NEEDED = ("hidden_size", "num_attention_heads", "num_hidden_layers")
+
+
+def base_model(job: Job) -> Model:
+    """From `--base` and `--set`. It has no family if neither names one."""
+    overrides = job.fact_overrides
+    if job.base and (base := job.base.described):
+        return replace(base, config=updated(base.config, overrides)) if overrides else base
+    model = describe({}, job)
+    if model.family and (missing := [key for key in _NEEDED if key not in overrides]):
+        raise RefoldError(f"With no --base, --set must also give {listed(missing)}.")
+    return model
+
+
+def stated_alpha(stated: object, where: str, job: Job) -> float:
+    alpha = checked_alpha(job.setting(ALPHA, stated), where)
+    if stated and alpha != stated:
+        job.notes.add("warning", f"{where}: --set replaced its alpha of {stated!r:.40} by {alpha}.")
+    return alpha
+
+
+def leave_files(adapter: Adapter, job: Job) -> None:
+    """One layout's side files mean nothing to another's readers."""
+    for name in adapter.files:
+        job.notes.add("info", "Left out, since the target has no use for these files", name)

@@ -1,0 +1,45 @@
+"""What `hf` and its dialects share: a config.json beside one set of shards."""
+
+from refold.containers.documents import Document, read_json
+from refold.containers.output import OutputFile
+from refold.containers.shards import find_weights, read_weights, write_weights
+from refold.job import Job
+from refold.layouts.common.layout import Checkpoint
+from refold.lazy.tensor import Tensors
+from refold.storage.folder import Source
+
+CONFIG = "config.json"
+FLAGS = ("container", "max_shard_size")
+
+
+def config_of(source: Source) -> Document | None:
+    return source.once(_read_config)
+
+
+def _read_config(source: Source) -> Document | None:
+    return read_json(source.folder.open(CONFIG)) if source.folder.has(CONFIG) else None
+
+
+def stored_names(source: Source) -> list[str]:
+    return list(source.once(read_weights).tensors) if source.once(find_weights) else []
+
+
+def open_folder(source: Source, job: Job) -> Checkpoint:
+    weights = source.once(read_weights)
+    for warning in weights.warnings:
+        job.notes.add("warning", warning)
+    return Checkpoint(source, [weights.tensors], config_of(source), weights)
+
+
+def without_training_state(checkpoint: Checkpoint, job: Job) -> list[Tensors]:
+    if not checkpoint.weights or not checkpoint.weights.training_state:
+        return checkpoint.ranks
+    state = checkpoint.weights.training_state
+    for name in sorted(state):
+        job.notes.add("info", "Left out as training state", name)
+    return [{k: v for k, v in stored.items() if k not in state} for stored in checkpoint.ranks]
+
+
+def weight_files(tensors: Tensors, job: Job) -> list[OutputFile]:
+    name = "pytorch_model.bin" if job.options.container == "torch" else "model.safetensors"
+    return write_weights(name, tensors, job.options.max_shard_size)

@@ -1,0 +1,94 @@
+"""What every layout provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any, Generic, Literal, TypeVar
+
+from refold.containers.documents import Document
+from refold.containers.output import OutputFile
+from refold.containers.shards import WeightSet
+from refold.errors import RefoldError
+from refold.job import Job, Options
+from refold.lazy.tensor import Tensors
+from refold.model.adapter import Adapter
+from refold.model.family import Family
+from refold.model.model import Model
+from refold.storage.folder import Source
+
+Content = TypeVar("Content", Model, Adapter)
+
+
+@dataclass
+class Checkpoint:
+    """Files opened and headers read, with nothing interpreted yet."""
+
+    source: Source
+    ranks: list[Tensors]  # stored names; one entry unless the layout has ranks
+    config: Document | None = None  # in the layout's own keys
+    weights: WeightSet | None = None  # where the tensors came from one set of shards
+    details: Any = None  # whatever else the layout needs to read it
+
+
+@dataclass
+class Draft:
+    """A result that is not written yet. `refold.open` takes the tensors and asks for no files."""
+
+    ranks: list[Tensors]
+    files: Callable[[], list[OutputFile]]
+    in_folder: bool = True  # otherwise the files, named after `job.output_name`, lie beside DST
+    # Tensors by their type before packing, where that differs from `ranks`; for the dry run.
+    typed: Tensors = field(default_factory=dict)
+    content: Model | Adapter | None = None  # what it holds, if a named rule left something out
+
+
+class Layout(ABC, Generic[Content]):
+    name: str
+    summary: str
+    kind: Literal["model", "adapter"] = "model"
+    writable: bool = True
+    flags: Collection[str] = ()  # which of tp, pp, experts, container, max_shard_size it obeys
+    quants: Collection[str] = ()  # its names for `--quant`
+    refused_quants: Mapping[str, str] = MappingProxyType({})  # names that it has, with why not
+    settings: Collection[str] = ()  # globs of its own `--set` keys
+    normalizes_head: bool = False  # whether it can state Baichuan 2's head without baking it
+
+    @abstractmethod
+    def detect(self, source: Source) -> str | None:
+        """The evidence that the source is in this layout. It must be cheap when there is none."""
+
+    @abstractmethod
+    def open(self, source: Source, job: Job) -> Checkpoint: ...
+
+    @abstractmethod
+    def read(self, checkpoint: Checkpoint, job: Job) -> Content:
+        """From headers alone, unless `job.reads_values`."""
+
+    def write(self, content: Content, job: Job) -> Draft:
+        raise RefoldError(f"refold reads the {self.name} layout but does not write it.")
+
+    def holds(self, family: Family) -> bool:
+        """Whether some model of this family can be stored in this layout."""
+        return False
+
+    def describe(self, source: Source, job: Job) -> Content:
+        """As `read`, for `--base`. A layout whose config stands alone needs no weights for it."""
+        return self.read(self.open(source, job), job)
+
+    def joined(self, checkpoint: Checkpoint, job: Job) -> Tensors:
+        """The stored tensors, as they would be on a single rank."""
+        if len(checkpoint.ranks) == 1:
+            return checkpoint.ranks[0]
+        plain = replace(job, options=Options(set=job.options.set), precision=None)
+        return self.write(self.read(checkpoint, job), plain).ranks[0]
+
+    def packed(self, checkpoint: Checkpoint, job: Job) -> Tensors:
+        """What `diff --bytes` compares with a checkpoint in another layout."""
+        return self.joined(checkpoint, job)
+
+    def checksum_problems(self, checkpoint: Checkpoint, threads: int) -> list[str]:
+        """For `inspect --check`: the files that differ from a checksum that the format stores."""
+        return []

@@ -1,0 +1,165 @@
+"""A layout that is one table, one config map, and a folder like `hf`'s unless it says otherwise."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from refold.containers.documents import Document, json_file, read_json
+from refold.containers.output import OutputFile
+from refold.errors import RefoldError
+from refold.families import wrappers
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.common.resolve_config import describe, require_expressible
+from refold.layouts.hf.config import restated
+from refold.lazy.codec import BF16
+from refold.lazy.tensor import Tensors
+from refold.mapping.assembly import UNSPLIT, Entry, assemble, disassemble, require_roles_only
+from refold.mapping.config_map import ConfigMap
+from refold.mapping.ranks import Split
+from refold.mapping.table import Table, as_row
+from refold.model.config import Config
+from refold.model.family import Family
+from refold.model.model import Model, Origin
+from refold.quantize.policy import TypePolicy
+from refold.schemes.reading import decoded
+from refold.side_files import carried_files, side_files, special_tokens
+from refold.storage.folder import Source
+
+Guesses = Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class TableLayout(Layout[Model]):
+    name: str
+    summary: str
+    family: Family  # what it is read as; any family of the same block may be written to it
+    table: Table
+    config: ConfigMap
+    model_types: Collection[str] = ()  # what its config calls it
+    telltale: str | None = None  # the end of a name that only this layout has
+    config_file: str = hf_folder.CONFIG
+    stores_tied_head: bool = False
+    flags: Collection[str] = hf_folder.FLAGS
+
+    def holds(self, family: Family) -> bool:
+        placed = {role for row in self.table.values() for role in as_row(row).roles}
+        return (
+            family.block == self.family.block
+            and placed >= family.required_roles
+            and family.required_biases == self.family.required_biases
+        )
+
+    def detect(self, source: Source) -> str | None:
+        config = hf_folder.config_of(source)
+        kind = wrappers.language_config(config or {}).get("model_type")
+        if kind in self.model_types:
+            return f"config.json has the model_type {kind!r}"
+        # Some uploads are relabelled as the stock family and keep their old names.
+        if self.telltale and kind == self.family.name:
+            name = next(
+                (n for n in hf_folder.stored_names(source) if n.endswith(self.telltale)), None
+            )
+            return name and f"it has the tensor {name}"
+        return None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        return replace(hf_folder.open_folder(source, job), config=self.native_config(source))
+
+    def describe(self, source: Source, job: Job) -> Model:
+        return self._described(Checkpoint(source, [], self.native_config(source)), job)
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Model:
+        model = self._described(checkpoint, job)
+        ranks = [
+            self.unpacked(stored, model, checkpoint.source, job)
+            for stored in hf_folder.without_training_state(checkpoint, job)
+        ]
+        if len(ranks) == 1:
+            model, ranks[0] = wrappers.unwrap(model, self.table, ranks[0], checkpoint.config)
+        return assemble(model, self.table, ranks, self.split(model, job, checkpoint))
+
+    def write(self, content: Model, job: Job) -> Draft:
+        # A wrapper's config is copied as it is, so it cannot take changed facts.
+        copying = content.origin.layout == self.name and not (
+            content.wrapper and job.fact_overrides
+        )
+        family = content.known_family if copying else require_roles_only(content, self.name)
+        if not self.holds(family):
+            raise RefoldError(f"The {self.name} layout cannot hold a {family.name} model.")
+        model = content.with_head() if self.stores_tied_head else content
+        split = self.split(model, job, None)
+        entries = disassemble(model, self.table, self.name, split, job.options.tp)
+        config = json_file(self.config_file, self._written_config(model, job, copying))
+        typed = [
+            self.typed(wrappers.rewrapped(rank, model, copying), model, job) for rank in entries
+        ]
+        ranks = list(map(self.stored, typed))
+
+        def files() -> list[OutputFile]:
+            return [*self.weight_files(ranks, job), config, *carried_files(model, self.name, job)]
+
+        return Draft(ranks, files, typed=typed[0] if len(typed) == 1 else {})
+
+    def _written_config(self, model: Model, job: Job, copying: bool) -> Document:
+        native = self.write_config(model, job)
+        require_expressible(model, *self.read_config(native, [], self.config_file), self.name, job)
+        if copying:  # a copy keeps its remote code
+            native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
+        dtype = job.options.dtype or (BF16 if model.main_codec.quantized else model.dtype)
+        if self.config.carries_others:
+            native["torch_dtype"] = dtype.dtype.name
+        return restated(model.wrapper.config if model.wrapper else native, dtype)
+
+    def _described(self, checkpoint: Checkpoint, job: Job) -> Model:
+        source, native = checkpoint.source, checkpoint.config
+        files = side_files(source, own=[self.config_file], configured=native is not None)
+        if native is not None:
+            where = f"{source.folder.name}/{self.config_file}"
+            stated, guesses = self.read_config(
+                wrappers.language_config(native), checkpoint.ranks, where
+            )
+            stated = ({} if self.config.carries_others else special_tokens(files)) | stated
+            model = describe(stated, job, guesses, complete=self.config.carries_others)
+        elif job.base and job.base.described:
+            model = describe({}, job, {"tie_word_embeddings": False})
+        else:
+            raise RefoldError(
+                f"{source.folder.name}: has no {self.config_file}. Give the config with --base, "
+                "or use --from hf to treat the file as a bare state dict."
+            )
+        return replace(model, files=files, origin=Origin(self.name, native))
+
+    # What a layout may do in its own way.
+
+    def native_config(self, source: Source) -> Document | None:
+        folder = source.folder
+        return read_json(folder.open(self.config_file)) if folder.has(self.config_file) else None
+
+    def read_config(
+        self, native: Document, ranks: list[Tensors], where: str
+    ) -> tuple[Config, Guesses]:
+        """The facts that the config states, and guesses at others. `ranks` may be empty."""
+        return {"model_type": self.family.name} | self.config.read(native, where), {}
+
+    def write_config(self, model: Model, job: Job) -> Document:
+        return self.config.write(model)
+
+    def split(self, model: Model, job: Job, checkpoint: Checkpoint | None) -> Split:
+        """For reading `checkpoint`, or for writing if it is None."""
+        return UNSPLIT
+
+    def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
+        return decoded(stored, model, self.table, source, job)
+
+    def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
+        policy = TypePolicy(model, job, self.name)
+        return {entry.name: policy.apply(entry) for entry in entries}
+
+    def stored(self, typed: Tensors) -> Tensors:
+        """With each packed tensor as the arrays that the layout keeps it in."""
+        return typed
+
+    def weight_files(self, ranks: list[Tensors], job: Job) -> list[OutputFile]:
+        return hf_folder.weight_files(ranks[0], job)

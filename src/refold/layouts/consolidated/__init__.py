@@ -1,0 +1,1 @@
+"""`meta` and `mistral`: params.json beside consolidated weights."""

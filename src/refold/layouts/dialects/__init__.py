@@ -1,0 +1,1 @@
+"""Models that were released with code of their own."""

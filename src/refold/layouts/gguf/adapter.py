@@ -1,0 +1,163 @@
+"""`gguf`: llama.cpp's adapters, which name their architecture and none of its sizes."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from refold.containers.gguf.file import SUFFIX, Gguf
+from refold.containers.gguf.reader import find_gguf, open_gguf
+from refold.containers.gguf.values import Kind, Value, scalar
+from refold.containers.gguf.writer import write_gguf
+from refold.containers.shards import WEIGHT_SUFFIXES
+from refold.errors import RefoldError, listed
+from refold.job import Job
+from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.gguf.architectures import ARCHITECTURES, architecture_for, architecture_of
+from refold.lazy import ops
+from refold.lazy.codec import float_named
+from refold.lazy.tensor import Tensors
+from refold.lora import fusing, naming
+from refold.lora.naming import Spelling
+from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
+from refold.model.family import Family
+from refold.model.model import Origin
+from refold.model.roles import EMBED, HEAD
+from refold.storage.folder import Source
+
+_TYPE, _ARCHITECTURE = "general.type", "general.architecture"
+_METHOD, _ALPHA = "adapter.type", "adapter.lora.alpha"
+_INVOCATION = "adapter.alora.invocation_tokens"
+_A, _B = "lora_a", "lora_b"
+_EMBEDDING = "token_embd.weight"  # its lora_a is [vocabulary, rank], and its lora_b [hidden, rank]
+
+
+class GgufAdapter(Layout[Adapter]):
+    name = "gguf"
+    summary = "what llama.cpp takes with --lora"
+    kind = "adapter"
+    quants = ("f32", "f16", "bf16")
+    settings = (ALPHA,)
+
+    def holds(self, family: Family) -> bool:
+        return architecture_for(family) is not None
+
+    def detect(self, source: Source) -> str | None:
+        others = [] if source.file else source.folder.names()
+        if (
+            any(name.endswith(WEIGHT_SUFFIXES) for name in others)
+            or len(source.once(find_gguf)) != 1
+        ):
+            return None
+        is_adapter = scalar(source.once(open_gguf).metadata, _TYPE) == "adapter"
+        return f"its {_TYPE} is adapter" if is_adapter else None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        gguf = source.once(open_gguf)
+        return Checkpoint(source, [dict(gguf.tensors)], details=gguf)
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
+        where, metadata = checkpoint.source.name, checkpoint.details.metadata
+        method = "aLoRA" if _INVOCATION in metadata else scalar(metadata, _METHOD)
+        if method != "lora":
+            raise RefoldError(f"{where}: the method {method!r:.60} is not a plain LoRA update.")
+        alpha = stated_alpha(scalar(metadata, _ALPHA), where, job)
+        updates, norms = _updates(checkpoint.ranks[0], alpha, where)
+        for name in norms:
+            job.notes.add("warning", "Left out, since llama.cpp does not apply them", name)
+        base, origin = base_model(job), Origin(self.name, details=metadata)
+        adapter = Adapter(base, updates, origin=origin, hf_names=base.family is not None)
+        if base.family is None:
+            return adapter
+        stated = scalar(metadata, _ARCHITECTURE)
+        fitting = (a for a in ARCHITECTURES if base.family in (a.family, *a.also_holds))
+        architecture = next((a for a in fitting if a.name == stated), None)
+        if architecture is None:
+            raise RefoldError(
+                f"{where}: is for the architecture {stated!r:.60}, and the base is a "
+                f"{base.family.name} model."
+            )
+        table = architecture.table_for([str(name) for name in updates], base)
+        adapter = naming.with_roles(adapter, base, Spelling(table))
+        naming.require_matched([t for t in adapter.updates if isinstance(t, str)], where)
+        return adapter
+
+    def write(self, content: Adapter, job: Job) -> Draft:
+        metadata = dict(content.origin.details) if content.origin.layout == self.name else {}
+        if content.hf_names:
+            content = _without_frozen_copies(content, job)
+            fusing.require_plain(content, self.name)
+            architecture = architecture_of(content.base)
+            _require_loadable(content, architecture.head)
+            found = fusing.touched_slots(
+                architecture.table, content.base, content.updates, self.name
+            )
+            updates = {slot.name: fusing.fuse(slot, content.updates, job) for slot in found}
+            metadata[_ARCHITECTURE] = Value.of(Kind.STRING, architecture.name)
+        else:
+            updates = {str(name): update for name, update in content.updates.items()}
+        # llama.cpp divides one alpha by the rank of each tensor.
+        alpha = Counter(u.scale * u.rank for u in updates.values()).most_common(1)[0][0]
+        stored: Tensors = {}
+        for name, update in updates.items():
+            own = fusing.with_scale(update, alpha / update.rank, name, job)
+            a, b = (own.b, ops.transpose(own.a)) if own.by_columns else (own.a, own.b)
+            stored |= {f"{name}.{_A}": a, f"{name}.{_B}": b}
+        dtype = job.options.dtype or float_named(job.options.quant)
+        tensors = fusing.typed(
+            stored, replace(job, options=replace(job.options, dtype=dtype)), self.name
+        )
+        metadata |= {
+            _TYPE: Value.of(Kind.STRING, "adapter"),
+            _METHOD: Value.of(Kind.STRING, "lora"),
+            _ALPHA: Value.of(Kind.F32, alpha),
+        }
+        leave_files(content, job)
+        alone = job.output_name.lower().endswith(SUFFIX)
+        name = job.output_name if alone else f"adapter{SUFFIX}"
+        gguf = Gguf(metadata, tensors)
+        return Draft([tensors], lambda: write_gguf(name, gguf), not alone, content=content)
+
+
+def _updates(stored: Tensors, alpha: float, where: str) -> tuple[dict[Target, Update], list[str]]:
+    """With the names of the whole norms that some extracted adapters carry."""
+    norms = [name for name in stored if name.endswith("_norm.weight")]
+    pairs: dict[str, Tensors] = defaultdict(dict)
+    for name, tensor in stored.items():
+        if not name.endswith("_norm.weight"):
+            weight, _, factor = name.rpartition(".")
+            pairs[weight][factor] = tensor
+    if odd := [weight for weight, pair in pairs.items() if pair.keys() != {_A, _B}]:
+        raise RefoldError(f"{where}: {listed(odd, 3)} is not a pair of {_A} and {_B}.")
+    if not pairs:
+        raise RefoldError(f"{where}: the adapter is empty, it holds no LoRA factors.")
+    updates: dict[Target, Update] = {}
+    for weight, pair in pairs.items():
+        a, b = pair[_A], pair[_B]
+        if weight == _EMBEDDING:
+            updates[weight] = checked_update(weight, ops.transpose(a), b, alpha).transposed()
+        else:
+            updates[weight] = checked_update(weight, a, b, alpha, 3 if len(a.shape) == 3 else 2)
+    return updates, norms
+
+
+def _without_frozen_copies(adapter: Adapter, job: Job) -> Adapter:
+    """PEFT saves the base's own embedding and head beside their factors."""
+    base = job.base.described if job.base else None
+    if not base or not base.family or base.facts["vocab_size"] != adapter.base.facts["vocab_size"]:
+        return adapter
+    frozen = [key for key in (EMBED, HEAD) if key in adapter.saved and key in adapter.updates]
+    for key in frozen:
+        job.notes.add("warning", "Left out, taken to be the base's own frozen copy", str(key))
+    return replace(adapter, saved={k: t for k, t in adapter.saved.items() if k not in frozen})
+
+
+def _require_loadable(adapter: Adapter, head: str) -> None:
+    tied = head == "tied" or (head != "required" and adapter.base.facts["tie_word_embeddings"])
+    if tied and not {EMBED, HEAD}.isdisjoint(adapter.updates):
+        raise RefoldError(
+            "llama.cpp cannot run an update of a tied embedding or head. "
+            "Merge the adapter with --lora instead."
+        )
+
+
+LAYOUT = GgufAdapter()

@@ -1,0 +1,1 @@
+"""`hf`: what stock transformers loads."""

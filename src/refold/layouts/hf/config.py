@@ -1,0 +1,113 @@
+"""The config.json of an `hf` output."""
+
+from refold.containers.documents import Document, read_json
+from refold.families.wrappers import language_config
+from refold.job import Job
+from refold.lazy.codec import BF16, Scalar
+from refold.model.config import Config, with_version_4_keys
+from refold.model.model import Model
+from refold.schemes.scheme import KEY, settings_in
+
+_DTYPE_KEYS = ("torch_dtype", "dtype")
+
+
+def copied_config(model: Model) -> Document | None:
+    """None for a bare state dict. A copy keeps the source's own spelling."""
+    source = _source_config(model)
+    if model.family is None:
+        return model.config or None
+    if source is not None and (model.wrapper or _says_the_same(source, model)):
+        return _with_changes(source, model)
+    return _fresh(model)
+
+
+def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | None:
+    """For tensors in the types that the job chose, with `scheme` as the `quantization_config`."""
+    config = copied_config(model) or {}
+    if not scheme and not config.keys() - {KEY}:
+        return None
+    dtype = job.options.dtype
+    if not scheme and (settings_in(model.config) or model.main_codec.quantized):
+        dtype = dtype or BF16
+    elif _source_config(model) is None and model.family:
+        dtype = dtype or model.dtype
+    config = restated(config, dtype)
+    if dtype and not config.keys() & _DTYPE_KEYS:
+        config["torch_dtype"] = dtype.dtype.name
+    return config | ({KEY: scheme} if scheme else {})
+
+
+def _source_config(model: Model) -> Document | None:
+    return model.origin.config if model.origin.layout == "hf" else None
+
+
+def _says_the_same(source: Document, model: Model) -> bool:
+    return with_version_4_keys(source) == model.config
+
+
+def _with_changes(source: Document, model: Model) -> Document:
+    """A wrapper's config, with whatever `--set` or the tensors changed in its language model."""
+    stated = with_version_4_keys(language_config(source))
+    changes = {key: value for key, value in model.config.items() if stated.get(key) != value}
+    key = model.wrapper and model.wrapper.text_key
+    if not changes:
+        return source
+    if not key:
+        return with_version_4_keys(source) | changes
+    shared = {name: value for name, value in changes.items() if name in source}
+    return source | shared | {key: with_version_4_keys(source[key]) | changes}
+
+
+def _fresh(model: Model) -> Document:
+    family = model.known_family
+    config = {key: value for key, value in model.config.items() if key != "auto_map"}
+    for alias, fact in family.aliases.items():
+        if alias in config or fact in config:  # old and new readers each know one spelling
+            config[fact] = model.facts[fact]
+            config |= {alias: model.facts[fact]} if family.sparse else {}
+    classes = config.get("architectures") if model.extras else None  # a merged head of its own
+    identity = {"architectures": classes or [family.architecture], "model_type": family.name}
+    return dict(sorted((config | identity).items()))
+
+
+def restated(config: Document, dtype: Scalar | None) -> Document:
+    """Without the old quantization, and with the new float type wherever one is stated."""
+    result: Document = {}
+    for key, value in config.items():
+        if key in _DTYPE_KEYS and dtype and isinstance(value, str):
+            result[key] = dtype.dtype.name
+        elif key.endswith("_config") and key != KEY and isinstance(value, dict):
+            result[key] = restated(value, dtype)
+        elif key != KEY:
+            result[key] = value
+    return result
+
+
+def warn_if_unloadable(model: Model, form: str | None, job: Job) -> None:
+    family = model.family
+    if family is None:
+        return
+    if form and form not in family.loadable_forms:
+        job.notes.add(
+            "warning",
+            f"transformers cannot load {family.name} with {form} experts: it would give them "
+            "random weights without failing. For transformers, leave out --experts.",
+        )
+    if family.name == "llama" and model.facts["hidden_size"] % model.facts["num_attention_heads"]:
+        job.notes.add(
+            "warning",
+            "transformers will not load a Llama whose head count does not divide its hidden size. "
+            "Use --set model_type=mistral --set sliding_window=null for the same maths.",
+        )
+    tokenizer = model.files.get("tokenizer_config.json")
+    if tokenizer and model.origin.layout != "hf" and "auto_map" in read_json(tokenizer):
+        job.notes.add(
+            "warning", "The model loads without remote code, but its tokenizer still names some."
+        )
+    vocabulary = model.files.get("tokenizer.model")
+    if vocabulary and not tokenizer and vocabulary.head(5) == b"IQ== ":
+        job.notes.add(
+            "warning",
+            "tokenizer.model is a tiktoken file, which transformers does not load alone. "
+            "To add the HF tokenizer, give --base.",
+        )

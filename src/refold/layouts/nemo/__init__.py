@@ -1,0 +1,1 @@
+"""`nemo` and `nemo-canonical`: NeMo 1's adapters."""

@@ -1,0 +1,158 @@
+"""The members of a .nemo adapter: one torch file for each rank, with layers numbered by stage."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from refold import limits
+from refold.containers.documents import Document
+from refold.errors import RefoldError, listed
+from refold.job import Job
+from refold.lazy.tensor import Tensor, Tensors
+from refold.model.config import lookup
+from refold.storage.folder import Folder
+
+CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
+TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
+VIRTUAL = "virtual_pipeline_model_parallel_size"
+TUNING = "peft.lora_tuning"
+MCORE, LEGACY = "decoder", "language_model.encoder"
+A, B = "linear_in", "linear_out"
+
+_RANK_FOLDER = re.compile(r"(?:mp_rank_(\d{2,4})|tp_rank_(\d{2,4})_pp_rank_(\d{3}))/")
+_KEY = re.compile(
+    r"(?:model_?(?P<chunk>\d{1,4})\.)?(?:model\.)?(?:module\.)?"
+    r"(?P<stack>decoder|language_model\.encoder)\.layers\.(?P<layer>\d{1,6})\."
+    rf"(?P<module>.+)\.(?P<factor>{A}|{B})\.weight"
+)
+_UNEVEN_STAGES = (
+    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
+    *("first_pipeline_num_layers", "last_pipeline_num_layers", "standalone_embedding_stage"),
+    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+)
+
+
+@dataclass(frozen=True)
+class Grid:
+    tp: int
+    pp: int
+
+    def files(self) -> Iterator[str]:
+        """Stage by stage."""
+        for stage, rank in product(range(self.pp), range(self.tp)):
+            if self.pp > 1:
+                yield f"tp_rank_{rank:02d}_pp_rank_{stage:03d}/{WEIGHTS}"
+            else:
+                yield f"mp_rank_{rank:02d}/{WEIGHTS}" if self.tp > 1 else WEIGHTS
+
+
+def weight_files(folder: Folder) -> list[str]:
+    inside = (name + WEIGHTS for name in folder.names() if _RANK_FOLDER.fullmatch(name))
+    return [name for name in (WEIGHTS, *inside) if folder.has(name)]
+
+
+def other_files(folder: Folder, path: str = "") -> Iterator[str]:
+    """The tokenizer and other artifacts."""
+    for name in folder.names(path):
+        if name.endswith("/") and name[0] != "." and path.count("/") < 4:
+            yield from other_files(folder, path + name)
+        elif not name.endswith("/") and name not in (CONFIG, WEIGHTS):
+            yield path + name
+
+
+def count(config: Document, key: str, where: str, default: int | None = None) -> int:
+    value = default if config.get(key) is None else config[key]
+    if type(value) is not int or not 0 < value <= 2**24:
+        raise RefoldError(f"{where}: {key} is {value!r:.60}, not a positive whole number.")
+    return value
+
+
+def grid_of(folder: Folder, config: Document) -> Grid:
+    """One file at the top is the whole adapter, since NeMo's converter leaves stale sizes."""
+    present = weight_files(folder)
+    if present == [WEIGHTS]:
+        return Grid(1, 1)
+    ranks = [m for name in present if (m := _RANK_FOLDER.match(name))]
+    tp = count(config, TP, folder.name, 1 + max((int(m[1] or m[2]) for m in ranks), default=0))
+    pp = count(config, PP, folder.name, 1 + max((int(m[3] or 0) for m in ranks), default=0))
+    grid, sizes = Grid(tp, pp), f"tensor parallel size {tp} and pipeline parallel size {pp}"
+    if tp * pp > limits.LAYERS:
+        raise RefoldError(f"{folder.name}: {CONFIG} claims {sizes}, which is absurd.")
+    if missing := [name for name in grid.files() if not folder.has(name)]:
+        raise RefoldError(
+            f"{folder.name}: {listed(missing, 3)} is missing. At {sizes}, each rank holds a part "
+            "of the adapter that no other has."
+        )
+    if extra := sorted({*present} - {*grid.files()}):
+        raise RefoldError(f"{folder.name}: holds {listed(extra, 3)}, but {CONFIG} says {sizes}.")
+    return grid
+
+
+Shares = dict[tuple[int, str], dict[str, list[Tensor]]]  # (layer, module): factor: each rank's
+
+
+def shares_of(
+    ranks: list[Tensors], grid: Grid, config: Document, layers: int, where: str, job: Job
+) -> tuple[Shares, str]:
+    """Under the model's own layer numbers, and with the spelling of the stack of layers."""
+    matches = [(n, _parsed(stored, where, job)) for n, stored in enumerate(ranks)]
+    if not any(found for _, found in matches):
+        raise RefoldError(f"{where}: the adapter is empty, it holds no LoRA factors.")
+    every = [match for _, found in matches for match, _ in found]
+    chunks = 1 + max(int(match["chunk"] or 0) for match in every)
+    if any(match["chunk"] for match in every):
+        chunks = max(chunks, count(config, VIRTUAL, where, 1))
+    elif grid.pp > 1 and count(config, VIRTUAL, where, 1) > 1:
+        raise RefoldError(f"{where}: {CONFIG} has virtual stages, but the tensors name none.")
+    uneven = [key for key in _UNEVEN_STAGES if config.get(key) and grid.pp > 1]
+    if uneven or layers % (grid.pp * chunks):
+        raise RefoldError(
+            f"{where}: its {layers} layers are not spread evenly over {grid.pp * chunks} stages"
+            f"{f' ({uneven[0]})' if uneven else ''}, so their numbers are unknown."
+        )
+    each = layers // (grid.pp * chunks)
+    shares: Shares = defaultdict(lambda: {A: [], B: []})
+    for number, found in matches:
+        stage, rank = divmod(number, grid.tp)
+        for match, tensor in found:
+            layer = int(match["layer"]) + each * (stage + grid.pp * int(match["chunk"] or 0))
+            if int(match["layer"]) >= each:
+                raise RefoldError(f"{where}: has {match[0]:.200}, but a stage has {each} layers.")
+            held = shares[layer, match["module"]][match["factor"]]
+            if len(held) != rank or (held and held[0].shape != tensor.shape):
+                raise RefoldError(f"{where}: its ranks disagree about {match[0]:.200}.")
+            held.append(tensor)
+    for (layer, module), factors in shares.items():
+        if lacking := [factor for factor, held in factors.items() if len(held) < grid.tp]:
+            raise RefoldError(f"{where}: a rank lacks {module:.200}.{lacking[0]} of layer {layer}.")
+    return dict(shares), every[0]["stack"]
+
+
+def _parsed(stored: Tensors, where: str, job: Job) -> list[tuple[re.Match[str], Tensor]]:
+    found, strangers = [], []
+    for name, tensor in stored.items():
+        if "_extra_state" in name:
+            job.notes.add("info", "Left out as training state", name)
+        elif (match := _KEY.fullmatch(name)) and len(tensor.shape) == 2:
+            found.append((match, tensor))
+        else:
+            strangers.append(name)
+    if strangers:
+        raise RefoldError(f"{where}: holds {listed(strangers, 3)}, which is not a LoRA factor.")
+    return found
+
+
+def check_layers(
+    shares: Shares, config: Document, grid: Grid, layers: int, where: str, job: Job
+) -> None:
+    selection = lookup(config, f"{TUNING}.layer_selection")
+    adapted = {layer + 1 for layer, _ in shares}
+    selected = selection if isinstance(selection, list) else range(1, layers + 1)
+    if lacking := [n for n in selected if type(n) is int and n <= layers and n not in adapted]:
+        text = f"{where}: {CONFIG} selects layer {listed(lacking)} (from 1), which has no update."
+        stale = count(config, PP, where, 1) != grid.pp
+        if stale or lookup(config, f"{TUNING}.weight_tying"):
+            raise RefoldError(f"{text} A pipeline stage may be missing.")
+        job.notes.add("warning", text)

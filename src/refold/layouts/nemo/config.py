@@ -1,0 +1,119 @@
+"""model_config.yaml: the base model's facts in NeMo's keys, and the `peft` section."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from refold.containers.documents import Document
+from refold.errors import RefoldError
+from refold.families import family_of
+from refold.families.llama import LLAMA
+from refold.job import Job
+from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL, Grid, count
+from refold.mapping.table import without
+from refold.model.adapter import Update
+from refold.model.config import Config, lookup, updated
+from refold.model.model import Model
+
+KEYS = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_query_groups": "num_key_value_heads",
+    "kv_channels": "head_dim",
+}
+_OTHER_KEYS = {  # no adapter depends on these, but some layouts restate them
+    "rotary_base": "rope_theta",
+    "layernorm_epsilon": "rms_norm_eps",
+    "max_position_embeddings": "max_position_embeddings",
+    "override_vocab_size": "vocab_size",
+}
+# An MLP without a gate, under the names that transformers gives to NVIDIA's own.
+UNGATED = replace(LLAMA, name="ungated", block="ungated", names=without(LLAMA.names, "gate"))
+_GATED_ACTIVATIONS = {"silu": "fast-swiglu", "swish": "fast-swiglu", "relu": "fast-reglu"}
+_MODEL_CLASS = "nemo.collections.nlp.models.language_modeling.megatron_gpt_sft_model"
+
+
+def require_plain_lora(config: Document, where: str) -> None:
+    scheme = lookup(config, "peft.peft_scheme") or "lora"
+    if not {part.strip() for part in str(scheme).split(",")} <= {"lora", "qlora"}:
+        raise RefoldError(f"{where}: the method {scheme!r:.60} is not LoRA, which refold reads.")
+    if lookup(config, f"{TUNING}.weight_tying") and (
+        strategy := lookup(config, f"{TUNING}.position_embedding_strategy")
+    ):
+        raise RefoldError(
+            f"{where}: with position_embedding_strategy={strategy!r:.40}, the adapter is not a "
+            "plain update of weights."
+        )
+    if config.get("megatron_legacy"):
+        raise RefoldError(f"{where}: megatron_legacy orders attention in a way that refold lacks.")
+
+
+def stated_facts(config: Document, where: str, job: Job) -> Config:
+    """With NeMo's defaults, and then `--set`."""
+    overrides = job.fact_overrides
+    given = config | {key: overrides[fact] for key, fact in KEYS.items() if fact in overrides}
+    hidden, heads = (count(given, key, where) for key in ("hidden_size", "num_attention_heads"))
+    defaults = {"ffn_hidden_size": 4 * hidden, "num_query_groups": heads}
+    defaults["kv_channels"] = hidden // heads
+    return {fact: count(given, key, where, defaults.get(key)) for key, fact in KEYS.items()}
+
+
+def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) -> Model:
+    """`--base`, if it is the model that the archive describes, or else a Llama of its sizes."""
+    base = job.base.described if job.base else None
+    if base and base.family:
+        for key, fact in KEYS.items():
+            if facts[fact] != base.facts[fact] and not (base.family.sparse and "ffn" in key):
+                raise RefoldError(
+                    f"{where}: was trained on a model whose {key} is {facts[fact]}, but the "
+                    f"base's is {base.facts[fact]}."
+                )
+        return base
+    others = {fact: config.get(key) for key, fact in _OTHER_KEYS.items()}
+    stated = {fact: value for fact, value in others.items() if isinstance(value, int | float)}
+    config = updated(facts | stated, job.fact_overrides)
+    if family := family_of(config):
+        return Model(family, config)
+    names = "Llama's names" if gated else "Llama's names, with up_proj and no gate_proj"
+    job.notes.add(
+        "warning",
+        f"A NeMo archive names no HF family, so its modules got {names}. "
+        "For another family that refold knows, give --base.",
+    )
+    return Model(LLAMA if gated else UNGATED, config)
+
+
+def fresh_config(base: Model) -> Document:
+    facts, activation = base.facts, base.facts["hidden_act"]
+    gated = not {"gate", "expert_gate"}.isdisjoint(base.geometry)
+    return {
+        "target": f"{_MODEL_CLASS}.MegatronGPTSFTModel",
+        **{key: facts[fact] for key, fact in KEYS.items()},
+        "activation": _GATED_ACTIVATIONS.get(activation, "fast-geglu") if gated else "gelu",
+        "rotary_interleaved": False,
+    }
+
+
+def with_adapter(
+    config: Document,
+    grid: Grid,
+    update: Update,
+    variant: str,
+    targets: Collection[str],
+    layers: list[int] | None,
+) -> Document:
+    """`update` stands for all, which have one rank and alpha."""
+    tuning = {
+        "variant": variant,
+        "target_modules": list(targets),
+        "adapter_dim": update.rank,
+        "alpha": update.alpha,
+        "layer_selection": layers and [layer + 1 for layer in layers],
+    }
+    defaults = {"adapter_dropout": 0.0, "column_init_method": "xavier", "row_init_method": "zero"}
+    changes = {f"{TUNING}.{k}": lookup(config, f"{TUNING}.{k}", v) for k, v in defaults.items()}
+    changes |= {f"{TUNING}.{key}": value for key, value in tuning.items()}
+    scheme = lookup(config, "peft.peft_scheme") or "lora"
+    sizes = {TP: grid.tp, PP: grid.pp, VIRTUAL: None}
+    return updated(config, {**sizes, "peft.peft_scheme": scheme, **changes})

@@ -1,0 +1,1 @@
+"""`peft`: adapters as PEFT saves them."""

@@ -1,0 +1,169 @@
+"""PEFT's tensor names, to and from updates that are addressed by the name of their weight."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from refold.containers.documents import Document
+from refold.errors import RefoldError, listed
+from refold.job import Job
+from refold.layouts.peft.config import Patterns, names_in, suffixes
+from refold.lazy import ops
+from refold.lazy.tensor import Tensor, Tensors
+from refold.mapping.assembly import DERIVED_BUFFERS
+from refold.model.adapter import (
+    ALPHA,
+    Target,
+    Update,
+    checked_alpha,
+    checked_update,
+    require_weights,
+)
+
+_PREFIX, _WRAPPED = "base_model.model.", ".base_layer"
+_A, _B, _BIAS = "lora_A.weight", "lora_B.weight", "lora_B.bias"
+_EMBEDDING_A, _EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
+_MAGNITUDE = "lora_magnitude_vector"
+# A dump of the model's own state also has the adapter's name, such as `default`, in each key.
+_FACTOR = re.compile(
+    r"(?P<module>.+)\.(?P<factor>lora_(?:[AB]|embedding_[AB]|magnitude_vector))"
+    r"(?:\.(?!weight$|bias$)[\w-]+)?(?P<part>\.weight|\.bias)?"
+)
+_SAVED_COPY = re.compile(r"\.modules_to_save(\.(?!weight$|bias$)[\w-]+)?(?=\.)")
+_LONGEST_NAME = 1000
+
+
+def read_keys(
+    stored: Tensors, config: Document, where: str, job: Job
+) -> tuple[dict[Target, Update], dict[Target, Tensor]]:
+    """The updates, and the whole tensors."""
+    modules: dict[str, Tensors] = defaultdict(dict)
+    saved: Tensors = {}
+    for key, tensor in stored.items():
+        name = key.removeprefix(_PREFIX)
+        if ".original_module." in name or name.endswith(DERIVED_BUFFERS):
+            job.notes.add("info", "Left out of the adapter, since the base has them", key)
+            continue
+        if len(name) <= _LONGEST_NAME and (match := _FACTOR.fullmatch(name)):
+            linear = match["factor"] in ("lora_A", "lora_B")
+            holder = modules[match["module"]]
+            name = match["factor"] + ((match["part"] or ".weight") if linear else "")
+        elif "lora_" in name or len(name) > _LONGEST_NAME:
+            raise RefoldError(f"{where}: {key[:200]} is not a tensor of plain LoRA or DoRA.")
+        else:
+            holder, name = saved, _SAVED_COPY.sub("", name).replace(_WRAPPED, "")
+        if holder.setdefault(name, tensor) is not tensor:
+            raise RefoldError(f"{where}: {key} is there twice. Save one adapter at a time.")
+    if not modules:
+        raise RefoldError(f"{where}: the adapter is empty, it holds no LoRA factors.")
+    reader = _ModuleReader(config, where, modules.keys())
+    return dict(map(reader.read, modules, modules.values())), dict(saved.items())
+
+
+class _ModuleReader:
+    def __init__(self, config: Document, where: str, wrappers: Collection[str]) -> None:
+        self.config, self.where, self.wrappers = config, where, wrappers
+        self.ranks = Patterns(config, "rank_pattern", where)
+        self.alphas = Patterns(config, "alpha_pattern", where)
+        self.parameters: dict[str, set[str]] = defaultdict(set)  # by the end of their module
+        for name in names_in(config, "target_parameters", where):
+            module, _, parameter = name.rpartition(".")
+            self.parameters[module].add(parameter)
+
+    def read(self, wrapper: str, factors: Tensors) -> tuple[Target, Update]:
+        module = wrapper.replace(_WRAPPED, "")
+        parameter = self._parameter(module, wrapper.count(_WRAPPED))
+        target = f"{module}.{parameter or 'weight'}"
+        matched = target if parameter else module
+        names = (_EMBEDDING_A, _EMBEDDING_B) if _EMBEDDING_A in factors else (_A, _B)
+        optional = {_MAGNITUDE: "use_dora", _BIAS: "lora_bias"}
+        stated = [name for name, flag in optional.items() if self.config.get(flag)]
+        expected = {*names, *(stated if self.config.get("r") else factors.keys() & optional)}
+        if expected != factors.keys():
+            raise RefoldError(
+                f"{self.where}: {module} has {listed(sorted(factors))}, and by the config it "
+                f"should have {listed(sorted(expected))}."
+            )
+        alpha = checked_alpha(self.alphas.get(matched, self.config.get(ALPHA)), self.where)
+        update = checked_update(module, factors[names[0]], factors[names[1]], alpha)
+        rank = self.ranks.get(matched, self.config.get("r", update.rank))
+        if parameter and type(rank) is int and 0 < rank < update.rank and not update.rank % rank:
+            update = _by_expert(update, rank)
+        if update.rank != rank:
+            raise RefoldError(
+                f"{self.where}: {module} has rank {update.rank}, but the config says "
+                f"{rank!r:.40}, so its scale is unknown. Correct r or rank_pattern."
+            )
+        magnitude, bias = (_vector(module, factors.get(name), update) for name in optional)
+        rslora = bool(self.config.get("use_rslora"))
+        update = replace(update, rslora=rslora, magnitude=magnitude, bias=bias)
+        return target, update.transposed() if _EMBEDDING_A in factors else update
+
+    def _parameter(self, module: str, depth: int) -> str | None:
+        """Keys leave out the name of a targeted parameter, and nest if a module has several."""
+        ends = [*suffixes(module), *([""] if "expert" in module.rpartition(".")[2] else [])]
+        names = _outermost_first({name for end in ends for name in self.parameters.get(end, ())})
+        nested = (module + _WRAPPED * level for level in range(len(names)))
+        if (
+            len(names) > 2
+            or depth >= max(1, len(names))
+            or any(n not in self.wrappers for n in nested)
+        ):
+            raise RefoldError(
+                f"{self.where}: target_parameters does not show which parameter each of the "
+                f"factors of {module} belongs to."
+            )
+        return names[depth] if names else None
+
+
+def _outermost_first(parameters: Collection[str]) -> list[str]:
+    """PEFT wraps parameters in the order of their definition, in which `down` comes last."""
+    return sorted(parameters, key=lambda name: ("down" not in name, name))
+
+
+def _vector(module: str, tensor: Tensor | None, update: Update) -> Tensor | None:
+    if tensor is None:
+        return None
+    require_weights(module, tensor)
+    if len(update.shape) != 2 or tensor.size != update.b.rows:
+        raise RefoldError(f"{module}: its magnitude or bias does not have a value for each output.")
+    return ops.reshape(tensor, (tensor.size,))
+
+
+def _by_expert(update: Update, rank: int) -> Update:
+    """Expert e's rank j is row e * rank + j of A, but column j * experts + e of B."""
+    experts = update.rank // rank
+    b = ops.stack([ops.take(update.b, 1, range(e, update.rank, experts)) for e in range(experts)])
+    return replace(update, a=ops.reshape(update.a, (experts, rank, update.a.cols)), b=b)
+
+
+def _side_by_side(update: Update) -> Update:
+    """The inverse of `_by_expert`."""
+    b = ops.concat(ops.unstack(update.b), 1)
+    order = np.arange(b.cols).reshape(-1, update.rank).T.ravel()
+    return replace(update, a=ops.matrix(update.a), b=ops.take(b, 1, order))
+
+
+def write_keys(updates: Mapping[str, Update], saved: Mapping[str, Tensor]) -> Tensors:
+    parameters: dict[str, list[str]] = defaultdict(list)
+    for name in updates:
+        module, _, parameter = name.rpartition(".")
+        parameters[module].append(parameter)
+    stored: Tensors = {}
+    for name, update in updates.items():
+        module, _, parameter = name.rpartition(".")
+        wrapper = module + _WRAPPED * _outermost_first(parameters[module]).index(parameter)
+        if len(update.shape) == 3:
+            update = _side_by_side(update)
+        names = (_EMBEDDING_A, _EMBEDDING_B) if update.by_columns else (_A, _B)
+        own = update.transposed() if update.by_columns else update
+        factors = {names[0]: own.a, names[1]: own.b, _BIAS: own.bias, _MAGNITUDE: own.magnitude}
+        stored |= {f"{_PREFIX}{wrapper}.{end}": t for end, t in factors.items() if t}
+    for name, tensor in saved.items():
+        module, dot, parameter = name.rpartition(".")
+        depth = len(parameters.get(module, ()))
+        stored[f"{_PREFIX}{module}{_WRAPPED * depth}{dot}{parameter}"] = tensor
+    return stored

@@ -1,0 +1,207 @@
+"""`peft`: adapter_config.json beside the factors, under the names of the model's modules."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from refold.containers.documents import Document, json_file, read_json
+from refold.containers.output import OutputFile, plain_file
+from refold.containers.shards import WEIGHT_SUFFIXES, WeightSet, read_set, write_weight_file
+from refold.errors import RefoldError
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.peft import config as peft_config
+from refold.layouts.peft import keys as peft_keys
+from refold.layouts.peft.config import CONFIG, DESCRIPTIVE, NEWER_SELECTING, SELECTING
+from refold.lora import fusing, naming
+from refold.lora.naming import Spelling
+from refold.model.adapter import ALPHA, FAN_IN_FAN_OUT, INITIALIZATION, SETTINGS, Adapter, Update
+from refold.model.family import Family
+from refold.model.model import Origin
+from refold.model.roles import BIAS, WEIGHT
+from refold.side_files import side_files
+from refold.storage.folder import Source
+
+MODULE_NAMES = "module_names"  # the layout whose names the written adapter has
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+_MODEL_WEIGHTS = ("model", "pytorch_model", "consolidated")
+
+
+class Peft(Layout[Adapter]):
+    name = "peft"
+    summary = "LoRA and DoRA as PEFT and vLLM load them"
+    kind = "adapter"
+    flags = ("container", "experts")
+    settings = (*SETTINGS, MODULE_NAMES)
+
+    def holds(self, family: Family) -> bool:
+        return True
+
+    def detect(self, source: Source) -> str | None:
+        folder, file = source.folder, source.file
+        if file in (CONFIG, *_WEIGHTS):
+            return f"it is named {file}"
+        if file is None:
+            names = folder.names()
+            if any(n.startswith(_MODEL_WEIGHTS) and n.endswith(WEIGHT_SUFFIXES) for n in names):
+                return None
+            return next((f"it has {name}" for name in (CONFIG, *_WEIGHTS) if name in names), None)
+        likely = folder.has(CONFIG) or any(word in file.lower() for word in ("adapter", "lora"))
+        if likely and file.endswith(WEIGHT_SUFFIXES) and not file.startswith(_MODEL_WEIGHTS):
+            names = list(source.once(_weights).tensors)
+            if any(".lora_A" in name for name in names):
+                return "it holds LoRA factors"
+        return None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        weights = source.once(_weights)
+        return Checkpoint(source, [weights.tensors], _config(source), weights)
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
+        source, where = checkpoint.source, checkpoint.source.name
+        config = dict(checkpoint.config or {})
+        config |= {
+            key: job.setting(key, config.get(key)) for key in (FAN_IN_FAN_OUT, INITIALIZATION)
+        }
+        peft_config.require_plain_lora(config, where)
+        config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
+        [stored] = hf_folder.without_training_state(checkpoint, job)
+        updates, saved = peft_keys.read_keys(stored, config, where, job)
+        description = {key: config[key] for key in DESCRIPTIVE if key in config}
+        files = side_files(source, configured=checkpoint.config is not None)
+        base = base_model(job)
+        adapter = Adapter(base, updates, saved, description, files, Origin(self.name, config))
+        if base.family is None:
+            return adapter
+        spelling = naming.spelling_of(adapter, base)
+        adapter = naming.with_roles(adapter, base, spelling)
+        if not naming.is_multimodal(base):  # whose other towers have no roles
+            naming.require_matched([t for t in adapter.updates if isinstance(t, str)], where)
+        return replace(adapter, origin=Origin(self.name, config, spelling))
+
+    def write(self, content: Adapter, job: Job) -> Draft:
+        spelling = _spelling(content, job)
+        named = naming.with_names(content, spelling, job) if spelling else content
+        updates = {str(name): update for name, update in named.updates.items()}
+        saved = {str(name): tensor for name, tensor in named.saved.items()}
+        source = content.origin.config if content.origin.layout == self.name else None
+        if source and "r" in source and spelling == content.origin.details:
+            selection = _same_selection(source)
+        else:
+            selection = _selection(named, spelling)
+        config = _description(content, job) | selection | _scaling(updates, selection, job)
+        if config.get("target_parameters"):
+            config["lora_dropout"] = 0.0  # PEFT refuses any other
+        if not source:
+            leave_files(content, job)
+        tensors = fusing.typed(peft_keys.write_keys(updates, saved), job, self.name)
+
+        def files() -> list[OutputFile]:
+            return [
+                write_weight_file(_WEIGHTS[job.options.container == "torch"], tensors),
+                json_file(CONFIG, dict(sorted(config.items()))),
+                *(plain_file(name, blob) for name, blob in content.files.items() if source),
+            ]
+
+        return Draft([tensors], files)
+
+
+def _config(source: Source) -> Document | None:
+    return read_json(source.folder.open(CONFIG)) if source.folder.has(CONFIG) else None
+
+
+def _weights(source: Source) -> WeightSet:
+    name = source.file if source.file != CONFIG else None
+    name = name or next(filter(source.folder.has, _WEIGHTS), _WEIGHTS[0])
+    return read_set(source.folder, name)
+
+
+def _spelling(adapter: Adapter, job: Job) -> Spelling | None:
+    """That of transformers, with experts in the form and the decoder in the place they came in."""
+    base, form, dialect = adapter.base, job.options.experts, job.setting(MODULE_NAMES, "hf")
+    if form or dialect != "hf" or not adapter.hf_names:
+        fusing.require_base(adapter, "renaming its modules")
+    if (family := base.family) is None:
+        return None
+    if form and not family.sparse:
+        raise RefoldError("--experts needs a mixture of experts of a family that refold knows.")
+    if dialect != "hf":
+        tables = naming.dialects(base)
+        return Spelling(tables[job.setting(MODULE_NAMES, None, tuple(tables))])
+    spelling, came = naming.hf_spelling(base, form), adapter.origin.details
+    if not isinstance(came, Spelling):
+        return spelling
+    same = not form and any(came.table == family.table(other) for other in family.expert_forms)
+    return Spelling(came.table if same else spelling.table, came.prefixes)
+
+
+def _description(adapter: Adapter, job: Job) -> Document:
+    """A donor's fields, then the adapter's own, then the name of `--base`."""
+    source = job.base.source if job.base else None
+    donor = _config(source) if source and source.file in (None, CONFIG) else None
+    fields = DESCRIPTIVE | adapter.description
+    if donor is not None:
+        return fields | {key: donor[key] for key in DESCRIPTIVE if key in donor}
+    if job.options.base is not None and not fields["base_model_name_or_path"]:
+        fields["base_model_name_or_path"] = os.fspath(job.options.base)
+    return fields
+
+
+def _same_selection(source: Document) -> Document:
+    """PEFT saves its sets as lists in any order."""
+    fields = {key: source.get(key) or default for key, default in SELECTING.items()}
+    fields["layers_to_transform"] = source.get("layers_to_transform")  # 0 is a layer
+    fields |= {key: source[key] for key in NEWER_SELECTING if source.get(key)}
+    sets = ("target_modules", "exclude_modules", "target_parameters")
+    return fields | {k: sorted(v, key=str) for k in sets if isinstance(v := fields.get(k), list)}
+
+
+def _selection(adapter: Adapter, spelling: Spelling | None) -> Document:
+    """Short names where they select exactly the adapted modules, and whole paths otherwise."""
+    names = {str(name): str(name) for name in adapter.updates}
+    parameters = {str(name) for name, u in adapter.updates.items() if len(u.shape) == 3}
+    if spelling:
+        found = {spelling.name(s): s for s in fusing.model_slots(spelling.table, adapter.base)}
+        if any(slot.row.stacked for slot in found.values()):  # then a router is no linear layer
+            parameters |= {n for n in names.keys() & found if found[n].row.roles == ("router",)}
+        if not naming.is_multimodal(adapter.base):
+            shared = {_ending(name) for name in found.keys() - names}
+            names |= {name: _ending(name) for name in names if _ending(name) not in shared}
+    whole = _modules(adapter.saved.keys() - names, WEIGHT)
+    fields = SELECTING | {
+        "bias": "all" if _modules(adapter.saved, BIAS) - whole else "none",
+        "modules_to_save": sorted(whole) or None,
+        "target_modules": sorted(_modules((names[n] for n in names.keys() - parameters), WEIGHT)),
+    }
+    if parameters:
+        fields["target_parameters"] = sorted({names[name] for name in parameters})
+    return fields
+
+
+def _modules(tensors: Iterable[object], part: str) -> set[str]:
+    """Those that own a tensor of this name."""
+    return {name.rpartition(".")[0] for name in map(str, tensors) if name.endswith(f".{part}")}
+
+
+def _ending(name: str) -> str:
+    """A tensor's own name after that of its module."""
+    return ".".join(name.split(".")[-2:])
+
+
+def _scaling(updates: Mapping[str, Update], selection: Document, job: Job) -> Document:
+    parameters = set(peft_config.names_in(selection, "target_parameters", CONFIG))
+    matched = {
+        name.removesuffix(f".{WEIGHT}")
+        if parameters.isdisjoint(peft_config.suffixes(name))
+        else name: u
+        for name, u in updates.items()
+    }
+    if len({round(update.scale, 12) for update in updates.values()}) > 1:
+        text = "Modules differ in scale, which PEFT reads from the config and vLLM may ignore."
+        job.notes.add("warning", text)
+    return peft_config.scaling(matched)
+
+
+LAYOUT = Peft()

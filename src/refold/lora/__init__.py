@@ -1,0 +1,1 @@
+"""LoRA updates: naming, fusing and merging them."""

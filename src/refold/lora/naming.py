@@ -1,0 +1,155 @@
+"""Between updates that are addressed by a tensor's name and those addressed by role."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from refold.errors import RefoldError, listed
+from refold.families.wrappers import language_config, wrapped_name
+from refold.job import Job
+from refold.layouts.common.table_layout import TableLayout
+from refold.lazy.tensor import Shape, Tensor
+from refold.lora import fusing
+from refold.mapping.slots import Slot, slots
+from refold.mapping.table import Table
+from refold.model.adapter import Adapter, Target, Update
+from refold.model.model import Model, Wrapper
+from refold.model.roles import EMBED, HEAD, Key
+from refold.pipeline.registry import all_layouts
+
+Prefixes = tuple[tuple[str, str], ...]
+# Where a decoder lies in the model that an adapter was trained on: in a multimodal model as
+# transformers 5 and 4 name it, or alone and without a head.
+INSIDE_WRAPPER: Prefixes = (("model.", "model.language_model."),)
+_PLACES: tuple[Prefixes, ...] = ((), INSIDE_WRAPPER, (("", "language_model."),), (("model.", ""),))
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The names of a model's tensors."""
+
+    table: Table
+    prefixes: Prefixes = ()
+
+    def name(self, slot: Slot) -> str:
+        return wrapped_name(slot.name, Wrapper({}, None, self.prefixes))
+
+
+def is_multimodal(base: Model) -> bool:
+    config = base.origin.config or {}
+    return base.wrapper is not None or language_config(config) is not config
+
+
+def hf_spelling(base: Model, form: str | None = None) -> Spelling:
+    return Spelling(base.known_family.table(form), INSIDE_WRAPPER if is_multimodal(base) else ())
+
+
+def dialects(base: Model) -> dict[str, Table]:
+    """The tables that can hold this model, by layout."""
+    return {
+        layout.name: layout.table
+        for layout in all_layouts()
+        if isinstance(layout, TableLayout) and layout.writable and layout.holds(base.known_family)
+    }
+
+
+def _tables(base: Model) -> Iterator[Table]:
+    family = base.known_family
+    own = (layout for layout in all_layouts(base.origin.layout) if isinstance(layout, TableLayout))
+    yield from (layout.table for layout in own)
+    yield from (family.table(form) for form in family.expert_forms or [""])
+    yield from family.older_names
+    yield from dialects(base).values()
+
+
+def spelling_of(adapter: Adapter, base: Model) -> Spelling:
+    """The first that has all the adapter's names, or else the one that has the most."""
+    names = adapter.updates.keys()
+    best, most = hf_spelling(base), 0
+    for table in _tables(base):
+        found = fusing.model_slots(table, base)
+        for spelling in (Spelling(table, prefixes) for prefixes in _PLACES):
+            count = sum(spelling.name(slot) in names for slot in found)
+            if count == len(names):
+                return spelling
+            if count > most:
+                best, most = spelling, count
+    return best
+
+
+def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
+    """What the spelling does not name keeps its name."""
+    for slot in slots(spelling.table, (EMBED, HEAD), base.geometry, base.layers):
+        if whole := adapter.saved.get(spelling.name(slot)):
+            base = base.with_facts(vocab_size=whole.rows)
+    found = {spelling.name(slot): slot for slot in fusing.model_slots(spelling.table, base)}
+    # PEFT has changed its mind about which axis of fused experts is the input.
+    experts: dict[Target, Update] = {
+        n: u for n, u in adapter.updates.items() if n in found and len(u.shape) == 3
+    }
+    turned = are_transposed(experts, {n: fusing.weight_shape(found[str(n)]) for n in experts})
+    updates: dict[Target, Update] = {}
+    for target, update in adapter.updates.items():
+        if target not in found:
+            updates[target] = update
+            continue
+        if turned and target in experts:
+            update = replace(update.transposed(), by_columns=False)
+        slot = found[str(target)]
+        if update.by_columns != (slot.keys == (EMBED,)):
+            raise RefoldError(
+                f"{target}: the adapter and the model differ on what an embedding is."
+            )
+        updates.update(fusing.unfuse(slot, update).items())
+    saved: dict[Target, Tensor] = {}
+    for target, tensor in adapter.saved.items():
+        parts = found[str(target)].read(tensor).items() if target in found else [(target, tensor)]
+        saved.update(parts)
+    return replace(adapter, base=base, updates=updates, saved=saved)
+
+
+def require_matched(strangers: Collection[Target], where: str) -> None:
+    if strangers:
+        raise RefoldError(
+            f"{where}: changes {listed(strangers, 3)}, which this model does not have. "
+            "It was trained on another model."
+        )
+
+
+def are_transposed(updates: Mapping[Target, Update], shapes: Mapping[Target, Shape]) -> bool | None:
+    """Whether those that are not square all fit their tensors only transposed; None if unclear."""
+    oblong = (target for target, u in updates.items() if u.shape[-1] != u.shape[-2])
+    votes = {updates[target].shape != shapes[target] for target in oblong}
+    return votes.pop() if len(votes) == 1 else None
+
+
+def with_names(adapter: Adapter, spelling: Spelling, job: Job) -> Adapter:
+    """The inverse of `with_roles`. Parts that the spelling fuses are fused."""
+    roles = {target for target in (*adapter.updates, *adapter.saved) if isinstance(target, Key)}
+    updates: dict[Target, Update] = {}
+    saved: dict[Target, Tensor] = {}
+    for slot in fusing.touched_slots(spelling.table, adapter.base, roles, "peft"):
+        if any(key in adapter.updates for key in slot.keys):
+            updates[spelling.name(slot)] = fusing.fuse(slot, adapter.updates, job)
+        whole = {key: adapter.saved[key] for key in slot.keys if key in adapter.saved}
+        if len(whole) == len(slot.keys):
+            saved[spelling.name(slot)] = slot.write(whole)
+        elif whole:
+            raise RefoldError(
+                f"{slot.name}: the adapter replaces only a part of it ({listed(whole, 2)}). "
+                "Merge the adapter with --lora instead."
+            )
+    updates |= {name: update for name, update in adapter.updates.items() if name not in roles}
+    saved |= {name: tensor for name, tensor in adapter.saved.items() if name not in roles}
+    return replace(adapter, updates=updates, saved=saved)
+
+
+def comparable(a: Adapter, b: Adapter) -> tuple[Adapter, Adapter]:
+    """Both addressed in one way, when only one of them may know its model."""
+    base = a.base if a.base.family else b.base
+    for adapter in (a, b):
+        if not adapter.hf_names and (a.hf_names or b.hf_names):
+            fusing.require_base(adapter, "a comparison with another layout")
+    if base.family is None:
+        return a, b
+    a, b = (x if x.base.family else with_roles(x, base, spelling_of(x, base)) for x in (a, b))
+    return a, b

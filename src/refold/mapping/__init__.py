@@ -1,0 +1,1 @@
+"""How stored tensors and config keys are made of roles and facts."""

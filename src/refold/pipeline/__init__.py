@@ -1,0 +1,1 @@
+"""The story of a job: detect, read, change the model, write."""

@@ -1,0 +1,83 @@
+"""From a location to a model or an adapter."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from refold.errors import RefoldError
+from refold.job import Base, Job, Options
+from refold.layouts.common.layout import Checkpoint, Layout
+from refold.model.adapter import Adapter
+from refold.model.model import Model
+from refold.pipeline.registry import source_layout
+from refold.side_files import with_base_tokenizer
+from refold.storage.folder import Source
+from refold.storage.locate import Location, locate
+
+
+class Detected(NamedTuple):
+    source: Source
+    layout: Layout[Any]
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Opened:
+    layout: Layout[Any]
+    evidence: str
+    checkpoint: Checkpoint
+    job: Job  # which knows the `--set` keys of this layout
+
+
+def start_job(options: Options, *, reads_values: bool = True, output_name: str = "model") -> Job:
+    """A job with the files that its options name, other than the source, opened."""
+    base = None if options.base is None else _base(options.base, reads_values)
+    precision = None
+    if options.precision is not None:
+        from refold.quantize.precision import load_precision
+
+        precision = load_precision(options.precision)
+    return Job(options, reads_values, output_name, base, precision)
+
+
+def detect(location: Location | Source, job: Job) -> Detected:
+    if not isinstance(location, Source):
+        location = locate(location, headers_only=not job.reads_values)
+    return Detected(location, *source_layout(location, job.options.from_))
+
+
+def open_source(location: Location | Source | Detected, job: Job) -> Opened:
+    source, layout, evidence = location if isinstance(location, Detected) else detect(location, job)
+    job = job.claiming(layout.settings)
+    return Opened(layout, evidence, layout.open(source, job), job)
+
+
+def read_content(opened: Opened) -> Model | Adapter:
+    """What a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
+    job = opened.job
+    content: Model | Adapter = opened.layout.read(opened.checkpoint, job)
+    if isinstance(content, Model):
+        return with_ties_and_narrowing(with_base_tokenizer(content, job), job)
+    return content
+
+
+def _base(location: Location, reads_values: bool) -> Base:
+    source = locate(location, headers_only=True)
+
+    @cache
+    def load() -> Model:
+        content = read_content(open_source(location, Job(reads_values=reads_values)))
+        if not isinstance(content, Model):
+            raise RefoldError(f"--base {source.name}: is an adapter, and a model is needed.")
+        return content
+
+    donor = source.file == "adapter_config.json" or (
+        not source.file and source.folder.has("adapter_config.json")
+    )
+    if donor and not source.folder.has("config.json"):
+        return Base(source, None, load)
+    layout, _ = source_layout(Source(source.folder, "config.json") if donor else source, None)
+    described = layout.describe(source, Job(reads_values=False))
+    if not isinstance(described, Model):
+        return Base(source, None, load)
+    return Base(source, replace(described, tensors={}, extras={}), load)

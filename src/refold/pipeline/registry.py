@@ -1,0 +1,102 @@
+"""Every layout, in the order in which detection asks them."""
+
+import fnmatch
+import importlib
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from refold.errors import RefoldError
+from refold.layouts.common.layout import Layout
+from refold.storage.folder import Source
+
+
+class _Listing(NamedTuple):
+    name: str
+    place: str  # a module under refold.layouts, and the attribute if it is not LAYOUT
+    signs: str = "*"  # globs; a folder with none of these is not worth importing the module for
+
+
+_MEGATRON = (
+    "latest_checkpointed_* iter_*/ release/ ?p_rank_*/ *weights/ model_weights.ckpt *.distcp"
+)
+_MEGATRON += " .metadata common.pt"
+_LAYOUTS = (
+    _Listing("codebook", "codebook.layout", "codebook.json"),
+    _Listing("gguf", "gguf.layout", "*.gguf"),
+    _Listing("gguf", "gguf.adapter", "*.gguf"),
+    _Listing("mlc", "mlc.layout", "*-cache.json mlc-chat-config.json"),
+    _Listing("rtp-llm", "rtp_llm.layout", "model.safetensors.index.json"),
+    _Listing("rtp-llm", "rtp_llm.adapter", ""),
+    _Listing("megatron", "megatron.adapter", _MEGATRON),
+    _Listing("megatron", "megatron.layout", _MEGATRON),
+    _Listing("nemo", "nemo.layout:FUSED", "model_config.yaml"),
+    _Listing("nemo-canonical", "nemo.layout:CANONICAL", "model_config.yaml"),
+    _Listing("peft", "peft.layout", "*adapter* *lora*"),
+    _Listing("smoothquant", "smoothquant", "smoothquant.ini llama2.pt"),
+    _Listing("mistral", "consolidated.mistral", "params.json"),
+    _Listing("meta", "consolidated.meta", "params.json consolidated*"),
+    _Listing("gpt-oss", "gpt_oss"),
+    _Listing("internlm2", "dialects.llama:INTERNLM2"),
+    _Listing("internlm", "dialects.llama:INTERNLM"),
+    _Listing("yi", "dialects.llama:YI"),
+    _Listing("baichuan", "dialects.llama:BAICHUAN"),
+    _Listing("phi-msft", "dialects.phi:PHI_MSFT"),
+    _Listing("mixformer", "dialects.phi:MIXFORMER"),
+    _Listing("hf", "hf.layout"),
+)
+LAYOUT_NAMES = sorted({listing.name for listing in _LAYOUTS})
+_BY_SUFFIX = {".gguf": "gguf", ".nemo": "nemo"}
+
+
+def _load(listing: _Listing) -> Layout[Any]:
+    module, _, attribute = listing.place.partition(":")
+    layout: Layout[Any] = getattr(
+        importlib.import_module(f"refold.layouts.{module}"), attribute or "LAYOUT"
+    )
+    return layout
+
+
+def all_layouts(name: str | None = None) -> Iterator[Layout[Any]]:
+    return (_load(listing) for listing in _LAYOUTS if name in (None, listing.name))
+
+
+def _likely_layouts(source: Source) -> Iterator[Layout[Any]]:
+    """A file that the user names may be an archive or a GGUF under any name, so all are asked."""
+    if source.file:
+        return all_layouts()
+    names = [name.lower() for name in source.folder.names()]
+    return (
+        _load(listing)
+        for listing in _LAYOUTS
+        if any(fnmatch.filter(names, sign) for sign in listing.signs.split())
+    )
+
+
+def _named(name: str) -> list[Layout[Any]]:
+    """The layouts of this name, or the one in the layout file at this path."""
+    if layouts := list(all_layouts(name.lower())):
+        return layouts
+    from refold.layouts.layout_file import load_layout_file
+
+    return [load_layout_file(name, LAYOUT_NAMES)]
+
+
+def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
+    """The layout of a source, and the evidence for it."""
+    candidates = _named(name) if name else _likely_layouts(source)
+    for layout in candidates:
+        if evidence := layout.detect(source):
+            return layout, evidence
+    if name:
+        return min(_named(name), key=lambda layout: layout.kind != "model"), "named by the user"
+    inside = [name for name in source.folder.names() if name.endswith("/") and name[0] != "."]
+    hint = f" Perhaps you mean a folder inside it, such as {inside[0]}" if inside else ""
+    raise RefoldError(f"{source.name}: holds no checkpoint that refold recognises.{hint}")
+
+
+def target_layouts(name: str | None, output_name: str) -> dict[str, Layout[Any]]:
+    """By kind, since whether the source is a model or an adapter is not yet known."""
+    name = name or _BY_SUFFIX.get(PurePath(output_name).suffix.lower())
+    names = [name] if name else ["hf", "peft"]
+    return {layout.kind: layout for name in names for layout in _named(name)}

@@ -1,0 +1,89 @@
+"""From a source to a draft in another layout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from refold.errors import RefoldError, listed
+from refold.families import wrappers
+from refold.job import Job, Options
+from refold.layouts.common.layout import Draft, Layout
+from refold.mapping.assembly import require_roles_only
+from refold.model import adapter
+from refold.model.adapter import Adapter
+from refold.model.model import Model
+from refold.pipeline.reading import Opened, open_source, read_content
+from refold.pipeline.registry import target_layouts
+from refold.pipeline.ties_and_widening import bake_head
+from refold.storage.folder import Source
+from refold.storage.locate import Location
+
+_OPTIONAL_FLAGS = ("tp", "pp", "experts", "container", "max_shard_size")
+
+
+@dataclass(frozen=True)
+class Translation:
+    opened: Opened
+    target: Layout[Any]
+    content: Model | Adapter  # as it went to the target: merged, and without what was dropped
+    draft: Draft
+
+
+def translate(location: Location | Source, job: Job, *, same_layout: bool = False) -> Translation:
+    """Everything short of writing. With `same_layout`, a missing `--to` means the source's."""
+    options = job.options
+    targets = target_layouts(options.to, job.output_name)
+    keys = [key for layout in targets.values() for key in layout.settings]
+    opened = open_source(
+        location, job.claiming([*keys, *adapter.SETTINGS] if options.lora else keys)
+    )
+    job, kind = opened.job, opened.layout.kind
+    target = opened.layout if same_layout and not options.to else targets.get(kind)
+    if target is None:
+        remedy = "To merge it, give it to --lora." if kind == "adapter" else "See `refold layouts`."
+        what = "an adapter" if kind == "adapter" else "a model"
+        name = next(iter(targets.values())).name
+        raise RefoldError(f"The source is {what}, which the {name} layout cannot hold. {remedy}")
+    _check_flags(target, options)
+    content = read_content(opened)
+    if isinstance(content, Model):
+        content = _prepared(content, target, job)
+    elif options.lora:
+        raise RefoldError("--lora merges into a model, and the source is an adapter.")
+    draft = target.write(content, job)
+    if job.precision:
+        job.precision.require_all_used(job.notes)
+    return Translation(opened, target, draft.content or content, draft)
+
+
+def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
+    # A GGUF's unknown tensors have names of its own. Those that a merge adds have HF's.
+    if target.name == "hf" and model.origin.layout != "hf" and not model.wrapper:
+        require_roles_only(model, target.name)
+    if job.options.lora:
+        from refold.pipeline.merging import merge_all
+
+        model = merge_all(model, job)
+    if job.options.text_only or (not model.extras and model.origin.layout != target.name):
+        model = wrappers.text_only(model, job)
+    if model.origin.layout != target.name:
+        for name in model.buffers:
+            job.notes.add("info", "Left out, since a loader works them out", name)
+    return model if target.normalizes_head else bake_head(model, job)
+
+
+def _check_flags(target: Layout[Any], options: Options) -> None:
+    if not target.writable:
+        raise RefoldError(f"refold reads the {target.name} layout but does not write it.")
+    for flag in _OPTIONAL_FLAGS:
+        if flag not in target.flags and getattr(options, flag) != getattr(Options(), flag):
+            raise RefoldError(
+                f"--{flag.replace('_', '-')} does not apply to the {target.name} layout. "
+                "`refold layouts` lists the flags of each."
+            )
+    if reason := target.refused_quants.get(options.quant or ""):
+        raise RefoldError(f"--quant {options.quant}: {reason}")
+    if options.quant and options.quant not in target.quants:
+        known = f"It has {listed(target.quants, 40)}." if target.quants else "It has none."
+        raise RefoldError(
+            f"--quant {options.quant}: not a type of the {target.name} layout. {known}"
+        )

@@ -1,0 +1,107 @@
+"""Which type each output tensor gets, and what that loses."""
+
+from collections.abc import Callable
+
+from refold.codecs.ggml.encoders import ENCODABLE
+from refold.codecs.ggml.types import GgmlCodec
+from refold.codecs.ternary import TQ_BLOCK, TQ_TYPES, Ternary
+from refold.errors import RefoldError, listed
+from refold.job import Job
+from refold.lazy.codec import BF16, F32, F64, FLOATS, BlockCodec, Codec, Scalar
+from refold.lazy.computed import Cast, Shifted
+from refold.lazy.packed import encode
+from refold.lazy.tensor import Tensor
+from refold.lazy.views import Concat, Reshaped, Take
+from refold.mapping.assembly import Entry
+from refold.model.model import Model
+
+Holds = Callable[[Codec], bool]
+
+
+def scalars_only(codec: Codec) -> bool:
+    return not codec.quantized
+
+
+class TypePolicy:
+    """`holds` says which types the target can store."""
+
+    def __init__(self, model: Model, job: Job, layout: str, holds: Holds = scalars_only) -> None:
+        self.job, self.layout, self.holds, self.widened = job, layout, holds, model.widened
+        self.f32_is_deliberate = model.main_codec not in (F32, F64)
+
+    def apply(self, entry: Entry, preset: Codec | None = None) -> Tensor:
+        """By a rule of the precision map, or `preset`, or `--dtype`, or else as it came."""
+        ruled = self.job.precision.choose(entry) if self.job.precision else None
+        if ruled is not None and not self._takes(ruled):
+            raise RefoldError(
+                f"{entry.name}: the {self.layout} layout cannot store this tensor as "
+                f"{ruled.name}. Change the precision map, or add the --quant that allows it."
+            )
+        return self.store(entry, ruled or preset or self.default(entry))
+
+    def default(self, entry: Entry) -> Codec:
+        codec, dtype = entry.tensor.codec, self.job.options.dtype
+        if not codec.quantized and codec not in FLOATS:
+            return codec
+        deliberate = codec == F32 and self.f32_is_deliberate and self.widened.isdisjoint(entry.keys)
+        if dtype and deliberate and dtype != F32:
+            self.job.notes.add("info", "Kept in F32, as the source keeps them", entry.name)
+        elif dtype:
+            return dtype
+        return codec if self._takes(codec) and _as_stored(entry.tensor) else BF16
+
+    def store(self, entry: Entry, codec: Codec) -> Tensor:
+        """The tensor in exactly this type. A ternary student goes into TQ blocks where it must."""
+        if isinstance(codec, Ternary) and (codec.group_size == TQ_BLOCK or not self.holds(codec)):
+            return self._exported(entry.name, self._converted(entry, codec), codec.container)
+        if isinstance(entry.tensor.codec, Ternary) and codec in TQ_TYPES:
+            return self._exported(entry.name, self._converted(entry, entry.tensor.codec), codec)
+        return self._converted(entry, codec)
+
+    def _takes(self, codec: Codec) -> bool:
+        return self.holds(codec) or (isinstance(codec, Ternary) and self.holds(codec.container))
+
+    def _exported(self, name: str, student: Tensor, container: Codec) -> Tensor:
+        from refold.codecs.ternary_arrays import export
+
+        step = f"{student.codec.name} as {container.name}"
+        self.job.notes.add("info", f"Packed {step}, which is exact", name)
+        return export(name, student, container)
+
+    def _converted(self, entry: Entry, codec: Codec) -> Tensor:
+        name, tensor, note = entry.name, entry.tensor, self.job.notes.add
+        if codec != F32 and (offset := _offset(tensor)):
+            note("lossy", f"Added {offset:g} to norms and rounded to {codec.name}", name)
+        if codec == tensor.codec and _as_stored(tensor):
+            return tensor
+        step = f"{tensor.codec.name} to {codec.name}"
+        if isinstance(codec, GgmlCodec) and not codec.encodable:
+            raise RefoldError(
+                f"{name}: refold can keep {codec.name} blocks but cannot make them. Choose "
+                f"from {listed(ENCODABLE, 20)}, or start from a file made by llama-quantize."
+            )
+        if isinstance(codec, BlockCodec):
+            note(
+                "lossy", f"{'Requantized' if tensor.codec.quantized else 'Quantized'} {step}", name
+            )
+            return encode(tensor, codec, name)
+        if not isinstance(codec, Scalar):
+            raise RefoldError(f"{name}: refold reads {codec.name} but cannot write it.")
+        verb = "Decoded" if tensor.codec.quantized else "Cast"
+        if tensor.codec.exact_in(codec):
+            note("info", f"{verb} {step}, which is exact", name)
+        else:
+            note("lossy", f"{verb} {step}, which rounds", name)
+        return Cast(tensor, codec, name)
+
+
+def _as_stored(tensor: Tensor) -> bool:
+    """Whether the tensor can be written in its own type without encoding anything."""
+    return not tensor.codec.quantized or tensor.planes() is not None
+
+
+def _offset(tensor: Tensor) -> float:
+    """The positive constant that was added to a norm on its way here."""
+    while len(tensor.shape) <= 1 and isinstance(tensor, Take | Reshaped | Concat):
+        tensor = tensor.parts[0] if isinstance(tensor, Concat) else tensor.base
+    return max(tensor.amount, 0.0) if isinstance(tensor, Shifted) else 0.0

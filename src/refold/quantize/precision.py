@@ -1,0 +1,120 @@
+"""Precision maps: ordered rules that choose a type for each tensor."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from refold.containers.documents import read_yaml
+from refold.containers.versions import require_version
+from refold.errors import RefoldError, listed
+from refold.lazy.codec import FLOATS, Codec
+from refold.mapping.assembly import Entry
+from refold.model.roles import EXPERT_ROLES, ROLES, WEIGHT
+from refold.notes import Notes
+from refold.quantize.precision_rules import EXPERTS, OTHER, Rule, parse_rule
+from refold.storage.locate import Location, locate
+
+VERSION = 1
+_MOST_RULES = 10_000
+# What the name of a tensor without a role shows.
+_LAYER_IN_NAME = re.compile(r"(?:^|\.)(?:blk|blocks?|h|layers?)\.(\d{1,9})\.")
+_EXPERT_NAME = re.compile(r"\.experts\.|_exps\.")
+_SMALL_NAME = re.compile(r"bias$|norm|conv1d|router|ffn_gate_inp|\.gate\.weight$")
+
+
+class _Subject(NamedTuple):
+    """A part of a stored tensor, as rules see it."""
+
+    role: str | None  # None for a bias, and in an architecture that refold does not know
+    layer: int | None
+    group: str
+    small: bool  # a norm, a bias, a router: not one of the weight matrices
+
+
+class PrecisionMap:
+    def __init__(self, file: str, rules: Sequence[Rule]) -> None:
+        self.file, self.rules = file, rules
+        self._matched: set[Rule] = set()
+        self._obeyed: set[Rule] = set()
+
+    def choose(self, entry: Entry) -> Codec | None:
+        """The type of the first rule that matches; the tensor's own for `keep`."""
+        tensor = entry.tensor
+        if not tensor.codec.quantized and tensor.codec not in FLOATS:
+            return None
+        firsts = {subject: self._first(entry.name, subject) for subject in _subjects(entry)}
+        choices = {rule and rule.choice for rule in firsts.values()}
+        if len(choices) > 1:
+            roles = [subject.role for subject in firsts]
+            raise RefoldError(
+                f"{entry.name} holds {listed(roles)} in one tensor, and {self.file} does not give "
+                "them one type. Put them in one rule."
+            )
+        [choice] = choices
+        if choice and not choice.codec and tensor.codec.quantized and tensor.planes() is None:
+            raise RefoldError(
+                f"{entry.name}: {self.file} says to keep it as {tensor.codec.name}, but this "
+                "target cuts across its blocks or joins it with another type. Give it a type."
+            )
+        return choice.codec_for(tensor) if choice else None
+
+    def require_all_used(self, notes: Notes) -> None:
+        if idle := [rule.label for rule in self.rules if rule not in self._matched]:
+            raise RefoldError(
+                f"{self.file}: {listed(idle)} matches no tensor. Names are the target's, which "
+                "--dry-run lists. Norms, biases and routers match only a rule that gives their "
+                "role or name, with a float type."
+            )
+        for rule in self.rules:
+            if rule not in self._obeyed:
+                text = f"{self.file}: {rule.label} has no effect, since earlier rules come first."
+                notes.add("warning", text)
+
+    def _first(self, name: str, subject: _Subject) -> Rule | None:
+        matching = [rule for rule in self.rules if _matches(rule, name, subject)]
+        self._matched.update(matching)
+        self._obeyed.update(matching[:1])
+        return matching[0] if matching else None
+
+
+def _subjects(entry: Entry) -> list[_Subject]:
+    if not entry.keys:
+        layer = _LAYER_IN_NAME.search(entry.name)
+        group = EXPERTS if _EXPERT_NAME.search(entry.name) else OTHER
+        small = len(entry.tensor.shape) < 2 or bool(_SMALL_NAME.search(entry.name))
+        return [_Subject(None, int(layer[1]) if layer else None, group, small)]
+    return [
+        _Subject(
+            role if part == WEIGHT else None,
+            layer,
+            EXPERTS if role in EXPERT_ROLES else OTHER,
+            part != WEIGHT or role == "router" or "|" not in ROLES[role],
+        )
+        for role, layer, part in dict.fromkeys((k.role, k.layer, k.part) for k in entry.keys)
+    ]
+
+
+def _matches(rule: Rule, name: str, subject: _Subject) -> bool:
+    codec, layer = rule.choice.codec, subject.layer
+    if subject.small and (not (rule.roles or rule.names) or (codec and codec.quantized)):
+        return False
+    return (
+        (not rule.roles or subject.role in rule.roles)
+        and (not rule.groups or subject.group in rule.groups)
+        and (not rule.layers or (layer is not None and any(layer in r for r in rule.layers)))
+        and (not rule.names or any(glob.match(name) for glob in rule.names))
+    )
+
+
+def load_precision(location: Location) -> PrecisionMap:
+    source = locate(location)
+    if not source.file:
+        raise RefoldError(f"--precision {source.name}: is a folder, and a YAML file is needed.")
+    document, file = read_yaml(source.folder.open(source.file)), source.name
+    require_version(document, VERSION, file, "a precision map")
+    rules = document.get("rules")
+    if not isinstance(rules, list) or not 0 < len(rules) <= _MOST_RULES:
+        raise RefoldError(f"{file}: needs `rules`, a list of 1 to {_MOST_RULES:,} rules.")
+    if unknown := [key for key in document if key not in ("version", "rules")]:
+        raise RefoldError(f"{file}: has {listed(unknown)}. A map has only `version` and `rules`.")
+    return PrecisionMap(file, [parse_rule(n, rule, file) for n, rule in enumerate(rules, 1)])

@@ -1,0 +1,136 @@
+"""`--quant`: the type that llama-quantize would give each tensor."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+from refold.codecs.ggml import codec_named
+from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
+from refold.containers.gguf.values import Metadata, scalar
+from refold.job import Job
+from refold.lazy.codec import F16, FLOATS, BlockCodec, Codec, float_named
+from refold.mapping.assembly import Entry
+from refold.quantize.presets_table import DEPTH_OF_70B, FALLBACKS, NEVER_QUANTIZED, PRESETS, Place
+
+QUANTS = tuple(PRESETS)
+REFUSED_QUANTS = {  # with the reason
+    name: f"this type {need} an importance matrix, which refold does not take.\n"
+    f"Use {nearest}, or write --quant bf16 and give that file to llama-quantize --imatrix."
+    for names, need, nearest in (
+        ("iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq2_m q2_k_s", "needs", "q2_k"),
+        ("iq3_xxs iq3_xs", "needs", "q3_k_s"),
+        ("iq3_s iq3_m", "is meant to be made with", "q3_k_m"),
+        ("iq4_nl iq4_xs", "is meant to be made with", "q4_k_s"),
+    )
+    for name in names.split()
+}
+
+_HEAD = "output.weight"
+_KIND = re.compile(
+    r"(?P<token_embd>^(per_layer_)?token_embd\.weight$)"
+    r"|(?P<attn_v>attn_(v|qkv|kv_b)\.weight)"
+    r"|(?P<attn_k>attn_k\.weight)"
+    r"|(?P<attn_output>attn_output\.weight)"
+    r"|(?P<ffn_down>ffn_down)"
+)
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
+
+
+def file_type(quant: str) -> int:
+    return PRESETS[quant].file_type
+
+
+def is_weight_matrix(entry: Entry) -> bool:
+    """Whether llama.cpp may hold it in a type other than F32: not a norm, a bias or a router."""
+    name, tensor = entry.name, entry.tensor
+    return (
+        tensor.rows > 1 and name.endswith("weight") and not any(p in name for p in NEVER_QUANTIZED)
+    )
+
+
+def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict[str, Codec]:
+    """The type of each weight matrix among all of a file's entries, by name."""
+    if job.options.quant is None:
+        return {}
+    preset, matrices = PRESETS[job.options.quant], list(filter(is_weight_matrix, entries))
+    tied = all(entry.name != _HEAD for entry in matrices)
+    floats = float_named(preset.default)
+    chosen: dict[str, Codec] = {}
+    for entry, kind, place in _placed(matrices, _first_place(metadata)):
+        stored = entry.tensor.codec
+        holds_weights = stored.quantized or stored in FLOATS
+        if not holds_weights or (_is_stack(entry) and stored == GGML_MXFP4):
+            chosen[entry.name] = stored
+        elif floats:
+            chosen[entry.name] = floats
+        elif entry.name == _HEAD or (tied and kind == "token_embd"):
+            chosen[entry.name] = _fitting(entry, preset.head, job)
+        elif preset.experts and _is_stack(entry):
+            chosen[entry.name] = _fitting(entry, preset.experts, job)
+        else:
+            chosen[entry.name] = _fitting(entry, preset.type_for(kind, place), job)
+    if preset.experts and not any(map(_is_stack, matrices)):
+        job.notes.add("warning", f"This model has no experts, so {job.options.quant} gives Q8_0")
+    return chosen
+
+
+def _is_stack(entry: Entry) -> bool:
+    return math.prod(entry.tensor.shape[:-2]) > 1
+
+
+def _layer(entry: Entry) -> int:
+    match = _LAYER.match(entry.name)
+    return int(match[1]) if match else -1
+
+
+def _placed(matrices: list[Entry], first: Place) -> Iterator[tuple[Entry, str, Place]]:
+    """llama-quantize counts tensors of a kind, which differs from the layer if some have none."""
+    by_kind: dict[str, list[Entry]] = {}
+    for entry in matrices:
+        match = _KIND.search(entry.name)
+        by_kind.setdefault((match and match.lastgroup) or "other", []).append(entry)
+    for kind, alike in by_kind.items():
+        layers = len(alike) if kind == "attn_v" else first.layers
+        for count, entry in enumerate(sorted(alike, key=lambda e: (_layer(e), e.name))):
+            layer = _layer(entry) if kind == "ffn_down" and first.experts > 1 else count
+            yield entry, kind, first._replace(layer=layer, layers=layers)
+
+
+def _first_place(metadata: Metadata) -> Place:
+    name = str(scalar(metadata, "general.architecture"))
+    keys = ("block_count", "attention.head_count", "attention.head_count_kv", "expert_count")
+    layers, heads, groups, experts = (_count(metadata, f"{name}.{key}") for key in keys)
+    groups = groups if f"{name}.{keys[2]}" in metadata else heads
+    is_65b = name == "llama" and heads == groups
+    is_70b = layers == DEPTH_OF_70B.get(name) and not is_65b
+    return Place(0, layers, heads // groups if groups else 0, experts, is_70b)
+
+
+def _count(metadata: Metadata, key: str) -> int:
+    """The first layer's, where each has its own. 0 if there is none."""
+    value = metadata[key].plain if key in metadata else 0
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, int) else 0
+
+
+def _fitting(entry: Entry, wanted: str, job: Job) -> Codec:
+    """The wanted type, or the one that stands in for it when rows do not divide into its blocks."""
+    cols, codec = entry.tensor.cols, _block_codec(wanted)
+    if codec.fits(cols):
+        return codec
+    smaller = _block_codec(FALLBACKS.get(wanted, wanted))
+    fallback = smaller if smaller.fits(cols) else F16
+    if not (job.precision and job.precision.choose(entry)):
+        job.notes.add(
+            "warning",
+            f"Fell back from {codec.name} to {fallback.name}, since rows of {cols} values do not "
+            f"divide into blocks of {codec.block(1)}",
+            entry.name,
+        )
+    return fallback
+
+
+def _block_codec(name: str) -> BlockCodec:
+    codec = GGML_MXFP4 if name == "mxfp4" else codec_named(name)
+    assert isinstance(codec, BlockCodec)
+    return codec

@@ -1,0 +1,73 @@
+"""MXFP4 as GPT-OSS stores it: a tensor ending in `blocks`, and its twin ending in `scales`."""
+
+from collections.abc import Mapping, Sequence
+
+from refold.codecs.mxfp4 import BLOCK, MXFP4
+from refold.errors import RefoldError
+from refold.job import Job
+from refold.lazy import ops
+from refold.lazy.codec import U8
+from refold.lazy.packed import Packed
+from refold.lazy.tensor import Tensor
+from refold.mapping.assembly import Entry
+from refold.model.model import Model
+from refold.model.roles import EXPERT_ROLES, WEIGHT, Key
+from refold.quantize.policy import TypePolicy
+
+
+def _scales_name(blocks_name: str) -> str:
+    return blocks_name.removesuffix("blocks") + "scales"
+
+
+def paired(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each pair as one packed tensor, under the name of its blocks."""
+    tensors = dict(stored)
+    for name, blocks in stored.items():
+        if not name.endswith(("_blocks", ".blocks")):
+            continue
+        scales = tensors.pop(_scales_name(name), None)
+        if scales is None:
+            raise RefoldError(f"{name} has no {_scales_name(name)}. A shard may be missing.")
+        fit = scales.shape and blocks.shape == (*scales.shape, BLOCK // 2)
+        if not fit or {blocks.codec, scales.codec} != {U8}:
+            raise RefoldError(f"{name} is not MXFP4: {blocks} does not go with scales {scales}.")
+        rows = ops.reshape(blocks, (scales.rows, scales.cols * BLOCK // 2))
+        shape = (*scales.shape[:-1], scales.cols * BLOCK)
+        tensors[name] = Packed(shape, MXFP4, {"blocks": rows, "scales": scales})
+    return tensors
+
+
+def unpaired(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    stored = {}
+    for name, tensor in tensors.items():
+        planes = tensor.planes() if tensor.codec == MXFP4 else None
+        if planes is None:
+            stored[name] = tensor
+            continue
+        shape = (*tensor.shape[:-1], tensor.cols // BLOCK)
+        stored[name] = ops.reshape(planes["blocks"], (*shape, BLOCK // 2))
+        stored[_scales_name(name)] = ops.reshape(planes["scales"], shape)
+    return stored
+
+
+def is_expert_weight(key: Key) -> bool:
+    return key.role in EXPERT_ROLES and key.part == WEIGHT
+
+
+def with_mxfp4_experts(
+    entries: Sequence[Entry], model: Model, job: Job, layout: str
+) -> dict[str, Tensor]:
+    """Experts in MXFP4, and the rest in plain types."""
+    plain = TypePolicy(model, job, layout)
+    packed = TypePolicy(model, job, layout, lambda codec: codec == MXFP4)
+    return {
+        entry.name: packed.apply(entry, MXFP4)
+        if any(map(is_expert_weight, entry.keys))
+        else plain.apply(entry)
+        for entry in entries
+    }
+
+
+def experts_are_mxfp4(tensors: Mapping[Key, Tensor]) -> bool:
+    experts = [tensor for key, tensor in tensors.items() if is_expert_weight(key)]
+    return bool(experts) and all(tensor.codec == MXFP4 for tensor in experts)

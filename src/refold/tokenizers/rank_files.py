@@ -1,0 +1,74 @@
+"""Vocabularies of ranked byte strings: Llama 3's tokenizer.model and Mistral's tekken.json."""
+
+from base64 import b64decode
+from collections.abc import Iterable
+
+from refold.containers.documents import read_json, read_whole
+from refold.storage.blob import Blob
+from refold.tokenizers import pre_tokenizers
+from refold.tokenizers.keys import BYTE_LEVEL, CONTROL, NORMAL
+from refold.tokenizers.vocabulary import Vocabulary, merges_by_rank
+
+# GPT-2 spells each byte as a printable character: its own, or else the next one from U+0100.
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_SPELLING = {byte: 0x100 + number for number, byte in enumerate(_UNPRINTABLE)}
+
+# Neither file names these, so each vendor's code does. Llama 3.0 has the first five.
+_LLAMA_3_SPECIALS = {
+    0: "begin_of_text",
+    1: "end_of_text",
+    6: "start_header_id",
+    7: "end_header_id",
+    9: "eot_id",
+    4: "finetune_right_pad_id",
+    8: "eom_id",
+    10: "python_tag",
+}
+_TEKKEN_SPECIALS = (
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
+    *("[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+    "[TOOL_CONTENT]",
+)
+
+
+def is_tiktoken(blob: Blob) -> bool:
+    return blob.head(7)[2:] in (b"== 0\n", b"== 0\r")
+
+
+def read_llama_3(blob: Blob) -> Vocabulary:
+    lines = [line.split() for line in read_whole(blob).splitlines() if line]
+    reserved = (f"reserved_special_token_{number}" for number in range(256))
+    specials = [f"<|{_LLAMA_3_SPECIALS.get(n) or next(reserved)}|>" for n in range(256)]
+    ranked = (text for text, _ in sorted(lines, key=lambda line: int(line[1])))
+    return _vocabulary([], ranked, specials, "llama-bpe", len(lines))
+
+
+def read_tekken(blob: Blob, size: int) -> Vocabulary:
+    """`size` is the model's, which bounds what the file may claim."""
+    document = read_json(blob)
+    config = document["config"]
+    named = dict(enumerate(_TEKKEN_SPECIALS))
+    if listed := document.get("special_tokens"):
+        named = {token["rank"]: token["token_str"] for token in listed}
+    count = min(config["default_num_special_tokens"], size)
+    specials = [named.get(number, f"<SPECIAL_{number}>") for number in range(count)]
+    ranked = (t["token_bytes"] for t in document["vocab"][: config["default_vocab_size"] - count])
+    pre = pre_tokenizers.recognise((config["pattern"],), True, None)
+    return _vocabulary(specials, ranked, [], pre, 1)
+
+
+def _vocabulary(
+    before: list[str], ranked: Iterable[bytes | str], after: list[str], pre: str | None, bos: int
+) -> Vocabulary:
+    words = [b64decode(text).decode("latin-1").translate(_SPELLING) for text in ranked]
+    merges = merges_by_rank({word: rank for rank, word in enumerate(words)})
+    return Vocabulary(
+        BYTE_LEVEL,
+        [*before, *words, *after],
+        [CONTROL] * len(before) + [NORMAL] * len(words) + [CONTROL] * len(after),
+        merges=list(map(" ".join, merges)),
+        pre=pre,
+        ids={"bos": bos, "eos": bos + 1},
+        adds_bos=True,
+    )
