@@ -9,14 +9,12 @@ import pytest
 
 import refold
 from refold.codecs.mxfp4 import MXFP4
-from refold.containers.gguf.reader import open_gguf
-from refold.families import gpt_oss, llama, mixtral, phi, qwen
+from refold.containers.gguf.keys import ARCHITECTURE, all_typed
 from refold.job import Job, Options
 from refold.lazy.codec import BF16
 from refold.lazy.leaves import Zeros
 from refold.mapping.assembly import Entry
 from refold.quantize.presets import QUANTS, REFUSED_QUANTS, choose_types, file_type
-from refold.storage.locate import locate
 from tests.support import cli, llama_cpp
 
 PRESETS = [quant for quant in QUANTS if quant != "mxfp4"]  # refold's own alias
@@ -28,7 +26,6 @@ class Sketch:
     """llama-quantize reads counts from the metadata, and only row lengths from the tensors."""
 
     architecture: str
-    family: object
     layers: int
     heads: int = 6
     groups: int = 2
@@ -79,8 +76,15 @@ class Sketch:
         writer.close()
         return path
 
-    def choose(self, path, quant, stored=lambda name: BF16):
-        metadata = open_gguf(locate(path)).metadata
+    def choose(self, quant, stored=lambda name: BF16):
+        keys = {
+            "block_count": self.layers,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.groups,
+            "expert_count": self.experts,
+        }
+        metadata = all_typed({ARCHITECTURE: self.architecture})
+        metadata |= all_typed(keys, f"{self.architecture}.")
         entries = [Entry(name, Zeros(shape, stored(name))) for name, shape in self.shapes().items()]
         job = Job(Options(quant=quant))
         chosen = choose_types(entries, metadata, job)
@@ -95,23 +99,23 @@ def llama_quantize_choices(path, quant):
 
 
 SKETCHES = {
-    "untied": (Sketch("llama", llama.LLAMA, 35), PRESETS),
-    "rows that do not divide": (Sketch("llama", llama.LLAMA, 9, hidden=576, tied=True), PRESETS),
-    "8 experts": (Sketch("llama", mixtral.MIXTRAL, 17, experts=8), PRESETS),
-    "tied, wide groups": (Sketch("qwen3", qwen.QWEN3, 16, heads=8, tied=True), [*MIXES, "tq1_0"]),
-    "one layer": (Sketch("llama", llama.MISTRAL, 1), ["q3_k_m", "q4_k_m"]),
-    "70B": (Sketch("llama", llama.LLAMA, 80, heads=16), MIXES),
-    "65B": (Sketch("llama", llama.LLAMA, 80, groups=6), ["q2_k", "q4_k_m"]),
-    "72B": (Sketch("qwen2", qwen.QWEN2, 80, groups=6), ["q2_k", "q4_k_m"]),
-    "as deep as a 70B": (Sketch("qwen3", qwen.QWEN3, 80), ["q4_k_m"]),
-    "12 experts": (Sketch("qwen3moe", qwen.QWEN3_MOE, 19, experts=12), MIXES),
+    "untied": (Sketch("llama", 35), PRESETS),
+    "rows that do not divide": (Sketch("llama", 9, hidden=576, tied=True), PRESETS),
+    "8 experts": (Sketch("llama", 17, experts=8), PRESETS),
+    "tied, wide groups": (Sketch("qwen3", 16, heads=8, tied=True), [*MIXES, "tq1_0"]),
+    "one layer": (Sketch("llama", 1), ["q3_k_m", "q4_k_m"]),
+    "70B": (Sketch("llama", 80, heads=16), MIXES),
+    "65B": (Sketch("llama", 80, groups=6), ["q2_k", "q4_k_m"]),
+    "72B": (Sketch("qwen2", 80, groups=6), ["q2_k", "q4_k_m"]),
+    "as deep as a 70B": (Sketch("qwen3", 80), ["q4_k_m"]),
+    "12 experts": (Sketch("qwen3moe", 19, experts=12), MIXES),
     "experts that do not divide": (
-        Sketch("gpt-oss", gpt_oss.GPT_OSS, 8, experts=4, hidden=288, inner=96),
+        Sketch("gpt-oss", 8, experts=4, hidden=288, inner=96),
         ["q4_k_m", "mxfp4_moe"],
     ),
-    "fused attention": (Sketch("phi3", phi.PHI3, 12, attention="qkv"), MIXES),
+    "fused attention": (Sketch("phi3", 12, attention="qkv"), MIXES),
     "norms with rows": (
-        Sketch("llama", llama.LLAMA, 1, more={"blk.0.attn_q_norm.weight": (6, 256)}),
+        Sketch("llama", 1, more={"blk.0.attn_q_norm.weight": (6, 256)}),
         ["q8_0", "f16"],
     ),
 }
@@ -133,9 +137,9 @@ ODD_NAMES = (
 )
 ODD_TENSORS = {f"{name}.weight": (2, 256) for name in ODD_NAMES} | {"one_row.weight": (1, 256)}
 UNKNOWN = {
-    "dense": (Sketch("olmo", None, 17, heads=8, more=ODD_TENSORS), PRESETS),
-    "70B": (Sketch("olmo", None, 80, tied=True), ["q2_k", "q4_k_m"]),
-    "experts": (Sketch("olmoe", None, 9, experts=3, more=ODD_TENSORS), ["q4_k_m", "mxfp4_moe"]),
+    "dense": (Sketch("olmo", 17, heads=8, more=ODD_TENSORS), PRESETS),
+    "70B": (Sketch("olmo", 80, tied=True), ["q2_k", "q4_k_m"]),
+    "experts": (Sketch("olmoe", 9, experts=3, more=ODD_TENSORS), ["q4_k_m", "mxfp4_moe"]),
 }
 
 
@@ -156,7 +160,7 @@ def test_unknown_architecture_gets_llama_quantizes_bytes(name, tmp_path):
 
 @pytest.mark.parametrize("quant", ["IQ2_XS", "q2_k_s", "iq4_nl"])
 def test_importance_matrix_types_are_refused_with_the_reason(quant, tmp_path):
-    source = Sketch("olmo", None, 1).write(tmp_path / "source.gguf")
+    source = Sketch("olmo", 1).write(tmp_path / "source.gguf")
     result = cli.run("convert", source, tmp_path / "out.gguf", "--quant", quant)
     assert result.status == 2
     assert quant.lower() in result.stderr and "importance matrix" in result.stderr
@@ -170,16 +174,16 @@ def test_every_name_of_llama_quantize_is_made_or_refused():
 
 
 def test_fallbacks_are_reported():
-    _, warnings = Sketch("llama", llama.LLAMA, 2, inner=288).choose("q5_k_s")
+    _, warnings = Sketch("llama", 2, inner=288).choose("q5_k_s")
     assert warnings == [
         "Fell back from Q5_K to Q5_1, since rows of 288 values do not divide into blocks of 256: "
         "blk.0.ffn_down.weight, blk.1.ffn_down.weight"
     ]
-    assert Sketch("llama", llama.LLAMA, 2).choose("q5_k_s")[1] == []
+    assert Sketch("llama", 2).choose("q5_k_s")[1] == []
 
 
 def test_rows_that_no_block_fits_become_f16(tmp_path):
-    sketch = Sketch("llama", llama.LLAMA, 2, inner=40)
+    sketch = Sketch("llama", 2, inner=40)
     expected = llama_quantize_choices(sketch.write(tmp_path / "f32.gguf"), "q4_k_m")
     assert sketch.choose("q4_k_m")[0] == expected
     # llama-quantize gives up on this one, and its script uses F16.
@@ -190,11 +194,11 @@ def test_rows_that_no_block_fits_become_f16(tmp_path):
 
 @pytest.mark.parametrize("quant", QUANTS)
 def test_mxfp4_experts_are_kept(quant):
-    sketch = Sketch("gpt-oss", gpt_oss.GPT_OSS, 2, experts=4)
+    sketch = Sketch("gpt-oss", 2, experts=4)
     chosen, _ = sketch.choose(quant, lambda name: MXFP4 if "exps.weight" in name else BF16)
     experts = [name for name in sketch.shapes() if "exps.weight" in name]
     assert sorted(name for name in chosen if chosen[name] == "MXFP4") == sorted(experts)
 
 
 def test_mxfp4_moe_says_when_there_are_no_experts():
-    assert "no experts" in Sketch("llama", llama.LLAMA, 1).choose("mxfp4_moe")[1][0]
+    assert "no experts" in Sketch("llama", 1).choose("mxfp4_moe")[1][0]

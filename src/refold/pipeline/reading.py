@@ -10,6 +10,7 @@ from refold.layouts.common.layout import Checkpoint, Layout
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.pipeline.registry import source_layout
+from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 from refold.side_files import with_base_tokenizer
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
