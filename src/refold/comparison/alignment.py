@@ -10,7 +10,7 @@ from refold.comparison.pair import Pair
 from refold.comparison.side import Side
 from refold.comparison.tolerance import Tolerance
 from refold.errors import RefoldError
-from refold.families.wrappers import wrapped_name
+from refold.families.common.wrappers import wrapped_name
 from refold.job import Job
 from refold.layouts.common.resolve_config import NORMALIZED_HEAD
 from refold.lazy.computed import Replicated, Shifted

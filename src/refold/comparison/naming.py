@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 
-from refold.families.wrappers import wrapped_name
+from refold.families.common.wrappers import wrapped_name
 from refold.lazy.tensor import Tensor
 from refold.mapping.table import as_row, fill
 from refold.model.family import Family

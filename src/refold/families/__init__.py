@@ -11,7 +11,9 @@ from refold.model.family import Family
 @cache
 def all_families() -> dict[str, Family]:
     modules = (
-        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+        importlib.import_module(f"{__name__}.{m.name}")
+        for m in pkgutil.iter_modules(__path__)
+        if not m.ispkg
     )
     return {family.name: family for module in modules for family in module.FAMILIES}
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from refold.errors import RefoldError, listed
-from refold.families.wrappers import language_config, wrapped_name
+from refold.families.common.wrappers import language_config, wrapped_name
 from refold.job import Job
 from refold.layouts.common.table_layout import TableLayout
 from refold.lazy.tensor import Shape, Tensor

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refold.errors import RefoldError, listed
-from refold.families import wrappers
+from refold.families.common import wrappers
 from refold.job import Job, Options
 from refold.layouts.common.layout import Draft, Layout
 from refold.mapping.assembly import require_roles_only

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from refold.containers.documents import read_json
 from refold.errors import RefoldError
-from refold.families.wrappers import language_config
+from refold.families.common.wrappers import language_config
 from refold.lazy.codec import Codec
 from refold.lazy.tensor import Shape, Tensor, Tensors
 from refold.model.config import Config

@@ -7,7 +7,7 @@ from typing import Any
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError
-from refold.families import wrappers
+from refold.families.common import wrappers
 from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Draft, Layout

@@ -1,7 +1,7 @@
 """The config.json of an `hf` output."""
 
 from refold.containers.documents import Document, read_json
-from refold.families.wrappers import language_config
+from refold.families.common.wrappers import language_config
 from refold.job import Job
 from refold.lazy.codec import BF16, Scalar
 from refold.model.config import Config, with_version_4_keys

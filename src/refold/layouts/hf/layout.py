@@ -6,7 +6,7 @@ from refold.containers.documents import json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, write_weight_file
 from refold.errors import RefoldError
-from refold.families import wrappers
+from refold.families.common import wrappers
 from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Draft, Layout

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from refold.containers.documents import Document, read_json
 from refold.errors import RefoldError
-from refold.families import all_families, wrappers
+from refold.families import all_families
+from refold.families.common import wrappers
 from refold.families.llama import BAICHUAN_ALIBI
 from refold.job import Job
 from refold.layouts.common import hf_folder

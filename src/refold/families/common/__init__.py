@@ -1,0 +1,1 @@
+"""What the families share: the usual names, and the kinds of spelling."""
