@@ -142,7 +142,7 @@ def test_a_shadowed_rule_is_a_warning(teacher, precision, tmp_path):
         ("q8_0", "rule 2 needs a type"),
         ("{type: q4_k_m}", "q4_k_m is not a type.*goes in --quant"),
         ("{type: [q4_0]}", "is not a type"),
-        ("{type: iq2_xxs}", "can keep IQ2_XXS blocks but cannot make them"),
+        ("{type: nvfp4}", "can keep NVFP4 blocks but cannot make them"),
         ("{type: fp8}", "gguf layout cannot store this tensor as FP8"),
         ("{type: q4_0, method: absmax}", "go with the type tq1_0 or tq2_0"),
         ("{type: tq2_0, method: mean}", "absmax or absmean"),

@@ -1,98 +1,43 @@
 """Every encoder gives libggml-base's bytes."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, quants
 
 from refold.codecs.ggml import block_size, codec_named, to_blocks
-from refold.codecs.ggml.encoders import ENCODABLE, count_overflows, encode_blocks
+from refold.codecs.ggml.encoders import (
+    ENCODABLE,
+    NEED_IMPORTANCE,
+    USE_IMPORTANCE,
+    count_overflows,
+    encode_blocks,
+)
+from refold.codecs.ggml.encoders.kernels import run_encoder
 from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
+from refold.codecs.ggml.encoders.simd.compiler import Processor, host
 from refold.codecs.mxfp4 import MXFP4
 from refold.errors import RefoldError
 from refold.lazy.leaves import InMemory
 from refold.lazy.packed import encode
+from tests.ggml.blocks import tensor_of
+from tests.ggml.matrices import (
+    CASES,
+    COLS,
+    bf16_weights,
+    halfway,
+    importances,
+    made,
+    tiny_to_huge,
+    weights,
+)
 from tests.support import libggml
 
-COLS = 256
-POWERS = 2.0 ** np.arange(-149, 128)[:, None]  # every one that a float32 holds
-LARGEST = float(np.finfo(np.float32).max)
+GRID_TYPES = [name for name in ENCODABLE if name.startswith(("IQ1", "IQ2", "IQ3"))]
 
 
-def weights(random):
-    return random.normal(0, 0.02, (1500, COLS))
-
-
-def bf16_weights(random):
-    """Few distinct values, so that candidates tie."""
-    return random.standard_t(3, (1500, COLS)).astype(ml_dtypes.bfloat16) * 2.0**-6
-
-
-def zeros(random):
-    signed = random.choice([0.0, -0.0], (8, COLS))
-    some_parts = random.normal(size=(64, COLS)) * random.integers(0, 2, (64, 16)).repeat(16, 1)
-    return np.vstack([np.zeros((1, COLS)), -np.zeros((1, COLS)), signed, some_parts])
-
-
-def constant(random):
-    whole = np.vstack([POWERS * 1.37, POWERS * -1.37]).repeat(COLS, 1)
-    return np.vstack([whole, random.normal(size=(64, 8)).repeat(32, 1)])
-
-
-def nearly_constant(random):
-    base = random.normal(size=(300, 1)) * 10.0 ** random.integers(-6, 6, (300, 1))
-    return base * (
-        1 + random.integers(-2, 3, (300, COLS)) * 2.0 ** random.integers(-23, -8, (300, 1))
-    )
-
-
-def tiny_to_huge(random):
-    scales = POWERS.repeat(4, 0)
-    return random.normal(size=(len(scales), COLS)) * scales
-
-
-def one_sign(random):
-    values = np.abs(random.normal(size=(len(POWERS), COLS))) * POWERS
-    return np.vstack([values, -values, values + 3 * POWERS, -values - 3 * POWERS])
-
-
-def one_outlier(random):
-    sizes = np.vstack([POWERS, -POWERS, POWERS, -POWERS])
-    values = random.normal(0, 0.02, (len(sizes), COLS))
-    values[len(sizes) // 2 :] = 0
-    np.put_along_axis(values, random.integers(COLS, size=sizes.shape), sizes, axis=1)
-    return values
-
-
-def uneven_parts(random):
-    """Most sub-blocks get a stored scale of 0, and keep the levels of the search."""
-    return random.normal(size=(300, COLS)) * 10.0 ** random.integers(-6, 2, (300, 8)).repeat(32, 1)
-
-
-def halfway(random):
-    """Values that fall between two levels, with extremes of both signs."""
-    tops = np.array([1, 2, 3, 4, 6, 8, 15, 16, 31, 32, 127]).repeat(16)[:, None]
-    return random.integers(-4 * tops, 4 * tops + 1, (len(tops), COLS)) / 4
-
-
-def just_below_powers(random):
-    """MXFP4's logarithm rounds up here, and a float16 scale carries into its exponent."""
-    steps = np.array([1, 2, 3, 8, 20, 50, 2**12, 2**12 + 1]).repeat(32)
-    return POWERS * (1 - steps * 2.0**-24) * random.choice([1, -0.3], (len(POWERS), COLS))
-
-
-def any_bits(random):
-    return np.nan_to_num(random.integers(2**32, size=(300, COLS), dtype=np.uint32).view(np.float32))
-
-
-CASES = [
-    *(weights, bf16_weights, zeros, constant, nearly_constant, tiny_to_huge, one_sign),
-    *(one_outlier, uneven_parts, halfway, just_below_powers, any_bits),
-]
-
-
-def made(case, seed=0):
-    return np.clip(case(np.random.default_rng(seed)), -LARGEST, LARGEST).astype(np.float32)
+def importances_for(name, cols):
+    unweighted = [] if name in NEED_IMPORTANCE else [None]
+    return [*(importances(cols) if name in USE_IMPORTANCE else ()), *unweighted]
 
 
 def decoded(name, encoded):
@@ -102,28 +47,48 @@ def decoded(name, encoded):
 
 @pytest.mark.parametrize("name", ENCODABLE)
 def test_bytes_equal_ggmls(name):
-    for case in CASES:
-        values = made(case)
-        wrong = (encode_blocks(name, values) != libggml.quantize(name, values)).any(axis=1)
-        assert not wrong.any(), (case.__name__, np.flatnonzero(wrong))
+    for number, importance in enumerate(importances_for(name, COLS)):
+        for case in CASES:
+            values = made(case)
+            if name in GRID_TYPES:  # ggml is slow at these, and aborts when an error overflows
+                values = values[number::5]
+                values = values[np.abs(values).max(axis=1) < 1e10]
+            if len(values):
+                expected = libggml.quantize(name, values, importance)
+                wrong = (encode_blocks(name, values, importance) != expected).any(axis=1)
+                assert not wrong.any(), (case.__name__, number, np.flatnonzero(wrong))
 
 
 @pytest.mark.parametrize("name", ENCODABLE)
 def test_any_number_of_blocks(name):
-    """The kernels take a fixed number of blocks at once."""
+    """The kernels take a fixed number of blocks at once, from any place in a row."""
     block = block_size(codec_named(name))[0]
     values = made(weights).ravel()
-    for rows, blocks in ((1, 1), (1, 15), (2, 8), (17, 1), (7, 9)):
+    for rows, blocks in ((1, 1), (1, 15), (2, 8), (17, 1), (7, 9), (3, 19)):
         matrix = values[: rows * blocks * block].reshape(rows, -1)
-        assert np.array_equal(encode_blocks(name, matrix), libggml.quantize(name, matrix))
+        importance = importances_for(name, blocks * block)[0]
+        expected = libggml.quantize(name, matrix, importance)
+        assert np.array_equal(encode_blocks(name, matrix, importance), expected)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "IQ4_XS", "IQ3_S", "IQ2_XS", "IQ1_S"])
+@pytest.mark.parametrize("processor", [Processor("generic"), Processor("haswell", "+avx2")])
+def test_bytes_are_the_same_on_other_processors(name, processor):
+    if processor.permute_width > host().permute_width:
+        pytest.skip("This processor cannot run that code.")
+    values, importance = made(bf16_weights)[:100], importances_for(name, COLS)[0]
+    expected = libggml.quantize(name, values, importance)
+    assert np.array_equal(run_encoder(name, values, importance, processor), expected)
 
 
 @pytest.mark.parametrize("name", sorted(set(ENCODABLE) - {"MXFP4"}))
 def test_overflows_are_the_blocks_that_no_longer_decode(name):
-    encoded = encode_blocks(name, made(tiny_to_huge))
-    lost = np.count_nonzero(~np.isfinite(decoded(name, encoded)))
+    importance = importances_for(name, COLS)[0]
+    encoded = encode_blocks(name, made(tiny_to_huge), importance)
+    with np.errstate(all="ignore"):
+        lost = np.count_nonzero(~np.isfinite(tensor_of(name, encoded).array()))
     assert count_overflows(name, encoded) == lost > 0
-    assert count_overflows(name, encode_blocks(name, made(weights))) == 0
+    assert count_overflows(name, encode_blocks(name, made(weights), importance)) == 0
 
 
 def test_mxfp4_tensor_is_stored_with_ggmls_rounding():

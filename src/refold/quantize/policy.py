@@ -78,7 +78,7 @@ class TypePolicy:
         if isinstance(codec, GgmlCodec) and not codec.encodable:
             raise RefoldError(
                 f"{name}: refold can keep {codec.name} blocks but cannot make them. Choose "
-                f"from {listed(ENCODABLE, 20)}, or start from a file made by llama-quantize."
+                f"from {listed(ENCODABLE, 30)}, or start from a file made by llama-quantize."
             )
         if isinstance(codec, BlockCodec):
             note(

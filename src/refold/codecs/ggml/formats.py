@@ -239,6 +239,10 @@ _CODEBOOKS = {
 DESCRIBED = tuple(_FIELDS)
 
 
+def codebook_entries(name: str) -> Array:
+    return _CODEBOOKS[name].entries
+
+
 @cache
 def format_of(name: str) -> Format:
     if name not in _FIELDS:

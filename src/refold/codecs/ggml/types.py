@@ -2,7 +2,13 @@
 
 from collections.abc import Mapping
 
-from refold.codecs.ggml.encoders import ENCODABLE, count_overflows, encode_blocks
+from refold.codecs.ggml.encoders import (
+    ENCODABLE,
+    NEED_IMPORTANCE,
+    USE_IMPORTANCE,
+    count_overflows,
+    encode_blocks,
+)
 from refold.codecs.mxfp4 import BLOCK, MXFP4
 from refold.errors import RefoldError, listed
 from refold.lazy.codec import (
@@ -37,12 +43,23 @@ class GgmlCodec(BlockCodec):
     def encode(self, values: Array, plane: str) -> Array:
         return encode_blocks(self.name, values) if self.encodable else super().encode(values, plane)
 
+    def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
+        return encode_blocks(self.name, values, importance)
+
     def overflows(self, encoded: Array, plane: str) -> int:
         return count_overflows(self.name, encoded)
 
     @property
     def encodable(self) -> bool:
         return self.name in ENCODABLE
+
+    @property
+    def uses_importance(self) -> bool:
+        return self.name in USE_IMPORTANCE
+
+    @property
+    def needs_importance(self) -> bool:
+        return self.name in NEED_IMPORTANCE
 
 
 def _blocks(name: str, values: int, size: int, error: float) -> GgmlCodec:

@@ -1,0 +1,82 @@
+"""IQ4_NL and IQ4_XS, whose 16 levels lie closer together near zero."""
+
+from collections.abc import Sequence
+
+from refold.codecs.ggml.encoders.searches import BestFit, Sums
+from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows
+from refold.codecs.ggml.encoders.simd.values import Value, Variable, floats, loop, to_floats, where
+from refold.codecs.ggml.encoders.steps import (
+    NEGLIGIBLE,
+    Block,
+    Fields,
+    each,
+    extreme,
+    half,
+    inverse_or_zero,
+    nearest_within,
+    sum_of_squares,
+)
+from refold.codecs.ggml.formats import codebook_entries
+
+
+def _levels() -> list[float]:
+    return [float(level) for level in codebook_entries("IQ4_NL").ravel()]
+
+
+def _of_nearest_level(value: Value, results: Sequence[float]) -> Value:
+    """The one of 16 results that goes with the nearest level. A tie, or a NaN, goes up."""
+    levels = _levels()
+    found = where(value < (levels[14] + levels[15]) / 2, results[14], results[15])
+    for k in reversed(range(14)):
+        found = where(value < (levels[k] + levels[k + 1]) / 2, results[k], found)
+    return found
+
+
+def _fit(x: Rows, weights: Rows) -> Value:
+    """The best of 16 scales: one puts the extreme value at the top, and the rest at the bottom."""
+    levels, most = _levels(), extreme(x)
+
+    def sums_for(inverse: Value) -> Sums:
+        lx, ll = Variable(floats(0)), Variable(floats(0))
+        for i in loop(32):
+            level = _of_nearest_level(inverse * x[i], levels)
+            weighted = weights[i] * level
+            lx += weighted * x[i]
+            ll += weighted * level
+        return Sums(lx, ll)
+
+    first = sums_for(1 / (-most / levels[0]))
+    scale = where(first.ll > 0, first.scale, 0)
+    best = BestFit(scale, scale * first.lx)
+    for step in loop(-7, 8):
+        best.offer(sums_for(floats(to_floats(step) + levels[0]) / most))
+    return where(abs(most) < NEGLIGIBLE, 0, best.scale)
+
+
+def _choose_codes(x: Rows, scale: Value, codes: Rows) -> None:
+    inverse = inverse_or_zero(scale)
+    for i in loop(32):
+        codes[i] = _of_nearest_level(inverse * x[i], range(16))
+
+
+def _variance(x: Rows) -> Value:
+    return sum_of_squares(x) * (2 / x.count)
+
+
+def iq4_nl(block: Block) -> Fields:
+    scale, codes = _fit(block.x, block.weights(0, 32, _variance(block.x))), int_rows(32)
+    _choose_codes(block.x, scale, codes)
+    return {"codes": codes, "scales": half(scale).bits}
+
+
+def iq4_xs(block: Block) -> Fields:
+    scales, codes, variance = float_rows(8), int_rows(256), _variance(block.x)
+    for j in loop(8):
+        scales[j] = _fit(block.x.part(j, 32), block.weights(j, 32, variance))
+    step = -extreme(scales) / 32
+    inverse = inverse_or_zero(step)
+    multiples = each(8, lambda j: nearest_within(inverse * scales[j], -32, 31))
+    for j in loop(8):
+        _choose_codes(block.x.part(j, 32), step * to_floats(multiples[j]), codes.part(j, 32))
+    subscales = each(8, lambda j: multiples[j] + 32)
+    return {"codes": codes, "scales": half(step).bits, "subscales": subscales}
