@@ -115,7 +115,7 @@ class Engine:
             np.arange(half) / half
         )
         if scaling := self.config["rope_scaling"]:
-            angles /= {"linear": scaling["factor"], "dynamic": 1}[scaling["rope_type"]]
+            angles /= {"linear": scaling["factor"]}[scaling["rope_type"]]
         cos, sin = np.cos(angles), np.sin(angles)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 

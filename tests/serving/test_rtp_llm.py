@@ -70,7 +70,9 @@ def test_ranks_compute_the_logits_and_read_back(stock, tmp_path, family, options
     source = stock(family, **options)
     expected = logits(source)
     for tp, fused in ((1, True), (2, False), (4, True)):
-        folder = written(source, tmp_path / str(tp), tp, set={"fuse_w13": fused})
+        folder = written(
+            source, tmp_path / str(tp), tp, set={"fuse_w13": fused, "enable_fp32_lm_head": tp == 4}
+        )
         assert_logits(Engine(folder), expected)
         assert refold.diff(source, folder).verdict == (
             "close" if family == "gemma" else "identical"
@@ -115,12 +117,34 @@ def test_phi3_is_served_as_a_mistral_within_its_window(stock, tmp_path):
     assert refold.diff(source, tmp_path / "out").verdict == "identical"
 
 
+def test_dynamic_rope_is_turned_off_within_the_context_and_read_back(stock, tmp_path):
+    source = stock(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 3000.0})
+    report = refold.convert(source, tmp_path / "out", to="rtp-llm")
+    assert any("MAX_SEQ_LEN at 256" in warning for warning in report.warnings)
+    config = config_of(tmp_path / "out")
+    assert (config["rope_scaling"], config["max_sequence_length"]) == (None, 256)
+    assert_logits(Engine(tmp_path / "out"), logits(source))
+    refold.convert(tmp_path / "out", tmp_path / "back")
+    long = [list(range(100)) * 3]
+    assert torch.equal(logits(tmp_path / "back", long), logits(source, long))
+
+
+def test_the_launch_line_has_a_world_size_that_fits_its_ranks(stock, tmp_path):
+    result = cli.run("convert", stock(), tmp_path / "out", "--to", "rtp-llm", "--tp", 2, "--json")
+    assert "MODEL_TYPE=llama TP_SIZE=2 EP_SIZE=2 WORLD_SIZE=2 ACT_TYPE=BF16 " in result.stdout
+
+
 def test_files_shapes_and_types(stock, tmp_path):
     source = stock(attention_bias=True, head_dim=24)
     folder = written(source, tmp_path / "out", 4, max_shard_size="100KB")
     index, parts = index_of(folder), list(folder.glob("*.safetensors"))
     assert index["is_ft_style_weight"] is True
-    assert index["__env__params__"] == {"TP_SIZE": "4", "ACT_TYPE": "BF16"}
+    assert index["__env__params__"] == {
+        "TP_SIZE": "4",
+        "EP_SIZE": "4",
+        "WORLD_SIZE": "4",
+        "ACT_TYPE": "BF16",
+    }
     assert index["metadata"]["total_size"] == sum(part.stat().st_size for part in parts)
     assert index["weight_map"]["rank_03_00_03.global.embedding"] == (
         "model-03-00-part-00000.safetensors"
@@ -144,8 +168,7 @@ def test_files_shapes_and_types(stock, tmp_path):
         "global.final_layernorm.beta": (128,),
         "global.lm_head": (56, 128),
     }
-    assert [name for name, t in last.items() if t.dtype != torch.bfloat16] == ["global.lm_head"]
-    assert last["global.lm_head"].dtype == torch.float32
+    assert {t.dtype for t in last.values()} == {torch.bfloat16}
     assert last["global.lm_head"].any(1).tolist() == [True] * 32 + [False] * 24
     config = config_of(folder)
     assert (config["rope_theta"], config["torch_dtype"]) == (3000, "bfloat16")

@@ -31,6 +31,9 @@ _FACTOR = re.compile(
 _SECTIONS = ("peft", "model_transform")  # Megatron-Bridge's and NeMo 2's
 _DEFAULT_ALPHA = 32
 _STEP = "iter_0000000"
+# What Megatron-Bridge looks up in run_config.yaml before it loads any tensor.
+_ONE_RANK = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
+_SAVED = {"save_optim": False, "save_rng": False, "fully_parallel_save": False}
 
 
 class MegatronAdapter(Layout[Adapter]):
@@ -110,13 +113,13 @@ class MegatronAdapter(Layout[Adapter]):
         def files() -> list[OutputFile]:
             import yaml
 
-            run = yaml.safe_dump({"model": args, "peft": peft}).encode()
+            run = yaml.safe_dump({"model": args | _ONE_RANK, "peft": peft, "checkpoint": _SAVED})
             values: dict[str, Any] = tensors | dict.fromkeys(empty_states, (None,))
             return [
                 *write_distributed(_STEP, values),
                 json_file(f"{_STEP}/{finding.BACKEND}", {"sharded_backend": "torch_dist"}),
                 write_torch(f"{_STEP}/{finding.COMMON}", {"checkpoint_version": 3.0}),
-                plain_file(f"{_STEP}/{finding.BRIDGE_CONFIG}", run),
+                plain_file(f"{_STEP}/{finding.BRIDGE_CONFIG}", run.encode()),
                 plain_file(finding.TRACKER, b"0"),
             ]
 

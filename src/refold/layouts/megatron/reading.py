@@ -19,11 +19,13 @@ from refold.model.config import TIED
 from refold.model.facts import differences
 from refold.model.model import Model
 from refold.model.roles import HEAD
+from refold.notes import Notes
 from refold.side_files import special_tokens
 from refold.storage.folder import Source
 
 # Arguments that `--set` may supply or correct, because HF has no name for them.
 SETTINGS = ("rotary_interleaved", "layernorm_zero_centered_gamma", "moe_router_pre_softmax")
+_CONTEXT = "max_position_embeddings"
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
 
 
@@ -114,6 +116,8 @@ def described(saved: Saved, stored: Tensors, job: Job) -> Model:
             "Give the HF model that the run began from, or a folder with its config, with --base."
         )
     stated = special_tokens(files) | stated | _vocabulary(args, stored, job)
+    if base and _CONTEXT not in job.fact_overrides:
+        stated |= _longer_context(stated.get(_CONTEXT), base.facts[_CONTEXT], job.notes)
     model = describe(stated, job, guesses)
     if base and model.family:
         for key, ours, theirs in differences(model.maths, base.maths):
@@ -124,6 +128,14 @@ def described(saved: Saved, stored: Tensors, job: Job) -> Model:
                     f"The base has {json.dumps(theirs):.80}; --set overrides both.",
                 )
     return replace(model, files=files)
+
+
+def _longer_context(run: int | None, base: int | None, notes: Notes) -> dict[str, int]:
+    """Return the base's context if it is longer: trainers save that of their own samples."""
+    if not (run and base and run < base):
+        return {}
+    notes.add("info", f"The run had {_CONTEXT}={run}. The base's longer {base} was kept.")
+    return {_CONTEXT: base}
 
 
 def _vocabulary(args: Arguments, stored: Tensors, job: Job) -> dict[str, int]:

@@ -30,7 +30,7 @@ _NOT_RESTORED = (
     *("use_rope_scaling", "rope_scaling_factor", "rotary_seq_len_interpolation_factor"),
     *("rotary_scaling_factor", *list(config.YARN)[1:]),
     *("softmax_type", "quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
-    IMPLEMENTATION,
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "ckpt_format", IMPLEMENTATION),
 )
 
 
@@ -150,7 +150,9 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
     flags = " ".join(filter(None, (_flag(key, args.get(key)) for key in _NOT_RESTORED)))
     if args[_EXPERT_TP] != options.tp:
         flags += f" {_flag(_EXPERT_TP, args[_EXPERT_TP])}"
-    job.notes.add("info", f"Start Megatron-LM with --use-checkpoint-args --finetune {flags}")
+    # Without --finetune, Megatron-LM checks the parallel sizes against the saved ones.
+    release = " 0.19 or later" if "--yarn-" in flags else ""
+    job.notes.add("info", f"Start Megatron-LM{release} with --use-checkpoint-args {flags}")
     return args
 
 

@@ -57,11 +57,27 @@ def write_config(model: Model, job: Job) -> tuple[ModelType, Document]:
             job.notes.add(
                 "warning",
                 f"MLC's {kind.name} has no sliding window, so the context was cut to the "
-                f"window's {fields['context_window_size']:,} tokens, where it computes the same.",
+                f"window's {fields['context_window_size']:,} tokens, where it has no effect.",
+            )
+        if ignored := _ignored(kind, model):
+            job.notes.add(
+                "warning",
+                f"MLC's {kind.name} ignores {' and '.join(ignored)}, so its logits will differ "
+                "from transformers'.",
             )
         return kind, fields
     family = model.known_family.name
     raise refusals[0] if refusals else RefoldError(f"The mlc layout cannot hold a {family} model.")
+
+
+def _ignored(kind: ModelType, model: Model) -> list[str]:
+    """Return the facts that the config stores and the engine does not obey, where that matters."""
+    facts = model.facts
+    return [
+        f"{key}={facts[key]}"
+        for key, harmless in kind.ignores.items()
+        if facts[key] not in (None, facts.get(harmless))
+    ]
 
 
 def _candidates(model: Model) -> Iterator[ModelType]:

@@ -1,6 +1,7 @@
 """MLC's model types: the names of each, and the fields of its `model_config`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from refold.containers.documents import Document
 from refold.families.gemma import GEMMA, GEMMA2
@@ -33,6 +34,8 @@ class ModelType:
     config: ConfigMap
     stores_tied_head: bool = False
     prefill_chunk: int = 8192
+    # Facts that it stores and does not obey, each with the fact that it takes in its place, if any.
+    ignores: Mapping[str, str] = field(default_factory=dict)
 
     def read_config(self, native: Document, where: str) -> Config:
         return {"model_type": self.family.name} | self.config.read(native, where)
@@ -164,9 +167,12 @@ _TYPES = (
         prefill_chunk=2048,
     ),
     _gemma(GEMMA),
-    _gemma(
-        GEMMA2,
-        "attn_logit_softcapping final_logit_softcapping query_pre_attn_scalar sliding_window",
+    replace(
+        _gemma(
+            GEMMA2,
+            "attn_logit_softcapping final_logit_softcapping query_pre_attn_scalar sliding_window",
+        ),
+        ignores={"query_pre_attn_scalar": "head_dim", "attn_logit_softcapping": ""},
     ),
     ModelType(
         "internlm",

@@ -12,8 +12,11 @@ from refold.lazy.packed import Packed
 from refold.lazy.tensor import Planes, Tensors
 from refold.mapping.assembly import Entry
 from refold.mapping.slots import Slot
-from refold.model.roles import EMBED, HEAD, Key
+from refold.model.roles import EMBED, Key
 from refold.quantize.policy import TypePolicy
+
+# MLC knows a head by its name, so it quantizes one that is called `output` as any other matrix.
+_HEAD_NAMES = ("lm_head.weight", "lm_head.linear.weight")
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,12 @@ class Scheme:
     dtype: Scalar  # of everything that is not quantized
     codec: GroupCodec | None = None
     transposed: bool = False  # words and scales are [inputs, outputs], except an embedding's
-    spared: tuple[Key, ...] = ()  # matrices that stay floats
+    spares_ends: bool = False  # the embedding and the head stay floats
 
     def pack(self, entries: Sequence[Entry], policy: TypePolicy) -> Tensors:
         stored: Tensors = {}
         for entry in entries:
-            codec = self._codec_of(entry.keys[0], len(entry.tensor.shape))
+            codec = self._codec_of(entry.name, entry.keys[0], len(entry.tensor.shape))
             tensor = policy.store(entry, codec or self.dtype)
             if codec is None:
                 stored[entry.name] = tensor
@@ -41,7 +44,7 @@ class Scheme:
         """Padding hides the length of a row, so each matrix takes its shape from its slot."""
         tensors = dict(stored)
         for slot in found:
-            codec = self._codec_of(slot.keys[0], len(slot.shape))
+            codec = self._codec_of(slot.name, slot.keys[0], len(slot.shape))
             if codec and all(_plane_name(slot.name, plane) in stored for plane in codec.planes):
                 if slot.name in stored:
                     raise RefoldError(f"{slot.name} is stored both quantized and not.")
@@ -64,8 +67,9 @@ class Scheme:
             planes[plane_name] = ops.transpose(part) if turned else part
         return planes
 
-    def _codec_of(self, key: Key, axes: int) -> GroupCodec | None:
-        return self.codec if axes == 2 and key not in self.spared else None
+    def _codec_of(self, name: str, key: Key, axes: int) -> GroupCodec | None:
+        spared = self.spares_ends and (key == EMBED or name in _HEAD_NAMES)
+        return self.codec if axes == 2 and not spared else None
 
     def _transposes(self, key: Key) -> bool:
         return self.transposed and key != EMBED
@@ -83,7 +87,7 @@ SCHEMES = {
         Scheme("q0f32", F32),
         Scheme("q4f16_0", F16, Q4F16, transposed=True),
         Scheme("q4f16_1", F16, Q4F16),
-        Scheme("q4f16_2", F16, Q4F16, spared=(EMBED, HEAD)),
+        Scheme("q4f16_2", F16, Q4F16, spares_ends=True),
         Scheme("q4bf16_0", BF16, Q4BF16, transposed=True),
         Scheme("q4bf16_1", BF16, Q4BF16),
         Scheme("q4f32_1", F32, Q4F32),

@@ -135,6 +135,11 @@ class Nemo(Layout[Adapter]):
         config = nemo_config.with_adapter(config, grid, first, self.variant, targets, selection)
         if not again:
             leave_files(content, job)
+            job.notes.add(
+                "warning",
+                f"{CONFIG} gives only the model's sizes. Restore the base model, and add this with "
+                "load_adapters: megatron_gpt_generate.py would build the model from that file.",
+            )
         packed = job.output_name.lower().endswith(".nemo")
 
         def files() -> list[OutputFile]:

@@ -22,7 +22,8 @@ from refold.storage.folder import Source
 
 def _no_files() -> NoReturn:
     raise RefoldError(
-        "RTP-LLM has no file format of its own for adapters: it reads PEFT's, so use --to peft. "
+        "RTP-LLM has no file format of its own for adapters, and loads none on a pre-converted "
+        "folder. Merge it with --lora, or use --to peft beside an HF folder. "
         "For one rank's tensors, call refold.open(adapter, to='rtp-llm', base=..., tp=N, rank=r)."
     )
 

@@ -44,9 +44,10 @@ _FACTS = (
 _CONFIG = ConfigMap({fact: fact for fact in _FACTS})
 _LENGTH = "max_sequence_length"  # the engine's context, which is 2048 without this key
 _ORIGINAL = "original_max_position_embeddings"
+# The engine drops the factor of dynamic scaling, which acts only past the context. It is kept here.
+_BEYOND = "beyond_context_window"
 _ROPE_KEYS = {  # for its Llama loader; that of Qwen reads none
     "linear": (),
-    "dynamic": (),
     "yarn": ("beta_fast", "beta_slow"),
     "llama3": ("low_freq_factor", "high_freq_factor"),
 }
@@ -76,6 +77,8 @@ def read_config(native: Document, stored: Tensors, where: str) -> tuple[Config, 
         return vendor.read_config(native, [], where)
     if "max_position_embeddings" in native:
         stated.pop(_LENGTH, None)
+    if isinstance(beyond := stated.pop(_BEYOND, None), dict):
+        stated["rope_scaling"] = beyond.get("rope_scaling")
     for dialect in _DIALECTS:
         if native.get("model_type") in dialect.model_types:
             stated, offered = dialect.read_config(stated, [], where)
@@ -104,6 +107,8 @@ def write_config(model: Model, dtype: Scalar, stored: Tensors, job: Job) -> Docu
     # The engine takes a null for a value.
     native |= {key: value for key, value in _CONFIG.write(model).items() if value is not None}
     native["torch_dtype"] = dtype.dtype.name
+    if rope_type(facts["rope_scaling"]) == "dynamic":
+        native[_BEYOND] = {"rope_scaling": facts["rope_scaling"]}
     if context := window or facts["max_position_embeddings"]:
         native[_LENGTH] = context
     stated, guesses = read_config(native, stored, hf_folder.CONFIG)
@@ -145,6 +150,11 @@ def _warnings(model: Model) -> Iterator[str]:
         yield (
             f"RTP-LLM has no sliding window. Keep MAX_SEQ_LEN at {window} or less, where it "
             "computes the same."
+        )
+    if rope_type(model.facts["rope_scaling"]) == "dynamic":
+        yield (
+            "RTP-LLM miscomputes dynamic rope scaling, so it is turned off. Keep MAX_SEQ_LEN at "
+            f"{model.facts['max_position_embeddings']} or less, where the scaling has no effect."
         )
     if model.known_family.name == "cohere":
         yield (

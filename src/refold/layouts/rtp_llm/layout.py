@@ -32,6 +32,7 @@ from refold.storage.folder import Source
 
 FUSE_W13, FP32_HEAD = "fuse_w13", "enable_fp32_lm_head"
 _ACT_TYPES = {BF16: "BF16", F16: "FP16", F32: "FP32"}
+_SERVER = "python -m rtp_llm.start_server"
 # Vectors that RTP-LLM splits by head, which leaves them the shape [1, n].
 _BY_HEAD = (f"{QKV}.bias", f"{QKV}.weight_only_quant_scale", QK_NORM)
 
@@ -106,9 +107,12 @@ class RtpLlm(Layout[Model]):
             )
 
         def output() -> list[OutputFile]:
-            environment = {"TP_SIZE": str(len(ranks)), "ACT_TYPE": _ACT_TYPES[dtype]}
+            # Keys hold the expert rank too, so the engine must refuse another EP_SIZE.
+            environment = dict.fromkeys(("TP_SIZE", "EP_SIZE", "WORLD_SIZE"), str(len(ranks)))
+            environment["ACT_TYPE"] = _ACT_TYPES[dtype]
             settings = " ".join(f"{key}={value}" for key, value in environment.items())
-            job.notes.add("info", f"Serve it with MODEL_TYPE={served} {settings}.")
+            line = f'CHECKPOINT_PATH="$PWD" MODEL_TYPE={served} {settings} {_SERVER}'
+            job.notes.add("info", f"Serve it with RTP-LLM v0.2.0, from its folder: {line}")
             return [
                 *files.weight_files(ranks, environment, job.options.max_shard_size),
                 json_file(hf_folder.CONFIG, native),
@@ -122,7 +126,7 @@ class RtpLlm(Layout[Model]):
 def _ranks(model: Model, job: Job) -> list[Tensors]:
     """Each rank's tensors, without the ranks in their keys."""
     count, fused = job.options.tp, job.setting(FUSE_W13, True, (True, False))
-    wide_head = job.setting(FP32_HEAD, fused, (True, False))
+    wide_head = job.setting(FP32_HEAD, False, (True, False))
     keeps_int8, dtype = _keeps_int8(model, job), _compute_type(model, job)
     table, policy = names.table(model.known_family, fused), TypePolicy(model, job, NAME)
     ranks: list[Tensors] = []

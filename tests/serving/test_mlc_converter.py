@@ -1,0 +1,52 @@
+"""`mlc` against what MLC's own converter wrote, and where its engine differs from transformers."""
+
+import hashlib
+import json
+
+import pytest
+
+import refold
+from tests.support import oracles
+
+TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3")
+
+
+def records(folder):
+    """Each tensor's shape, type and MD5 sum, from the index and the shards' bytes."""
+    found = {}
+    for shard in json.loads((folder / "tensor-cache.json").read_text())["records"]:
+        data = (folder / shard["dataPath"]).read_bytes()
+        for record in shard["records"]:
+            md5 = hashlib.md5(data[record["byteOffset"] :][: record["nbytes"]]).hexdigest()
+            found[record["name"]] = {"shape": record["shape"], "dtype": record["dtype"], "md5": md5}
+    return found
+
+
+@pytest.mark.parametrize("quant", ["q0f16", "q4f16_1"])
+@pytest.mark.parametrize("model_type", TYPES)
+def test_every_tensor_is_the_one_that_mlcs_converter_wrote(tmp_path, model_type, quant):
+    source = oracles.file(oracles.REAL / "mlc-converter" / model_type)
+    refold.convert(source, tmp_path / "out", to="mlc", quant=quant)
+    assert records(tmp_path / "out") == json.loads((source / "expected.json").read_text())[quant]
+
+
+def test_q4f16_2_spares_only_a_head_that_mlc_knows_by_name(tiny, tmp_path):
+    source = tiny("llama", attention_bias=True)  # which becomes an internlm2
+    refold.convert(source, tmp_path / "out", to="mlc", quant="q4f16_2")
+    assert {"model.tok_embeddings.weight", "output.q_weight"} <= records(tmp_path / "out").keys()
+    assert refold.diff(source, tmp_path / "out").verdict == "close"
+
+
+@pytest.mark.parametrize(
+    ("config", "ignored"),
+    [
+        ({}, "attn_logit_softcapping=50.0"),
+        ({"query_pre_attn_scalar": 16}, "query_pre_attn_scalar=16 and attn_logit_softcapping=50.0"),
+    ],
+)
+def test_what_mlcs_gemma2_ignores_is_named(tiny, tmp_path, config, ignored):
+    report = refold.convert(tiny("gemma2", **config), tmp_path / "out", to="mlc")
+    named = [
+        w.partition("ignores ")[2].partition(",")[0] for w in report.warnings if "ignores" in w
+    ]
+    assert named == [ignored]
