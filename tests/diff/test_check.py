@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 import refold
+from refold.lazy.codec import F32
+from refold.lazy.leaves import Zeros
+from refold.notes import Notes
+from refold.pipeline.completeness import lost_parts
 from tests.diff.faults import load, name, random_llama, save
-from tests.support import cli
+from tests.support import cli, oracles
 
 FILES = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
 NORM = "model.norm.weight"
@@ -102,3 +106,83 @@ def test_a_checksum_that_the_format_stores(tmp_path):
     first, *rest = shard.read_bytes()
     shard.write_bytes(bytes([first ^ 1, *rest]))
     assert shard.name in problems(tmp_path / "mlc")
+
+
+def test_one_run_lists_every_problem(tmp_path):
+    tensors, config = random_llama(num_hidden_layers=4)
+    tensors[name(3, "up")][7, 7] = np.nan
+    tensors[name(3, "gate")][:] = 0
+    files = [f"model-0000{n}-of-00004.safetensors" for n in (1, 2, 3, 4)]
+    index = {key: files[int(key.split(".")[2]) if "layers" in key else 3] for key in tensors}
+    del tensors[name(2, "q")]
+    for file in files[1:]:
+        save(tmp_path, {k: v for k, v in tensors.items() if index[k] == file}, config, file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    (tmp_path / files[1]).write_bytes((tmp_path / files[1]).read_bytes()[:-9])
+    found = problems(tmp_path)
+    assert f"Missing shards: {files[0]}" in found and f"{files[1]}: truncated" in found
+    assert f"lists {name(2, 'q')}" in found
+    assert f"{name(3, 'up')} (1)" in found and f"All zero: {name(3, 'gate')}" in found
+
+
+def unknown(folder, lost=(), **changes):
+    tensors, config = random_llama(num_hidden_layers=4, intermediate_size=32)
+    kept = {key: value for key, value in tensors.items() if not any(part in key for part in lost)}
+    return save(folder, kept, config | {"model_type": "novel"} | changes)
+
+
+@pytest.mark.parametrize(
+    ("lost", "words"),
+    [
+        ([], ""),
+        (["layers.3."], "No tensor of model.layers.3 "),
+        (["layers.0.", "layers.2."], "model.layers.0, model.layers.2 "),
+        (["layers."], "no tensor belongs to a layer"),
+        ([name(2, "k")], f"other layers have one: {name(2, 'k')}"),
+        (["embed_tokens"], "The embedding or the head is lost"),
+        (["embed_tokens", "lm_head"], "The embedding is lost"),
+    ],
+)
+def test_what_an_unknown_architecture_has_lost(tmp_path, lost, words):
+    found = problems(unknown(tmp_path / "model", lost))
+    assert words in found and bool(found) == bool(words)
+    assert words in " ".join(refold.convert(tmp_path / "model", tmp_path / "copy").warnings)
+
+
+def test_a_lost_layer_in_a_gguf_of_unknown_architecture(tmp_path):
+    writer = oracles.module("gguf").GGUFWriter(tmp_path / "novel.gguf", "novel")
+    writer.add_block_count(3)
+    for layer in (0, 1):
+        writer.add_tensor(f"blk.{layer}.mix.weight", np.ones((2, 8), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert "No tensor of blk.2 " in problems(tmp_path / "novel.gguf")
+
+
+def test_a_shard_that_was_lost_with_its_entries_in_the_index(tmp_path):
+    files = {f"w{n}": f"model-0000{n}-of-00003.safetensors" for n in (1, 2)}
+    for key, file in files.items():
+        save(tmp_path, {key: np.ones(3)}, file=file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert "model-00003-of-00003.safetensors" in problems(tmp_path)
+
+
+def test_absent_prediction_layers_are_only_a_warning(tmp_path):
+    result = cli.run("inspect", unknown(tmp_path, num_nextn_predict_layers=1), "--check")
+    assert result.status == 0 and "1 prediction layer" in result.stderr
+
+
+def test_no_real_release_seems_to_have_lost_a_layer(real):
+    """Their indexes have no shapes, so every tensor counts as a matrix."""
+    indexes = [
+        path for path in real.glob("*/*.index.json") if (path.parent / "config.json").exists()
+    ]
+    assert len(indexes) > 15
+    for path in indexes:
+        config = json.loads((path.parent / "config.json").read_text())
+        tensors = {
+            key: Zeros((2**20, 2), F32) for key in json.loads(path.read_text())["weight_map"]
+        }
+        assert lost_parts(tensors, config, Notes()) == [], path

@@ -9,7 +9,7 @@ from refold.api.keywords import make_options
 from refold.cli import flags
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
 from refold.conversion.report import family_name, tensor_rows
-from refold.errors import RefoldError
+from refold.errors import RefoldError, TransientError
 from refold.job import Job
 from refold.model.adapter import Adapter
 from refold.model.model import Model
@@ -79,7 +79,7 @@ def _summary(
 
 def _checked(src: str, job: Job) -> dict[str, Any]:
     """Once a checkpoint is found, whatever stops its reading is one of its problems."""
-    from refold.comparison.health import problems_of
+    from refold.comparison.health import problems_of, problems_of_unreadable
     from refold.comparison.pair import Workers
     from refold.comparison.side import read_side
     from refold.threads import default_threads
@@ -94,10 +94,14 @@ def _checked(src: str, job: Job) -> dict[str, Any]:
             workers = Workers(default_threads(), progress)
             problems = problems_of(opened, side, job.notes, workers)
         summary = _summary(opened, side.content, job, join_ranks=not side.problem)
+    except TransientError:
+        raise
     except RefoldError as error:
         if not summary["layout"] and not _shows_signs(source, job.options.from_):
             raise
-        problems = [str(error).replace("\n", " ")]
+        with progress_bar("checking") as progress:
+            workers = Workers(default_threads(), progress)
+            problems = problems_of_unreadable(source, error, job.notes, workers)
     return {"warnings": job.notes.texts("warning")} | summary | {"problems": problems}
 
 

@@ -1,67 +1,77 @@
 """`inspect --check`: what is wrong with one checkpoint, judged by itself."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 
 from refold.comparison.naming import name_of
 from refold.comparison.pair import Workers, tiles_of
+from refold.comparison.shard_health import absent_shards, index_problems, read_each_shard
 from refold.comparison.side import Side
-from refold.containers.shards import WeightSet
-from refold.errors import listed
+from refold.comparison.stated import stated_config
+from refold.errors import RefoldError, TransientError, listed
 from refold.lazy.arrays import count_non_finite
-from refold.lazy.leaves import stored_bytes
+from refold.lazy.codec import FLOATS
 from refold.lazy.packed import size_in_bytes
 from refold.lazy.tensor import Tensor
 from refold.model.adapter import Adapter
-from refold.model.config import lookup
 from refold.model.model import Model
 from refold.model.roles import NORM_ROLES
 from refold.notes import Notes
+from refold.pipeline.completeness import lost_parts
 from refold.pipeline.reading import Opened
+from refold.storage.folder import Source
 from refold.threads import ordered_map
 
-_SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.\w+$)")
+_MOST_UNREADABLE = 3
 
 
 def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> list[str]:
-    """Every value is read. What is odd but can be right goes to `notes`."""
+    """Return every problem, having read every value. What is odd but can be right is a note."""
     problems = side.problem.split("\n") if side.problem else []
-    checkpoint = opened.checkpoint
+    checkpoint, content = opened.checkpoint, side.content
+    if isinstance(content, Model):
+        if len(side.misshapen) > 1:
+            names = (name_of(key, content) for key in side.misshapen)
+            problems.append(f"Not of the shape that the config implies: {listed(names)}.")
+        if content.family is None and content.extras:
+            problems += lost_parts(content.extras, stated_config(content), notes)
     problems += opened.layout.checksum_problems(checkpoint, workers.threads)
-    if checkpoint.weights and checkpoint.weights.index:
-        problems += _of_the_index(checkpoint.weights, checkpoint.source.folder.names(), notes)
-    tensors, may_be_zero = _tensors(side.content)
-    non_finite, non_zero = _scan(tensors, workers)
+    if weights := checkpoint.weights:
+        files = checkpoint.source.folder.names()
+        if absent := absent_shards(weights.shards, files):
+            problems.append(f"Missing, going by the numbers of the shards: {listed(absent, 20)}.")
+        if weights.index:
+            problems += index_problems(weights, files, notes)
+    return [*problems, *_value_problems(*_tensors(content), notes, workers)]
+
+
+def problems_of_unreadable(
+    source: Source, error: RefoldError, notes: Notes, workers: Workers
+) -> list[str]:
+    """Return `error`, which stopped the reading, and what is wrong in the files that do open."""
+    tensors, problems = read_each_shard(source, str(error).replace("\n", " "))
+    # With no config, only a matrix of floats is known to be a weight.
+    floats = {name: t for name, t in tensors.items() if t.codec in FLOATS or t.codec.quantized}
+    vectors = {name for name, tensor in floats.items() if tensor.rows == 1}
+    return [*problems, *_value_problems(floats, vectors, notes, workers)]
+
+
+def _value_problems(
+    tensors: dict[str, Tensor], may_be_zero: Collection[str], notes: Notes, workers: Workers
+) -> Iterator[str]:
+    non_finite, non_zero, unreadable = _scan(tensors, workers)
+    yield from list(dict.fromkeys(unreadable.values()))[:_MOST_UNREADABLE]
+    if len(unreadable) > _MOST_UNREADABLE:
+        yield f"In all, {len(unreadable):,} tensors cannot be read: {listed(unreadable)}."
     if empty := [name for name, tensor in tensors.items() if not tensor.size]:
-        problems.append(f"Empty: {listed(empty)}.")
+        yield f"Empty: {listed(empty)}."
     zero = [name for name, tensor in tensors.items() if tensor.size and name not in non_zero]
     for name in filter(may_be_zero.__contains__, zero):
         notes.add("warning", "All zero, as they are before training", name)
     if zero := [name for name in zero if name not in may_be_zero]:
-        problems.append(f"All zero: {listed(zero)}.")
+        yield f"All zero: {listed(zero)}."
     if counts := [f"{name} ({count:,})" for name, count in non_finite.items() if count]:
-        problems.append(f"NaN or infinite values: {listed(counts)}.")
-    return problems
-
-
-def _of_the_index(weights: WeightSet, files: list[str], notes: Notes) -> Iterator[str]:
-    """A listed tensor or shard that is missing has stopped the reading already."""
-    homes = defaultdict(list)
-    for file, held in weights.shards.items():
-        for name in held:
-            homes[name].append(file)
-    if twice := [f"{name} ({listed(held)})" for name, held in homes.items() if len(held) > 1]:
-        yield f"Stored more than once: {listed(twice, 3)}."
-    if unlisted := [name for name in homes if name not in weights.tensors]:
-        yield f"In a shard but not in the index: {listed(unlisted)}."
-    sets = {_SHARD_NUMBER.sub("", file) for file in weights.shards}
-    if idle := [f for f in files if f not in weights.shards and _SHARD_NUMBER.sub("", f) in sets]:
-        yield f"Shards that the index does not list: {listed(idle)}."
-    stated = lookup(weights.index or {}, "metadata.total_size")
-    total = sum(stored_bytes(tensor.shape, tensor.codec) for tensor in weights.tensors.values())
-    if isinstance(stated, int) and stated != total:  # no loader relies on it
-        notes.add("warning", f"The index states {stated:,} bytes, and the tensors have {total:,}.")
+        yield f"NaN or infinite values: {listed(counts)}."
 
 
 def _tensors(content: Model | Adapter) -> tuple[dict[str, Tensor], set[str]]:
@@ -91,12 +101,21 @@ def _tensors(content: Model | Adapter) -> tuple[dict[str, Tensor], set[str]]:
     return tensors, starts_as_zero | counters | {name for name in tensors if "bias" in name}
 
 
-def _scan(tensors: dict[str, Tensor], workers: Workers) -> tuple[Counter[str], set[str]]:
-    """Counts of non-finite values, and the names of the tensors that are not all zero."""
+def _scan(
+    tensors: dict[str, Tensor], workers: Workers
+) -> tuple[Counter[str], set[str], dict[str, str]]:
+    """Return counts of non-finite values, the tensors that are not all zero, and read errors."""
+    unreadable: dict[str, str] = {}
 
     def work(task: tuple[str, range, range]) -> tuple[str, int, int, bool]:
         name, rows, cols = task
-        values = tensors[name].read(rows, cols, tensors[name].codec.value_type)
+        try:
+            values = tensors[name].read(rows, cols, tensors[name].codec.value_type)
+        except TransientError:
+            raise
+        except RefoldError as error:
+            unreadable.setdefault(name, str(error).replace("\n", " "))
+            return name, len(rows) * len(cols), 0, True
         live = bool(values[0].astype(bool).any() or values.astype(bool).any())
         return name, values.size, count_non_finite(values), live
 
@@ -112,4 +131,4 @@ def _scan(tensors: dict[str, Tensor], workers: Workers) -> tuple[Counter[str], s
         if workers.progress:
             done += sizes[name] * count / tensors[name].size
             workers.progress(round(done), everything)
-    return non_finite, non_zero
+    return non_finite, non_zero, {name: unreadable[name] for name in tensors if name in unreadable}

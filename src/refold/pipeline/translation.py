@@ -11,6 +11,7 @@ from refold.mapping.assembly import require_roles_only
 from refold.model import adapter
 from refold.model.adapter import Adapter
 from refold.model.model import Model
+from refold.pipeline.completeness import warn_if_incomplete
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
 from refold.pipeline.ties_and_widening import bake_head
@@ -46,6 +47,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     _check_flags(target, options)
     content = read_content(opened)
     if isinstance(content, Model):
+        warn_if_incomplete(content, job.notes)
         content = _prepared(content, target, job)
     elif options.lora:
         raise RefoldError("--lora merges into a model, and the source is an adapter.")
