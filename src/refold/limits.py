@@ -7,3 +7,4 @@ NESTING = 64
 REPEATED_VALUES = 100_000  # reached again through a pickle's back-references
 LAYERS = 10_000
 EXPERTS = 100_000
+RANKS = 65_536  # files that hold one model between them

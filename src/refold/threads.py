@@ -1,9 +1,10 @@
 """Work spread over threads, in bounded memory."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _MOST_BY_DEFAULT = 8  # more would add memory, and no disk keeps up with them
+_worker = threading.local()
 
 
 def default_threads() -> int:
@@ -29,12 +31,21 @@ def keep_heap() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
+def pause(seconds: float) -> None:
+    """Sleep, but raise as soon as the `ordered_map` that this thread works for is given up."""
+    if getattr(_worker, "given_up", threading.Event()).wait(seconds):
+        raise CancelledError
+
+
 def ordered_map(
     work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
 ) -> Generator[_Result, None, None]:
     """Results in the order of `items`. Only a few are started ahead, so results should be small."""
     keep_heap()
-    pool = ThreadPoolExecutor(threads)
+    given_up = threading.Event()
+    pool = ThreadPoolExecutor(
+        threads, initializer=setattr, initargs=(_worker, "given_up", given_up)
+    )
     started: deque[Future[_Result]] = deque()
     try:
         for item in items:
@@ -44,4 +55,5 @@ def ordered_map(
         while started:
             yield started.popleft().result()
     finally:
+        given_up.set()
         pool.shutdown(cancel_futures=True)

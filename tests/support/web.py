@@ -4,8 +4,20 @@ import contextlib
 import itertools
 import re
 import threading
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
+
+
+def file_answer(path, request_headers):
+    """The status, headers and body of a well-behaved server."""
+    body, changed = path.read_bytes(), path.stat().st_mtime_ns
+    headers = {"ETag": f'"{changed}"', "Last-Modified": formatdate(changed / 1e9, usegmt=True)}
+    wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", request_headers.get("Range", ""))
+    if not wanted:
+        return 200, headers, body
+    headers["Content-Range"] = f"bytes {wanted[1]}-{wanted[2]}/{len(body)}"
+    return 206, headers, body[int(wanted[1]) : int(wanted[2]) + 1]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -29,12 +41,14 @@ class _Handler(BaseHTTPRequestHandler):
             body = "".join(f'<a href="{link}">x</a>' for link in links).encode()
             headers["Content-Type"] = "text/html"
         elif path.is_file():
-            body, headers["ETag"] = path.read_bytes(), f'"{path.stat().st_mtime_ns}"'
-            wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            if wanted and server.ranges:
-                status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
+            status, headers, body = file_answer(path, self.headers if server.ranges else {})
         else:
             status = 404
+        status, headers, body = server.meddle(self, status, headers, body) or (
+            status,
+            headers,
+            body,
+        )
         number = next(server.requests)
         drops = server.sent > server.dies_after or (server.drops and number % server.drops == 0)
         if drops and not send:
@@ -55,10 +69,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serve(root, *, lists=False, ranges=True, drops=0, token=None):
-    """`drops` cuts every nth answer short, and so does `dies_after` all beyond so many bytes."""
+def serve(root, *, lists=False, ranges=True, drops=0, token=None, meddle=lambda *answer: None):
+    """`drops` cuts every nth answer short, and so does `dies_after` all beyond so many bytes.
+
+    `meddle(request, status, headers, body)` may return other status, headers and body.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         vars(server).update(root=root, lists=lists, ranges=ranges, drops=drops, token=token)
+        server.meddle = meddle
         server.sent, server.dies_after, server.requests = 0, float("inf"), itertools.count(1)
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.handle_error = lambda *arguments: None

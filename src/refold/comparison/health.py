@@ -36,6 +36,7 @@ def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> l
         if content.family is None and content.extras:
             problems += lost_parts(content.extras, stated_config(content), notes)
     problems += opened.layout.checksum_problems(checkpoint, workers.threads)
+    problems += checkpoint.source.folder.findings.unreadable
     if weights := checkpoint.weights:
         files = checkpoint.source.folder.names()
         if absent := absent_shards(weights.shards, files):

@@ -10,6 +10,12 @@ from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 Document = dict[str, Any]
+_LONGEST_LFS_POINTER = 1024
+
+
+def refuse_lfs_pointer(blob: Blob) -> None:
+    if blob.size <= _LONGEST_LFS_POINTER and blob.read().startswith(b"version https://git-lfs"):
+        raise RefoldError(f"{blob.name}: a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
 def refuse_impostor(blob: Blob) -> None:
@@ -17,8 +23,7 @@ def refuse_impostor(blob: Blob) -> None:
     start = blob.head(256).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not blob.size:
         raise RefoldError(f"{blob.name}: the file is empty. Download or copy it again.")
-    if start.startswith(b"version https://git-lfs"):
-        raise RefoldError(f"{blob.name}: a Git LFS pointer, not the data. Run `git lfs pull`.")
+    refuse_lfs_pointer(blob)
     if start.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         raise RefoldError(
             f"{blob.name}: an HTML page, probably a server's error message. Download it again."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from refold import limits
 from refold.containers import distcp
 from refold.containers.distcp_state import model_state
 from refold.containers.documents import Document, json_file, read_json
@@ -26,7 +27,7 @@ from refold.storage.folder import Folder, Source
 DEFAULT_SHARD_SIZE = 5 * 10**9
 INDEX_SUFFIX = ".index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_STANDARD_NAMES = tuple(
+STANDARD_NAMES = tuple(
     name + suffix
     for name in ("model.safetensors", "pytorch_model.bin")
     for suffix in ("", INDEX_SUFFIX)  # the order in which transformers looks
@@ -71,12 +72,12 @@ def find_weights(source: Source) -> str | None:
         return distcp.METADATA
     indexes = [name for name in folder.names() if name.endswith(INDEX_SUFFIX)]
     if file and file != "config.json":
-        if _NUMBERED.fullmatch(file) or file not in _STANDARD_NAMES:
+        if _NUMBERED.fullmatch(file) or file not in STANDARD_NAMES:
             for index in indexes:
                 if index != file and file in _weight_map(folder, index)[1].values():
                     return index
         return file
-    if standard := next(filter(folder.has, _STANDARD_NAMES), None):
+    if standard := next(filter(folder.has, STANDARD_NAMES), None):
         return standard
     if distcp.is_distributed(folder):
         return distcp.METADATA
@@ -137,7 +138,8 @@ def _siblings(folder: Folder, name: str) -> list[str]:
     if not match:
         return [name]
     stem, number, total, suffix = match.groups()
-    numbers = range(min(int(total), len(folder.names()) + 1) + 1)
+    most = len(folder.names()) + 1 if folder.lists_everything else limits.RANKS
+    numbers = range(min(int(total), most) + 1)
     files = [f"{stem}-{n:0{len(number)}d}-of-{total}{suffix}" for n in numbers]
     return files if folder.has(files[0]) else files[1:]  # some releases count from zero
 

@@ -10,6 +10,7 @@ from refold.lora.merge import Merge
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.model import Model
 from refold.pipeline.registry import all_layouts
+from refold.side_files import report_findings
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
 
@@ -33,6 +34,7 @@ def _load(location: Location, model: Model, job: Job) -> Adapter:
     for layout in all_layouts():
         if layout.kind == "adapter" and layout.detect(source):
             adapter: Adapter = layout.read(layout.open(source, own), own)
+            report_findings(source, job.notes)
             if not adapter.hf_names:
                 fusing.require_base(adapter, f"merging a {layout.name} adapter")
             if model.family is None and adapter.base.family:

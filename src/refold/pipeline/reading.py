@@ -9,9 +9,9 @@ from refold.job import Base, Job, Options
 from refold.layouts.common.layout import Checkpoint, Layout
 from refold.model.adapter import Adapter
 from refold.model.model import Model
-from refold.pipeline.registry import source_layout
+from refold.pipeline.registry import LAYOUT_FILES, source_layout
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
-from refold.side_files import with_base_tokenizer
+from refold.side_files import report_findings, with_base_tokenizer, without
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
 
@@ -57,6 +57,10 @@ def read_content(opened: Opened) -> Model | Adapter:
     """What a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
     job = opened.job
     content: Model | Adapter = opened.layout.read(opened.checkpoint, job)
+    content = replace(content, files=without(content.files, LAYOUT_FILES))
+    report_findings(opened.checkpoint.source, job.notes)
+    if job.base:
+        report_findings(job.base.source, job.notes)
     if isinstance(content, Model):
         return with_ties_and_narrowing(with_base_tokenizer(content, job), job)
     return content

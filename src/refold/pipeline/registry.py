@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from refold.containers.shards import STANDARD_NAMES
 from refold.errors import RefoldError
 from refold.layouts.common.layout import Layout
 from refold.storage.folder import Source
@@ -15,12 +16,14 @@ class _Listing(NamedTuple):
     name: str
     place: str  # a module under refold.layouts, and the attribute if it is not LAYOUT
     signs: str = "*"  # globs; a folder with none of these is not worth importing the module for
+    files: str = ""  # those that describe this layout, and so would be false beside another
 
 
 _MEGATRON = (
     "latest_checkpointed_* iter_*/ release/ ?p_rank_*/ *weights/ model_weights.ckpt *.distcp"
 )
 _MEGATRON += " .metadata common.pt"
+_CONSOLIDATED = "params.json consolidated* consolidated.safetensors consolidated.{:02d}.pth"
 _LAYOUTS = (
     _Listing("codebook", "codebook.layout", "codebook.json"),
     _Listing("gguf", "gguf.layout", "*.gguf"),
@@ -32,20 +35,33 @@ _LAYOUTS = (
     _Listing("megatron", "megatron.layout", _MEGATRON),
     _Listing("nemo", "nemo.layout:FUSED", "model_config.yaml"),
     _Listing("nemo-canonical", "nemo.layout:CANONICAL", "model_config.yaml"),
-    _Listing("peft", "peft.layout", "*adapter* *lora*"),
-    _Listing("smoothquant", "smoothquant", "smoothquant.ini llama2.pt"),
+    _Listing(
+        "peft", "peft.layout", "adapter_model.safetensors *adapter* *lora*", "adapter_config.json"
+    ),
+    _Listing("smoothquant", "smoothquant", "smoothquant.ini llama2.pt", "smoothquant.ini"),
     _Listing("mistral", "consolidated.mistral", "params.json"),
-    _Listing("meta", "consolidated.meta", "params.json consolidated*"),
-    _Listing("gpt-oss", "gpt_oss"),
+    _Listing("meta", "consolidated.meta", _CONSOLIDATED, "params.json"),
+    _Listing("gpt-oss", "gpt_oss", files="dtypes.json"),
     _Listing("internlm2", "dialects.llama:INTERNLM2"),
     _Listing("internlm", "dialects.llama:INTERNLM"),
     _Listing("yi", "dialects.llama:YI"),
     _Listing("baichuan", "dialects.llama:BAICHUAN"),
     _Listing("phi-msft", "dialects.phi:PHI_MSFT"),
     _Listing("mixformer", "dialects.phi:MIXFORMER"),
-    _Listing("hf", "hf.layout"),
+    _Listing("hf", "hf.layout", files="config.json quant*_config.json"),
 )
 LAYOUT_NAMES = sorted({listing.name for listing in _LAYOUTS})
+LAYOUT_FILES = [glob for listing in _LAYOUTS for glob in listing.files.split()]
+# What a server that lists nothing is asked for.
+_USUAL_FILES = [
+    *STANDARD_NAMES,
+    *(
+        name
+        for listing in _LAYOUTS
+        for name in f"{listing.signs} {listing.files}".split()
+        if not set("*?/") & set(name)
+    ),
+]
 _BY_SUFFIX = {".gguf": "gguf", ".nemo": "nemo"}
 
 
@@ -84,10 +100,13 @@ def _named(name: str) -> list[Layout[Any]]:
 
 def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
     """The layout of a source, and the evidence for it."""
+    source.folder.look_for(_USUAL_FILES)
     candidates = _named(name) if name else _likely_layouts(source)
     for layout in candidates:
         if evidence := layout.detect(source):
             return layout, evidence
+    if source.refusal and not source.folder.names():
+        raise source.refusal
     if name:
         return min(_named(name), key=lambda layout: layout.kind != "model"), "named by the user"
     inside = [name for name in source.folder.names() if name.endswith("/") and name[0] != "."]

@@ -15,6 +15,7 @@ from refold.pipeline.completeness import warn_if_incomplete
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
 from refold.pipeline.ties_and_widening import bake_head
+from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 
@@ -52,6 +53,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     elif options.lora:
         raise RefoldError("--lora merges into a model, and the source is an adapter.")
     draft = target.write(content, job)
+    report_lost_folders(opened.checkpoint.source, content.files, draft.in_folder, job.notes)
     if job.precision:
         job.precision.require_all_used(job.notes)
     return Translation(opened, target, draft.content or content, draft)

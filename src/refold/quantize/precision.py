@@ -108,9 +108,7 @@ def _matches(rule: Rule, name: str, subject: _Subject) -> bool:
 
 def load_precision(location: Location) -> PrecisionMap:
     source = locate(location)
-    if not source.file:
-        raise RefoldError(f"--precision {source.name}: is a folder, and a YAML file is needed.")
-    document, file = read_yaml(source.folder.open(source.file)), source.name
+    document, file = read_yaml(source.named_file("--precision")), source.name
     require_version(document, VERSION, file, "a precision map")
     rules = document.get("rules")
     if not isinstance(rules, list) or not 0 < len(rules) <= _MOST_RULES:

@@ -28,6 +28,9 @@ class File(ABC):
         for offset, row in zip(offsets.tolist(), out, strict=True):
             self.read_into(offset, row.data)
 
+    def _changed(self) -> RefoldError:
+        return RefoldError(f"{self.name}: changed while it was being read. Run the job again.")
+
 
 class MemoryFile(File):
     def __init__(self, name: str, data: bytes) -> None:

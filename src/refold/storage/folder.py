@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, TypeVar, cast
 
+from refold import limits
 from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 _Result = TypeVar("_Result")
 
 
+@dataclass
+class Findings:
+    """What the user should hear about a folder, although the job can go on."""
+
+    warnings: dict[str, None] = field(default_factory=dict)
+    unreadable: dict[str, None] = field(default_factory=dict)  # for each such file, why
+
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
+
+
 class Folder(ABC):
     """Paths are relative and use `/`. Listings and open files are remembered."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.findings = name, Findings()
         self._listings: dict[str, dict[str, None]] = {}
         self._blobs: dict[str, Blob] = {}
 
@@ -28,6 +40,32 @@ class Folder(ABC):
 
     @abstractmethod
     def _open(self, path: str) -> Blob: ...
+
+    def _above(self) -> Folder | None:
+        return None
+
+    @property
+    def lists_everything(self) -> bool:
+        """False for a web server without index pages, whose files must be asked for by name."""
+        return True
+
+    def look_for(self, paths: Iterable[str]) -> None:
+        """Make `names` show those of these files that exist, even if the folder cannot list.
+
+        A path with a field, such as `rank{:02d}.pt`, stands for a series that counts from zero.
+        """
+        if self.lists_everything:
+            return
+        for path in paths:
+            number = 0
+            while self.has(path.format(number)) and "{" in path and number < limits.RANKS:
+                number += 1
+
+    def above(self) -> Folder | None:
+        """Return the folder that holds this one, if there is one."""
+        if above := self._above():
+            above.findings = self.findings
+        return above
 
     def names(self, path: str = "") -> list[str]:
         """Sorted entries of a subfolder. Those of folders end in `/`."""
@@ -45,6 +83,10 @@ class Folder(ABC):
                 raise RefoldError(f"{self.name}: {path} is missing. Download or copy it again.")
             self._blobs[path] = self._open(safe)
         return self._blobs[path]
+
+    def has_opened(self, subfolder: str) -> bool:
+        """Whether any file under this subfolder has been opened."""
+        return any(path.startswith(subfolder) for path in self._blobs)
 
     def sub(self, path: str) -> Folder:
         return _Subfolder(self, self.confined(path))
@@ -66,10 +108,24 @@ class Folder(ABC):
 class _Subfolder(Folder):
     def __init__(self, parent: Folder, path: str) -> None:
         super().__init__(f"{parent.name}/{path}")
-        self.parent, self.path = parent, path
+        self.parent, self.path, self.findings = parent, path, parent.findings
+
+    @property
+    def lists_everything(self) -> bool:
+        return self.parent.lists_everything
+
+    def has(self, path: str) -> bool:
+        return self.parent.has(f"{self.path}/{path}")
+
+    def names(self, path: str = "") -> list[str]:
+        return self._list(path)
 
     def _list(self, path: str) -> list[str]:
         return self.parent.names(f"{self.path}/{path}")
+
+    def _above(self) -> Folder | None:
+        above = self.path.rpartition("/")[0]
+        return self.parent.sub(above) if above else self.parent
 
     def _open(self, path: str) -> Blob:
         return self.parent.open(f"{self.path}/{path}")
@@ -88,11 +144,20 @@ class Source:
 
     folder: Folder
     file: str | None = None
+    # A server refuses a missing file and a folder without an index page alike. If nothing is found
+    # in the folder, this is the true cause.
+    refusal: RefoldError | None = None
     _parsed: dict[Callable[..., Any], Any] = field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:
         return f"{self.folder.name}/{self.file}" if self.file else self.folder.name
+
+    def named_file(self, flag: str) -> Blob:
+        """Return the one file that a flag names."""
+        if not self.file:
+            raise self.refusal or RefoldError(f"{flag} {self.name}: is a folder. Name a file.")
+        return self.folder.open(self.file)
 
     def once(self, parse: Callable[[Source], _Result]) -> _Result:
         """`parse(self)`, remembered, so that detection and reading share their work."""

@@ -1,53 +1,51 @@
 """A plain web server, which may not list its folders and may not honour ranges."""
 
-from itertools import takewhile
+import secrets
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
-from refold.storage.remote import RemoteFile, UnavailableError, public_name, with_retries
+from refold.storage.remote import UNVERSIONED, RemoteFile, public_name
+from refold.storage.retrying import ATTEMPTS, FIRST_CONTACT_ATTEMPTS, UnavailableError, with_retries
 
-# Asked for by name where there is no listing. An index then names the shards.
-_USUAL_FILES = (
-    *("config.json", "generation_config.json", "params.json", "adapter_config.json"),
-    *("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("vocab.json", "merges.txt", "added_tokens.json", "chat_template.jinja"),
-)
-_CHECKPOINT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".nemo", ".json")
+Info = dict[str, Any]
+_VALIDATORS = ("ETag", "Last-Modified")  # the better one first
+
+
+def _validators(headers: Mapping[str, str]) -> dict[str, str]:
+    return {key: headers[key].removeprefix("W/") for key in _VALIDATORS if headers.get(key)}
 
 
 class _HttpFile(RemoteFile):
-    def __init__(self, filesystem: Any, url: str, name: str, info: dict[str, Any]) -> None:
-        super().__init__(filesystem, url, name, info)
-        self.tag = info.get("ETag", "").removeprefix("W/")
+    def __init__(self, filesystem: Any, url: str, name: str, info: Info) -> None:
+        self.filesystem, self.url, self.validators = filesystem, url, _validators(info)
+        super().__init__(name, info.get("size"), next(iter(self.validators.values()), None))
 
     def _request(self, start: int, stop: int) -> bytes:
         async def check(response: aiohttp.ClientResponse) -> None:
-            """Runs before the body is read, which could be the whole file."""
-            if response.status == 200 and stop - start < self.size:
+            now = _validators(response.headers) if response.ok else {}
+            shared = next((key for key in self.validators if key in now), None)
+            try:
+                if shared and now[shared] != self.validators[shared]:
+                    raise self._changed()
+                self._require_range(response.status, response.headers, range(start, stop))
+            except Exception:
                 response.close()
-                raise RefoldError(
-                    f"{self.name}: the server ignores range requests, so it cannot be read in "
-                    "place. Download it first."
-                )
-            tag = response.headers.get("ETag", self.tag).removeprefix("W/")
-            if response.ok and self.tag and tag != self.tag:
-                raise RefoldError(
-                    f"{self.name}: changed while it was being read. Run the job again."
-                )
+                raise
 
         options = {"raise_for_status": check, "headers": {"Accept-Encoding": "identity"}}
-        return bytes(self.filesystem.cat_file(self.path, start=start, end=stop, **options))
+        return bytes(self.filesystem.cat_file(self.url, start=start, end=stop, **options))
 
 
 class _HttpFolder(Folder):
+    """Where the server has no index page, the folder holds the files that have been asked for."""
+
     def __init__(self, root: str, query: str) -> None:
         super().__init__(public_name(root))
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
@@ -55,66 +53,93 @@ class _HttpFolder(Folder):
         self.filesystem = HTTPFileSystem(
             encoded=True, client_kwargs=settings, skip_instance_cache=True
         )
-        self.root, self.query = root.rstrip("/"), f"?{query}" if query else ""
-        self._infos: dict[str, dict[str, Any] | None] = {}
+        self.root, self.query = root.rstrip("/"), query
+        self._answers: dict[str, Info | UnavailableError] = {}
+        self._pages: dict[str, list[str]] = {}
+        self._found: set[str] = set()
 
-    def info(self, path: str) -> dict[str, Any]:
-        if not (info := self._infos.get(path)):
-            url = self._url(path)
-            info = self._infos[path] = with_retries(
-                f"{self.name}/{path}", lambda: self.filesystem.info(url)
-            )
-        return info
+    def answer(self, path: str, attempts: int = ATTEMPTS) -> Info | UnavailableError:
+        """Return what the server says about a file."""
+        if path not in self._answers:
+            name, url = f"{self.name}/{path}", self._url(path)
+            try:
+                info = with_retries(name, lambda: self.filesystem.info(url), attempts)
+                self._answers[path] = info
+            except UnavailableError as refusal:
+                self._answers[path] = refusal
+        return self._answers[path]
 
     def has(self, path: str) -> bool:
         if path.endswith("/"):
             return super().has(path)
-        if path not in self._infos:
-            try:
-                # Some servers answer every name with a page.
-                if _is_page(self.info(self.confined(path))) and path not in self._linked(""):
-                    self._infos[path] = None
-            except UnavailableError:
-                self._infos[path] = None
-        return self._infos.get(path) is not None
+        if path not in self._found and self._exists(self.confined(path)):
+            self._found.add(path)
+            self._listings.clear()
+        return path in self._found
+
+    @property
+    def lists_everything(self) -> bool:
+        return bool(self._linked(""))
+
+    def _exists(self, path: str) -> bool:
+        answer = self.answer(path)
+        if isinstance(answer, UnavailableError):
+            return answer.status in (401, 403) and self._tells_forbidden_from_missing
+        # Some servers answer every name with a page.
+        return answer.get("mimetype") != "text/html" or path in self._linked("")
+
+    @cached_property
+    def _tells_forbidden_from_missing(self) -> bool:
+        """A bucket that may not be listed says "forbidden" of every file that it lacks."""
+        answer = self.answer(secrets.token_hex(8))
+        return not isinstance(answer, UnavailableError) or answer.status == 404
 
     def _list(self, path: str) -> list[str]:
-        if (linked := self._linked(path)) or path:
-            return linked
-        ranks = (f"consolidated.{rank:02d}.pth" for rank in range(100))
-        found = [name for name in self._infos if "/" not in name and self._infos[name]]
-        return list({*found, *filter(self.has, _USUAL_FILES), *takewhile(self.has, ranks)})
+        found = (name.rpartition("/") for name in self._found)
+        return list({*self._linked(path), *(name for at, _, name in found if at == path)})
 
     def _linked(self, path: str) -> list[str]:
-        """What the server's own index page links to, if it has one."""
-        page = f"{self.root}/{quote(path)}".rstrip("/") + "/"
-        try:
-            links = with_retries(self.name, lambda: self.filesystem.ls(page, detail=False))
-        except UnavailableError:
-            return []
-        names = (unquote(link.removeprefix(page)) for link in links if link.startswith(page))
-        return [name for name in names if name and not set("/?#") & set(name.rstrip("/"))]
+        """Return what the server's own index page links to, if it has one."""
+        if path not in self._pages:
+            page = f"{self.root}/{quote(path)}".rstrip("/") + "/"
+            attempts = ATTEMPTS if self._answers else FIRST_CONTACT_ATTEMPTS
+            try:
+                links = with_retries(self.name, lambda: self.filesystem.ls(page, False), attempts)
+            except UnavailableError:
+                links = []
+            names = (unquote(link.removeprefix(page)) for link in links if link.startswith(page))
+            self._pages[path] = [n for n in names if n and not set("/?#") & set(n.rstrip("/"))]
+        return self._pages[path]
+
+    def open(self, path: str) -> Blob:
+        if isinstance(answer := self.answer(self.confined(path)), UnavailableError):
+            raise answer
+        return super().open(path)
 
     def _open(self, path: str) -> Blob:
-        name = f"{self.name}/{path}"
-        return Blob.of(_HttpFile(self.filesystem, self._url(path), name, self.info(path)))
+        info = self.answer(path)
+        assert isinstance(info, dict)
+        file = _HttpFile(self.filesystem, self._url(path), f"{self.name}/{path}", info)
+        if file.version is None:
+            self.findings.warn(UNVERSIONED.format(self.name))
+        return Blob.of(file)
+
+    def _above(self) -> Folder | None:
+        above = self.root.rpartition("/")[0]
+        return _HttpFolder(above, self.query) if urlsplit(self.root).path else None
 
     def _url(self, path: str) -> str:
-        return f"{self.root}/{quote(path)}{self.query}"
+        return f"{self.root}/{quote(path)}{self.query and '?'}{self.query}"
 
 
-def _is_page(info: dict[str, Any]) -> bool:
-    return info.get("mimetype") == "text/html"
-
-
-def locate_http(url: str) -> Source:
+def locate_on_server(url: str) -> Source:
     parts = urlsplit(url)
     whole = f"{parts.scheme}://{parts.netloc}{quote(parts.path, safe='/%@:+,=')}"
     parent, _, last = whole.rpartition("/")
-    if last and parts.path:
-        folder, file = _HttpFolder(parent, parts.query), unquote(last)
-        if file.endswith(_CHECKPOINT_SUFFIXES):
-            folder.info(file)  # a refusal should say why
-        if folder.has(file):
-            return Source(folder, file)
-    return Source(_HttpFolder(whole, parts.query))
+    if not last or not parts.path:
+        return Source(_HttpFolder(whole, parts.query))
+    above, file = _HttpFolder(parent, parts.query), unquote(last)
+    answer = above.answer(file, FIRST_CONTACT_ATTEMPTS)
+    if isinstance(answer, UnavailableError):  # as it is of a folder that has no index page
+        return Source(_HttpFolder(whole, parts.query), refusal=answer)
+    return Source(above, file) if above.has(file) else Source(_HttpFolder(whole, parts.query))

@@ -21,12 +21,14 @@ class LocalFile(File):
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path, self.name = os.path.abspath(path), name or str(path)
+        require_target(path, self.name)
         try:
-            status = os.stat(self.path)
+            with open(self.path, "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
         except OSError as error:
             raise RefoldError(f"{self.name}: cannot be read ({error.strerror}).") from error
-        self.size, self.modified = status.st_size, status.st_mtime_ns
-        provenance.record(self.path, f"{self.size} {self.modified} {status.st_ctime_ns}")
+        self.size, self.version = status.st_size, _version(status)
+        provenance.record(self.path, " ".join(map(str, self.version)))
 
     def read_into(self, offset: int, out: memoryview) -> None:
         with self._descriptor() as descriptor:
@@ -54,36 +56,52 @@ class LocalFile(File):
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                status = os.fstat(descriptor)
-                if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-                    raise self._changed()
                 yield descriptor
+                # After the read, so that a write during it shows too.
+                if _version(os.fstat(descriptor)) != self.version:
+                    raise self._changed()
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise RefoldError(f"{self.name}: cannot be read ({error.strerror}).") from error
 
-    def _changed(self) -> RefoldError:
-        return RefoldError(f"{self.name}: changed while it was being read. Run the job again.")
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    """Return what changes when a file does. `cp -p` and rsync set mtime back, and cannot ctime."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def require_target(path: Path, name: str) -> None:
+    """Refuse a symbolic link to nothing, as a copy of a folder of the hub's cache has them."""
+    if os.path.islink(path) and not os.path.exists(path):
+        raise RefoldError(
+            f"{name}: a link to {os.readlink(path)}, which is missing. "
+            "Copy the folder again with `cp -L`."
+        )
 
 
 class LocalFolder(Folder):
-    def __init__(self, path: Path) -> None:
-        super().__init__(str(path))
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        super().__init__(name or str(path))
         self.path = path
 
     def _list(self, path: str) -> list[str]:
+        """A broken link is listed, so that whoever needs the file learns what is wrong with it."""
         try:
             with os.scandir(self.path / path) as entries:
                 return [
-                    entry.name + "/" * entry.is_dir()
+                    entry.name + "/" * os.path.isdir(entry)
                     for entry in entries
-                    if entry.is_dir() or entry.is_file()
+                    if os.path.isfile(entry) or os.path.isdir(entry) or not os.path.exists(entry)
                 ]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
-            raise RefoldError(f"{self.name}: cannot be listed ({error.strerror}).") from error
+            name = f"{self.name}/{path}".rstrip("/")
+            raise RefoldError(f"{name}: cannot be listed ({error.strerror}).") from error
 
     def _open(self, path: str) -> Blob:
-        return Blob.of(LocalFile(self.path / path))
+        return Blob.of(LocalFile(self.path / path, str(Path(self.name, path))))
+
+    def _above(self) -> Folder | None:
+        return LocalFolder(Path(os.path.normpath(self.path / "..")))

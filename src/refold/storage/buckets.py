@@ -1,0 +1,85 @@
+"""S3, and every other kind of URL for which fsspec has a filesystem that can list."""
+
+from typing import Any
+
+import fsspec
+
+from refold.errors import RefoldError
+from refold.storage.blob import Blob
+from refold.storage.folder import Folder, Source
+from refold.storage.remote import UNVERSIONED, RemoteFile, public_name
+from refold.storage.retrying import FIRST_CONTACT_ATTEMPTS, with_retries
+
+_VERSION_FIELDS = (
+    *("ETag", "etag", "VersionId", "generation", "blob_id", "xet_hash"),
+    *("LastModified", "last_modified", "mtime", "modify", "created"),
+)
+
+
+class _BucketFile(RemoteFile):
+    def __init__(self, filesystem: Any, path: str, name: str) -> None:
+        self.filesystem, self.path = filesystem, path
+        super().__init__(name, *with_retries(name, self._size_and_version))
+
+    def _size_and_version(self) -> tuple[object, str | None]:
+        self.filesystem.invalidate_cache(self.path)
+        info = self.filesystem.info(self.path)
+        stamps = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
+        return info.get("size"), " ".join(stamps) or None
+
+    def _request(self, start: int, stop: int) -> bytes:
+        # A filesystem without native ranges opens the file, and would then read far ahead.
+        options = {} if self.filesystem.async_impl else {"cache_type": "none"}
+        try:
+            return bytes(self.filesystem.cat_file(self.path, start=start, end=stop, **options))
+        finally:
+            # fsspec has no conditional read, so the version is asked for after each one.
+            if self._size_and_version() != (self.size, self.version):
+                raise self._changed()
+
+
+class _BucketFolder(Folder):
+    def __init__(self, filesystem: Any, root: str, name: str) -> None:
+        super().__init__(name)
+        self.filesystem, self.root = filesystem, root.rstrip("/")
+
+    def _list(self, path: str) -> list[str]:
+        if path and not self.has(f"{path}/"):
+            return []
+        where = f"{self.root}/{path}".rstrip("/")
+        return [
+            info["name"].rstrip("/").rpartition("/")[2] + "/" * (info["type"] == "directory")
+            for info in with_retries(self.name, lambda: self.filesystem.ls(where, detail=True))
+            if info["name"].strip("/") != where.strip("/")  # S3 may list the folder itself
+        ]
+
+    def _open(self, path: str) -> Blob:
+        file = _BucketFile(self.filesystem, f"{self.root}/{path}", f"{self.name}/{path}")
+        if file.version is None:
+            self.findings.warn(UNVERSIONED.format(self.name))
+        return Blob.of(file)
+
+    def _above(self) -> Folder | None:
+        root = self.root.rpartition("/")[0]
+        return _BucketFolder(self.filesystem, root, self.name.rpartition("/")[0]) if root else None
+
+
+def locate_in_bucket(url: str) -> Source:
+    name = public_name(url)
+    filesystem, path = with_retries(name, lambda: _filesystem(url, name), FIRST_CONTACT_ATTEMPTS)
+    info = with_retries(name, lambda: filesystem.info(path), FIRST_CONTACT_ATTEMPTS)
+    if info["type"] == "directory":
+        return Source(_BucketFolder(filesystem, path, name))
+    parent, _, file = path.rpartition("/")
+    return Source(_BucketFolder(filesystem, parent, name.rpartition("/")[0]), file)
+
+
+def _filesystem(url: str, name: str) -> Any:
+    try:
+        # A fresh instance, since a shared one remembers listings that may have changed.
+        return fsspec.core.url_to_fs(url, skip_instance_cache=True)
+    except (ImportError, ValueError):
+        remedy = (
+            "Install refold[s3]." if url.startswith("s3") else "Install fsspec's driver for it."
+        )
+        raise RefoldError(f"{name}: this kind of URL cannot be opened here. {remedy}") from None
