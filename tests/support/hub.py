@@ -36,7 +36,7 @@ def serve_hub(monkeypatch, cache, repository, branches, token=None):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if route["api"]:
             files = [
-                {"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size}
+                {"rfilename": str(path.relative_to(folder))}
                 for path in folder.rglob("*")
                 if path.is_file()
             ]

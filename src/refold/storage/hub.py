@@ -30,8 +30,10 @@ class HubPlace:
 class _HubFile(RemoteFile):
     """Its URL names a commit, so it cannot change."""
 
-    def __init__(self, url: str, name: str, size: int | None, commit: str) -> None:
-        super().__init__(name, size, commit)
+    def __init__(self, url: str, name: str, commit: str) -> None:
+        super().__init__(
+            name, with_retries(name, lambda: hub.get_hf_file_metadata(url).size), commit
+        )
         self.url = url
 
     def _request(self, start: int, stop: int) -> bytes:
@@ -49,11 +51,11 @@ class _HubFolder(Folder):
     def __init__(self, place: HubPlace, commit: str, in_place: bool) -> None:
         super().__init__(place.repository)
         self.commit, self.kind, self.in_place = commit, place.kind, in_place
-        info = hub.repo_info(self.name, revision=commit, repo_type=self.kind, files_metadata=True)
-        self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
+        info = hub.repo_info(self.name, revision=commit, repo_type=self.kind)
+        self.paths = [file.rfilename for file in info.siblings or ()]
 
     def _list(self, path: str) -> list[str]:
-        return entries_under(list(self.sizes), path)
+        return entries_under(self.paths, path)
 
     def _open(self, path: str) -> Blob:
         name, commit, kind = f"{self.name}/{path}", self.commit, self.kind
@@ -61,7 +63,7 @@ class _HubFolder(Folder):
         if not isinstance(local, str):
             if self.in_place:
                 url = hub.hf_hub_url(self.name, path, revision=commit, repo_type=kind)
-                return Blob.of(_HubFile(url, name, self.sizes[path], commit))
+                return Blob.of(_HubFile(url, name, commit))
             local = with_retries(name, lambda: self._download(path))
         return Blob.of(LocalFile(Path(local), name))
 
