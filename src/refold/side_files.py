@@ -158,6 +158,10 @@ def without(files: Mapping[str, Blob], globs: Collection[str]) -> dict[str, Blob
     return {name: blob for name, blob in files.items() if not _matches(name, globs)}
 
 
+def is_tokenizer_file(name: str) -> bool:
+    return _matches(name, _TOKENIZER)
+
+
 def has_tokenizer(files: Collection[str]) -> bool:
     return any(_matches(name, _VOCABULARIES) for name in files)
 

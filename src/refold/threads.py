@@ -3,9 +3,10 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -14,12 +15,34 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _MOST_BY_DEFAULT = 8  # more would add memory, and no disk keeps up with them
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _worker = threading.local()
 
 
 def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_BY_DEFAULT)
+    return min(cores or 1, _MOST_BY_DEFAULT, *_cpu_quotas())
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """Yield the cores' worth of time that each control group above this process allows it."""
+    for line in _text(_MEMBERSHIP).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        inner = Path(group.lstrip("/"))
+        for folder in (inner, *inner.parents):  # a container sees its own group as the root
+            words = " ".join(_text(_GROUPS / controllers / folder / file) for file in files).split()
+            if len(words) == 2 and words[0].isdigit():
+                yield -(-int(words[0]) // int(words[1]))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
 
 
 @cache

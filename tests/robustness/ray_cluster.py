@@ -10,7 +10,8 @@ from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 import refold
-from refold.conversion import plan, staging
+from refold.conversion import plan
+from refold.conversion.destination import work_folder
 
 source, destination = map(Path, sys.argv[1:])
 plan.TILE_BYTES = 4096
@@ -21,7 +22,7 @@ cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboar
 try:
     doomed = cluster.add_node(**node)
     ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
-    journal = staging.work_folder(destination) / "journal.json"
+    journal = work_folder(destination) / "journal.json"
 
     def kill_midway():
         while not journal.exists():

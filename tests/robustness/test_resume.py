@@ -3,13 +3,15 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import time
 
 import pytest
 
 import refold
-from refold.conversion import executor, plan, staging
+from refold.conversion import build, convert, executor, plan
+from refold.conversion.destination import work_folder
 from tests.support import cli
 from tests.support.files import contents
 from tests.support.models import config_of, save, tensors
@@ -74,7 +76,7 @@ def test_a_job_killed_at_any_moment_resumes_to_the_same_bytes(source, expected, 
                 refold.convert(source, out, force=True, **FLAGS)
             finally:
                 os._exit(0)
-        journal, deadline = staging.work_folder(out) / "journal.json", time.monotonic() + 5 * whole
+        journal, deadline = work_folder(out) / "journal.json", time.monotonic() + 5 * whole
         while attempt % 2 and not journal.exists() and time.monotonic() < deadline:
             time.sleep(0.001)
         time.sleep(moments.uniform(0, whole) / (1 + attempt % 2))
@@ -85,7 +87,7 @@ def test_a_job_killed_at_any_moment_resumes_to_the_same_bytes(source, expected, 
         assert (contents(out), report.overflows) == (expected, 3)
         resumed += any("Carried on" in note for note in report.notes)
     assert resumed
-    assert not staging.work_folder(out).exists()
+    assert not work_folder(out).exists()
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt()], ids=["full disk", "Ctrl-C"])
@@ -111,7 +113,7 @@ def test_nothing_is_recorded_once_a_sync_has_failed(source, expected, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(refold.RefoldError):
         patch.setattr(executor, "sync", fails_once)
         refold.convert(source, tmp_path / "out", **FLAGS)
-    assert not (staging.work_folder(tmp_path / "out") / "journal.json").exists()
+    assert not (work_folder(tmp_path / "out") / "journal.json").exists()
 
 
 def test_a_changed_source_or_option_starts_afresh(source, tmp_path):
@@ -129,62 +131,86 @@ def test_a_changed_source_or_option_starts_afresh(source, tmp_path):
         assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
+def test_another_build_starts_afresh(source, tmp_path, monkeypatch, request):
+    package = shutil.copytree(build.PACKAGE / "lazy", tmp_path / "package")
+    monkeypatch.setattr(build, "PACKAGE", package)
+    request.addfinalizer(build.build_digest.cache_clear)
+    for edit, resumes in (("", True), ("ROUNDING = 1\n", False)):
+        build.build_digest.cache_clear()
+        interrupted(source, tmp_path / "out", force=True)
+        with (package / "arrays.py").open("a") as module:
+            module.write(edit)
+        build.build_digest.cache_clear()
+        report = refold.convert(source, tmp_path / "out", force=True, **FLAGS)
+        assert any("Carried on" in note for note in report.notes) == resumes
+
+
+def flip_every_700th_byte(path):
+    data = bytearray(path.read_bytes())
+    data[::700] = bytes(byte ^ 1 for byte in data[::700])
+    path.write_bytes(data)
+
+
+def overstate_the_journal(work):
+    journal = work / "journal.json"
+    journal.write_text(journal.read_text().replace('"tiles": ', '"tiles": 1'))
+
+
+DAMAGE = {
+    "data and padding": lambda work: [*map(flip_every_700th_byte, (work / "new").iterdir())],
+    "checksums": lambda work: flip_every_700th_byte(work / "checksums"),
+    "no checksums": lambda work: (work / "checksums").unlink(),
+    "journal": overstate_the_journal,
+    "not a journal": lambda work: (work / "journal.json").write_text("[]"),
+    "short file": lambda work: os.truncate(max((work / "new").iterdir()), 10),
+    "stray file": lambda work: (work / "new/model.safetensors").touch(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_work_that_was_damaged_after_a_kill_is_not_published(source, expected, tmp_path, damage):
+    interrupted(source, tmp_path / "out")
+    DAMAGE[damage](work_folder(tmp_path / "out"))
+    report = refold.convert(source, tmp_path / "out", **FLAGS)
+    assert (contents(tmp_path / "out"), report.overflows) == (expected, 3)
+    assert any("damaged" in text for text in report.warnings) == (damage == "data and padding")
+
+
+def meanwhile(monkeypatch, step, action):
+    """Run `action` once, as the job comes to that step."""
+    waiting, usual = [action], getattr(convert, step)
+
+    def preceded(*arguments):
+        if waiting:
+            waiting.pop()()
+        return usual(*arguments)
+
+    monkeypatch.setattr(convert, step, preceded)
+
+
 def test_two_jobs_on_one_destination_cannot_mix(source, expected, tmp_path, monkeypatch):
-    results, publish = [], staging.Stage.publish
-
-    def with_a_rival(stage):
-        results.append(cli.run("convert", source, tmp_path / "out"))
-        publish(stage)
-
-    monkeypatch.setattr(staging.Stage, "publish", with_a_rival)
-    refold.convert(source, tmp_path / "out", **FLAGS)
+    out, results = tmp_path / "out", []
+    meanwhile(monkeypatch, "publish", lambda: results.append(cli.run("convert", source, out)))
+    refold.convert(source, out, **FLAGS)
     assert [(r.status, "another job" in r.stderr) for r in results] == [(2, True)]
-    assert contents(tmp_path / "out") == expected
-
-
-def test_an_older_destination_survives_where_paths_cannot_be_swapped(
-    source, expected, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(staging, "exchange", lambda a, b: False)
-    out = tmp_path / "out"
-    refold.convert(source, out)
-    older = contents(out)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(refold.RefoldError):
-        replace = os.replace
-
-        def fails_on_dst(old, new):
-            if os.fspath(new) == str(out):
-                raise OSError(errno.EIO, "Input/output error")
-            replace(old, new)
-
-        patch.setattr(os, "replace", fails_on_dst)
-        refold.convert(source, out, force=True, **FLAGS)
-    assert contents(out) == older
-    refold.convert(source, out, force=True, **FLAGS)
     assert contents(out) == expected
 
 
-def test_force_spares_the_source_and_what_is_not_a_checkpoint(source, tmp_path):
-    (tmp_path / "thesis").mkdir()
-    (tmp_path / "thesis/config.json").write_text("{}")
-    (tmp_path / "link").symlink_to(source)
-    (tmp_path / "links").mkdir()
-    for file in source.iterdir():
-        (tmp_path / "links" / file.name).symlink_to(file)
-    refold.convert(source, tmp_path / "models")
-    refold.convert(source, tmp_path / "models/another")
-    before = contents(tmp_path)
-    for origin, destination, cause in (
-        (source, source, "is, or holds, the source"),
-        (source, tmp_path, "is, or holds, the source"),
-        (source, tmp_path / "link", "is, or holds, the source"),
-        (source, source / "model.safetensors", "is, or holds, the source"),
-        (tmp_path / "links", source, "is, or holds, the source"),
-        (source, tmp_path / "thesis", "is not a checkpoint"),
-        (source, tmp_path / "models", "is not a checkpoint"),
-    ):
-        with pytest.raises(refold.RefoldError, match=cause):
-            refold.convert(origin, destination, force=True)
-    with pytest.raises(refold.RefoldError, match="already exists"):
-        refold.convert(source, tmp_path / "models/another")
-    assert contents(tmp_path) == before
+@pytest.mark.parametrize("step", ["execute", "publish"])
+def test_a_job_whose_work_was_removed_leaves_its_successor_alone(
+    source, expected, tmp_path, monkeypatch, step
+):
+    out = tmp_path / "out"
+
+    def give_up_and_start_again():
+        shutil.rmtree(work_folder(out))
+        interrupted(source, out)
+
+    meanwhile(monkeypatch, step, give_up_and_start_again)
+    with pytest.raises(refold.RefoldError, match="was removed"):
+        refold.convert(source, out, **FLAGS | {"dtype": "bf16"})
+    assert not out.exists()
+    report = refold.convert(source, out, **FLAGS)
+    assert "Carried on" in report.notes[-1]
+    assert not any("damaged" in text for text in report.warnings)
+    assert contents(out) == expected

@@ -1,64 +1,69 @@
-"""The `refold` program."""
+"""The `refold` program: how it starts, and the status with which it ends."""
 
 import atexit
 import gc
 import os
 import sys
-from typing import Annotated
 
-import typer
-
-from refold.cli import convert, diff, inspect, layouts
-from refold.cli.terminal import print_json, say
+from refold.cli.interrupts import STATUS_INTERRUPTED, quiet_interrupts
 from refold.errors import RefoldError, VerificationError
-
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("convert", epilog=convert.EXAMPLES)(convert.command)
-app.command(
-    "diff", short_help="Show that two checkpoints agree, or name the mistake.", epilog=diff.EXAMPLES
-)(diff.command)
-app.command("inspect", epilog=inspect.EXAMPLES)(inspect.command)
-app.command("layouts")(layouts.command)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"refold {version('refold')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _about(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    """Convert, reshard and verify LLM checkpoints, in fixed memory and without torch.
-
-    Exit status: 0 done or same, 1 a difference or a problem was found, 2 the job could not be done.
-    """
 
 
 def main() -> None:
     atexit.register(gc.freeze)  # spares the collections that Python would run on its way out
-    try:
-        app(prog_name="refold")
-    except RefoldError as error:
-        _fail(str(error), 1 if isinstance(error, VerificationError) else 2)
-    except Exception as error:
-        if os.environ.get("REFOLD_TRACEBACK"):
-            raise
-        _fail(
-            f"{type(error).__name__}: {error}\n"
-            "This is a fault in refold. Set REFOLD_TRACEBACK=1 to see where it happened.",
-            2,
-        )
-
-
-def _fail(message: str, status: int) -> None:
-    say(f"error: {message}")
-    if "--json" in sys.argv:
-        print_json({"error": message})
+    with quiet_interrupts() as interrupted:
+        try:
+            status = _run()
+        except BaseException as error:
+            # A library may turn Ctrl-C into an error of its own.
+            status = STATUS_INTERRUPTED if interrupted() else _explain(error)
+        if status == STATUS_INTERRUPTED:
+            _print_error_document("Interrupted.")
     sys.exit(status)
+
+
+def _run() -> int:
+    from refold.cli.commands import app
+    from refold.cli.terminal import escape_what_cannot_be_encoded
+
+    escape_what_cannot_be_encoded()
+    return app(prog_name="refold", standalone_mode=False) or 0
+
+
+def _explain(error: BaseException) -> int:
+    """Say why the command failed, and return its exit status."""
+    from refold.cli.terminal import say
+
+    if isinstance(error, SystemExit):
+        # Typer exits with 1 when the reader of `--help` has gone.
+        return 0 if isinstance(error.__context__, BrokenPipeError) else int(error.code or 0)
+    if hasattr(error, "format_message") and hasattr(error, "show"):  # a usage error of Typer's
+        error.show()
+        _print_error_document(error.format_message())
+        return 2
+    message = _message(error)
+    say(f"error: {message}")
+    _print_error_document(message)
+    return 1 if isinstance(error, VerificationError) else 2
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, RefoldError):
+        return str(error)
+    if os.environ.get("REFOLD_TRACEBACK"):
+        raise error
+    if isinstance(error, MemoryError):
+        return "The machine ran out of memory."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return (
+        f"{type(error).__name__}: {error}\n"
+        "This is a fault in refold. Set REFOLD_TRACEBACK=1 to see where it happened."
+    )
+
+
+def _print_error_document(message: str) -> None:
+    if "--json" in sys.argv:
+        from refold.cli.terminal import print_json
+
+        print_json({"error": message})

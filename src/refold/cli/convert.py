@@ -6,10 +6,9 @@ import typer
 
 from refold.api.keywords import make_options, thread_count
 from refold.cli import flags
+from refold.cli.convert_summary import summarise
 from refold.cli.flags import option
-from refold.cli.terminal import print_json, progress_bar, say, show, show_table
-from refold.conversion.report import ConvertReport
-from refold.sizes import format_size
+from refold.cli.terminal import print_json, progress_bars, say, warn
 
 EXAMPLES = """\b
 Examples:
@@ -75,7 +74,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint in another layout, type or sharding."""
-    from refold.conversion.convert import RESUME_HINT, Run, convert
+    from refold.conversion.convert import Run, convert
 
     options = make_options(
         from_=from_,
@@ -93,52 +92,21 @@ def command(
         max_shard_size=max_shard_size,
         text_only=text_only,
     )
-    with progress_bar("converting") as progress:
-        run = Run(thread_count(threads), ray, verify, dry_run, force, progress)
-        try:
+    warned: list[str] = []
+
+    def warn_once(warnings: list[str]) -> None:
+        warn(warning for warning in warnings if warning not in warned)
+        warned.extend(warnings)
+
+    try:
+        with progress_bars() as start_bar:
+            run = Run(thread_count(threads), ray, verify, dry_run, force, warn_once, start_bar)
             report = convert(src, dst, options, run)
-        except KeyboardInterrupt:
-            say(f"Interrupted. {RESUME_HINT}")
-            raise
+    except KeyboardInterrupt as interrupt:
+        say(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))
+        raise
+    warn_once(report.warnings)
     if as_json:
         print_json(vars(report))
     else:
-        _summarise(report)
-    for warning in report.warnings:
-        say(f"warning: {warning}")
-
-
-def _summarise(report: ConvertReport) -> None:
-    if report.dry_run:
-        show_table(
-            (
-                f"rank {row['rank']}  {row['name']}" if "rank" in row else row["name"],
-                row["dtype"],
-                row["shape"],
-                format_size(row["bytes"]),
-            )
-            for row in report.tensors
-        )
-        show()
-        show_table((file["name"], format_size(file["bytes"])) for file in report.files)
-        show()
-    files = len(report.files)
-    verb = "Would write" if report.dry_run else "Wrote"
-    time = "" if report.dry_run else f" in {report.seconds:.1f} s"
-    show(
-        f"{verb} {report.destination}: {report.family or 'unknown architecture'}, "
-        f"{report.from_layout} to {report.to_layout}"
-    )
-    show(
-        f"  {len(report.tensors):,} tensors, {files:,} file{'s' * (files > 1)}, "
-        f"{format_size(report.bytes)} ({report.bits_per_weight:.2f} bits per weight){time}"
-    )
-    for label, texts in (("note", report.notes), ("open", report.open_choices)):
-        for text in texts:
-            show(f"  {label}: {text}")
-    for text in report.lossy:
-        show(f"  lossy: {text}")
-    if not report.lossy:
-        show("  No step is lossy.")
-    if report.verified:
-        show(f"  Verified: {report.verified} to the source.")
+        summarise(report)

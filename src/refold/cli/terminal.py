@@ -1,9 +1,17 @@
 """All that is printed. Names come from untrusted files, so control characters are escaped."""
 
+import io
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TextIO
+
+from refold.errors import RefoldError
+
+_NARROWEST = 40  # columns; a terminal that reports fewer has not been given a size
 
 
 def plain(text: str) -> str:
@@ -12,49 +20,107 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def escape_what_cannot_be_encoded() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def show(line: str = "") -> None:
-    """One line of a result, on stdout."""
-    print(plain(line))
+    """Print one line of a result, on stdout."""
+    _write(sys.stdout, _wrapped(plain(line), sys.stdout))
 
 
 def say(message: str) -> None:
-    """A message, on stderr."""
-    print("\n  ".join(map(plain, message.split("\n"))), file=sys.stderr)
+    """Print a message, on stderr."""
+    first, *rest = map(plain, message.split("\n"))
+    lines = (first, *(f"  {line}" for line in rest))
+    _write(sys.stderr, "".join(_wrapped(line, sys.stderr) for line in lines))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document))
+    _write(sys.stdout, json.dumps(document) + "\n")
 
 
-def show_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+def show_table(
+    rows: Iterable[Sequence[object]], indent: str = "", *, right: Collection[int] = ()
+) -> None:
+    """`right` has the numbers of the columns that are aligned to the right."""
     cells = [[plain(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (indent + "  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells)
-    sys.stdout.write("".join(lines))
+    pads = [str.rjust if number in right else str.ljust for number in range(len(widths))]
+    lines = (
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
+        for row in cells
+    )
+    _write(sys.stdout, "".join(f"{indent}{line.rstrip()}\n" for line in lines))
+
+
+def _wrapped(line: str, stream: TextIO | None) -> str:
+    """In a terminal, lines break between words. A name or a path is never broken."""
+    if stream and stream.isatty():
+        width = os.get_terminal_size(stream.fileno()).columns
+        if _NARROWEST <= width < len(line):
+            indent = " " * (len(line) - len(line.lstrip()) + 2)
+            line = textwrap.fill(
+                line,
+                width,
+                subsequent_indent=indent,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+    return line + "\n"
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """A reader that has gone, such as `head`, changes neither the job nor its exit status."""
+    if stream is None:
+        return
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise RefoldError(f"The result cannot be printed ({error.strerror}).") from error
 
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback for (bytes done, bytes in all), if stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield None
+    """Yield a callback for (bytes done, bytes in all), if stderr is a terminal."""
+    with progress_bars() as start:
+        yield start(label)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None] | None]]:
+    """Yield a function that adds a bar with a label, and returns the bar's callback."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda label: None
         return
     from rich import progress
     from rich.console import Console
 
-    columns = (
-        progress.TextColumn(label),
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}"),
         progress.BarColumn(),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
+        console=Console(file=sys.stderr),
+        transient=True,
     )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(label, total=None)
+    with ExitStack() as stack:
 
-        def update(done: int, total: int) -> None:
-            if done < bar.tasks[0].completed:  # a second pass, such as --verify
-                bar.reset(task)
-            bar.update(task, completed=done, total=total)
+        def start(label: str) -> Callable[[int, int], None]:
+            if not bars.tasks:  # until now, a download may show a bar of its own
+                stack.enter_context(bars)
+            task = bars.add_task(label, total=None)
+            return lambda done, total: bars.update(task, completed=done, total=total)
 
-        yield update
+        yield start

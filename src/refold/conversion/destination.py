@@ -1,71 +1,98 @@
-"""What may be written where. `--force` replaces a checkpoint, and nothing else that a user has."""
+"""Where a result goes, and whether it can be put there."""
 
+import hashlib
 import os
+import re
 import shutil
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+import stat
 from pathlib import Path
 
+from refold.conversion.plan import Plan
 from refold.errors import RefoldError
-from refold.side_files import SETTINGS_SUFFIXES
 from refold.sizes import format_size
 from refold.storage.locate import Location, local_path
 
-# A folder is a checkpoint if it has one of these, and no subfolder but those that checkpoints have.
-_WEIGHTS = (
-    *("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "consolidated*", "llama2.pt"),
-    *("*.safetensors.index.json", "params_shard_*.bin", "codebook*.json", "*.distcp"),
-    *("latest_checkpointed_iteration.txt", "model_config.yaml"),
-)
-_SUBFOLDERS = (
-    *("original", "metal", "onnx", ".cache", "__pycache__"),
-    *("release", "iter_*", "mp_rank_*", "tp_rank_*", "model_weights"),
-)
+WORK_SUFFIX = ".refold-partial"
+_LONGEST_NAME_KEPT = 120  # bytes; some filesystems end at 143
+_MOUNTS = Path("/proc/self/mountinfo")
 
 
 def resolve(destination: Location) -> Path:
-    """Links are followed, so that the work happens on the disk that will hold the result."""
-    if "://" in os.fspath(destination).removeprefix("file://") or not os.fspath(destination):
+    """Return DST with links followed, so that the work happens on the disk that will hold it."""
+    text = os.fspath(destination)
+    if "://" in text.removeprefix("file://") or not text or "\0" in text:
         raise RefoldError("DST must be a path on this machine.")
-    return Path(os.path.realpath(local_path(destination)))
+    path = Path(os.path.realpath(local_path(destination)))
+    existing = _nearest_existing(path)
+    if existing != path and not existing.is_dir():
+        raise RefoldError(f"{path}: cannot be written, since {existing} is not a folder.")
+    longest = os.pathconf(existing, "PC_NAME_MAX")
+    if any(0 < longest < len(os.fsencode(name)) for name in path.relative_to(existing).parts):
+        raise RefoldError(f"{path}: a name here may have at most {longest} bytes. Shorten it.")
+    return path
 
 
-def check_replaceable(paths: Iterable[Path], sources: Sequence[Location], force: bool) -> None:
-    for path in filter(os.path.lexists, paths):
-        for source in filter(os.path.exists, map(local_path, sources)):
-            if source.resolve().is_relative_to(path):
-                raise RefoldError(f"{path}: is, or holds, the source {source}. Choose another DST.")
-        if not force:
-            raise RefoldError(f"{path}: already exists. Give --force to replace it.")
-        if not path.is_file() and not _is_checkpoint(path):
-            raise RefoldError(
-                f"{path}: is not a checkpoint, or holds more than one, so --force leaves it alone. "
-                "Remove it yourself, or choose another DST."
-            )
+def final_paths(plan: Plan, destination: Path) -> list[Path]:
+    if plan.in_folder:
+        return [destination]
+    return [destination.with_name(file.name) for file in plan.files]
 
 
-def _is_checkpoint(folder: Path) -> bool:
-    def named(entry: Path, globs: Iterable[str]) -> bool:
-        return any(fnmatchcase(entry.name, glob) for glob in globs)
+def is_filled_in_place(destination: Path) -> bool:
+    """Whether DST is a folder that must stay where it is, so that only its entries are replaced.
 
-    def belongs(inner: Path) -> bool:
-        settings = (entry.name.endswith(SETTINGS_SUFFIXES) for entry in inner.iterdir())
-        return named(inner, _SUBFOLDERS) or all(settings)
-
-    if not folder.is_dir():
-        return False
-    entries = list(folder.iterdir())
-    return not entries or (
-        any(named(entry, _WEIGHTS) for entry in entries)
-        and all(belongs(entry) for entry in entries if entry.is_dir())
+    A shell would not follow its working folder to the new one.
+    """
+    return os.path.isdir(destination) and (
+        not _can_rename(destination) or os.path.samefile(destination, os.curdir)
     )
+
+
+def work_folder(destination: Path) -> Path:
+    if is_filled_in_place(destination):
+        return destination / WORK_SUFFIX
+    name = os.fsencode(destination.name)
+    if len(name) > _LONGEST_NAME_KEPT:
+        return destination.with_name(f".{hashlib.sha256(name).hexdigest()[:16]}{WORK_SUFFIX}")
+    return destination.with_name(f".{destination.name}{WORK_SUFFIX}")
+
+
+def require_movable(paths: list[Path], plan: Plan) -> None:
+    """Refuse now what could not be replaced once the work is done."""
+    for path in paths:
+        if path.is_dir() and not os.access(path, os.W_OK):
+            raise RefoldError(f"{path}: is read-only. Choose another DST.")
+        if not (plan.in_folder if is_filled_in_place(path) else _can_rename(path)):
+            raise RefoldError(
+                f"{path}: cannot be replaced, since it is a mount point, the working folder, or "
+                "not yours to rename. Choose another DST."
+            )
 
 
 def lack_of_space(size: int, work: Path) -> str | None:
     """What an interrupted run left in `work` is either kept or freed, so it counts as free."""
-    existing = next(folder for folder in work.parents if folder.exists())
+    existing = _nearest_existing(work.parent)
     held = sum(file.stat().st_blocks * 512 for file in work.rglob("*") if file.is_file())
     free = shutil.disk_usage(existing).free + held
     if size <= free:
         return None
     return f"The output needs {format_size(size)}, and {existing} has {format_size(free)} free."
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(filter(os.path.exists, (path, *path.parents)))
+
+
+def _can_rename(path: Path) -> bool:
+    parent = path.parent.stat()
+    owners = (0, parent.st_uid, path.lstat().st_uid)
+    protected = parent.st_mode & stat.S_ISVTX and os.geteuid() not in owners
+    return os.access(path.parent, os.W_OK) and not protected and not _is_mount_point(path)
+
+
+def _is_mount_point(path: Path) -> bool:
+    """`os.path.ismount` misses a container's bind mounts, which Linux lists."""
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], bytes(path))
+    lines = _MOUNTS.read_bytes().splitlines() if _MOUNTS.exists() else []
+    listed = any(line.split(b" ")[4] == escaped for line in lines)
+    return listed or (path.is_dir() and os.path.ismount(path))

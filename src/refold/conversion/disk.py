@@ -1,8 +1,10 @@
 """The system calls that writing needs."""
 
 import ctypes
+import fcntl
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD on Linux; RENAME_EXCHANGE, or RENAME_SWAP on macOS
@@ -19,11 +21,20 @@ def write_at(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]]) -> No
         os.close(descriptor)
 
 
+def read_at(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
 def sync(path: Path, *, forget: bool = False) -> None:
     """`forget` frees the file's cached pages, so that the next writes reuse them."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache
+            with suppress(OSError):  # which a network share does not have
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         if forget and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     finally:

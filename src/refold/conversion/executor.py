@@ -1,21 +1,18 @@
 """Runs a plan's tiles, and syncs and records them as they finish."""
 
 import time
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
-import numpy as np
-
-from refold.conversion.disk import sync, write_at
+from refold.conversion.disk import read_at, sync, write_at
 from refold.conversion.journal import Done
 from refold.conversion.plan import Outcome, Plan, Tile
 from refold.conversion.staging import Stage
-from refold.lazy.tally import counting
+from refold.conversion.tiles import repair_tile, write_tile
 from refold.threads import ordered_map
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -25,19 +22,32 @@ _MOST_UNSYNCED = 128 * 2**20
 _SECONDS_BETWEEN_SYNCS = 1.0
 
 
-def run_tile(plan: Plan, folder: Path, tile: Tile) -> Outcome:
-    file = plan.files[tile.file]
-    segment = file.segments[tile.segment]
-    with counting() as tally:
-        values = segment.tensor.read(tile.rows, tile.cols, segment.tensor.codec.value_type)
-    data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-    assert len(data) == tile.size
-    write_at(folder / file.name, [(tile.offset, data)])
-    return Outcome(tile, zlib.crc32(data) if segment.crc else None, tally)
-
-
 def on_threads(threads: int) -> Runner:
-    return lambda plan, folder, tiles: ordered_map(partial(run_tile, plan, folder), tiles, threads)
+    def run(plan: Plan, folder: Path, tiles: Iterator[Tile]) -> Generator[Outcome, None, None]:
+        return ordered_map(partial(write_tile, plan, folder), tiles, threads)
+
+    return run
+
+
+def repair(stage: Stage, threads: int, progress: Progress | None) -> int:
+    """Check what an earlier run wrote, and return how many bytes had to be written again."""
+    plan, folder, done = stage.plan, stage.folder, stage.done
+    for number, file in enumerate(plan.files):
+        for gap in filter(None, plan.gaps(number)):
+            if any(read_at(folder / file.name, gap.start, len(gap))):
+                write_at(folder / file.name, [(gap.start, bytes(len(gap)))])
+
+    def check(item: tuple[Tile, int | None]) -> tuple[int, bool]:
+        return item[0].size, repair_tile(plan, folder, *item)
+
+    checksums = chain(stage.journal.checksums(), repeat(None))
+    items = zip(islice(plan.tiles(), done.tiles), checksums, strict=False)
+    checked = repaired = 0
+    for size, damaged in ordered_map(check, items, threads):
+        checked, repaired = checked + size, repaired + size * damaged
+        if progress:
+            progress(checked, done.size)
+    return repaired
 
 
 def execute(stage: Stage, runner: Runner, threads: int, progress: Progress | None) -> None:
@@ -75,11 +85,13 @@ class _Recorder:
         self.stretch = min(_MOST_UNSYNCED, max(stage.plan.size // 32, 2 * stage.plan.tile_bytes))
         self.saving: Future[None] = self.pool.submit(lambda: None)
         self.files: set[int] = set()
+        self.checksums: list[int] = []
         self.unsynced, self.since, self.whole = 0, time.monotonic(), True
 
     def add(self, outcome: Outcome) -> None:
         self.whole = False  # Ctrl-C may strike halfway through these updates
         self.files.add(outcome.tile.file)
+        self.checksums.append(outcome.checksum)
         self.stage.done.add(outcome)
         self.unsynced += outcome.tile.size
         self.whole = True
@@ -97,10 +109,11 @@ class _Recorder:
 
     def _start_saving(self) -> None:
         self.saving.result()
-        self.saving = self.pool.submit(self._save, self.stage.done.copy(), set(self.files))
-        self.files, self.unsynced, self.since = set(), 0, time.monotonic()
+        stretch = (self.stage.done.copy(), set(self.files), list(self.checksums))
+        self.saving = self.pool.submit(self._save, *stretch)
+        self.files, self.checksums, self.unsynced, self.since = set(), [], 0, time.monotonic()
 
-    def _save(self, done: Done, files: set[int]) -> None:
+    def _save(self, done: Done, files: set[int], checksums: list[int]) -> None:
         for number in files:
             sync(self.stage.folder / self.stage.plan.files[number].name, forget=True)
-        self.stage.journal.save(done)
+        self.stage.journal.save(done, checksums)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+from array import array
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
+from refold.conversion.build import build_digest
 from refold.conversion.crc import append_crc
 from refold.conversion.disk import sync
 from refold.conversion.plan import Outcome, Plan
@@ -16,13 +18,19 @@ from refold.job import Options
 from refold.lazy.tally import Tally
 from refold.storage.provenance import Provenance
 
+_STATE, _CHECKSUMS = "journal.json", "checksums"
+_CHECKSUM_BYTES = 8
+
 
 def fingerprint(plan: Plan, options: Options, sources: Provenance) -> str:
-    """Equal only for jobs that write the same bytes in the same tiles."""
+    """Return a digest that is equal only for jobs that write the same bytes in the same tiles."""
     files = [(file.name, file.size, len(file.segments)) for file in plan.files]
     cut = (plan.tile_bytes, plan.side_by_side)
-    job = (version("refold"), options, sorted(sources.items()), files, cut)
-    return hashlib.sha256(ascii(job).encode()).hexdigest()
+    return _digest((build_digest(), options, sorted(sources.items()), files, cut))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
 @dataclass
@@ -54,23 +62,37 @@ class Done:
 class Journal:
     """It never claims a tile before that tile is synced."""
 
-    path: Path
+    folder: Path
     job: str  # the fingerprint
 
     def load(self) -> Done | None:
-        """None if there is no journal of this job."""
+        """Return None if there is no undamaged journal of this job."""
         try:
-            saved = json.loads(self.path.read_bytes())
-        except (FileNotFoundError, ValueError):
+            state, seal = json.loads((self.folder / _STATE).read_bytes())
+        except (FileNotFoundError, TypeError, ValueError):
             return None
-        if saved.get("job") != self.job:
+        if seal != self._seal(state):
             return None
-        tally = Counter({(what, name): count for what, name, count in saved["tally"]})
-        return Done(saved["tiles"], saved["size"], saved["crcs"], tally)
+        tally = Counter({(what, name): count for what, name, count in state["tally"]})
+        return Done(state["tiles"], state["size"], state["crcs"], tally)
 
-    def save(self, done: Done) -> None:
-        tally = [(*key, count) for key, count in done.tally.items()]
-        fresh = self.path.with_suffix(".new")
-        fresh.write_text(json.dumps(vars(done) | {"job": self.job, "tally": tally}))
+    def checksums(self) -> Sequence[int]:
+        """Return one for each tile. A lost or damaged one only has its tile worked out again."""
+        path = self.folder / _CHECKSUMS
+        data = path.read_bytes() if path.exists() else b""
+        return array("Q", data[: len(data) - len(data) % _CHECKSUM_BYTES])
+
+    def save(self, done: Done, checksums: Sequence[int]) -> None:
+        """`checksums` are those of the last tiles of `done`."""
+        (self.folder / _CHECKSUMS).touch()
+        with (self.folder / _CHECKSUMS).open("r+b") as file:
+            file.seek(_CHECKSUM_BYTES * (done.tiles - len(checksums)))
+            array("Q", checksums).tofile(file)
+        state = vars(done) | {"tally": [[*key, int(count)] for key, count in done.tally.items()]}
+        fresh = self.folder / f"{_STATE}.new"
+        fresh.write_text(json.dumps([state, self._seal(state)]))
         sync(fresh)
-        fresh.replace(self.path)
+        fresh.replace(self.folder / _STATE)
+
+    def _seal(self, state: object) -> str:
+        return _digest((self.job, state))

@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
     tile: Tile
     crc: int | None
     tally: Tally
+    checksum: int  # by which a later run sees whether the tile is still whole
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,14 @@ class Plan:
         if not self.side_by_side:
             return chain.from_iterable(each)
         return heapq.merge(*each, key=lambda tile: tile.offset / self.files[tile.file].size)
+
+    def gaps(self, file: int) -> Iterator[range]:
+        """The bytes of a file that no tile writes."""
+        end = 0
+        for segment in sorted(self.files[file].segments, key=lambda segment: segment.offset):
+            yield range(end, segment.offset)
+            end = max(end, segment.offset + segment.size)
+        yield range(end, self.files[file].size)
 
     def _tiles_of(self, file: int) -> Iterator[Tile]:
         for number, segment in enumerate(self.files[file].segments):

@@ -11,9 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from refold.conversion.build import build_digest
 from refold.conversion.disk import sync
-from refold.conversion.executor import Runner, run_tile
+from refold.conversion.executor import Runner
 from refold.conversion.plan import Outcome, Plan, Tile
+from refold.conversion.tiles import write_tile
 from refold.errors import RefoldError, TransientError
 from refold.threads import keep_heap
 
@@ -77,7 +79,7 @@ def _run(
     ray: Any, plan: Plan, folder: Path, tiles: Iterator[Tile], home: str | None
 ) -> Generator[Outcome, None, None]:
     travelling = replace(plan, files=[replace(file, patch=None) for file in plan.files])
-    shared = (secrets.token_hex(8), ray.put(ray.cloudpickle.dumps(travelling)))
+    shared = (secrets.token_hex(8), build_digest(), ray.put(ray.cloudpickle.dumps(travelling)))
     task = ray.remote(max_retries=_RETRIES)(_run_batch)
     started: deque[Any] = deque()
     try:
@@ -109,7 +111,7 @@ def _batches(tiles: Iterator[Tile], size: int) -> Iterator[list[Tile]]:
 
 
 def _run_batch(
-    shared: tuple[str, Any], folder: Path, tiles: list[Tile], home: str | None
+    shared: tuple[str, str, Any], folder: Path, tiles: list[Tile], home: str | None
 ) -> list[Outcome]:
     """A tile always gives the same bytes, so a task may run twice."""
     import ray
@@ -118,13 +120,18 @@ def _run_batch(
         os.environ["HOME"] = home  # where the user's credentials are
     if not folder.is_dir():
         raise RefoldError(f"A Ray worker cannot see {folder}. DST must be on shared storage.")
-    key, reference = shared
+    key, build, reference = shared
+    if build != build_digest():
+        raise RefoldError(
+            "A Ray worker has another build of refold, or other versions of NumPy, numba, gguf or "
+            "ml_dtypes. Install the same on every node."
+        )
     if key not in _plans:
         keep_heap()
         _plans.clear()
         _plans[key] = ray.cloudpickle.loads(ray.get(reference))
     plan = _plans[key]
-    outcomes = [run_tile(plan, folder, tile) for tile in tiles]
+    outcomes = [write_tile(plan, folder, tile) for tile in tiles]
     for number in {tile.file for tile in tiles}:  # the driver cannot sync another machine's cache
         sync(folder / plan.files[number].name)
     return outcomes

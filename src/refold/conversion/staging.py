@@ -1,5 +1,6 @@
-"""Output appears whole or not at all: it is built beside DST, then renamed into place."""
+"""The work folder, in which a result is built before it is renamed into place."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -8,23 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from refold.conversion.disk import exchange, sync
+from refold.conversion.disk import sync
 from refold.conversion.journal import Done, Journal
 from refold.conversion.plan import Plan
+from refold.conversion.publishing import restore_set_aside
 from refold.errors import RefoldError, TransientError
 
 # After these the same command may succeed, so its work is kept.
 _RESUMABLE = (OSError, TransientError, KeyboardInterrupt, SystemExit, MemoryError)
-
-
-def work_folder(destination: Path) -> Path:
-    return destination.with_name(f".{destination.name}.refold-partial")
-
-
-def final_paths(plan: Plan, destination: Path) -> list[Path]:
-    if plan.in_folder:
-        return [destination]
-    return [destination.with_name(file.name) for file in plan.files]
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some cluster filesystems
+_LOCK, _RESULT, _CLAIM = "lock", "new", "run-"
 
 
 @dataclass(frozen=True)
@@ -32,92 +26,108 @@ class Stage:
     """The plan's files at their full size in `folder`, of which `done` is already written."""
 
     plan: Plan
-    destination: Path
     folder: Path
     journal: Journal
     done: Done
 
-    def publish(self) -> None:
-        plan, folder = self.plan, self.folder
-        for inner in {(folder / file.name).parent for file in plan.files} | {folder}:
-            sync(inner)
-        built = [folder] if plan.in_folder else [folder / file.name for file in plan.files]
-        # Last to first: a split file is opened by its first part.
-        for new, path in reversed(
-            list(zip(built, final_paths(plan, self.destination), strict=True))
-        ):
-            if not os.path.lexists(path) or (new.is_file() and path.is_file()):
-                new.replace(path)
-            elif not exchange(new, path):
-                old = path.rename(folder.with_name("old"))
-                try:
-                    new.replace(path)
-                except BaseException:
-                    old.rename(path)
-                    raise
-        sync(self.destination.parent)
+    @property
+    def result(self) -> Path:
+        """The path at which the written checkpoint opens."""
+        folder = Path(os.path.normpath(self.folder))
+        return folder if self.plan.in_folder else folder / self.plan.files[0].name
+
+    def require_intact(self) -> None:
+        if not _has_planned_files(self.folder, self.plan):
+            work = os.path.normpath(self.folder.parent)
+            raise RefoldError(f"{work}: was removed or changed while the job ran. Run it again.")
 
 
 @contextmanager
-def staged(plan: Plan, destination: Path, job: str) -> Iterator[Stage]:
+def staged(plan: Plan, work: Path, job: str) -> Iterator[Stage]:
     """`job` is the fingerprint that an earlier run must share for its work to be kept."""
-    work = work_folder(destination)
-    with _locked(work, destination):
-        if (work / "old").exists() and not os.path.lexists(destination):
-            (work / "old").rename(destination)  # a run was killed between two renames
+    with _locked(work):
+        restore_set_aside(work)
+        ours = _claim(work)
         try:
-            yield _resumed(plan, destination, job) or _fresh(plan, destination, job)
+            yield _resumed(plan, ours, job) or _fresh(plan, ours, job)
         except _RESUMABLE:
             raise
         except BaseException:
-            shutil.rmtree(work, ignore_errors=True)
+            _remove(ours)
             raise
-        shutil.rmtree(work, ignore_errors=True)
+        _remove(ours)
+
+
+def _claim(work: Path) -> Path:
+    """Return a path to the work folder that leads through a subfolder of this run's own.
+
+    Once the work folder is removed, or claimed by a later run, that path leads nowhere. So a
+    suspended job or a stray Ray task cannot write into another job's files, or publish them.
+    """
+    for earlier in work.glob(f"{_CLAIM}*"):
+        earlier.rmdir()
+    claim = work / f"{_CLAIM}{os.urandom(8).hex()}"
+    claim.mkdir()
+    return claim / os.pardir
+
+
+def _remove(ours: Path) -> None:
+    if ours.exists():
+        shutil.rmtree(os.path.normpath(ours), ignore_errors=True)
 
 
 def _journal(folder: Path, job: str) -> Journal:
     # After an exchange the older DST has this folder's name, but not its inode.
-    return Journal(folder.with_name("journal.json"), f"{job} {folder.stat().st_ino}")
+    return Journal(folder.parent, f"{job} {folder.stat().st_ino}")
 
 
-def _resumed(plan: Plan, destination: Path, job: str) -> Stage | None:
-    folder = work_folder(destination) / "new"
+def _has_planned_files(folder: Path, plan: Plan) -> bool:
     paths = [(folder / file.name, file.size) for file in plan.files]
-    if not all(path.is_file() and path.stat().st_size == size for path, size in paths):
+    return all(path.is_file() and path.stat().st_size == size for path, size in paths)
+
+
+def _resumed(plan: Plan, work: Path, job: str) -> Stage | None:
+    folder = work / _RESULT
+    if not _has_planned_files(folder, plan):
         return None
     journal = _journal(folder, job)
-    done = journal.load()
-    return None if done is None else Stage(plan, destination, folder, journal, done)
+    if (done := journal.load()) is None:
+        return None
+    planned = {folder / file.name for file in plan.files}
+    for stray in [path for path in folder.rglob("*") if path.is_file() and path not in planned]:
+        stray.unlink()
+    return Stage(plan, folder, journal, done)
 
 
-def _fresh(plan: Plan, destination: Path, job: str) -> Stage:
-    work = work_folder(destination)
-    (work / "journal.json").unlink(missing_ok=True)
+def _fresh(plan: Plan, work: Path, job: str) -> Stage:
+    for stale in sorted(work.iterdir(), key=Path.is_dir):  # the journal goes first
+        if stale.name != _LOCK and not stale.name.startswith(_CLAIM):
+            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
     sync(work)
-    for stale in (work / "new", work / "old"):
-        if stale.is_dir():
-            shutil.rmtree(stale)
-        stale.unlink(missing_ok=True)
-    folder = work / "new"
+    folder = work / _RESULT
+    folder.mkdir()
     for file in plan.files:
-        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        for inner in reversed(Path(file.name).parents):
+            (folder / inner).mkdir(exist_ok=True)
         with (folder / file.name).open("xb") as created:
             created.truncate(file.size)
-    return Stage(plan, destination, folder, _journal(folder, job), Done())
+    return Stage(plan, folder, _journal(folder, job), Done())
 
 
 @contextmanager
-def _locked(work: Path, destination: Path) -> Iterator[None]:
+def _locked(work: Path) -> Iterator[None]:
     """The system drops the lock when its process dies, so a killed job never blocks the next."""
     work.mkdir(parents=True, exist_ok=True)
-    with (work / "lock").open("a") as lock:
+    with (work / _LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(work / "lock"))
+            ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(work / _LOCK))
         except (BlockingIOError, FileNotFoundError):
             ours = False
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            ours = True  # the claim still keeps two jobs apart
         if not ours:
-            raise RefoldError(
-                f"{destination}: another job is writing it. Wait, or choose another DST."
-            )
+            raise RefoldError(f"{work}: another job is writing there. Wait, or choose another DST.")
         yield

@@ -9,7 +9,14 @@ from refold.codecs.ternary import Ternary
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError, listed
 from refold.job import Job
-from refold.layouts.codebook.folder import ARRAYS, MANIFEST, Unpacked, arrays_of, output_files
+from refold.layouts.codebook.folder import (
+    ARRAYS,
+    MANIFEST,
+    METADATA,
+    Unpacked,
+    arrays_of,
+    output_files,
+)
 from refold.layouts.codebook.manifest import FORMAT
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.layout import LAYOUT as GGUF
@@ -37,6 +44,7 @@ class Codebook(Layout[Model]):
     name = "codebook"
     summary = "a GGUF's codes and scales as plain arrays, to train and pack again"
     flags = ("max_shard_size",)
+    companion_files = (METADATA,)
     quants, refused_quants, settings = GGUF.quants, GGUF.refused_quants, GGUF.settings
 
     def holds(self, family: Family) -> bool:

@@ -54,6 +54,7 @@ class Layout(ABC, Generic[Content]):
     quants: Collection[str] = ()  # its names for `--quant`
     refused_quants: Mapping[str, str] = MappingProxyType({})  # names that it has, with why not
     settings: Collection[str] = ()  # globs of its own `--set` keys
+    companion_files: Collection[str] = ()  # its own files that `open` does not need
     normalizes_head: bool = False  # whether it can state Baichuan 2's head without baking it
 
     @abstractmethod

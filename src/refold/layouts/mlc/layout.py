@@ -33,6 +33,7 @@ class Mlc(Layout[Model]):
     name = NAME
     summary = "the weight folder of MLC LLM and WebLLM"
     flags = ("max_shard_size",)
+    companion_files = INDEXES
     quants = tuple(SCHEMES)
     settings = generation.SETTINGS
 

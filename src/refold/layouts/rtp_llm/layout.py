@@ -41,6 +41,7 @@ class RtpLlm(Layout[Model]):
     name = NAME
     summary = "RTP-LLM's pre-converted checkpoint, with files for each rank"
     flags = ("tp", "max_shard_size")
+    companion_files = (files.DONE,)
     settings = (FUSE_W13, FP32_HEAD)
     normalizes_head = True
 

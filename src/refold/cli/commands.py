@@ -1,0 +1,36 @@
+"""The commands of the `refold` program."""
+
+from typing import Annotated
+
+import typer
+
+from refold.cli import convert, diff, inspect, layouts
+from refold.cli.terminal import show
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("convert", epilog=convert.EXAMPLES)(convert.command)
+app.command(
+    "diff", short_help="Show that two checkpoints agree, or name the mistake.", epilog=diff.EXAMPLES
+)(diff.command)
+app.command("inspect", epilog=inspect.EXAMPLES)(inspect.command)
+app.command("layouts")(layouts.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        show(f"refold {version('refold')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Convert, reshard and verify LLM checkpoints, in fixed memory and without torch.
+
+    Exit status: 0 done or same, 1 a difference or a problem was found, 2 the job could not be done.
+    """

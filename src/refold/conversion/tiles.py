@@ -1,0 +1,40 @@
+"""Writing one tile, and checking one that an earlier run wrote."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from refold.conversion.disk import read_at, write_at
+from refold.conversion.plan import Outcome, Plan, Tile
+from refold.lazy.tally import counting
+
+
+def write_tile(plan: Plan, folder: Path, tile: Tile) -> Outcome:
+    file = plan.files[tile.file]
+    with counting() as tally:
+        data = _bytes_of(plan, tile)
+    write_at(folder / file.name, [(tile.offset, data)])
+    crc = zlib.crc32(data) if file.segments[tile.segment].crc else None
+    return Outcome(tile, crc, tally, xxh3_64_intdigest(data))
+
+
+def repair_tile(plan: Plan, folder: Path, tile: Tile, checksum: int | None) -> bool:
+    """Write a tile again if it no longer holds what it should, and return whether that was so."""
+    path = folder / plan.files[tile.file].name
+    found = xxh3_64_intdigest(read_at(path, tile.offset, tile.size))
+    if found == checksum:
+        return False
+    data = _bytes_of(plan, tile)
+    if damaged := found != xxh3_64_intdigest(data):
+        write_at(path, [(tile.offset, data)])
+    return damaged
+
+
+def _bytes_of(plan: Plan, tile: Tile) -> memoryview:
+    tensor = plan.files[tile.file].segments[tile.segment].tensor
+    values = tensor.read(tile.rows, tile.cols, tensor.codec.value_type)
+    data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+    assert len(data) == tile.size
+    return data
