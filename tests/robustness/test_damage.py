@@ -8,6 +8,8 @@ import zipfile
 import pytest
 
 import refold
+from refold.containers.documents import read_yaml
+from refold.storage.blob import Blob
 from tests.support import cli
 from tests.support.models import assert_same_bits, config_of, save, tensors, torch
 
@@ -144,6 +146,11 @@ def test_safetensors_metadata_is_optional(tmp_path, metadata):
     data = torch.tensor([1.5, -2]).numpy().tobytes()
     (tmp_path / "model.safetensors").write_bytes(safetensors({"a": entry(0, 8)} | metadata, data))
     assert refold.open(tmp_path)["a"][:].tolist() == [1.5, -2]
+
+
+def test_yaml_numbers_as_people_type_them():
+    document = read_yaml(Blob.holding(b"{a: 1e-5, b: 5E5, c: -2.5e3, d: '1e5', e: 1e, f: 10}"))
+    assert document == {"a": 1e-5, "b": 5e5, "c": -2500.0, "d": "1e5", "e": "1e", "f": 10}
 
 
 def test_of_two_copies_of_the_weights_one_is_used_and_named(tiny, tmp_path):

@@ -69,7 +69,9 @@ def test_a_usage_error_under_json(arguments, cause):
     assert (result.status, cause in result.json["error"], cause in result.stderr) == (2, True, True)
 
 
-@pytest.mark.parametrize("name", ["é" * 125 + ".gguf", "x" * 255, "-a b\n*?", "caf\udce9", "c:d"])
+@pytest.mark.parametrize(
+    "name", ["é" * 125 + ".gguf", "x" * 255, "-a b\n*?", "caf\udce9", "c:d.gguf"]
+)
 def test_a_long_or_odd_name_is_written_and_replaced(model, tmp_path, name):
     for _ in range(2):
         result = cli.run("convert", model, tmp_path / name, "--verify", "--force")

@@ -1,6 +1,7 @@
 """Configs and indexes: small files that are read whole."""
 
 import json
+import re
 from collections import Counter
 from typing import Any
 
@@ -11,6 +12,7 @@ from refold.storage.blob import Blob
 
 Document = dict[str, Any]
 _LONGEST_LFS_POINTER = 1024
+_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")  # text to PyYAML, as in 1e-5
 
 
 def refuse_lfs_pointer(blob: Blob) -> None:
@@ -71,6 +73,7 @@ def read_yaml(blob: Blob) -> Document:
             flattened.add(node)
             super().flatten_mapping(node)
 
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _WITH_EXPONENT, "-+.0123456789")  # type: ignore[no-untyped-call]
     flattened: set[yaml.MappingNode] = set()  # a merge with `<<` repeats keys rightly
     try:
         document = yaml.load(read_whole(blob), Loader)
