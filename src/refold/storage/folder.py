@@ -94,7 +94,7 @@ class Folder(ABC):
     def confined(self, path: str) -> str:
         """`path` in plain form. Paths come from untrusted files, and may not leave the folder."""
         windows = PureWindowsPath(path)
-        if windows.anchor or ".." in windows.parts or "\0" in path:
+        if windows.root or ".." in windows.parts or "\0" in path:
             raise RefoldError(f"{self.name}: the path {path!r} leads outside the checkpoint.")
         return str(PurePosixPath(path))
 
