@@ -1,8 +1,10 @@
 """Releases made by each format's own library, with the weights that the library reads back."""
 
+import copy
 import functools
 import importlib.util
 import json
+from unittest import mock
 
 from tests.support import models, oracles
 
@@ -169,4 +171,14 @@ def bitsandbytes_model(source, folder, **settings):
         source, quantization_config=config, dtype=torch.bfloat16, device_map="cpu"
     )
     model.save_pretrained(folder)
-    return model.dequantize(torch.bfloat16).eval()
+    functional = oracles.module("bitsandbytes.functional")
+    flat = functools.partial(dequantized_as_one_row, functional.dequantize_4bit)
+    with mock.patch.object(functional, "dequantize_4bit", flat):
+        return model.dequantize(torch.bfloat16).eval()
+
+
+def dequantized_as_one_row(dequantize, packed, state):
+    """The library's AVX-512 kernel takes the wrong scales where a block spans two rows."""
+    flat = copy.copy(state)
+    flat.shape = torch.Size((1, state.shape.numel()))
+    return dequantize(packed, flat).reshape(state.shape)

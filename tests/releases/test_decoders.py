@@ -244,12 +244,13 @@ def samples(tmp_path_factory):
         random(200, 96), quant_type="nf4", compress_statistics=True
     )
     nf4 = {"weight": packed} | {f"weight.{k}": v for k, v in state.as_dict(packed=True).items()}
+    levels = made.dequantized_as_one_row(functional.dequantize_4bit, packed, state)
     cases = [
         (*made.fp8(random(3, 70, 100)), made.fp8_scheme()),
         (*made.gptq(random(96, 160), 3, 32, True), made.gptq_scheme(3)),
         (*made.gptq(random(96, 160)), made.gptq_scheme()),
         (*awq(128, 104, 32), {"quant_method": "awq", "group_size": 32}),
-        (nf4, functional.dequantize_4bit(packed, state), {"load_in_4bit": True}),
+        (nf4, levels, {"load_in_4bit": True}),
     ]
     found = []
     for parts, expected, scheme in cases:

@@ -55,7 +55,7 @@ def test_the_bytes_are_those_of_transformers(tmp_path):
 def test_transformers_loads_it(tmp_path, tiny, family, sizes):
     source = tiny(family, **sizes)
     report = refold.convert(source, tmp_path / "fp8", quant="fp8")
-    assert not any("transformers" in line for line in report.warnings)
+    assert not any("transformers" in line or "vLLM" in line for line in report.warnings)
     refold.convert(tmp_path / "fp8", tmp_path / "decoded", dtype="f32")
     theirs, ours = (models.load(tmp_path / name).state_dict() for name in ("fp8", "decoded"))
     torch.testing.assert_close(in_bf16(ours), in_bf16(theirs), atol=0, rtol=0)
@@ -139,3 +139,18 @@ def test_what_has_no_fp8_form_is_refused(tmp_path, tiny):
     for message, source in sources.items():
         with pytest.raises(refold.RefoldError, match=message):
             refold.convert(source, tmp_path / "out", quant="fp8")
+
+
+def test_rows_that_vllm_would_join_inside_a_block(tmp_path, tiny):
+    source = tiny("llama", **WHOLE_BLOCKS | {"num_key_value_heads": 2})
+    warnings = refold.convert(source, tmp_path / "out", quant="fp8").warnings
+    [warning] = [line for line in warnings if "vLLM" in line]
+    assert warning.endswith(": model.layers.0.self_attn.k_proj.weight")
+
+
+@pytest.mark.parametrize("role", ["k", "up"])
+def test_a_part_of_what_vllm_joins_cannot_be_spared(tmp_path, tiny, role):
+    rules = tmp_path / "map.yaml"
+    rules.write_text(f"{{version: 1, rules: [{{role: {role}, type: bf16}}]}}")
+    with pytest.raises(refold.RefoldError, match=f"{role}_proj.weight would be left.*vLLM"):
+        refold.convert(tiny("llama"), tmp_path / "out", quant="fp8", precision=rules)

@@ -6,12 +6,13 @@ from typing import Any
 
 from refold.conversion.plan import Plan
 from refold.job import Job
-from refold.lazy.computed import OVERFLOW
+from refold.lazy.cast_losses import NOT_FINITE, OVERFLOW, UNDERFLOW
 from refold.lazy.packed import size_in_bytes
 from refold.lazy.tally import Tally
 from refold.lazy.tensor import Tensor
 from refold.model.adapter import Adapter
 from refold.model.model import Model
+from refold.notes import Level, Notes
 from refold.pipeline.translation import Translation
 
 
@@ -44,6 +45,7 @@ class ConvertReport:
     overflows: int
     seconds: float
     verified: str | None = None  # the verdict of `--verify`
+    underflows: int = 0
 
 
 def build_report(
@@ -56,9 +58,9 @@ def build_report(
     verified: str | None,
 ) -> ConvertReport:
     content, draft, notes = translation.content, translation.draft, job.notes
-    overflows = {name: count for (what, name), count in tally.items() if what == OVERFLOW}
-    for name in overflows:
-        notes.add("lossy", f"{sum(overflows.values()):,} values overflowed to infinity", name)
+    overflows = _noted(tally, OVERFLOW, notes, "lossy", "{:,} values overflowed to infinity")
+    underflows = _noted(tally, UNDERFLOW, notes, "lossy", "{:,} values underflowed to zero")
+    _noted(tally, NOT_FINITE, notes, "warning", "The source holds {:,} NaN or infinite values")
     ranks = [draft.typed] if draft.typed else draft.ranks
     tensors = [
         row | ({"rank": rank} if len(ranks) > 1 else {})
@@ -81,10 +83,20 @@ def build_report(
         warnings=notes.texts("warning"),
         notes=notes.texts("info"),
         open_choices=notes.texts("open"),
-        overflows=sum(overflows.values()),
+        overflows=overflows,
+        underflows=underflows,
         seconds=seconds,
         verified=verified,
     )
+
+
+def _noted(tally: Tally, kind: str, notes: Notes, level: Level, text: str) -> int:
+    """Return the total of one kind of count, and add a note that names its tensors."""
+    counts = {name: count for (what, name), count in tally.items() if what == kind}
+    total = sum(counts.values())
+    for name in counts:
+        notes.add(level, text.format(total), name)
+    return total
 
 
 def family_name(content: Model | Adapter) -> str | None:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from refold.errors import RefoldError
-from refold.lazy import tally
-from refold.lazy.arrays import bits, cast, count_non_finite
-from refold.lazy.codec import F32, F64, Codec, DType, Scalar
+from refold.lazy.arrays import bits, cast
+from refold.lazy.cast_losses import count_cast, count_decoding
+from refold.lazy.codec import F32, Codec, DType, Scalar
 from refold.lazy.index import Array, Index
+from refold.lazy.leaves import Stored
 from refold.lazy.tensor import Planes, Shape, Tensor, tiles
+from refold.lazy.views import Concat, Reshaped, Take, Transposed
 
-OVERFLOW = "overflow"
 CHUNK = 2**20  # values worked on at once, which bounds the temporaries of any formula
 
 
@@ -48,27 +49,51 @@ class Computed(Tensor):
 
 
 class Cast(Tensor):
-    """A tensor rounded to a float type. Finite values that do not stay so are counted."""
+    """A tensor rounded to a float type. Overflows, underflows and NaNs are counted."""
 
-    __slots__ = ("base", "name")
+    __slots__ = ("base", "name", "source_type")
     codec: Scalar
 
     def __init__(self, base: Tensor, codec: Scalar, name: str) -> None:
         super().__init__(base.shape, codec)
         self.base, self.name = base, name
+        # A computed value may be finer than its tensor's type, and must be rounded only once.
+        own = base.codec.value_type
+        self.source_type = own if own.itemsize > 2 or _is_stored(base) else F32.dtype
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
-        values = self.base.read(rows, cols, self.codec.dtype)
-        if lost := count_non_finite(values):
-            if not self.base.codec.quantized:
-                with tally.counting():  # the second reading must not count anything again
-                    lost -= count_non_finite(self.base.read(rows, cols, F64.dtype))
-            tally.count(OVERFLOW, self.name, lost)
+        if self.base.codec.quantized:
+            values = self.base.read(rows, cols, self.codec.dtype)
+            count_decoding(self.name, values)
+        else:
+            source = self.base.read(rows, cols, self.source_type)
+            values = cast(source, self.codec.dtype)
+            count_cast(self.name, source, values)
         return cast(values, dtype)
 
     @property
     def column_major(self) -> bool:
         return self.base.column_major
+
+
+def _is_stored(tensor: Tensor) -> bool:
+    """Whether the values come from a file with no arithmetic on the way."""
+    while isinstance(tensor, Take | Transposed | Reshaped):
+        tensor = tensor.base
+    if isinstance(tensor, Concat):
+        return all(map(_is_stored, tensor.parts))
+    return isinstance(tensor, Stored)
+
+
+class LateCast(Cast):
+    """A tensor that is rounded to its type only if it is read in it. A quantizer gets all of it."""
+
+    __slots__ = ()
+
+    def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
+        if dtype == self.codec.dtype:
+            return super().read(rows, cols, dtype)
+        return self.base.read(rows, cols, dtype)
 
 
 class Shifted(Tensor):

@@ -8,8 +8,9 @@ import numpy as np
 from refold.errors import RefoldError
 from refold.lazy import ops, tally
 from refold.lazy.arrays import bits, cast, count_non_finite
+from refold.lazy.cast_losses import OVERFLOW
 from refold.lazy.codec import BF16, F32, F64, Codec, DType
-from refold.lazy.computed import CHUNK, OVERFLOW
+from refold.lazy.computed import CHUNK
 from refold.lazy.index import Array, Index, pick
 from refold.lazy.leaves import InMemory
 from refold.lazy.tensor import Tensor, tiles

@@ -48,7 +48,7 @@ _LAYOUTS = (
     _Listing("baichuan", "dialects.llama:BAICHUAN"),
     _Listing("phi-msft", "dialects.phi:PHI_MSFT"),
     _Listing("mixformer", "dialects.phi:MIXFORMER"),
-    _Listing("hf", "hf.layout", files="config.json quant*_config.json"),
+    _Listing("hf", "hf.layout", files="config.json quant*_config.json hf_quant_config.json"),
 )
 LAYOUT_NAMES = sorted({listing.name for listing in _LAYOUTS})
 LAYOUT_FILES = [glob for listing in _LAYOUTS for glob in listing.files.split()]

@@ -9,17 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from refold.codecs import nvfp4
 from refold.codecs.bit_fields import BitFields
 from refold.codecs.fp8 import fp8_codec
 from refold.codecs.scaled import Block, Scaled, Scaling, grid, integer_codec
 from refold.errors import RefoldError
 from refold.lazy import ops
-from refold.lazy.codec import F8_E4M3, F32, FLOATS, I8, I32, I64, U8, Codec, DType
-from refold.lazy.computed import Computed, shift
-from refold.lazy.index import Array, Index
-from refold.lazy.leaves import InMemory, Zeros
+from refold.lazy.codec import F8_E4M3, F32, FLOATS, I8, I32, I64, U8
+from refold.lazy.computed import shift
+from refold.lazy.leaves import Zeros
 from refold.lazy.tensor import Shape, Tensor, Tensors
 from refold.model.config import Config, lookup
 from refold.schemes.fp8 import EXPONENT_TYPES, FP8_TYPES, block_of, multipliers, mxfp4_weight
@@ -34,9 +32,6 @@ _FUSED_TRANSFORMS = ("weight_input", "weight_output")  # the others act at run t
 _WORD = 32
 _ALL = 2**62  # a block that spans its axis
 _MOST_KINDS = 64
-_NVFP4 = Codec("NVFP4", 0.15)
-_NVFP4_BLOCK = (1, 16)
-_E2M1 = InMemory(np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6.0]).astype(np.float32).ravel())
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,19 +163,10 @@ def _zero_points(module: Module, shape: Shape, width: int, offset: int) -> Tenso
 
 def _nvfp4(module: Module) -> Tensor:
     packed = module.take_matrix("weight_packed", (U8,))
-    codes = BitFields(packed, 4, 2 * packed.cols)
-    local = module.take("weight_scale", (F8_E4M3, *FLOATS), grid(codes.shape, _NVFP4_BLOCK))
-    divisor = module.take("weight_global_scale", FLOATS)
-    if divisor.size != 1:
-        raise module.misfit("weight_global_scale", divisor, [1])
-    scales = Computed(local.shape, F32, partial(_divided, local, divisor))
-    scaling = Scaling(_NVFP4_BLOCK, scales, levels=_E2M1)
-    return Scaled(f"{module.prefix}weight", _NVFP4, codes, scaling)
-
-
-def _divided(scales: Tensor, divisor: Tensor, rows: Index, cols: Index, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):
-        return np.asarray(scales.read(rows, cols, F32.dtype) / divisor.array(F32.dtype).ravel())
+    shape = grid((packed.rows, 2 * packed.cols), (1, nvfp4.GROUP))
+    local = module.take("weight_scale", (F8_E4M3, *FLOATS), shape)
+    overall = module.take_number("weight_global_scale")
+    return nvfp4.decoded(f"{module.prefix}weight", packed, local, overall, divides=True)
 
 
 def _unexplained(module: Module) -> RefoldError:

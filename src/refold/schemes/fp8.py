@@ -23,7 +23,7 @@ SCALE_SUFFIX = "_scale_inv"  # in spite of its name, it multiplies
 def reader(scheme: Scheme) -> Reader:
     scheme.choice("scale_fmt", ("float", "ue8m0"), "float")
     default = (1, mxfp4.BLOCK) if scheme.method == "mxfp8" else BLOCK
-    return partial(_weights, block_of(scheme.settings.get("weight_block_size") or default))
+    return partial(fp8_weights, block_of(scheme.settings.get("weight_block_size") or default))
 
 
 def block_of(stated: object) -> Block:
@@ -33,12 +33,13 @@ def block_of(stated: object) -> Block:
     raise UnknownSchemeError(f"blocks of the size {stated!r:.60}")
 
 
-def _weights(block: Block, module: Module) -> Tensors:
+def fp8_weights(block: Block, module: Module, suffix: str = SCALE_SUFFIX) -> Tensors:
+    """Take a module's FP8 weights. `suffix` ends the name that their scales usually have."""
     weights: Tensors = {}
     for leaf, tensor in list(module.parts.items()):
         if tensor.codec not in FP8_TYPES and tensor.codec != I8:
             continue
-        names = [leaf + SCALE_SUFFIX, f"{leaf}_scale"]
+        names = [leaf + suffix, f"{leaf}_scale"]
         names += ["scale", "qscale_weight"] if leaf == "weight" else []
         scale_leaf = next((name for name in names if name in module.parts), names[0])
         if tensor.codec == I8:

@@ -1,6 +1,6 @@
 """GPTQ and AWQ: integers in 32-bit words, stored inputs by outputs, with zero points by group."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from refold.lazy.codec import FLOATS, I32, I64, U8, DType
 from refold.lazy.computed import Computed
 from refold.lazy.index import Array, Index
 from refold.lazy.tensor import Tensor, Tensors
-from refold.schemes.scheme import Module, Reader, Scheme, UnknownSchemeError, is_size
+from refold.schemes.scheme import KEY, Module, Reader, Scheme, UnknownSchemeError, is_size
 
 GPTQ = "GPTQ"
 _WIDTHS = (2, 3, 4, 8)
@@ -21,8 +21,7 @@ _WHOLE_ROW = -1
 
 
 def gptq_reader(scheme: Scheme) -> Reader:
-    key = "checkpoint_format" if scheme.settings.get("checkpoint_format") else "format"
-    form = scheme.choice(key, ("gptq", "gptq_v2"), "gptq")
+    form = _format(scheme)
     scheme.choice("is_marlin_format", (False,), False)
     scheme.choice("pack_dtype", ("int32",), "int32")
     scheme.choice("rotation", (None,))
@@ -34,6 +33,31 @@ def gptq_reader(scheme: Scheme) -> Reader:
     widths = {variant.choice("bits", _WIDTHS) for variant in schemes}
     sizes = {_group_size(variant, "group_size", _WHOLE_ROW) for variant in schemes}
     return partial(_gptq, widths, sizes, form == "gptq", bool(scheme.settings.get("desc_act")))
+
+
+def _format(scheme: Scheme) -> str:
+    key = "checkpoint_format" if scheme.settings.get("checkpoint_format") else "format"
+    return str(scheme.choice(key, ("gptq", "gptq_v2"), "gptq"))
+
+
+def wrong_format(scheme: Scheme, stored: Mapping[str, Tensor]) -> str | None:
+    """Return a warning if the zero points of a symmetric release are those of the other format."""
+    name = next((name for name in stored if name.endswith(".qzeros")), None)
+    if name is None or not scheme.reads_values or scheme.settings.get("sym") is False:
+        return None
+    packed, outputs = stored[name], stored[name.removesuffix("qzeros") + "scales"].cols
+    width, form = scheme.choice("bits", _WIDTHS), _format(scheme)
+    if packed.cols != -(-outputs * width // _WORD):  # `dynamic` gave this module another width
+        return None
+    middle = 2 ** (width - 1)
+    other, value = ("gptq_v2", middle) if form == "gptq" else ("gptq", middle - 1)
+    if (BitFields(packed, width, outputs).read(range(1), range(outputs), U8.dtype) != value).any():
+        return None
+    return (
+        f"The config names the format {form}, but {name} stores {value}, as a symmetric {other} "
+        f"release does. Read as {form}, every weight is off by one step. To read it as {other}, "
+        f"give --set {KEY}.checkpoint_format={other}."
+    )
 
 
 def awq_reader(scheme: Scheme) -> Reader:

@@ -13,7 +13,7 @@ from refold.mapping.slots import slots
 from refold.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import BIAS
-from refold.schemes import bitsandbytes, compressed, fp8, gptq
+from refold.schemes import bitsandbytes, compressed, fp8, gptq, modelopt
 from refold.schemes.scheme import KEY, Module, Reader, Scheme, UnknownSchemeError, stated_scheme
 from refold.storage.folder import Source
 
@@ -23,13 +23,17 @@ class _Method:
     reader: Callable[[Scheme], Reader]
     scales_activations: bool = False
     turns_conv1d: bool = False  # whether it stores a Conv1D's weight as a Linear's
+    # Returns what in the stored tensors contradicts the settings.
+    contradiction: Callable[[Scheme, Mapping[str, Tensor]], str | None] | None = None
 
 
 _FP8 = _Method(fp8.reader, scales_activations=True)
+_MODELOPT = _Method(modelopt.reader, scales_activations=True)
 _METHODS = {
     **dict.fromkeys(("fp8", "mxfp8", "fbgemm_fp8"), _FP8),
     "compressed-tensors": _Method(compressed.reader, scales_activations=True),
-    "gptq": _Method(gptq.gptq_reader, turns_conv1d=True),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), _MODELOPT),
+    "gptq": _Method(gptq.gptq_reader, turns_conv1d=True, contradiction=gptq.wrong_format),
     "awq": _Method(gptq.awq_reader, turns_conv1d=True),
     "bitsandbytes": _Method(bitsandbytes.reader, turns_conv1d=True),
 }
@@ -74,6 +78,11 @@ def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Jo
                 )
             else:
                 tensors[name] = tensor
+    if not any(tensor.codec.quantized for tensor in tensors.values()):
+        text = f"The {KEY} names {scheme.method}, but no weight is quantized."
+        job.notes.add("warning", f"{text} To remove it, give --dtype.")
+    elif method.contradiction and (found := method.contradiction(scheme, stored)):
+        job.notes.add("warning", found)
     return tensors
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 from refold.containers.documents import read_json
 from refold.errors import RefoldError
 from refold.families.common.wrappers import language_config
-from refold.lazy.codec import Codec
+from refold.lazy.codec import FLOATS, Codec
 from refold.lazy.tensor import Shape, Tensor, Tensors
 from refold.model.config import Config
 from refold.storage.blob import Blob
@@ -16,7 +16,12 @@ from refold.storage.folder import Source
 KEY = "quantization_config"
 GPTQ_FILE = "quantize_config.json"
 # Files in which tools keep their settings, each with the method that it stands for.
-_FILES = {GPTQ_FILE: "gptq", "quant_config.json": "awq", "quantization_config.json": None}
+_FILES = {
+    GPTQ_FILE: "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": None,
+    "hf_quant_config.json": "modelopt",
+}
 _LARGEST_BLOCK = 2**31
 
 
@@ -68,10 +73,13 @@ def stated_scheme(config: Config, source: Source | None, reads_values: bool) -> 
         return None
     settings: Config = {}
     for name, blob in files.items():
-        settings |= {"quant_method": _FILES[name]} | read_json(blob)
+        document = read_json(blob)
+        inner = document.get("quantization")  # where ModelOpt keeps them
+        settings |= {"quant_method": _FILES[name]} | (inner if type(inner) is dict else document)
     settings |= stated
     early_bitsandbytes = settings.get("load_in_8bit") or settings.get("load_in_4bit")
-    method = settings.get("quant_method") or ("bitsandbytes" if early_bitsandbytes else "")
+    method = settings.get("quant_method") or settings.get("quant_library")
+    method = method or ("bitsandbytes" if early_bitsandbytes else "")
     return Scheme(str(method).lower(), settings, reads_values)
 
 
@@ -99,6 +107,12 @@ class Module:
         tensor = self.take(leaf, types)
         if len(tensor.shape) < 2 or (len(tensor.shape) > 2 and not stacked):
             raise UnknownSchemeError(f"{self.prefix}{leaf} in the shape {list(tensor.shape)}")
+        return tensor
+
+    def take_number(self, leaf: str) -> Tensor:
+        tensor = self.take(leaf, FLOATS)
+        if tensor.size != 1:
+            raise self.misfit(leaf, tensor, [1])
         return tensor
 
     def misfit(self, leaf: str, tensor: Tensor, wanted: object) -> RefoldError:

@@ -14,6 +14,7 @@ from refold.mapping.assembly import Entry
 from refold.model.config import Config
 from refold.model.model import Model
 from refold.quantize.policy import TypePolicy
+from refold.schemes import vllm
 from refold.schemes.fp8 import SCALE_SUFFIX
 from refold.schemes.reading import CONV1D_TYPES
 
@@ -54,6 +55,9 @@ def to_fp8(entries: Sequence[Entry], model: Model, job: Job) -> tuple[Tensors, C
             left_out[entry.name.rpartition(".")[0] or entry.name] = None
     if not quantized:
         raise RefoldError("--quant fp8: no tensor has the name and shape of a layer's projection.")
+    fp8 = {name.removesuffix(SCALE_SUFFIX) for name in stored if name.endswith(SCALE_SUFFIX)}
+    vllm.require_fused_alike(stored, fp8, "--quant fp8", job.notes)
+    vllm.warn_of_split_blocks(stored, fp8, SIDE, job.notes)
     return stored, {
         "activation_scheme": "dynamic",
         "fmt": "e4m3",
@@ -94,8 +98,8 @@ def _stored(entry: Entry, policy: TypePolicy, job: Job) -> Tensors:
         return {name: ops.reshape(ops.stack(typed), shape)}
     if any(size > SIDE and size % SIDE for size in shape[-2:]):
         text = (
-            "These have short blocks at an edge. That is valid, but transformers' decoder for the "
-            "CPU takes all blocks to be of one size, and fails or misreads them"
+            "These have short blocks at an edge, and transformers' decoder for the CPU takes all "
+            "blocks to be of one size, so it fails or misreads them"
         )
         job.notes.add("warning", text, name)
     if len(shape) == 3:
