@@ -27,6 +27,7 @@ class Options:
     precision: Location | None = None
     tp: int = 1
     pp: int = 1
+    ep: int = 1
     experts: str | None = None
     lora: tuple[Location, ...] = ()
     base: Location | None = None

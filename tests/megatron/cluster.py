@@ -179,13 +179,35 @@ def train(state, args, folder, prefix="", singleton=False):
 
 def forward(folder, tokens, result):
     """Each rank loads its own file, strictly, into the model that the file's `args` describe."""
-    from megatron.core import parallel_state as state
-
     step = folder / (folder / "latest_checkpointed_iteration.txt").read_text()
     with torch.serialization.safe_globals([argparse.Namespace]):
         args = vars(torch.load(min(step.glob("*/*.pt")), weights_only=True)["args"])
         [model] = build(args)
         model.load_state_dict(torch.load(rank_file(step), weights_only=True)["model"])
+    save_logits(model, args, tokens, result)
+
+
+def resume(folder, sizes, tokens, result):
+    """The ranks load a `torch_dist` at these parallel sizes, run it, and save it again."""
+    from megatron.core import dist_checkpointing
+
+    step = str(folder / (folder / "latest_checkpointed_iteration.txt").read_text())
+    common = dist_checkpointing.load_common_state_dict(step)
+    args = vars(common["args"]) | {"expert_tensor_parallel_size": None} | sizes
+    [model] = build(args)
+    metadata = dist_checkpointing.load_content_metadata(preloaded_state_dict=common)
+
+    def sharded():
+        return {"model": model.sharded_state_dict(metadata=dict(metadata or {}))}
+
+    model.load_state_dict(dist_checkpointing.load(sharded(), step, strict="raise_all")["model"])
+    save_sharded(common | {"args": argparse.Namespace(**args)} | sharded(), result)
+    save_logits(model, args, tokens, result / "logits.pt")
+
+
+def save_logits(model, args, tokens, result):
+    from megatron.core import parallel_state as state
+
     tokens = torch.tensor(tokens)
     if not model.pre_process:
         hidden = torch.empty(tokens.shape[1], 1, args["hidden_size"])

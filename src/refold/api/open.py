@@ -112,6 +112,7 @@ def open(  # noqa: A001
     precision: Location | None = None,
     tp: int = 1,
     pp: int = 1,
+    ep: int = 1,
     experts: str | None = None,
     lora: Locations = None,
     base: Location | None = None,
@@ -131,13 +132,14 @@ def open(  # noqa: A001
         precision=precision,
         tp=tp,
         pp=pp,
+        ep=ep,
         experts=experts,
         lora=lora,
         base=base,
         set=set,
         text_only=text_only,
     )
-    job = start_job(options if rank is not None else replace(options, tp=1, pp=1))
+    job = start_job(options if rank is not None else replace(options, tp=1, pp=1, ep=1))
     if job.options == Options(from_=options.from_, base=options.base, set=options.set):
         opened = open_source(src, job)
         if rank is None:

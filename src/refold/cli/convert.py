@@ -40,6 +40,7 @@ def command(
     ] = None,
     tp: Annotated[int, option("--tp", "N", "Tensor-parallel ranks to write.")] = 1,
     pp: Annotated[int, option("--pp", "N", "Pipeline stages to write.")] = 1,
+    ep: Annotated[int, option("--ep", "N", "Expert-parallel ranks to write.")] = 1,
     experts: Annotated[
         _Text, option("--experts", "fused|split", "One tensor for all experts, or one for each.")
     ] = None,
@@ -50,7 +51,11 @@ def command(
     settings: flags.Set = None,
     container: Annotated[
         _Text,
-        option("--container", "safetensors|torch", "torch writes .bin files for old readers."),
+        option(
+            "--container",
+            "safetensors|torch|torch_dist",
+            "torch writes .bin files for old readers; torch_dist is for Megatron.",
+        ),
     ] = None,
     max_shard_size: Annotated[
         _Text, option("--max-shard-size", "SIZE", "Such as 5GB (the default), 500MB or 2GiB.")
@@ -84,6 +89,7 @@ def command(
         precision=precision,
         tp=tp,
         pp=pp,
+        ep=ep,
         experts=experts,
         lora=lora,
         base=base,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refold.lazy.codec import U8
@@ -50,3 +50,21 @@ def raw(offset: int, data: bytes | Blob) -> Segment:
 def plain_file(name: str, data: bytes | Blob) -> OutputFile:
     segment = raw(0, data)
     return OutputFile(name, segment.size, [segment])
+
+
+def nested(name: str, size: int, files: Sequence[tuple[int, OutputFile]]) -> OutputFile:
+    """Return one file that holds each of `files` from its offset."""
+    segments = [
+        replace(segment, offset=start + segment.offset)
+        for start, file in files
+        for segment in file.segments
+    ]
+
+    def patch(folder: Path, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        first = 0
+        for start, file in files:
+            own, first = crcs[first : first + len(file.segments)], first + len(file.segments)
+            for offset, data in file.patch(folder, own) if file.patch else ():
+                yield start + offset, data
+
+    return OutputFile(name, size, segments, patch)

@@ -7,12 +7,11 @@ of extended headers.
 import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from refold import limits
 from refold.containers import tar_gzip
 from refold.containers.documents import refuse_impostor
-from refold.containers.output import OutputFile, Segment, raw
+from refold.containers.output import OutputFile, nested, plain_file
 from refold.errors import RefoldError
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
@@ -145,7 +144,7 @@ def _padded(size: int, block: int = _BLOCK) -> int:
 
 def write_tar(name: str, files: Sequence[OutputFile]) -> OutputFile:
     """A plain archive of `./` and these files. With no dates, equal input gives equal bytes."""
-    segments: list[Segment] = []
+    pieces: list[tuple[int, OutputFile]] = []
     end = 0
 
     def add_header(path: str, size: int | None = None) -> None:
@@ -155,22 +154,14 @@ def write_tar(name: str, files: Sequence[OutputFile]) -> OutputFile:
             member.type, member.mode = tarfile.DIRTYPE, 0o755
         else:
             member.size = size
-        segments.append(raw(end, member.tobuf(tarfile.PAX_FORMAT, "utf-8")))
-        end += segments[-1].size
+        header = plain_file(path, member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+        pieces.append((end, header))
+        end += header.size
 
     for parent in sorted({"", *(file.name.rpartition("/")[0] for file in files)}):
         add_header(parent)
-    places = []  # of each file: its first byte and its first segment
     for file in files:
         add_header(file.name, file.size)
-        places.append((end, len(segments)))
-        segments += [replace(segment, offset=end + segment.offset) for segment in file.segments]
+        pieces.append((end, file))
         end += _padded(file.size)
-
-    def patch(folder: Path, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        for file, (start, first) in zip(files, places, strict=True):
-            own = crcs[first : first + len(file.segments)]
-            for offset, data in file.patch(folder, own) if file.patch else ():
-                yield start + offset, data
-
-    return OutputFile(name, _padded(end + 2 * _BLOCK, tarfile.RECORDSIZE), segments, patch)
+    return nested(name, _padded(end + 2 * _BLOCK, tarfile.RECORDSIZE), pieces)

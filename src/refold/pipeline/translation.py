@@ -19,7 +19,7 @@ from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 
-_OPTIONAL_FLAGS = ("tp", "pp", "experts", "container", "max_shard_size")
+_OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size")
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,11 @@ def _check_flags(target: Layout[Any], options: Options) -> None:
                 f"--{flag.replace('_', '-')} does not apply to the {target.name} layout. "
                 "`refold layouts` lists the flags of each."
             )
+    if options.container and options.container not in target.containers:
+        raise RefoldError(
+            f"--container {options.container} does not apply to the {target.name} layout. "
+            f"Choose {' or '.join(target.containers)}."
+        )
     if reason := target.refused_quants.get(options.quant or ""):
         raise RefoldError(f"--quant {options.quant}: {reason}")
     if options.quant and options.quant not in target.quants:

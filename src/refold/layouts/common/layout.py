@@ -50,7 +50,8 @@ class Layout(ABC, Generic[Content]):
     summary: str
     kind: Literal["model", "adapter"] = "model"
     writable: bool = True
-    flags: Collection[str] = ()  # which of tp, pp, experts, container, max_shard_size it obeys
+    flags: Collection[str] = ()  # which of tp, pp, ep, experts, container, max_shard_size it obeys
+    containers: Collection[str] = ("safetensors", "torch")  # its names for `--container`
     quants: Collection[str] = ()  # its names for `--quant`
     refused_quants: Mapping[str, str] = MappingProxyType({})  # names that it has, with why not
     settings: Collection[str] = ()  # globs of its own `--set` keys

@@ -4,15 +4,14 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from refold.containers.distcp_writer import write_distributed
-from refold.containers.documents import Document, json_file
+from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
-from refold.containers.torch_writer import write_torch
 from refold.errors import RefoldError, listed
 from refold.job import Job
 from refold.layouts.common.adapter_base import stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.megatron import config, finding, names, reading, writing
+from refold.layouts.megatron.distributed_writing import step_files
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 from refold.lora import fusing
@@ -116,9 +115,7 @@ class MegatronAdapter(Layout[Adapter]):
             run = yaml.safe_dump({"model": args | _ONE_RANK, "peft": peft, "checkpoint": _SAVED})
             values: dict[str, Any] = tensors | dict.fromkeys(empty_states, (None,))
             return [
-                *write_distributed(_STEP, values),
-                json_file(f"{_STEP}/{finding.BACKEND}", {"sharded_backend": "torch_dist"}),
-                write_torch(f"{_STEP}/{finding.COMMON}", {"checkpoint_version": 3.0}),
+                *step_files(_STEP, values, {"checkpoint_version": 3.0}),
                 plain_file(f"{_STEP}/{finding.BRIDGE_CONFIG}", run.encode()),
                 plain_file(finding.TRACKER, b"0"),
             ]

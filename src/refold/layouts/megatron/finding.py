@@ -11,6 +11,7 @@ from refold.containers.tar import unpacked_folder
 from refold.containers.torch_reader import read_torch
 from refold.errors import RefoldError
 from refold.layouts.common import hf_folder
+from refold.layouts.common.rank_files import MEGATRON_FILE, NEMO_FILE, rank_files
 from refold.layouts.megatron import arguments, names
 from refold.layouts.megatron.arguments import Arguments
 from refold.side_files import side_files
@@ -18,7 +19,6 @@ from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 
 TRACKER = "latest_checkpointed_iteration.txt"
-RANK_FILE, NEMO_RANK_FILE = "model_optim_rng.pt", "model_weights.ckpt"
 BACKEND, COMMON = "metadata.json", "common.pt"
 NEMO_1_CONFIG, NEMO_2_CONFIG = "model_config.yaml", "context/model.yaml"
 BRIDGE_CONFIG = "run_config.yaml"
@@ -28,7 +28,6 @@ _WEIGHT_FOLDERS = ("weights", "model_weights")  # NeMo 2's and NeMo 1's
 _TOKENIZER_FOLDERS = ("tokenizer", "context/nemo_tokenizer")
 _OWN_FILES = (TRACKER, BACKEND, COMMON, distcp.METADATA, NEMO_1_CONFIG, BRIDGE_CONFIG)
 _NOT_CARRIED = (*_OWN_FILES, "adapter_metadata.json", "progress.txt")
-_RANK_FOLDER = re.compile(r"[mt]p_rank_(\d{2,4})(?:_(?:pp_rank_)?(\d{3,4}))?(?:_(\d{3,4}))?/")
 _ARTIFACT = re.compile(r"^[0-9a-f]{32}_(?=\w)")  # NeMo 1 puts this before a tokenizer's file name
 
 
@@ -86,8 +85,8 @@ def find(source: Source) -> Found | None:
             ours = any(map(names.is_megatron_name, saved.names))
             return Found(root, step, saved, {}) if ours else None
         _refuse_zarr(folder)
-    rank_files = _rank_files(step)
-    return Found(root, step, None, rank_files) if rank_files else None
+    ranks = rank_files(step, (MEGATRON_FILE, NEMO_FILE))
+    return Found(root, step, None, ranks) if ranks else None
 
 
 def _latest_step(root: Folder) -> Folder:
@@ -103,15 +102,6 @@ def _latest_step(root: Folder) -> Folder:
             f"Name the folder of the iteration that you want, such as {steps[-1]}"
         )
     return root.sub(name)
-
-
-def _rank_files(step: Folder) -> dict[tuple[int, ...], str]:
-    """A folder that lost its file is left out, and is reported as a missing rank."""
-    ranks: dict[tuple[int, ...], str] = {(0,): NEMO_RANK_FILE} if step.has(NEMO_RANK_FILE) else {}
-    for match in filter(None, map(_RANK_FOLDER.fullmatch, step.names())):
-        for path in filter(step.has, (match[0] + RANK_FILE, match[0] + NEMO_RANK_FILE)):
-            ranks[tuple(int(number) for number in match.groups() if number)] = path
-    return ranks
 
 
 def _refuse_zarr(folder: Folder) -> None:

@@ -1,16 +1,29 @@
-"""`megatron`: read from either of Megatron's formats, and written as a file for each rank."""
+"""`megatron`: a file for each rank, or one distributed checkpoint for any parallel size."""
 
 from dataclasses import replace
 
+from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
+from refold.containers.shards import DEFAULT_SHARD_SIZE
 from refold.containers.torch_writer import write_torch
 from refold.containers.unpickler import Instance
 from refold.errors import RefoldError
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.megatron import config, names, reading, writing
-from refold.layouts.megatron.finding import NEMO_RANK_FILE, RANK_FILE, TRACKER, find
-from refold.layouts.megatron.per_rank import Place, rank_folder, read_rank
+from refold.layouts.common.rank_files import NEMO_FILE
+from refold.layouts.megatron import (
+    config,
+    distributed_writing,
+    names,
+    rank_writing,
+    reading,
+    writing,
+)
+from refold.layouts.megatron.arguments import Arguments
+from refold.layouts.megatron.distributed_writing import NUMBERED
+from refold.layouts.megatron.finding import TRACKER, find
+from refold.layouts.megatron.per_rank import read_rank
+from refold.lazy import ops
 from refold.lazy.tensor import Tensors
 from refold.mapping.assembly import assemble, disassemble, require_roles_only
 from refold.model.family import Family
@@ -24,8 +37,9 @@ _RELEASE = "release"  # in place of an iteration: Megatron then looks for no opt
 
 class Megatron(Layout[Model]):
     name = "megatron"
-    summary = "Megatron-LM, NeMo and Megatron-Bridge: torch_dist (read) and per-rank files"
-    flags = ("tp", "pp")
+    summary = "Megatron-LM, NeMo and Megatron-Bridge: torch_dist and per-rank files"
+    flags = ("tp", "pp", "ep", "container", "max_shard_size")
+    containers = ("torch", "torch_dist")
     settings = (*reading.SETTINGS, *writing.SETTINGS)
 
     def holds(self, family: Family) -> bool:
@@ -35,7 +49,7 @@ class Megatron(Layout[Model]):
         found = source.once(find)
         if found is None:
             return None
-        if found.rank_files and (first := min(found.rank_files.values())).endswith(NEMO_RANK_FILE):
+        if found.rank_files and (first := min(found.rank_files.values())).endswith(NEMO_FILE):
             stored = read_rank(found, first).stored  # NeMo's adapters have files of the same name
             if any(".adapter_layer." in name for name in stored) or not any(
                 name.endswith(("word_embeddings.weight", "linear_qkv.weight")) for name in stored
@@ -69,26 +83,49 @@ class Megatron(Layout[Model]):
         args = writing.trainer_arguments(content, job)
         [entries] = disassemble(content, names.TABLE, self.name)
         policy = TypePolicy(content, job, self.name)
-        typed = [replace(entry, tensor=policy.apply(entry)) for entry in entries]
-        ranks = writing.ranks_of(typed, content, args)
+        whole = {entry.name: policy.apply(entry) for entry in entries}
+        for name in {names.EMBEDDING, names.OUTPUT} & whole.keys():
+            whole[name] = ops.pad(whole[name], 0, args["padded_vocab_size"])
         run = {
             "args": Instance("argparse.Namespace", (), args),
             "checkpoint_version": 3.0,
             "iteration": 0,
         }
+        container = _distributed if args["ckpt_format"] == "torch_dist" else _per_rank
+        weights = container(whole, Arguments(args, self.name), run, job.options.max_shard_size)
 
         def files() -> list[OutputFile]:
-            sizes = Place(job.options.pp, 1, job.options.tp)
-            weights = [
-                write_torch(
-                    f"{_RELEASE}/{rank_folder(place, sizes)}/{RANK_FILE}", run | {"model": tensors}
-                )
-                for place, tensors in ranks.items()
-            ]
             tracker = plain_file(TRACKER, _RELEASE.encode())
-            return [*weights, tracker, *carried_files(content, self.name, job)]
+            return [*weights.files(), tracker, *carried_files(content, self.name, job)]
 
-        return Draft(list(ranks.values()), files)
+        return Draft(weights.ranks, files)
+
+
+def _per_rank(whole: Tensors, args: Arguments, run: Document, file_size: int | None) -> Draft:
+    if file_size:
+        raise RefoldError("A rank has one file, so --max-shard-size needs --container torch_dist.")
+    grid, ranks = rank_writing.grid_of(args), rank_writing.shared_out(whole, args)
+
+    def files() -> list[OutputFile]:
+        return [
+            write_torch(f"{_RELEASE}/{grid.path(place)}", run | {"model": tensors})
+            for place, tensors in ranks.items()
+        ]
+
+    return Draft(list(ranks.values()), files)
+
+
+def _distributed(whole: Tensors, args: Arguments, run: Document, file_size: int | None) -> Draft:
+    stacks = distributed_writing.stacked(whole, args)
+
+    def files() -> list[OutputFile]:
+        values = stacks | distributed_writing.empty_states(whole, args)
+        common = run | ({"content_metadata": {NUMBERED: True}} if args.get(NUMBERED) else {})
+        return distributed_writing.step_files(
+            _RELEASE, values, common, file_size or DEFAULT_SHARD_SIZE
+        )
+
+    return Draft([{key: stack.whole() for key, stack in stacks.items()}], files)
 
 
 LAYOUT = Megatron()

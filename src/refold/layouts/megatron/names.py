@@ -1,13 +1,14 @@
 """The table, and the other spellings of its names.
 
-The table has Transformer Engine's names for norms and one module for each expert. Layers and
+The table has a module of its own for each norm and for each expert. Layers and
 experts are numbered over the whole model, and tensors are whole: `parallel` cuts them among ranks.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from refold.errors import RefoldError
+from refold.layouts.megatron.arguments import Arguments
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 from refold.mapping.table import Table, as_row, interleaved, join, plus
@@ -15,13 +16,13 @@ from refold.model.roles import NORM_ROLES
 
 TABLE: Table = {
     "embedding.word_embeddings": "embed",
-    "decoder.layers.{layer}.self_attention.linear_qkv.layer_norm_{weight|bias}": "attn_norm",
+    "decoder.layers.{layer}.input_layernorm": "attn_norm",
     "decoder.layers.{layer}.self_attention.linear_qkv": join("q k v", per="group"),
     "decoder.layers.{layer}.self_attention.q_layernorm": "q_norm",
     "decoder.layers.{layer}.self_attention.k_layernorm": "k_norm",
     "decoder.layers.{layer}.self_attention.core_attention.softmax_offset{|}": "sinks",
     "decoder.layers.{layer}.self_attention.linear_proj": "o",
-    "decoder.layers.{layer}.mlp.linear_fc1.layer_norm_{weight|bias}": "mlp_norm",
+    "decoder.layers.{layer}.pre_mlp_layernorm": "mlp_norm",
     "decoder.layers.{layer}.mlp.linear_fc1": join("gate up"),
     "decoder.layers.{layer}.mlp.linear_fc2": "down",
     "decoder.layers.{layer}.mlp.router": "router",
@@ -34,11 +35,20 @@ TABLE: Table = {
 }
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 LAYER = re.compile(r"(?<=^decoder\.layers\.)\d{1,6}(?=\.)")
+EXPERT = re.compile(r"(?<=\.local_experts\.)\d{1,6}(?=\.)|(?:(?<=\.weight)|(?<=\.bias))\d{1,6}$")
+IMPLEMENTATION, ENGINE, GROUPED = "transformer_impl", "transformer_engine", "moe_grouped_gemm"
 
-# (the table's spelling, that of a norm which is a module of its own)
-ATTENTION_NORM = (".self_attention.linear_qkv.layer_norm_", ".input_layernorm.")
-MLP_NORM = (".mlp.linear_fc1.layer_norm_", ".pre_mlp_layernorm.")
-
+# A norm, and the linear layers into one of which Transformer Engine fuses it, if the layer has any.
+_FUSED_NORMS = {
+    "input_layernorm": ("self_attention.linear_qkv", "self_attention.in_proj"),
+    "pre_mlp_layernorm": ("mlp.linear_fc1",),
+    "self_attention.q_layernorm": ("self_attention.linear_q_up_proj",),
+    "self_attention.kv_layernorm": ("self_attention.linear_kv_up_proj",),
+}
+_NORM_IN = {host: norm for norm, hosts in _FUSED_NORMS.items() for host in hosts}
+_NORM = re.compile(rf"(?P<layer>.*\.)(?P<norm>{'|'.join(_FUSED_NORMS)})\.(?P<part>weight|bias)")
+_FUSED_NORM = re.compile(rf"(?<=\.)({'|'.join(_NORM_IN)})\.layer_norm_")
+_LINEAR = re.compile(r"linear_\w+|in_proj|out_proj|eh_proj")
 _LOCAL_EXPERT = re.compile(r"\.local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias))$")
 _GROUPED_EXPERT = re.compile(r"(?<=\.experts)\.(linear_fc[12]\.(?:weight|bias))(\d+)$")
 _PREFIX = re.compile(r"^(?:(?:model|module)\.)+")
@@ -74,9 +84,51 @@ def is_bookkeeping(name: str) -> bool:
     return "._extra_state" in name
 
 
-def grouped(name: str) -> str:
-    """As Transformer Engine's grouped GEMM names an expert's tensor."""
-    return _LOCAL_EXPERT.sub(r".\2\1", name)
+def in_state_dict(whole: Tensors, args: Arguments) -> Tensors:
+    """Return the table's tensors under the names that this run's modules give them."""
+    if args.get(IMPLEMENTATION) != ENGINE:
+        return whole
+    fused = {_fused(name, whole): tensor for name, tensor in whole.items()}
+    if not args.get(GROUPED):
+        return fused
+    return {_LOCAL_EXPERT.sub(r".\2\1", name): tensor for name, tensor in fused.items()}
+
+
+def in_sharded_state_dict(whole: Tensors, args: Arguments) -> Tensors:
+    """Return the table's tensors as `torch_dist` names them, before layers and experts stack.
+
+    Except under latent attention, the local layer spec renames two norms as if they were fused.
+    """
+    if args.get(IMPLEMENTATION) == ENGINE:
+        return {_fused(name, whole): tensor for name, tensor in whole.items()}
+    if args.get("multi_latent_attention"):
+        return whole
+    return {_renamed_by_local_spec(name): tensor for name, tensor in whole.items()}
+
+
+def _fused(name: str, whole: Tensors) -> str:
+    if match := _NORM.fullmatch(name):
+        for host in _FUSED_NORMS[match["norm"]]:
+            if f"{match['layer']}{host}.weight" in whole:
+                return f"{match['layer']}{host}.layer_norm_{match['part']}"
+    return name
+
+
+def _renamed_by_local_spec(name: str) -> str:
+    for norm in ("input_layernorm", "pre_mlp_layernorm"):
+        name = name.replace(f".{norm}.", f".{_FUSED_NORMS[norm][0]}.layer_norm_")
+    return name
+
+
+def modules_with_state(stored: Collection[str], args: Arguments) -> Iterator[str]:
+    """Yield the modules that have an `_extra_state`: linear ones, and Transformer Engine's."""
+    engine = args.get(IMPLEMENTATION) == ENGINE
+    for module in (name.partition(".weight")[0] for name in stored if ".weight" in name):
+        parent, _, own = module.rpartition(".")
+        if _LINEAR.fullmatch(own) or (engine and own.endswith("norm")):
+            yield module
+        if engine and own == "linear_proj":
+            yield f"{parent}.core_attention"
 
 
 def in_table_spelling(stored: Tensors) -> Tensors:
@@ -90,8 +142,7 @@ def in_table_spelling(stored: Tensors) -> Tensors:
 
 
 def _respelled(name: str) -> str:
-    for ours, theirs in (ATTENTION_NORM, MLP_NORM):
-        name = name.replace(theirs, ours)
+    name = _FUSED_NORM.sub(lambda match: f"{_NORM_IN[match[1]]}.", name)
     name = name.replace(".experts.experts.", ".experts.local_experts.")
     return _GROUPED_EXPERT.sub(r".local_experts.\2.\1", name)
 

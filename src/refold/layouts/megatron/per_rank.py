@@ -4,42 +4,24 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 from refold import limits
 from refold.containers.state_dict import flatten
 from refold.containers.torch_reader import read_torch
 from refold.errors import RefoldError, listed
+from refold.layouts.common.rank_files import UNEVEN_STAGES, Place, complete_grid
 from refold.layouts.megatron import names
 from refold.layouts.megatron.arguments import Arguments
-from refold.layouts.megatron.finding import NEMO_RANK_FILE, RANK_FILE, Found
-from refold.layouts.megatron.parallel import EXPERT, cut_of
+from refold.layouts.megatron.finding import Found
+from refold.layouts.megatron.names import EXPERT
+from refold.layouts.megatron.parallel import cut_of
 from refold.lazy import ops
 from refold.lazy.computed import replicated
 from refold.lazy.tensor import Tensor, Tensors
 
 _VIRTUAL_STAGE = re.compile(r"model_?(\d{1,3})")
-_UNEVEN_STAGES = (
-    *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
-    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
-    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
-    "pipeline_model_parallel_layout",
-)
-
-
-class Place(NamedTuple):
-    """A rank, or the number of ranks. In this order, places sort as Megatron numbers them."""
-
-    pipeline: int
-    expert: int
-    tensor: int
-
-
-def rank_folder(place: Place, sizes: Place) -> str:
-    pipeline = f"_{place.pipeline:03d}" if sizes.pipeline > 1 else ""
-    expert = f"_{place.expert:03d}" if sizes.expert > 1 else ""
-    return f"mp_rank_{place.tensor:02d}{pipeline}{expert}"
 
 
 @dataclass(frozen=True)
@@ -74,25 +56,27 @@ def read_rank(found: Found, path: str) -> RankFile:
     return RankFile(path, stages, run, bool(state.get("optimizer")))
 
 
-class Grid:
+class Ranks:
     """Every rank's file. None is missing, and all are of one iteration."""
 
     def __init__(self, found: Found) -> None:
         self.name = found.step.name
-        files = {key: read_rank(found, path) for key, path in sorted(found.rank_files.items())}
+        files = {path: read_rank(found, path) for _, path in sorted(found.rank_files.items())}
         first = next(iter(files.values()))
         self.arguments = args = found.arguments(first.run)
-        two_parts_are_experts = _names_experts(args, list(files.values()))
-        placed = {_place(numbers, two_parts_are_experts): file for numbers, file in files.items()}
-        if len(placed) < len(files):
-            raise RefoldError(f"{self.name}: holds the ranks of more than one checkpoint.")
-        self.files = dict(sorted(placed.items()))
-        self.sizes = self._sizes()
-        self.expert_tp = args.count("expert_tensor_parallel_size") or self.sizes.tensor
-        self._require_complete(first.path)
+        pp, ep, tp = (args.count(f"{kind}_model_parallel_size") for kind in Place._fields)
+        grid, paths = complete_grid(
+            found.rank_files,
+            self.name,
+            (pp, ep, tp),
+            expert_tp=args.count("expert_tensor_parallel_size"),
+            second_is_expert=_names_experts(args, list(files.values())),
+        )
+        self.files = {place: files[path] for place, path in paths.items()}
+        self.sizes, self.expert_tp = grid.sizes, grid.expert_tp
         # Without arguments, nothing says that the highest stage or expert rank is the last.
         self.may_lack_ranks = (
-            "pipeline_model_parallel_size" not in args and max(map(len, files)) > 1
+            "pipeline_model_parallel_size" not in args and max(map(len, found.rank_files)) > 1
         )
         for file in files.values():
             steps = [n if type(n := f.run["iteration"]) is int else None for f in (file, first)]
@@ -101,42 +85,6 @@ class Grid:
                     f"{self.name}: {file.path} and {first.path} differ in their iteration or their "
                     "virtual stages. They come from different checkpoints."
                 )
-
-    def _sizes(self) -> Place:
-        seen = Place(*(max(numbers) + 1 for numbers in zip(*self.files, strict=True)))
-        stated = (self.arguments.count(f"{kind}_model_parallel_size") for kind in Place._fields)
-        return Place(*(size or most for size, most in zip(stated, seen, strict=True)))
-
-    def _expected(self) -> Iterator[Place]:
-        """Where experts are cut less finely than the rest, fewer ranks than the product save."""
-        stages, experts, tp = self.sizes
-        for stage in range(stages):
-            for rank in range(max(tp, self.expert_tp * experts)):
-                yield Place(stage, rank // self.expert_tp % experts, rank % tp)
-
-    def _require_complete(self, example: str) -> None:
-        if self.sizes.tensor % self.expert_tp:
-            raise RefoldError(
-                f"{self.name}: expert_tensor_parallel_size is {self.expert_tp}, which does not "
-                "divide the tensor-parallel size, so its ranks overwrote each other's files."
-            )
-        if missing := list(islice((p for p in self._expected() if p not in self.files), 4096)):
-            paths = (self._path(place, example.endswith(NEMO_RANK_FILE)) for place in missing)
-            raise RefoldError(
-                f"{self.name}: {listed(paths)} is missing. Each node may have saved to its own "
-                "disk: gather all the ranks in one folder."
-            )
-        for place, file in self.files.items():
-            if any(number >= size for number, size in zip(place, self.sizes, strict=True)):
-                raise RefoldError(
-                    f"{self.name}: {file.path} is beyond the parallel sizes in the saved "
-                    "arguments. It may be left from another checkpoint."
-                )
-
-    def _path(self, place: Place, nemo: bool) -> str:
-        if nemo and self.sizes.pipeline > 1:
-            return f"tp_rank_{place.tensor:02d}_pp_rank_{place.pipeline:03d}/{NEMO_RANK_FILE}"
-        return f"{rank_folder(place, self.sizes)}/{NEMO_RANK_FILE if nemo else RANK_FILE}"
 
     def joined(self, layers: int | None) -> Tensors:
         """The tensors of a single rank. Replicas are compared as they are read."""
@@ -161,7 +109,7 @@ class Grid:
         counts = [_count(names.LAYER, stage) for stage in stages]
         if len(stages) > 1 and layers and sum(counts) != layers:
             # A run that froze whole layers may not have saved them.
-            even = not self.may_lack_ranks and not any(map(self.arguments.get, _UNEVEN_STAGES))
+            even = not self.may_lack_ranks and not any(map(self.arguments.get, UNEVEN_STAGES))
             if not even or layers % len(stages) or max(counts) > layers // len(stages):
                 raise RefoldError(
                     f"{self.name}: its pipeline stages hold {listed(counts, 16)} layers, and the "
@@ -194,7 +142,7 @@ class Grid:
 
     def _whole(self, name: str, by_rank: dict[int, list[Tensor]]) -> Tensor:
         everything = _alike([tensor for copies in by_rank.values() for tensor in copies], name)
-        cut = cut_of(name, gated=self.arguments.get("gated_linear_unit") is not False)
+        cut = cut_of(name, self.arguments)
         if cut is None or len(by_rank) == 1:
             return replicated(everything, name)
         return cut.join([replicated(by_rank[rank], name) for rank in sorted(by_rank)], name)
@@ -228,14 +176,6 @@ def _names_experts(args: Arguments, files: list[RankFile]) -> bool:
     if stages := args.count("pipeline_model_parallel_size"):
         return stages == 1 and (args.count("expert_model_parallel_size") or 1) > 1
     return all(names.EMBEDDING in map(names.unprefixed, file.stages[0]) for file in files)
-
-
-def _place(numbers: tuple[int, ...], two_parts_are_experts: bool) -> Place:
-    tensor, *rest = numbers
-    if len(rest) == 1 and two_parts_are_experts:
-        return Place(0, rest[0], tensor)
-    pipeline, expert = (*rest, 0, 0)[:2]
-    return Place(pipeline, expert, tensor)
 
 
 def _count(number: re.Pattern[str], tensors: Tensors) -> int:

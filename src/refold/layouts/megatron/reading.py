@@ -10,7 +10,7 @@ from refold.layouts.common.resolve_config import describe
 from refold.layouts.megatron import config, distributed, names
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import BRIDGE_CONFIG, TRACKER, Found, find
-from refold.layouts.megatron.per_rank import Grid
+from refold.layouts.megatron.per_rank import Ranks
 from refold.lazy import ops
 from refold.lazy.tensor import Tensors
 from refold.mapping.slots import slots
@@ -35,7 +35,7 @@ class Saved:
 
     found: Found
     arguments: Arguments
-    grid: Grid | None
+    per_rank: Ranks | None
 
 
 def open_checkpoint(source: Source, job: Job) -> Checkpoint:
@@ -46,20 +46,20 @@ def open_checkpoint(source: Source, job: Job) -> Checkpoint:
             f"{BRIDGE_CONFIG}, the mp_rank folders or the .distcp files."
         )
     if saved := found.distributed:
-        grid, args = None, found.arguments()
+        per_rank, args = None, found.arguments()
         ranks = [{name: saved.tensor(name) for name in distributed.weight_names(saved)}]
         has_training_state = any(not names.is_bookkeeping(n) for n in {*saved.names} - {*ranks[0]})
         _require_whole_tensors(args)
     else:
-        grid = Grid(found)
-        args, ranks = grid.arguments, [file.stored for file in grid.files.values()]
-        has_training_state = any(file.has_training_state for file in grid.files.values())
+        per_rank = Ranks(found)
+        args, ranks = per_rank.arguments, [file.stored for file in per_rank.files.values()]
+        has_training_state = any(file.has_training_state for file in per_rank.files.values())
     if has_training_state:
         job.notes.add("info", "Left out the optimizer's and the trainer's state, unread.")
     given = {
         key: job.setting(key, None, (True, False)) for key in SETTINGS if key in job.options.set
     }
-    return Checkpoint(source, ranks, details=Saved(found, args.with_values(given), grid))
+    return Checkpoint(source, ranks, details=Saved(found, args.with_values(given), per_rank))
 
 
 def _require_whole_tensors(args: Arguments) -> None:
@@ -76,10 +76,12 @@ def _require_whole_tensors(args: Arguments) -> None:
 
 def joined(checkpoint: Checkpoint, job: Job) -> Tensors:
     saved: Saved = checkpoint.details
-    if saved.grid is None:
+    if saved.per_rank is None:
         return checkpoint.ranks[0]
     base = _base(job)
-    return saved.grid.joined(saved.arguments.count("num_layers") or (base.layers if base else None))
+    return saved.per_rank.joined(
+        saved.arguments.count("num_layers") or (base.layers if base else None)
+    )
 
 
 def table_tensors(checkpoint: Checkpoint, job: Job) -> Tensors:
@@ -91,7 +93,7 @@ def table_tensors(checkpoint: Checkpoint, job: Job) -> Tensors:
             "those of megatron-core. Convert it with Megatron-LM's tools/checkpoint first."
         )
     saved: Saved = checkpoint.details
-    return names.in_table_spelling(stored if saved.grid else distributed.numbered(stored))
+    return names.in_table_spelling(stored if saved.per_rank else distributed.numbered(stored))
 
 
 def table_of(args: Arguments) -> Table:
@@ -185,8 +187,8 @@ def with_frozen(saved: Saved, stored: Tensors, model: Model, job: Job) -> Tensor
     if not absent:
         return stored
     lacks = f"The checkpoint lacks {listed(slot.name for slot in absent)}."
-    if saved.grid and saved.grid.may_lack_ranks:
-        last = list(saved.grid.files.values())[-1].path
+    if saved.per_rank and saved.per_rank.may_lack_ranks:
+        last = list(saved.per_rank.files.values())[-1].path
         raise RefoldError(f"{lacks}\nThe ranks that come after {last} may be missing.")
     if job.base is None:
         raise RefoldError(

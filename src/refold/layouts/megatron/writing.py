@@ -6,24 +6,17 @@ from refold.containers.unpickler import Symbol
 from refold.errors import RefoldError, listed
 from refold.job import Job
 from refold.layouts.common.resolve_config import require_expressible
-from refold.layouts.megatron import config, names
+from refold.layouts.megatron import config
 from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
-from refold.layouts.megatron.parallel import cut_of
-from refold.layouts.megatron.per_rank import Place
-from refold.lazy import ops
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import Entry
+from refold.layouts.megatron.distributed_writing import NUMBERED
+from refold.layouts.megatron.names import ENGINE, GROUPED, IMPLEMENTATION
 from refold.model.config import rope_type
 from refold.model.facts import SLIDING, is_sparse
 from refold.model.model import Model
-from refold.model.roles import BIAS, EMBED, GLOBAL_ROLES, Key
+from refold.model.roles import BIAS, GLOBAL_ROLES
 
-IMPLEMENTATION, GROUPED, MULTIPLE = SETTINGS = (
-    "transformer_impl",
-    "moe_grouped_gemm",
-    "make_vocab_size_divisible_by",
-)
-_ENGINE, _EXPERT_TP = "transformer_engine", "expert_tensor_parallel_size"
+MULTIPLE, _EXPERT_TP = "make_vocab_size_divisible_by", "expert_tensor_parallel_size"
+SETTINGS = (IMPLEMENTATION, GROUPED, MULTIPLE, NUMBERED, _EXPERT_TP)
 # Arguments that change the maths, and that `--use-checkpoint-args` does not restore.
 _NOT_RESTORED = (
     *("norm_epsilon", "qk_layernorm", "window_size", "window_attn_skip_freq"),
@@ -110,7 +103,11 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
     """What Megatron-LM's `args` holds. Where releases differ in a name, it has both."""
     args, options = core_arguments(model, job), job.options
     # megatron-core does not cut experts that have biases, so each rank then holds them whole.
-    args[_EXPERT_TP] = 1 if args["num_moe_experts"] and args["add_bias_linear"] else options.tp
+    whole = args["num_moe_experts"] and args["add_bias_linear"]
+    divisors = tuple(n for n in range(1, options.tp + 1) if options.tp % n == 0)
+    args[_EXPERT_TP] = job.setting(
+        _EXPERT_TP, 1 if whole else options.tp, (1,) if whole else divisors
+    )
     _require_divisible(model, args, job)
     _check_biases(model, args, job)
     multiple = job.setting(MULTIPLE, 128)
@@ -135,19 +132,25 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         "tensor_model_parallel_size": options.tp,
         "pipeline_model_parallel_size": options.pp,
         "virtual_pipeline_model_parallel_size": None,
-        "expert_model_parallel_size": 1,
-        IMPLEMENTATION: job.setting(IMPLEMENTATION, _ENGINE, (_ENGINE, "local")),
+        "expert_model_parallel_size": options.ep,
+        IMPLEMENTATION: job.setting(IMPLEMENTATION, ENGINE, (ENGINE, "local")),
         GROUPED: job.setting(GROUPED, False, (True, False)),
-        "ckpt_format": "torch",
+        "ckpt_format": options.container or "torch",
         "tokenizer_type": None,  # any other value would replace the one that the run asks for
         "data_parallel_random_init": False,
         "iteration": 0,
         "consumed_train_samples": 0,
         "consumed_valid_samples": 0,
     }
-    if args[GROUPED] and args[IMPLEMENTATION] != _ENGINE:
-        raise RefoldError(f"--set {GROUPED}=true needs {IMPLEMENTATION}={_ENGINE}.")
+    if job.setting(NUMBERED, False, (True, False)):
+        if options.container != "torch_dist":
+            raise RefoldError(f"--set {NUMBERED}=true needs --container torch_dist.")
+        args[NUMBERED] = True
+    if args[GROUPED] and args[IMPLEMENTATION] != ENGINE:
+        raise RefoldError(f"--set {GROUPED}=true needs {IMPLEMENTATION}={ENGINE}.")
     flags = " ".join(filter(None, (_flag(key, args.get(key)) for key in _NOT_RESTORED)))
+    if options.ep > 1:
+        flags += f" --expert-model-parallel-size {options.ep}"
     if args[_EXPERT_TP] != options.tp:
         flags += f" {_flag(_EXPERT_TP, args[_EXPERT_TP])}"
     # Without --finetune, Megatron-LM checks the parallel sizes against the saved ones.
@@ -185,53 +188,28 @@ def _check_biases(model: Model, args: dict[str, Any], job: Job) -> None:
 def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
     tp, pp, groups = job.options.tp, job.options.pp, args["num_query_groups"]
     roles = {key.role for key in model.tensors}
-    cuts_experts = "expert_up" in roles and args[_EXPERT_TP] > 1
     shared = {
         "attention heads": args["num_attention_heads"],
         # With fewer groups than ranks, the ranks of a group share its rows.
         "key/value heads": tp if tp % groups == 0 else groups,
         "rows of QKV": (args["num_attention_heads"] + 2 * groups) * args["kv_channels"],
         "feed-forward channels": args["ffn_hidden_size"] if "up" in roles else 0,
-        "expert channels": args["moe_ffn_hidden_size"] if cuts_experts else 0,
+        "expert channels": args.get("moe_ffn_hidden_size", 0) * tp // args[_EXPERT_TP],
     }
     for what, size in shared.items():
         if size % tp:
             raise RefoldError(
                 f"{tp} ranks cannot share {size} {what} evenly. Choose a --tp that divides them."
             )
+    experts, ep = args["num_moe_experts"], job.options.ep
+    if ep > 1 and not experts:
+        raise RefoldError("--ep shares experts among ranks, and this model has none.")
+    if experts and experts % ep:
+        raise RefoldError(
+            f"{ep} ranks cannot share {experts} experts evenly. Choose an --ep that divides them."
+        )
     if model.layers % pp:
         raise RefoldError(
             f"{pp} stages cannot share {model.layers} layers evenly. "
             "Choose a --pp that divides them."
         )
-
-
-def ranks_of(entries: list[Entry], model: Model, args: dict[str, Any]) -> dict[Place, Tensors]:
-    tp, pp = args["tensor_model_parallel_size"], args["pipeline_model_parallel_size"]
-    each = model.layers // pp
-    ranks: dict[Place, Tensors] = {Place(p, 0, t): {} for p in range(pp) for t in range(tp)}
-    for entry in entries:
-        key, tensor = entry.keys[0], entry.tensor
-        name = _spelled(entry.name, key, model, args)
-        if key.layer is None:
-            homes = {(0 if key == EMBED else pp - 1, name)}
-        else:
-            homes = {(key.layer // each, names.LAYER.sub(str(key.layer % each), name))}
-        if key == EMBED and pp > 1 and not args["untie_embeddings_and_output_weights"]:
-            homes.add((pp - 1, names.OUTPUT))
-        if name in (names.EMBEDDING, names.OUTPUT):
-            tensor = ops.pad(tensor, 0, args["padded_vocab_size"])
-        cut = cut_of(name) if (tp if key.expert is None else args[_EXPERT_TP]) > 1 else None
-        for stage, local in homes:
-            for rank in range(tp):
-                ranks[Place(stage, 0, rank)][local] = cut.share(tensor, rank, tp) if cut else tensor
-    return ranks
-
-
-def _spelled(name: str, key: Key, model: Model, args: dict[str, Any]) -> str:
-    """Transformer Engine fuses a norm into the layer that follows, unless that is a router."""
-    if args[IMPLEMENTATION] != _ENGINE:
-        return name.replace(*names.ATTENTION_NORM).replace(*names.MLP_NORM)
-    if Key("router", key.layer) in model.tensors:
-        name = name.replace(*names.MLP_NORM)
-    return names.grouped(name) if args[GROUPED] else name

@@ -3,54 +3,42 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
 
-from refold import limits
 from refold.containers.documents import Document
 from refold.errors import RefoldError, listed
 from refold.job import Job
+from refold.layouts.common.rank_files import (
+    NEMO_FILE,
+    UNEVEN_STAGES,
+    Grid,
+    Place,
+    complete_grid,
+    rank_files,
+)
 from refold.lazy.tensor import Tensor, Tensors
 from refold.model.config import lookup
 from refold.storage.folder import Folder
 
-CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
+CONFIG, WEIGHTS = "model_config.yaml", NEMO_FILE
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 VIRTUAL = "virtual_pipeline_model_parallel_size"
 TUNING = "peft.lora_tuning"
 MCORE, LEGACY = "decoder", "language_model.encoder"
 A, B = "linear_in", "linear_out"
 
-_RANK_FOLDER = re.compile(r"(?:mp_rank_(\d{2,4})|tp_rank_(\d{2,4})_pp_rank_(\d{3}))/")
 _KEY = re.compile(
     r"(?:model_?(?P<chunk>\d{1,4})\.)?(?:model\.)?(?:module\.)?"
     r"(?P<stack>decoder|language_model\.encoder)\.layers\.(?P<layer>\d{1,6})\."
     rf"(?P<module>.+)\.(?P<factor>{A}|{B})\.weight"
 )
-_UNEVEN_STAGES = (
-    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
-    *("first_pipeline_num_layers", "last_pipeline_num_layers", "standalone_embedding_stage"),
-    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
-)
 
 
-@dataclass(frozen=True)
-class Grid:
-    tp: int
-    pp: int
-
-    def files(self) -> Iterator[str]:
-        """Stage by stage."""
-        for stage, rank in product(range(self.pp), range(self.tp)):
-            if self.pp > 1:
-                yield f"tp_rank_{rank:02d}_pp_rank_{stage:03d}/{WEIGHTS}"
-            else:
-                yield f"mp_rank_{rank:02d}/{WEIGHTS}" if self.tp > 1 else WEIGHTS
+def weight_files(folder: Folder) -> dict[tuple[int, ...], str]:
+    return rank_files(folder, [WEIGHTS])
 
 
-def weight_files(folder: Folder) -> list[str]:
-    inside = (name + WEIGHTS for name in folder.names() if _RANK_FOLDER.fullmatch(name))
-    return [name for name in (WEIGHTS, *inside) if folder.has(name)]
+def new_grid(tp: int, pp: int) -> Grid:
+    return Grid(Place(pp, 1, tp), WEIGHTS, tp)
 
 
 def other_files(folder: Folder, path: str = "") -> Iterator[str]:
@@ -69,25 +57,19 @@ def count(config: Document, key: str, where: str, default: int | None = None) ->
     return value
 
 
-def grid_of(folder: Folder, config: Document) -> Grid:
-    """One file at the top is the whole adapter, since NeMo's converter leaves stale sizes."""
-    present = weight_files(folder)
-    if present == [WEIGHTS]:
-        return Grid(1, 1)
-    ranks = [m for name in present if (m := _RANK_FOLDER.match(name))]
-    tp = count(config, TP, folder.name, 1 + max((int(m[1] or m[2]) for m in ranks), default=0))
-    pp = count(config, PP, folder.name, 1 + max((int(m[3] or 0) for m in ranks), default=0))
-    grid, sizes = Grid(tp, pp), f"tensor parallel size {tp} and pipeline parallel size {pp}"
-    if tp * pp > limits.LAYERS:
-        raise RefoldError(f"{folder.name}: {CONFIG} claims {sizes}, which is absurd.")
-    if missing := [name for name in grid.files() if not folder.has(name)]:
-        raise RefoldError(
-            f"{folder.name}: {listed(missing, 3)} is missing. At {sizes}, each rank holds a part "
-            "of the adapter that no other has."
-        )
-    if extra := sorted({*present} - {*grid.files()}):
-        raise RefoldError(f"{folder.name}: holds {listed(extra, 3)}, but {CONFIG} says {sizes}.")
-    return grid
+def grid_of(folder: Folder, config: Document) -> tuple[Grid, list[str]]:
+    """Return the grid and its files, stage by stage.
+
+    One file at the top is the whole adapter, since NeMo's converter leaves stale sizes.
+    """
+    found = weight_files(folder)
+    if list(found.values()) == [WEIGHTS]:
+        return new_grid(1, 1), [WEIGHTS]
+    if not found:
+        raise RefoldError(f"{folder.name}: {WEIGHTS} is missing.")
+    tp, pp = (None if config.get(k) is None else count(config, k, folder.name) for k in (TP, PP))
+    grid, paths = complete_grid(found, folder.name, (pp, 1, tp))
+    return grid, list(paths.values())
 
 
 Shares = dict[tuple[int, str], dict[str, list[Tensor]]]  # (layer, module): factor: each rank's
@@ -106,7 +88,7 @@ def shares_of(
         chunks = max(chunks, count(config, VIRTUAL, where, 1))
     elif grid.pp > 1 and count(config, VIRTUAL, where, 1) > 1:
         raise RefoldError(f"{where}: {CONFIG} has virtual stages, but the tensors name none.")
-    uneven = [key for key in _UNEVEN_STAGES if config.get(key) and grid.pp > 1]
+    uneven = [key for key in UNEVEN_STAGES if config.get(key) and grid.pp > 1]
     if uneven or layers % (grid.pp * chunks):
         raise RefoldError(
             f"{where}: its {layers} layers are not spread evenly over {grid.pp * chunks} stages"

@@ -8,7 +8,8 @@ from refold.errors import RefoldError
 from refold.families import family_of
 from refold.families.llama import LLAMA
 from refold.job import Job
-from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL, Grid, count
+from refold.layouts.common.rank_files import Grid
+from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL, count
 from refold.mapping.table import without
 from refold.model.adapter import Update
 from refold.model.config import Config, lookup, updated

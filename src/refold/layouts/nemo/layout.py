@@ -11,10 +11,11 @@ from refold.errors import RefoldError, listed
 from refold.job import Job
 from refold.layouts.common.adapter_base import leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.common.rank_files import Grid
 from refold.layouts.nemo import archive as nemo_archive
 from refold.layouts.nemo import config as nemo_config
 from refold.layouts.nemo import modules as nemo_modules
-from refold.layouts.nemo.archive import CONFIG, MCORE, TUNING, WEIGHTS, A, B, Grid
+from refold.layouts.nemo.archive import CONFIG, MCORE, TUNING, WEIGHTS, A, B
 from refold.layouts.nemo.modules import CANONICAL_TABLE, FUSED_TABLE, target_module
 from refold.lazy.tensor import Tensors
 from refold.lora import fusing
@@ -65,8 +66,8 @@ class Nemo(Layout[Adapter]):
 
     def open(self, source: Source, job: Job) -> Checkpoint:
         folder, config = source.once(unpacked_folder), source.once(_config)
-        grid = nemo_archive.grid_of(folder, config)
-        ranks = [read_weight_file(folder.open(name))[0] for name in grid.files()]
+        grid, paths = nemo_archive.grid_of(folder, config)
+        ranks = [read_weight_file(folder.open(name))[0] for name in paths]
         return Checkpoint(source, ranks, config, details=grid)
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
@@ -105,7 +106,7 @@ class Nemo(Layout[Adapter]):
 
     def write(self, content: Adapter, job: Job) -> Draft:
         fusing.require_plain(content, self.name)
-        base, grid = content.base, Grid(job.options.tp, job.options.pp)
+        base, grid = content.base, nemo_archive.new_grid(job.options.tp, job.options.pp)
         again = content.origin.layout == FUSED.name
         stack = content.origin.details if again else MCORE
         config = dict(content.origin.config or {}) if again else nemo_config.fresh_config(base)
@@ -118,7 +119,7 @@ class Nemo(Layout[Adapter]):
         }
         updates = fusing.with_one_rank(present, job, grid.tp)
         first, each = next(iter(updates.values())), base.layers // grid.pp
-        stored: list[Tensors] = [{} for _ in grid.files()]
+        stored: list[Tensors] = [{} for _ in grid.places()]
         for (layer, module), slot in slots.items():
             if slot.name not in updates:
                 job.notes.add("info", "Filled the parts that have no update with zeros", slot.name)
@@ -146,7 +147,7 @@ class Nemo(Layout[Adapter]):
             import yaml
 
             members = [plain_file(CONFIG, yaml.safe_dump(config, sort_keys=False).encode())]
-            members += map(write_torch, grid.files(), ranks)
+            members += map(write_torch, map(grid.path, grid.places()), ranks)
             members += (plain_file(name, blob) for name, blob in content.files.items() if again)
             return [write_tar(job.output_name, members)] if packed else members
 
@@ -197,7 +198,7 @@ def _config(source: Source) -> Document:
 def _first_rank(source: Source) -> Tensors:
     folder = source.once(unpacked_folder)
     files = nemo_archive.weight_files(folder)
-    return read_weight_file(folder.open(files[0]))[0] if files else {}
+    return read_weight_file(folder.open(files[min(files)]))[0] if files else {}
 
 
 FUSED = Nemo("nemo", "NeMo LoRA archives, with q, k and v in one adapter", "nemo", FUSED_TABLE)

@@ -7,9 +7,9 @@ is divided) or, where the module's input is divided, some columns.
 from refold.containers.documents import Document
 from refold.errors import RefoldError
 from refold.layouts.nemo.archive import LEGACY, B, Shares
-from refold.lazy import ops
 from refold.lazy.tensor import Tensor
 from refold.lora import fusing
+from refold.mapping.cuts import Cut
 from refold.mapping.slots import Slot
 from refold.mapping.table import Row, Table, as_row, interleaved, join, without
 from refold.model.adapter import Update
@@ -87,24 +87,17 @@ def require_divisible(slot: Slot, ranks: int) -> None:
             )
 
 
-def _bands(slot: Slot) -> int:
-    """A rank holds its own gate rows and then its own up rows. Attention is cut in one place."""
-    return 1 if slot.row.per else len(slot.keys)
-
-
-def _part(tensor: Tensor, axis: int, number: int, count: int) -> Tensor:
-    size = tensor.shape[axis]
-    return ops.take(tensor, axis, range(size * number // count, size * (number + 1) // count))
+def _cuts(slot: Slot) -> tuple[Cut, Cut]:
+    """Return the cuts of A and B. A rank holds its own gate rows and then its own up rows."""
+    sections = (1,) if slot.row.per else (1,) * len(slot.keys)
+    return Cut(int(slot.row.roles[0] in _DIVIDED_INPUT)), Cut(0, sections)
 
 
 def joined(slot: Slot, a: list[Tensor], b: list[Tensor]) -> tuple[Tensor, Tensor]:
-    bands = _bands(slot)
-    rows = [_part(own, 0, band, bands) for band in range(bands) for own in b]
-    return ops.concat(a, int(slot.row.roles[0] in _DIVIDED_INPUT)), ops.concat(rows, 0)
+    of_a, of_b = _cuts(slot)
+    return of_a.join(a, slot.name), of_b.join(b, slot.name)
 
 
 def share(slot: Slot, update: Update, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    bands = _bands(slot)
-    rows = [_part(update.b, 0, band * ranks + rank, bands * ranks) for band in range(bands)]
-    a = _part(update.a, int(slot.row.roles[0] in _DIVIDED_INPUT), rank, ranks)
-    return a, ops.concat(rows, 0)
+    of_a, of_b = _cuts(slot)
+    return of_a.share(update.a, rank, ranks), of_b.share(update.b, rank, ranks)

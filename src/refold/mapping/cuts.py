@@ -1,0 +1,48 @@
+"""How tensor-parallel ranks share one tensor. Every layout with ranks cuts and joins by this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from refold.errors import RefoldError
+from refold.lazy import ops
+from refold.lazy.computed import replicated
+from refold.lazy.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Along `axis`, a rank holds an equal slice of each of the tensor's sections, in turn."""
+
+    axis: int
+    sections: tuple[int, ...] = (1,)  # their relative lengths: (1, 1) for a fused gate and up
+    copies: int = 1  # consecutive ranks that hold the same share
+
+    def share(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
+        """Return one rank's share of `whole`."""
+        equal = (1,) * (ranks // self.copies)
+        slices = (self._split(one, equal)[rank // self.copies] for one in self.split(whole))
+        return ops.concat(list(slices), self.axis)
+
+    def join(self, shares: Sequence[Tensor], name: str) -> Tensor:
+        """Return the whole tensor. Copies are compared as they are read."""
+        shape, total = shares[0].shape, sum(self.sections)
+        if (
+            len(shape) <= self.axis
+            or 0 in shape
+            or any(shape[self.axis] * section % total for section in self.sections)
+        ):
+            raise RefoldError(f"{name}: {list(shape)} cannot be the shape of a rank's share.")
+        starts = range(0, len(shares), self.copies)
+        distinct = (replicated(shares[i : i + self.copies], name) for i in starts)
+        by_section = zip(*map(self.split, distinct), strict=True)
+        return ops.concat([piece for pieces in by_section for piece in pieces], self.axis)
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        """Return the sections of a whole tensor, or of a share."""
+        return self._split(tensor, self.sections)
+
+    def _split(self, tensor: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        size, total = tensor.shape[self.axis], sum(lengths)
+        edges = (size * end // total for end in accumulate(lengths, initial=0))
+        return [ops.take(tensor, self.axis, range(*span)) for span in pairwise(edges)]
