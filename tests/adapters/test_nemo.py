@@ -230,7 +230,7 @@ def _one_rank_lacks_fc1(lora):
         (lambda lora: _without(lora.members(), YAML), "model_config.yaml is missing"),
         (_one_stage, "stage may be missing"),
         (_one_rank_lacks_fc1, "a rank lacks .*hto4h"),
-        (lambda lora: lora.members(4, tensor_model_parallel_size=2), "holds mp_rank_02"),
+        (lambda lora: lora.members(4, tensor_model_parallel_size=2), "mp_rank_02.* is beyond"),
         (lambda lora: lora.members(1, 2, num_layers_in_first_pipeline_stage=1), "evenly"),
         (lambda lora: lora.members(tuning={"alpha": 0}), "--set lora_alpha"),
         (lambda lora: lora.members(tuning={"adapter_dim": 16}), "adapter_dim is 16"),
