@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from refold.errors import RefoldError
 from refold.lazy.codec import Codec, Scalar
@@ -14,6 +14,9 @@ from refold.model.model import Model
 from refold.notes import Notes
 from refold.storage.folder import Source
 from refold.storage.locate import Location
+
+if TYPE_CHECKING:
+    from refold.containers.imatrix import Imatrix
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Options:
     container: str | None = None
     max_shard_size: int | None = None
     text_only: bool = False
+    imatrix: Location | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Job:
     output_name: str = "model"  # the last part of DST
     base: Base | None = None
     precision: TypeRules | None = None
+    imatrix: Imatrix | None = None
     notes: Notes = field(default_factory=Notes)
     # Globs of the `--set` keys that belong to the job's layouts. The rest are facts of the model.
     layout_keys: tuple[str, ...] = ()

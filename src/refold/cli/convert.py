@@ -38,6 +38,9 @@ def command(
     precision: Annotated[
         _Text, option("--precision", "FILE", "A YAML map that chooses a type for each tensor.")
     ] = None,
+    imatrix: Annotated[
+        _Text, option("--imatrix", "FILE", "Quantize with an importance matrix from llama-imatrix.")
+    ] = None,
     tp: Annotated[int, option("--tp", "N", "Tensor-parallel ranks to write.")] = 1,
     pp: Annotated[int, option("--pp", "N", "Pipeline stages to write.")] = 1,
     ep: Annotated[int, option("--ep", "N", "Expert-parallel ranks to write.")] = 1,
@@ -87,6 +90,7 @@ def command(
         dtype=dtype,
         quant=quant,
         precision=precision,
+        imatrix=imatrix,
         tp=tp,
         pp=pp,
         ep=ep,

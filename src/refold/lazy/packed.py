@@ -10,7 +10,7 @@ from refold.lazy.arrays import cast, count_non_finite
 from refold.lazy.codec import F32, BlockCodec, DType
 from refold.lazy.computed import Computed
 from refold.lazy.index import Array, Index, cover, pick, positions, simplified
-from refold.lazy.leaves import stored_bytes
+from refold.lazy.leaves import InMemory, stored_bytes
 from refold.lazy.tensor import Planes, Shape, Tensor
 
 
@@ -50,11 +50,14 @@ def size_in_bytes(tensor: Tensor) -> int:
     return sum(stored_bytes(part.shape, part.codec) for part in (planes or {"": tensor}).values())
 
 
-def encode(tensor: Tensor, codec: BlockCodec, name: str, importance: Array | None = None) -> Packed:
+def encode(
+    tensor: Tensor, codec: BlockCodec, name: str, importance: Array | Tensor | None = None
+) -> Packed:
     """`tensor` quantized. `name` is for errors.
 
     `importance` has a row of column weights for each band, the bands being equal runs of rows: one
     for a matrix, and one for each expert of a stack. A type that has no use for it ignores it.
+    A lazy one is read as it is needed, so whoever made it must have checked its values.
     """
     if not codec.fits(tensor.cols):
         raise RefoldError(
@@ -63,28 +66,31 @@ def encode(tensor: Tensor, codec: BlockCodec, name: str, importance: Array | Non
         )
     if importance is None and codec.needs_importance:
         raise RefoldError(f"{name}: {codec.name} cannot be made without an importance matrix.")
-    if importance is not None:
-        importance = _checked(importance, tensor, name) if codec.uses_importance else None
+    weights = None
+    if importance is not None and codec.uses_importance:
+        weights = _checked(importance, tensor, name)
     planes: Planes = {}
     for plane_name, plane in codec.planes.items():
         shape = plane.shape(tensor.rows, tensor.cols)
-        compute = partial(_encode_plane, tensor, codec, plane_name, name, importance)
+        compute = partial(_encode_plane, tensor, codec, plane_name, name, weights)
         cost = max(1, tensor.size // max(1, shape[0] * shape[1]))
         planes[plane_name] = Computed(shape, plane.codec, compute, cost=cost)
     return Packed(tensor.shape, codec, planes)
 
 
-def _checked(importance: Array, tensor: Tensor, name: str) -> Array:
+def _checked(importance: Array | Tensor, tensor: Tensor, name: str) -> Tensor:
     bands, cols = importance.shape
     if cols != tensor.cols or not bands or tensor.rows % bands:
         raise RefoldError(
             f"{name}: an importance of {bands} by {cols} does not fit {tensor.rows} rows of "
             f"{tensor.cols} values."
         )
+    if isinstance(importance, Tensor):
+        return importance
     importance = np.ascontiguousarray(importance, np.float32)
     if not (np.isfinite(importance) & (importance >= 0)).all():
         raise RefoldError(f"{name}: its importance holds a NaN, an infinity or a negative number.")
-    return importance
+    return InMemory(importance)
 
 
 def _encode_plane(
@@ -92,7 +98,7 @@ def _encode_plane(
     codec: BlockCodec,
     plane_name: str,
     name: str,
-    importance: Array | None,
+    importance: Tensor | None,
     rows: Index,
     cols: Index,
     dtype: DType,
@@ -122,7 +128,7 @@ def _encode_plane(
     if importance is None:
         encoded = codec.encode(values, plane_name)
     else:
-        band_of_row = band // (tensor.rows // len(importance))
+        band_of_row = band // (tensor.rows // importance.rows)
         encoded = _encode_bands(codec, plane_name, values, importance, band_of_row)
     if codec.overflows(encoded, plane_name):
         raise RefoldError(f"{name}: holds values too large for {codec.name}. Choose a wider type.")
@@ -130,12 +136,15 @@ def _encode_plane(
 
 
 def _encode_bands(
-    codec: BlockCodec, plane_name: str, values: Array, importance: Array, band_of_row: Array
+    codec: BlockCodec, plane_name: str, values: Array, importance: Tensor, band_of_row: Array
 ) -> Array:
     edges = [0, *(np.flatnonzero(np.diff(band_of_row)) + 1), len(values)]
+    weights = importance.read(
+        simplified(band_of_row[edges[:-1]]), range(importance.cols), F32.dtype
+    )
     runs = [
-        codec.encode_weighted(values[start:stop], plane_name, importance[band_of_row[start]])
-        for start, stop in pairwise(edges)
+        codec.encode_weighted(values[start:stop], plane_name, np.ascontiguousarray(row))
+        for (start, stop), row in zip(pairwise(edges), weights, strict=True)
     ]
     return runs[0] if len(runs) == 1 else np.concatenate(runs)
 

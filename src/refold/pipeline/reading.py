@@ -38,7 +38,12 @@ def start_job(options: Options, *, reads_values: bool = True, output_name: str =
         from refold.quantize.precision import load_precision
 
         precision = load_precision(options.precision)
-    return Job(options, reads_values, output_name, base, precision)
+    imatrix = None
+    if options.imatrix is not None:
+        from refold.containers.imatrix import load_imatrix
+
+        imatrix = load_imatrix(options.imatrix)
+    return Job(options, reads_values, output_name, base, precision, imatrix)
 
 
 def detect(location: Location | Source, job: Job) -> Detected:

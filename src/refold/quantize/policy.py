@@ -14,6 +14,7 @@ from refold.lazy.tensor import Tensor
 from refold.lazy.views import Concat, Reshaped, Take
 from refold.mapping.assembly import Entry
 from refold.model.model import Model
+from refold.quantize.importance import Importance
 
 Holds = Callable[[Codec], bool]
 
@@ -28,6 +29,11 @@ class TypePolicy:
     def __init__(self, model: Model, job: Job, layout: str, holds: Holds = scalars_only) -> None:
         self.job, self.layout, self.holds, self.widened = job, layout, holds, model.widened
         self.f32_is_deliberate = model.main_codec not in (F32, F64)
+        self._importance = Importance(job.imatrix, model) if job.imatrix else None
+
+    def importance(self, entry: Entry) -> Tensor | None:
+        """Returns the weight of each column by `--imatrix`, in one row or one for each expert."""
+        return self._importance.of(entry) if self._importance else None
 
     def apply(self, entry: Entry, preset: Codec | None = None) -> Tensor:
         """By a rule of the precision map, or `preset`, or `--dtype`, or else as it came."""
@@ -84,7 +90,7 @@ class TypePolicy:
             note(
                 "lossy", f"{'Requantized' if tensor.codec.quantized else 'Quantized'} {step}", name
             )
-            return encode(tensor, codec, name)
+            return encode(tensor, codec, name, self._importance_for(entry, codec))
         if not isinstance(codec, Scalar):
             raise RefoldError(f"{name}: refold reads {codec.name} but cannot write it.")
         verb = "Decoded" if tensor.codec.quantized else "Cast"
@@ -93,6 +99,14 @@ class TypePolicy:
         else:
             note("lossy", f"{verb} {step}, which rounds", name)
         return Cast(tensor, codec, name)
+
+    def _importance_for(self, entry: Entry, codec: Codec) -> Tensor | None:
+        if not (self.job.imatrix and codec.uses_importance):
+            return None
+        importance = self.importance(entry)
+        if importance is None and not codec.needs_importance:
+            self.job.notes.add("info", "Weighed all columns alike, as --imatrix lacks", entry.name)
+        return importance
 
 
 def _as_stored(tensor: Tensor) -> bool:

@@ -7,32 +7,26 @@ from collections.abc import Iterable, Iterator
 from refold.codecs.ggml import codec_named
 from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
 from refold.containers.gguf.values import Metadata, scalar
+from refold.errors import RefoldError, listed
 from refold.job import Job
 from refold.lazy.codec import F16, FLOATS, BlockCodec, Codec, float_named
 from refold.mapping.assembly import Entry
-from refold.quantize.presets_table import DEPTH_OF_70B, FALLBACKS, NEVER_QUANTIZED, PRESETS, Place
+from refold.quantize.presets_table import (
+    DEPTH_OF_70B,
+    FALLBACKS,
+    KINDS,
+    NEED_IMATRIX,
+    NEVER_QUANTIZED,
+    PRESETS,
+    Place,
+    Preset,
+)
 
 QUANTS = tuple(PRESETS)
-REFUSED_QUANTS = {  # with the reason
-    name: f"this type {need} an importance matrix, which refold does not take.\n"
-    f"Use {nearest}, or write --quant bf16 and give that file to llama-quantize --imatrix."
-    for names, need, nearest in (
-        ("iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq2_m q2_k_s", "needs", "q2_k"),
-        ("iq3_xxs iq3_xs", "needs", "q3_k_s"),
-        ("iq3_s iq3_m", "is meant to be made with", "q3_k_m"),
-        ("iq4_nl iq4_xs", "is meant to be made with", "q4_k_s"),
-    )
-    for name in names.split()
-}
+REFUSED_QUANTS: dict[str, str] = {}
 
 _HEAD = "output.weight"
-_KIND = re.compile(
-    r"(?P<token_embd>^(per_layer_)?token_embd\.weight$)"
-    r"|(?P<attn_v>attn_(v|qkv|kv_b)\.weight)"
-    r"|(?P<attn_k>attn_k\.weight)"
-    r"|(?P<attn_output>attn_output\.weight)"
-    r"|(?P<ffn_down>ffn_down)"
-)
+_EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
@@ -49,14 +43,14 @@ def is_weight_matrix(entry: Entry) -> bool:
 
 
 def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict[str, Codec]:
-    """The type of each weight matrix among all of a file's entries, by name."""
+    """Returns the type of each weight matrix among all of a file's entries, by name."""
     if job.options.quant is None:
         return {}
     preset, matrices = PRESETS[job.options.quant], list(filter(is_weight_matrix, entries))
     tied = all(entry.name != _HEAD for entry in matrices)
     floats = float_named(preset.default)
     chosen: dict[str, Codec] = {}
-    for entry, kind, place in _placed(matrices, _first_place(metadata)):
+    for entry, kind, place in _placed(matrices, _first_place(metadata, job.imatrix is not None)):
         stored = entry.tensor.codec
         holds_weights = stored.quantized or stored in FLOATS
         if not holds_weights or (_is_stack(entry) and stored == GGML_MXFP4):
@@ -64,14 +58,48 @@ def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict
         elif floats:
             chosen[entry.name] = floats
         elif entry.name == _HEAD or (tied and kind == "token_embd"):
-            chosen[entry.name] = _fitting(entry, preset.head, job)
+            head = "q8_0" if place.is_falcon else preset.head
+            chosen[entry.name] = _fitting(entry, head, job, instead="q8_0")
         elif preset.experts and _is_stack(entry):
             chosen[entry.name] = _fitting(entry, preset.experts, job)
         else:
             chosen[entry.name] = _fitting(entry, preset.type_for(kind, place), job)
     if preset.experts and not any(map(_is_stack, matrices)):
         job.notes.add("warning", f"This model has no experts, so {job.options.quant} gives Q8_0")
+    _require_imatrix(matrices, chosen, preset, job)
     return chosen
+
+
+def _require_imatrix(
+    matrices: list[Entry], chosen: dict[str, Codec], preset: Preset, job: Job
+) -> None:
+    """Refuses what llama-quantize refuses, which is more than its encoders would."""
+    lacking = [
+        entry.name
+        for entry in matrices
+        if chosen[entry.name].name.lower() in (*NEED_IMATRIX, *preset.also_needs_imatrix)
+        and chosen[entry.name] != entry.tensor.codec
+        and entry.name not in (_HEAD, *_EMBEDDINGS)
+        and not (job.imatrix and entry.name in job.imatrix.entries)
+        and not (job.precision and job.precision.choose(entry))
+    ]
+    if lacking and job.imatrix:
+        raise RefoldError(
+            f"--quant {job.options.quant} needs the importance of {listed(lacking, 3)}, which "
+            f"{job.imatrix.file} lacks. Collect it on more text, or give those tensors a type "
+            "such as q4_k with --precision."
+        )
+    if lacking:
+        raise RefoldError(
+            f"--quant {job.options.quant} needs an importance matrix. Collect one with "
+            "llama-imatrix and give it to --imatrix, or choose a type such as q2_k or iq3_s."
+        )
+
+
+def _kind(name: str) -> str:
+    if name in _EMBEDDINGS:
+        return "token_embd"
+    return next((kind for text, kind in KINDS.items() if text in name), "other")
 
 
 def _is_stack(entry: Entry) -> bool:
@@ -87,23 +115,23 @@ def _placed(matrices: list[Entry], first: Place) -> Iterator[tuple[Entry, str, P
     """llama-quantize counts tensors of a kind, which differs from the layer if some have none."""
     by_kind: dict[str, list[Entry]] = {}
     for entry in matrices:
-        match = _KIND.search(entry.name)
-        by_kind.setdefault((match and match.lastgroup) or "other", []).append(entry)
+        by_kind.setdefault(_kind(entry.name), []).append(entry)
     for kind, alike in by_kind.items():
         layers = len(alike) if kind == "attn_v" else first.layers
-        for count, entry in enumerate(sorted(alike, key=lambda e: (_layer(e), e.name))):
-            layer = _layer(entry) if kind == "ffn_down" and first.experts > 1 else count
-            yield entry, kind, first._replace(layer=layer, layers=layers)
+        for ordinal, entry in enumerate(sorted(alike, key=lambda e: (_layer(e), e.name))):
+            layer = _layer(entry) if kind.startswith("ffn_") and first.experts > 1 else ordinal
+            yield entry, kind, first._replace(ordinal=ordinal, layer=layer, layers=layers)
 
 
-def _first_place(metadata: Metadata) -> Place:
+def _first_place(metadata: Metadata, has_imatrix: bool) -> Place:
     name = str(scalar(metadata, "general.architecture"))
     keys = ("block_count", "attention.head_count", "attention.head_count_kv", "expert_count")
     layers, heads, groups, experts = (_count(metadata, f"{name}.{key}") for key in keys)
     groups = groups if f"{name}.{keys[2]}" in metadata else heads
     is_65b = name == "llama" and heads == groups
     is_70b = layers == DEPTH_OF_70B.get(name) and not is_65b
-    return Place(0, layers, heads // groups if groups else 0, experts, is_70b)
+    group = heads // groups if groups else 0
+    return Place(0, 0, layers, group, experts, is_70b, name == "falcon", has_imatrix)
 
 
 def _count(metadata: Metadata, key: str) -> int:
@@ -113,12 +141,12 @@ def _count(metadata: Metadata, key: str) -> int:
     return value if isinstance(value, int) else 0
 
 
-def _fitting(entry: Entry, wanted: str, job: Job) -> Codec:
+def _fitting(entry: Entry, wanted: str, job: Job, instead: str | None = None) -> Codec:
     """The wanted type, or the one that stands in for it when rows do not divide into its blocks."""
     cols, codec = entry.tensor.cols, _block_codec(wanted)
     if codec.fits(cols):
         return codec
-    smaller = _block_codec(FALLBACKS.get(wanted, wanted))
+    smaller = _block_codec(instead or FALLBACKS.get(wanted, wanted))
     fallback = smaller if smaller.fits(cols) else F16
     if not (job.precision and job.precision.choose(entry)):
         job.notes.add(

@@ -1,0 +1,113 @@
+"""An importance matrix matched to one model: by GGUF names, and through them by roles."""
+
+import math
+import re
+from functools import cached_property, partial
+
+from refold.containers.imatrix import Imatrix
+from refold.errors import RefoldError, listed
+from refold.lazy import ops
+from refold.lazy.codec import F32, DType
+from refold.lazy.computed import Computed
+from refold.lazy.index import Array, Index, positions, simplified
+from refold.lazy.tensor import Shape, Tensor
+from refold.mapping.assembly import Entry
+from refold.mapping.slots import Slot, slots
+from refold.model.model import Model
+from refold.model.roles import HEAD, Key
+
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
+# Early matrices have a misshapen entry for the embedding, and a tied head is not always stored.
+_ENDS = ("token_embd.weight", "output.weight")
+_ANOTHER = "It was collected on another model, or on other layers of this one."
+
+
+class Importance:
+    """Refuses a matrix that cannot have been collected on this model."""
+
+    def __init__(self, matrix: Imatrix, model: Model) -> None:
+        self.matrix, self._slots = matrix, _gguf_slots(model, matrix)
+        shapes = {name: tensor.shape for name, tensor in model.extras.items()}
+        shapes |= {slot.name: slot.shape for slot in self._slots}
+        self._require_same_tensors(shapes)
+        found = {name: self._means(name, shape) for name, shape in shapes.items()}
+        self._by_name = {name: means for name, means in found.items() if means is not None}
+
+    def of(self, entry: Entry) -> Tensor | None:
+        """Returns a row of column weights for a matrix, or one for each expert of a stack."""
+        if entry.name in self._by_name:
+            return self._by_name[entry.name]
+        # Roles that are joined in one tensor take the same input, so any of them will do.
+        rows = {key.expert: self._by_key[key] for key in entry.keys if key in self._by_key}
+        if not rows or rows.keys() != {key.expert for key in entry.keys}:
+            return None
+        joined = ops.concat(list(rows.values()), 0)
+        return joined if joined.cols == entry.tensor.cols else None
+
+    @cached_property
+    def _by_key(self) -> dict[Key, Tensor]:
+        """The weights take the way that the tensor would, in case a row reorders its inputs."""
+        by_key = {}
+        for slot in self._slots:
+            if (means := self._by_name.get(slot.name)) is not None:
+                spread = Computed(slot.shape, F32, partial(_repeated, means, slot.shape[-2]))
+                for key, tensor in slot.read(spread).items():
+                    if not tensor.column_major:
+                        by_key[key] = ops.take(ops.matrix(tensor), 0, range(1))
+        return by_key
+
+    def _means(self, name: str, shape: Shape) -> Tensor | None:
+        activations = self.matrix.entries.get(name)
+        if activations is None or len(shape) < 2:
+            return None
+        bands, cols = math.prod(shape[:-2]), shape[-1]
+        if activations.fits(bands, cols):
+            return activations.means(cols)
+        if name == _ENDS[0]:
+            return None
+        inputs = f"{bands} times {cols}" if bands > 1 else cols
+        raise RefoldError(
+            f"--imatrix {self.matrix.file}: has {activations.sums.size} values for {name}, "
+            f"which has {inputs} inputs. {_ANOTHER}"
+        )
+
+    def _require_same_tensors(self, shapes: dict[str, Shape]) -> None:
+        where, names = f"--imatrix {self.matrix.file}", self.matrix.entries
+        ours = {_layer(name) for name in shapes}
+        if not any(name in shapes for name in names) and ours <= {None}:
+            raise RefoldError(
+                f"{where}: names tensors as a GGUF does, and refold knows no such names for this "
+                "model's architecture."
+            )
+        known = {*_ENDS, *shapes}
+        strange = [name for name in names if name.endswith(".weight") and name not in known]
+        if strange:
+            raise RefoldError(
+                f"{where}: has {listed(strange, 3)}, which this model does not. {_ANOTHER}"
+            )
+        # llama-imatrix never runs the layers that predict further tokens.
+        unrun = {_layer(name) for name in shapes if ".nextn." in name}
+        last = max((_layer(name) or 0 for name in names), default=0)
+        if (depth := max((layer or 0 for layer in ours - unrun), default=0)) > last:
+            raise RefoldError(
+                f"{where}: ends at layer {last}, and this model at layer {depth}. {_ANOTHER}"
+            )
+
+
+def _gguf_slots(model: Model, matrix: Imatrix) -> list[Slot]:
+    from refold.layouts.gguf.architectures import architecture_for
+
+    architecture = architecture_for(model.family) if model.family else None
+    if architecture is None:
+        return []
+    table = architecture.table_for(matrix.entries, model)
+    return slots(table, {*model.tensors, HEAD}, model.geometry, model.layers)
+
+
+def _layer(name: str) -> int | None:
+    match = _LAYER.match(name)
+    return int(match[1]) if match else None
+
+
+def _repeated(means: Tensor, times: int, rows: Index, cols: Index, dtype: DType) -> Array:
+    return means.read(simplified(positions(rows) // times), cols, dtype)
