@@ -1,5 +1,6 @@
 """Each preset's choices against llama-quantize's, on models of a few rows for each tensor."""
 
+import os
 import re
 
 import pytest
@@ -19,6 +20,13 @@ from tests.support import cli, llama_cpp
 PRESETS = [quant for quant in QUANTS if quant != "mxfp4"]  # refold's own alias
 MIXES = [quant for quant in PRESETS if re.fullmatch(r"q2_k|q._k_.|iq._.*|mxfp4_moe", quant)]
 NEED_A_MATRIX = [quant for quant in PRESETS if re.fullmatch(r"iq[12]_.*|iq3_x+s|q2_k_s", quant)]
+HAVE_FALLBACKS = [quant for quant in PRESETS if quant != "q1_0"]
+# llama-quantize builds tables for up to half a minute before it makes one of these.
+SLOW = (
+    []
+    if os.environ.get("REFOLD_SLOW_TESTS")
+    else ["iq1_s", "iq1_m", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs"]
+)
 CHANGE_WITH_A_MATRIX = ["q4_0", "q5_0", "iq4_nl", "iq4_xs"]
 
 
@@ -56,7 +64,7 @@ SOME_ATTENTION = {
 }
 SKETCHES = {
     "untied": (Sketch("llama", 35), PRESETS),
-    "rows that do not divide": (Sketch("llama", 9, hidden=576, tied=True), PRESETS),
+    "rows that do not divide": (Sketch("llama", 9, hidden=576, tied=True), HAVE_FALLBACKS),
     "8 experts": (Sketch("llama", 17, experts=8), PRESETS),
     "tied, wide groups": (Sketch("qwen3", 16, heads=8, tied=True), [*MIXES, "tq1_0"]),
     "one layer": (Sketch("llama", 1), ["q3_k_m", "q4_k_m"]),
@@ -107,7 +115,7 @@ ODD_NAMES = (
 )
 ODD_TENSORS = {f"{name}.weight": (2, 256) for name in ODD_NAMES} | {"one_row.weight": (1, 256)}
 DENSE = Sketch("olmo", 9, heads=8, more=ODD_TENSORS)
-MIXTURE = Sketch("dbrx", 8, experts=11, more=ODD_TENSORS | {"blk.1.attn_k_b.weight": (3, 2, 256)})
+MIXTURE = Sketch("grok", 8, experts=11, more=ODD_TENSORS | {"blk.1.attn_k_b.weight": (3, 2, 256)})
 WITHOUT_A_MATRIX = {
     "dense": (DENSE, [quant for quant in PRESETS if quant not in NEED_A_MATRIX]),
     "70B": (Sketch("olmo", 80, tied=True), ["q2_k", "q4_k_m"]),
@@ -130,7 +138,7 @@ def test_without_a_matrix_a_preset_gives_llama_quantizes_bytes(name, tmp_path):
         assert contents(ours) == contents(llama_cpp.quantize(source, theirs, quant)), quant
 
 
-@pytest.mark.parametrize("quant", [q for q in PRESETS if not re.fullmatch("q[345]_k", q)])
+@pytest.mark.parametrize("quant", [q for q in PRESETS if q not in (*SLOW, "q3_k", "q4_k", "q5_k")])
 @pytest.mark.parametrize("sketch", [DENSE, MIXTURE], ids=["dense", "mixture"])
 def test_with_a_matrix_a_preset_gives_llama_quantizes_file(sketch, quant, tmp_path):
     source, ours = sketch.write(tmp_path / "source.gguf"), tmp_path / "ours.gguf"
@@ -175,10 +183,18 @@ def test_rows_that_no_block_fits_become_f16(tmp_path):
     assert "from Q8_0 to F16" in warnings[0]
 
 
+def test_q1_0_falls_back_where_llama_quantize_stops():
+    chosen, _ = choose(Sketch("llama", 1, inner=576), "q1_0")
+    assert (chosen["blk.0.ffn_down.weight"], chosen["blk.0.ffn_up.weight"]) == ("Q4_0", "Q1_0")
+
+
 @pytest.mark.parametrize("quant", QUANTS)
-def test_mxfp4_experts_are_kept(quant):
+def test_mxfp4_experts_are_kept(quant, tmp_path):
     sketch = Sketch("gpt-oss", 2, experts=4)
-    chosen, _ = choose(sketch, quant, lambda name: MXFP4 if "exps.weight" in name else BF16)
+    imatrix = load_imatrix(write_imatrix(tmp_path / "imatrix.gguf", activations(sketch.shapes())))
+    chosen, _ = choose(
+        sketch, quant, lambda name: MXFP4 if "exps.weight" in name else BF16, imatrix
+    )
     experts = [name for name in sketch.shapes() if "exps.weight" in name]
     assert sorted(name for name in chosen if chosen[name] == "MXFP4") == sorted(experts)
 

@@ -105,7 +105,10 @@ class TypePolicy:
             return None
         importance = self.importance(entry)
         if importance is None and not codec.needs_importance:
-            self.job.notes.add("info", "Weighed all columns alike, as --imatrix lacks", entry.name)
+            # llama-imatrix leaves out the embedding, and by default the head.
+            in_layer = entry.name.startswith("blk.") or any(k.layer is not None for k in entry.keys)
+            text = "Not in --imatrix, and so quantized without it"
+            self.job.notes.add("warning" if in_layer else "info", text, entry.name)
         return importance
 
 
