@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refold.codecs.ggml.encoders.grids import Grid
+from refold.codecs.ggml.encoders.grids import Grid, Group
 from refold.codecs.ggml.encoders.searches import BestFit, Sums
 from refold.codecs.ggml.encoders.signed_grids import odd_multiples
 from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows, one_row
@@ -169,11 +169,12 @@ def _fit(
         scale, empty = abs(best.fit.scale), (largest_size(x) < negligible) | ~best.found
         lx, ll, moved = Variable(floats(0)), Variable(floats(0)), Variable(ints(0))
         for k in loop(size // 8):
-            pattern = grid.pattern(lambda i: best.level(ranks[8 * k + i]))
-            moved.set(1, only=~grid.holds(pattern))
-            point, lowest = one_row(pattern), _lowest(best.is_down(k))
-            group = x.part(k, 8), weights.part(k, 8)
-            grid.snap(*group, one_row(lowest), 1, one_row(scale), point)
+            group, lowest = (x.part(k, 8), weights.part(k, 8)), _lowest(best.is_down(k))
+            levels = [best.level(ranks[8 * k + i]) for i in range(8)]
+            moved.set(1, only=~grid.holds(levels))
+            positions = [x[8 * k + i] / scale - lowest for i in range(8)]
+            point = one_row(grid.candidates(levels, positions))
+            grid.snap(Group(*group, one_row(lowest), 1), one_row(scale), point)
             _add_group((lx, ll), *group, lambda i: to_floats(grid.level(point[0], i)) + lowest)
             fitted.points[j * (size // 8) + k] = where(empty, 0, point[0])
             fitted.downs[j * (size // 8) + k] = where(empty, 0, best.is_down(k))

@@ -1,14 +1,26 @@
 """IQ4_NL and IQ4_XS, whose 16 levels lie closer together near zero."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from refold.codecs.ggml.encoders.searches import BestFit, Sums
+from refold.codecs.ggml.encoders.simd.compiler import current
 from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows
-from refold.codecs.ggml.encoders.simd.values import Value, Variable, floats, loop, to_floats, where
+from refold.codecs.ggml.encoders.simd.values import (
+    Value,
+    Variable,
+    floats,
+    look_up,
+    loop,
+    to_floats,
+    to_ints,
+    where,
+)
 from refold.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
     Block,
     Fields,
+    at_least,
     each,
     extreme,
     half,
@@ -25,11 +37,17 @@ def _levels() -> list[float]:
 
 def _of_nearest_level(value: Value, results: Sequence[float]) -> Value:
     """The one of 16 results that goes with the nearest level. A tie, or a NaN, goes up."""
-    levels = _levels()
-    found = where(value < (levels[14] + levels[15]) / 2, results[14], results[15])
-    for k in reversed(range(14)):
-        found = where(value < (levels[k] + levels[k + 1]) / 2, results[k], found)
-    return found
+    borders = [(low + high) / 2 for low, high in pairwise(_levels())]
+    if not current.get().processor.permute_width:
+        found = floats(results[15])
+        for k in reversed(range(15)):
+            found = where(value < borders[k], results[k], found)
+        return found
+    # This line cuts the values into 15 stretches, of which stretch k holds border k and no other.
+    position = value * (1 / 14.5) + 7.88
+    stretch = to_ints(at_least(where(position < 14, position, 14), 0))
+    is_below = value < look_up([*borders, 0], stretch)
+    return look_up(results, where(is_below, stretch, stretch + 1))
 
 
 def _fit(x: Rows, weights: Rows) -> Value:
@@ -56,7 +74,7 @@ def _fit(x: Rows, weights: Rows) -> Value:
 def _choose_codes(x: Rows, scale: Value, codes: Rows) -> None:
     inverse = inverse_or_zero(scale)
     for i in loop(32):
-        codes[i] = _of_nearest_level(inverse * x[i], range(16))
+        codes[i] = to_ints(_of_nearest_level(inverse * x[i], range(16)))
 
 
 def _variance(x: Rows) -> Value:

@@ -128,7 +128,7 @@ def q3_k(block: Block) -> Fields:
         codes = each(16, lambda j: where(most != 0, at_most(at_least(signed[j], -32), 31) + 32, 0))
     else:
         codes = int_rows(16)
-        step = half(fit_centred(Weighted(scales, shares), 32, codes))
+        step = half(fit_centred(Weighted(scales, shares), 32, codes, finite=False))
     _choose_again(block.x, levels, 4, step.value, each(16, lambda j: codes[j] - 32))
     return {"codes": levels, "scales": step.bits, "subscales": codes}
 

@@ -18,6 +18,7 @@ from refold.codecs.ggml.encoders.simd.values import (
 )
 from refold.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
+    at_least,
     at_most,
     bounds,
     each,
@@ -26,6 +27,7 @@ from refold.codecs.ggml.encoders.steps import (
     nearest,
     nearest_float,
     nearest_within,
+    rounded_small,
     total,
 )
 
@@ -78,21 +80,31 @@ class Weighted:
         return Sums(sums.lx + self.products[i] * level, sums.ll + self.weights[i] * level * level)
 
 
-def fit_centred(part: Weighted, middle: int, levels: Rows) -> Value:
+def fit_centred(part: Weighted, middle: int, levels: Rows, *, finite: bool = True) -> Value:
     """The best of 19 scales that put the extreme value near `-middle`. Levels count from there."""
     x, most = part.x, extreme(part.x)
 
-    def sums_for(inverse: Value) -> Sums:
-        return part.sums(lambda i: nearest_float(inverse * x[i], -middle, middle - 1))
+    def sums_for(inverse: Value, last_step: int) -> Sums:
+        """Levels are held within bounds only where tries up to `last_step` could pass them."""
+
+        def level_of(i: Value) -> Value:
+            position = inverse * x[i]
+            if not finite:
+                return nearest_float(position, -middle, middle - 1)
+            position = at_most(position, middle - 1) if last_step >= -5 else position
+            return rounded_small(at_least(position, -middle) if last_step >= 5 else position)
+
+        return part.sums(level_of)
 
     inverse = Variable(-middle / most)
-    first = sums_for(inverse)
+    first = sums_for(inverse, 0)
     scale = where(first.ll != 0, first.scale, 0)
     best = BestFit(scale, scale * first.lx)
-    for step in loop(-9, 10):
-        with when(step != 0):
-            tried = floats(-(middle + 0.1 * to_floats(step))) / most
-            inverse.set(tried, only=best.offer(sums_for(tried)))
+    for first_step, last_step in ((-9, -6), (-5, 4), (5, 9)):
+        for step in loop(first_step, last_step + 1):
+            with when(step != 0):
+                tried = floats(-(middle + 0.1 * to_floats(step))) / most
+                inverse.set(tried, only=best.offer(sums_for(tried, last_step)))
     empty = abs(most) < NEGLIGIBLE
     for i in loop(x.count):
         levels[i] = where(empty, 0, nearest_within(inverse * x[i], -middle, middle - 1) + middle)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from refold.codecs.ggml.encoders.grids import Grid
+from refold.codecs.ggml.encoders.grids import Grid, Group
 from refold.codecs.ggml.encoders.searches import BestFit, Sums, Weighted, fit_positive
 from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows, one_row
 from refold.codecs.ggml.encoders.simd.values import (
@@ -156,7 +156,7 @@ class _Search:
             changed.set(1, only=inverse == 0)
         if self.recipe.again != "all":
             for k in loop(self.groups):
-                chosen[k] = where(self.grid.holds(self._pattern(k, inverse)), 0, 1)
+                chosen[k] = where(self.grid.holds(self._rounded(k, inverse)[0]), 0, 1)
                 changed.set(changed | chosen[k])
         for k in loop(self.groups):
             redo = chosen[k] if self.recipe.again == "off" else changed
@@ -164,9 +164,11 @@ class _Search:
         sums = self._sums(lambda k: points[k])
         return where((changed != 0) & (scale > 0) & (sums.ll > 0), sums.scale, scale)
 
-    def _pattern(self, group: Value, inverse: Value) -> Value:
+    def _rounded(self, group: Value, inverse: Value) -> tuple[list[Value], list[Value]]:
+        """The level of each value of a group, and where among the levels it lies."""
         x, top = self.part.x.part(group, self.grid.size), self.grid.level_count - 1
-        return self.grid.pattern(lambda i: nearest_float(0.5 * (inverse * x[i] - 1), 0, top))
+        positions = [0.5 * (inverse * x[i] - 1) for i in range(x.count)]
+        return [nearest_float(position, 0, top) for position in positions], positions
 
     def _snapped(self, inverses: Rows, scales: Rows) -> Rows:
         """The points of the first group for each scale, then those of the next, and so on."""
@@ -174,9 +176,9 @@ class _Search:
         for k in loop(self.groups):
             own = points.part(k, scales.count)
             for t in loop(scales.count):
-                own[t] = self._pattern(k, inverses[t])
+                own[t] = self.grid.candidates(*self._rounded(k, inverses[t]))
             x, roots = self.part.x.part(k, size), self.roots.part(k, size)
-            self.grid.snap(x, roots, one_row(floats(1)), 2, scales, own)
+            self.grid.snap(Group(x, roots, one_row(floats(1)), 2), scales, own)
         return points
 
     def _sums(self, point_of: Callable[[Value], Value]) -> Sums:

@@ -105,6 +105,11 @@ def nearest_float(value: Value, low: int, high: int) -> Value:
     return at_most(at_least(shifted, _ROUNDER + low), _ROUNDER + high) - _ROUNDER
 
 
+def rounded_small(value: Value) -> Value:
+    """`nearest` as a float, for a value that is known to be within 2**22."""
+    return value + _ROUNDER - _ROUNDER
+
+
 def truncated(value: Value) -> Value:
     """C's cast to a byte on x86, where an infinity or a NaN gives 0."""
     return where(abs(value) < 2.0**31, to_ints(value), 0)

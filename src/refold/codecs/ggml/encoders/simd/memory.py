@@ -18,9 +18,10 @@ from refold.codecs.ggml.encoders.simd.values import (
     as_type,
     builder,
     intrinsic,
-    listed_ints,
     loop,
     on_stack,
+    shuffled,
+    where,
 )
 from refold.lazy.index import Array
 
@@ -75,12 +76,12 @@ class Rows(Pointer):
         (self + row).of(self.type.element)[lane] = value
 
 
-def float_rows(count: int) -> Rows:
-    return Rows(on_stack(ir.VectorType(FLOAT, LANES), count), count)
+def float_rows(count: int, width: int = LANES) -> Rows:
+    return Rows(on_stack(ir.VectorType(FLOAT, width), count), count)
 
 
-def int_rows(count: int) -> Rows:
-    return Rows(on_stack(ir.VectorType(INT, LANES), count), count)
+def int_rows(count: int, width: int = LANES) -> Rows:
+    return Rows(on_stack(ir.VectorType(INT, width), count), count)
 
 
 def one_row(value: Value) -> Rows:
@@ -121,26 +122,45 @@ def store_rows(target: Pointer, size: int, words: Rows) -> None:
         i = words.count - 4 - 4 * step  # backwards, so that what spills over is overwritten
         mixed = _transposed([words[i + j].code for j in range(4)])
         for lane in range(LANES):
-            four = _shuffled(mixed[lane % 4], mixed[0], [lane // 4 * 4 + j for j in range(4)])
+            four = shuffled(mixed[lane % 4], mixed[0], [lane // 4 * 4 + j for j in range(4)])
             (target + (4 * i + lane * size)).of(INT, 4)[0] = Value(four)
 
 
-def _shuffled(a: Any, b: Any, places: list[int]) -> Any:
-    return builder().shuffle_vector(a, b, listed_ints(places).code)
+def least_of_each(keys: Rows, items: Rows) -> Value:
+    """A lane for each of `LANES` rows: its item that goes with the first of its least keys."""
+    width = keys.type.count
+
+    def halves(a: Value, b: Value, rows: int) -> list[Value]:
+        """Of the lanes that each of `rows` rows has left, the earlier and later of each pair."""
+        if rows <= 4:  # these stay within groups of four lanes
+            starts = [s + i for s in range(0, width, 4) for i in (0, 2, width, width + 2)]
+        else:
+            starts = [s + i for s in range(0, 2 * width, 8) for i in range(4)]
+        later = [start + (1 if rows <= 4 else 4) for start in starts]
+        return [Value(shuffled(a.code, b.code, places)) for places in (starts, later)]
+
+    def winners(first: int, rows: int) -> tuple[Value, Value]:
+        if rows == 1:
+            return keys[first], items[first]
+        pairs = zip(winners(first, rows // 2), winners(first + rows // 2, rows // 2), strict=True)
+        (key, later_key), (item, later_item) = (halves(*pair, rows) for pair in pairs)
+        return where(later_key < key, later_key, key), where(later_key < key, later_item, item)
+
+    return Value(_joined([winners(first, width)[1].code for first in range(0, LANES, width)]))
 
 
 def _joined(parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
-    return _shuffled(low, high, list(range(4 * len(parts))))
+    return shuffled(low, high, list(range(2 * low.type.count)))
 
 
 def _transposed(rows: list[Any]) -> list[Any]:
     """Four rows, transposed within each group of four lanes, which every SIMD unit does cheaply."""
 
     def mixed(a: Any, b: Any, *places: int) -> Any:
-        return _shuffled(a, b, [group + place for group in range(0, LANES, 4) for place in places])
+        return shuffled(a, b, [group + place for group in range(0, LANES, 4) for place in places])
 
     result = []
     for i in (0, 2):

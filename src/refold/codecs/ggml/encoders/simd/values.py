@@ -192,24 +192,8 @@ def sqrt(value: Value) -> Value:
     return float_function("sqrt", value)
 
 
-def _as_word(mask: Value) -> Any:
-    return builder().zext(builder().bitcast(mask.code, ir.IntType(mask.type.count)), INDEX)
-
-
 def any_lane(mask: Value) -> Value:
-    return Value(_as_word(mask)) != 0
-
-
-def first_least(numbers: Value) -> Value:
-    """The first lane that holds the least of these integers."""
-    least = intrinsic(f"vector.reduce.smin.v{numbers.type.count}i32", INT, numbers.code)
-    places = _as_word(numbers == Value(least))
-    return Value(intrinsic("cttz.i64", INDEX, places, ir.IntType(1)(1)))
-
-
-def lane_of(lanes: Value, lane: Value) -> Value:
-    """One lane's integer."""
-    return Value(builder().sext(builder().extract_element(lanes.code, lane.code), INDEX))
+    return Value(builder().bitcast(mask.code, ir.IntType(mask.type.count))) != 0
 
 
 def permute(table: Value, places: Value) -> Value:
@@ -218,16 +202,49 @@ def permute(table: Value, places: Value) -> Value:
     return Value(intrinsic(name, table.type, table.code, places.code))
 
 
+def look_up(numbers: Sequence[float], places: Value) -> Value:
+    """The one of 16 floats that each lane's place chooses. The processor must `permute`."""
+    width = current.get().processor.permute_width
+    tables = [
+        Value(ir.VectorType(FLOAT, width)(list(map(float, numbers[first : first + width]))))
+        for first in range(0, 16, width)
+    ]
+    if width == LANES:
+        return permute(tables[0], places)
+    halves = [Value(shuffled(places.code, places.code, range(i, i + 8))) for i in (0, 8)]
+    low, high = (where(h > 7, permute(tables[1], h), permute(tables[0], h)) for h in halves)
+    return Value(shuffled(low.code, high.code, range(LANES)))
+
+
+def shuffled(a: Any, b: Any, places: Sequence[int]) -> Any:
+    """The code for these lanes of `a` followed by `b`."""
+    return builder().shuffle_vector(a, b, listed_ints(places).code)
+
+
 def loop(first: Operand, stop: Operand | None = None, step: int = 1) -> Iterator[Value]:
     """Like `range`, for a `for` that runs in the kernel. Its body cannot `break`."""
     start, stop = (0, first) if stop is None else (first, stop)
     counter, end = Variable(Value(as_type(start, INDEX))), Value(as_type(stop, INDEX))
+    for _ in _repeated(lambda: counter < end):
+        yield Value(counter.code)
+        counter.set(Value(builder().add(counter.code, INDEX(step), flags=["nsw"])))
+
+
+def lanes_in(mask: Value) -> Iterator[Value]:
+    """Like `loop`, over the numbers of the lanes that are true."""
+    word = builder().bitcast(mask.code, ir.IntType(mask.type.count))
+    left = Variable(Value(builder().zext(word, INDEX)))
+    for _ in _repeated(lambda: left != 0):
+        yield Value(intrinsic("cttz.i64", INDEX, left.code, ir.IntType(1)(1)))
+        left.set(left & left - 1)
+
+
+def _repeated(condition: Callable[[], Value]) -> Iterator[None]:
     body, after = builder().append_basic_block(), builder().append_basic_block()
-    builder().cbranch((counter < end).code, body, after)
+    builder().cbranch(condition().code, body, after)
     builder().position_at_end(body)
-    yield Value(counter.code)
-    counter.set(Value(builder().add(counter.code, INDEX(step), flags=["nsw"])))
-    builder().cbranch((counter < end).code, body, after)
+    yield
+    builder().cbranch(condition().code, body, after)
     builder().position_at_end(after)
 
 
