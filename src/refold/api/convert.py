@@ -1,5 +1,7 @@
 """`refold.convert`."""
 
+from collections.abc import Iterable
+
 from refold.api.keywords import Locations, Settings, make_options, thread_count
 from refold.conversion import convert as conversion
 from refold.conversion.report import ConvertReport
@@ -13,7 +15,7 @@ def convert(
     to: Location | None = None,
     from_: Location | None = None,
     dtype: str | None = None,
-    quant: str | None = None,
+    quant: str | Iterable[str] | None = None,
     precision: Location | None = None,
     imatrix: Location | None = None,
     tp: int = 1,
@@ -34,14 +36,15 @@ def convert(
 ) -> ConvertReport:
     """Write the checkpoint `src` to `dst`. The keywords are the flags of `refold convert`.
 
-    `set` is a mapping, or a list of `KEY=VALUE`. Raises RefoldError if the job cannot be done or
-    `verify` finds a difference; `dst` is then as it was.
+    `set` is a mapping, or a list of `KEY=VALUE`. `quant` may be a list, with `{quant}` in `dst`.
+    Raises RefoldError if the job cannot be done or `verify` finds a difference; `dst` is then
+    as it was.
     """
     options = make_options(
         from_=from_,
         to=to,
         dtype=dtype,
-        quant=quant,
+        quant=quant if quant is None or isinstance(quant, str) else ",".join(quant),
         precision=precision,
         imatrix=imatrix,
         tp=tp,

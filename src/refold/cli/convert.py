@@ -33,7 +33,13 @@ def command(
         _Text, option("--dtype", "bf16|f16|f32", "Decode quantized tensors and cast floats.")
     ] = None,
     quant: Annotated[
-        _Text, option("--quant", "NAME", "Quantize, by the target's own name: q4_k_m, mxfp4, fp8.")
+        _Text,
+        option(
+            "--quant",
+            "NAME",
+            "Quantize, by the target's own name: q4_k_m, mxfp4, fp8. "
+            "Several, as a,b,c, need {quant} in DST.",
+        ),
     ] = None,
     precision: Annotated[
         _Text, option("--precision", "FILE", "A YAML map that chooses a type for each tensor.")
@@ -117,6 +123,6 @@ def command(
         raise
     warn_once(report.warnings)
     if as_json:
-        print_json(vars(report))
+        print_json(vars(report) | {"outputs": list(map(vars, report.outputs))})
     else:
         summarise(report)

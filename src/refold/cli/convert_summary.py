@@ -14,11 +14,24 @@ _TYPE_CHANGE = re.compile(
 
 
 def summarise(report: ConvertReport) -> None:
-    if report.dry_run:
+    for output in report.outputs or [report]:
+        _summarise_one(output, alone=not report.outputs)
+    if report.outputs:
+        verb = "Would write" if report.dry_run else "Wrote"
+        size = format_size(report.bytes)
+        show(f"{verb} {len(report.outputs)} outputs, {size}{_time(report)}")
+
+
+def _time(report: ConvertReport) -> str:
+    return "" if report.dry_run else f" in {report.seconds:.1f} s"
+
+
+def _summarise_one(report: ConvertReport, alone: bool) -> None:
+    if report.dry_run and alone:
         _show_plan(report)
     files = len(report.files)
     verb = "Would write" if report.dry_run else "Wrote"
-    time = "" if report.dry_run else f" in {report.seconds:.1f} s"
+    time = _time(report) if alone else ""
     show(
         f"{verb} {report.destination}: {report.family or 'unknown architecture'}, "
         f"{report.from_layout} to {report.to_layout}"

@@ -4,8 +4,8 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from refold.conversion.destination import lack_of_space, resolve, work_folder
@@ -13,8 +13,9 @@ from refold.conversion.executor import Progress, Runner, execute, on_threads, re
 from refold.conversion.journal import fingerprint
 from refold.conversion.plan import Plan
 from refold.conversion.publishing import publish
+from refold.conversion.quant_sets import EncodedTensors, wanted_outputs
 from refold.conversion.replacing import Replacement, require_permission
-from refold.conversion.report import ConvertReport, build_report
+from refold.conversion.report import ConvertReport, build_report, report_of_set
 from refold.conversion.staging import Stage, staged
 from refold.errors import RefoldError, TransientError, VerificationError
 from refold.job import Job, Options
@@ -23,7 +24,7 @@ from refold.notes import Notes
 from refold.pipeline.reading import start_job
 from refold.pipeline.translation import Translation, translate
 from refold.sizes import format_size
-from refold.storage.locate import Location
+from refold.storage.locate import Location, locate
 from refold.storage.provenance import recording
 
 _RESUME_HINT = "The work so far is kept. Run the same command again to carry on."
@@ -42,66 +43,129 @@ class Run:
     start_step: Callable[[str], Progress | None] = lambda label: None  # such as `verifying`
 
 
+@dataclass
+class _Output:
+    """One result of a run, which has several only under `--quant a,b,c`."""
+
+    destination: str
+    job: Job
+    translation: Translation
+    replacement: Replacement
+    fingerprint: str
+    tally: Tally = field(default_factory=Counter)
+    verified: str | None = None  # the verdict of `--verify`
+
+    @property
+    def path(self) -> Path:
+        return self.replacement.destination
+
+    def report(self, seconds: float) -> ConvertReport:
+        plan = self.replacement.plan
+        return build_report(
+            self.translation, self.destination, plan, self.job, self.tally, seconds, self.verified
+        )
+
+
 def convert(source: Location, destination: Location, options: Options, run: Run) -> ConvertReport:
     started = time.monotonic()
-    named = [item for item in (source, options.base, *options.lora) if item is not None]
-    with _explaining_failures(destination):
-        path = resolve(destination)
-        require_permission([path], named, run.force)
-
-    with recording() as sources:
-        job = start_job(options, reads_values=not run.dry_run, output_name=path.name)
-        translation = translate(source, job)
-        draft = translation.draft
-        plan = Plan(draft.files(), draft.in_folder, side_by_side=len(draft.ranks) > 1)
-    replacement = Replacement(plan, path, [*named, *sources], run.force)
-    with _explaining_failures(path):
-        replacement.old_paths()
-        shortage = lack_of_space(plan.size, work_folder(path))
+    outputs = _planned(source, destination, options, run)
+    with _explaining_failures(outputs[0].path):
+        for output in outputs:
+            output.replacement.old_paths()
+        size = sum(output.replacement.plan.size for output in outputs)
+        shortage = lack_of_space(size, *(work_folder(output.path) for output in outputs))
     if shortage:
         if not run.dry_run:
             raise RefoldError(shortage)
-        job.notes.add("warning", shortage)
-    run.warn(job.notes.texts("warning"))
-
-    tally: Tally = Counter()
-    verified = None
+        outputs[0].job.notes.add("warning", shortage)
+    for output in outputs:
+        run.warn(output.job.notes.texts("warning"))
     if not run.dry_run:
-        identity = fingerprint(plan, options, sources)
-        tally, verified = _write(translation, replacement, identity, job, run)
-    seconds = time.monotonic() - started
-    return build_report(translation, os.fspath(destination), plan, job, tally, seconds, verified)
+        _write(outputs, run)
+    reports = [output.report(time.monotonic() - started) for output in outputs]
+    return reports[0] if len(reports) == 1 else report_of_set(reports, os.fspath(destination))
 
 
-def _write(
-    translation: Translation, replacement: Replacement, identity: str, job: Job, run: Run
-) -> tuple[Tally, str | None]:
-    """Write, verify and publish a plan. Return the run's counts and the verdict of `--verify`."""
-    plan, path, verified = replacement.plan, replacement.destination, None
-    work = work_folder(path)
-    with (
-        _explaining_failures(path, work),
-        _runner(run) as runner,
-        staged(plan, work, identity) as stage,
-    ):
-        try:
-            _carry_on(stage, job.notes, run)
-            execute(stage, runner, run.threads, run.start_step("converting"))
-            if run.verify:
-                from refold.comparison.verify import verify_output
+def _planned(source: Location, destination: Location, options: Options, run: Run) -> list[_Output]:
+    wanted = wanted_outputs(destination, options)
+    inputs = (source, options.base, options.imatrix, *options.lora)
+    named = [item for item in inputs if item is not None]
+    with _explaining_failures(destination):
+        paths = [resolve(place) for place, _ in wanted]
+        require_permission(paths, named, run.force)
 
-                progress = run.start_step("verifying")
-                verified = verify_output(translation, stage.result, job, run.threads, progress)
+    drafted = []
+    with recording() as sources:
+        shared = start_job(options, reads_values=not run.dry_run)
+        # Every output must come from one version of the source, which is parsed once.
+        located = locate(source, headers_only=run.dry_run) if len(wanted) > 1 else source
+        for path, (_, own) in zip(paths, wanted, strict=True):
+            job = replace(shared, options=own, output_name=path.name, notes=Notes())
+            translation = translate(located, job)
+            draft = translation.draft
+            plan = Plan(draft.files(), draft.in_folder, side_by_side=len(draft.ranks) > 1)
+            drafted.append((job, translation, plan))
+    return [
+        _Output(
+            os.fspath(place),
+            job,
+            translation,
+            Replacement(plan, path, [*named, *sources], run.force),
+            "" if run.dry_run else fingerprint(plan, job.options, sources),
+        )
+        for path, (place, _), (job, translation, plan) in zip(paths, wanted, drafted, strict=True)
+    ]
+
+
+def _write(outputs: list[_Output], run: Run) -> None:
+    """Write and verify every output, and only then publish them, so that a set resumes whole."""
+    encoded, stages = EncodedTensors(), []
+    with ExitStack() as stack:
+        stack.enter_context(_explaining_failures(outputs[0].path, work_folder(outputs[0].path)))
+        runner = stack.enter_context(_runner(run))
+        for output in outputs:
+            draft, work = output.translation.draft, work_folder(output.path)
+            plan = encoded.copied_into(output.replacement.plan, draft)
+            stage = stack.enter_context(staged(plan, work, output.fingerprint))
+            with _blaming_lost_work(stage):
+                _fill(output, stage, runner, run, f" {output.path.name}" if outputs[1:] else "")
+            if output is not outputs[-1]:
+                encoded.add(draft, stage)
+            stages.append(stage)
+        for stage in stages:
             stage.require_intact()
-            publish(plan, stage.folder, path, _old_paths_after_work(replacement))
-        except (OSError, RefoldError) as error:
-            stage.require_intact()  # if it is not, that is the true cause
-            if isinstance(error, VerificationError) and isinstance(error.__cause__, TransientError):
-                raise error.__cause__ from None
-            raise
-    for finish in job.notes.after_run:
-        finish(stage.done.tally)
-    return stage.done.tally, verified
+        old_paths = [_old_paths_after_work(output.replacement) for output in outputs]
+        for output, stage, old in zip(outputs, stages, old_paths, strict=True):
+            with _blaming_lost_work(stage):
+                publish(stage.plan, stage.folder, output.path, old)
+    for output in outputs:
+        for finish in output.job.notes.after_run:
+            finish(output.tally)
+
+
+def _fill(output: _Output, stage: Stage, runner: Runner, run: Run, label: str) -> None:
+    _carry_on(stage, output.job.notes, run)
+    execute(stage, runner, run.threads, run.start_step(f"converting{label}"))
+    output.tally = stage.done.tally
+    if run.verify:
+        from refold.comparison.verify import verify_output
+
+        progress = run.start_step(f"verifying{label}")
+        output.verified = verify_output(
+            output.translation, stage.result, output.job, run.threads, progress
+        )
+
+
+@contextmanager
+def _blaming_lost_work(stage: Stage) -> Iterator[None]:
+    """Report a removed work folder or a lost connection in place of the failure that it caused."""
+    try:
+        yield
+    except (OSError, RefoldError) as error:
+        stage.require_intact()
+        if isinstance(error, VerificationError) and isinstance(error.__cause__, TransientError):
+            raise error.__cause__ from None
+        raise
 
 
 def _old_paths_after_work(replacement: Replacement) -> list[Path]:

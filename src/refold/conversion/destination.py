@@ -69,10 +69,11 @@ def require_movable(paths: list[Path], plan: Plan) -> None:
             )
 
 
-def lack_of_space(size: int, work: Path) -> str | None:
-    """What an interrupted run left in `work` is either kept or freed, so it counts as free."""
-    existing = _nearest_existing(work.parent)
-    held = sum(file.stat().st_blocks * 512 for file in work.rglob("*") if file.is_file())
+def lack_of_space(size: int, *works: Path) -> str | None:
+    """What an interrupted run left in `works` is either kept or freed, so it counts as free."""
+    existing = _nearest_existing(works[0].parent)
+    left = (file for work in works for file in work.rglob("*") if file.is_file())
+    held = sum(file.stat().st_blocks * 512 for file in left)
     free = shutil.disk_usage(existing).free + held
     if size <= free:
         return None

@@ -1,7 +1,7 @@
 """What a conversion did, or would do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from refold.conversion.plan import Plan
@@ -46,6 +46,8 @@ class ConvertReport:
     seconds: float
     verified: str | None = None  # the verdict of `--verify`
     underflows: int = 0
+    # Under `--quant a,b,c`, the report of each output. The other fields then sum them up.
+    outputs: list["ConvertReport"] = field(default_factory=list, repr=False)
 
 
 def build_report(
@@ -87,6 +89,29 @@ def build_report(
         underflows=underflows,
         seconds=seconds,
         verified=verified,
+    )
+
+
+def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertReport:
+    def joined(name: str) -> list[str]:
+        return list(dict.fromkeys(text for report in reports for text in getattr(report, name)))
+
+    verdicts = {report.verified for report in reports}
+    return replace(
+        reports[-1],
+        destination=destination,
+        bytes=sum(report.bytes for report in reports),
+        bits_per_weight=sum(report.bits_per_weight for report in reports) / len(reports),
+        files=[file for report in reports for file in report.files],
+        tensors=[],
+        lossy=joined("lossy"),
+        warnings=joined("warnings"),
+        notes=joined("notes"),
+        open_choices=joined("open_choices"),
+        overflows=sum(report.overflows for report in reports),
+        underflows=sum(report.underflows for report in reports),
+        verified=verdicts.pop() if len(verdicts) == 1 else "close",
+        outputs=reports,
     )
 
 
