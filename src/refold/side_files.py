@@ -17,7 +17,10 @@ from refold.notes import Notes
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.*", "*.tiktoken", "tekken.json")
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model*", "vocab.*", "*.tiktoken", "tekken.json"),
+    *("tiktoken.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 _TOKENIZER = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),

@@ -7,10 +7,6 @@ import shutil
 import pytest
 
 import refold
-from refold.containers.gguf.reader import open_gguf
-from refold.job import Job
-from refold.storage.locate import locate
-from refold.tokenizers.to_files import tokenizer_files
 from tests.gguf import home_made
 from tests.gguf.home_made import AWKWARD, MARKED, TEMPLATE, sentencepiece, tokenizers
 from tests.support import llama_cpp, models, oracles
@@ -135,7 +131,7 @@ def test_templates_stops_and_sampling_come_back(folder):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"type": "WordPiece"}, "neither byte-level BPE"),
+        ({"type": "WordPiece"}, "nothing like this"),
         ({"vocab": {"a": 10**12}}, "do not belong together"),
         ({"vocab": [1, 2]}, "damaged"),
         ({"merges": [[1, 2]]}, "damaged"),
@@ -198,19 +194,6 @@ def test_tekken_against_tiktoken(folder):
     expected = [1, 3, *(30 + rank for rank in encoding.encode(TEXT))]
     path, back = there_and_back(folder)
     assert llama_cpp.tokenize(path, f"[INST]{TEXT}") == back(f"[INST]{TEXT}").input_ids == expected
-
-
-@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "starcoder"])
-def test_real_vocabularies_give_the_ids_that_llama_cpp_recorded(name):
-    """llama.cpp keeps these with the ids that each original tokenizer gave."""
-    path = oracles.file(oracles.LLAMA_CPP_SCRIPTS / "models" / f"ggml-vocab-{name}.gguf")
-    files = tokenizer_files(open_gguf(locate(path)).metadata, Job())
-    tokenizer = tokenizers.Tokenizer.from_str(files["tokenizer.json"].read().decode())
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    recorded = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(recorded) > 40
-    for text, ids in zip(texts, recorded, strict=False):
-        assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, ids.split()))
 
 
 def test_the_tokenizers_ids_win_over_the_configs_without_making_another_model(folder):

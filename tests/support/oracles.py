@@ -31,10 +31,9 @@ def file(path):
     return path if path.exists() else unavailable(path.name)
 
 
-def hub_model(name):
+def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")):
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception:

@@ -1,58 +1,35 @@
-"""From the tokenizer files beside a model to a GGUF's keys."""
+"""From the tokenizer files beside a model to a tokenizer."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-from refold.containers.documents import Document, read_json, read_whole
-from refold.containers.gguf.keys import NAME, all_typed, as_json
-from refold.containers.gguf.values import Kind, Metadata, Value
+from refold.containers.documents import Document
 from refold.errors import RefoldError, listed
-from refold.job import Job
-from refold.model.model import Model
+from refold.notes import Notes
 from refold.storage.blob import Blob
-from refold.tokenizers import hf_files, keys, pre_tokenizers, rank_files
-from refold.tokenizers.pre_tokenizers import steps_of
-from refold.tokenizers.sentencepiece_file import read_sentencepiece
-from refold.tokenizers.special_ids import ALL_ENDS, IDS, valid_ids
-from refold.tokenizers.vocabulary import Vocabulary, sentencepiece_pipeline
+from refold.tokenizers import hf_files, hf_settings, keys, rank_files, sentencepiece_file, stages
+from refold.tokenizers.hf_settings import AddedToken, document, token_text
+from refold.tokenizers.special_ids import IDS, valid_ids
+from refold.tokenizers.tokenizer import Algorithm, Tokenizer, gap, scores_by_merge
+from refold.tokenizers.tokenizer_json import TokenizerJson
 
 # llama.cpp stops at, and hides, only control tokens; many releases forget to mark theirs special.
-_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
 _ADDED_SCORE, _GAP_SCORE = -1000.0, -10000.0
-_DEFINITION = "tokenizer.json"
-_EXTRA_TEMPLATES = "additional_chat_templates/"
+_CLASS_OF_MODEL = {  # transformers' choice where tokenizer_config.json names no class
+    "gpt2": "GPT2Tokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+    "t5": "T5Tokenizer",
+}
 
 
-@dataclass(frozen=True)
-class _Files:
-    blobs: Mapping[str, Blob]
-    definition: Document  # tokenizer.json, perhaps without its model
-    settings: Document  # tokenizer_config.json
-    generation: Document
-
-
-def tokenizer_metadata(model: Model, preferred_pre: str | None, job: Job) -> Metadata:
-    blobs, size = model.files, model.facts["vocab_size"]
-    if job.options.set.get(keys.MODEL) == keys.NONE:
-        blobs = {}
-    files = _Files(
-        blobs,
-        hf_files.read_steps(blobs[_DEFINITION]) if _DEFINITION in blobs else {},
-        _document(blobs, "special_tokens_map.json") | _document(blobs, "tokenizer_config.json"),
-        _document(blobs, "generation_config.json"),
-    )
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Turn what goes wrong with oddly shaped files into one message."""
     try:
-        vocabulary = _vocabulary(files, size, preferred_pre, job)
-        if vocabulary is None:
-            job.notes.add(
-                "warning",
-                "The GGUF has no tokenizer, so llama.cpp can give it ids but not text. "
-                "To add one, give --base.",
-            )
-            return all_typed({keys.MODEL: keys.NONE}) | _special_ids({}, files, model)
-        return _metadata(vocabulary, files, model, job)
+        yield
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise RefoldError(
             f"The tokenizer's files are damaged, or in a form that refold does not know "
@@ -60,192 +37,213 @@ def tokenizer_metadata(model: Model, preferred_pre: str | None, job: Job) -> Met
         ) from error
 
 
-def _document(blobs: Mapping[str, Blob], name: str) -> Document:
-    return read_json(blobs[name]) if name in blobs else {}
+def read_files(
+    files: Mapping[str, Blob],
+    config: Document,
+    rows: int | None,
+    notes: Notes,
+    preferred_pre: str | None = None,
+) -> Tokenizer | None:
+    """Return the files' tokenizer, if they have one, with a token for each of `rows`."""
+    settings = hf_settings.read_settings(files)
+    usual_class = _CLASS_OF_MODEL.get(str(config.get("model_type")))
+    kind = str(settings.get("tokenizer_class") or usual_class).removesuffix("Fast")
+    definition = TokenizerJson(files["tokenizer.json"]) if "tokenizer.json" in files else None
+    outline = definition.outline if definition else {}
+    added, bound = (
+        list(hf_settings.added_tokens(files, outline, settings)),
+        rows or keys.MOST_TOKENS,
+    )
+    tokenizer = (
+        _from_definition(definition, files, added, bound, preferred_pre)
+        if definition
+        else _from_older_files(files, kind, settings, bound)
+    )
+    if tokenizer is None:
+        return None
+    if not tokenizer.scores:
+        hf_files.require_room(len(tokenizer.tokens), bound)
+    _read_text_handling(tokenizer, outline, kind, settings)
+    highest = max((token.number for token in added if token.number < bound), default=0)
+    _fill_rows(tokenizer, added, rows or max(len(tokenizer.tokens), highest + 1), notes)
+    _read_ids(tokenizer, outline, settings, config)
+    _read_frame(tokenizer, outline, settings, notes)
+    size, eos = len(tokenizer.tokens), tokenizer.ids.get("eos")
+    tokenizer.stops, tokenizer.generation_stops = read_stops(files, config, eos, size)
+    if not tokenizer.generation_stops:
+        tokenizer.assumed.add("stop_tokens")
+    if not (added or settings):
+        tokenizer.assumed.add("added_tokens")
+    tokenizer.templates = hf_settings.chat_templates(files, settings)
+    return tokenizer
 
 
-def _vocabulary(files: _Files, size: int, preferred: str | None, job: Job) -> Vocabulary | None:
-    blobs, definition = files.blobs, files.definition
-    binary = next((blobs[n] for n in sorted(blobs) if n.startswith("tokenizer.model")), None)
-    tiktoken = binary is not None and rank_files.is_tiktoken(binary)
-    if binary and not tiktoken and not hf_files.is_byte_level(definition):
-        return read_sentencepiece(binary, job)
-    if definition:
-        return hf_files.read_definition(blobs[_DEFINITION], definition, size, preferred)
-    if "tekken.json" in blobs:
-        return rank_files.read_tekken(blobs["tekken.json"], size)
-    if "vocab.json" in blobs and "merges.txt" in blobs:
-        kind = files.settings.get("tokenizer_class")
-        return hf_files.read_pair(blobs["vocab.json"], blobs["merges.txt"], size, kind)
+def read_stops(
+    files: Mapping[str, Blob], config: Document, eos: int | None, size: int
+) -> tuple[list[int], list[int]]:
+    """Return every id that something calls an end, and those that transformers stops at."""
+    configured, generating = (
+        valid_ids(source.get("eos_token_id"), size)
+        for source in (config, document(files, "generation_config.json"))
+    )
+    every = dict.fromkeys((*valid_ids(eos, size), *configured, *generating))
+    return list(every), generating or configured
+
+
+def _binary_model(files: Mapping[str, Blob]) -> Blob | None:
+    return next((files[name] for name in sorted(files) if name.startswith("tokenizer.model")), None)
+
+
+def _from_definition(
+    definition: TokenizerJson,
+    files: Mapping[str, Blob],
+    added: list[AddedToken],
+    rows: int,
+    preferred_pre: str | None,
+) -> Tokenizer:
+    """Read tokenizer.json, with the true scores of a SentencePiece model that has the same ids."""
+    binary, kind = _binary_model(files), hf_files.model_type(definition)
+    pieces = kind == "BPE" and not stages.is_byte_level(definition.outline)
+    if pieces and binary and not rank_files.is_tiktoken(binary):
+        tokenizer = sentencepiece_file.read_sentencepiece(binary)
+        if _same_pieces(tokenizer, definition.batches("vocab"), {t.number for t in added}):
+            tokenizer.algorithm, tokenizer.merges = Algorithm.SENTENCEPIECE, definition.merges
+            return tokenizer
+    tokenizer = hf_files.read_definition(definition, rows, preferred_pre)
+    if pieces:
+        tokenizer.scores = scores_by_merge(tokenizer.tokens, definition.merges())
+    return tokenizer
+
+
+def _same_pieces(model: Tokenizer, batches: Iterable[Document], added: set[int]) -> bool:
+    return all(
+        number in added
+        or (
+            number < len(model.tokens)
+            and (model.tokens[number] == text or model.types[number] != keys.NORMAL)
+        )
+        for batch in batches
+        for text, number in batch.items()
+    )
+
+
+def _from_older_files(
+    files: Mapping[str, Blob], tokenizer_class: str, settings: Document, rows: int
+) -> Tokenizer | None:
+    binary = _binary_model(files)
+    if binary and not rank_files.is_tiktoken(binary):
+        return sentencepiece_file.read_sentencepiece(binary)
+    if "tekken.json" in files:
+        return rank_files.read_tekken(files["tekken.json"], rows)
+    if "vocab.json" in files and "merges.txt" in files:
+        return hf_files.read_pair(files["vocab.json"], files["merges.txt"], rows, tokenizer_class)
+    if "vocab.txt" in files:
+        return hf_files.read_word_list(files["vocab.txt"])
+    if "tiktoken.model" in files:
+        return rank_files.read_kimi(files["tiktoken.model"])
+    if "sentencepiece.bpe.model" in files and tokenizer_class == "XLMRobertaTokenizer":
+        return sentencepiece_file.read_xlm_roberta(files["sentencepiece.bpe.model"])
+    if "spiece.model" in files and tokenizer_class == "T5Tokenizer":
+        sentinels = min(settings.get("extra_ids", 100), rows)
+        return sentencepiece_file.read_t5(files["spiece.model"], sentinels)
     return rank_files.read_llama_3(binary) if binary else None
 
 
-def _metadata(vocabulary: Vocabulary, files: _Files, model: Model, job: Job) -> Metadata:
-    pre = job.options.set.get(keys.PRE) or vocabulary.pre
-    if pre is None:
-        known = listed((d.names.split()[0] for d in pre_tokenizers.DEFINITIONS), 20)
-        raise RefoldError(
-            "The tokenizer cuts text in a way that refold does not recognise, and llama.cpp needs "
-            f"its name. Give it with --set {keys.PRE}=NAME. It is none of {known}."
-        )
-    size, pieces = model.facts["vocab_size"], vocabulary.model == keys.SENTENCEPIECE
-    if not pieces:
-        hf_files.require_room(len(vocabulary.tokens), size)
-    tokens, types, scores = _completed(vocabulary, files, size, job)
-    named = {kind: _text(files.settings.get(f"{kind}_token")) for kind in IDS}
-    ids = {kind: tokens.index(text) for kind, text in named.items() if text and text in tokens}
-    for number in ids.values():
-        types[number] = keys.CONTROL if types[number] == keys.NORMAL else types[number]
-    prefix = _space_prefix(vocabulary, files) if pieces else None
-    metadata = all_typed({keys.MODEL: vocabulary.model, keys.PRE: pre})
-    metadata[keys.TOKENS] = Value.array(Kind.STRING, tokens)
-    metadata[keys.TYPES] = Value.array(Kind.I32, types)
-    if pieces:
-        metadata[keys.SCORES] = Value.array(Kind.F32, scores)
-    else:
-        metadata[keys.MERGES] = Value.array(Kind.STRING, vocabulary.merges)
-    plain = {
-        **_added_ends(vocabulary, files),
-        keys.SPACE_PREFIX: prefix,
-        keys.PIPELINE: as_json(_lost_pipeline(files.definition, pre, prefix, job)),
-        **_templates(files),
-    }
-    if model.known_family.name in keys.STRIPPING_NAMES and not _strips_spaces(files, tokens):
-        plain[NAME] = "phi"
-    metadata |= _special_ids(ids, files, model, vocabulary.ids)
-    return metadata | all_typed(plain) | _sampling(files.generation)
+def _read_text_handling(
+    tokenizer: Tokenizer, outline: Document, tokenizer_class: str, settings: Document
+) -> None:
+    """Take the stages from tokenizer.json, unless the settings make transformers build others."""
+    contradicted = False
+    if tokenizer.algorithm == Algorithm.WORD_PIECE:
+        before = (tokenizer.lowercase, tokenizer.strips_accents)
+        if isinstance(lowercase := settings.get("do_lower_case"), bool):
+            hf_files.with_case(tokenizer, lowercase, settings.get("strip_accents"))
+        contradicted = before != (tokenizer.lowercase, tokenizer.strips_accents)
+    elif tokenizer.algorithm != Algorithm.BYTE_LEVEL:
+        defined = stages.adds_space_prefix(outline) if outline else tokenizer.space_prefix
+        usual = defined and not tokenizer_class.startswith("GemmaTokenizer")
+        stated = settings.get("add_prefix_space")
+        tokenizer.space_prefix = stated if isinstance(stated, bool) else usual
+        contradicted = tokenizer.space_prefix != defined
+    if outline and not contradicted:
+        tokenizer.stages = {stage: outline.get(stage) for stage in stages.TEXT_STAGES}
 
 
-def _completed(
-    vocabulary: Vocabulary, files: _Files, size: int, job: Job
-) -> tuple[list[str], list[int], list[float]]:
-    """With the added tokens, and one token for each row of the embedding."""
-    tokens, types = (vocabulary.tokens + [None] * size)[:size], vocabulary.types + [0] * size
-    scores = vocabulary.scores + [_GAP_SCORE] * size
-    beyond = dict.fromkeys(vocabulary.tokens[size:])
-    for number, text, special, binding in _added_tokens(files):
-        if not 0 <= number < size:
+def _fill_rows(tokenizer: Tokenizer, added: list[AddedToken], rows: int, notes: Notes) -> None:
+    """Put the added tokens in their places, and cut or pad the vocabulary to `rows`."""
+    tokens, types, scores = tokenizer.tokens, tokenizer.types, tokenizer.scores
+    beyond, scored = dict.fromkeys(tokens[rows:]), bool(scores)
+    tokens += map(gap, range(len(tokens), rows))
+    types += [keys.UNUSED] * (rows - len(types))
+    scores += [_GAP_SCORE] * (rows - len(scores)) if scored else []
+    del tokens[rows:], types[rows:], scores[rows:]
+    for number, text, special, edges, binding in added:
+        if not 0 <= number < rows:
             beyond[text] = None
-        elif binding or types[number] not in (keys.CONTROL, keys.UNKNOWN):
-            control = special or _LOOKS_SPECIAL.fullmatch(text)
-            tokens[number], scores[number] = text, _ADDED_SCORE
-            types[number] = keys.CONTROL if control else keys.USER_DEFINED
+            continue
+        tokenizer.edges.pop(number, None)
+        tokenizer.edges |= {number: list(edges)} if edges else {}
+        if binding or types[number] not in (keys.CONTROL, keys.UNKNOWN):
+            # Unigram scores a piece that it does not know by the worst one that it does.
+            if scored and (tokenizer.algorithm != Algorithm.UNIGRAM or tokens[number] != text):
+                scores[number] = _ADDED_SCORE
+            control = special or LOOKS_SPECIAL.fullmatch(text)
+            tokens[number], types[number] = text, keys.CONTROL if control else keys.USER_DEFINED
     if beyond:
-        job.notes.add("warning", f"Left out tokens that the model has no row for: {listed(beyond)}")
-    texts: list[str] = []
-    for number, token in enumerate(tokens):
-        if token is None:
-            token, types[number] = f"[PAD{number}]", keys.UNUSED
-        elif types[number] == keys.USER_DEFINED:  # llama.cpp looks for these in the raw text
-            token = token.replace(keys.SPACE, " ")
-        texts.append(token)
-    if len(set(texts)) < size:
-        raise ValueError("two tokens have the same text")
-    return texts, types[:size], scores[:size]
+        notes.add("warning", f"Left out tokens that the model has no row for: {listed(beyond)}")
 
 
-def _added_tokens(files: _Files) -> Iterator[tuple[int, str, bool, bool]]:
-    """(id, text, whether it is special, whether it overrides SentencePiece's own type)."""
-    for text, number in _document(files.blobs, "added_tokens.json").items():
-        yield number, text, False, False
-    for token in files.definition.get("added_tokens") or ():
-        yield token["id"], token["content"], token.get("special"), False
-    for number, token in (files.settings.get("added_tokens_decoder") or {}).items():
-        yield int(number), token["content"], token.get("special"), True
+def _read_ids(
+    tokenizer: Tokenizer, outline: Document, settings: Document, config: Document
+) -> None:
+    """Name the special tokens: by the tokenizer's word, then the config's, then the usual way."""
+    names = {kind: token_text(settings.get(f"{kind}_token")) for kind in IDS}
+    if tokenizer.algorithm == Algorithm.WORD_PIECE:  # its config often has RoBERTa's ids
+        names |= {"bos": token_text(settings.get("cls_token")), "eos": names["sep"]}
+        config = {}
+    named, usual = hf_files.ids_of(tokenizer.tokens, names), tokenizer.ids
+    listed_as_added = {token["id"] for token in outline.get("added_tokens") or ()}
+    tokenizer.ids, size = {}, len(tokenizer.tokens)
+    for kind in IDS:
+        configured = valid_ids(config.get(f"{kind}_token_id"), size)
+        choices = [
+            *valid_ids(named.get(kind), size),
+            *configured,
+            *valid_ids(usual.get(kind), size),
+        ]
+        tokenizer.ids |= {kind: choices[0]} if choices else {}
+        if kind not in named:
+            tokenizer.assumed.add(f"{kind}_token")
+            continue
+        if tokenizer.types[named[kind]] == keys.NORMAL:
+            tokenizer.types[named[kind]] = keys.CONTROL
+        if configured and named[kind] not in listed_as_added:  # llama.cpp's converter takes this
+            tokenizer.second_opinions[f"{kind}_token"] = configured[0]
 
 
-def _text(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _strips_spaces(files: _Files, tokens: list[str]) -> bool:
-    added = files.definition.get("added_tokens") or ()
-    listed_too = (files.settings.get("added_tokens_decoder") or {}).values()
-    strips = any(token.get("rstrip") for token in (*added, *listed_too))
-    return strips and {"</s>", *keys.NOT_STRIPPING} <= set(tokens)
-
-
-def _space_prefix(vocabulary: Vocabulary, files: _Files) -> bool:
-    if isinstance(stated := files.settings.get("add_prefix_space"), bool):
-        return stated
-    if str(files.settings.get("tokenizer_class")).startswith("GemmaTokenizer"):
-        return False
-    if files.definition:
-        return hf_files.adds_space_prefix(files.definition)
-    return bool(vocabulary.space_prefix)
-
-
-def _added_ends(vocabulary: Vocabulary, files: _Files) -> Document:
-    """Whether BOS and EOS go around a text. Always stated, since llama.cpp's defaults vary."""
-    bos, eos = vocabulary.adds_bos and not files.definition, False
-    for step in steps_of(files.definition.get("post_processor")):
-        if step["type"] == "TemplateProcessing":
-            bos, eos = ("SpecialToken" in step["single"][end] for end in (0, -1))
-    stated = (files.settings.get(key) for key in ("add_bos_token", "add_eos_token"))
-    return {
-        key: value if isinstance(value, bool) else found
-        for key, value, found in zip((keys.ADD_BOS, keys.ADD_EOS), stated, (bos, eos), strict=True)
-    }
-
-
-def _lost_pipeline(definition: Document, pre: str, prefix: bool | None, job: Job) -> Document:
-    """The stages that would not come back from the other keys."""
-    stages = {stage: definition.get(stage) for stage in ("normalizer", "pre_tokenizer")}
-    if not definition:
-        return {}
-    if prefix is not None:
-        usual = sentencepiece_pipeline(prefix)
-        consistent = prefix == hf_files.adds_space_prefix(definition)
-        return stages if consistent and stages != usual else {}
-    normalizers = [step["type"] for step in steps_of(stages["normalizer"])]
-    if skipped := [name for name in normalizers if name != "NFC"]:
-        job.notes.add("warning", f"llama.cpp will skip the tokenizer's {listed(skipped)} step.")
-    known = pre_tokenizers.named(pre)
-    same_cuts = known and known.patterns == pre_tokenizers.patterns_of(stages["pre_tokenizer"])
-    if known and same_cuts and normalizers == (["NFC"] if known.composed else []):
-        return {}
-    return stages
-
-
-def _special_ids(
-    named: Mapping[str, int], files: _Files, model: Model, usual: Mapping[str, int] | None = None
-) -> Metadata:
-    """The tokenizer's own word comes first, then the config's, then the vocabulary's."""
-    size, config = model.facts["vocab_size"], model.config
-    ids = {}
-    for kind, key in IDS.items():
-        stated = config.get(f"{kind}_token_id")
-        choices = (named.get(kind), stated, (usual or {}).get(kind))
-        ids[key] = next((n for choice in choices for n in valid_ids(choice, size)), None)
-    stops = (ids[IDS["eos"]], config.get("eos_token_id"), files.generation.get("eos_token_id"))
-    ends = list(dict.fromkeys(number for stop in stops for number in valid_ids(stop, size)))
-    return all_typed({**ids, ALL_ENDS: ends if len(ends) > 1 else None})
-
-
-def _templates(files: _Files) -> Document:
-    """Files of their own win over tokenizer_config.json, as they do in transformers."""
-    stated = files.settings.get("chat_template")
-    stated = stated or _document(files.blobs, "chat_template.json").get("chat_template") or []
-    templates = {"default": stated} if isinstance(stated, str) else {}
-    templates = templates or {entry["name"]: entry["template"] for entry in stated}
-    for name, blob in files.blobs.items():
-        if name == "chat_template.jinja":
-            templates["default"] = read_whole(blob).decode()
-        elif name.startswith(_EXTRA_TEMPLATES) and name.endswith(".jinja"):
-            templates[name[len(_EXTRA_TEMPLATES) : -len(".jinja")]] = read_whole(blob).decode()
-    default = templates.pop("default", None)
-    others = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in templates.items()}
-    return {
-        keys.TEMPLATE: default,
-        keys.TEMPLATE_NAMES: list(others) or None,
-        **{f"{keys.TEMPLATE}.{name}": text for name, text in others.items()},
-    }
-
-
-def _sampling(generation: Document) -> Metadata:
-    numbers = {key: generation.get(name) for name, key in keys.SAMPLING.items()}
-    return {
-        key: Value.of(Kind.I32, int(value)) if key.endswith("_k") else Value.of(Kind.F32, value)
-        for key, value in numbers.items()
-        if type(value) in (int, float) and value is not None and abs(value) < 2**31
-    }
+def _read_frame(tokenizer: Tokenizer, outline: Document, settings: Document, notes: Notes) -> None:
+    """Find the tokens that go around a text. A post-processor's win, as they do in transformers."""
+    frame, ids = stages.frame_of(outline.get("post_processor")), tokenizer.ids
+    found = []
+    for side, kind in enumerate(("bos", "eos")):
+        key = f"add_{kind}_token"
+        stated = settings[key] if isinstance(settings.get(key), bool) else None
+        if frame:
+            numbers = valid_ids([frame.starts, frame.ends][side], len(tokenizer.tokens))
+            ids |= {kind: numbers[0]} if len(numbers) == 1 and kind not in ids else {}
+        else:
+            usual = not outline and bool([tokenizer.starts, tokenizer.ends][side])
+            numbers = [ids[kind]] if kind in ids and (usual if stated is None else stated) else []
+        if stated is not None:
+            tokenizer.second_opinions[key] = stated
+        elif not outline:
+            tokenizer.assumed.add(key)
+        if frame and stated not in (None, bool(numbers)):
+            text = f"tokenizer.json contradicts {key} in tokenizer_config.json, and was followed."
+            notes.add("warning", text)
+        found.append(numbers)
+    tokenizer.starts, tokenizer.ends = found
+    if frame and tokenizer.ends:
+        tokenizer.separates = frame.separates
+    if tokenizer.separates and tokenizer.ends:
+        ids.setdefault("sep", tokenizer.ends[-1])

@@ -9,13 +9,21 @@ MODEL, PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 SCORES, MERGES = "tokenizer.ggml.scores", "tokenizer.ggml.merges"
 ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
+ADD_SEP = "tokenizer.ggml.add_sep_token"  # between the two texts of a pair
 SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+TRIMS_SPACES = "tokenizer.ggml.remove_extra_whitespaces"
+CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
+LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
+STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 TEMPLATE, TEMPLATE_NAMES = "tokenizer.chat_template", "tokenizer.chat_templates"
-PIPELINE = "refold.tokenizer"  # as JSON, the steps of tokenizer.json that the other keys lose
+KEPT = "refold.tokenizer"  # as JSON, what the files state and the other keys lose
 
-BYTE_LEVEL, SENTENCEPIECE, NONE = "gpt2", "llama", "none"  # values of MODEL
+# The values of MODEL.
+BYTE_LEVEL, SENTENCEPIECE, WORD_PIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"
+GEMMA_4, NONE = "gemma4", "none"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the same in SentencePiece
 SPACE = "\u2581"
+MOST_TOKENS = 2**22  # the bound on ids where no model sets one
 
 SAMPLING = {  # by their names in generation_config.json
     "temperature": "general.sampling.temp",
@@ -30,7 +38,7 @@ NOT_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def array(metadata: Metadata, key: str, *kinds: Kind) -> list[Any]:
-    """Empty if the key is absent."""
+    """Return the items of a list, or none if the key is absent."""
     value = metadata.get(key)
     if value is None:
         return []

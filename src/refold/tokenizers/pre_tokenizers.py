@@ -1,73 +1,51 @@
-"""How text is cut before BPE. A GGUF only names the way, and llama.cpp holds the definitions."""
+"""From tokenizer.json's pre-tokenizer to llama.cpp's name for it, and back."""
 
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 from refold.containers.documents import Document
+from refold.tokenizers.cuts import CONTRACTION, CUTS, DIGIT, DIGITS, GPT_2, PUNCTUATION, Cut
 
-_CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_GPT_2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
-
-
-def _by_words(digits: str) -> str:
-    return rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|{digits}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-
-
-def _by_case(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
-
-
-class Definition(NamedTuple):
-    names: str  # llama.cpp's, the usual one first
-    patterns: tuple[str, ...]  # each cuts the pieces that the one before left
-    whole_words: bool = False  # a piece that is a token skips the merges; BOS is then the default
-    composed: bool = False  # text is brought to NFC first, by transformers though not by llama.cpp
+_BY_NAME = {name: cut for cut in CUTS for name in cut.names.split()}
+_CODE_POINT = re.compile(r"\\u([0-9a-fA-F]{4})|\\x\{(0?[0-9a-fA-F]{4,5})\}")
+_RESPELLINGS = {  # releases write the same pattern in several ways
+    "\r": r"\r",
+    "\n": r"\n",
+    "\t": r"\t",
+    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": f"(?i:{CONTRACTION})",
+    "'(?i:[sdmt]|ll|ve|re)": f"(?i:{CONTRACTION})",
+    "'(?:[sdmt]|ll|ve|re)": CONTRACTION,
+    r"\p{N}{1}": DIGIT,
+    r"\p{N}]?+\p{L}": r"\p{N}]?\p{L}",
+    r"\p{N}]++[\r\n]*": r"\p{N}]+[\r\n]*",
+    r"|\s*[\r\n]|": r"|\s*[\r\n]+|",
+}
 
 
-DEFINITIONS = (
-    Definition(
-        "llama-bpe llama3 llama-v3 falcon3 pixtral", (_by_words(_THREE_DIGITS),), whole_words=True
-    ),
-    Definition("smaug-bpe dbrx", (_by_words(_THREE_DIGITS),)),
-    Definition("qwen2 deepseek-r1-qwen megrez", (_by_words(_DIGIT),), composed=True),
-    Definition("stablelm2 hunyuan", (_by_words(_DIGIT),)),
-    Definition("gpt-4o llama4", (_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTION})?"),)),
-    Definition("tekken", (_by_case(_DIGIT),), whole_words=True),
-    Definition("smollm command-r starcoder refact codeshell minerva-7b", (_DIGIT, _GPT_2)),
-    Definition("gpt-2 phi-2 mpt olmo jais", (_GPT_2,)),
-    Definition(
-        "deepseek-v3",
-        (
-            _THREE_DIGITS,
-            "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-            "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+"
-            "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*"
-            "|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
-        ),
-    ),
-)
-_BY_NAME = {name: definition for definition in DEFINITIONS for name in definition.names.split()}
-
-
-def named(name: object) -> Definition | None:
+def named(name: object) -> Cut | None:
     return _BY_NAME.get(name) if isinstance(name, str) else None
 
 
 def recognise(
     patterns: tuple[str, ...] | None, whole_words: bool, preferred: str | None
 ) -> str | None:
-    """`preferred` settles a choice between names that mean the same."""
-    alike = [definition for definition in DEFINITIONS if definition.patterns == patterns]
-    best = min(alike, key=lambda definition: definition.whole_words != whole_words, default=None)
-    return best and (preferred if preferred in best.names.split() else best.names.split()[0])
+    """Return llama.cpp's name for the patterns. `preferred` chooses among names that cut alike."""
+    wanted = _respelled(patterns)
+    alike = [c for c in CUTS if wanted and wanted in map(_respelled, (c.patterns, c.variant))]
+    alike = [cut for cut in alike if cut.whole_words == whole_words] or alike
+    names = [name for cut in alike for name in cut.names.split()]
+    return preferred if preferred in names else next(iter(names), None)
+
+
+def _respelled(patterns: tuple[str, ...] | None) -> list[str]:
+    result = [_CODE_POINT.sub(lambda m: chr(int(m[1] or m[2], 16)), p) for p in patterns or ()]
+    for spelling, usual in _RESPELLINGS.items():
+        result = [pattern.replace(spelling, usual) for pattern in result]
+    return result
 
 
 def steps_of(stage: Any) -> list[Document]:
-    """The steps of a stage of tokenizer.json, whether it is absent, one step or a sequence."""
+    """List the steps of a stage of tokenizer.json, whether it is absent, one step or a sequence."""
     if not stage or stage["type"] != "Sequence":
         return [stage] if stage else []
     [inner] = [value for value in stage.values() if isinstance(value, list)]
@@ -75,43 +53,45 @@ def steps_of(stage: Any) -> list[Document]:
 
 
 def patterns_of(pre_tokenizer: Any) -> tuple[str, ...] | None:
-    """None if a step is not a cut by a pattern."""
+    """Return the pattern that each step cuts by, or None if a step does something else."""
     patterns = []
     for step in steps_of(pre_tokenizer):
         match step:
-            case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _keeps_matches(step):
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _keeps_all(step, pattern):
                 patterns.append(pattern)
-            case {"type": "Digits", "individual_digits": True}:
-                patterns.append(_DIGIT)
+            case {"type": "Digits"}:
+                patterns.append(DIGIT if step.get("individual_digits") else DIGITS)
+            case {"type": "Punctuation", "behavior": "Contiguous"}:
+                patterns.append(f"{PUNCTUATION}+")
+            case {"type": "Punctuation", "behavior": "Isolated"}:
+                patterns.append(PUNCTUATION)
             case {"type": "ByteLevel", "add_prefix_space": False}:
-                patterns += [_GPT_2] if step.get("use_regex", True) else []
+                patterns += [GPT_2] if step.get("use_regex", True) else []
             case _:
                 return None
     return tuple(patterns)
 
 
-def _keeps_matches(split: Document) -> bool:
-    """Removing what does not match is the same, since the known patterns match everything."""
-    return (split["behavior"], split.get("invert", False)) in (
-        ("Isolated", False),
-        ("Removed", True),
-    )
+def _keeps_all(split: Document, pattern: str) -> bool:
+    """Tell whether a split only cuts. Known patterns that end in any space match all of a text."""
+    if split["behavior"] == "Removed":
+        return bool(split.get("invert")) and pattern.endswith((r"|\s+", r"|\s{1}"))
+    return bool(split["behavior"] == "Isolated")
 
 
-def pipeline(definition: Definition) -> Document:
-    """The normalizer and the pre-tokenizer of tokenizer.json."""
-    *cuts, last = definition.patterns
-    cuts += [] if last == _GPT_2 else [last]
-    steps = [
-        {"type": "Split", "pattern": {"Regex": cut}, "behavior": "Isolated", "invert": False}
-        for cut in cuts
+def stages_of(cut: Cut) -> Document:
+    """Return the normalizer and the pre-tokenizer of tokenizer.json that make this cut."""
+    steps: list[Document] = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in cut.patterns
     ]
+    if cut.bytes_early or cut.patterns[-1] == GPT_2:
+        steps[cut.patterns.index(GPT_2)] = byte_level(cuts=True)
+    else:
+        steps.append(byte_level(cuts=False))
     return {
-        "normalizer": {"type": "NFC"} if definition.composed else None,
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": [*steps, byte_level(last == _GPT_2)],
-        },
+        "normalizer": {"type": "NFC"} if cut.composed else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
     }
 
 

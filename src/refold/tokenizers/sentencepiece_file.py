@@ -1,14 +1,12 @@
-"""SentencePiece's tokenizer.model."""
+"""SentencePiece's own model file."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from refold.containers.documents import read_whole, refuse_impostor
 from refold.errors import RefoldError
-from refold.job import Job
 from refold.storage.blob import Blob
-from refold.tokenizers.keys import BYTE, CONTROL, SENTENCEPIECE, SPACE, UNKNOWN, USER_DEFINED
-from refold.tokenizers.vocabulary import Vocabulary
+from refold.tokenizers.keys import BYTE, CONTROL, SPACE, UNKNOWN, USER_DEFINED
+from refold.tokenizers.tokenizer import Algorithm, Tokenizer
 
 
 def _empty_model() -> Any:
@@ -17,47 +15,56 @@ def _empty_model() -> Any:
     return sentencepiece_model_pb2.ModelProto()
 
 
-def read_sentencepiece(blob: Blob, job: Job) -> Vocabulary:
+def read_sentencepiece(blob: Blob) -> Tokenizer:
     from google.protobuf.message import DecodeError
 
     model = _empty_model()
     try:
         model.ParseFromString(read_whole(blob))
-        tokens: list[str | None] = [str(piece.piece) for piece in model.pieces]
+        tokens = [str(piece.piece) for piece in model.pieces]
     except DecodeError:
         tokens = []
     if not tokens:
         refuse_impostor(blob)
         raise RefoldError(f"{blob.name}: not a SentencePiece model, or a damaged one.")
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
-    unlike = {
-        "is not a BPE model": trainer.model_type != trainer.BPE,
-        "normalizes text": normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces,
-        "has no byte tokens": not trainer.byte_fallback,
-    }
-    if ways := [way for way, holds in unlike.items() if holds]:
-        job.notes.add(
-            "warning",
-            f"llama.cpp will tokenize some text differently: the tokenizer {' and '.join(ways)}.",
-        )
-    return Vocabulary(
-        SENTENCEPIECE,
+    return Tokenizer(
+        Algorithm.SENTENCEPIECE if trainer.model_type == trainer.BPE else Algorithm.UNIGRAM,
         tokens,
         [piece.type for piece in model.pieces],
         [piece.score for piece in model.pieces],
         space_prefix=normalizer.add_dummy_prefix,
+        trims_spaces=normalizer.remove_extra_whitespaces,
+        character_map=normalizer.precompiled_charsmap,
         ids={"bos": trainer.bos_id, "eos": trainer.eos_id, "unk": trainer.unk_id},
-        adds_bos=True,
+        starts=[trainer.bos_id],
     )
 
 
-def write_sentencepiece(
-    tokens: Sequence[str],
-    types: Sequence[int],
-    scores: Sequence[float],
-    ids: Mapping[str, int],
-    space_prefix: bool,
-) -> bytes:
+def read_xlm_roberta(blob: Blob) -> Tokenizer:
+    """Read the file with fairseq's four tokens in place of its first three, and a mask last."""
+    tokenizer = read_sentencepiece(blob)
+    tokenizer.tokens = ["<s>", "<pad>", "</s>", "<unk>", *tokenizer.tokens[3:], "<mask>"]
+    tokenizer.types = [CONTROL, CONTROL, CONTROL, UNKNOWN, *tokenizer.types[3:], CONTROL]
+    tokenizer.scores = [0.0] * 4 + tokenizer.scores[3:] + [0.0]
+    tokenizer.ids = {"bos": 0, "pad": 1, "eos": 2, "unk": 3, "mask": len(tokenizer.tokens) - 1}
+    tokenizer.starts, tokenizer.ends, tokenizer.separates = [0], [2], True
+    return tokenizer
+
+
+def read_t5(blob: Blob, sentinels: int) -> Tokenizer:
+    """Read the file and append T5's sentinels, which count down."""
+    tokenizer = read_sentencepiece(blob)
+    tokenizer.tokens += [f"<extra_id_{number}>" for number in reversed(range(sentinels))]
+    tokenizer.types += [CONTROL] * sentinels
+    tokenizer.scores += [0.0] * sentinels
+    tokenizer.ids["pad"] = 0
+    tokenizer.starts, tokenizer.ends, tokenizer.separates = [], [tokenizer.ids["eos"]], False
+    return tokenizer
+
+
+def write_sentencepiece(tokenizer: Tokenizer) -> bytes:
+    tokens, types, scores, ids = tokenizer.tokens, tokenizer.types, tokenizer.scores, tokenizer.ids
     model, unknown = _empty_model(), ids.get("unk", 0)
     for number, (token, kind, score) in enumerate(zip(tokens, types, scores, strict=True)):
         # The library insists on exactly one unknown piece.
@@ -71,6 +78,6 @@ def write_sentencepiece(
         setattr(trainer, f"{name}_id", ids.get(name, unknown if name == "unk" else -1))
         if name in ids:
             setattr(trainer, f"{name}_piece", tokens[ids[name]])
-    normalizer.name, normalizer.add_dummy_prefix = "identity", space_prefix
+    normalizer.name, normalizer.add_dummy_prefix = "identity", tokenizer.space_prefix
     normalizer.remove_extra_whitespaces = False
     return bytes(model.SerializeToString())

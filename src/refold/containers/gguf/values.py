@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ _FORMATS = {
 }
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ = 2**16
+_BATCH_ITEMS = 2**12  # half a million merges at once would take 150 MB
 _MOST_INNER_ARRAYS = 2**18
 
 
@@ -54,15 +56,17 @@ class Value:
     @staticmethod
     def array(kind: Kind, items: Iterable[Any]) -> Value:
         """Of numbers, truth values or strings."""
-        listed = list(items)
-        if kind == Kind.STRING:
-            texts = list(map(str.encode, listed))
-            pieces = [b""] * (2 * len(texts))
-            pieces[::2], pieces[1::2] = map(_LENGTH.pack, map(len, texts)), texts
-            body = b"".join(pieces)
-        else:
-            body = np.array(listed, _FORMATS[kind]).tobytes()
-        return Value(Kind.ARRAY, struct.pack("<IQ", kind, len(listed)) + body)
+        remaining, parts, count = iter(items), [], 0
+        while batch := list(islice(remaining, _BATCH_ITEMS)):
+            count += len(batch)
+            if kind == Kind.STRING:
+                texts = list(map(str.encode, batch))
+                pieces = [b""] * (2 * len(texts))
+                pieces[::2], pieces[1::2] = map(_LENGTH.pack, map(len, texts)), texts
+                parts.append(b"".join(pieces))
+            else:
+                parts.append(np.array(batch, _FORMATS[kind]).tobytes())
+        return Value(Kind.ARRAY, b"".join([struct.pack("<IQ", kind, count), *parts]))
 
     @property
     def plain(self) -> Any:

@@ -25,7 +25,7 @@ def to_model(gguf: Gguf, job: Job) -> Model:
     """Its origin's details are the GGUF, so that a copy loses nothing."""
     gguf = replace(gguf, metadata=with_settings(gguf.metadata, job))
     metadata, stored = gguf.metadata, gguf.tensors
-    files, origin = tokenizer_files(metadata, job), Origin("gguf", details=gguf)
+    files, origin = tokenizer_files(metadata, job.notes), Origin("gguf", details=gguf)
     architecture = stored_architecture(metadata) if stored else None
     if architecture is None:
         name = scalar(metadata, ARCHITECTURE)

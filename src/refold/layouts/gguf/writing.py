@@ -7,7 +7,7 @@ from refold.codecs import ggml
 from refold.codecs.mxfp4 import MXFP4
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, FILE_TYPE, NAME, TYPE, all_typed
-from refold.containers.gguf.values import Metadata
+from refold.containers.gguf.values import Metadata, scalar
 from refold.errors import RefoldError, listed
 from refold.job import Job
 from refold.layouts.gguf import rope
@@ -23,9 +23,9 @@ from refold.model.roles import BIAS, HEAD, Key
 from refold.quantize import presets
 from refold.quantize.policy import Holds, TypePolicy
 from refold.side_files import has_tokenizer
-from refold.tokenizers.from_files import tokenizer_metadata
 from refold.tokenizers.keys import TOKENS
 from refold.tokenizers.special_ids import overridden_ids
+from refold.tokenizers.to_gguf import tokenizer_metadata
 
 _QUANTIZATION_VERSION = {"general.quantization_version": 2}
 
@@ -55,8 +55,18 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     metadata = gguf.metadata
     lacks_one = TOKENS not in metadata and has_tokenizer(model.files)
     if model.family and (not _source(model) or lacks_one):
-        metadata = metadata | tokenizer_metadata(model, architecture_of(model).pre_tokenizer, job)
-    return replace(gguf, metadata=with_settings(metadata | all_typed(overridden_ids(job)), job))
+        rows, pre = model.facts["vocab_size"], architecture_of(model).pre_tokenizer
+        metadata = metadata | tokenizer_metadata(
+            model.files,
+            model.config,
+            rows,
+            job.notes,
+            job.options.set,
+            pre,
+            scalar(metadata, NAME, ""),
+        )
+    overridden = all_typed(overridden_ids(job.options.set))
+    return replace(gguf, metadata=with_settings(metadata | overridden, job))
 
 
 def _source(model: Model) -> Gguf | None:
