@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -40,6 +40,11 @@ def _algorithm(tokenizer: Tokenizer) -> Algorithm:
 
 def _sides(a: Tokenizer, b: Tokenizer) -> tuple[tuple[str, Tokenizer, Tokenizer], ...]:
     return ("A", a, b), ("B", b, a)
+
+
+def _difference(key: str, values: Iterable[Any]) -> Finding:
+    ours, theirs = values
+    return key, ours, theirs
 
 
 def _shown(tokenizer: Tokenizer, number: int) -> str:
@@ -87,7 +92,9 @@ def _merges(a: Tokenizer, b: Tokenizer) -> Findings:
             return
         # A ranked vocabulary has several right lists: tools keep one or all ways to each token.
         if a.algorithm == Algorithm.BYTE_LEVEL and not (a.ranked or b.ranked):
-            yield "merges", *(f"number {first[0]} is {merge!r:.60}" for merge in first[1:])
+            yield _difference(
+                "merges", (f"number {first[0]} is {merge!r:.60}" for merge in first[1:])
+            )
             return
     yield from _scores(a, b, by_merges=bool(a.merges and b.merges))
 
@@ -105,7 +112,9 @@ def _scores(a: Tokenizer, b: Tokenizer, by_merges: bool) -> Findings:
     if a.algorithm == b.algorithm == Algorithm.UNIGRAM:
         unlike = np.flatnonzero(~np.isclose(ours, theirs, rtol=1e-6))
         for n in unlike[:1]:
-            yield "scores", *(f"{a.tokens[words[n]]!r:.60} has {s[n]:g}" for s in (ours, theirs))
+            yield _difference(
+                "scores", (f"{a.tokens[words[n]]!r:.60} has {s[n]:g}" for s in (ours, theirs))
+            )
         return
     made = {left + right for left, right in merges_by_rank({a.tokens[n]: n for n in words})}
     order = [n for n in np.lexsort((-theirs, -ours)) if a.tokens[words[n]] in made]
@@ -163,7 +172,7 @@ def _cuts(a: Tokenizer, b: Tokenizer) -> Findings:
     elif a.stages and b.stages and defined[0] != defined[1]:
         patterns = [pre_tokenizers.patterns_of(steps) for steps in defined]
         if None in patterns or patterns[0] != patterns[1]:
-            yield "pre_tokenizer", *(json.dumps(steps)[:300] for steps in defined)
+            yield _difference("pre_tokenizer", (json.dumps(steps)[:300] for steps in defined))
     elif a.in_gguf or b.in_gguf or not (a.stages and b.stages):
         yield f"{'B' if ours else 'A'} does not state a way of cutting text that refold knows."
 
@@ -192,7 +201,9 @@ def _added_tokens(a: Tokenizer, b: Tokenizer) -> Findings:
         yield "added_tokens", ours, theirs + _more(unlike)
     if not (a.in_gguf or b.in_gguf):
         for number in [n for n in a.edges | b.edges if a.edges.get(n) != b.edges.get(n)][:1]:
-            yield "added_tokens", *(f"{_shown(s, number)}, {s.edges.get(number)}" for s in (a, b))
+            yield _difference(
+                "added_tokens", (f"{_shown(s, number)}, {s.edges.get(number)}" for s in (a, b))
+            )
 
 
 def _special_tokens(a: Tokenizer, b: Tokenizer) -> Findings:
@@ -237,7 +248,7 @@ def _framing(a: Tokenizer, b: Tokenizer) -> Findings:
         declared = [side.second_opinions.get(key) for side in (a, b)]
         if value(a) == value(b):
             if None not in declared and declared[0] != declared[1]:  # transformers 4 goes by these
-                yield key, *declared
+                yield _difference(key, declared)
             continue
         for side, own, other in _sides(a, b):
             followed = other.second_opinions.get(key) == bool(value(own)) != bool(value(other))
@@ -265,7 +276,7 @@ def _chat_templates(a: Tokenizer, b: Tokenizer) -> Findings:
         if texts[0] != texts[1]:
             first = next(n for n, (x, y) in enumerate(zip_longest(*texts)) if x != y)
             start = max(first - _EXCERPT // 3, 0)
-            yield key, *(text[start : start + _EXCERPT] for text in texts)
+            yield _difference(key, (text[start : start + _EXCERPT] for text in texts))
 
 
 ASPECTS: Mapping[str, Callable[[Tokenizer, Tokenizer], Findings]] = {
