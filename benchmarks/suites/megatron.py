@@ -92,3 +92,9 @@ def run():
     ours = measure.refold("convert", out, ranks, "--to", "megatron", "--tp", 2, "--pp", 2)
     job = "Llama 1.07B to Megatron's per-rank files, TP 2 x PP 2"
     yield measure.row(job, ours, "`cp` of the output", measure.copy_floor(ranks))
+    measure.remove(ranks)
+
+    start = measure.output("start")
+    ours = measure.refold("convert", out, start, "--to", "megatron", "--container", "torch_dist")
+    job = "Llama 1.07B to Megatron's torch_dist"
+    yield measure.row(job, ours, "`cp` of the output", measure.copy_floor(start), at_most=1.5)

@@ -230,3 +230,18 @@ def test_absurd_arguments_give_no_other_exception(tmp_path, value):
         except refold.RefoldError:
             statuses.add("refused")
     assert statuses == {"converted", "refused"}
+
+
+@pytest.mark.parametrize("inner", [".", "model"])
+def test_verl_keeps_the_config_and_tokenizer_beside_its_weights(model, base, tmp_path, inner):
+    actor = tmp_path / "actor"
+    save_distributed(actor / inner / "dist_ckpt", stacked(megatron_state(model)))
+    write(actor / inner / "huggingface/config.json", (base / "config.json").read_text())
+    write(actor / inner / "huggingface/tokenizer.json", "{}")
+    write(actor / "transformer_config.json", "{}")
+    report = refold.convert(actor, tmp_path / "hf")
+    assert_same_bits(tensors(tmp_path / "hf"), tensors(base))
+    assert torch.equal(models.logits(tmp_path / "hf"), models.logits(base))
+    written = {path.name for path in (tmp_path / "hf").iterdir()}
+    assert written == {"config.json", "model.safetensors", "tokenizer.json"}
+    assert not report.warnings

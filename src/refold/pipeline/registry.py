@@ -22,7 +22,7 @@ class _Listing(NamedTuple):
 _MEGATRON = (
     "latest_checkpointed_* iter_*/ release/ ?p_rank_*/ *weights/ model_weights.ckpt *.distcp"
 )
-_MEGATRON += " .metadata common.pt"
+_MEGATRON += " .metadata common.pt dist_ckpt/ model/"
 _CONSOLIDATED = "params.json consolidated* consolidated.safetensors consolidated.{:02d}.pth"
 _LAYOUTS = (
     _Listing("codebook", "codebook.layout", "codebook.json"),

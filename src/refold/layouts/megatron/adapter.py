@@ -55,6 +55,7 @@ class MegatronAdapter(Layout[Adapter]):
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
         saved: reading.Saved = checkpoint.details
+        job = reading.with_saved_base(saved.found, job)
         where, stored = checkpoint.source.name, reading.table_tensors(checkpoint, job)
         base, table = reading.described(saved, stored, job), reading.table_of(saved.arguments)
         stored = reading.without_padding(stored, base, job)

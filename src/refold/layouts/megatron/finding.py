@@ -24,10 +24,17 @@ NEMO_1_CONFIG, NEMO_2_CONFIG = "model_config.yaml", "context/model.yaml"
 BRIDGE_CONFIG = "run_config.yaml"
 
 _MODEL_SECTIONS = {NEMO_1_CONFIG: None, NEMO_2_CONFIG: "config", BRIDGE_CONFIG: "model"}
-_WEIGHT_FOLDERS = ("weights", "model_weights")  # NeMo 2's and NeMo 1's
-_TOKENIZER_FOLDERS = ("tokenizer", "context/nemo_tokenizer")
+# NeMo 2's, NeMo 1's, and verl's two.
+_WEIGHT_FOLDERS = ("weights", "model_weights", "dist_ckpt", "model/dist_ckpt")
+_HF_FOLDERS = ("huggingface", "model/huggingface")  # verl keeps the config and tokenizer there
+_TOKENIZER_FOLDERS = ("tokenizer", "context/nemo_tokenizer", *_HF_FOLDERS)
 _OWN_FILES = (TRACKER, BACKEND, COMMON, distcp.METADATA, NEMO_1_CONFIG, BRIDGE_CONFIG)
-_NOT_CARRIED = (*_OWN_FILES, "adapter_metadata.json", "progress.txt")
+_NOT_CARRIED = (
+    *_OWN_FILES,
+    "adapter_metadata.json",
+    "progress.txt",
+    *("transformer_config.json", "ckpt_contents.json", "huggingface/*", "model/*"),
+)
 _ARTIFACT = re.compile(r"^[0-9a-f]{32}_(?=\w)")  # NeMo 1 puts this before a tokenizer's file name
 
 
@@ -61,6 +68,11 @@ class Found:
         if self.distributed:
             state = _common_state(self.distributed)
         return arguments.from_state(state, self.step.name)
+
+    def hf_folder(self) -> Folder | None:
+        """Return the folder in which the trainer kept the model's HF config, if it did."""
+        held = (name for name in _HF_FOLDERS if self.step.has(f"{name}/{hf_folder.CONFIG}"))
+        return next(map(self.step.sub, held), None)
 
     def side_files(self) -> dict[str, Blob]:
         folders = [*map(self.step.sub, _TOKENIZER_FOLDERS), self.step, self.root]

@@ -65,6 +65,7 @@ class Megatron(Layout[Model]):
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         saved: reading.Saved = checkpoint.details
+        job = reading.with_saved_base(saved.found, job)
         stored = reading.table_tensors(checkpoint, job)
         try:
             model = replace(reading.described(saved, stored, job), origin=Origin(self.name))

@@ -3,8 +3,11 @@
 import json
 from dataclasses import dataclass, replace
 
+from refold.containers.documents import read_json
 from refold.errors import RefoldError, listed
-from refold.job import Job
+from refold.families.common import wrappers
+from refold.job import Base, Job
+from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.megatron import config, distributed, names
@@ -101,6 +104,19 @@ def table_of(args: Arguments) -> Table:
         rotary_interleaved=bool(args.get("rotary_interleaved")),
         zero_centered=bool(args.get("layernorm_zero_centered_gamma")),
     )
+
+
+def with_saved_base(found: Found, job: Job) -> Job:
+    """Return the job, with the HF config that the trainer saved in place of a missing `--base`."""
+    folder = None if job.base else found.hf_folder()
+    if folder is None:
+        return job
+
+    def no_weights() -> Model:
+        raise RefoldError("give the model that the run began from with --base.")
+
+    model = describe(wrappers.language_config(read_json(folder.open(hf_folder.CONFIG))), Job())
+    return replace(job, base=Base(Source(folder), model, no_weights))
 
 
 def _base(job: Job) -> Model | None:
