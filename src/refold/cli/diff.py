@@ -67,9 +67,10 @@ def command(
 
 def _summarise(report: DiffReport, stored_bytes: bool, *, by_group: bool) -> None:
     from refold.comparison.summary import LEGEND, differences_in_words, error_map
+    from refold.comparison.verdict_words import reason
 
     layouts = f"{report.layout_a} against {report.layout_b}"
-    show(f"{report.verdict}: {_reason(report, stored_bytes)} ({layouts})")
+    show(f"{report.verdict}: {reason(report, stored_bytes=stored_bytes)} ({layouts})")
     lines = differences_in_words(report)
     for line in lines[:_MOST_LINES]:
         show(f"  {line}")
@@ -87,20 +88,3 @@ def _summarise(report: DiffReport, stored_bytes: bool, *, by_group: bool) -> Non
     if (report.mismatches or any(report.errors.values())) and (rows := error_map(report)):
         show()
         show_table([*rows, ("", LEGEND)], "  ")
-
-
-def _reason(report: DiffReport, stored_bytes: bool) -> str:
-    tensors = f"{report.tensors:,} tensors"
-    if report.verdict == "identical":
-        return f"{tensors} with the same {'bytes' if stored_bytes else 'values'}"
-    if report.verdict == "close":
-        worst = max(error or 0 for error in report.errors.values())
-        ending = "" if report.passed else ", but --exact allows none"
-        return f"{tensors} with errors up to {worst:.2g}, which their types explain{ending}"
-    counts = (
-        (len(report.only_in_a), "only in A"),
-        (len(report.only_in_b), "only in B"),
-        (len(report.config), "of the config's facts"),
-    )
-    others = "".join(f"; {count:,} {what}" for count, what in counts if count)
-    return f"{len(report.mismatches):,} of {tensors} mismatch{others}"

@@ -112,4 +112,7 @@ def _report(outcome: Outcome, config: list[Difference], request: Request) -> Dif
         groups=groups,
         errors=outcome.errors,
         warnings=outcome.warnings,
+        evidence={str(kind): count for kind, count in outcome.evidence.items()},
+        quantized_side=min(sides) if len(sides := outcome.quantized_sides) == 1 else None,
+        same_type={"values": outcome.same_type_values, "differing": outcome.differing_values},
     )

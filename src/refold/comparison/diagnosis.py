@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from refold.comparison.finding import Finding
-from refold.comparison.measure import Measure
 from refold.comparison.orders import Reorderings
 from refold.comparison.pair import Pair, Workers
+from refold.comparison.sums import Measure
 from refold.comparison.swaps import find_swaps
 
 Failure = tuple[Pair, Measure]

@@ -1,6 +1,7 @@
 """Which tensors fail, by their values or by their bytes."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 from refold.comparison.alignment import Alignment
 from refold.comparison.diagnosis import diagnose
 from refold.comparison.finding import Finding
-from refold.comparison.measure import Measure, measure_all
+from refold.comparison.measure import measure_all
 from refold.comparison.pair import Pair, Workers
+from refold.comparison.rounding import Evidence, weigh_evidence
 from refold.comparison.selection import Selection
 from refold.comparison.stored import differing_bytes
+from refold.comparison.sums import Measure
 from refold.lazy import ops
 
 
@@ -24,6 +27,11 @@ class Outcome:
     mismatches: list[dict[str, Any]] = field(default_factory=list)
     beyond_tolerance: set[str] = field(default_factory=set)
     all_equal: bool = True
+    evidence: Counter[Evidence] = field(default_factory=Counter)  # tensors that pass
+    quantized_sides: set[str] = field(default_factory=set)  # shown to be the other's quantization
+    # In the tensors that have one type on both sides:
+    same_type_values: int = 0
+    differing_values: int = 0
 
 
 def judge_values(
@@ -42,6 +50,19 @@ def judge_values(
         elif not fits:
             failures.append((pair, measures[pair.name]))
     findings |= diagnose(failures, _of_one_shape(alignment.pairs), workers)
+    passing = [pair for pair in pairs if pair.name not in findings]
+    weighed = weigh_evidence(passing, measures)
+    for pair in passing:
+        if isinstance(shown := weighed[pair.name], Finding):
+            findings[pair.name] = shown
+            continue
+        outcome.evidence[shown] += 1
+        if shown == "quantized":
+            outcome.quantized_sides.add("A" if pair.tolerance.b_is_finer else "B")
+    for pair in _of_one_shape(pairs):
+        if pair.a.codec == pair.b.codec:
+            outcome.same_type_values += pair.a.size
+            outcome.differing_values += measures[pair.name].unequal
     outcome.beyond_tolerance = set(findings)
     for pair in pairs:
         if pair.name not in findings and not measures[pair.name].equal:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from refold.comparison.finding import Finding
-from refold.comparison.measure import Measure, measure_all
+from refold.comparison.measure import measure_all
 from refold.comparison.pair import Pair, Workers
 from refold.comparison.samples import nearest, sample, spread
+from refold.comparison.sums import Measure
 from refold.comparison.swaps import swapped_with
 from refold.lazy import ops
 from refold.lazy.index import Array

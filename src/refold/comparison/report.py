@@ -22,3 +22,7 @@ class DiffReport:
     layout_a: str = ""
     layout_b: str = ""
     warnings: list[str] = field(default_factory=list)
+    # How many of the tensors that pass are `equal`, `rounded`, `quantized`, and so on.
+    evidence: dict[str, int] = field(default_factory=dict)
+    quantized_side: str | None = None  # "A" or "B", if all the `quantized` ones are on one side
+    same_type: dict[str, int] = field(default_factory=dict)  # values, differing

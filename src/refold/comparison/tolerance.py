@@ -34,16 +34,25 @@ class Tolerance:
     calibrated: bool = False  # the quantizer may have given up values that matter little
     scales_span_rows: bool = False
     b_is_finer: bool = False  # magnitudes are taken from the side that lost less
+    # How far the finer side may be from what the other was quantized from, as a share of its
+    # peak. With None, the codes are not judged.
+    source_noise: float | None = None
+    must_round: bool = False  # whether codes that are not the nearest fail
 
     @staticmethod
     def between(a: Tensor, b: Tensor, offset: float = 0.0) -> Tolerance:
         """For two copies of an original that is not at hand."""
         plain = _explained_by((a, b), offset)
+        finer = min(a.codec, b.codec, key=lambda codec: codec.error)
+        trusted = finer.error <= _NEVER_CALIBRATED / 2 and a.codec != b.codec
+        noise = finer.error if trusted and finer.quantized else 0.0
         return replace(
             plain,
             cancellation=_CANCELLATION,
             calibrated=plain.relative > _NEVER_CALIBRATED,
             b_is_finer=b.codec.error < a.codec.error,
+            source_noise=noise if a.codec != b.codec else None,
+            must_round=trusted,
         )
 
     @staticmethod
@@ -53,7 +62,9 @@ class Tolerance:
             copied = source.codec == written.codec and source.planes() is not None
         else:
             copied = isinstance(source.codec, Scalar) and source.codec.exact_in(written.codec)
-        return Tolerance() if copied and not offset else _explained_by((written,), offset)
+        if copied and not offset:
+            return Tolerance()
+        return replace(_explained_by((written,), offset), source_noise=0.0, must_round=True)
 
     @property
     def of_a_peak(self) -> float:

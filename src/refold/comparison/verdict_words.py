@@ -1,0 +1,41 @@
+"""The first lines of a report: what was shown, and about what."""
+
+from refold.comparison.report import DiffReport
+
+
+def reason(report: DiffReport, *, stored_bytes: bool = False) -> str:
+    """Return why the verdict is what it is."""
+    tensors = f"{report.tensors:,} tensors"
+    if report.verdict == "identical":
+        return f"{tensors} with the same {'bytes' if stored_bytes else 'values'}"
+    if report.verdict == "close":
+        worst = max((error or 0 for error in report.errors.values()), default=0)
+        ending = "" if report.passed else ", but --exact allows none"
+        return f"{_shown(report)}; {tensors} with errors up to {worst:.2g}{ending}"
+    counts = (
+        (len(report.only_in_a), "only in A"),
+        (len(report.only_in_b), "only in B"),
+        (len(report.config), "of the config's facts"),
+    )
+    others = "".join(f"; {count:,} {what}" for count, what in counts if count)
+    changed = f"; {_same_type(report)}" if report.same_type.get("differing") else ""
+    return f"{len(report.mismatches):,} of {tensors} mismatch{others}{changed}"
+
+
+def _shown(report: DiffReport) -> str:
+    quantized = {"A": "A is the quantization of B", "B": "B is the quantization of A"}
+    words = {
+        "quantized": quantized.get(report.quantized_side or "", "one side quantizes the other"),
+        "within_error": "only within the type's error",
+        "rounded": "within the rounding of the two float types",
+    }
+    shown = {text: count for kind, text in words.items() if (count := report.evidence.get(kind))}
+    same_type = [_same_type(report)] if report.evidence.get("same_type") else []
+    if len(shown) == 1 and not same_type:
+        return next(iter(shown))
+    return "; ".join([*(f"{text} in {n:,} tensors" for text, n in shown.items()), *same_type])
+
+
+def _same_type(report: DiffReport) -> str:
+    counts = report.same_type
+    return f"{counts['differing']:,} of {counts['values']:,} values differ in the same type"
