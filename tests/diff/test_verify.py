@@ -58,11 +58,12 @@ def lose_a_page(folder):
     ],
 )
 def test_a_damaged_output_is_not_kept(source, tmp_path, damage, flags, change, words):
+    refold.convert(source, output := tmp_path / "out", dtype="f16")
+    old = {file: file.read_bytes() for file in output.iterdir()}
     damage(change)
-    (output := tmp_path / "out").write_text("the old one")
     result = cli.run("convert", source, output, "--verify", "--force", *flags)
     assert result.status == 1 and words in result.stderr
-    assert output.read_text() == "the old one"
+    assert {file: file.read_bytes() for file in output.iterdir()} == old
 
 
 def test_an_overflow_fails(tmp_path):

@@ -56,15 +56,23 @@ class Tolerance:
         )
 
     @staticmethod
-    def of_writing(source: Tensor, written: Tensor, offset: float = 0.0) -> Tolerance:
-        """For a tensor made from `source`: only the written type can have lost anything."""
+    def of_writing(
+        source: Tensor, written: Tensor, offset: float = 0.0, *, weighted: bool = False
+    ) -> Tolerance:
+        """For a tensor made from `source`, perhaps `weighted` by an importance matrix.
+
+        Only the written type can have lost anything.
+        """
         if written.codec.quantized:
             copied = source.codec == written.codec and source.planes() is not None
         else:
             copied = isinstance(source.codec, Scalar) and source.codec.exact_in(written.codec)
         if copied and not offset:
             return Tolerance()
-        return replace(_explained_by((written,), offset), source_noise=0.0, must_round=True)
+        plain = _explained_by((written,), offset)
+        # A codebook gives up single values even with no importance matrix.
+        calibrated = written.codec.uses_importance and (weighted or written.codec.name[:2] == "IQ")
+        return replace(plain, calibrated=calibrated, source_noise=0.0, must_round=True)
 
     @property
     def of_a_peak(self) -> float:

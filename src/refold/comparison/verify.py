@@ -1,6 +1,7 @@
 """`convert --verify`: the written files, read back and compared with what went into them."""
 
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from refold.comparison.compare import Request, compare_sides
@@ -26,10 +27,11 @@ def verify_output(
     """The verdict, `identical` or `close`. Anything else raises VerificationError."""
     source = Side(translation.content, translation.opened.layout.name)
     request = Request(Workers(threads, progress))
+    tolerate = partial(Tolerance.of_writing, weighted=job.imatrix is not None)
     try:
         result = _read_back(translation, written, job)
         # A target takes its special tokens from the tokenizer, which may disagree with the config.
-        report = compare_sides(source, result, request, Tolerance.of_writing, tokens=False)
+        report = compare_sides(source, result, request, tolerate, tokens=False)
     except RefoldError as error:
         raise VerificationError(f"--verify could not read the output back.\n{error}") from error
     if not report.passed:
