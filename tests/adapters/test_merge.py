@@ -299,8 +299,8 @@ def _with(name, *shape):
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        (_renamed("layers.1.", "layers.7."), r"layers\.7.* does not have"),
-        (_renamed("k_proj", "key"), r"self_attn\.key.* does not have"),
+        (_renamed("layers.1.", "layers.7."), r"layers\.7.* does not have.* another model"),
+        (_renamed("k_proj", "key"), r"self_attn\.key.* does not have. No layer has"),
         (_renamed("k_proj", "o_proj"), "o_proj.* another model"),
         (_poisoned, "NaN or infinite"),
         (_with("model.layers.9.mlp.up_proj.weight", 160, 96), r"layers\.9.* does not have"),

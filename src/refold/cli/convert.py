@@ -54,7 +54,8 @@ def command(
         _Text, option("--experts", "fused|split", "One tensor for all experts, or one for each.")
     ] = None,
     lora: Annotated[
-        list[str] | None, option("--lora", "ADAPTER", "Merge an adapter on the way. Repeatable.")
+        list[str] | None,
+        option("--lora", "ADAPTER[:WEIGHT]", "Merge an adapter on the way. Repeatable."),
     ] = None,
     base: flags.Base = None,
     settings: flags.Set = None,

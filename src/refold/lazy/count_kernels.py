@@ -14,7 +14,7 @@ _u16 = np.uint16
 @kernel
 def count_zeros_and_not_finite(words: Array, unsigned: Any, infinity: Any) -> tuple[int, int]:
     """Count among the bits of floats. `unsigned` masks all but the sign."""
-    zeros = not_finite = 0
+    zeros = not_finite = np.int64(0)
     for start in range(0, len(words), _RUN):
         run, low, high = words[start : start + _RUN], _u16(0), _u16(0)
         for i in range(len(run)):

@@ -8,19 +8,22 @@ from functools import partial
 from refold.errors import RefoldError
 from refold.job import Job
 from refold.lazy import ops
-from refold.lazy.codec import BF16, F32, FLOATS, Codec, Scalar, float_named
-from refold.lazy.computed import Cast, same_values
+from refold.lazy.arrays import count_non_finite
+from refold.lazy.codec import BF16, F32, F64, FLOATS, Codec, Scalar, float_named
+from refold.lazy.computed import Cast, LateCast, same_values
 from refold.lazy.tally import Tally
 from refold.lazy.tensor import Tensor
-from refold.lora import fusing, naming
-from refold.lora.merge_by_name import StoredNames, in_a_layer, oriented
-from refold.lora.merge_config import resized, with_new_head
+from refold.lora import fusing, vocabulary
+from refold.lora.merge_by_name import StoredNames, in_a_layer, misfit, oriented, require_found
+from refold.lora.merge_config import vocabulary_size, with_new_head, with_new_size, with_text_facts
+from refold.lora.merge_tokenizer import with_adapters_tokenizer
 from refold.lora.merged import CHANGED, SEEN, UPDATED, Merged, bias_update
-from refold.model.adapter import Adapter, Target, Update, require_weights
+from refold.model.adapter import Adapter, Target, TrainedTokens, Update, require_weights
 from refold.model.config import TIED
 from refold.model.model import Model
 from refold.model.roles import BIAS, EMBED, HEAD, WEIGHT, Key
 from refold.notes import Notes
+from refold.side_files import has_tokenizer
 
 
 class Merge:
@@ -30,25 +33,118 @@ class Merge:
         self.model, self.job = model, job
         self.tensors: dict[Target, Tensor] = dict([*model.tensors.items(), *model.extras.items()])
         self.updates: dict[Target, list[Update]] = defaultdict(list)
+        options = job.options
+        quantizes = options.precision or (options.quant and not float_named(options.quant))
+        # Rounding to 16 bits on the way to a quantizer would lose a small update.
+        self.rounds_late = bool(quantizes) and not options.dtype
         if model.family and HEAD not in self.tensors:
             self.tensors[HEAD] = self.tensors[EMBED]
 
-    def add(self, adapter: Adapter, where: str) -> None:
+    def add(self, adapter: Adapter, where: str, weight: float = 1.0) -> None:
+        """Add an adapter, with its low-rank updates multiplied by `weight`."""
         names = StoredNames(self.tensors)
-        saved = {names.find(target): tensor for target, tensor in adapter.saved.items()}
-        if self._is_tied() and EMBED in saved and HEAD not in saved:
-            grown = saved[EMBED].shape != self.tensors[EMBED].shape
-            if grown or (adapter.origin.config or {}).get("ensure_weight_tying"):
-                saved[HEAD] = saved[EMBED]
-        for target, tensor in saved.items():
-            self._replace(target, tensor, adapter, saved, where)
-        updates = {names.find(target): update for target, update in adapter.updates.items()}
-        naming.require_matched([t for t in updates if t not in self.tensors], where)
-        for target, update in oriented(updates, self.tensors, adapter, where, self.job).items():
+        adapter = replace(
+            adapter,
+            updates=names.resolved(adapter.updates, where),
+            saved=names.resolved(adapter.saved, where),
+            tokens=names.resolved(adapter.tokens, where),
+        )
+        if weight != 1:
+            adapter = _weighted(adapter, weight, self.job.notes)
+        if self._is_tied():
+            adapter = self._with_both_ends(adapter)
+        size = vocabulary_size(self.model)
+        for target, tensor in adapter.saved.items():
+            self._replace(target, tensor, adapter, where)
+        if size:
+            self._resize_vocabulary(size, adapter, where)
+        self._replace_tokens(adapter.tokens, where)
+        require_found([t for t in adapter.updates if t not in self.tensors], self.tensors, where)
+        updates = oriented(adapter.updates, self.tensors, adapter, where, self.job)
+        for target, update in updates.items():
             self.updates[target].append(update)
             if update.bias:
                 self.updates[self._bias_of(target, where)].append(bias_update(update, update.bias))
-        self._warn_of_a_hidden_head([*saved, *updates])
+        self._warn_of_a_hidden_head([*adapter.saved, *updates])
+        self.model = with_adapters_tokenizer(self.model, adapter.files, where, self.job.notes)
+
+    def _with_both_ends(self, adapter: Adapter) -> Adapter:
+        """Return the adapter with what PEFT saves once for a tied embedding and head, twice."""
+        config, saved, tokens = adapter.origin.config or {}, dict(adapter.saved), adapter.tokens
+        for end, other in ((EMBED, HEAD), (HEAD, EMBED)):
+            if end in saved and other not in saved:
+                frozen = not config.get("modules_to_save") or end in (*adapter.updates, *tokens)
+                resized = saved[end].shape != self.tensors[end].shape
+                if (frozen and resized) or (end == EMBED and config.get("ensure_weight_tying")):
+                    saved[other] = saved[end]
+        shared: dict[Target, TrainedTokens] = {HEAD: tokens[EMBED]} if EMBED in tokens else {}
+        return replace(adapter, saved=saved, tokens=shared | tokens)
+
+    def _resize_vocabulary(self, old: int, adapter: Adapter, where: str) -> None:
+        """Bring the tensors that the adapter lacks to the size of its vocabulary."""
+        stated = vocabulary_size(self.model) or old
+        size, note = vocabulary.implied_size(adapter, stated), self.job.notes.add
+        if size == old:
+            return
+        self.model = with_text_facts(self.model, vocab_size=size)
+        note("info", f"The vocabulary is now the adapter's, of {size:,} tokens.")
+        if not has_tokenizer(adapter.files):
+            note("warning", f"{where}: has no tokenizer for its new vocabulary.")
+        done: dict[Tensor, Tensor] = {}  # a tied head stays the same tensor
+        for target in vocabulary.vocabulary_tensors(self.tensors, old):
+            table = self._settled(target)
+            if table not in done:
+                floats = self._in_floats(table, str(target))
+                done[table] = vocabulary.resized(floats, size, self.job.reads_values)
+            self.tensors[target] = done[table]
+            trained = adapter.tokens[target].ids if target in adapter.tokens else ()
+            if set(range(old, size)).difference(trained):
+                text = "The adapter lacks rows for new tokens, which got the mean of the old ones"
+                note("warning", text, str(target))
+
+    def _replace_tokens(self, tokens: Mapping[Target, TrainedTokens], where: str) -> None:
+        present = {target: trained for target, trained in tokens.items() if target in self.tensors}
+        # A tied head that is not stored follows the embedding.
+        lost = [t for t in tokens.keys() - present if not present or "head" not in str(t)]
+        require_found(lost, self.tensors, where)
+        done: dict[tuple[Tensor, TrainedTokens], Tensor] = {}
+        for target, trained in present.items():
+            name, table = str(target), self._settled(target)
+            if table.shape[1:] != trained.rows.shape[1:] or max(trained.ids) >= table.rows:
+                needed = (max(table.rows, max(trained.ids) + 1), trained.rows.cols)
+                raise RefoldError(f"{where}: {misfit(name, needed, table.shape, True)}")
+            if self.job.reads_values and count_non_finite(trained.rows.array()):
+                raise RefoldError(f"{where}: its trained rows of {name} are NaN or infinite.")
+            if (table, trained) not in done:
+                floats = self._in_floats(table, name)
+                typed = replace(trained, rows=self._stored_like(table, trained.rows, name))
+                done[table, trained] = vocabulary.with_tokens(floats, typed)
+            self.tensors[target] = done[table, trained]
+            self.job.notes.add("info", f"Replaced the rows of {len(trained.ids):,} tokens", name)
+
+    def _settled(self, target: Target) -> Tensor:
+        """Return a tensor with the updates of earlier adapters in it, so that its rows can move."""
+        if self.updates.get(target):
+            self.tensors[target] = self._merged(target)
+            del self.updates[target]
+        return self.tensors[target]
+
+    def _in_floats(self, table: Tensor, name: str) -> Tensor:
+        return self._stored_like(table, table, name)
+
+    def _stored_like(self, old: Tensor, new: Tensor, name: str) -> Tensor:
+        """Return `new` in the type that a merge into `old` has."""
+        codec = self._type(old)
+        if not (old.codec in FLOATS or old.codec.quantized) or codec == new.codec:
+            return new
+        assert isinstance(codec, Scalar)
+        require_weights(name, new)
+        if not new.codec.exact_in(codec) and not self.rounds_late:
+            verb = "Decoded" if new.codec.quantized else "Cast"
+            self.job.notes.add(
+                "lossy", f"{verb} {new.codec.name} to {codec.name}, which rounds", name
+            )
+        return (LateCast if self.rounds_late else Cast)(new, codec, name)
 
     def _is_tied(self) -> bool:
         return self.model.family is not None and HEAD not in self.model.tensors
@@ -62,17 +158,10 @@ class Merge:
                 text = "If the head is tied to this embedding, it changes too"
                 self.job.notes.add("warning", text, str(ends[0]))
 
-    def _replace(
-        self,
-        target: Target,
-        new: Tensor,
-        adapter: Adapter,
-        saved: Mapping[Target, Tensor],
-        where: str,
-    ) -> None:
+    def _replace(self, target: Target, new: Tensor, adapter: Adapter, where: str) -> None:
         name, old, note = str(target), self.tensors.get(target), self.job.notes.add
         if old is None:
-            if in_a_layer(name) or _sibling(target, WEIGHT) not in saved:
+            if in_a_layer(name) or _sibling(target, WEIGHT) not in adapter.saved:
                 raise RefoldError(f"{where}: replaces {name}, which this model does not have.")
             note("warning", "Added from the adapter, since the base has no such tensor", name)
             self.tensors[target] = new
@@ -81,7 +170,7 @@ class Merge:
         if self.job.reads_values and same_values(old, new):  # PEFT saves frozen embeddings too
             return
         if new.shape != old.shape:
-            self.model = resized(self.model, target, old, new, adapter, where, self.job)
+            self.model = with_new_size(self.model, target, old, new, adapter, where)
         if self.updates.pop(target, None):
             note(
                 "warning",
@@ -89,13 +178,7 @@ class Merge:
                 name,
             )
         note("info", "Replaced by the adapter's own copy", name)
-        codec, weights = self._type(old), old.codec in FLOATS or old.codec.quantized
-        if weights and isinstance(codec, Scalar) and codec != new.codec:
-            require_weights(name, new)
-            if not new.codec.exact_in(codec):
-                note("lossy", f"Cast {new.codec.name} to {codec.name}, which rounds", name)
-            new = Cast(new, codec, name)
-        self.tensors[target] = new
+        self.tensors[target] = self._stored_like(old, new, name)
 
     def _bias_of(self, target: Target, where: str) -> Target:
         bias = _sibling(target, BIAS)
@@ -112,9 +195,13 @@ class Merge:
 
     def _merged(self, target: Target) -> Tensor:
         base, updates = self.tensors[target], self.updates[target]
-        merged = partial(
-            Merged, codec=self._type(base), name=str(target), reads_values=self.job.reads_values
-        )
+        codec, name, reads_values = self._type(base), str(target), self.job.reads_values
+
+        def merged(matrix: Tensor, own: list[Update]) -> Tensor:
+            if self.rounds_late and isinstance(codec, Scalar) and codec not in (F32, F64):
+                return LateCast(Merged(matrix, own, F32, name, reads_values), codec, name)
+            return Merged(matrix, own, codec, name, reads_values)
+
         if len(base.shape) < 3:
             return merged(base, updates)
         experts = zip(ops.unstack(base), *map(fusing.unstacked, updates), strict=True)
@@ -142,22 +229,28 @@ class Merge:
             model = model.with_facts(tie_word_embeddings=False)
         merged = {target: self._merged(target) for target in self.updates}
         sizes = {str(target): tensor.size for target, tensor in merged.items()}
-        self.job.notes.after_run.append(partial(_report, sizes, self.job.notes))
+        if sizes:
+            self.job.notes.after_run.append(partial(_report, sizes, self.job.notes))
         for target, tensor in merged.items():
-            if (stored := self.tensors[target].codec).quantized:
-                text = f"Decoded {stored.name} to merge, and rounded to {tensor.codec.name}"
-                self.job.notes.add("lossy", text, str(target))
-            elif tensor.codec != F32:
-                text = f"Merged in float32 and rounded to {tensor.codec.name}"
-                self.job.notes.add("lossy", text, str(target))
+            stored = self.tensors[target].codec
+            step = f"Decoded {stored.name} to merge," if stored.quantized else "Merged in float32"
+            final = "only to the output's type" if self.rounds_late else f"to {tensor.codec.name}"
+            if stored.quantized or tensor.codec != F32:
+                self.job.notes.add("lossy", f"{step} and rounded {final}", str(target))
         everything = self.tensors | merged
         tensors = {key: tensor for key, tensor in everything.items() if isinstance(key, Key)}
         extras = {name: tensor for name, tensor in everything.items() if isinstance(name, str)}
-        model = replace(model, tensors=tensors, extras=extras)
-        for key in (EMBED, HEAD, _sibling(HEAD, BIAS)):
-            if key in tensors and tensors[key].shape[0] != model.facts["vocab_size"]:
-                raise RefoldError(f"The adapter resizes the vocabulary, but does not hold {key}.")
-        return model
+        return replace(model, tensors=tensors, extras=extras)
+
+
+def _weighted(adapter: Adapter, weight: float, notes: Notes) -> Adapter:
+    """Return the adapter with its scale multiplied, as PEFT's `rescale_adapter_scale` does it."""
+    magnitudes = [target for target, update in adapter.updates.items() if update.magnitude]
+    for target in (*adapter.saved, *adapter.tokens, *magnitudes):
+        text = "The weight does not apply to whole tensors, trained tokens or DoRA's magnitudes"
+        notes.add("warning", text, str(target))
+    updates = {t: replace(u, alpha=u.alpha * weight) for t, u in adapter.updates.items()}
+    return replace(adapter, updates={t: u for t, u in updates.items() if weight or u.magnitude})
 
 
 def _sibling(target: Target, part: str) -> Target:

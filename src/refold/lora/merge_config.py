@@ -3,14 +3,13 @@
 import re
 
 from refold.errors import RefoldError
-from refold.job import Job
 from refold.lazy.tensor import Tensor
 from refold.lora.merge_by_name import in_a_layer
-from refold.model.adapter import Adapter, Target
+from refold.model.adapter import UNGATHERED, Adapter, Target
 from refold.model.config import Config
+from refold.model.layer_names import TEXT_SECTIONS, text_config
 from refold.model.model import Model
 from refold.model.roles import Key
-from refold.side_files import has_tokenizer, with_tokenizer
 
 _CLASS_ENDINGS = {  # by PEFT's task_type
     "SEQ_CLS": "ForSequenceClassification",
@@ -20,27 +19,39 @@ _CLASS_ENDINGS = {  # by PEFT's task_type
 _TASK_HEADS = ("score", "classifier", "classifier.out_proj", "qa_outputs")
 
 
-def resized(
-    model: Model, target: Target, old: Tensor, new: Tensor, adapter: Adapter, where: str, job: Job
+def with_new_size(
+    model: Model, target: Target, old: Tensor, new: Tensor, adapter: Adapter, where: str
 ) -> Model:
-    """Only a vocabulary or a number of labels may change."""
+    """Return the model with the vocabulary or the labels of `new`. Nothing else may change."""
     lengths = (*old.shape[:1], *new.shape[:1])  # the other end may have changed the config already
-    tokens = isinstance(target, Key) or model.config.get("vocab_size") in lengths
+    tokens = isinstance(target, Key) or vocabulary_size(model) in lengths
     labels = str(target).rpartition(".")[0].endswith(_TASK_HEADS)
     alike = old.shape and new.shape and old.shape[1:] == new.shape[1:]
     if in_a_layer(target) or not (alike and (tokens or labels)):
+        flattened = len(new.shape) == 1 < len(old.shape)
         raise RefoldError(
             f"{where}: replaces {target}, which is {list(old.shape)}, by {list(new.shape)}. "
-            "It was trained on another model."
+            + (UNGATHERED if flattened else "It was trained on another model.")
         )
     if not tokens:
         return with_new_head(model, str(target), new, adapter)
-    job.notes.add("info", f"The vocabulary is now the adapter's, of {new.shape[0]:,} tokens.")
-    if has_tokenizer(adapter.files):
-        model = with_tokenizer(model, adapter.files)
-    else:
-        job.notes.add("warning", f"{where}: has no tokenizer for its new vocabulary.")
-    return model.with_facts(vocab_size=new.shape[0])
+    return with_text_facts(model, vocab_size=new.shape[0])
+
+
+def vocabulary_size(model: Model) -> int | None:
+    size = (
+        model.facts["vocab_size"] if model.family else text_config(model.config).get("vocab_size")
+    )
+    return size if type(size) is int else None
+
+
+def with_text_facts(model: Model, **changes: object) -> Model:
+    """Return the model with facts changed in its language model's config, wherever that lies."""
+    key = next((key for key in TEXT_SECTIONS if isinstance(model.config.get(key), dict)), None)
+    if key is None:
+        return model.with_facts(**changes)
+    shared = {name: value for name, value in changes.items() if name in model.config}
+    return model.with_facts(**shared, **{key: model.config[key] | changes})
 
 
 def with_new_head(model: Model, name: str, tensor: Tensor, adapter: Adapter) -> Model:

@@ -18,7 +18,12 @@ Target = Key | str  # a role, or the HF name of a tensor that has none
 
 # The `--set` keys that describe an adapter, whether it is the source or is given to `--lora`.
 ALPHA, FAN_IN_FAN_OUT, INITIALIZATION = "lora_alpha", "fan_in_fan_out", "init_lora_weights"
-SETTINGS = (ALPHA, FAN_IN_FAN_OUT, INITIALIZATION)
+RSLORA = "use_rslora"
+SETTINGS = (ALPHA, FAN_IN_FAN_OUT, INITIALIZATION, RSLORA)
+UNGATHERED = (
+    "ZeRO-3 and FSDP leave such a file when the parameters are not gathered before saving. "
+    "Convert the trainer's own checkpoint, or save again with the full state dict."
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,14 @@ class Update:
         return replace(self, a=a, b=b, by_columns=not self.by_columns)
 
 
+@dataclass(frozen=True)
+class TrainedTokens:
+    """The rows of an embedding or a head that replace those of a few tokens."""
+
+    ids: tuple[int, ...]
+    rows: Tensor
+
+
 def _transposed(factor: Tensor) -> Tensor:
     if len(factor.shape) == 2:
         return ops.transpose(factor)
@@ -67,9 +80,10 @@ def checked_update(name: str, a: Tensor, b: Tensor, alpha: float, axes: int = 2)
     """An update from stored factors, which may be anything."""
     shaped = len(a.shape) == len(b.shape) == axes and a.size and b.size
     if not shaped or a.shape[:-2] != b.shape[:-2] or a.shape[-2] != b.cols:
+        cause = "The adapter may be one rank's share." if shaped else UNGATHERED
         raise RefoldError(
             f"{name}: A is {list(a.shape)} and B is {list(b.shape)}, which are not the factors of "
-            "one update. The adapter may be one rank's share, or saved before it was gathered."
+            f"one update. {cause}"
         )
     for factor in (a, b):
         require_weights(name, factor)
@@ -101,8 +115,10 @@ class Adapter:
     files: dict[str, Blob] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
     hf_names: bool = True  # false if targets keep a format's own names, for want of a base
+    tokens: dict[Target, TrainedTokens] = field(default_factory=dict)  # applied after `saved`
 
     @property
     def parameters(self) -> int:
         parts = [t for u in self.updates.values() for t in (u.a, u.b, u.magnitude, u.bias) if t]
+        parts += [tokens.rows for tokens in self.tokens.values()]
         return sum(tensor.size for tensor in {*parts, *self.saved.values()})

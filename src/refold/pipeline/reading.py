@@ -1,5 +1,6 @@
 """From a location to a model or an adapter."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -7,13 +8,15 @@ from typing import Any, NamedTuple
 from refold.errors import RefoldError
 from refold.job import Base, Job, Options
 from refold.layouts.common.layout import Checkpoint, Layout
-from refold.model.adapter import Adapter
+from refold.model.adapter import SETTINGS, Adapter
 from refold.model.model import Model
 from refold.pipeline.registry import LAYOUT_FILES, source_layout
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 from refold.side_files import report_findings, with_base_tokenizer, without
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
+
+_PEFT_FACTOR = re.compile(r"\.(lora_A|lora_embedding_A|trainable_tokens_delta)\.")
 
 
 class Detected(NamedTuple):
@@ -52,22 +55,52 @@ def detect(location: Location | Source, job: Job) -> Detected:
     return Detected(location, *source_layout(location, job.options.from_))
 
 
-def open_source(location: Location | Source | Detected, job: Job) -> Opened:
+def open_source(
+    location: Location | Source | Detected, job: Job, *, wants_adapter: bool = False
+) -> Opened:
+    """Open a checkpoint. `wants_adapter` chooses, if it holds both a model and its adapter."""
     source, layout, evidence = location if isinstance(location, Detected) else detect(location, job)
     job = job.claiming(layout.settings)
-    return Opened(layout, evidence, layout.open(source, job), job)
+    checkpoint = layout.open(source, job)
+    if _holds_an_adapter(layout, checkpoint):
+        from refold.layouts.peft.layout import LAYOUT as PEFT
+        from refold.pipeline import unmerged
+
+        job = job.claiming(SETTINGS)
+        if wants_adapter or unmerged.is_adapter_alone(checkpoint, job):
+            layout, evidence = PEFT, "it holds LoRA factors"
+            job, checkpoint = (
+                job.claiming(layout.settings),
+                unmerged.adapter_checkpoint(checkpoint, job),
+            )
+    return Opened(layout, evidence, checkpoint, job)
+
+
+def _holds_an_adapter(layout: Layout[Any], checkpoint: Checkpoint) -> bool:
+    """Return whether a model's checkpoint is the state dict of a PEFT model."""
+    one_model = layout.kind == "model" and len(checkpoint.ranks) == 1
+    return one_model and any(map(_PEFT_FACTOR.search, checkpoint.ranks[0]))
 
 
 def read_content(opened: Opened) -> Model | Adapter:
     """What a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
     job = opened.job
-    content: Model | Adapter = opened.layout.read(opened.checkpoint, job)
+    content = _read(opened.layout, opened.checkpoint, job)
     content = replace(content, files=without(content.files, LAYOUT_FILES))
     report_findings(opened.checkpoint.source, job.notes)
     if job.base:
         report_findings(job.base.source, job.notes)
     if isinstance(content, Model):
         return with_ties_and_narrowing(with_base_tokenizer(content, job), job)
+    return content
+
+
+def _read(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adapter:
+    if _holds_an_adapter(layout, checkpoint):
+        from refold.pipeline.unmerged import read_merged
+
+        return read_merged(layout, checkpoint, job)
+    content: Model | Adapter = layout.read(checkpoint, job)
     return content
 
 

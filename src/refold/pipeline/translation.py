@@ -36,7 +36,9 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     targets = target_layouts(options.to, job.output_name)
     keys = [key for layout in targets.values() for key in layout.settings]
     opened = open_source(
-        location, job.claiming([*keys, *adapter.SETTINGS] if options.lora else keys)
+        location,
+        job.claiming([*keys, *adapter.SETTINGS] if options.lora else keys),
+        wants_adapter="model" not in targets,
     )
     job, kind = opened.job, opened.layout.kind
     target = opened.layout if same_layout and not options.to else targets.get(kind)

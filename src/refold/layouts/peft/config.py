@@ -28,11 +28,13 @@ SELECTING: Document = {
     "modules_to_save": None,
     "target_modules": None,
 }
-NEWER_SELECTING = ("exclude_modules", "target_parameters", "ensure_weight_tying")
+TOKEN_IDS = "trainable_token_indices"
+NEWER_SELECTING = ("exclude_modules", "target_parameters", "ensure_weight_tying", TOKEN_IDS)
+TOKENS_ALONE = "TRAINABLE_TOKENS"  # the method that trains a few tokens, and has no factors
 
 _LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _NOT_PLAIN = (
-    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens"),
+    *("layer_replication", "alora_invocation_tokens"),
     *("invocation_string", "use_qalora", "use_bdlora"),
 )
 _OF_TRAINING_ALONE = ("eva", "loftq", "corda", "astra", "lora_ga", "megatron", "runtime")
@@ -44,7 +46,7 @@ _MOST_EXPRESSIONS = 500
 
 def require_plain_lora(config: Document, where: str) -> None:
     method = config.get("peft_type") or "LORA"
-    if method != "LORA":
+    if method not in ("LORA", TOKENS_ALONE):
         raise RefoldError(f"{where}: the method {method!r:.60} is not LoRA, which refold reads.")
     for key, value in config.items():
         variant = key.endswith("_config") and key.removesuffix("_config") not in _OF_TRAINING_ALONE
@@ -65,6 +67,20 @@ def names_in(config: Document, key: str, where: str) -> list[str]:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise RefoldError(f"{where}: {key} should be a list of names.")
     return names
+
+
+def token_ids(config: Document, module: str, where: str) -> tuple[int, ...]:
+    """Return the tokens whose rows of `module` were trained. A tied head has the embedding's."""
+    stated = config.get(TOKEN_IDS) or config.get("token_indices")
+    if isinstance(stated, dict):
+        own = [ids for ending, ids in stated.items() if module.endswith(ending)]
+        stated = next(iter(own or stated.values()))
+    if not isinstance(stated, list) or not all(type(n) is int and 0 <= n < 2**24 for n in stated):
+        raise RefoldError(
+            f"{where}: holds trained rows of {module}, and no {TOKEN_IDS} in {CONFIG} lists the "
+            "ids of their tokens."
+        )
+    return tuple(stated)
 
 
 def suffixes(module: str) -> Iterator[str]:

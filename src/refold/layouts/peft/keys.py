@@ -9,21 +9,31 @@ import numpy as np
 
 from refold.containers.documents import Document
 from refold.errors import RefoldError, listed
-from refold.job import Job
-from refold.layouts.peft.config import Patterns, names_in, suffixes
+from refold.layouts.peft.config import (
+    TOKEN_IDS,
+    TOKENS_ALONE,
+    Patterns,
+    names_in,
+    suffixes,
+    token_ids,
+)
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 from refold.mapping.assembly import DERIVED_BUFFERS
 from refold.model.adapter import (
     ALPHA,
+    RSLORA,
+    UNGATHERED,
     Target,
+    TrainedTokens,
     Update,
     checked_alpha,
     checked_update,
     require_weights,
 )
+from refold.notes import Notes
 
-_PREFIX, _WRAPPED = "base_model.model.", ".base_layer"
+PREFIX, _WRAPPED = "base_model.model.", ".base_layer"
 _A, _B, _BIAS = "lora_A.weight", "lora_B.weight", "lora_B.bias"
 _EMBEDDING_A, _EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
 _MAGNITUDE = "lora_magnitude_vector"
@@ -32,20 +42,29 @@ _FACTOR = re.compile(
     r"(?P<module>.+)\.(?P<factor>lora_(?:[AB]|embedding_[AB]|magnitude_vector))"
     r"(?:\.(?!weight$|bias$)[\w-]+)?(?P<part>\.weight|\.bias)?"
 )
+_TOKENS = re.compile(r"(?P<module>.+)\.trainable_tokens_delta(\.[\w-]+)?")
 _SAVED_COPY = re.compile(r"\.modules_to_save(\.(?!weight$|bias$)[\w-]+)?(?=\.)")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.|$)")
 _LONGEST_NAME = 1000
 
 
+def without_wrappers(name: str) -> str:
+    """Return the name that a tensor or a module had before PEFT wrapped it."""
+    return _WRAPPERS.sub("", name)
+
+
 def read_keys(
-    stored: Tensors, config: Document, where: str, job: Job
-) -> tuple[dict[Target, Update], dict[Target, Tensor]]:
-    """The updates, and the whole tensors."""
+    stored: Tensors, config: Document, where: str, notes: Notes
+) -> tuple[dict[Target, Update], dict[Target, Tensor], dict[Target, TrainedTokens]]:
+    """Return the updates, the whole tensors and the trained tokens."""
     modules: dict[str, Tensors] = defaultdict(dict)
-    saved: Tensors = {}
+    plain: Tensors = {}
+    copies: Tensors = {}  # PEFT saves a module of a resized model under both names
+    rows: Tensors = {}
     for key, tensor in stored.items():
-        name = key.removeprefix(_PREFIX)
+        name = key.removeprefix(PREFIX)
         if ".original_module." in name or name.endswith(DERIVED_BUFFERS):
-            job.notes.add("info", "Left out of the adapter, since the base has them", key)
+            notes.add("info", "Left out of the adapter, since the base has them", key)
             continue
         if len(name) <= _LONGEST_NAME and (match := _FACTOR.fullmatch(name)):
             linear = match["factor"] in ("lora_A", "lora_B")
@@ -53,14 +72,36 @@ def read_keys(
             name = match["factor"] + ((match["part"] or ".weight") if linear else "")
         elif "lora_" in name or len(name) > _LONGEST_NAME:
             raise RefoldError(f"{where}: {key[:200]} is not a tensor of plain LoRA or DoRA.")
+        elif not tensor.size:
+            raise RefoldError(f"{where}: {key} is empty. {UNGATHERED}")
+        elif match := _TOKENS.fullmatch(name):
+            holder, name = rows, without_wrappers(match["module"])
         else:
-            holder, name = saved, _SAVED_COPY.sub("", name).replace(_WRAPPED, "")
+            holder = copies if _SAVED_COPY.search(name) else plain
+            name = without_wrappers(_SAVED_COPY.sub("", name))
         if holder.setdefault(name, tensor) is not tensor:
             raise RefoldError(f"{where}: {key} is there twice. Save one adapter at a time.")
-    if not modules:
-        raise RefoldError(f"{where}: the adapter is empty, it holds no LoRA factors.")
+    if not modules and (not rows or config.get("peft_type") != TOKENS_ALONE):
+        raise RefoldError(f"{where}: the adapter is empty, it holds no LoRA factors. {UNGATHERED}")
+    if config.get(TOKEN_IDS) and not rows:
+        raise RefoldError(f"{where}: the config lists {TOKEN_IDS}, but their rows were not saved.")
     reader = _ModuleReader(config, where, modules.keys())
-    return dict(map(reader.read, modules, modules.values())), dict(saved.items())
+    return (
+        dict(map(reader.read, modules, modules.values())),
+        dict((plain | copies).items()),
+        {f"{name}.weight": _trained(name, tensor, config, where) for name, tensor in rows.items()},
+    )
+
+
+def _trained(module: str, rows: Tensor, config: Document, where: str) -> TrainedTokens:
+    require_weights(module, rows)
+    ids = token_ids(config, module, where)
+    if rows.shape[:-1] != (len(ids),):
+        raise RefoldError(
+            f"{where}: the config lists {len(ids)} trained tokens, but their rows of {module} are "
+            f"{list(rows.shape)}."
+        )
+    return TrainedTokens(ids, rows)
 
 
 class _ModuleReader:
@@ -98,7 +139,7 @@ class _ModuleReader:
                 f"{rank!r:.40}, so its scale is unknown. Correct r or rank_pattern."
             )
         magnitude, bias = (_vector(module, factors.get(name), update) for name in optional)
-        rslora = bool(self.config.get("use_rslora"))
+        rslora = bool(self.config.get(RSLORA))
         update = replace(update, rslora=rslora, magnitude=magnitude, bias=bias)
         return target, update.transposed() if _EMBEDDING_A in factors else update
 
@@ -147,7 +188,11 @@ def _side_by_side(update: Update) -> Update:
     return replace(update, a=ops.matrix(update.a), b=ops.take(b, 1, order))
 
 
-def write_keys(updates: Mapping[str, Update], saved: Mapping[str, Tensor]) -> Tensors:
+def write_keys(
+    updates: Mapping[str, Update],
+    saved: Mapping[str, Tensor],
+    tokens: Mapping[str, TrainedTokens],
+) -> Tensors:
     parameters: dict[str, list[str]] = defaultdict(list)
     for name in updates:
         module, _, parameter = name.rpartition(".")
@@ -161,9 +206,13 @@ def write_keys(updates: Mapping[str, Update], saved: Mapping[str, Tensor]) -> Te
         names = (_EMBEDDING_A, _EMBEDDING_B) if update.by_columns else (_A, _B)
         own = update.transposed() if update.by_columns else update
         factors = {names[0]: own.a, names[1]: own.b, _BIAS: own.bias, _MAGNITUDE: own.magnitude}
-        stored |= {f"{_PREFIX}{wrapper}.{end}": t for end, t in factors.items() if t}
+        stored |= {f"{PREFIX}{wrapper}.{end}": t for end, t in factors.items() if t}
+    holder = ".token_adapter" if updates else ""  # which only LoRA puts around trained tokens
+    for name, trained in tokens.items():
+        stored[f"{PREFIX}{name.rpartition('.')[0]}{holder}.trainable_tokens_delta"] = trained.rows
     for name, tensor in saved.items():
         module, dot, parameter = name.rpartition(".")
-        depth = len(parameters.get(module, ()))
-        stored[f"{_PREFIX}{module}{_WRAPPED * depth}{dot}{parameter}"] = tensor
+        wrappers = _WRAPPED * len(parameters.get(module, ()))
+        wrappers += holder + _WRAPPED if f"{module}.weight" in tokens else ""
+        stored[f"{PREFIX}{module}{wrappers}{dot}{parameter}"] = tensor
     return stored

@@ -14,10 +14,18 @@ from refold.layouts.common.adapter_base import base_model, leave_files, stated_a
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.peft import config as peft_config
 from refold.layouts.peft import keys as peft_keys
-from refold.layouts.peft.config import CONFIG, DESCRIPTIVE, NEWER_SELECTING, SELECTING
+from refold.layouts.peft.config import (
+    CONFIG,
+    DESCRIPTIVE,
+    NEWER_SELECTING,
+    SELECTING,
+    TOKEN_IDS,
+    TOKENS_ALONE,
+)
 from refold.lora import fusing, naming
+from refold.lora.merge_by_name import require_found
 from refold.lora.naming import Spelling
-from refold.model.adapter import ALPHA, FAN_IN_FAN_OUT, INITIALIZATION, SETTINGS, Adapter, Update
+from refold.model.adapter import ALPHA, SETTINGS, Adapter, TrainedTokens, Update
 from refold.model.family import Family
 from refold.model.model import Origin
 from refold.model.roles import BIAS, WEIGHT
@@ -57,28 +65,31 @@ class Peft(Layout[Adapter]):
 
     def open(self, source: Source, job: Job) -> Checkpoint:
         weights = source.once(_weights)
-        return Checkpoint(source, [weights.tensors], _config(source), weights)
+        return Checkpoint(source, [weights.tensors], stated_config(source), weights)
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
         source, where = checkpoint.source, checkpoint.source.name
         config = dict(checkpoint.config or {})
-        config |= {
-            key: job.setting(key, config.get(key)) for key in (FAN_IN_FAN_OUT, INITIALIZATION)
-        }
+        config |= {key: job.setting(key, config.get(key)) for key in SETTINGS if key != ALPHA}
         peft_config.require_plain_lora(config, where)
-        config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
+        if config.get("peft_type") != TOKENS_ALONE:
+            config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
         [stored] = hf_folder.without_training_state(checkpoint, job)
-        updates, saved = peft_keys.read_keys(stored, config, where, job)
+        updates, saved, tokens = peft_keys.read_keys(stored, config, where, job.notes)
+        if tokens:
+            raise RefoldError(f"{where}: refold does not read trained tokens. Use PEFT.")
         description = {key: config[key] for key in DESCRIPTIVE if key in config}
         files = side_files(source, configured=checkpoint.config is not None)
         base = base_model(job)
-        adapter = Adapter(base, updates, saved, description, files, Origin(self.name, config))
+        origin = Origin(self.name, config)
+        adapter = Adapter(base, updates, saved, description, files, origin, tokens=tokens)
         if base.family is None:
             return adapter
         spelling = naming.spelling_of(adapter, base)
         adapter = naming.with_roles(adapter, base, spelling)
         if not naming.is_multimodal(base):  # whose other towers have no roles
-            naming.require_matched([t for t in adapter.updates if isinstance(t, str)], where)
+            names = map(spelling.name, fusing.model_slots(spelling.table, base))
+            require_found([t for t in adapter.updates if isinstance(t, str)], names, where)
         return replace(adapter, origin=Origin(self.name, config, spelling))
 
     def write(self, content: Adapter, job: Job) -> Draft:
@@ -86,17 +97,21 @@ class Peft(Layout[Adapter]):
         named = naming.with_names(content, spelling, job) if spelling else content
         updates = {str(name): update for name, update in named.updates.items()}
         saved = {str(name): tensor for name, tensor in named.saved.items()}
+        tokens = {str(name): trained for name, trained in named.tokens.items()}
         source = content.origin.config if content.origin.layout == self.name else None
         if source and "r" in source and spelling == content.origin.details:
             selection = _same_selection(source)
         else:
             selection = _selection(named, spelling)
-        config = _description(content, job) | selection | _scaling(updates, selection, job)
+        if updates:
+            config = _description(content, job) | selection | _scaling(updates, selection, job)
+        else:
+            config = _of_tokens_alone(content, tokens, job)
         if config.get("target_parameters"):
             config["lora_dropout"] = 0.0  # PEFT refuses any other
         if not source:
             leave_files(content, job)
-        tensors = fusing.typed(peft_keys.write_keys(updates, saved), job, self.name)
+        tensors = fusing.typed(peft_keys.write_keys(updates, saved, tokens), job, self.name)
 
         def files() -> list[OutputFile]:
             return [
@@ -108,7 +123,7 @@ class Peft(Layout[Adapter]):
         return Draft([tensors], files)
 
 
-def _config(source: Source) -> Document | None:
+def stated_config(source: Source) -> Document | None:
     return read_json(source.folder.open(CONFIG)) if source.folder.has(CONFIG) else None
 
 
@@ -140,13 +155,22 @@ def _spelling(adapter: Adapter, job: Job) -> Spelling | None:
 def _description(adapter: Adapter, job: Job) -> Document:
     """A donor's fields, then the adapter's own, then the name of `--base`."""
     source = job.base.source if job.base else None
-    donor = _config(source) if source and source.file in (None, CONFIG) else None
+    donor = stated_config(source) if source and source.file in (None, CONFIG) else None
     fields = DESCRIPTIVE | adapter.description
     if donor is not None:
         return fields | {key: donor[key] for key in DESCRIPTIVE if key in donor}
     if job.options.base is not None and not fields["base_model_name_or_path"]:
         fields["base_model_name_or_path"] = os.fspath(job.options.base)
     return fields
+
+
+def _of_tokens_alone(adapter: Adapter, tokens: Mapping[str, TrainedTokens], job: Job) -> Document:
+    fields = {k: v for k, v in _description(adapter, job).items() if k != "lora_dropout"}
+    return fields | {
+        "peft_type": TOKENS_ALONE,
+        "target_modules": sorted(_modules(tokens, WEIGHT)),
+        "token_indices": list(next(iter(tokens.values())).ids),
+    }
 
 
 def _same_selection(source: Document) -> Document:
@@ -169,12 +193,15 @@ def _selection(adapter: Adapter, spelling: Spelling | None) -> Document:
         if not naming.is_multimodal(adapter.base):
             shared = {_ending(name) for name in found.keys() - names}
             names |= {name: _ending(name) for name in names if _ending(name) not in shared}
-    whole = _modules(adapter.saved.keys() - names, WEIGHT)
+    whole = _modules(adapter.saved.keys() - names - adapter.tokens.keys(), WEIGHT)
     fields = SELECTING | {
         "bias": "all" if _modules(adapter.saved, BIAS) - whole else "none",
         "modules_to_save": sorted(whole) or None,
         "target_modules": sorted(_modules((names[n] for n in names.keys() - parameters), WEIGHT)),
     }
+    if adapter.tokens:
+        each = adapter.tokens.items()
+        fields[TOKEN_IDS] = {str(n).removesuffix(f".{WEIGHT}"): list(t.ids) for n, t in each}
     if parameters:
         fields["target_parameters"] = sorted({names[name] for name in parameters})
     return fields

@@ -1,0 +1,130 @@
+"""How the tokenizer that was saved with an adapter reaches the merged model and its config."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from refold.containers.documents import Document, read_json
+from refold.lora.merge_config import vocabulary_size, with_text_facts
+from refold.model.config import Config, lookup
+from refold.model.layer_names import text_config
+from refold.model.model import Model
+from refold.notes import Notes
+from refold.side_files import has_tokenizer, is_tokenizer_file, with_tokenizer
+from refold.storage.blob import Blob
+
+_GENERATION, _DECODER = "generation_config.json", "added_tokens_decoder"
+_TEMPLATES = ("chat_template.", "additional_chat_templates/")
+_END = "eos_token_id"
+
+
+class _Tokenizer:
+    """A tokenizer's files, each parsed when it is first needed."""
+
+    def __init__(self, files: Mapping[str, Blob]) -> None:
+        self.files = files
+
+    def _document(self, name: str) -> Document:
+        return read_json(self.files[name]) if name in self.files else {}
+
+    @cached_property
+    def settings(self) -> Document:
+        return self._document("special_tokens_map.json") | self._document("tokenizer_config.json")
+
+    @cached_property
+    def definition(self) -> Document:
+        return self._document("tokenizer.json")
+
+    @cached_property
+    def ids(self) -> dict[Any, Any]:
+        """The id of each token, as far as the JSON files give it."""
+        own = lookup(self.definition, "model.vocab") or self._document("vocab.json")
+        if isinstance(own, list):  # Unigram's pieces, each with its score
+            own = {piece[0]: n for n, piece in enumerate(own) if isinstance(piece, list) and piece}
+        ids: dict[Any, Any] = dict(own) if isinstance(own, dict) else {}
+        ids |= self._document("added_tokens.json")
+        listed, decoder = self.definition.get("added_tokens"), self.settings.get(_DECODER)
+        for token in listed if isinstance(listed, list) else ():
+            ids[_text(token)] = lookup(token, "id")
+        for number, token in decoder.items() if isinstance(decoder, dict) else ():
+            ids[_text(token)] = int(number) if number.isdecimal() else None
+        return {text: number for text, number in ids.items() if text and type(number) is int}
+
+    def special(self, kind: str) -> str | None:
+        return _text(self.settings.get(f"{kind}_token"))
+
+    @property
+    def has_template(self) -> bool:
+        in_a_file = any(name.startswith(_TEMPLATES) for name in self.files)
+        return in_a_file or bool(self.settings.get("chat_template"))
+
+
+def _text(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def with_adapters_tokenizer(
+    model: Model, files: Mapping[str, Blob], where: str, notes: Notes
+) -> Model:
+    """Return the model with the adapter's tokenizer and template, and configs to match."""
+    offered = {name: blob for name, blob in files.items() if is_tokenizer_file(name)}
+    if not offered:
+        return model
+    old, new = _Tokenizer(model.files), _Tokenizer(offered)
+    model = replace(model, files=_combined(model, old, new))
+    for name in offered:
+        notes.add("info", "Taken from the adapter", name)
+    tokenizer = new if has_tokenizer(offered) else _Tokenizer(model.files)
+    size = vocabulary_size(model)
+    count = max(tokenizer.ids.values(), default=-1) + 1
+    if size and count > size:
+        text = f"{where}: its tokenizer has {count:,} tokens, and the model has rows for {size:,}."
+        notes.add("warning", f"{text} The adapter holds no embedding for the others.")
+    ids = {
+        f"{kind}_token_id": number
+        for kind in ("bos", "eos", "pad")
+        if new.special(kind) != old.special(kind)
+        and (number := tokenizer.ids.get(new.special(kind))) is not None
+        and number < (size or count)
+    }
+    return _with_ids(model, ids, notes) if ids else model
+
+
+def _combined(model: Model, old: _Tokenizer, new: _Tokenizer) -> dict[str, Blob]:
+    """The adapter's files, and those of the base that still hold beside them."""
+    if not has_tokenizer(new.files):
+        stale = [name for name in old.files if name.startswith(_TEMPLATES) and new.has_template]
+        return {name: blob for name, blob in old.files.items() if name not in stale} | {**new.files}
+    kept = [name for name in old.files if name.startswith(_TEMPLATES) and not new.has_template]
+    # transformers 5 no longer saves SentencePiece's own file, which other runtimes read.
+    binaries = [n for n in old.files if n.startswith("tokenizer.model") and n not in new.files]
+    if binaries and (pieces := lookup(old.definition, "model.vocab")):
+        kept += binaries if pieces == lookup(new.definition, "model.vocab") else []
+    files = with_tokenizer(model, new.files).files | {name: old.files[name] for name in kept}
+    return files | {**new.files}
+
+
+def _with_ids(model: Model, ids: Config, notes: Notes) -> Model:
+    """A new end token joins the old ones, as it does in transformers' Trainer."""
+    for key, number in ids.items():
+        notes.add("info", f"{key} is now {number}, as in the adapter's tokenizer.")
+    stated = text_config(model.config)
+    if _GENERATION not in model.files:
+        return with_text_facts(model, **_after_old_ends(ids, stated)) if model.config else model
+    generation = read_json(model.files[_GENERATION])
+    generation |= _after_old_ends(ids, generation)
+    blob = Blob.holding(f"{json.dumps(generation, indent=2)}\n".encode(), _GENERATION)
+    model = replace(model, files=model.files | {_GENERATION: blob})
+    facts = _after_old_ends(ids, stated) if isinstance(stated.get(_END), list) else ids
+    return with_text_facts(model, **facts) if model.config else model
+
+
+def _after_old_ends(ids: Config, stated: Config) -> Config:
+    if _END not in ids:
+        return ids
+    old = stated.get(_END)
+    others = [n for n in (old if isinstance(old, list) else [old]) if n not in (None, ids[_END])]
+    return ids | {_END: [ids[_END], *others]} if others else ids
