@@ -11,10 +11,13 @@ from refold.codecs.ggml.encoders import (
     USE_IMPORTANCE,
     count_overflows,
     encode_blocks,
+    iq1,
+    kernels,
 )
 from refold.codecs.ggml.encoders.kernels import run_encoder
 from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
 from refold.codecs.ggml.encoders.simd.compiler import Processor, host
+from refold.codecs.ggml.encoders.steps import each
 from refold.codecs.mxfp4 import MXFP4
 from refold.errors import RefoldError
 from refold.lazy.leaves import InMemory
@@ -50,8 +53,9 @@ def test_bytes_equal_ggmls(name):
     for number, importance in enumerate(importances_for(name, COLS)):
         for case in CASES:
             values = made(case)
-            if name in GRID_TYPES:  # ggml is slow at these, and aborts when an error overflows
-                values = values[number::5]
+            if importance is not None or name.startswith("IQ"):  # ggml is slow at these
+                values = values[number :: 7 if name in GRID_TYPES else 3]
+            if name in GRID_TYPES:  # ggml aborts when an error overflows
                 values = values[np.abs(values).max(axis=1) < 1e10]
             if len(values):
                 expected = libggml.quantize(name, values, importance)
@@ -109,3 +113,25 @@ def test_value_that_cannot_be_stored_is_refused_by_name(bad, cause):
     values[3, 77] = bad
     with pytest.raises(RefoldError, match=f"ffn_up.*{cause}"):
         to_blocks(encode(InMemory(values), codec_named("q4_k"), "ffn_up")).array()
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M"])
+def test_the_order_of_equal_values_does_not_change_the_error(name, monkeypatch):
+    """ggml's `qsort` may give them in any order, so turn ours around."""
+    values, (importance, _) = made(bf16_weights), importances(COLS)
+    expected = libggml.quantize(name, values, importance)
+    ranks = iq1._ranks
+
+    def turned(x):
+        last = x.count - 1
+        backwards = ranks(each(x.count, lambda i: x[last - i]))
+        return each(x.count, lambda i: backwards[last - i])
+
+    monkeypatch.setattr(iq1, "_ranks", turned)
+    monkeypatch.setattr(kernels, "_encoder", kernels._encoder.__wrapped__)  # not the cached one
+    encoded = encode_blocks(name, values, importance)
+    assert np.array_equal(encoded, expected) == (name == "IQ1_S")
+    ours, theirs = (
+        (importance * (decoded(name, blocks) - values) ** 2).sum() for blocks in (encoded, expected)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-4)

@@ -109,6 +109,11 @@ class BlockCodec(Codec):
         """As `encode`, for whole rows and a float32 importance for each column."""
         raise NotImplementedError
 
+    @property
+    def largest(self) -> float:
+        """A size beyond which no value can be stored, and `overflows` may not notice."""
+        return math.inf
+
     def overflows(self, encoded: Array, plane: str) -> int:
         """How many scales in a plane that `encode` gave are not finite."""
         floats = self.planes[plane].codec in FLOATS

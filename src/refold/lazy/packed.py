@@ -1,12 +1,13 @@
 """Tensors in a block codec: decoded when values are read, and encoded when planes are."""
 
+import math
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from refold.errors import RefoldError
-from refold.lazy.arrays import cast, count_non_finite
+from refold.lazy.arrays import cast
 from refold.lazy.codec import F32, BlockCodec, DType
 from refold.lazy.computed import Computed
 from refold.lazy.index import Array, Index, cover, pick, positions, simplified
@@ -123,14 +124,15 @@ def _encode_plane(
     span = _rounded(range(blocks.start * across, blocks.stop * across), wide, tensor.cols)
     values = tensor.read(simplified(band[band < tensor.rows]), span, F32.dtype)
     values = np.ascontiguousarray(values)
-    if count_non_finite(values):
+    size = float(np.maximum(-values.min(), values.max()))
+    if not math.isfinite(size):
         raise RefoldError(f"{name}: holds a NaN or an infinity, which {codec.name} cannot store.")
     if importance is None:
         encoded = codec.encode(values, plane_name)
     else:
         band_of_row = band // (tensor.rows // importance.rows)
         encoded = _encode_bands(codec, plane_name, values, importance, band_of_row)
-    if codec.overflows(encoded, plane_name):
+    if size > codec.largest or codec.overflows(encoded, plane_name):
         raise RefoldError(f"{name}: holds values too large for {codec.name}. Choose a wider type.")
     return pick(pick(encoded, 0, where, 0), 1, cols, span.start // across * plane.width)
 

@@ -50,6 +50,10 @@ class GgmlCodec(BlockCodec):
         return count_overflows(self.name, encoded)
 
     @property
+    def largest(self) -> float:
+        return 2.0**29  # a float16 scale times at most 2**12; far beyond, the searches overflow
+
+    @property
     def encodable(self) -> bool:
         return self.name in ENCODABLE
 
