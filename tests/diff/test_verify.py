@@ -1,7 +1,5 @@
 """`convert --verify` catches a writer that goes wrong, before its output is put in place."""
 
-import json
-
 import pytest
 
 import refold
@@ -35,12 +33,12 @@ def flip_a_last_bit(folder):
 
 
 def change_theta(folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 10000}))
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("700000.0", "10000   "))
 
 
-def truncate(folder):
-    edit(folder / "model.safetensors", lambda data: data.__delitem__(slice(-64, None)))
+def spoil_the_header(folder):
+    edit(folder / "model.safetensors", lambda data: data.__setitem__(slice(8, 16), bytes(8)))
 
 
 def lose_a_page(folder):
@@ -53,7 +51,7 @@ def lose_a_page(folder):
         ([], flip_a_last_bit, "1 of 76,800 differ"),
         (["--dtype", "f32"], flip_a_last_bit, "1 of 76,800 differ"),
         (["--set", "rope_theta=7e5"], change_theta, "rope_theta: 700000.0 in A, 10000 in B"),
-        ([], truncate, "could not read the output back"),
+        ([], spoil_the_header, "could not read the output back"),
         (["--to", "gguf", "--quant", "q4_k_m"], lose_a_page, "values"),
     ],
 )

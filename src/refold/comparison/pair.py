@@ -33,7 +33,9 @@ def tiles_of(*tensors: Tensor) -> Iterator[tuple[range, range]]:
     """Tiles for tensors of one shape. They are square if any of them is stored transposed."""
     rows, cols = tensors[0].rows, tensors[0].cols
     if not any(tensor.column_major for tensor in tensors):
-        yield from tiles(rows, cols, TILE)
+        # A quantized tile takes one pass but more calls, so a larger one is faster.
+        quantized = any(tensor.codec.quantized for tensor in tensors)
+        yield from tiles(rows, cols, 2 * TILE if quantized else TILE)
         return
     for top in range(0, rows, _SQUARE):
         for left in range(0, cols, _SQUARE):

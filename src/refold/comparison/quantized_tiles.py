@@ -28,19 +28,17 @@ class TileSums(NamedTuple):
     # For each row:
     x: Array
     d: Array
-    yy: Array
-    xd: Array
     unequal: Array
-    peak_y: Array
     excess: Array  # above zero if a code is not the nearest; always zero for decoded values
     # For each stretch of each row:
     xx: Array
+    xd: Array
     dd: Array
     peak_x: Array
     peak_d: Array
 
 
-_POWERS = (1, 1, 2, 2, 0, 1, 0, 2, 2, 1, 1)  # how each of those grows with the values
+_POWERS = (1, 1, 0, 0, 2, 2, 2, 1, 1)  # how each of those grows with the values
 
 
 def measure_quantized(pair: Pair, rows: range, cols: range) -> Measure:
@@ -55,7 +53,7 @@ def measure_quantized(pair: Pair, rows: range, cols: range) -> Measure:
     sums = sums or _sums_of_values(x, coarser.read(rows, cols, F32.dtype), width)
     measure = Measure(count=x.size)
     cleaned: list[Array] = []
-    if not SAFE_IN_F32[0] < total(sums.xx) + total(sums.yy) < SAFE_IN_F32[1]:
+    if not SAFE_IN_F32[0] < total(sums.xx + sums.dd) < SAFE_IN_F32[1]:
         *cleaned, in_x, in_y = without_non_finite(x, coarser.read(rows, cols, F32.dtype))
         order = -1 if tolerance.b_is_finer else 1
         measure.non_finite_a, measure.non_finite_b = (in_x, in_y)[::order]
@@ -67,12 +65,14 @@ def measure_quantized(pair: Pair, rows: range, cols: range) -> Measure:
     if not measure.max_abs:
         measure.judged = x.size
         return measure
-    limits, lost = _far_limits(sums, tolerance), _lost_stretches(sums, width, tolerance)
-    if lost.any() or (sums.peak_d > limits).any():
+    lost = _lost_stretches(sums, width, tolerance)
+    peak_x, peak_d = (peaks.max(axis=1, keepdims=True) for peaks in (sums.peak_x, sums.peak_d))
+    if lost.any() or (peak_d > _far_limits(peak_x, peak_x - peak_d, tolerance)).any():
         ours, theirs = cleaned or (x.astype(np.float32), coarser.read(rows, cols, F32.dtype))
+        limits = _far_limits(peak_x, np.abs(theirs).max(axis=1, keepdims=True), tolerance)
         far = (np.abs(theirs - ours) > limits) | np.repeat(lost, width, axis=1)
         measure.far = int(np.count_nonzero(far))
-        measure.first_far = divmod(int(far.argmax()), len(cols))
+        measure.first_far = divmod(int(far.argmax()), len(cols)) if measure.far else None
     # Plain rounding moves no value by more than this.
     plain = 1.25 * tolerance.relative * (sums.peak_x + tolerance.offset) + tolerance.absolute
     measure.wild = int(np.count_nonzero(sums.peak_d > 2 * plain))
@@ -108,7 +108,8 @@ def _sums_of_values(x: Array, y: Array, width: int) -> TileSums:
 
 
 def _fill(measure: Measure, sums: TileSums, width: int, *, swapped: bool) -> None:
-    x, d, xx, yy, xd, dd = map(total, (sums.x, sums.d, sums.xx, sums.yy, sums.xd, sums.dd))
+    x, d, xx, xd, dd = map(total, (sums.x, sums.d, sums.xx, sums.xd, sums.dd))
+    yy = max(xx + 2 * xd + dd, 0.0)
     if swapped:
         x, d, xx, yy, xd = x + d, -d, yy, xx, -xd - dd
     measure.a, measure.d, measure.aa, measure.bb, measure.ad, measure.dd = x, d, xx, yy, xd, dd
@@ -117,12 +118,11 @@ def _fill(measure: Measure, sums: TileSums, width: int, *, swapped: bool) -> Non
     measure.peaks = total(np.maximum(sums.xx.sum(axis=1), typical))
 
 
-def _far_limits(sums: TileSums, tolerance: Tolerance) -> Array:
-    """The largest error that one value of each row may have, as a column."""
-    peaks = sums.peak_x.max(axis=1, keepdims=True)
+def _far_limits(peaks: Array, coarser_peaks: Array, tolerance: Tolerance) -> Array:
+    """The largest error that one value of each row may have, from the peaks of both sides."""
     if tolerance.calibrated and not tolerance.gives_up_blocks:
         # The limit is above a peak, so a wild value must not set the peak itself.
-        peaks = np.minimum(peaks, sums.peak_y[:, None])
+        peaks = np.minimum(peaks, coarser_peaks)
     peaks = peaks.max() if tolerance.scales_span_rows else peaks
     return np.asarray(tolerance.of_a_peak * (peaks + tolerance.offset) + tolerance.absolute)
 

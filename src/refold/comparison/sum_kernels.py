@@ -4,8 +4,9 @@ It decodes ggml's common types itself, from the table of their fields, so that `
 memory and numba is not loaded. Other types come to it decoded.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+import math
+from collections.abc import Callable
+from functools import cache, partial, reduce
 from itertools import pairwise
 from threading import Lock
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 
 from refold.codecs.ggml.encoders.simd.compiler import Kernel, host
-from refold.codecs.ggml.encoders.simd.memory import BYTE, Pointer
+from refold.codecs.ggml.encoders.simd.memory import BYTE, Pointer, Rows, float_rows, one_row
 from refold.codecs.ggml.encoders.simd.values import (
     FLOAT,
     INDEX,
@@ -25,7 +26,7 @@ from refold.codecs.ggml.encoders.simd.values import (
     builder,
     floats,
     from_bits,
-    ints,
+    intrinsic,
     listed_ints,
     loop,
     to_bits,
@@ -37,17 +38,18 @@ from refold.codecs.ggml.meanings import Halves, Integers
 from refold.lazy.index import Array
 
 _SHORT = ir.IntType(16)
-_OF_A_ROW, _OF_A_STRETCH = 7, 4
+_OF_A_ROW, _OF_A_STRETCH = 4, 5
 _compiling = Lock()
 
 
-class _Run(NamedTuple):
-    """`LANES` quantized values, and the way that they were stored where that is known."""
+class _Block(NamedTuple):
+    """A block on the stack. Its groups, which share a scale, have a lane each."""
 
-    values: Value
-    levels: Value | None = None
-    scale: Value | None = None
-    offset: Value | None = None
+    levels: Rows
+    scales: Rows
+    offsets: Rows
+    reaches: Rows  # how far a value may lie from the nearest level
+    groups: int
 
 
 def sum_up(
@@ -86,32 +88,39 @@ def _emit(form: Format | None, *arguments: Any) -> None:
     values, size = (form.values, form.size) if form else (LANES, 4 * LANES)
     low, high, of_value, of_offset, amount = (floats(terms[n]) for n in range(5))
     for row in loop(rows):
-        sum_x, sum_d, sum_yy, sum_xd, unequal, peak_y, excess = _zeros(_OF_A_ROW)
+        sum_x, sum_d, unequal, excess = _zeros(_OF_A_ROW)
         for stretch in loop(row * stretches, (row + 1) * stretches):
-            sum_xx, sum_dd, peak_x, peak_d = _zeros(_OF_A_STRETCH)
-            for block in loop(stretch * blocks, (stretch + 1) * blocks):
-                for number, run in enumerate(_runs(form, other + block * size)):
-                    x, y = _loaded(source + (block * values + number * LANES)), run.values
-                    d = y - x
+            sum_xx, sum_xd, sum_dd, peak_x, peak_d = _zeros(_OF_A_STRETCH)
+            for number in loop(stretch * blocks, (stretch + 1) * blocks):
+                block = other + number * size
+                unpacked = form and _unpacked(form, block, of_offset, amount)
+                for run in loop(values // LANES):
+                    x = _loaded(source + (number * values + run * LANES))
+                    if unpacked:
+                        group = run // (values // unpacked.groups // LANES)
+                        level, scale = unpacked.levels[run], unpacked.scales.lane(0, group)
+                        d = level * scale + unpacked.offsets.lane(0, group) - x
+                        too_high = (to_bits(d) ^ to_bits(floats(scale))) >= 0
+                        beyond = _times_plus(abs(x), -of_value, abs(d))
+                        beyond = beyond - unpacked.reaches.lane(0, group)
+                        excess.set(_larger(excess, beyond), level != where(too_high, low, high))
+                    else:
+                        d = block.of(FLOAT, LANES)[0] - x
                     sum_x += x
                     sum_d += d
-                    sum_xx += x * x
-                    sum_yy += y * y
-                    sum_xd += x * d
-                    sum_dd += d * d
-                    unequal.set(unequal + 1, only=d != 0)
-                    for peak, value in ((peak_x, x), (peak_y, y), (peak_d, d)):
-                        peak.set(_larger(peak, abs(value)))
-                    if run.levels is not None and run.scale is not None:
-                        reach = abs(run.scale) * 0.5 + amount
-                        if run.offset is not None:
-                            reach = reach + abs(run.offset) * of_offset
-                        too_high = (to_bits(d) ^ to_bits(run.scale)) >= 0
-                        can_move = run.levels != where(too_high, low, high)
-                        beyond = abs(d) - abs(x) * of_value - reach
-                        excess.set(_larger(excess, beyond), only=can_move & (run.scale != 0))
-            _store(of_stretches + stretch, rows * stretches, [sum_xx, sum_dd], [peak_x, peak_d])
-        _store(of_rows + row, rows, [sum_x, sum_d, sum_yy, sum_xd, unequal], [peak_y, excess])
+                    for held, a, b in ((sum_xx, x, x), (sum_xd, x, d), (sum_dd, d, d)):
+                        held.set(_times_plus(a, b, held))
+                    peak_x.set(_larger(peak_x, abs(x)))
+                    peak_d.set(_larger(peak_d, abs(d)))
+                    if source.type == FLOAT:  # it matters only between sides of one type
+                        unequal.set(unequal + 1, only=d != 0)
+            sums = [sum_xx, sum_xd, sum_dd]
+            _store(of_stretches + stretch, rows * stretches, sums, [peak_x, peak_d])
+        _store(of_rows + row, rows, [sum_x, sum_d, unequal], [excess])
+
+
+def _times_plus(a: Value, b: Value, c: Value) -> Value:
+    return Value(intrinsic(f"fmuladd.v{LANES}f32", a.type, a.code, b.code, c.code))
 
 
 def _zeros(count: int) -> list[Variable]:
@@ -147,25 +156,19 @@ def _loaded(source: Pointer) -> Value:
     return lanes if source.type == FLOAT else from_bits(_widened(lanes) << 16)
 
 
-def _runs(form: Format | None, block: Pointer) -> Iterator[_Run]:
-    if form is None:
-        yield _Run(block.of(FLOAT, LANES)[0])
-        return
+def _unpacked(form: Format, block: Pointer, of_offset: Value, amount: Value) -> _Block:
     (scales, groups), (offsets, _) = (_product(form, block, key) for key in ("scales", "offsets"))
-    assert scales is not None
-    for start in range(0, form.values, LANES):
-        levels = _field(form.fields["codes"], block, form.size, start)
-        group = [start * groups // form.values] * LANES
-        scale = _picked(scales, group)
-        offset = None if offsets is None else _picked(offsets, group)
-        values = levels * scale if offset is None else levels * scale + offset
-        yield _Run(values, levels, scale, offset)
+    levels = float_rows(form.values // LANES)
+    for run in range(levels.count):
+        levels[run] = _field(form.fields["codes"], block, form.size, run * LANES)
+    reaches = where(scales != 0, abs(scales) * 0.5 + abs(offsets) * of_offset + amount, math.inf)
+    return _Block(levels, one_row(scales), one_row(offsets), one_row(reaches), groups)
 
 
-def _product(form: Format, block: Pointer, key: str) -> tuple[Value | None, int]:
+def _product(form: Format, block: Pointer, key: str) -> tuple[Value, int]:
     """A block's scales or offsets, one in each lane, and how many there are."""
     if key not in form.fields:
-        return None, 0
+        return floats(0.0), 0
     whole, part = _field(form.fields[key], block, form.size), form.fields.get(f"sub{key}")
     return (_field(part, block, form.size) * whole, part.count) if part else (whole, 1)
 
@@ -175,18 +178,25 @@ def _field(field: Field, block: Pointer, size: int, start: int = 0) -> Value:
     places = field.mover.places[start : start + LANES]
     byte, bit = np.divmod(np.resize(places, (LANES, places.shape[1])), 8)
     joined = ((np.diff(byte) == 0) & (np.diff(bit) == 1)).all(axis=0)
-    raw = ints(0)
+    parts = []
     for first, stop in pairwise([0, *(np.flatnonzero(~joined) + 1).tolist(), places.shape[1]]):
         window = min(int(byte[:, first].min()), size - LANES)
         assert byte[:, first].max() < window + LANES
-        picked = _picked((block + window).of(BYTE, LANES)[0], (byte[:, first] - window).tolist())
-        part = _widened(picked) >> listed_ints(bit[:, first].tolist())
-        raw = raw | (part & (1 << stop - first) - 1) << first
+        part, order = (block + window).of(BYTE, LANES)[0], (byte[:, first] - window).tolist()
+        part = _widened(part if order == list(range(LANES)) else _picked(part, order))
+        part = part >> listed_ints(bit[:, first].tolist()) if bit[:, first].any() else part
+        part = part & _same((1 << stop - first) - 1)
+        parts.append(part << _same(first) if first else part)
+    raw = reduce(Value.__or__, parts)
     if isinstance(field.meaning, Halves):
         return _half(raw) * float(field.meaning.sign)
     if isinstance(field.meaning, Integers):
-        return to_floats(raw * field.meaning.step + field.meaning.low)
+        return to_floats(raw + _same(field.meaning.low) if field.meaning.low else raw)
     return to_floats((raw ^ 128) - 128)  # signed bytes
+
+
+def _same(number: int) -> Value:
+    return listed_ints([number] * LANES)
 
 
 def _half(raw: Value) -> Value:
