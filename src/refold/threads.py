@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +16,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _MOST_BY_DEFAULT = 8  # more would add memory, and no disk keeps up with them
+_MEMORY_BUDGET = 96 * 2**20  # it grows only for more threads than that
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _worker = threading.local()
 
@@ -54,6 +56,25 @@ def keep_heap() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
+class _Budget:
+    """Bytes that threads borrow. One that needs more than there are runs alone."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.lent, self.returned = total, 0, threading.Condition()
+
+    @contextmanager
+    def lending(self, size: int) -> Iterator[None]:
+        with self.returned:
+            self.returned.wait_for(lambda: not self.lent or self.lent + size <= self.total)
+            self.lent += size
+        try:
+            yield
+        finally:
+            with self.returned:
+                self.lent -= size
+                self.returned.notify_all()
+
+
 def pause(seconds: float) -> None:
     """Sleep, but raise as soon as the `ordered_map` that this thread works for is given up."""
     if getattr(_worker, "given_up", threading.Event()).wait(seconds):
@@ -61,9 +82,23 @@ def pause(seconds: float) -> None:
 
 
 def ordered_map(
-    work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
+    work: Callable[[_Item], _Result],
+    items: Iterable[_Item],
+    threads: int,
+    *,
+    memory: Callable[[_Item], int] = lambda item: 0,
 ) -> Generator[_Result, None, None]:
-    """Results in the order of `items`. Only a few are started ahead, so results should be small."""
+    """Yield results in the order of `items`. Only a few are started ahead, so keep results small.
+
+    `memory` estimates the bytes that an item takes while it runs. Large items wait for each other.
+    """
+    budget = _Budget(_MEMORY_BUDGET * max(threads, _MOST_BY_DEFAULT) // _MOST_BY_DEFAULT)
+
+    def within_budget(item: _Item) -> _Result:
+        with budget.lending(memory(item)):
+            pause(0)
+            return work(item)
+
     keep_heap()
     given_up = threading.Event()
     pool = ThreadPoolExecutor(
@@ -72,7 +107,7 @@ def ordered_map(
     started: deque[Future[_Result]] = deque()
     try:
         for item in items:
-            started.append(pool.submit(work, item))
+            started.append(pool.submit(within_budget, item))
             if len(started) > 8 * threads:
                 yield started.popleft().result()
         while started:

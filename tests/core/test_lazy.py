@@ -66,6 +66,9 @@ def test_any_chain_of_operations_reads_as_numpy_does(data):
     part = tensor.read(rows, cols, I32.dtype)
     np.testing.assert_array_equal(part, values[np.ix_(list(rows), list(cols))])
     np.testing.assert_array_equal(tensor.array(), values)
+    for where in ((rows, cols), (range(tensor.rows), range(tensor.cols))):
+        if run := tensor.stored_run(*where):
+            assert run.read() == values[np.ix_(*map(list, where))].tobytes()
 
 
 def test_unfusing_and_fusing_again_is_the_source_itself():

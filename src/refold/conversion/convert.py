@@ -11,7 +11,7 @@ from pathlib import Path
 from refold.conversion.destination import lack_of_space, resolve, work_folder
 from refold.conversion.executor import Progress, Runner, execute, on_threads, repair
 from refold.conversion.journal import fingerprint
-from refold.conversion.plan import Plan
+from refold.conversion.plan import plan_files
 from refold.conversion.publishing import publish
 from refold.conversion.quant_sets import EncodedTensors, wanted_outputs
 from refold.conversion.replacing import Replacement, require_permission
@@ -102,9 +102,7 @@ def _planned(source: Location, destination: Location, options: Options, run: Run
         for path, (_, own) in zip(paths, wanted, strict=True):
             job = replace(shared, options=own, output_name=path.name, notes=Notes())
             translation = translate(located, job)
-            draft = translation.draft
-            plan = Plan(draft.files(), draft.in_folder, side_by_side=len(draft.ranks) > 1)
-            drafted.append((job, translation, plan))
+            drafted.append((job, translation, plan_files(translation.draft, sources)))
     return [
         _Output(
             os.fspath(place),

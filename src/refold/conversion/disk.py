@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from refold.storage.blob import Blob
+
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD on Linux; RENAME_EXCHANGE, or RENAME_SWAP on macOS
 
 
@@ -17,6 +19,15 @@ def write_at(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]]) -> No
             rest = memoryview(data)
             while len(rest):
                 rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
+    finally:
+        os.close(descriptor)
+
+
+def copy_at(path: Path, offset: int, source: Blob) -> bool:
+    """Have the kernel copy or share a range of another file. False if it cannot."""
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        return source.file.copy_to(source.start, source.size, descriptor, offset)
     finally:
         os.close(descriptor)
 

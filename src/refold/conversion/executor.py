@@ -24,9 +24,14 @@ _SECONDS_BETWEEN_SYNCS = 1.0
 
 def on_threads(threads: int) -> Runner:
     def run(plan: Plan, folder: Path, tiles: Iterator[Tile]) -> Generator[Outcome, None, None]:
-        return ordered_map(partial(write_tile, plan, folder), tiles, threads)
+        return ordered_map(partial(write_tile, plan, folder), tiles, threads, memory=_memory_for)
 
     return run
+
+
+def _memory_for(tile: Tile) -> int:
+    """Its bytes, and as many again for the values that they are made from."""
+    return 2 * tile.size
 
 
 def repair(stage: Stage, threads: int, progress: Progress | None) -> int:
@@ -43,7 +48,7 @@ def repair(stage: Stage, threads: int, progress: Progress | None) -> int:
     checksums = chain(stage.journal.checksums(), repeat(None))
     items = zip(islice(plan.tiles(), done.tiles), checksums, strict=False)
     checked = repaired = 0
-    for size, damaged in ordered_map(check, items, threads):
+    for size, damaged in ordered_map(check, items, threads, memory=lambda x: _memory_for(x[0])):
         checked, repaired = checked + size, repaired + size * damaged
         if progress:
             progress(checked, done.size)

@@ -25,7 +25,7 @@ _CHECKSUM_BYTES = 8
 def fingerprint(plan: Plan, options: Options, sources: Provenance) -> str:
     """Return a digest that is equal only for jobs that write the same bytes in the same tiles."""
     files = [(file.name, file.size, len(file.segments)) for file in plan.files]
-    cut = (plan.tile_bytes, plan.side_by_side)
+    cut = (plan.tile_bytes, plan.files_at_once)
     return _digest((build_digest(), options, sorted(sources.items()), files, cut))
 
 

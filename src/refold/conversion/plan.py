@@ -1,19 +1,23 @@
 """Output files cut into tiles. The cut is the same on every run, whoever runs it."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError
+from refold.layouts.common.layout import Draft
 from refold.lazy.tally import Tally
-from refold.lazy.tensor import tiles
+from refold.lazy.tensor import Tensor, tiles
 
 TILE_BYTES = 4 * 2**20
 # A band of a transposed tensor is a strip of its source, and a wider strip takes fewer reads.
 _TRANSPOSED_FACTOR = 4
+# A filesystem lets one thread at a time write to a file, so a few files advance together.
+_FILES_AT_ONCE = 4
 
 
 class Tile(NamedTuple):
@@ -40,8 +44,7 @@ class Outcome(NamedTuple):
 class Plan:
     files: Sequence[OutputFile]
     in_folder: bool = True
-    # Ranks take slices of the same source bytes, so they advance together and those are read once.
-    side_by_side: bool = False
+    files_at_once: int = 1
     tile_bytes: int = field(default_factory=lambda: TILE_BYTES)
 
     def __post_init__(self) -> None:
@@ -61,10 +64,14 @@ class Plan:
         return sum(segment.size for file in self.files for segment in file.segments)
 
     def tiles(self) -> Iterator[Tile]:
-        each = map(self._tiles_of, range(len(self.files)))
-        if not self.side_by_side:
-            return chain.from_iterable(each)
-        return heapq.merge(*each, key=lambda tile: tile.offset / self.files[tile.file].size)
+        numbers = range(len(self.files))
+        return chain.from_iterable(
+            heapq.merge(
+                *map(self._tiles_of, numbers[first : first + self.files_at_once]),
+                key=lambda tile: tile.offset / self.files[tile.file].size,
+            )
+            for first in numbers[:: self.files_at_once]
+        )
 
     def gaps(self, file: int) -> Iterator[range]:
         """The bytes of a file that no tile writes."""
@@ -79,7 +86,27 @@ class Plan:
             tensor, offset = segment.tensor, segment.offset
             item = tensor.codec.value_type.itemsize
             budget = self.tile_bytes * (_TRANSPOSED_FACTOR if tensor.column_major else 1)
-            for rows, cols in tiles(tensor.rows, tensor.cols, max(1, budget // max(item, 2))):
+            for rows, cols in _cut(tensor, max(1, budget // max(item, 2))):
                 size = len(rows) * len(cols) * item
                 yield Tile(file, number, rows, cols, offset, size)
                 offset += size
+
+
+def plan_files(draft: Draft, sources: Iterable[str]) -> Plan:
+    """Plan a draft's files. `sources` are the paths and URLs that it is read from."""
+    files = draft.files()
+    if len(draft.ranks) > 1:  # they take slices of the same source bytes, which are then read once
+        return Plan(files, draft.in_folder, len(files))
+    local = all(map(os.path.isabs, sources))  # a URL's cache serves one reader best
+    return Plan(files, draft.in_folder, _FILES_AT_ONCE if local else 1)
+
+
+def _cut(tensor: Tensor, most: int) -> Iterator[tuple[range, range]]:
+    """Tiles of at most `most` elements, which cross no seam between large parts."""
+    edges = [0]
+    for seam in tensor.seams:
+        if 4 * (seam - edges[-1]) * tensor.cols >= most:
+            edges.append(seam)
+    for top, bottom in pairwise([*edges, tensor.rows]):
+        for rows, cols in tiles(bottom - top, tensor.cols, most):
+            yield range(top + rows.start, top + rows.stop), cols

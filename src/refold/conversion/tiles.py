@@ -1,23 +1,31 @@
 """Writing one tile, and checking one that an earlier run wrote."""
 
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from refold.conversion.disk import read_at, write_at
+from refold.conversion.disk import copy_at, read_at, write_at
 from refold.conversion.plan import Outcome, Plan, Tile
 from refold.lazy.tally import counting
+
+_WORTH_A_COPY = 2**16  # bytes
 
 
 def write_tile(plan: Plan, folder: Path, tile: Tile) -> Outcome:
     file = plan.files[tile.file]
+    segment, path = file.segments[tile.segment], folder / file.name
+    if not segment.crc and tile.size >= _WORTH_A_COPY:
+        unchanged = segment.tensor.stored_run(tile.rows, tile.cols)
+        if unchanged and copy_at(path, tile.offset, unchanged):
+            return Outcome(tile, None, Counter(), 0)  # a later run compares it with its source
     with counting() as tally:
         data = _bytes_of(plan, tile)
-    write_at(folder / file.name, [(tile.offset, data)])
-    crc = zlib.crc32(data) if file.segments[tile.segment].crc else None
-    return Outcome(tile, crc, tally, xxh3_64_intdigest(data))
+    checksum = xxh3_64_intdigest(data)
+    write_at(path, [(tile.offset, data)])
+    return Outcome(tile, zlib.crc32(data) if segment.crc else None, tally, checksum)
 
 
 def repair_tile(plan: Plan, folder: Path, tile: Tile, checksum: int | None) -> bool:

@@ -1,6 +1,7 @@
 """Casts and transposes of arrays in memory, on the fastest path that there is."""
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from refold.lazy.codec import BF16, F16, F32, DType
 from refold.lazy.index import Array
@@ -43,10 +44,31 @@ def count_non_finite(values: Array) -> int:
 
 
 def transpose(values: Array) -> Array:
-    if values.size < _SMALL or min(values.shape) < 8 or values.dtype.itemsize > 8:
+    if not _worth_a_kernel(values):
         return values.T
+    out = np.empty(values.shape[::-1], values.dtype)
+    copy_transposed(values, out)
+    return out
+
+
+def copy_transposed(values: Array, out: Array) -> None:
+    """`out[:] = values.T`, where `out` may be some columns of a wider matrix."""
+    if not _worth_a_kernel(values):
+        out[:] = values.T
+        return
     from refold.lazy.transpose_kernel import transpose_into
 
-    out = np.empty(values.shape[::-1], values.dtype)
-    transpose_into(bits(np.ascontiguousarray(values)), bits(out))
-    return out
+    if values.strides[1] != values.itemsize or values.strides[0] < 0 or not values.flags.aligned:
+        values = np.ascontiguousarray(values)
+    transpose_into(*_with_pitch(values), *_with_pitch(out), *values.shape)
+
+
+def _worth_a_kernel(values: Array) -> bool:
+    return values.size >= _SMALL and min(values.shape) >= 8 and values.itemsize <= 8
+
+
+def _with_pitch(matrix: Array) -> tuple[Array, int]:
+    """The memory that a matrix spans, as a vector, and the elements from one row to the next."""
+    pitch = matrix.strides[0] // matrix.itemsize
+    length = (len(matrix) - 1) * pitch + matrix.shape[1]
+    return as_strided(bits(matrix), (length,), (matrix.itemsize,)), pitch

@@ -72,6 +72,10 @@ class Cast(Tensor):
         return cast(values, dtype)
 
     @property
+    def seams(self) -> Sequence[int]:
+        return self.base.seams
+
+    @property
     def column_major(self) -> bool:
         return self.base.column_major
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from refold.lazy.arrays import cast
 from refold.lazy.codec import Codec, DType, Scalar, scalar_of
-from refold.lazy.index import Array, Index, cover, pick, positions
+from refold.lazy.index import Array, Index, cover, is_run, pick, positions
 from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
 
@@ -43,6 +43,13 @@ class Stored(Tensor):
             offsets = (positions(rows) * self.pitch + span.start) * stored.itemsize
             values = self.blob.gather(offsets, len(span) * stored.itemsize).view(stored)
         return cast(pick(values, 1, cols, span.start), dtype)
+
+    def stored_run(self, rows: Index, cols: Index) -> Blob | None:
+        if not (is_run(rows) and is_run(cols) and (len(rows) == 1 or len(cols) == self.pitch)):
+            return None
+        item = self.codec.dtype.itemsize
+        start = int(rows[0]) * self.pitch + int(cols[0])
+        return self.blob.part(start * item, len(rows) * len(cols) * item)
 
 
 def _long_runs(rows: Index) -> list[range] | None:

@@ -11,8 +11,10 @@ from refold.lazy.arrays import cast
 from refold.lazy.codec import F32, BlockCodec, DType
 from refold.lazy.computed import Computed
 from refold.lazy.index import Array, Index, cover, pick, positions, simplified
-from refold.lazy.leaves import InMemory, stored_bytes
+from refold.lazy.leaves import InMemory, Stored, stored_bytes
 from refold.lazy.tensor import Planes, Shape, Tensor
+
+_SHORT_ROW = 4096  # bytes
 
 
 class Packed(Tensor):
@@ -39,10 +41,18 @@ class Packed(Tensor):
             plane_rows = _block_numbers(band, down) if down else range(1)
             blocks = range(span.start // across, -(-span.stop // across)) if across else range(1)
             plane_cols = range(blocks.start * plane.width, blocks.stop * plane.width)
-            array = self._planes[name].read(plane_rows, plane_cols, plane.codec.dtype)
+            array = _read_plane(self._planes[name], plane_rows, plane_cols, plane.codec.dtype)
             arrays[name] = np.ascontiguousarray(array)
         values = self.codec.decode(arrays, (len(band), len(span)), dtype)
         return cast(pick(pick(values, 0, where, 0), 1, cols, span.start), dtype)
+
+
+def _read_plane(plane: Tensor, rows: Index, cols: range, dtype: DType) -> Array:
+    """Packed rows are short, so one read of them whole beats a read for much of each."""
+    short = isinstance(plane, Stored) and plane.pitch * dtype.itemsize <= _SHORT_ROW
+    if short and 3 * len(cols) > plane.cols:
+        return plane.read(rows, range(plane.cols), dtype)[:, cols.start : cols.stop]
+    return plane.read(rows, cols, dtype)
 
 
 def size_in_bytes(tensor: Tensor) -> int:

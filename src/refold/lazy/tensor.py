@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from refold.lazy.codec import Codec, DType
 from refold.lazy.index import Array, Index
+from refold.storage.blob import Blob
 
 Shape = tuple[int, ...]
 Planes = dict[str, "Tensor"]
@@ -39,6 +40,15 @@ class Tensor(ABC):
     def planes(self) -> Planes | None:
         """The codes and scales of a block codec; None if this tensor cuts across its blocks."""
         return None
+
+    def stored_run(self, rows: Index, cols: Index) -> Blob | None:
+        """The range of a file that holds exactly these values in this order, if there is one."""
+        return None
+
+    @property
+    def seams(self) -> Sequence[int]:
+        """The rows at which one part ends and another begins. Reading across one costs a copy."""
+        return ()
 
     @property
     def column_major(self) -> bool:

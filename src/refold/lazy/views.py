@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.lazy.arrays import transpose
+from refold.lazy.arrays import copy_transposed, transpose
 from refold.lazy.codec import BlockCodec, DType, Plane, common_codec
 from refold.lazy.index import (
     Array,
@@ -23,8 +23,11 @@ from refold.lazy.index import (
     subscript,
 )
 from refold.lazy.tensor import Planes, Shape, Tensor
+from refold.storage.blob import Blob
 
 ROWS, COLS = 0, 1
+_STRIP_BYTES = 2**20  # about what a core's cache holds
+_STRIP_ROWS = 128  # a multiple of every codec's block height
 
 
 def extent(tensor: Tensor, axis: int) -> int:
@@ -50,6 +53,11 @@ class Take(Tensor):
         if self.axis == ROWS:
             return self.base.read(compose(self.index, rows), cols, dtype)
         return self.base.read(rows, compose(self.index, cols), dtype)
+
+    def stored_run(self, rows: Index, cols: Index) -> Blob | None:
+        if self.axis == ROWS:
+            return self.base.stored_run(compose(self.index, rows), cols)
+        return self.base.stored_run(rows, compose(self.index, cols))
 
     @property
     def column_major(self) -> bool:
@@ -102,6 +110,17 @@ class Concat(Tensor):
         assert out is not None
         return out
 
+    def stored_run(self, rows: Index, cols: Index) -> Blob | None:
+        wanted = cols if self.axis == COLS else rows
+        part, index, _ = next(self._pieces(wanted))
+        if len(index) < len(wanted) or part.codec != self.codec:
+            return None
+        return part.stored_run(*((rows, index) if self.axis == COLS else (index, cols)))
+
+    @property
+    def seams(self) -> Sequence[int]:
+        return self.starts[1:-1] if self.axis == ROWS else ()
+
     def _pieces(self, index: Index) -> Iterator[tuple[Tensor, Index, Any]]:
         """Each part that `index` touches, the positions in it, and their place in the result."""
         span = cover(index)
@@ -149,7 +168,15 @@ class Transposed(Tensor):
         self.base = base
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
-        return transpose(self.base.read(cols, rows, dtype))
+        """Read the base in strips, each of which is turned while it is still in the cache."""
+        step = -(-_STRIP_BYTES // (len(rows) * dtype.itemsize * _STRIP_ROWS)) * _STRIP_ROWS
+        if len(cols) <= 2 * step or self.base.column_major:
+            return transpose(self.base.read(cols, rows, dtype))
+        out = np.empty((len(rows), len(cols)), dtype)
+        for start in range(0, len(cols), step):
+            strip = slice(start, start + step)
+            copy_transposed(self.base.read(simplified(cols[strip]), rows, dtype), out[:, strip])
+        return out
 
     @property
     def column_major(self) -> bool:
@@ -180,6 +207,13 @@ class Reshaped(Tensor):
         needed, where = np.unique(flat // width, return_inverse=True)
         values = self.base.read(simplified(needed), range(width), dtype)
         return values[where.reshape(flat.shape), flat % width]
+
+    def stored_run(self, rows: Index, cols: Index) -> Blob | None:
+        return self.base.stored_run(rows, cols) if self.base.cols == self.cols else None
+
+    @property
+    def seams(self) -> Sequence[int]:
+        return self.base.seams if self.base.cols == self.cols else ()
 
     def _read_joined_rows(self, rows: Index, span: range, dtype: DType) -> Array:
         """The common case, in which each row is several whole rows of the base."""

@@ -28,6 +28,10 @@ class File(ABC):
         for offset, row in zip(offsets.tolist(), out, strict=True):
             self.read_into(offset, row.data)
 
+    def copy_to(self, offset: int, size: int, target: int, target_offset: int) -> bool:
+        """Have the kernel copy a range to an open file. False if the caller must do it instead."""
+        return False
+
     def _changed(self) -> RefoldError:
         return RefoldError(f"{self.name}: changed while it was being read. Run the job again.")
 

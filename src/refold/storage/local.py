@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +43,14 @@ class LocalFile(File):
                 done = read_rows(descriptor, offsets, out)
             for offset, row in zip(offsets[done:].tolist(), out[done:], strict=True):
                 self._fill(descriptor, offset, row.data)
+
+    def copy_to(self, offset: int, size: int, target: int, target_offset: int) -> bool:
+        """A failure may be either file's, so it is left for the plain read and write to name."""
+        if not hasattr(os, "copy_file_range"):
+            return False
+        with self._descriptor() as descriptor, suppress(OSError):
+            return os.copy_file_range(descriptor, target, size, offset, target_offset) == size
+        return False
 
     def _fill(self, descriptor: int, offset: int, out: memoryview) -> None:
         while len(out):
