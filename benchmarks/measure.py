@@ -20,7 +20,7 @@ _MEASURE = """
 import os, subprocess, sys
 child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)
 _, status, usage = os.wait4(child.pid, 0)
-print(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+print(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), usage.ru_utime + usage.ru_stime)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -29,9 +29,15 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Cost:
     seconds: float
     memory: int
+    cpu_seconds: float = 0.0
 
     def __add__(self, other):
-        return Cost(self.seconds + other.seconds, max(self.memory, other.memory))
+        memory = max(self.memory, other.memory)
+        return Cost(self.seconds + other.seconds, memory, self.cpu_seconds + other.cpu_seconds)
+
+
+def median_cost(costs):
+    return sorted(costs, key=lambda cost: cost.seconds)[len(costs) // 2]
 
 
 # An installed copy has its bytecode, so a measured one may keep it too.
@@ -78,7 +84,8 @@ def measure(*command, writes=None, runs=1):
         os.sync()
         if done.returncode:
             sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
-        costs.append(Cost(time.perf_counter() - start, int(done.stdout)))
+        memory, cpu_seconds = done.stdout.split()
+        costs.append(Cost(time.perf_counter() - start, int(memory), float(cpu_seconds)))
     return min(costs, key=lambda cost: cost.seconds)
 
 
@@ -114,4 +121,7 @@ def row(job, ours, against="", theirs=None, *, at_most=None, faster=None):
 
 
 def _time(cost):
-    return f"{cost.seconds:.{2 if cost.seconds < 1 else 1}f} s"
+    """The CPU's share shows a disk that hides it, or a core that stays idle."""
+    digits = 2 if cost.seconds < 1 else 1
+    cpu = f" ({cost.cpu_seconds:.{digits}f} of CPU)" if cost.cpu_seconds else ""
+    return f"{cost.seconds:.{digits}f} s{cpu}"
