@@ -201,3 +201,49 @@ def test_the_tokenizers_ids_win_over_the_configs_without_making_another_model(fo
     path, back = there_and_back(folder)
     assert back.eos_token_id == models.config_of(folder.with_name("back"))["eos_token_id"] == 0
     assert refold.diff(folder, path).verdict == "identical"
+
+
+def test_kimis_tiktoken_file_against_tiktoken(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama", vocab_size=900), tmp_path / "hf")
+    ranks = {word: rank for rank, word in enumerate(ranked_bytes(folder))}
+    lines = (b"%s %d\n" % (base64.b64encode(word), rank) for word, rank in ranks.items())
+    (folder / "tiktoken.model").write_bytes(b"".join(lines))
+    special = {"[BOS]": len(ranks), "[EOS]": len(ranks) + 1, "<|im_end|>": len(ranks) + 2}
+    added = {number: {"content": text, "special": True} for text, number in special.items()}
+    settings = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    pattern = home_made.PATTERNS["gpt-4o"].replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+    pattern = r"[\p{Han}]+|" + pattern.replace(r"[\r\n/]", r"[\r\n]")
+    encoding = oracles.module("tiktoken").Encoding(
+        "kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special
+    )
+    text = TEXT.lower() + "<|im_end|>"  # llama.cpp does not cut this one at capitals
+    path, back = there_and_back(folder)
+    expected = encoding.encode(text, allowed_special="all")
+    assert llama_cpp.metadata(path)["tokenizer.ggml.pre"][1] == "kimi-k2"
+    assert llama_cpp.tokenize(path, text) == back(text).input_ids == expected
+
+
+@pytest.mark.parametrize(("pre", "model"), [("gemma4", "gemma4"), ("sarvam-moe", "gpt2")])
+def test_merges_of_characters_over_whole_lines(folder, pre, model):
+    home_made.save_sentencepiece(folder, prefix=False)
+    original = AutoTokenizer.from_pretrained(folder, add_bos_token=True)
+    if pre == "gemma4":
+        original.add_special_tokens({"extra_special_tokens": ["<turn|>", "<|tool_call>"]})
+    original.save_pretrained(folder)
+    (folder / "tokenizer.model").unlink()
+    path, back = there_and_back(folder, set={} if pre == "gemma4" else {"tokenizer.ggml.pre": pre})
+    assert llama_cpp.metadata(path)["tokenizer.ggml.model"][1] == model
+    text = TEXT + MARKED + "<|tool_call>x<turn|>"  # Gemma's merges, unlike these, stay in a line
+    assert_all_agree(original, path, back, [text.replace("\n", "")])
+
+
+def test_a_vocabulary_that_changed_only_in_tokenizer_json_is_taken_from_there(folder):
+    home_made.save_sentencepiece(folder)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    definition = models.config_of(folder, "tokenizer.json")
+    vocabulary = definition["model"]["vocab"]
+    vocabulary["t"], vocabulary["q"] = vocabulary["q"], vocabulary["t"]
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    path, back = there_and_back(folder)
+    assert_all_agree(AutoTokenizer.from_pretrained(folder), path, back, ["tqtqq ttq"])

@@ -11,12 +11,11 @@ from refold.storage.blob import Blob
 from refold.tokenizers import hf_files, hf_settings, keys, rank_files, sentencepiece_file, stages
 from refold.tokenizers.hf_settings import AddedToken, document, token_text
 from refold.tokenizers.special_ids import IDS, valid_ids
-from refold.tokenizers.tokenizer import Algorithm, Tokenizer, gap, scores_by_merge
+from refold.tokenizers.tokenizer import ADDED_SCORE, GAP_SCORE, Algorithm, Tokenizer, gap
 from refold.tokenizers.tokenizer_json import TokenizerJson
 
 # llama.cpp stops at, and hides, only control tokens; many releases forget to mark theirs special.
 LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
-_ADDED_SCORE, _GAP_SCORE = -1000.0, -10000.0
 _CLASS_OF_MODEL = {  # transformers' choice where tokenizer_config.json names no class
     "gpt2": "GPT2Tokenizer",
     "roberta": "RobertaTokenizer",
@@ -109,10 +108,7 @@ def _from_definition(
         if _same_pieces(tokenizer, definition.batches("vocab"), {t.number for t in added}):
             tokenizer.algorithm, tokenizer.merges = Algorithm.SENTENCEPIECE, definition.merges
             return tokenizer
-    tokenizer = hf_files.read_definition(definition, rows, preferred_pre)
-    if pieces:
-        tokenizer.scores = scores_by_merge(tokenizer.tokens, definition.merges())
-    return tokenizer
+    return hf_files.read_definition(definition, rows, preferred_pre)
 
 
 def _same_pieces(model: Tokenizer, batches: Iterable[Document], added: set[int]) -> bool:
@@ -175,7 +171,7 @@ def _fill_rows(tokenizer: Tokenizer, added: list[AddedToken], rows: int, notes: 
     beyond, scored = dict.fromkeys(tokens[rows:]), bool(scores)
     tokens += map(gap, range(len(tokens), rows))
     types += [keys.UNUSED] * (rows - len(types))
-    scores += [_GAP_SCORE] * (rows - len(scores)) if scored else []
+    scores += [GAP_SCORE] * (rows - len(scores)) if scored else []
     del tokens[rows:], types[rows:], scores[rows:]
     for number, text, special, edges, binding in added:
         if not 0 <= number < rows:
@@ -186,7 +182,7 @@ def _fill_rows(tokenizer: Tokenizer, added: list[AddedToken], rows: int, notes: 
         if binding or types[number] not in (keys.CONTROL, keys.UNKNOWN):
             # Unigram scores a piece that it does not know by the worst one that it does.
             if scored and (tokenizer.algorithm != Algorithm.UNIGRAM or tokens[number] != text):
-                scores[number] = _ADDED_SCORE
+                scores[number] = ADDED_SCORE
             control = special or LOOKS_SPECIAL.fullmatch(text)
             tokens[number], types[number] = text, keys.CONTROL if control else keys.USER_DEFINED
     if beyond:

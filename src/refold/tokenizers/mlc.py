@@ -5,6 +5,7 @@ from typing import Any
 
 from refold.containers.documents import Document, read_json
 from refold.storage.blob import Blob
+from refold.tokenizers.tokenizer_json import TokenizerJson
 
 FILES = (
     *("tokenizer.model", "tokenizer.json", "vocab.json", "merges.txt"),
@@ -15,8 +16,9 @@ FILES = (
 class Tokenizer:
     def __init__(self, files: Mapping[str, Blob]) -> None:
         self.files = [name for name in FILES if name in files]
-        self._document = read_json(files["tokenizer.json"]) if "tokenizer.json" in files else {}
-        self._ids = _ids(self._document)
+        file = TokenizerJson(files["tokenizer.json"]) if "tokenizer.json" in files else None
+        self._document = file.outline if file else {}
+        self._ids = _ids(file) if file else {}
         if "added_tokens.json" in files:
             self._ids |= _whole_numbers(read_json(files["added_tokens.json"]))
 
@@ -54,14 +56,17 @@ class Tokenizer:
         return _objects(steps[0].get(sequence, steps)) if steps else []
 
 
-def _ids(document: Document) -> dict[str, int]:
-    model = document.get("model")
-    vocabulary = model.get("vocab") if isinstance(model, dict) else None
-    if isinstance(vocabulary, list):  # a unigram model's [piece, score] pairs
-        pairs = enumerate(vocabulary)
-        vocabulary = {str(pair[0]): i for i, pair in pairs if isinstance(pair, list) and pair}
-    added = {str(t.get("content")): t.get("id") for t in _objects(document.get("added_tokens"))}
-    return _whole_numbers((vocabulary if isinstance(vocabulary, dict) else {}) | added)
+def _ids(file: TokenizerJson) -> dict[str, int]:
+    model, ids, count = file.outline.get("model"), {}, 0
+    for batch in file.batches("vocab") if isinstance(model, dict) and "vocab" in model else ():
+        if isinstance(batch, dict):
+            ids |= batch
+        elif isinstance(batch, list):  # a unigram model's [piece, score] pairs
+            pairs = enumerate(batch, count)
+            ids |= {str(pair[0]): n for n, pair in pairs if isinstance(pair, list) and pair}
+            count += len(batch)
+    added = _objects(file.outline.get("added_tokens"))
+    return _whole_numbers(ids | {str(token.get("content")): token.get("id") for token in added})
 
 
 def _whole_numbers(ids: Document) -> dict[str, int]:

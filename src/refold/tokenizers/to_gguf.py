@@ -15,7 +15,13 @@ from refold.tokenizers.from_files import read_files, read_stops, refusing_damage
 from refold.tokenizers.from_gguf import edges_by_name
 from refold.tokenizers.hf_settings import document
 from refold.tokenizers.special_ids import ALL_ENDS, IDS, stop_keys, valid_ids
-from refold.tokenizers.tokenizer import Algorithm, Tokenizer
+from refold.tokenizers.tokenizer import (
+    ADDED_SCORE,
+    GAP_SCORE,
+    Algorithm,
+    Tokenizer,
+    scores_by_merge,
+)
 
 _MODELS = {
     Algorithm.BYTE_LEVEL: keys.BYTE_LEVEL,
@@ -130,13 +136,23 @@ def _vocabulary(tokenizer: Tokenizer, model: str) -> Metadata:
     metadata = all_typed({keys.MODEL: model, keys.PRE: tokenizer.pre})
     metadata[keys.TOKENS] = Value.array(Kind.STRING, tokens)
     metadata[keys.TYPES] = Value.array(Kind.I32, types)
-    if tokenizer.scores:
-        metadata[keys.SCORES] = Value.array(Kind.F32, tokenizer.scores)
+    if model in (keys.SENTENCEPIECE, keys.UNIGRAM, keys.GEMMA_4):
+        metadata[keys.SCORES] = Value.array(Kind.F32, _scores(tokenizer, model))
     if tokenizer.merges and model in (keys.BYTE_LEVEL, keys.GEMMA_4):
         metadata[keys.MERGES] = Value.array(Kind.STRING, tokenizer.merges())
     if tokenizer.character_map and model == keys.UNIGRAM:
         metadata[keys.CHARACTER_MAP] = Value.array(Kind.U8, tokenizer.character_map)
     return metadata
+
+
+def _scores(tokenizer: Tokenizer, model: str) -> list[float]:
+    if model == keys.GEMMA_4:  # llama.cpp goes by its merges
+        return [ADDED_SCORE] * len(tokenizer.tokens)
+    if tokenizer.scores or not tokenizer.merges:
+        return tokenizer.scores
+    fixed = {keys.CONTROL: ADDED_SCORE, keys.USER_DEFINED: ADDED_SCORE, keys.UNUSED: GAP_SCORE}
+    merged = scores_by_merge(tokenizer.tokens, tokenizer.merges())
+    return list(map(fixed.get, tokenizer.types, merged))
 
 
 def _as_raw_text(token: str, kind: int) -> str:
@@ -204,8 +220,8 @@ def _stages_come_back(tokenizer: Tokenizer) -> bool:
         normalizers = stages.foreign_steps(replace(tokenizer, stages=usual))
         return bool(usual) and ours == theirs and stages.foreign_steps(tokenizer) == normalizers
     if tokenizer.algorithm == Algorithm.UNIGRAM:  # the same steps have older spellings
-        ours_, theirs_ = ([step["type"] for step in stages.text_steps(s)] for s in (own, usual))
-        return ours_ == theirs_
+        kinds = [[step["type"] for step in stages.text_steps(s)] for s in (own, usual)]
+        return kinds[0] == kinds[1]
     return own == usual
 
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from refold.containers.documents import Document
 
+ADDED_SCORE, GAP_SCORE = -1000.0, -10000.0
 _LONGEST_MERGED = 512  # far above any real token, and it bounds the search for splits
 
 

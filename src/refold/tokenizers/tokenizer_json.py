@@ -3,11 +3,13 @@
 Parsed whole, a file of 33 MB takes ten times that in memory.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from refold.containers.documents import Document, parse_json, read_whole
+from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 _BATCH_ITEMS = 2048
@@ -20,7 +22,7 @@ _LIST_END = re.compile(rb"\s*[\]}]")
 
 class TokenizerJson:
     def __init__(self, blob: Blob) -> None:
-        self._blob, self._data = blob, read_whole(blob)
+        self._name, self._data = blob.name, read_whole(blob)
         self._spans: dict[str, list[tuple[int, int]]] = {}
         outline, position = [], 0
         while start := _LIST_START.search(self._data, position):
@@ -37,10 +39,18 @@ class TokenizerJson:
     def batches(self, key: str) -> Iterator[Any]:
         """Yield the model's `vocab` or `merges` in parts, each a list or a dict as the whole is."""
         whole = self.outline["model"][key]
-        form = b'{"":{%b}}' if isinstance(whole, dict) else b'{"":[%b]}'
+        form = b"{%b}" if isinstance(whole, dict) else b"[%b]"
         yield whole
         for start, end in self._spans.get(key, ()):
-            yield parse_json(form % self._data[start:end], self._blob)[""]
+            yield self._parsed(form % self._data[start:end])
+
+    def _parsed(self, batch: bytes) -> Any:
+        try:
+            return json.loads(batch)
+        except ValueError as error:
+            raise RefoldError(
+                f"{self._name}: damaged, its vocabulary is not valid JSON."
+            ) from error
 
     def merges(self) -> Iterator[str]:
         for batch in self.batches("merges"):
@@ -51,5 +61,5 @@ class TokenizerJson:
         """The number of merges, without parsing any but the last batch."""
         if not (spans := self._spans.get("merges")):
             return len(self.outline["model"]["merges"])
-        last = parse_json(b'{"":[%b]}' % self._data[slice(*spans[-1])], self._blob)[""]
+        last = self._parsed(b"[%b]" % self._data[slice(*spans[-1])])
         return (len(spans) - 1) * _BATCH_ITEMS + len(last)
