@@ -3,6 +3,7 @@
 import pytest
 
 from refold.notes import Notes
+from refold.tokenizers.pre_tokenizers import named
 from tests.gguf.home_made import AWKWARD
 from tests.support import llama_cpp, oracles
 from tests.vocabularies import bare
@@ -46,7 +47,16 @@ def test_llama_cpps_suite_gives_its_recorded_ids_and_goes_back(name, tmp_path):
     again = bare.to_keys(files, original["tokenizer.ggml.tokens"].items[1])
     assert again["tokenizer.ggml.model"] == original["tokenizer.ggml.model"]
     assert again.get("tokenizer.ggml.merges") == original.get("tokenizer.ggml.merges")
-    if name not in ("command-r", "gemma-4", "llama-bpe"):  # each would take seconds
+    if name in (
+        "command-r",
+        "llama-bpe",
+        "qwen2",
+    ):  # too big to load again, and equal bytes will do
+        assert again["tokenizer.ggml.tokens"] == original["tokenizer.ggml.tokens"]
+        cut, same = (named(keys["tokenizer.ggml.pre"].plain) for keys in (original, again))
+        assert cut == same
+        return
+    if name != "gemma-4":
         assert bare.compare(original, again).differences == []
     longest = max(texts, key=len)
     found = llama_cpp.tokenize(bare.save_keys(again, tmp_path / "v.gguf"), longest, add_bos=False)

@@ -52,7 +52,8 @@ def overridden_ids(settings: Mapping[str, Any]) -> Document:
     """Return the keys for `--set eos_token_id` and its like, which win over a tokenizer's word."""
     stated = {key: valid_ids(settings.get(f"{kind}_token_id"), _ANY) for kind, key in IDS.items()}
     ends = stated[IDS["eos"]]
-    more = {ALL_ENDS: ends, **dict(zip(_OTHER_ENDS, ends[1:], strict=False))} if ends[1:] else {}
+    placed = dict(zip((*_OTHER_ENDS, *_INFILL_ENDS), ends[1:], strict=False))
+    more = {ALL_ENDS: ends, **placed} if placed else {}
     return {key: next(iter(numbers), None) for key, numbers in stated.items()} | more
 
 
