@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from refold.containers.imatrix import Imatrix
 
 
+def is_among(key: str, globs: Iterable[str]) -> bool:
+    """Whether a `--set` key matches one of these globs, and none of those that start with `!`."""
+    signs = {glob.startswith("!") for glob in globs if fnmatchcase(key, glob.removeprefix("!"))}
+    return signs == {False}
+
+
 @dataclass(frozen=True)
 class Options:
     """The flags that shape a result, checked and parsed."""
@@ -38,6 +44,7 @@ class Options:
     container: str | None = None
     max_shard_size: int | None = None
     text_only: bool = False
+    mmproj: Location | None = None
     imatrix: Location | None = None
 
 
@@ -79,7 +86,7 @@ class Job:
         return {
             key: value
             for key, value in self.options.set.items()
-            if not any(fnmatchcase(key, glob) for glob in self.layout_keys)
+            if not is_among(key, self.layout_keys)
         }
 
     def setting(self, key: str, default: Any, choices: tuple[Any, ...] | None = None) -> Any:

@@ -3,7 +3,6 @@
 import json
 import struct
 
-from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.reader import open_gguf
 from refold.containers.gguf.values import encode_string
@@ -68,7 +67,7 @@ def compare(*sides):
     """Compare two tokenizers, each given as files or as GGUF keys."""
     return compare_tokenizers(
         *(
-            Model(None, {}, origin=Origin("gguf", details=Gguf(side, {})))
+            Model(None, {}, origin=Origin("gguf", metadata=side))
             if "tokenizer.ggml.model" in side
             else Model(None, config_in(side), files=side)
             for side in sides

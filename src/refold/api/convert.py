@@ -28,6 +28,7 @@ def convert(
     container: str | None = None,
     max_shard_size: str | int | None = None,
     text_only: bool = False,
+    mmproj: Location | None = None,
     threads: int | None = None,
     ray: str | None = None,
     verify: bool = False,
@@ -57,6 +58,7 @@ def convert(
         container=container,
         max_shard_size=max_shard_size,
         text_only=text_only,
+        mmproj=mmproj,
     )
     run = conversion.Run(thread_count(threads), ray, verify, dry_run, force)
     return conversion.convert(src, dst, options, run)

@@ -34,6 +34,7 @@ def make_options(
     container: str | None = None,
     max_shard_size: str | int | None = None,
     text_only: bool = False,
+    mmproj: Location | None = None,
 ) -> Options:
     float_type = None if dtype is None else float_named(dtype)
     if dtype is not None and float_type not in (BF16, F16, F32):
@@ -55,6 +56,7 @@ def make_options(
         container=_one_of("container", container, ("safetensors", "torch", "torch_dist")),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         text_only=text_only,
+        mmproj=mmproj,
     )
 
 

@@ -119,6 +119,7 @@ def open(  # noqa: A001
     base: Location | None = None,
     set: Settings = None,  # noqa: A002
     text_only: bool = False,
+    mmproj: Location | None = None,
     rank: int | None = None,
 ) -> Weights:
     """The tensors of `src` as its layout stores them, or as `convert` would with these keywords.
@@ -140,6 +141,7 @@ def open(  # noqa: A001
         base=base,
         set=set,
         text_only=text_only,
+        mmproj=mmproj,
     )
     job = start_job(options if rank is not None else replace(options, tp=1, pp=1, ep=1))
     if job.options == Options(from_=options.from_, base=options.base, set=options.set):

@@ -70,6 +70,9 @@ def command(
     max_shard_size: Annotated[
         _Text, option("--max-shard-size", "SIZE", "Such as 5GB (the default), 500MB or 2GiB.")
     ] = None,
+    mmproj: Annotated[
+        _Text, option("--mmproj", "FILE", "The GGUF that holds a GGUF source's other towers.")
+    ] = None,
     text_only: Annotated[
         bool, typer.Option("--text-only", help="Keep only a multimodal model's language model.")
     ] = False,
@@ -108,6 +111,7 @@ def command(
         container=container,
         max_shard_size=max_shard_size,
         text_only=text_only,
+        mmproj=mmproj,
     )
     warned: list[str] = []
 

@@ -10,17 +10,20 @@ from refold.comparison.pair import Pair
 from refold.comparison.side import Side
 from refold.comparison.tolerance import Tolerance
 from refold.errors import RefoldError
-from refold.families.common.wrappers import wrapped_name
-from refold.job import Job
-from refold.layouts.common.resolve_config import NORMALIZED_HEAD
+from refold.families.common.hf import hf_tables
+from refold.families.common.towers import plain_tower_name
 from refold.lazy.computed import Replicated, Shifted
+from refold.lazy.mapped import Mapped
 from refold.lazy.tensor import Tensor
 from refold.mapping.assembly import DERIVED_BUFFERS
 from refold.mapping.slots import slots
 from refold.model.adapter import Adapter
 from refold.model.model import Model
-from refold.model.roles import EMBED, HEAD, NORM_ROLES, WEIGHT, Key
-from refold.pipeline.ties_and_widening import bake_head
+from refold.model.parts.decoder import NORMALIZED_HEAD
+from refold.model.roles import EMBED, HEAD, WEIGHT, Key
+from refold.model.traits import Trait
+from refold.notes import Notes
+from refold.pipeline.steps import bake_head
 
 Tolerate = Callable[[Tensor, Tensor, float], Tolerance]
 
@@ -56,16 +59,23 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     keyed = [a.misshapen | ours.tensors, b.misshapen | theirs.tensors]
     if any(HEAD in tensors for tensors in keyed):
         for tensors, model in zip(keyed, (ours, theirs), strict=True):
-            if model.facts["tie_word_embeddings"] and EMBED in tensors:
+            if model.facts.get("tie_word_embeddings") and EMBED in tensors:
                 tensors.setdefault(HEAD, tensors[EMBED])
     names = {key: name_of(key, theirs) for key in keyed[1]}
     names |= {key: name_of(key, ours) for key in keyed[0]}
     named_a, named_b = (
-        {**{names[key]: (t, key) for key, t in _in_order(tensors, model)}, **_extras(model)}
+        {**{names[key]: (t, key) for key, t in _in_order(tensors, model)}, **_extras(model, ours)}
         for tensors, model in zip(keyed, (ours, theirs), strict=True)
     )
     offset = max(ours.known_family.norm_offset, theirs.known_family.norm_offset)
-    alignment = paired(named_a, named_b, tolerate, offset, ours.facts["head_dim"])
+    alignment = paired(
+        named_a,
+        named_b,
+        tolerate,
+        offset,
+        ours.facts.get("head_dim"),
+        ours.known_family.roles_with(Trait.NORM),
+    )
     for label, side, model, other in (("A", a, ours, b), ("B", b, theirs, a)):
         for key in side.misshapen.keys() - other.misshapen.keys():
             alignment.misshapen[names[key]] = Finding(
@@ -76,14 +86,19 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
 
 
 def paired(
-    a: Named, b: Named, tolerate: Tolerate, norm_offset: float = 0.0, head_size: int | None = None
+    a: Named,
+    b: Named,
+    tolerate: Tolerate,
+    norm_offset: float = 0.0,
+    head_size: int | None = None,
+    norms: Collection[str] = (),
 ) -> Alignment:
     pairs = []
     for name, (tensor, key) in a.items():
         if name in b:
             other = b[name][0]
-            is_norm = key is not None and key.role in NORM_ROLES and key.part == WEIGHT
-            offset = max(norm_offset, _offset(tensor), _offset(other)) if is_norm else 0.0
+            is_norm = key is not None and key.role in norms and key.part == WEIGHT
+            offset = max(norm_offset * is_norm, _offset(tensor), _offset(other))
             tolerance = tolerate(tensor, other, offset)
             pairs.append(Pair(name, tensor, other, tolerance, key, head_size))
     return Alignment(pairs, [n for n in a if n not in b], [n for n in b if n not in a])
@@ -92,11 +107,13 @@ def paired(
 def _offset(norm: Tensor) -> float:
     """How far a layout moves a norm in storage, as Megatron may to centre it on zero."""
     norm = norm.copies[0] if isinstance(norm, Replicated) else norm
+    if isinstance(norm, Mapped):
+        return 1.0  # exp turns a relative error into an absolute one
     return abs(norm.amount) if isinstance(norm, Shifted) else 0.0
 
 
 def _baked(model: Model) -> Model:
-    return bake_head(model, Job()) if {HEAD, EMBED} & model.tensors.keys() else model
+    return bake_head(model, Notes()) if {HEAD, EMBED} & model.tensors.keys() else model
 
 
 def _in_order(tensors: dict[Key, Tensor], model: Model) -> list[tuple[Key, Tensor]]:
@@ -108,9 +125,11 @@ def _in_order(tensors: dict[Key, Tensor], model: Model) -> list[tuple[Key, Tenso
     return [(key, tensors[key]) for key in sorted(tensors, key=place)]
 
 
-def _extras(model: Model) -> dict[str, tuple[Tensor, None]]:
+def _extras(model: Model, like: Model | None = None) -> dict[str, tuple[Tensor, None]]:
+    """Towers take the names that `like` has for them, since transformers has had several."""
+    names = {plain_tower_name(name): name for name in like.towers} if like else {}
     return {
-        name: (tensor, None)
+        names.get(plain_tower_name(name), name): (tensor, None)
         for name, tensor in model.extras.items()
         if not name.endswith(DERIVED_BUFFERS)
     }
@@ -125,10 +144,10 @@ def _by_name(model: Model, wanted: Collection[str]) -> Named:
         model = model.with_head()
     forms = [
         {
-            wrapped_name(slot.name, model.wrapper): slot
-            for slot in slots(family.table(form), model.tensors, model.geometry, model.layers)
+            model.stored_name(slot.name): slot
+            for slot in slots(table, model.tensors, model.geometry, model.layers)
         }
-        for form in family.expert_forms or [""]
+        for _, table in hf_tables(family)
     ]
     best = max(forms, key=lambda form: sum(name in wanted for name in form))
     stored = {name: (slot.write(model.tensors), None) for name, slot in best.items()}

@@ -15,7 +15,7 @@ from refold.lazy.packed import size_in_bytes
 from refold.lazy.tensor import Tensor
 from refold.model.adapter import Adapter
 from refold.model.model import Model
-from refold.model.roles import NORM_ROLES
+from refold.model.traits import Trait
 from refold.notes import Notes
 from refold.pipeline.completeness import lost_parts
 from refold.pipeline.reading import Opened
@@ -94,7 +94,7 @@ def _tensors(content: Model | Adapter) -> tuple[dict[str, Tensor], set[str]]:
         starts_as_zero = {
             name_of(key, content)
             for key in content.tensors
-            if (offset and key.role in NORM_ROLES) or key.role == "sinks"
+            if (offset and Trait.NORM in content.traits(key)) or key.role == "sinks"
         }
     counters = {
         name for name, tensor in tensors.items() if not tensor.codec.error and tensor.size < 2

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from functools import cache
 
-from refold.families.common.wrappers import wrapped_name
+from refold.families.common.hf import expert_forms, hf_table
 from refold.lazy.tensor import Tensor
-from refold.mapping.table import as_row, fill
+from refold.mapping.table import as_row, fill, for_layer
 from refold.model.family import Family
 from refold.model.model import Model
 from refold.model.roles import Key
@@ -17,17 +17,16 @@ def name_of(target: Key | str, model: Model) -> str:
     """Experts have a name each. A role that transformers fuses with others follows in brackets."""
     if isinstance(target, str):
         return target
-    template, role = _templates(model.known_family)[target.role]
-    name = fill(template, target.part, target.layer, target.expert, 0)
-    return wrapped_name(name, model.wrapper) + role
+    templates, layers = _templates(model.known_family)[target.role], model.layers
+    template = for_layer(list(templates), (target.layer or 0) >= layers)[0]
+    return model.stored_name(fill(template, target, layers)) + templates[template]
 
 
 @cache
-def _templates(family: Family) -> dict[str, tuple[str, str]]:
-    table = family.table("split" if "split" in family.expert_forms else None)
-    rows = {template: as_row(row).roles for template, row in table.items()}
-    return {
-        role: (template, f" ({role})" if len(roles) > 1 else "")
-        for template, roles in rows.items()
-        for role in roles
-    }
+def _templates(family: Family) -> dict[str, dict[str, str]]:
+    templates: dict[str, dict[str, str]] = {}
+    for name, row in hf_table(family, "split" if "split" in expert_forms(family) else None).items():
+        roles = as_row(row).roles
+        for role in roles:
+            templates.setdefault(role, {})[name] = f" ({role})" if len(roles) > 1 else ""
+    return templates

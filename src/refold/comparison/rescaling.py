@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from refold.comparison.judging import Outcome
 from refold.comparison.pair import Pair
 from refold.model.model import Model
-from refold.model.roles import EXPERT_ROLES
 
+_EXPERTS = {"expert_gate", "expert_up", "expert_down"}
 _AFTER_A_NORM = {"attn_norm", "mlp_norm", "q", "k", "v", "gate", "up"}
 _METHODS = {  # the start of a type's name: (the method, the roles that it rescales)
     "SMOOTHQUANT": ("SmoothQuant", _AFTER_A_NORM),
-    "AWQ": ("AWQ", _AFTER_A_NORM | EXPERT_ROLES | {"o", "down", "router"}),
+    "AWQ": ("AWQ", _AFTER_A_NORM | _EXPERTS | {"o", "down", "router"}),
 }
 
 

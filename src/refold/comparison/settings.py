@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from refold.containers.documents import read_json
-from refold.containers.gguf.file import Gguf
-from refold.model.facts import SPECIAL_TOKENS, differences
+from refold.model.facts import SPECIAL_TOKENS, differences, same_code
 from refold.model.model import Model
 from refold.side_files import special_tokens
 
@@ -20,10 +19,10 @@ def differing_facts(a: Model, b: Model) -> list[Difference]:
         both = all(kinds) and a.origin.layout == b.origin.layout
         return list(_of_unknown_models(a, b)) if both else []
     found = list(differences(a.maths, b.maths))
-    if not list(differences(*({key: m.facts[key] for key in _OF_THE_WINDOW} for m in (a, b)))):
+    if not list(differences(*({key: m.facts.get(key) for key in _OF_THE_WINDOW} for m in (a, b)))):
         # A window counts as none once it spans the context, whose length changes no logit.
         found = [difference for difference in found if difference[0] not in _OF_THE_WINDOW]
-    if a.family.block != b.family.block:
+    if found and not same_code(a.family, b.family):
         found.insert(0, ("model_type", a.family.name, b.family.name))
     return [difference for difference in found if stated_by_both(difference[0], a, b)]
 
@@ -51,7 +50,7 @@ def differing_tokens(a: Model, b: Model) -> Iterator[Difference]:
 
 def _is_gguf(model: Model) -> bool:
     """Its ids are those of the tokenizer that it was made from, which a config may contradict."""
-    return isinstance(model.origin.details, Gguf)
+    return model.origin.metadata is not None
 
 
 def _side_files_allow(model: Model, key: str, ids: set[int]) -> bool:
@@ -83,4 +82,6 @@ def _of_unknown_models(a: Model, b: Model) -> Iterator[Difference]:
         {key: value for key, value in model.config.items() if any(mark in key for mark in marks)}
         for model in (a, b)
     )
-    return differences(ours, theirs)
+    return differences(
+        *({k: v for k, v in c.items() if k in ours and k in theirs} for c in (ours, theirs))
+    )

@@ -1,6 +1,5 @@
 """`convert --verify`: the written files, read back and compared with what went into them."""
 
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from refold.comparison.side import Side, read_side
 from refold.comparison.summary import differences_in_words
 from refold.comparison.tolerance import Tolerance
 from refold.errors import RefoldError, VerificationError
-from refold.job import Base, Job, Options
+from refold.job import Base, Job, Options, is_among
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.config import ABSENT, TIED, lookup
 from refold.model.model import Model
@@ -46,7 +45,7 @@ def _read_back(translation: Translation, written: Path, job: Job) -> Side:
     own = {
         key: value
         for key, value in job.options.set.items()
-        if any(fnmatchcase(key, glob) for glob in target.settings) and key not in SETTINGS
+        if is_among(key, target.settings) and key not in SETTINGS
     }
     base = None
     if isinstance(content, Adapter) and content.base.config:

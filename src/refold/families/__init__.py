@@ -1,28 +1,56 @@
-"""The architectures that refold knows. Each module here lists its own in `FAMILIES`."""
+"""The architectures that refold knows. Each module here lists its own in `FAMILIES`.
+
+One that has a vision or audio tower lists it in `TOWERS`. No module is listed anywhere else.
+"""
 
 import importlib
-import pkgutil
+import importlib.resources
+import re
+from collections import Counter
 from functools import cache
 
 from refold.model.config import Config
 from refold.model.family import Family
 
+_TASK_ENDING = re.compile(r"(ForCausalLM|LMHeadModel)$")
+
 
 @cache
+def _sources() -> dict[str, str]:
+    files = sorted(importlib.resources.files(__name__).iterdir(), key=lambda file: file.name)
+    modules = (file for file in files if re.fullmatch(r"[a-z]\w*\.py", file.name))
+    return {file.name.removesuffix(".py"): file.read_text("utf-8") for file in modules}
+
+
+def mentioning(word: object = None, listing: str = "FAMILIES") -> list[Family]:
+    """Return the families of the modules that hold `word` in quotes, or of all modules.
+
+    Searching the text takes a hundredth of the time of importing it.
+    """
+    found = (name for name, text in _sources().items() if word is None or f'"{word}"' in text)
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in found)
+    return [family for module in modules for family in getattr(module, listing, ())]
+
+
 def all_families() -> dict[str, Family]:
-    modules = (
-        importlib.import_module(f"{__name__}.{m.name}")
-        for m in pkgutil.iter_modules(__path__)
-        if not m.ispkg
-    )
-    return {family.name: family for module in modules for family in module.FAMILIES}
+    return {family.name: family for family in mentioning()}
+
+
+def all_roles() -> list[str]:
+    """Return every role that any family has, those that most families have first."""
+    counts = Counter(role for family in mentioning() for role in family.roles)
+    return [role for role, _ in counts.most_common()]
+
+
+def family_named(name: object) -> Family | None:
+    return next((family for family in mentioning(str(name)) if family.name == name), None)
 
 
 def family_of(config: Config) -> Family | None:
-    """By `model_type` alone: other architectures reuse these names with other maths."""
-    family = all_families().get(str(config.get("model_type")))
-    classes = config.get("architectures")
-    if isinstance(classes, list) and classes and not str(classes[0]).endswith("ForCausalLM"):
+    """Find a config's family by its `model_type`, since others reuse its names with other maths."""
+    family, classes = family_named(config.get("model_type")), config.get("architectures")
+    stated = str(classes[0]) if isinstance(classes, list) and classes else None
+    if family and stated and stated != family.architecture and not _TASK_ENDING.search(stated):
         return None  # a classifier or a bare decoder has other tensors
     kinds = config.get("layer_types")
     mixed = isinstance(kinds, list) and any(kind != kinds[0] for kind in kinds)

@@ -1,38 +1,58 @@
 """Command-R: one LayerNorm for attention and MLP together, and interleaved rotary pairs."""
 
-from refold.families.llama import LLAMA
-from refold.mapping.table import interleaved, rows_of, without
+from refold.families.common.defaults import defaults
+from refold.families.common.gguf import BLOCK, HEADS_FILL_HIDDEN, PAIRS, InGguf, Limit
+from refold.families.common.hf import ATTENTION, ATTENTION_BIAS, InHf
+from refold.mapping.config_map import ConfigKey, real, written, zero_is
+from refold.mapping.table import interleaved, stored, under
+from refold.model.config import ABSENT, rope_type
 from refold.model.family import Family
+from refold.model.parts.attention import attention
+from refold.model.parts.decoder import PARALLEL, decoder
+from refold.model.parts.feed_forward import mlp
+from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS
+
+_QK_NORMS = {role: stored(role, "... | freq half") for role in ("q_norm", "k_norm")}
+HF_PAIRS = under(ATTENTION, {"q_proj": interleaved("q"), "k_proj": interleaved("k")})
+KEYS = {
+    "context_length": ConfigKey(  # the real one stands under another key
+        "max_position_embeddings",
+        int,
+        encode=lambda f: f.get("model_max_length") or f["max_position_embeddings"] or 2048,
+    ),
+    "logit_scale": zero_is(1.0, real("logit_scale")),
+    "rope.scaling.type": written(
+        lambda facts: "none" if rope_type(facts["rope_scaling"]) == "default" else ABSENT
+    ),
+}
+_NORMS_BY_DEPTH = Limit(
+    lambda facts: (facts["num_hidden_layers"] >= 64) != bool(facts.get("use_qk_norm")),
+    "has norms on q and k if, and only if, there are 64 layers or more, so llama.cpp will not load "
+    "this file",
+    refuses=False,
+)
+_SIZES = defaults(vocab=256000, hidden=8192, ff=22528, layers=40, heads=64, context=8192, tied=True)
 
 COHERE = Family(
-    name="cohere",
-    architecture="CohereForCausalLM",
-    block="cohere",
-    names={
-        **without(LLAMA.names, "mlp_norm"),
-        "model.layers.{layer}.self_attn.q_proj": interleaved("q"),
-        "model.layers.{layer}.self_attn.k_proj": interleaved("k"),
-        "model.layers.{layer}.self_attn.q_norm": rows_of(interleaved("q_norm"), "freq half"),
-        "model.layers.{layer}.self_attn.k_norm": rows_of(interleaved("k_norm"), "freq half"),
-    },
-    axes={"q_norm": "group head half freq", "k_norm": "group half freq"},
+    "cohere",
+    "CohereForCausalLM",
+    decoder(ATTN_NORM, attention(qk_norm="each head"), mlp(), PARALLEL, norms=LAYER_NORMS),
+    defaults(
+        _SIZES, without="rms_norm_eps", layer_norm_eps=1e-5, rope_theta=500000.0, logit_scale=0.0625
+    ),
+    (
+        InHf(HF_PAIRS | under(ATTENTION, _QK_NORMS)),
+        InGguf(
+            "command-r",
+            {**PAIRS, **under(f"{BLOCK}attn_", _QK_NORMS)},
+            KEYS,
+            head="tied",
+            limits=(HEADS_FILL_HIDDEN, _NORMS_BY_DEPTH),
+            pre_tokenizer="command-r",
+        ),
+    ),
+    biases=ATTENTION_BIAS,
     optional={"q_norm k_norm": "use_qk_norm"},
-    defaults={
-        "vocab_size": 256000,
-        "hidden_size": 8192,
-        "intermediate_size": 22528,
-        "num_hidden_layers": 40,
-        "num_attention_heads": 64,
-        "hidden_act": "silu",
-        "max_position_embeddings": 8192,
-        "layer_norm_eps": 1e-5,
-        "rope_theta": 500000.0,
-        "rope_scaling": None,
-        "logit_scale": 0.0625,
-        "tie_word_embeddings": True,
-    },
-    biases={"q k v o": "attention_bias"},
-    maths=("logit_scale",),
 )
 
 FAMILIES = [COHERE]

@@ -1,90 +1,91 @@
 """Gemma 1, 2 and 3: norms that multiply by 1 + w, a scaled embedding, and GELU."""
 
-from dataclasses import replace
+from refold.families.common.defaults import defaults
+from refold.families.common.gguf import InGguf
+from refold.families.common.gguf_keys import windows
+from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
+from refold.mapping.config_map import Facts, real, zero_is
+from refold.model.config import Config
+from refold.model.family import Family
+from refold.model.part import Parts, Tower
+from refold.model.parts.attention import attention
+from refold.model.parts.decoder import SCALED_EMBEDDING, decoder
+from refold.model.parts.feed_forward import mlp
+from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM, rms_norms
+from refold.model.parts.positions import full_every
 
-from refold.families.llama import LLAMA
-from refold.model.facts import sliding_except_every
+TANH_GELU = "gelu_pytorch_tanh"
+_SCALAR, _FINAL_CAP, _ATTENTION_CAP = (
+    "query_pre_attn_scalar",
+    "final_logit_softcapping",
+    "attn_logit_softcapping",
+)
 
-_TANH_GELU = "gelu_pytorch_tanh"
 
-GEMMA = replace(
-    LLAMA,
-    name="gemma",
-    architecture="GemmaForCausalLM",
-    block="gemma",
-    defaults={
-        **LLAMA.defaults,
-        "vocab_size": 256000,
-        "hidden_size": 3072,
-        "intermediate_size": 24576,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 16,
-        "head_dim": 256,
-        "hidden_act": _TANH_GELU,
-        "max_position_embeddings": 8192,
-        "tie_word_embeddings": True,
-    },
-    biases={"q k v o": "attention_bias"},
+def _tower(*layer: Parts) -> Tower:
+    return decoder(*layer, norms=rms_norms(offset=1.0), embedding=SCALED_EMBEDDING)
+
+
+def _derived(facts: Config) -> Config:
+    kinds = full_every(facts.get("sliding_window_pattern") or 2, facts)
+    return {"hidden_act": facts["hidden_activation"], "layer_types": kinds}
+
+
+def _query_scale(large_layers: int) -> Facts:
+    """At one depth llama.cpp scales queries by hidden size / heads, and otherwise by head size."""
+
+    def scalar(facts: Facts) -> int:
+        share = facts["hidden_size"] // facts["num_attention_heads"]
+        return int(share if facts["num_hidden_layers"] == large_layers else facts["head_dim"])
+
+    return {_SCALAR: scalar}
+
+
+_SIZES = defaults(vocab=256000, hidden=3072, ff=24576, layers=28, heads=16, kv_heads=16)
+GEMMA = Family(
+    "gemma",
+    "GemmaForCausalLM",
+    _tower(ATTN_NORM, attention(), MLP_NORM, mlp()),
+    defaults(_SIZES, head_dim=256, hidden_act=TANH_GELU, context=8192, tied=True),
+    (InGguf("gemma", head="tied"),),
+    biases=ATTENTION_BIAS,
     # The released configs say `gelu` and mean the approximation.
-    derive=lambda facts: {"hidden_act": _TANH_GELU} if facts["hidden_act"] == "gelu" else {},
-    norm_offset=1.0,
+    derive=lambda facts: {"hidden_act": TANH_GELU} if facts["hidden_act"] == "gelu" else {},
 )
 
-GEMMA2 = replace(
-    GEMMA,
-    name="gemma2",
-    architecture="Gemma2ForCausalLM",
-    block="gemma2",
-    names={
-        **LLAMA.names,
-        "model.layers.{layer}.post_attention_layernorm": "attn_out_norm",
-        "model.layers.{layer}.pre_feedforward_layernorm": "mlp_norm",
-        "model.layers.{layer}.post_feedforward_layernorm": "mlp_out_norm",
-    },
-    defaults={
-        **GEMMA.defaults,
-        "hidden_size": 2304,
-        "intermediate_size": 9216,
-        "num_hidden_layers": 26,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "hidden_activation": _TANH_GELU,
-        "query_pre_attn_scalar": 256,
-        "sliding_window": 4096,
-        "layer_types": None,
-        "final_logit_softcapping": 30.0,
-        "attn_logit_softcapping": 50.0,
-    },
-    derive=lambda facts: {
-        "hidden_act": facts["hidden_activation"],
-        "layer_types": sliding_except_every(facts.get("sliding_window_pattern") or 2, facts),
-    },
-    maths=("query_pre_attn_scalar", "final_logit_softcapping", "attn_logit_softcapping"),
+_CAPS = {_FINAL_CAP: 30.0, _ATTENTION_CAP: 50.0}
+_KEYS_2 = {**windows(2, 4096), **{cap: zero_is(_CAPS[cap], real(cap)) for cap in reversed(_CAPS)}}
+GEMMA2 = Family(
+    "gemma2",
+    "Gemma2ForCausalLM",
+    _tower(ATTN_NORM, attention(), ATTN_OUT_NORM, MLP_NORM, mlp(), MLP_OUT_NORM),
+    defaults(GEMMA.defaults, hidden=2304, ff=9216, layers=26, heads=8, kv_heads=4)
+    | {"hidden_activation": TANH_GELU, _SCALAR: 256, "sliding_window": 4096, "layer_types": None}
+    | _CAPS,
+    (
+        InHf(OUTPUT_NORMS),
+        InGguf("gemma2", {}, _KEYS_2, _query_scale(46), head="tied", tolerated=(_SCALAR,)),
+    ),
+    biases=ATTENTION_BIAS,
+    derive=_derived,
 )
 
-GEMMA3 = replace(
-    GEMMA2,
-    name="gemma3_text",
-    architecture="Gemma3ForCausalLM",
-    block="gemma3",
-    names={
-        **GEMMA2.names,
-        "model.layers.{layer}.self_attn.q_norm": "q_norm",
-        "model.layers.{layer}.self_attn.k_norm": "k_norm",
-    },
-    defaults={
-        **GEMMA2.defaults,
-        "vocab_size": 262208,
-        "max_position_embeddings": 131072,
-        "rope_theta": 1e6,
-        "rope_local_base_freq": 10000.0,
-        "sliding_window_pattern": 6,
-        "final_logit_softcapping": None,
-        "attn_logit_softcapping": None,
-        "use_bidirectional_attention": False,
-    },
-    maths=(*GEMMA2.maths, "rope_local_base_freq", "use_bidirectional_attention"),
+_KEYS_3 = {  # the older names are Ollama's
+    "rope.freq_base": real("rope_theta", 10000.0, older=("rope.global.freq_base",)),
+    **windows(6),
+    "rope.freq_base_swa": real("rope_local_base_freq", 10000.0, older=("rope.local.freq_base",)),
+    _FINAL_CAP: zero_is(None, real(_FINAL_CAP)),
+}
+GEMMA3 = Family(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    _tower(ATTN_NORM, attention(qk_norm="shared"), ATTN_OUT_NORM, MLP_NORM, mlp(), MLP_OUT_NORM),
+    defaults(GEMMA2.defaults, vocab=262208, context=131072, rope_theta=1e6)
+    | {"rope_local_base_freq": 10000.0, "sliding_window_pattern": 6, **dict.fromkeys(_CAPS)}
+    | {"use_bidirectional_attention": False},
+    (InHf(OUTPUT_NORMS), InGguf("gemma3", {}, _KEYS_3, _query_scale(62), tolerated=(_SCALAR,))),
+    biases=ATTENTION_BIAS,
+    derive=_derived,
 )
 
 FAMILIES = [GEMMA, GEMMA2, GEMMA3]

@@ -1,65 +1,59 @@
-"""Llama, and the families that differ from it only in their config."""
+"""Llama, and the families that differ from it only in their config or their positions."""
 
 from dataclasses import replace
 
+from refold.families.common.defaults import defaults
+from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
+from refold.families.common.hf import LLAMA_BIASES, InHf
 from refold.model.family import Family
+from refold.model.parts.attention import attention
+from refold.model.parts.decoder import decoder
+from refold.model.parts.feed_forward import mlp
+from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.model.parts.positions import ALIBI
+
+ALIBI_LAYERS = 40  # how engines tell Baichuan-13B from 7B
+TOWER = decoder(ATTN_NORM, attention(), MLP_NORM, mlp())
+GGUF = InGguf("llama", PAIRS, biases="q k v o gate up down", rope_factors=("llama3", "longrope"))
+_BAICHUAN = InGguf("baichuan", PAIRS, head="required", limits=(HEADS_FILL_HIDDEN,))
+_UNEVEN_HEADS = (
+    "transformers will not load a Llama whose head count does not divide its hidden size. "
+    "Use --set model_type=mistral --set sliding_window=null for the same maths."
+)
 
 LLAMA = Family(
-    name="llama",
-    architecture="LlamaForCausalLM",
-    block="llama",
-    names={
-        "model.embed_tokens": "embed",
-        "model.layers.{layer}.input_layernorm": "attn_norm",
-        "model.layers.{layer}.self_attn.q_proj": "q",
-        "model.layers.{layer}.self_attn.k_proj": "k",
-        "model.layers.{layer}.self_attn.v_proj": "v",
-        "model.layers.{layer}.self_attn.o_proj": "o",
-        "model.layers.{layer}.post_attention_layernorm": "mlp_norm",
-        "model.layers.{layer}.mlp.gate_proj": "gate",
-        "model.layers.{layer}.mlp.up_proj": "up",
-        "model.layers.{layer}.mlp.down_proj": "down",
-        "model.norm": "final_norm",
-        "lm_head": "head",
-    },
-    defaults={
-        "vocab_size": 32000,
-        "hidden_size": 4096,
-        "intermediate_size": 11008,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "hidden_act": "silu",
-        "max_position_embeddings": 2048,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0,
-        "rope_scaling": None,
-        "tie_word_embeddings": False,
-    },
-    biases={"q k v o": "attention_bias", "gate up down": "mlp_bias"},
+    "llama",
+    "LlamaForCausalLM",
+    TOWER,
+    defaults(),
+    (
+        InHf(warnings={_UNEVEN_HEADS: lambda f: f["hidden_size"] % f["num_attention_heads"]}),
+        GGUF,
+        # llama.cpp's own names for two dialects, which refold reads and does not write.
+        replace(_BAICHUAN, claims=lambda keys: keys.get("block_count") != ALIBI_LAYERS),
+        InGguf("internlm2", PAIRS, head="required"),
+    ),
+    biases=LLAMA_BIASES,
     aliases={"max_sequence_length": "max_position_embeddings"},
 )
-
-MISTRAL = replace(
-    LLAMA,
-    name="mistral",
-    architecture="MistralForCausalLM",
-    defaults={
-        **LLAMA.defaults,
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
-    biases={},
+MISTRAL = Family(
+    "mistral",
+    "MistralForCausalLM",
+    TOWER,
+    defaults(ff=14336, kv_heads=8, context=131072, sliding_window=4096),
+    (GGUF.for_kin(),),
+    aliases=LLAMA.aliases,
 )
-
-BAICHUAN_ALIBI = replace(
-    LLAMA,
-    name="baichuan-alibi",
-    architecture="BaichuanForCausalLM",
-    block="llama-alibi",
-    biases={},
-    unloadable="Baichuan-13B has ALiBi instead of rotary positions, so it is not a Llama",
+BAICHUAN_ALIBI = Family(
+    "baichuan-alibi",
+    "BaichuanForCausalLM",
+    decoder(ATTN_NORM, attention(positions=ALIBI), MLP_NORM, mlp()),
+    defaults(),
+    (
+        InHf(unloadable="Baichuan-13B has ALiBi instead of rotary positions, so it is not a Llama"),
+        replace(_BAICHUAN, claims=lambda keys: keys.get("block_count") == ALIBI_LAYERS),
+    ),
+    aliases=LLAMA.aliases,
 )
 
 FAMILIES = [LLAMA, MISTRAL, BAICHUAN_ALIBI]

@@ -1,74 +1,43 @@
-"""Phi 1 to 2 (a parallel block with biases and partial rotary), and Phi-3 (a fused Llama)."""
+"""Phi 1 to 2: a parallel block with biases and partial rotary."""
 
-from dataclasses import replace
-
-from refold.families.llama import LLAMA
-from refold.mapping.table import join, overlay, without
+from refold.families.common.defaults import defaults
+from refold.families.common.gguf import FUSED_QKV, HEADS_FILL_HIDDEN, InGguf
+from refold.families.common.hf import ATTENTION, InHf
+from refold.mapping.table import join
 from refold.model.family import Family
+from refold.model.parts.attention import attention
+from refold.model.parts.decoder import PARALLEL, decoder
+from refold.model.parts.feed_forward import mlp
+from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS
 
-_NAMES = overlay(
-    without(LLAMA.names, "mlp_norm gate"),
-    {
-        "model.layers.{layer}.self_attn.dense": "o",
-        "model.layers.{layer}.self_attn.q_layernorm": "q_norm",
-        "model.layers.{layer}.self_attn.k_layernorm": "k_norm",
-        "model.layers.{layer}.mlp.fc1": "up",
-        "model.layers.{layer}.mlp.fc2": "down",
-        "model.final_layernorm": "final_norm",
-    },
-)
+_ROWS = {
+    "model.layers.{layer}.self_attn.dense": "o",
+    "model.layers.{layer}.self_attn.q_layernorm": "q_norm",
+    "model.layers.{layer}.self_attn.k_layernorm": "k_norm",
+    "model.layers.{layer}.mlp.fc1": "up",
+    "model.layers.{layer}.mlp.fc2": "down",
+    "model.final_layernorm": "final_norm",
+}
+_SIZES = defaults(without="rms_norm_eps", vocab=51200, hidden=2048, ff=8192, layers=24)
 
 PHI = Family(
-    name="phi",
-    architecture="PhiForCausalLM",
-    block="phi",
-    names=_NAMES,
-    older_names=(
-        overlay(
-            _NAMES, {"model.layers.{layer}.self_attn.query_key_value": join("q k v", per="group")}
+    "phi",
+    "PhiForCausalLM",
+    decoder(ATTN_NORM, attention(qk_norm="shared"), mlp(gated=False), PARALLEL, norms=LAYER_NORMS),
+    defaults(_SIZES, hidden_act="gelu_new", layer_norm_eps=1e-5, partial_rotary_factor=0.5),
+    (
+        InHf(_ROWS, older=({ATTENTION + "query_key_value": join("q k v", per="group")},)),
+        InGguf(
+            "phi2",
+            lacks="q_norm k_norm",
+            older=(FUSED_QKV,),
+            head="required",
+            limits=(HEADS_FILL_HIDDEN,),
+            pre_tokenizer="phi-2",
         ),
     ),
-    optional={"q_norm k_norm": "qk_layernorm"},
-    defaults={
-        "vocab_size": 51200,
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 32,
-        "hidden_act": "gelu_new",
-        "max_position_embeddings": 2048,
-        "layer_norm_eps": 1e-5,
-        "rope_theta": 10000.0,
-        "rope_scaling": None,
-        "partial_rotary_factor": 0.5,
-        "tie_word_embeddings": False,
-    },
     biases={"attn_norm q k v q_norm k_norm o up down final_norm head": True},
+    optional={"q_norm k_norm": "qk_layernorm"},
 )
 
-PHI3 = replace(
-    LLAMA,
-    name="phi3",
-    architecture="Phi3ForCausalLM",
-    names=overlay(
-        LLAMA.names,
-        {
-            "model.layers.{layer}.self_attn.qkv_proj": join("q k v"),
-            "model.layers.{layer}.mlp.gate_up_proj": join("gate up"),
-        },
-    ),
-    defaults={
-        **LLAMA.defaults,
-        "vocab_size": 32064,
-        "hidden_size": 3072,
-        "intermediate_size": 8192,
-        "max_position_embeddings": 4096,
-        "original_max_position_embeddings": 4096,
-        "rms_norm_eps": 1e-5,
-        "partial_rotary_factor": 1.0,
-        "sliding_window": None,
-    },
-    biases={},
-)
-
-FAMILIES = [PHI, PHI3]
+FAMILIES = [PHI]

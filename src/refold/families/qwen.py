@@ -1,82 +1,65 @@
 """Qwen2 (biases on q, k and v), Qwen3 (norms on q and k) and Qwen3-MoE."""
 
-from dataclasses import replace
-
+from refold.families.common.defaults import defaults
+from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
+from refold.families.common.gguf_keys import EXPERTS
+from refold.families.common.hf import ATTENTION_BIAS
 from refold.families.llama import LLAMA
-from refold.families.mixtral import FUSED_EXPERTS
 from refold.model.config import Config
-from refold.model.facts import FULL, SLIDING
+from refold.model.family import Family
+from refold.model.part import LAYER, When
+from refold.model.parts.attention import attention
+from refold.model.parts.decoder import decoder
+from refold.model.parts.feed_forward import experts, mlp
+from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.model.parts.positions import FULL, SLIDING
+
+NUM_EXPERTS = {"num_local_experts": "num_local_experts", "num_experts": "num_local_experts"}
 
 
-def _windows(facts: Config) -> Config:
+def windows(facts: Config, first: int | None = None) -> Config:
     window = facts["sliding_window"] if facts["use_sliding_window"] else None
-    first = facts.get("max_window_layers") or 0
+    first = facts["max_window_layers"] or 0 if first is None else first
     kinds = [SLIDING if window and i >= first else FULL for i in range(facts["num_hidden_layers"])]
     return {"sliding_window": window, "layer_types": facts["layer_types"] or kinds}
 
 
-_DEFAULTS = {
-    **LLAMA.defaults,
-    "vocab_size": 151936,
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32768,
-    "use_sliding_window": False,
-    "sliding_window": 4096,
-}
+def has_experts(facts: Config) -> bool:
+    step, dense = facts["decoder_sparse_step"] or 1, facts["mlp_only_layers"] or ()
+    return facts[LAYER] not in dense and (facts[LAYER] + 1) % step == 0
 
-QWEN2 = replace(
-    LLAMA,
-    name="qwen2",
-    architecture="Qwen2ForCausalLM",
-    defaults={**_DEFAULTS, "max_window_layers": 28, "layer_types": None},
+
+_DEFAULTS = defaults(vocab=151936, ff=22016, kv_heads=32, context=32768)
+_DEFAULTS |= {"use_sliding_window": False, "sliding_window": 4096}
+
+QWEN2 = Family(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    LLAMA.tower,
+    defaults(_DEFAULTS, max_window_layers=28, layer_types=None),
+    (InGguf("qwen2", limits=(HEADS_FILL_HIDDEN,)),),
     biases={"q k v": True},
-    derive=_windows,
+    derive=windows,
 )
-
-QWEN3 = replace(
-    QWEN2,
-    name="qwen3",
-    architecture="Qwen3ForCausalLM",
-    names={
-        **LLAMA.names,
-        "model.layers.{layer}.self_attn.q_norm": "q_norm",
-        "model.layers.{layer}.self_attn.k_norm": "k_norm",
-    },
-    defaults={**QWEN2.defaults, "head_dim": 128},
-    biases={"q k v o": "attention_bias"},
+QWEN3 = Family(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    decoder(ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, mlp()),
+    defaults(QWEN2.defaults, head_dim=128),
+    (InGguf("qwen3"),),
+    biases=ATTENTION_BIAS,
+    derive=windows,
 )
-
-QWEN3_MOE = replace(
-    QWEN3,
-    name="qwen3_moe",
-    architecture="Qwen3MoeForCausalLM",
-    block="qwen3-moe",
-    expert_forms={
-        "split": {
-            "model.layers.{layer}.mlp.gate": "router",
-            "model.layers.{layer}.mlp.experts.{expert}.gate_proj": "expert_gate",
-            "model.layers.{layer}.mlp.experts.{expert}.up_proj": "expert_up",
-            "model.layers.{layer}.mlp.experts.{expert}.down_proj": "expert_down",
-        },
-        "fused": FUSED_EXPERTS,
-    },
-    defaults={
-        **_DEFAULTS,
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "num_hidden_layers": 24,
-        "num_key_value_heads": 4,
-        "moe_intermediate_size": 768,
-        "num_local_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": False,
-        "decoder_sparse_step": 1,
-        "mlp_only_layers": [],
-    },
-    aliases={"num_experts": "num_local_experts"},
-    derive=lambda facts: _windows(facts | {"max_window_layers": 0}),
-    maths=("norm_topk_prob",),
+QWEN3_MOE = Family(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    decoder(ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, When(has_experts, experts(), mlp())),
+    defaults(_DEFAULTS, hidden=2048, ff=6144, layers=24, kv_heads=4, expert_ff=768, experts=128)
+    | defaults({}, top_k=8, norm_topk_prob=False, decoder_sparse_step=1, mlp_only_layers=[]),
+    (InGguf("qwen3moe", {}, EXPERTS, {"norm_topk_prob": True}, tolerated=("norm_topk_prob",)),),
+    biases=ATTENTION_BIAS,
+    renamed=NUM_EXPERTS,
+    derive=lambda facts: windows(facts, first=0),
 )
 
 FAMILIES = [QWEN2, QWEN3, QWEN3_MOE]

@@ -85,7 +85,7 @@ class OpenAI(TableLayout):
         return mxfp4_pairs.paired(stored)
 
     def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
-        if not job.options.quant and not mxfp4_pairs.experts_are_mxfp4(model.tensors):
+        if not job.options.quant and not mxfp4_pairs.experts_are_mxfp4(model):
             raise RefoldError(
                 "The gpt-oss layout holds experts only in MXFP4. Give --quant mxfp4, which is "
                 "exact for weights that came from MXFP4 and lossy for any others."

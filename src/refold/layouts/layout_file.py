@@ -11,9 +11,9 @@ from refold.errors import RefoldError, listed
 from refold.families import all_families
 from refold.layouts.common.table_layout import TableLayout
 from refold.mapping.config_map import ConfigMap
-from refold.mapping.table import FIELD, SPELLINGS, Row, in_order
+from refold.mapping.table import FIELD, REST, SPELLINGS, Row, in_order, plus
 from refold.model.family import Family
-from refold.model.roles import EXPERT_ROLES, GLOBAL_ROLES
+from refold.model.traits import Trait
 from refold.storage.blob import Blob
 from refold.storage.local import LocalFile
 
@@ -83,9 +83,11 @@ def _file_mistakes(document: Document, built_in: Collection[str]) -> Iterator[st
 
 
 def _row(entry: str | Document) -> Row:
-    fields = {"roles": entry} if isinstance(entry, str) else entry
-    lists = {key: tuple(fields.get(key, "").split()) for key in ("roles", "order", "last_axis")}
-    return Row(**(fields | lists))
+    fields: Document = {"roles": entry} if isinstance(entry, str) else entry
+    roles, order, last = (tuple(fields.get(k, "").split()) for k in ("roles", "order", "last_axis"))
+    flags = {key: fields[key] for key in ("per", "transposed", "stacked") if key in fields}
+    row = Row(roles, order=order, shape=((REST,), last) if last else (), **flags)
+    return plus(row, fields.get("offset", 0))
 
 
 def _table_mistakes(rows: Document, family: Family) -> Iterator[str]:
@@ -98,7 +100,7 @@ def _table_mistakes(rows: Document, family: Family) -> Iterator[str]:
         if not mistakes:
             row = _row(entry)
             mistakes += _role_mistakes(row, family) or _axis_mistakes(row, family)
-            mistakes += _name_mistakes(template, row)
+            mistakes += _name_mistakes(template, row, family)
             mistakes += [f"row {holders[r]} holds {r} already" for r in row.roles if r in holders]
             holders |= dict.fromkeys(row.roles, number)
         yield from (f"row {number} ({template}): {mistake}" for mistake in mistakes)
@@ -112,20 +114,30 @@ def _role_mistakes(row: Row, family: Family) -> list[str]:
     if unknown := [role for role in row.roles if role not in family.roles]:
         return [f"{family.name} has no role {listed(unknown)}. It has {listed(family.roles, 40)}"]
     kinds = {
-        (family.roles[role].partition("|")[2].strip(), role in GLOBAL_ROLES, role in EXPERT_ROLES)
+        (
+            family.roles[role].inputs,
+            role in family.layer_roles,
+            family.roles[role].traits & Trait.EXPERT,
+        )
         for role in row.roles
     }
     return [f"{listed(row.roles)} cannot be joined: their inputs differ"] if len(kinds) > 1 else []
 
 
 def _axis_mistakes(row: Row, family: Family) -> list[str]:
-    outputs = [family.roles[role].partition("|")[0].split() for role in row.roles]
-    known = {axis for axes in outputs for axis in axes}
-    if strange := [axis for axis in (*row.order, *row.last_axis) if axis not in known]:
-        return [f"its outputs have no axis {listed(strange)}. They have {listed(sorted(known))}"]
+    outputs, inputs = (
+        [family.roles[role].outputs for role in row.roles],
+        family.roles[row.roles[0]].inputs,
+    )
+    known, last = (
+        {axis for axes in (*outputs, inputs) for axis in axes},
+        row.shape[-1] if row.shape else (),
+    )
+    if strange := [axis for axis in (*row.order, *last) if axis not in known]:
+        return [f"its roles have no axis {listed(strange)}. They have {listed(sorted(known))}"]
     if len(set(row.order)) < len(row.order):
         return ["order names an axis twice"]
-    if row.last_axis and "|" in family.roles[row.roles[0]]:
+    if last and inputs:
         return ["last_axis is for vectors"]
     if row.per:
         arranged = [in_order(axes, row.order) for axes in outputs]
@@ -137,14 +149,16 @@ def _axis_mistakes(row: Row, family: Family) -> list[str]:
     return []
 
 
-def _name_mistakes(template: str, row: Row) -> list[str]:
+def _name_mistakes(template: str, row: Row, family: Family) -> list[str]:
     fields = {field for field, _ in FIELD.findall(template)}
     mistakes = []
     if set("{}") & set(SPELLINGS.sub("", FIELD.sub("", template))):
         mistakes.append("only {layer}, {layers}, {expert} and {weight|bias} may stand in braces")
-    if ("layer" in fields) != GLOBAL_ROLES.isdisjoint(row.roles):
+    if not family.roles.keys() >= {*row.roles}:
+        return mistakes
+    if ("layer" in fields) != (not family.layer_roles.isdisjoint(row.roles)):
         mistakes.append("{layer} belongs in the name exactly when each layer has this role")
-    if ("expert" in fields) + row.stacked != (not EXPERT_ROLES.isdisjoint(row.roles)):
+    if ("expert" in fields) + row.stacked != bool(family.roles_with(Trait.EXPERT) & {*row.roles}):
         mistakes.append(
             "a role of experts needs either {expert} or `stacked`, and no other role does"
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from refold.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
 from refold.containers.documents import Document, read_whole
 from refold.errors import RefoldError
+from refold.families.common.hf import hf_table
 from refold.families.llama import LLAMA
 from refold.job import Job
 from refold.layouts.common import hf_folder
@@ -29,7 +30,7 @@ _MODEL_KEYS = {*LLAMA.defaults, "num_key_value_heads", "rope_parameters", "torch
 _MODEL_KEYS |= {"head_dim", "bos_token_id", "eos_token_id", "pad_token_id"}
 
 _TABLE = overlay(
-    LLAMA.names,
+    hf_table(LLAMA),
     {
         "model.layers.{layer}.attention.query_key_value": join("q k v"),
         "model.layers.{layer}.attention.dense": "o",

@@ -1,7 +1,7 @@
 """Updates through a table: from a stored module's A and B to those of its roles, and back.
 
 B, DoRA's magnitude and the bias follow the output axes, so the slot splits and joins them. A
-follows the input axes, which no table reorders. However the weight is stored, A is [rank, inputs].
+follows the input axes. However the weight is stored, A is [rank, inputs].
 """
 
 import math
@@ -25,7 +25,7 @@ from refold.mapping.slots import Slot, slots
 from refold.mapping.table import Table
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.model import Model
-from refold.model.roles import HEAD, Key, length
+from refold.model.roles import Key, length
 from refold.quantize.policy import TypePolicy
 
 _Name = TypeVar("_Name")
@@ -33,7 +33,7 @@ _Name = TypeVar("_Name")
 
 def model_slots(table: Table, base: Model) -> list[Slot]:
     """Every stored tensor that an adapter of this model could change, a tied head included."""
-    return slots(table, {*base.implied_keys(), HEAD}, base.geometry, base.layers)
+    return slots(table, base.possible_keys(), base.geometry, base.layers)
 
 
 def touched_slots(
@@ -56,7 +56,7 @@ def weight_shape(slot: Slot) -> Shape:
 
 def unfuse(slot: Slot, update: Update) -> dict[Key, Update]:
     """The update of each role, exactly. They share one A."""
-    if not slot.axes[0].inputs or update.shape != weight_shape(slot):
+    if not slot.is_linear or update.shape != weight_shape(slot):
         raise RefoldError(
             f"The adapter changes {slot.name} as {list(update.shape)}, but in this model it is "
             f"{list(slot.shape)}. It was trained on another model, or a rank is missing."
@@ -66,6 +66,7 @@ def unfuse(slot: Slot, update: Update) -> dict[Key, Update]:
         return {key: part for one, own in each for key, part in unfuse(one, own).items()}
     if update.by_columns:
         return {slot.keys[0]: update}
+    update = replace(update, a=slot.role_inputs(update.a))
     vectors = (slot.split(v) if v else [None] * len(slot.keys) for v in _vectors(update))
     return {
         key: replace(update, b=b, magnitude=magnitude, bias=bias)
@@ -78,6 +79,11 @@ def fuse(slot: Slot, updates: Mapping[Target, Update], job: Job) -> Update:
 
     Different A matrices are stacked, and each B gets its own columns, with zeros in the others.
     """
+    if not slot.is_linear:
+        raise RefoldError(
+            f"{slot.name} is not stored as a plain matrix, so an adapter cannot update it. "
+            "Merge the adapter with --lora instead."
+        )
     if slot.row.stacked:
         return _fuse_experts(slot, updates, job)
     parts = [updates.get(key) for key in slot.keys]
@@ -113,7 +119,9 @@ def fuse(slot: Slot, updates: Mapping[Target, Update], job: Job) -> Update:
         job.notes.add("info", "Filled the parts that have no update with zeros", slot.name)
     magnitude = slot.join(magnitudes) if magnitudes else None
     bias = slot.join(biases) if any(part.bias for part in present) else None
-    fused = replace(first, a=a, b=slot.join(blocks), magnitude=magnitude, bias=bias)
+    fused = replace(
+        first, a=slot.stored_inputs(a), b=slot.join(blocks), magnitude=magnitude, bias=bias
+    )
     return stating(fused, scale)
 
 

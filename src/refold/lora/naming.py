@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from refold.errors import RefoldError, listed
-from refold.families.common.wrappers import language_config, wrapped_name
+from refold.families.common.hf import hf_table, hf_tables
+from refold.families.common.wrappers import language_config
 from refold.job import Job
 from refold.layouts.common.table_layout import TableLayout
 from refold.lazy.tensor import Shape, Tensor
@@ -12,11 +13,10 @@ from refold.lora import fusing
 from refold.mapping.slots import Slot, slots
 from refold.mapping.table import Table
 from refold.model.adapter import Adapter, Target, Update
-from refold.model.model import Model, Wrapper
+from refold.model.model import Model, Prefixes, prefixed
 from refold.model.roles import EMBED, HEAD, Key
 from refold.pipeline.registry import all_layouts
 
-Prefixes = tuple[tuple[str, str], ...]
 # Where a decoder lies in the model that an adapter was trained on: in a multimodal model as
 # transformers 5 and 4 name it, or alone and without a head.
 INSIDE_WRAPPER: Prefixes = (("model.", "model.language_model."),)
@@ -31,16 +31,18 @@ class Spelling:
     prefixes: Prefixes = ()
 
     def name(self, slot: Slot) -> str:
-        return wrapped_name(slot.name, Wrapper({}, None, self.prefixes))
+        return prefixed(slot.name, self.prefixes)
 
 
 def is_multimodal(base: Model) -> bool:
     config = base.origin.config or {}
-    return base.wrapper is not None or language_config(config) is not config
+    return bool(base.towers) or language_config(config) is not config
 
 
 def hf_spelling(base: Model, form: str | None = None) -> Spelling:
-    return Spelling(base.known_family.table(form), INSIDE_WRAPPER if is_multimodal(base) else ())
+    return Spelling(
+        hf_table(base.known_family, form), INSIDE_WRAPPER if is_multimodal(base) else ()
+    )
 
 
 def dialects(base: Model) -> dict[str, Table]:
@@ -56,8 +58,7 @@ def _tables(base: Model) -> Iterator[Table]:
     family = base.known_family
     own = (layout for layout in all_layouts(base.origin.layout) if isinstance(layout, TableLayout))
     yield from (layout.table for layout in own)
-    yield from (family.table(form) for form in family.expert_forms or [""])
-    yield from family.older_names
+    yield from (table for _, table in hf_tables(family))
     yield from dialects(base).values()
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from refold.errors import RefoldError
 from refold.lazy import ops
 from refold.lazy.computed import replicated
 from refold.lazy.tensor import Tensor
-from refold.model.roles import WEIGHT, Axes, Geometry, Key, length
+from refold.model.roles import WEIGHT, Axes, Geometry, Key, Role, length
 
-_WHAT = {
+_IN_WORDS = {  # for errors only
     "group": "key/value heads",
     "head": "query heads for each key/value head",
     "ff": "feed-forward channels",
@@ -21,80 +22,84 @@ _WHAT = {
 
 @dataclass(frozen=True)
 class Split:
-    """How a layout divides a model among ranks. A role with none of `axes` is replicated."""
+    """How a layout divides a model among ranks. By default each role says which axis is cut."""
 
-    axes: tuple[str, ...] = ("group", "ff", "expert_ff", "vocab")
     roles: Mapping[str, str | None] = field(default_factory=dict)  # exceptions: role to axis
-    repeat_groups: bool = False  # with fewer key/value heads than ranks, ranks share them
+    # With more ranks than key/value heads, ranks share them and divide their query heads.
+    repeat_groups: bool = False
     pad: Mapping[str, int] = field(default_factory=dict)  # role: a share is a multiple of this
 
 
 @dataclass(frozen=True)
 class _Cut:
+    local: Axes
     side: int  # 0 for outputs, 1 for inputs
     whole: int  # the length before padding
-    share: int
     copies: int  # consecutive ranks that hold the same share
+
+    @property
+    def share(self) -> int:
+        return length((self.local.outputs, self.local.inputs)[self.side])
 
 
 class Sharding:
     """A split of one model. `geometry` is that of a single rank."""
 
     def __init__(self, split: Split, geometry: Geometry, ranks: int) -> None:
-        self.ranks = ranks
-        self.geometry = dict(geometry)
-        self._cuts: dict[str, _Cut] = {}
-        for role, axes in geometry.items():
-            wanted = (split.roles[role],) if role in split.roles else split.axes
-            for side, named in enumerate((axes.outputs, axes.inputs)):
-                if named and named[0][0] in wanted:
-                    local, copies = self._local(split, role, axes, side)
-                    share = length((local.outputs, local.inputs)[side])
-                    self.geometry[role] = local
-                    self._cuts[role] = _Cut(side, length(named), share, copies)
-                    break
+        self.split, self.ranks, self._whole = split, ranks, geometry
+        self._role_cut = cache(self._find_cut)
+        self.geometry = geometry.resized(self._local) if ranks > 1 or split.pad else geometry
 
-    def _local(self, split: Split, role: str, axes: Axes, side: int) -> tuple[Axes, int]:
-        named = (axes.outputs, axes.inputs)[side]
-        (axis, size), ranks = named[0], self.ranks
-        if multiple := split.pad.get(role):
-            return axes.resized({axis: multiple * -(-size // (multiple * ranks))}), 1
-        if axis == "group" and split.repeat_groups and size < ranks and ranks % size == 0:
-            heads = dict(named).get("head")
-            if heads is None:
-                return axes.resized({"group": 1}), ranks // size
-            return axes.resized({"group": 1, "head": self._divide("head", heads, ranks // size)}), 1
-        return axes.resized({axis: self._divide(axis, size, ranks)}), 1
+    def _local(self, name: str, role: Role) -> Axes:
+        cut = self._role_cut(name, role)
+        return cut.local if cut else role.axes
+
+    def _find_cut(self, name: str, role: Role) -> _Cut | None:
+        split, ranks, axes = self.split, self.ranks, role.axes
+        wanted = (split.roles[name],) if name in split.roles else role.cut
+        for side, named in enumerate((axes.outputs, axes.inputs)):
+            if not (wanted and named and named[0][0] == wanted[0]):
+                continue
+            (axis, size), copies = named[0], 1
+            if multiple := split.pad.get(name):
+                local = {axis: multiple * -(-size // (multiple * ranks))}
+            elif not (split.repeat_groups and size < ranks and ranks % size == 0):
+                local = {axis: self._divide(axis, size, ranks)}
+            elif len(wanted) > 1:
+                local = {axis: 1, named[1][0]: self._divide(*named[1], ranks // size)}
+            else:
+                local, copies = {axis: 1}, ranks // size
+            return _Cut(axes.resized(local), side, length(named), copies)
+        return None
 
     def _divide(self, axis: str, size: int, parts: int) -> int:
         if size % parts:
             raise RefoldError(
-                f"{self.ranks} ranks cannot share {size} {_WHAT.get(axis, axis)} evenly. "
+                f"{self.ranks} ranks cannot share {size} {_IN_WORDS.get(axis, axis)} evenly. "
                 "To write, choose a --tp that divides them. On reading, a rank may be missing."
             )
         return size // parts
 
-    def share(
-        self, role: str, side: int, tensor: Tensor, rank: int, axis: int | None = None
-    ) -> Tensor:
-        """A rank's part of anything whose `axis` (by default `side`) runs along a role's side."""
-        cut = self._cuts.get(role)
+    def share(self, key: Key, side: int, tensor: Tensor, rank: int) -> Tensor:
+        """Return a rank's part of anything whose axis `side` runs along that side of a role."""
+        cut = self._cut_of(key)
         if cut is None or cut.side != side:
             return tensor
-        axis = side if axis is None else axis
         start = rank // cut.copies * cut.share
-        padded = ops.pad(tensor, axis, cut.share * self.ranks // cut.copies)
-        return ops.take(padded, axis, range(start, start + cut.share))
+        padded = ops.pad(tensor, side, cut.share * self.ranks // cut.copies)
+        return ops.take(padded, side, range(start, start + cut.share))
 
     def cut(self, tensors: Mapping[Key, Tensor], rank: int) -> dict[Key, Tensor]:
         shares = {}
         for key, tensor in tensors.items():
             cut = self._cut_of(key)
-            shares[key] = self.share(key.role, cut.side, tensor, rank) if cut else tensor
+            shares[key] = self.share(key, cut.side, tensor, rank) if cut else tensor
         return shares
 
     def join(self, ranks: Sequence[Mapping[Key, Tensor]]) -> dict[Key, Tensor]:
-        """Padding is trimmed. Replicas are compared as they are read."""
+        """Return whole tensors. Padding is trimmed, and replicas are compared as they are read."""
+        if self.geometry is self._whole:
+            return dict(ranks[0])
         return {key: self._joined(key, [rank[key] for rank in ranks]) for key in ranks[0]}
 
     def _joined(self, key: Key, shares: list[Tensor]) -> Tensor:
@@ -108,5 +113,7 @@ class Sharding:
         return ops.take(ops.concat(distinct, cut.side), cut.side, range(cut.whole))
 
     def _cut_of(self, key: Key) -> _Cut | None:
-        cut = self._cuts.get(key.role)
+        if self.geometry is self._whole:
+            return None
+        cut = self._role_cut(key.role, self._whole[key])
         return cut if cut and (cut.side == 0 or key.part == WEIGHT) else None

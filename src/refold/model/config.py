@@ -49,7 +49,7 @@ def with_version_4_keys(config: Mapping[str, Any]) -> Config:
     for key in ("rope_theta", "partial_rotary_factor"):
         if key in scaling:
             result[key] = scaling.pop(key)
-    if rope_type(scaling) != "default":
+    if rope_type(scaling) != "default" or "mrope_section" in scaling:
         result["rope_scaling"] = scaling
     elif not result.get("rope_scaling") or result["rope_scaling"] is rope:
         result["rope_scaling"] = None
@@ -57,4 +57,5 @@ def with_version_4_keys(config: Mapping[str, Any]) -> Config:
 
 
 def rope_type(scaling: Mapping[str, Any] | None) -> str:
-    return str((scaling or {}).get("rope_type") or (scaling or {}).get("type") or "default")
+    kind = str((scaling or {}).get("rope_type") or (scaling or {}).get("type") or "default")
+    return "default" if kind == "mrope" else kind  # sections only say which position a pair takes

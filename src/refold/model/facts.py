@@ -1,211 +1,185 @@
-"""From a config to everything that follows from it: defaults, sizes, and the tensors it implies."""
+"""From a config to everything that follows from it: facts, roles, and what the model computes."""
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from refold import limits
 from refold.errors import RefoldError
-from refold.model.config import Config, rope_type
-from refold.model.family import Family
-from refold.model.roles import (
-    BIAS,
-    DENSE_ROLES,
-    EXPERT_ROLES,
-    GLOBAL_ROLES,
-    HEAD,
-    SPARSE_ROLES,
-    Axes,
-    Geometry,
-    Key,
-)
+from refold.model.config import Config, lookup
+from refold.model.family import Family, Switches
+from refold.model.part import EXPERT_AXIS, LAYER, Parts, chosen, count
+from refold.model.roles import Geometry, Role
+from refold.model.traits import Trait
 
-SLIDING, FULL = "sliding_attention", "full_attention"
-WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
-
-_COUNTS = {
-    "hidden_size": 2**24,
-    "intermediate_size": 2**24,
-    "vocab_size": 2**28,
-    "num_hidden_layers": limits.LAYERS,
-    "num_attention_heads": 2**16,
-    "num_key_value_heads": 2**16,
-    "head_dim": 2**16,
-    "num_local_experts": limits.EXPERTS,
-    "moe_intermediate_size": 2**24,
-}
-_SAME_ACTIVATION = {
-    "gelu_new": "gelu_pytorch_tanh",
-    "gelu_fast": "gelu_pytorch_tanh",
-    "swish": "silu",
-}
-_ROPE_DEFAULTS: Mapping[str, Config] = {"yarn": {"beta_fast": 32, "beta_slow": 1, "truncate": True}}
+_HARMLESS = ("max_position_embeddings",)  # unless a part says that it matters
+_NULLABLE: Mapping[str, Any] = {"rope_scaling": {}, "layer_types": [], "sliding_window": 0}
 
 
-def resolve(family: Family, config: Config) -> Config:
-    """The config with every default and derived fact filled in, and checked."""
-    facts = {**family.defaults, **config}
-    facts |= {fact: config[key] for key, fact in family.aliases.items() if config.get(key)}
-    for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"):
-        _check_count(facts, key)
-    heads = facts["num_attention_heads"]
-    facts["num_key_value_heads"] = facts.get("num_key_value_heads") or heads
-    facts["head_dim"] = facts.get("head_dim") or facts["hidden_size"] // heads
-    if family.sparse:
-        facts.setdefault("moe_intermediate_size", facts["intermediate_size"])
-    else:
-        facts |= {"num_local_experts": 1, "moe_intermediate_size": 1}
-    for key in _COUNTS:
-        _check_count(facts, key)
-    if heads % facts["num_key_value_heads"] or facts["head_dim"] % 2:
+@dataclass(frozen=True)
+class Resolved:
+    facts: Config  # the config, with every default and derived fact filled in
+    geometry: Geometry
+    maths: Config  # all that changes logits apart from the weights, in one spelling
+
+
+class _Watched(dict[str, Any]):
+    """Facts that remember which of them a formula has read, and so accounted for."""
+
+    def __init__(self, facts: Config, read: set[str]) -> None:
+        super().__init__(facts)
+        self.read = read
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return super().get(key, default)
+
+
+def resolve(family: Family, config: Config) -> Resolved:
+    """Check a config, and work out what model it describes."""
+    try:
+        return _Resolver(family, config).resolved()
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise RefoldError(
-            f"The config cannot be right: {heads} heads of size {facts['head_dim']} with "
-            f"{facts['num_key_value_heads']} key/value heads. Correct it, or use --set."
-        )
-    _check_kinds(family, facts)
-    # A config may carry keys that this family's code never reads.
-    facts |= {
-        key: neutral
-        for key, neutral in (("sliding_window", None), ("partial_rotary_factor", 1.0))
-        if key not in family.defaults
-    }
-    if "layer_types" not in family.defaults:
-        facts["layer_types"] = None
-    if family.derive:
-        facts |= family.derive(facts)
-    if not facts["layer_types"]:
-        kind = SLIDING if facts["sliding_window"] else FULL
-        facts["layer_types"] = [kind] * facts["num_hidden_layers"]
-    return facts
+            f"The config cannot be that of a {family.name} model ({error!r:.120}). "
+            "Correct it, or use --set."
+        ) from error
 
 
-def sliding_except_every(period: int, facts: Config) -> list[str]:
-    """Layer types in which each `period`-th layer sees the whole context."""
-    layers = range(facts["num_hidden_layers"])
-    return facts["layer_types"] or [SLIDING if (i + 1) % period else FULL for i in layers]
+class _Resolver:
+    def __init__(self, family: Family, config: Config) -> None:
+        self.family = family
+        self.accounted: set[str] = set()
+        self.facts = self._completed(config)
+        self.by_layer: dict[int | None, dict[str, Role]] = {}
+        self.stated: dict[str, list[Any]] = {}
+        optional = {role for roles in family.optional for role in roles.split()}
+        self.absent = optional - self._switched_on(family.optional)
+        self.biased = self._switched_on(family.biases)
+
+    def _completed(self, config: Config) -> Config:
+        family = self.family
+        facts = {**family.defaults, **config}
+        for key, fact in family.synonyms.items():
+            if (value := lookup(config, key)) is not None:
+                facts[fact] = value
+        count(facts, family.tower.depth, limits.LAYERS)
+        _check_kinds(family, facts)
+        for part in family.parts:  # a config may carry keys that this family's code never reads
+            facts |= {key: v for key, v in part.neutral.items() if key not in family.defaults}
+        if family.derive:
+            derived = family.derive(_Watched(facts, self.accounted))
+            self.accounted -= derived.keys()
+            facts |= derived
+        for part in family.parts:
+            facts |= part.derive(facts) if part.derive else {}
+        return facts
+
+    def _switched_on(self, switches: Switches) -> set[str]:
+        on = (roles for roles, key in switches.items() if key is True or self.facts.get(str(key)))
+        return {role for roles in on for role in roles.split()}
+
+    def resolved(self) -> Resolved:
+        tower, facts = self.family.tower, self.facts
+        layers = facts[tower.depth]
+        self.stated[tower.depth] = [layers]
+        self._add(tower.first, None, 0)
+        self._add(tower.last, None, 2)
+        for layer in range(layers):
+            self._add(tower.layer, layer, 1)
+        if tower.prediction_depth and facts.get(tower.prediction_depth):
+            for layer in range(count(facts, tower.prediction_depth, limits.LAYERS)):
+                self._add(tower.prediction, layers + layer, 1, Trait.PREDICTION)
+        geometry = Geometry(self.by_layer)
+        if geometry.tensor_count > limits.TENSORS:
+            raise RefoldError(
+                f"The config implies more than the limit of {limits.TENSORS:,} tensors."
+            )
+        return Resolved(facts, geometry, self._maths())
+
+    def _add(self, parts: Parts, layer: int | None, stage: int, more: Trait = Trait.NONE) -> None:
+        held = self.by_layer.setdefault(layer, {})
+        stated: Config = {}
+        for part, facts in chosen(parts, _Watched(self.facts | {LAYER: layer}, self.accounted)):
+            unwatched = dict(facts)
+            sizes = part.sizes(unwatched)
+            stated |= part.maths(unwatched)
+            for name, pattern in part.roles.items():
+                if name not in self.absent:
+                    experts = sizes[EXPERT_AXIS] if pattern.traits & Trait.EXPERT else 0
+                    traits, place = pattern.traits | more, (stage, len(held))
+                    held[name] = Role(
+                        pattern.sized(sizes),
+                        pattern.cut,
+                        traits,
+                        experts,
+                        name in self.biased,
+                        place,
+                    )
+        if not more:
+            for key, value in stated.items():
+                self.stated.setdefault(key, []).append(value)
+
+    def _maths(self) -> Config:
+        """A fact that differs between layers is a list."""
+        unexplained = (key for key in _unexplained(self.family) if key not in self.accounted)
+        return {key: self.facts[key] for key in unexplained} | {
+            key: values[0] if values.count(values[0]) == len(values) else values
+            for key, values in self.stated.items()
+        }
 
 
-def _check_count(facts: Config, key: str) -> None:
-    value = facts.get(key)
-    if type(value) is not int or not 0 < value <= _COUNTS[key]:
-        raise RefoldError(
-            f"The config's {key} is {value!r:.60}, and should be a whole number from 1 to "
-            f"{_COUNTS[key]:,}. Correct it, or use --set {key}=N."
-        )
+@cache
+def _unexplained(family: Family) -> list[str]:
+    """The defaults that no part accounts for."""
+    explained = {key for part in family.parts for key in (*part.compared, *part.restated)}
+    explained |= {*family.switches, *_HARMLESS, str(family.tower.prediction_depth)}
+    return [key for key in family.defaults if key not in explained]
 
 
 def _check_kinds(family: Family, facts: Config) -> None:
     """Each fact is of the kind that its default is."""
-    kinds: dict[str, Any] = {"rope_scaling": {}, "layer_types": [], "sliding_window": 0}
+    nullable = {*_NULLABLE, *_unexplained(family)}
     for key, default in family.defaults.items():
-        example, value = kinds.get(key, default), facts[key]
+        example, value = _NULLABLE.get(key, default), facts[key]
         kind = int | float if isinstance(example, int | float) else type(example)
-        may_be_null = key in kinds or key in family.maths or not isinstance(default, float | str)
         absurd = isinstance(value, int | float) and not abs(value) < 1e18  # NaN too
         if example is not None and (absurd or not isinstance(value, kind)):
-            if value is None and may_be_null:
+            if value is None and (key in nullable or not isinstance(default, float | str)):
                 continue
+            wanted = "a whole number" if type(example) is int else "of the right kind"
             raise RefoldError(
-                f"The config's {key} is {value!r:.60}, which is not of the right kind. "
+                f"The config's {key} is {value!r:.60}, which is not {wanted}. "
                 f"Correct it, or use --set {key}=VALUE."
             )
 
 
-def geometry(family: Family, facts: Config) -> Geometry:
-    groups, dim = facts["num_key_value_heads"], facts["head_dim"]
-    sizes = {
-        "hidden": facts["hidden_size"],
-        "vocab": facts["vocab_size"],
-        "group": groups,
-        "head": facts["num_attention_heads"] // groups,
-        "dim": dim,
-        "half": 2,
-        "freq": dim // 2,
-        "ff": facts["intermediate_size"],
-        "expert": facts["num_local_experts"],
-        "expert_ff": facts["moe_intermediate_size"],
-    }
-    return {role: Axes.parse(axes, sizes) for role, axes in family.roles.items()}
-
-
-def is_sparse(family: Family, facts: Config, layer: int) -> bool:
-    if not family.sparse or "decoder_sparse_step" not in family.defaults:
-        return family.sparse
-    dense = facts["mlp_only_layers"] or ()
-    return layer not in dense and (layer + 1) % (facts["decoder_sparse_step"] or 1) == 0
-
-
-def implied_keys(family: Family, facts: Config) -> Iterator[Key]:
-    """Every tensor that a model of this config has. A tied head is not one."""
-
-    def holding(switches: Mapping[str, str | bool]) -> set[str]:
-        on = (roles for roles, key in switches.items() if key is True or facts.get(str(key)))
-        return {role for roles in on for role in roles.split()}
-
-    optional = {role for roles in family.optional for role in roles.split()}
-    absent, biased = optional - holding(family.optional), holding(family.biases)
-    layers, experts = facts["num_hidden_layers"], facts["num_local_experts"]
-    if layers * experts > limits.TENSORS:
-        raise RefoldError(f"The config implies more than the limit of {limits.TENSORS:,} tensors.")
-    for layer in (None, *range(layers)):
-        sparse = layer is not None and is_sparse(family, facts, layer)
-        skipped = absent | (DENSE_ROLES if sparse else SPARSE_ROLES)
-        for role in family.roles:
-            if role in skipped or (role in GLOBAL_ROLES) != (layer is None):
-                continue
-            for expert in range(experts) if role in EXPERT_ROLES else (None,):
-                key = Key(role, layer, expert)
-                if key != HEAD or not facts["tie_word_embeddings"]:
-                    yield key
-                if role in biased:
-                    yield key._replace(part=BIAS)
-
-
-def maths(family: Family, facts: Config) -> Config:
-    """The facts that change logits, in one spelling, so that two models can be compared by them."""
-    keys = ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
-    keys += ["head_dim", "vocab_size", "rope_theta", *family.maths]
-    keys += [key for key in ("rms_norm_eps", "layer_norm_eps") if key in family.defaults]
-    if not all(is_sparse(family, facts, i) for i in range(facts["num_hidden_layers"])):
-        keys.append("intermediate_size")
-    if family.sparse:
-        keys += ["num_local_experts", "moe_intermediate_size", "num_experts_per_tok"]
-    window = facts["sliding_window"] if SLIDING in facts["layer_types"] else None
-    if window and window >= (facts["max_position_embeddings"] or math.inf):
-        window = None
-    rotated = int(facts["head_dim"] * facts["partial_rotary_factor"])
-    return {key: facts.get(key) for key in keys} | {
-        "hidden_act": _SAME_ACTIVATION.get(facts["hidden_act"], facts["hidden_act"]),
-        "rope_scaling": _plain_rope_scaling(facts),
-        "partial_rotary_factor": rotated / facts["head_dim"],
-        "sliding_window": window,
-        "layer_types": facts["layer_types"] if window and FULL in facts["layer_types"] else None,
-    }
-
-
-def _plain_rope_scaling(facts: Config) -> Config | None:
-    scaling = facts["rope_scaling"]
-    kind = rope_type(scaling)
-    if kind == "default":
-        return None
-    plain = {**_ROPE_DEFAULTS.get(kind, {}), **scaling, "rope_type": kind}
-    if "short_factor" in plain:  # Phi-3 has called this `su` and `yarn`
-        plain = {key: plain.get(key) for key in ("short_factor", "long_factor", "attention_factor")}
-        plain["rope_type"] = "longrope"
-        plain["original_max_position_embeddings"] = facts.get("original_max_position_embeddings")
-    return {key: value for key, value in plain.items() if key != "type" and value is not None}
+def same_code(a: Family, b: Family) -> bool:
+    """Whether two families compute the same from the same roles and facts."""
+    ours, theirs = (resolve(family, {}).maths for family in (a, b))
+    fixed = a.code.keys() & b.code.keys()
+    return ours.keys() == theirs.keys() and all(a.code[key] == b.code[key] for key in fixed)
 
 
 def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """(dotted key, in a, in b) for each key of both. Floats agree if they do as float32."""
-    for key in (key for key in a if key in b):
-        if isinstance(a[key], dict) and isinstance(b[key], dict):
-            blank = dict.fromkeys([*a[key], *b[key]])
-            for inner, *values in differences(blank | a[key], blank | b[key]):
+    """Yield (dotted key, in a, in b) wherever they differ, or only one has a value.
+
+    Floats agree if they do as float32.
+    """
+    for key in dict.fromkeys([*a, *b]):
+        ours, theirs = a.get(key), b.get(key)
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            for inner, *values in differences(ours, theirs):
                 yield f"{key}.{inner}", values[0], values[1]
-        elif not _agree(a[key], b[key]):
-            yield key, a[key], b[key]
+        elif not _agree(ours, theirs):
+            yield key, ours, theirs
 
 
 def _agree(a: Any, b: Any) -> bool:

@@ -7,23 +7,33 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from refold.containers.gguf.values import Metadata
 from refold.errors import RefoldError
 from refold.lazy.codec import BF16, FLOATS, Codec, Scalar, float_named
 from refold.lazy.tensor import Tensor
-from refold.model import facts
-from refold.model.config import Config
+from refold.model.config import TIED, Config, updated
+from refold.model.facts import Resolved, resolve
 from refold.model.family import Family
 from refold.model.roles import EMBED, HEAD, Geometry, Key
+from refold.model.traits import Trait
 from refold.storage.blob import Blob
+
+Prefixes = tuple[tuple[str, str], ...]  # (start of a plain name, what a wrapper makes of it)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What the source said in its own terms, for a target that speaks the same ones."""
+    """What the source said in its own terms. A layout that needs more for a copy subclasses it."""
 
     layout: str = ""
     config: Config | None = None
-    details: Any = None
+    metadata: Metadata | None = None  # a GGUF's keys
+    stored_head: bool = False  # a copy keeps a stored head even if it is tied
+
+    @property
+    def names(self) -> str:
+        """The layout whose names the extras have."""
+        return self.layout
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,16 @@ class Wrapper:
 
     config: Config
     text_key: str | None  # where the language model's config lies in it
-    prefixes: tuple[tuple[str, str], ...]  # (start of a plain name, what the wrapper makes of it)
+    prefixes: Prefixes
+    layout: str = "hf"  # whose names and config it has
+
+
+def prefixed(name: str, prefixes: Prefixes) -> str:
+    """Return the name that a tensor of the language model has inside a wrapper."""
+    for old, new in prefixes:
+        if name.startswith(old):
+            return new + name[len(old) :]
+    return name
 
 
 @dataclass(frozen=True)
@@ -44,11 +63,13 @@ class Model:
     guessed: frozenset[str] = frozenset()  # dotted keys of `config` that no file stated
     tensors: dict[Key, Tensor] = field(default_factory=dict)
     extras: dict[str, Tensor] = field(default_factory=dict)  # no role: they travel by name
+    strays: tuple[str, ...] = ()  # those of the extras that the config does not explain
     buffers: dict[str, Tensor] = field(default_factory=dict)  # derivable: only a copy keeps them
     widened: frozenset[Key] = frozenset()  # F32 only because the source's format demands it
     files: dict[str, Blob] = field(default_factory=dict)  # the tokenizer and other side files
     wrapper: Wrapper | None = None
     refusal: str | None = None  # why these tensors can only be copied, if that is so
+    untranslated: Config = field(default_factory=dict)  # the source's keys that no fact stands for
     origin: Origin = Origin()
 
     @property
@@ -66,23 +87,56 @@ class Model:
         return self.family
 
     @cached_property
-    def facts(self) -> Config:
-        return facts.resolve(self.known_family, self.config)
+    def _resolved(self) -> Resolved:
+        return resolve(self.known_family, self.config)
 
-    @cached_property
+    @property
+    def facts(self) -> Config:
+        return self._resolved.facts
+
+    @property
     def geometry(self) -> Geometry:
-        return facts.geometry(self.known_family, self.facts)
+        return self._resolved.geometry
 
     @cached_property
     def maths(self) -> Config:
-        return facts.maths(self.known_family, self.facts)
+        """All that changes logits apart from the weights, so that two models can be compared."""
+        return self._resolved.maths | self.untranslated
 
     @property
     def layers(self) -> int:
-        return int(self.facts["num_hidden_layers"])
+        return int(self.facts[self.known_family.tower.depth])
+
+    def possible_keys(self) -> list[Key]:
+        """Return every tensor that a model of this config can have, a tied head included."""
+        return list(self.geometry.keys())
 
     def implied_keys(self) -> list[Key]:
-        return list(facts.implied_keys(self.known_family, self.facts))
+        """Return every tensor that a model of this config must have. A tied head is not one."""
+        keys = self.geometry.keys(without=Trait.OPTIONAL | Trait.PREDICTION | Trait.AUXILIARY)
+        tied = self.facts.get(TIED)
+        return [key for key in keys if not (tied and key == HEAD)]
+
+    def traits(self, key: Key) -> Trait:
+        return self.geometry.traits(key)
+
+    @property
+    def towers(self) -> dict[str, Tensor]:
+        """The tensors of a multimodal model's other towers."""
+        return {n: t for n, t in self.extras.items() if self.wrapper and n not in self.strays}
+
+    def config_as_saved(self) -> Config:
+        """Return the config with each fact under the keys that the family's class has for it."""
+        family = self.known_family
+        stated = {fact for key, fact in family.synonyms.items() if {key, fact} & self.config.keys()}
+        config = self.config | {fact: self.facts[fact] for fact in stated}
+        kept = {key: value for key, value in config.items() if key not in family.renamed.values()}
+        return updated(
+            kept, {k: config[fact] for k, fact in family.renamed.items() if fact in stated}
+        )
+
+    def stored_name(self, name: str) -> str:
+        return prefixed(name, self.wrapper.prefixes) if self.wrapper else name
 
     @property
     def parameters(self) -> int:
@@ -106,10 +160,14 @@ class Model:
         return float_named(self.config.get("torch_dtype")) or BF16
 
     def with_facts(self, **changes: Any) -> Model:
-        return replace(self, config=self.config | changes, guessed=self.guessed - changes.keys())
+        """Return it with these facts, under every name that its config has for them."""
+        synonyms = self.family.synonyms if self.family else {}
+        spelled = {k: changes[f] for k, f in synonyms.items() if f in changes and k in self.config}
+        config = self.config | changes | spelled
+        return replace(self, config=config, guessed=self.guessed - changes.keys())
 
     def with_head(self) -> Model:
         """A tied head as a tensor of its own, for layouts that always store one."""
-        return replace(
-            self, tensors={**self.tensors, HEAD: self.tensors.get(HEAD, self.tensors[EMBED])}
-        )
+        if HEAD in self.tensors or not self.geometry.get(HEAD):
+            return self
+        return replace(self, tensors={**self.tensors, HEAD: self.tensors[EMBED]})

@@ -1,44 +1,14 @@
-"""Every weight that a model can have, described once."""
+"""Roles: the unfused weights of a model, with named axes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from refold.lazy.tensor import Shape
-
-# Output axes | input axes, outermost first. `group` counts key/value heads and `head` the query
-# heads of one group. `half` and `freq` are the rotary factors of `dim`, the size of a head.
-ROLES = {
-    "embed": "vocab | hidden",
-    "attn_norm": "hidden",
-    "q": "group head half freq | hidden",
-    "k": "group half freq | hidden",
-    "v": "group dim | hidden",
-    "q_norm": "half freq",
-    "k_norm": "half freq",
-    "sinks": "group head",
-    "o": "hidden | group head dim",
-    "attn_out_norm": "hidden",
-    "mlp_norm": "hidden",
-    "gate": "ff | hidden",
-    "up": "ff | hidden",
-    "down": "hidden | ff",
-    "router": "expert | hidden",
-    "expert_gate": "expert_ff | hidden",
-    "expert_up": "expert_ff | hidden",
-    "expert_down": "hidden | expert_ff",
-    "mlp_out_norm": "hidden",
-    "final_norm": "hidden",
-    "head": "vocab | hidden",
-}
-GLOBAL_ROLES = frozenset({"embed", "final_norm", "head"})
-EXPERT_ROLES = frozenset({"expert_gate", "expert_up", "expert_down"})
-SPARSE_ROLES = EXPERT_ROLES | {"router"}
-DENSE_ROLES = frozenset({"gate", "up", "down"})
-NORM_ROLES = frozenset(role for role in ROLES if role.endswith("_norm"))
+from refold.model.traits import Trait
 
 WEIGHT, BIAS = "weight", "bias"
 
@@ -57,7 +27,7 @@ class Key(NamedTuple):
         return f"the {self.role} {self.part}{layer}{expert}"
 
 
-EMBED, HEAD = Key("embed"), Key("head")
+EMBED, HEAD = Key("embed"), Key("head")  # the two ends, which a model may tie
 
 Side = tuple[tuple[str, int], ...]  # (axis, size), outermost first
 
@@ -73,13 +43,8 @@ class Axes:
     outputs: Side
     inputs: Side
 
-    @staticmethod
-    def parse(pattern: str, sizes: Mapping[str, int]) -> Axes:
-        outputs, _, inputs = pattern.partition("|")
-        return Axes(*(tuple((a, sizes[a]) for a in side.split()) for side in (outputs, inputs)))
-
     def shape(self, part: str = WEIGHT) -> Shape:
-        """A bias follows the output axes."""
+        """The shape in the model: outputs by inputs. A bias follows the outputs."""
         if self.inputs and part == WEIGHT:
             return (length(self.outputs), length(self.inputs))
         return (length(self.outputs),)
@@ -89,4 +54,84 @@ class Axes:
         return Axes(*(tuple((a, sizes.get(a, n)) for a, n in side) for side in sides))
 
 
-Geometry = Mapping[str, Axes]  # by role
+@dataclass(frozen=True)
+class Pattern:
+    """A role as its part declares it, before a config gives the sizes."""
+
+    outputs: tuple[str, ...]
+    inputs: tuple[str, ...]
+    cut: tuple[str, ...]  # the axes that tensor-parallel ranks divide, outermost first
+    traits: Trait
+
+    @staticmethod
+    def parse(text: str, traits: Trait = Trait.NONE) -> Pattern:
+        """Parse `outputs | inputs`, each outermost first. A `*` marks an axis that ranks cut."""
+        outputs, _, inputs = (tuple(side.split()) for side in text.replace("*", "").partition("|"))
+        cut = tuple(axis[:-1] for axis in text.split() if axis.endswith("*"))
+        return Pattern(outputs, inputs, cut, traits if inputs else traits | Trait.FLOAT32)
+
+    def sized(self, sizes: Mapping[str, int]) -> Axes:
+        sides = (self.outputs, self.inputs)
+        return Axes(*(tuple((axis, sizes[axis]) for axis in side) for side in sides))
+
+
+@dataclass(frozen=True)
+class Role:
+    """A role in one layer of one model."""
+
+    axes: Axes
+    cut: tuple[str, ...]
+    traits: Trait
+    experts: int  # 0 unless each routed expert has its own
+    biased: bool
+    place: tuple[int, int]  # before, in or after the layers; then the order there
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Every role of a model, by layer. Those outside the layers are under None."""
+
+    by_layer: Mapping[int | None, Mapping[str, Role]]
+
+    def __getitem__(self, key: Key) -> Role:
+        return self.by_layer[key.layer][key.role]
+
+    def get(self, key: Key) -> Role | None:
+        roles = self.by_layer.get(key.layer)
+        return roles.get(key.role) if roles else None
+
+    def has(self, role: str) -> bool:
+        """Whether any layer has this role."""
+        return any(role in roles for roles in self.by_layer.values())
+
+    def shape(self, key: Key) -> Shape:
+        return self[key].axes.shape(key.part)
+
+    def traits(self, key: Key) -> Trait:
+        traits = self[key].traits
+        return traits | Trait.BIAS | Trait.FLOAT32 if key.part == BIAS else traits
+
+    def keys(self, without: Trait = Trait.NONE) -> Iterator[Key]:
+        """Every tensor that the model can have, but for roles with any of these traits."""
+        for layer, roles in self.by_layer.items():
+            for name, role in roles.items():
+                if role.traits & without:
+                    continue
+                for expert in range(role.experts) or (None,):
+                    yield Key(name, layer, expert)
+                    if role.biased:
+                        yield Key(name, layer, expert, BIAS)
+
+    @property
+    def tensor_count(self) -> int:
+        every = (role for roles in self.by_layer.values() for role in roles.values())
+        return sum((role.experts or 1) * (1 + role.biased) for role in every)
+
+    def resized(self, axes_of: Callable[[str, Role], Axes]) -> Geometry:
+        """The same roles with other sizes, such as one rank's."""
+        return Geometry(
+            {
+                layer: {name: replace(r, axes=axes_of(name, r)) for name, r in roles.items()}
+                for layer, roles in self.by_layer.items()
+            }
+        )

@@ -7,14 +7,14 @@ from refold.errors import RefoldError, listed
 from refold.families.common import wrappers
 from refold.job import Job, Options
 from refold.layouts.common.layout import Draft, Layout
-from refold.mapping.assembly import require_roles_only
+from refold.mapping.assembly import require_no_strays
 from refold.model import adapter
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.pipeline.completeness import warn_if_incomplete
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
-from refold.pipeline.ties_and_widening import bake_head
+from refold.pipeline.steps import bake_head, without_auxiliary
 from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
 from refold.storage.locate import Location
@@ -62,19 +62,43 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
 
 
 def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
-    # A GGUF's unknown tensors have names of its own. Those that a merge adds have HF's.
-    if target.name == "hf" and model.origin.layout != "hf" and not model.wrapper:
-        require_roles_only(model, target.name)
-    if job.options.lora:
+    options, renames = job.options, model.origin.names != target.names
+    if options.mmproj and not model.origin.metadata:
+        raise RefoldError("--mmproj goes with a GGUF, and the source is not one.")
+    if options.lora:
         from refold.pipeline.merging import merge_all
 
         model = merge_all(model, job)
-    if job.options.text_only or (not model.extras and model.origin.layout != target.name):
-        model = wrappers.text_only(model, job)
-    if model.origin.layout != target.name:
+    if options.text_only and not model.family and not model.origin.metadata:
+        raise RefoldError(
+            "--text-only: refold does not know this architecture, so it cannot tell which tensors "
+            "are the language model's. Leave the others out with --drop."
+        )
+    if options.text_only or (renames and not model.extras):
+        model = wrappers.text_only(model, job.notes)
+    if model.family is None:
+        return model
+    if renames:
+        require_no_strays(model, model.strays, target.name)
+        _require_translated(model, target.name)
         for name in model.buffers:
             job.notes.add("info", "Left out, since a loader works them out", name)
-    return model if target.normalizes_head else bake_head(model, job)
+    elif model.strays:
+        text = (
+            f"Carried along, though a {model.family.name} model of this config does not have them"
+        )
+        for name in model.strays:
+            job.notes.add("warning", text, name)
+    model = without_auxiliary(model, target.auxiliary_roles(model.family), target.name, job.notes)
+    return model if target.normalizes_head else bake_head(model, job.notes)
+
+
+def _require_translated(model: Model, layout: str) -> None:
+    if keys := list(model.untranslated):
+        raise RefoldError(
+            f"The source has {listed(keys)}, which may change what llama.cpp computes, and the "
+            f"{layout} layout has no such key.\nTo go on without it, give --set {keys[0]}=null."
+        )
 
 
 def _check_flags(target: Layout[Any], options: Options) -> None:

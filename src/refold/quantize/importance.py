@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from refold.containers.imatrix import Imatrix
 from refold.errors import RefoldError, listed
+from refold.families.common.gguf_architectures import architectures_of
 from refold.lazy import ops
 from refold.lazy.codec import F32, DType
 from refold.lazy.computed import Computed
@@ -95,12 +96,10 @@ class Importance:
 
 
 def _gguf_slots(model: Model, matrix: Imatrix) -> list[Slot]:
-    from refold.layouts.gguf.architectures import architecture_for
-
-    architecture = architecture_for(model.family) if model.family else None
-    if architecture is None:
+    architectures = architectures_of(model.family) if model.family else []
+    if not architectures:
         return []
-    table = architecture.table_for(matrix.entries, model)
+    table = architectures[0].table_for(matrix.entries, model)
     return slots(table, {*model.tensors, HEAD}, model.geometry, model.layers)
 
 

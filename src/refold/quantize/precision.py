@@ -1,6 +1,5 @@
 """Precision maps: ordered rules that choose a type for each tensor."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,17 +8,14 @@ from refold.containers.versions import require_version
 from refold.errors import RefoldError, listed
 from refold.lazy.codec import FLOATS, Codec
 from refold.mapping.assembly import Entry
-from refold.model.roles import EXPERT_ROLES, ROLES, WEIGHT
+from refold.model.roles import WEIGHT
+from refold.model.traits import Trait, layer_in_name
 from refold.notes import Notes
 from refold.quantize.precision_rules import EXPERTS, OTHER, Rule, parse_rule
 from refold.storage.locate import Location, locate
 
 VERSION = 1
 _MOST_RULES = 10_000
-# What the name of a tensor without a role shows.
-_LAYER_IN_NAME = re.compile(r"(?:^|\.)(?:blk|blocks?|h|layers?)\.(\d{1,9})\.")
-_EXPERT_NAME = re.compile(r"\.experts\.|_exps\.")
-_SMALL_NAME = re.compile(r"bias$|norm|conv1d|router|ffn_gate_inp|\.gate\.weight$")
 
 
 class _Subject(NamedTuple):
@@ -78,18 +74,12 @@ class PrecisionMap:
 
 
 def _subjects(entry: Entry) -> list[_Subject]:
+    group = EXPERTS if Trait.EXPERT in entry.traits else OTHER
+    small = Trait.FLOAT32 in entry.traits
     if not entry.keys:
-        layer = _LAYER_IN_NAME.search(entry.name)
-        group = EXPERTS if _EXPERT_NAME.search(entry.name) else OTHER
-        small = len(entry.tensor.shape) < 2 or bool(_SMALL_NAME.search(entry.name))
-        return [_Subject(None, int(layer[1]) if layer else None, group, small)]
+        return [_Subject(None, layer_in_name(entry.name), group, small)]
     return [
-        _Subject(
-            role if part == WEIGHT else None,
-            layer,
-            EXPERTS if role in EXPERT_ROLES else OTHER,
-            part != WEIGHT or role == "router" or "|" not in ROLES[role],
-        )
+        _Subject(role if part == WEIGHT else None, layer, group, small)
         for role, layer, part in dict.fromkeys((k.role, k.layer, k.part) for k in entry.keys)
     ]
 

@@ -11,9 +11,9 @@ from refold.codecs.fp8 import BLOCK_FP8
 from refold.codecs.ggml.types import BY_NAME
 from refold.codecs.ternary import METHODS, TQ_BLOCK, TQ_TYPES, ternary
 from refold.errors import RefoldError, listed
+from refold.families import all_roles
 from refold.lazy.codec import FLOATS, Codec, float_named
 from refold.lazy.tensor import Tensor
-from refold.model.roles import ROLES
 
 EXPERTS, OTHER = "experts", "other"
 _KEEP, _ROW = "keep", "row"
@@ -69,7 +69,8 @@ def parse_rule(number: int, written: object, file: str) -> Rule:
             raise RefoldError(f"{where}: `{key}` takes {allowed}, or a list of those.")
         return good
 
-    roles = each("role", lambda role: role if role in ROLES else None, listed(ROLES, 40))
+    known = all_roles() if "role" in written else []
+    roles = each("role", lambda role: role if role in known else None, listed(known, 40))
     groups = each("group", {EXPERTS: EXPERTS, OTHER: OTHER}.get, f"{EXPERTS} or {OTHER}")
     layers = each("layers", _layers, "a layer such as 3, a range such as 0-7, an open one (8-)")
     names = each("name", lambda glob: re.compile(fnmatch.translate(glob)), "a glob in quotes")

@@ -11,7 +11,7 @@ from refold.lazy.packed import Packed
 from refold.lazy.tensor import Tensor
 from refold.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.model.roles import EXPERT_ROLES, WEIGHT, Key
+from refold.model.traits import Trait
 from refold.quantize.policy import TypePolicy
 
 
@@ -50,8 +50,8 @@ def unpaired(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return stored
 
 
-def is_expert_weight(key: Key) -> bool:
-    return key.role in EXPERT_ROLES and key.part == WEIGHT
+def _is_expert_weight(traits: Trait) -> bool:
+    return Trait.EXPERT in traits and Trait.BIAS not in traits
 
 
 def with_mxfp4_experts(
@@ -62,12 +62,12 @@ def with_mxfp4_experts(
     packed = TypePolicy(model, job, layout, lambda codec: codec == MXFP4)
     return {
         entry.name: packed.apply(entry, MXFP4)
-        if any(map(is_expert_weight, entry.keys))
+        if _is_expert_weight(entry.traits)
         else plain.apply(entry)
         for entry in entries
     }
 
 
-def experts_are_mxfp4(tensors: Mapping[Key, Tensor]) -> bool:
-    experts = [tensor for key, tensor in tensors.items() if is_expert_weight(key)]
-    return bool(experts) and all(tensor.codec == MXFP4 for tensor in experts)
+def experts_are_mxfp4(model: Model) -> bool:
+    codecs = {t.codec for key, t in model.tensors.items() if _is_expert_weight(model.traits(key))}
+    return codecs == {MXFP4}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from refold.codecs.fp8 import BLOCK, BLOCK_FP8, SIDE
 from refold.codecs.scaled import grid
@@ -92,7 +93,7 @@ def _stored(entry: Entry, policy: TypePolicy, job: Job) -> Tensors:
     # Blocks start afresh in each matrix of a stack.
     apart = len(shape) == 3 and shape[1] % SIDE
     matrices = ops.unstack(entry.tensor) if apart else [entry.tensor]
-    typed = [policy.apply(Entry(name, matrix, entry.keys), BLOCK_FP8) for matrix in matrices]
+    typed = [policy.apply(replace(entry, tensor=matrix), BLOCK_FP8) for matrix in matrices]
     planes = [found for tensor in typed if (found := tensor.planes())]
     if not planes:
         return {name: ops.reshape(ops.stack(typed), shape)}

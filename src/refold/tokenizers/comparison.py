@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from refold.containers.documents import Document
-from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import NAME
 from refold.containers.gguf.values import Metadata
 from refold.errors import RefoldError, listed
@@ -70,9 +69,8 @@ def compare_tokenizers(a: Model, b: Model) -> TokenizerComparison:
 
 
 def _source(model: Model) -> _Source:
-    details = model.origin.details
-    if isinstance(details, Gguf) and keys.TOKENS in details.metadata:
-        stored = details.metadata
+    stored = model.origin.metadata
+    if stored and keys.TOKENS in stored:
         own = {k: v for k, v in stored.items() if k.startswith(("tokenizer.", keys.KEPT, NAME))}
         return _Source(own, {}, {})
     text_config = model.config.get("text_config")

@@ -9,6 +9,7 @@ from refold.lazy.tensor import Tensor
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
+MMPROJ = "mmproj-"  # before the name of a model's file, that of its other towers
 ALIGNMENT = "general.alignment"
 PART_NUMBER, PART_COUNT, TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
 PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")

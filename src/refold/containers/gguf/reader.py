@@ -9,6 +9,7 @@ from refold.codecs import ggml
 from refold.containers.documents import refuse_impostor
 from refold.containers.gguf.file import (
     MAGIC,
+    MMPROJ,
     PART_COUNT,
     PART_NAME,
     PART_NUMBER,
@@ -37,7 +38,8 @@ def find_gguf(source: Source) -> list[str]:
         named = source.file.lower().endswith(SUFFIX)
         return [source.file] if named or source.folder.open(source.file).head(4) == MAGIC else []
     names = (n for n in source.folder.names() if n.lower().endswith(SUFFIX) and n[0] != ".")
-    return list({PART_NAME.sub(r"\1-of-\3", name): name for name in names}.values())
+    sets = list({PART_NAME.sub(r"\1-of-\3", name): name for name in names}.values())
+    return [name for name in sets if not name.startswith(MMPROJ)] or sets
 
 
 def open_gguf(source: Source) -> Gguf:

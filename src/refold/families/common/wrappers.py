@@ -1,17 +1,16 @@
 """Language models inside multimodal ones."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from refold.containers.documents import Document
-from refold.job import Job
 from refold.lazy.tensor import Tensor
-from refold.mapping.assembly import Entry
 from refold.mapping.slots import slots
 from refold.mapping.table import Table
 from refold.model.facts import SPECIAL_TOKENS
-from refold.model.model import Model, Wrapper
+from refold.model.model import Model, Prefixes, Wrapper
 from refold.model.roles import EMBED
+from refold.notes import Notes
 
 _TEXT_KEYS = ("text_config", "llm_config")
 # Wrappers whose config is the language model's own, with more keys.
@@ -50,7 +49,7 @@ def unwrap(
     model: Model, table: Table, stored: Mapping[str, Tensor], outer: Document | None
 ) -> tuple[Model, dict[str, Tensor]]:
     """The language model's tensors under their plain names. The other towers become `extras`."""
-    prefixes = _prefixes(model, table, stored)
+    prefixes = prefixes_in(model, table, stored)
     if outer is None or prefixes is None or not (is_wrapper(outer) or prefixes):
         return model, dict(stored)
     # With no prefix the towers lie beside the layers, so the table's own names mark the boundary.
@@ -64,7 +63,7 @@ def unwrap(
             inner[name] = tensor
         else:
             towers[name] = tensor
-    wrapper = Wrapper(outer, _text_key(outer), prefixes)
+    wrapper = Wrapper(outer, _text_key(outer), prefixes, model.origin.layout)
     return replace(model, wrapper=wrapper, extras=towers), inner
 
 
@@ -72,14 +71,8 @@ def is_wrapper(config: Document | None) -> bool:
     return config is not None and language_config(config) is not config
 
 
-def finds_language_model(model: Model, table: Table, names: Collection[str]) -> bool:
-    return _prefixes(model, table, names) is not None
-
-
-def _prefixes(
-    model: Model, table: Table, names: Collection[str]
-) -> tuple[tuple[str, str], ...] | None:
-    """Found from the embedding, since a vision tower has layers with a decoder's names."""
+def prefixes_in(model: Model, table: Table, names: Collection[str]) -> Prefixes | None:
+    """Find the language model by its embedding: a vision tower may have its layers' names."""
     embedding = slots(table, [EMBED], model.geometry, model.layers)[0].name
     if embedding in names:
         return ()
@@ -91,25 +84,12 @@ def _prefixes(
     return (("", outer[0]),) if len(outer) == 1 else None
 
 
-def wrapped_name(name: str, wrapper: Wrapper | None) -> str:
-    for old, new in wrapper.prefixes if wrapper else ():
-        if name.startswith(old):
-            return new + name[len(old) :]
-    return name
-
-
-def rewrapped(entries: Sequence[Entry], model: Model, copying: bool) -> list[Entry]:
-    """With the wrapper's prefix and the tensors that travel by name. A copy keeps its buffers."""
-    buffers = [Entry(name, tensor) for name, tensor in model.buffers.items() if copying]
-    inner = [replace(e, name=wrapped_name(e.name, model.wrapper)) for e in (*entries, *buffers)]
-    return [*inner, *(Entry(name, tensor) for name, tensor in model.extras.items())]
-
-
-def text_only(model: Model, job: Job) -> Model:
+def text_only(model: Model, notes: Notes) -> Model:
+    """Return the language model alone."""
     if model.wrapper is None:
         return model
     for name in model.extras:
-        job.notes.add("lossy", "Dropped by --text-only", name)
+        notes.add("lossy", "Dropped by --text-only", name)
     files = {name: blob for name, blob in model.files.items() if "processor" not in name}
     origin = replace(model.origin, config=None)
-    return replace(model, wrapper=None, extras={}, files=files, origin=origin)
+    return replace(model, wrapper=None, extras={}, strays=(), files=files, origin=origin)

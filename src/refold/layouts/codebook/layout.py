@@ -1,7 +1,7 @@
 """The layout itself: `gguf`'s names and metadata, in another container."""
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Collection
 from functools import partial
 
 from refold.codecs.ggml.arrays import RESPELLED, ROUNDED
@@ -47,6 +47,13 @@ class Codebook(Layout[Model]):
     companion_files = (METADATA,)
     quants, refused_quants, settings = GGUF.quants, GGUF.refused_quants, GGUF.settings
 
+    @property
+    def names(self) -> str:
+        return GGUF.name
+
+    def auxiliary_roles(self, family: Family) -> Collection[str]:
+        return GGUF.auxiliary_roles(family)
+
     def holds(self, family: Family) -> bool:
         return GGUF.holds(family)
 
@@ -69,8 +76,7 @@ class Codebook(Layout[Model]):
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         job.notes.after_run.append(partial(_report, ROUNDED, job.notes))
-        model = to_model(checkpoint.details.gguf(), job)
-        return replace(model, origin=replace(model.origin, layout=self.name))
+        return to_model(checkpoint.details.gguf(), job, self.name)
 
     def write(self, content: Model, job: Job) -> Draft:
         job.notes.after_run.append(partial(_report, RESPELLED, job.notes))

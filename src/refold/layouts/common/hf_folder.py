@@ -5,10 +5,13 @@ from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, read_weights, write_weights
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint
+from refold.lazy.codec import Scalar
 from refold.lazy.tensor import Tensors
+from refold.schemes.scheme import KEY
 from refold.storage.folder import Source
 
 CONFIG = "config.json"
+DTYPE_KEYS = ("torch_dtype", "dtype")
 FLAGS = ("container", "max_shard_size")
 
 
@@ -43,3 +46,16 @@ def without_training_state(checkpoint: Checkpoint, job: Job) -> list[Tensors]:
 def weight_files(tensors: Tensors, job: Job) -> list[OutputFile]:
     name = "pytorch_model.bin" if job.options.container == "torch" else "model.safetensors"
     return write_weights(name, tensors, job.options.max_shard_size)
+
+
+def restated(config: Document, dtype: Scalar | None) -> Document:
+    """Return a config without the old quantization, and with any stated float type replaced."""
+    result: Document = {}
+    for key, value in config.items():
+        if key in DTYPE_KEYS and dtype and isinstance(value, str):
+            result[key] = dtype.dtype.name
+        elif key.endswith("_config") and key != KEY and isinstance(value, dict):
+            result[key] = restated(value, dtype)
+        elif key != KEY:
+            result[key] = value
+    return result

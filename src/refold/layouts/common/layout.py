@@ -56,7 +56,7 @@ class Layout(ABC, Generic[Content]):
     refused_quants: Mapping[str, str] = MappingProxyType({})  # names that it has, with why not
     settings: Collection[str] = ()  # globs of its own `--set` keys
     companion_files: Collection[str] = ()  # its own files that `open` does not need
-    normalizes_head: bool = False  # whether it can state Baichuan 2's head without baking it
+    normalizes_head: bool = False  # whether it can state that a head is normalised at run time
 
     @abstractmethod
     def detect(self, source: Source) -> str | None:
@@ -75,6 +75,15 @@ class Layout(ABC, Generic[Content]):
     def holds(self, family: Family) -> bool:
         """Whether some model of this family can be stored in this layout."""
         return False
+
+    def auxiliary_roles(self, family: Family) -> Collection[str]:
+        """The roles that it has a place for, among those that change no logit."""
+        return ()
+
+    @property
+    def names(self) -> str:
+        """The layout whose names its tensors have."""
+        return self.name
 
     def describe(self, source: Source, job: Job) -> Content:
         """As `read`, for `--base`. A layout whose config stands alone needs no weights for it."""

@@ -10,16 +10,24 @@ from refold.errors import RefoldError
 from refold.families.common import wrappers
 from refold.job import Job
 from refold.layouts.common import hf_folder
+from refold.layouts.common.hf_folder import restated
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.resolve_config import describe, require_expressible
-from refold.layouts.hf.config import restated
 from refold.lazy.codec import BF16
 from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import UNSPLIT, Entry, assemble, disassemble, require_roles_only
+from refold.mapping.assembly import (
+    USUAL_SPLIT,
+    Entry,
+    assemble,
+    disassemble,
+    require_roles_only,
+    with_the_rest,
+)
 from refold.mapping.config_map import ConfigMap
 from refold.mapping.ranks import Split
-from refold.mapping.table import Table, as_row
+from refold.mapping.table import Table, roles_in
 from refold.model.config import Config
+from refold.model.facts import same_code
 from refold.model.family import Family
 from refold.model.model import Model, Origin
 from refold.quantize.policy import TypePolicy
@@ -34,7 +42,7 @@ Guesses = Mapping[str, Any]
 class TableLayout(Layout[Model]):
     name: str
     summary: str
-    family: Family  # what it is read as; any family of the same block may be written to it
+    family: Family  # what it is read as; any family that computes the same may be written to it
     table: Table
     config: ConfigMap
     model_types: Collection[str] = ()  # what its config calls it
@@ -43,12 +51,15 @@ class TableLayout(Layout[Model]):
     stores_tied_head: bool = False
     flags: Collection[str] = hf_folder.FLAGS
 
+    @property
+    def carries_strays(self) -> bool:
+        return "tp" not in self.flags  # nothing says how ranks would share one
+
     def holds(self, family: Family) -> bool:
-        placed = {role for row in self.table.values() for role in as_row(row).roles}
         return (
-            family.block == self.family.block
-            and placed >= family.required_roles
+            roles_in(self.table) >= family.required_roles
             and family.required_biases == self.family.required_biases
+            and same_code(family, self.family)
         )
 
     def detect(self, source: Source) -> str | None:
@@ -78,7 +89,9 @@ class TableLayout(Layout[Model]):
         ]
         if len(ranks) == 1:
             model, ranks[0] = wrappers.unwrap(model, self.table, ranks[0], checkpoint.config)
-        return assemble(model, self.table, ranks, self.split(model, job, checkpoint))
+        return assemble(
+            model, self.table, ranks, self.split(model, job, checkpoint), carry=self.carries_strays
+        )
 
     def write(self, content: Model, job: Job) -> Draft:
         # A wrapper's config is copied as it is, so it cannot take changed facts.
@@ -92,9 +105,7 @@ class TableLayout(Layout[Model]):
         split = self.split(model, job, None)
         entries = disassemble(model, self.table, self.name, split, job.options.tp)
         config = json_file(self.config_file, self._written_config(model, job, copying))
-        typed = [
-            self.typed(wrappers.rewrapped(rank, model, copying), model, job) for rank in entries
-        ]
+        typed = [self.typed(with_the_rest(rank, model, copying), model, job) for rank in entries]
         ranks = list(map(self.stored, typed))
 
         def files() -> list[OutputFile]:
@@ -104,7 +115,9 @@ class TableLayout(Layout[Model]):
 
     def _written_config(self, model: Model, job: Job, copying: bool) -> Document:
         native = self.write_config(model, job)
-        require_expressible(model, *self.read_config(native, [], self.config_file), self.name, job)
+        require_expressible(
+            model, *self.read_config(native, [], self.config_file), self.name, job.notes
+        )
         if copying:  # a copy keeps its remote code
             native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
         dtype = job.options.dtype or (BF16 if model.main_codec.quantized else model.dtype)
@@ -148,7 +161,7 @@ class TableLayout(Layout[Model]):
 
     def split(self, model: Model, job: Job, checkpoint: Checkpoint | None) -> Split:
         """For reading `checkpoint`, or for writing if it is None."""
-        return UNSPLIT
+        return USUAL_SPLIT
 
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
         return decoded(stored, model, self.table, source, job)

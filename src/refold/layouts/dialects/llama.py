@@ -1,9 +1,9 @@
 """Llamas that were released with code of their own: Yi, Baichuan, InternLM and InternLM2."""
 
 from refold.containers.documents import Document
+from refold.families.common.hf import hf_table
 from refold.families.llama import BAICHUAN_ALIBI, LLAMA
 from refold.job import Job
-from refold.layouts.common.resolve_config import NORMALIZED_HEAD
 from refold.layouts.common.table_layout import Guesses, TableLayout
 from refold.lazy.tensor import Tensors
 from refold.mapping.config_map import ConfigMap
@@ -11,6 +11,7 @@ from refold.mapping.table import join, overlay
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
 from refold.model.model import Model
+from refold.model.parts.decoder import NORMALIZED_HEAD
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 _BAICHUAN_2_VOCABULARY = 125696
@@ -20,7 +21,7 @@ YI = TableLayout(
     summary="the first Yi releases, with ln1 and ln2",
     family=LLAMA,
     table=overlay(
-        LLAMA.names,
+        hf_table(LLAMA),
         {"model.layers.{layer}.ln1": "attn_norm", "model.layers.{layer}.ln2": "mlp_norm"},
     ),
     config=ConfigMap(
@@ -75,7 +76,7 @@ BAICHUAN = Baichuan(
     name="baichuan",
     summary="Baichuan 1 and 2, with a fused W_pack",
     family=LLAMA,
-    table=overlay(LLAMA.names, {"model.layers.{layer}.self_attn.W_pack": join("q k v")}),
+    table=overlay(hf_table(LLAMA), {"model.layers.{layer}.self_attn.W_pack": join("q k v")}),
     config=ConfigMap(
         required=("hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size"),
         implied={**_NO_BIASES, "rope_theta": 10000.0, "rope_scaling": None},
@@ -126,7 +127,7 @@ INTERNLM = InternLM(
     name="internlm",
     summary="InternLM 1, with biases in attention",
     family=LLAMA,
-    table=LLAMA.names,
+    table=hf_table(LLAMA),
     config=ConfigMap(
         {"bias": "attention_bias"},
         implied={"mlp_bias": False},

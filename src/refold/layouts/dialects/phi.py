@@ -1,7 +1,5 @@
 """The two older spellings of Phi: `mixformer` and `phi-msft`."""
 
-import math
-
 from refold.containers.documents import Document
 from refold.errors import RefoldError
 from refold.families.phi import PHI
@@ -12,6 +10,7 @@ from refold.mapping.config_map import ConfigMap
 from refold.mapping.table import join
 from refold.model.config import Config
 from refold.model.model import Model
+from refold.model.parts.positions import rotary_fraction
 from refold.storage.folder import Source
 
 _KEYS = {
@@ -43,7 +42,9 @@ class OldPhi(TableLayout):
         if not all(type(size) is int and 0 < size < 2**28 for size in sizes) or heads > hidden:
             raise RefoldError(f"{where}: one of its sizes is not a positive whole number.")
         stated.setdefault("intermediate_size", 4 * hidden)
-        stated["partial_rotary_factor"] = _fraction(min(rotated, hidden // heads), hidden // heads)
+        stated["partial_rotary_factor"] = rotary_fraction(
+            min(rotated, hidden // heads), hidden // heads
+        )
         # The old classes round the vocabulary up, so the tensor knows best.
         stored = (
             t for name, t in (ranks[0] if ranks else {}).items() if name.endswith("wte.weight")
@@ -65,12 +66,6 @@ class OldPhi(TableLayout):
         }
         distinct = len(renamed) == len(stored)
         return super().unpacked(renamed if distinct else stored, model, source, job)
-
-
-def _fraction(part: int, whole: int) -> float:
-    """transformers takes `int(whole * fraction)`, and 44 * (30 / 44) falls short of 30."""
-    fraction = part / whole
-    return fraction if int(whole * fraction) == part else math.nextafter(fraction, 1)
 
 
 def _config(model_type: str, architecture: str) -> ConfigMap:

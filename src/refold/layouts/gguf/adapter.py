@@ -9,10 +9,10 @@ from refold.containers.gguf.values import Kind, Value, scalar
 from refold.containers.gguf.writer import write_gguf
 from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.errors import RefoldError, listed
+from refold.families.common.gguf_architectures import architecture_of, architectures_of
 from refold.job import Job
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.gguf.architectures import ARCHITECTURES, architecture_for, architecture_of
 from refold.lazy import ops
 from refold.lazy.codec import float_named
 from refold.lazy.tensor import Tensors
@@ -39,7 +39,7 @@ class GgufAdapter(Layout[Adapter]):
     settings = (ALPHA,)
 
     def holds(self, family: Family) -> bool:
-        return architecture_for(family) is not None
+        return bool(architectures_of(family))
 
     def detect(self, source: Source) -> str | None:
         others = [] if source.file else source.folder.names()
@@ -64,30 +64,29 @@ class GgufAdapter(Layout[Adapter]):
         updates, norms = _updates(checkpoint.ranks[0], alpha, where)
         for name in norms:
             job.notes.add("warning", "Left out, since llama.cpp does not apply them", name)
-        base, origin = base_model(job), Origin(self.name, details=metadata)
+        base, origin = base_model(job), Origin(self.name, metadata=metadata)
         adapter = Adapter(base, updates, origin=origin, hf_names=base.family is not None)
         if base.family is None:
             return adapter
         stated = scalar(metadata, _ARCHITECTURE)
-        fitting = (a for a in ARCHITECTURES if base.family in (a.family, *a.also_holds))
-        architecture = next((a for a in fitting if a.name == stated), None)
+        architecture = next((a for a in architectures_of(base.family) if a.name == stated), None)
         if architecture is None:
             raise RefoldError(
                 f"{where}: is for the architecture {stated!r:.60}, and the base is a "
                 f"{base.family.name} model."
             )
-        table = architecture.table_for([str(name) for name in updates], base)
+        table = architecture.table_for(dict.fromkeys(map(str, updates)), base)
         adapter = naming.with_roles(adapter, base, Spelling(table))
         naming.require_matched([t for t in adapter.updates if isinstance(t, str)], where)
         return adapter
 
     def write(self, content: Adapter, job: Job) -> Draft:
-        metadata = dict(content.origin.details) if content.origin.layout == self.name else {}
+        metadata = dict(content.origin.metadata or {})
         if content.hf_names:
             content = _without_frozen_copies(content, job)
             fusing.require_plain(content, self.name)
             architecture = architecture_of(content.base)
-            _require_loadable(content, architecture.head)
+            _require_loadable(content, architecture.spelling.head)
             found = fusing.touched_slots(
                 architecture.table, content.base, content.updates, self.name
             )

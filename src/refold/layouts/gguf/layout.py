@@ -1,24 +1,27 @@
 """`gguf`: one file, or a numbered set, that holds weights, config and tokenizer."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from refold.containers.gguf.file import SUFFIX
+from refold.containers.gguf.file import MMPROJ, PART_NAME, SUFFIX
 from refold.containers.gguf.keys import ARCHITECTURE, TYPE
 from refold.containers.gguf.reader import find_gguf, open_gguf
 from refold.containers.gguf.values import scalar
 from refold.containers.gguf.writer import write_gguf
 from refold.containers.output import OutputFile
 from refold.containers.shards import WEIGHT_SUFFIXES
+from refold.families.common.gguf_architectures import architectures_of
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.gguf.architectures import architecture_for
 from refold.layouts.gguf.metadata import SETTINGS
 from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
+from refold.mapping.table import roles_in
 from refold.model.family import Family
 from refold.model.model import Model
 from refold.quantize import presets
 from refold.storage.folder import Source
+from refold.storage.locate import locate
 
 
 class GgufLayout(Layout[Model]):
@@ -30,7 +33,10 @@ class GgufLayout(Layout[Model]):
     settings = SETTINGS
 
     def holds(self, family: Family) -> bool:
-        return architecture_for(family) is not None
+        return bool(architectures_of(family))
+
+    def auxiliary_roles(self, family: Family) -> Collection[str]:
+        return roles_in(architectures_of(family)[0].table) if self.holds(family) else ()
 
     def detect(self, source: Source) -> str | None:
         # A GGUF often lies beside the weights that it was made from.
@@ -47,21 +53,47 @@ class GgufLayout(Layout[Model]):
         return Checkpoint(source, [gguf.tensors], details=gguf)
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
-        return to_model(checkpoint.details, job)
+        model = to_model(checkpoint.details, job)
+        found = _towers_file(checkpoint.source, job)
+        if found is None:
+            return model
+        from refold.layouts.gguf.mmproj import with_towers_from
+
+        return with_towers_from(found, model, job)
 
     def describe(self, source: Source, job: Job) -> Model:
         """Part of the config is a few hundred bytes of rope tensors."""
         return super().describe(source, replace(job, reads_values=True))
 
     def write(self, content: Model, job: Job) -> Draft:
-        gguf = weights_and_config(content, job)
+        text, towers = content, None
+        if content.towers and content.family:
+            from refold.layouts.gguf.mmproj import write_towers
+
+            content, towers = write_towers(content, job)
+            strays = {name: content.extras[name] for name in content.strays}
+            text = replace(content, wrapper=None, extras=strays)
+        gguf = weights_and_config(text, job)
         names_file = job.output_name.lower().endswith(SUFFIX)
 
         def files() -> list[OutputFile]:
             name = job.output_name if names_file else f"model{SUFFIX}"
-            return write_gguf(name, with_tokenizer(gguf, content, job), job.options.max_shard_size)
+            own = write_gguf(name, with_tokenizer(gguf, text, job), job.options.max_shard_size)
+            return [*own, *(write_gguf(MMPROJ + name, towers) if towers else ())]
 
-        return Draft([gguf.tensors], files, in_folder=not names_file)
+        tensors = gguf.tensors | (towers.tensors if towers else {})
+        return Draft([tensors], files, in_folder=not names_file, content=content)
+
+
+def _towers_file(source: Source, job: Job) -> Source | None:
+    """`--mmproj`, or else the file of the usual name beside the source."""
+    if job.options.text_only:
+        return None
+    if job.options.mmproj:
+        return locate(job.options.mmproj, headers_only=not job.reads_values)
+    names = find_gguf(source)
+    usual = MMPROJ + PART_NAME.sub(rf"\1{SUFFIX}", names[0] if names else "")
+    return Source(source.folder, usual) if source.folder.has(usual) else None
 
 
 LAYOUT = GgufLayout()

@@ -1,21 +1,18 @@
 """`--set` under a GGUF's own keys."""
 
-from fnmatch import fnmatchcase
+from refold.containers.gguf.keys import typed
+from refold.containers.gguf.values import Metadata
+from refold.job import Job, is_among
 
-from refold.containers.gguf.keys import ARCHITECTURE, typed
-from refold.containers.gguf.values import Metadata, scalar
-from refold.job import Job
-from refold.layouts.gguf.architectures import ARCHITECTURES
-
-SETTINGS = ("general.*", "tokenizer.*", *dict.fromkeys(f"{a.name}.*" for a in ARCHITECTURES))
+# Any dotted key but those of an HF config. To list the architectures would import every family.
+SETTINGS = ("*.*", "!rope_*", "!*_config.*", "!id2label.*", "!label2id.*")
 
 
 def with_settings(metadata: Metadata, job: Job) -> Metadata:
     """`--set` under a GGUF's own keys. `null` removes one."""
-    own = f"{scalar(metadata, ARCHITECTURE)}."
     result = dict(metadata)
     for key, plain in job.options.set.items():
-        if key in metadata or key.startswith(own) or any(fnmatchcase(key, g) for g in SETTINGS):
+        if key in metadata or is_among(key, SETTINGS):
             if plain is None:
                 result.pop(key, None)
             else:

@@ -8,12 +8,13 @@ import numpy as np
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import Section
 from refold.errors import RefoldError
-from refold.layouts.gguf.architectures import Architecture
+from refold.families.common.gguf_architectures import Architecture
 from refold.lazy.codec import F32
 from refold.lazy.index import Array
 from refold.lazy.leaves import InMemory
 from refold.lazy.tensor import Tensors
 from refold.model.config import Config, rope_type
+from refold.model.family import Family
 from refold.model.model import Model
 
 FREQUENCIES = "rope_freqs.weight"
@@ -40,13 +41,11 @@ _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}
 
 def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, Tensors]:
     """The keys after `PREFIX`, and the tensors."""
-    facts, kind = model.facts, rope_type(model.maths["rope_scaling"])
-    scaling = facts["rope_scaling"]
-    if kind == "default":
-        return {"type": "none"} if "logit_scale" in architecture.keys else {}, {}
-    if kind == "dynamic":  # the same as none, up to the trained context
+    facts, kind = model.facts, rope_type(model.maths.get("rope_scaling"))
+    scaling = facts.get("rope_scaling") or {}
+    if kind in ("default", "dynamic"):  # the same, up to the trained context
         return {}, {}
-    if kind not in (*_KEYS, *architecture.rope_factors):
+    if kind not in (*_KEYS, *architecture.spelling.rope_factors):
         raise RefoldError(
             f"llama.cpp has no {kind:.40} rope scaling for its {architecture.name} architecture."
         )
@@ -85,7 +84,9 @@ def _long_rope(architecture: Architecture, facts: Config, pairs: int) -> tuple[D
     stretch = scaling.get("factor") or facts["max_position_embeddings"] / original
     keys = {
         # llama.cpp's Phi-3 looks for the tensors whatever the type, and older builds know none.
-        "type": None if f"{PREFIX}original_context_length" in architecture.keys else "longrope",
+        "type": None
+        if f"{PREFIX}original_context_length" in architecture.spelling.keys
+        else "longrope",
         "original_context_length": original,
         "attn_factor": scaling.get("attention_factor") or _attention_factor(stretch, original),
     }
@@ -114,7 +115,7 @@ def _llama_3_divisors(scaling: Config, theta: float, pairs: int) -> Array:
 
 
 def read_scaling(
-    architecture: Architecture, section: Section, divisors: dict[str, Array], stated: Config
+    family: Family, section: Section, divisors: dict[str, Array], stated: Config
 ) -> Config | None:
     """`rope_scaling`, given the other facts and the values of the rope tensors."""
     context = stated.get("max_position_embeddings") or 1
@@ -135,7 +136,7 @@ def read_scaling(
         return None
     if kind not in ("linear", "yarn"):
         raise RefoldError(f"The GGUF has the rope scaling {kind!r:.40}, which refold cannot read.")
-    usual_scaling = architecture.family.defaults["rope_scaling"]
+    usual_scaling = family.defaults["rope_scaling"]
     found = {fact: section.number(PREFIX + key) for key, fact in _KEYS[kind].items()}
     if kind == "yarn":  # llama.cpp's converter writes the second key, which llama.cpp ignores
         attention = section.number(f"{PREFIX}attn_factor", 0) * _yarn_attention(factor)
@@ -146,6 +147,20 @@ def read_scaling(
         "rope_type": kind,
         "factor": float(factor),
     }
+
+
+def keys_read(scaling: Config | None) -> set[str]:
+    """Return the keys that went into this result of `read_scaling`, or that llama.cpp ignores."""
+    ignored = ("finetuned", "yarn_attn_factor", "yarn_ext_factor")
+    own = ("attn_factor",) if rope_type(scaling) in ("yarn", "longrope") else ()
+    return {
+        "rope.scale_linear",
+        *(PREFIX + key for key in ("type", *_KEYS["yarn"], *ignored, *own)),
+    }
+
+
+def is_neutral(key: str, value: object) -> bool:
+    return key == f"{PREFIX}attn_factor" and value == 1
 
 
 def _from_frequencies(divisors: Array, theta: float, context: int) -> Config:

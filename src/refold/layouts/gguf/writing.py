@@ -9,17 +9,29 @@ from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, FILE_TYPE, NAME, TYPE, all_typed
 from refold.containers.gguf.values import Metadata, scalar
 from refold.errors import RefoldError, listed
+from refold.families.common.gguf_architectures import (
+    Architecture,
+    architecture_of,
+    stored_architecture,
+)
 from refold.job import Job
 from refold.layouts.gguf import rope
-from refold.layouts.gguf.architectures import Architecture, architecture_of
-from refold.layouts.gguf.hyperparameters import KEPT, stored_architecture, write_config
+from refold.layouts.gguf.hyperparameters import EMBEDDING, KEPT, write_config
 from refold.layouts.gguf.metadata import with_settings
+from refold.layouts.gguf.reading import GgufOrigin
 from refold.lazy.codec import F32, F64, Codec
-from refold.lazy.computed import Cast
 from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.assembly import Entry, disassemble, require_roles_only
+from refold.mapping.assembly import (
+    Entry,
+    disassemble,
+    require_no_strays,
+    require_roles_only,
+    with_the_rest,
+)
+from refold.mapping.widening import as_wide_as_stored
 from refold.model.model import Model
-from refold.model.roles import BIAS, HEAD, Key
+from refold.model.roles import BIAS, HEAD
+from refold.model.traits import Trait
 from refold.quantize import presets
 from refold.quantize.policy import Holds, TypePolicy
 from refold.side_files import has_tokenizer
@@ -37,7 +49,7 @@ def ggml_holds(codec: Codec) -> bool:
 def weights_and_config(
     model: Model, job: Job, layout: str = "gguf", holds: Holds = ggml_holds
 ) -> Gguf:
-    source = _source(model)
+    source = _origin(model).gguf
     gguf, entries = _copy(model, source, layout, job) if source else _fresh(model, layout, job)
     policy = TypePolicy(model, job, layout, holds)
     chosen = presets.choose_types(entries, gguf.metadata, job)
@@ -53,9 +65,10 @@ def weights_and_config(
 def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     """Apart from the rest, since it takes time and the tensors do not depend on it."""
     metadata = gguf.metadata
-    lacks_one = TOKENS not in metadata and has_tokenizer(model.files)
-    if model.family and (not _source(model) or lacks_one):
-        rows, pre = model.facts["vocab_size"], architecture_of(model).pre_tokenizer
+    if model.family and _needs_tokenizer(metadata, model, job):
+        rows, pre = model.facts["vocab_size"], architecture_of(model).spelling.pre_tokenizer
+        if TOKENS in metadata:
+            metadata = {key: value for key, value in metadata.items() if "tokenizer" not in key}
         metadata = metadata | tokenizer_metadata(
             model.files,
             model.config,
@@ -69,81 +82,103 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     return replace(gguf, metadata=with_settings(metadata | overridden, job))
 
 
-def _source(model: Model) -> Gguf | None:
-    return model.origin.details if isinstance(model.origin.details, Gguf) else None
+def _origin(model: Model) -> GgufOrigin:
+    return model.origin if isinstance(model.origin, GgufOrigin) else GgufOrigin()
+
+
+def _needs_tokenizer(metadata: Metadata, model: Model, job: Job) -> bool:
+    """A copy keeps its own, unless it has none or an adapter has changed it."""
+    origin = _origin(model)
+    if origin.gguf is None or TOKENS not in metadata:
+        return origin.gguf is None or has_tokenizer(model.files)
+    replaced = any(model.files.get(name) is not blob for name, blob in origin.files.items())
+    changed = replaced or _is_resized(model, origin.gguf)
+    return bool(job.options.lora) and changed and has_tokenizer(model.files)
+
+
+def _is_resized(model: Model, source: Gguf) -> bool:
+    return (
+        EMBEDDING in source.tensors and source.tensors[EMBEDDING].rows != model.facts["vocab_size"]
+    )
 
 
 def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     family = require_roles_only(model, layout)
     architecture = architecture_of(model)
-    _require_loadable(architecture, model, job)
-    stored = model.with_head() if architecture.head == "required" else model
-    [entries] = disassemble(stored, architecture.table, layout)
-    tensors = {entry.name: entry.tensor for entry in entries}
-    metadata, divisors = write_config(architecture, model, tensors, layout, job)
+    entries, keys = _restated(architecture, model, layout, job)
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
         job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")
     general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model", NAME: architecture.name})
-    entries = [*(Entry(name, tensor) for name, tensor in divisors.items()), *entries]
-    return Gguf(general | metadata, {}), entries
+    return Gguf(general | keys, {}), entries
+
+
+def _restated(
+    architecture: Architecture, model: Model, layout: str, job: Job
+) -> tuple[list[Entry], Metadata]:
+    """Every tensor that the config implies, and the keys that state that config."""
+    _require_loadable(architecture, model, job)
+    stored = model.with_head() if architecture.spelling.head == "required" else model
+    [entries] = disassemble(stored, architecture.table, layout)
+    tensors = {entry.name: entry.tensor for entry in entries}
+    translated = replace(model, untranslated={})  # a copy keeps those keys as they are
+    keys, divisors = write_config(architecture, translated, tensors, layout, job.notes)
+    return [*(Entry(name, tensor) for name, tensor in divisors.items()), *entries], keys
 
 
 def _require_loadable(architecture: Architecture, model: Model, job: Job) -> None:
-    facts, kind = model.facts, f"llama.cpp's {architecture.name} architecture"
+    spelling, kind = architecture.spelling, f"llama.cpp's {architecture.name} architecture"
     biased = {key.role for key in model.tensors if key.part == BIAS}
-    if unloaded := sorted(biased - set(architecture.biases.split())):
+    loaded = {*spelling.biases.split(), *architecture.family.required_biases}
+    if unloaded := sorted(biased - loaded):
         raise RefoldError(f"{kind} has no bias on {listed(unloaded)}, and this model has one.")
-    if architecture.head == "tied" and HEAD in model.tensors and job.reads_values:
+    if spelling.head == "tied" and HEAD in model.tensors and job.reads_values:
         raise RefoldError(
             f"{kind} always uses the embedding as its head, and this model's differs."
         )
-    width = facts["num_attention_heads"] * facts["head_dim"]
-    if not architecture.own_head_size and width != facts["hidden_size"]:
-        raise RefoldError(f"{kind} needs heads that add up to the hidden size, and these do not.")
-    depth = architecture.qk_norm_layers
-    if depth and (model.layers >= depth) != (Key("q_norm", 0) in model.tensors):
-        job.notes.add(
-            "warning",
-            f"llama.cpp will not load this file: {kind} has norms on q and k if, and only if, "
-            f"there are {depth} layers or more.",
-        )
+    for limit in spelling.limits:
+        if limit.exceeded(model.facts):
+            if limit.refuses:
+                raise RefoldError(f"{kind} {limit.text}.")
+            job.notes.add("warning", f"{kind} {limit.text}.")
 
 
 def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     """The source's keys, names and order, with whatever `--set` and `--lora` changed."""
-    entries, metadata, divisors = [], source.metadata, model.buffers
+    entries: list[Entry] = []
+    metadata, keeps_buffers = source.metadata, True
     if architecture := model.family and stored_architecture(metadata):
-        model = _as_wide_as_stored(model)
-        stored = model.with_head() if "output.weight" in source.tensors else model
-        [entries] = disassemble(stored, architecture.table_for(source.tensors, model), layout)
-        if job.fact_overrides:
-            tensors = {entry.name: entry.tensor for entry in entries}
-            restated, divisors = write_config(architecture, model, tensors, layout, job)
-            metadata = _without_scaling(metadata, architecture, restated) | restated
-    entries += [Entry(name, tensor) for name, tensor in (divisors | model.extras).items()]
+        if model.towers:
+            require_roles_only(model, layout)
+        if job.options.lora:  # what a merge adds has transformers' names
+            require_no_strays(model, model.extras.keys() - set(model.strays), layout)
+            _require_loadable(architecture, model, job)
+        model = as_wide_as_stored(model)
+        stored = model.with_head() if model.origin.stored_head else model
+        if job.fact_overrides or _is_resized(model, source):
+            entries, keys = _restated(architecture, model, layout, job)
+            metadata, keeps_buffers = _without_scaling(metadata, architecture, keys) | keys, False
+        else:
+            [entries] = disassemble(stored, architecture.table_for(source.tensors, model), layout)
     places = {name: place for place, name in enumerate(source.tensors)}
+    entries = with_the_rest(entries, model, keeps_buffers)
     entries.sort(key=lambda entry: places.get(entry.name, -1))
     return replace(source, metadata=metadata), entries
 
 
-def _as_wide_as_stored(model: Model) -> Model:
-    """Reading narrowed these, and Gemma's offset would not always survive the way back."""
-    narrowed = ((key, model.tensors.get(key)) for key in model.widened)
-    wide = {key: t.base for key, t in narrowed if isinstance(t, Cast) and t.base.codec == F32}
-    return replace(model, tensors=model.tensors | wide)
-
-
 def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metadata) -> Metadata:
     """Keys whose absence means something, and that the new ones may therefore lack."""
-    stale = (KEPT, *(f"{architecture.name}.{key}" for key in (rope.PREFIX, *architecture.keys)))
+    stale = (
+        KEPT,
+        *(f"{architecture.name}.{key}" for key in (rope.PREFIX, *architecture.spelling.keys)),
+    )
     return {key: v for key, v in metadata.items() if key in new or not key.startswith(stale)}
 
 
 def _typed(entry: Entry, preset: Codec | None, policy: TypePolicy, copying: bool) -> Tensor:
     """llama.cpp's kernels take norms, biases and routers in F32 only, and nothing in F64."""
     codec = entry.tensor.codec
-    if not presets.is_weight_matrix(entry):
+    if not presets.is_weight_matrix(entry) or (entry.keys and Trait.FLOAT32 in entry.traits):
         return policy.store(entry, codec if copying else F32)
     too_wide = codec == F64 and not (copying or policy.job.options.dtype)
     return policy.apply(entry, preset or (F32 if too_wide else None))

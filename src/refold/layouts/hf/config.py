@@ -1,14 +1,15 @@
 """The config.json of an `hf` output."""
 
 from refold.containers.documents import Document, read_json
+from refold.families.common.hf import in_hf
 from refold.families.common.wrappers import language_config
 from refold.job import Job
-from refold.lazy.codec import BF16, Scalar
-from refold.model.config import Config, with_version_4_keys
+from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
+from refold.lazy.codec import BF16
+from refold.model.config import TIED, Config, with_version_4_keys
 from refold.model.model import Model
+from refold.notes import Notes
 from refold.schemes.scheme import KEY, settings_in
-
-_DTYPE_KEYS = ("torch_dtype", "dtype")
 
 
 def copied_config(model: Model) -> Document | None:
@@ -18,6 +19,10 @@ def copied_config(model: Model) -> Document | None:
         return model.config or None
     if source is not None and (model.wrapper or _says_the_same(source, model)):
         return _with_changes(source, model)
+    if wrapper := model.wrapper:
+        inner = {key: value for key, value in _fresh(model).items() if key != "architectures"}
+        shared = {TIED: bool(model.facts.get(TIED)), str(wrapper.text_key): inner}
+        return dict(sorted((wrapper.config | shared).items()))
     return _fresh(model)
 
 
@@ -32,7 +37,7 @@ def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | No
     elif _source_config(model) is None and model.family:
         dtype = dtype or model.dtype
     config = restated(config, dtype)
-    if dtype and not config.keys() & _DTYPE_KEYS:
+    if dtype and not config.keys() & DTYPE_KEYS:
         config["torch_dtype"] = dtype.dtype.name
     return config | ({KEY: scheme} if scheme else {})
 
@@ -60,53 +65,33 @@ def _with_changes(source: Document, model: Model) -> Document:
 
 def _fresh(model: Model) -> Document:
     family = model.known_family
-    config = {key: value for key, value in model.config.items() if key != "auto_map"}
-    for alias, fact in family.aliases.items():
-        if alias in config or fact in config:  # old and new readers each know one spelling
-            config[fact] = model.facts[fact]
-            config |= {alias: model.facts[fact]} if family.sparse else {}
+    config = {key: value for key, value in model.config_as_saved().items() if key != "auto_map"}
     classes = config.get("architectures") if model.extras else None  # a merged head of its own
     identity = {"architectures": classes or [family.architecture], "model_type": family.name}
     return dict(sorted((config | identity).items()))
 
 
-def restated(config: Document, dtype: Scalar | None) -> Document:
-    """Without the old quantization, and with the new float type wherever one is stated."""
-    result: Document = {}
-    for key, value in config.items():
-        if key in _DTYPE_KEYS and dtype and isinstance(value, str):
-            result[key] = dtype.dtype.name
-        elif key.endswith("_config") and key != KEY and isinstance(value, dict):
-            result[key] = restated(value, dtype)
-        elif key != KEY:
-            result[key] = value
-    return result
-
-
-def warn_if_unloadable(model: Model, form: str | None, job: Job) -> None:
+def warn_if_unloadable(model: Model, form: str | None, notes: Notes) -> None:
     family = model.family
     if family is None:
         return
-    if form and form not in family.loadable_forms:
-        job.notes.add(
+    if form and form not in in_hf(family).loadable_forms:
+        notes.add(
             "warning",
             f"transformers cannot load {family.name} with {form} experts: it would give them "
             "random weights without failing. For transformers, leave out --experts.",
         )
-    if family.name == "llama" and model.facts["hidden_size"] % model.facts["num_attention_heads"]:
-        job.notes.add(
-            "warning",
-            "transformers will not load a Llama whose head count does not divide its hidden size. "
-            "Use --set model_type=mistral --set sliding_window=null for the same maths.",
-        )
+    for text, applies in in_hf(family).warnings.items():
+        if applies(model.facts):
+            notes.add("warning", text)
     tokenizer = model.files.get("tokenizer_config.json")
     if tokenizer and model.origin.layout != "hf" and "auto_map" in read_json(tokenizer):
-        job.notes.add(
+        notes.add(
             "warning", "The model loads without remote code, but its tokenizer still names some."
         )
     vocabulary = model.files.get("tokenizer.model")
     if vocabulary and not tokenizer and vocabulary.head(5) == b"IQ== ":
-        job.notes.add(
+        notes.add(
             "warning",
             "tokenizer.model is a tiktoken file, which transformers does not load alone. "
             "To add the HF tokenizer, give --base.",

@@ -20,7 +20,8 @@ from refold.mapping.table import Row, Table, as_row
 from refold.model.adapter import SETTINGS, Adapter, Target, Update
 from refold.model.family import Family
 from refold.model.model import Model, Origin
-from refold.model.roles import GLOBAL_ROLES, SPARSE_ROLES, WEIGHT
+from refold.model.roles import WEIGHT
+from refold.model.traits import Trait
 from refold.storage.folder import Source
 
 A, B, MAGNITUDE = "linear_in.weight", "linear_out.weight", "weight_magnitude"
@@ -42,7 +43,7 @@ class MegatronAdapter(Layout[Adapter]):
     settings = (*SETTINGS, *reading.SETTINGS)
 
     def holds(self, family: Family) -> bool:
-        return family.block in config.BLOCKS
+        return family.name in config.HELD
 
     def detect(self, source: Source) -> str | None:
         found = source.once(finding.find)
@@ -171,11 +172,10 @@ def _require_same_maths(checkpoint: Checkpoint, slot: Slot, factors: Tensors, ba
 def _fused(adapter: Adapter, job: Job) -> dict[str, Update]:
     """By module. A module that is adapted in one layer is adapted in all, at one rank."""
     base = adapter.base
-    plain = {
-        name: row
-        for name, row in names.TABLE.items()
-        if (SPARSE_ROLES | GLOBAL_ROLES).isdisjoint(as_row(row).roles)
-    }
+    dense = base.known_family.layer_roles - base.known_family.roles_with(
+        Trait.EXPERT | Trait.ROUTER
+    )
+    plain = {name: row for name, row in names.TABLE.items() if dense.issuperset(as_row(row).roles)}
     touched = fusing.touched_slots(plain, base, adapter.updates, "megatron")
     fused = {slot.name: fusing.fuse(slot, adapter.updates, job) for slot in touched}
     fused = fusing.with_one_rank(fused, job)

@@ -5,13 +5,14 @@ from typing import Any
 
 from refold import limits
 from refold.errors import RefoldError
-from refold.families import all_families
+from refold.families import all_families, family_named
 from refold.layouts.megatron.arguments import Arguments
 from refold.model.config import Config
-from refold.model.facts import FULL, SLIDING, SPECIAL_TOKENS
+from refold.model.facts import SPECIAL_TOKENS
 from refold.model.family import Family
+from refold.model.parts.positions import FULL, SLIDING
 
-BLOCKS = ("llama", "mixtral", "qwen3-moe", "gpt-oss")
+HELD = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe", "gpt_oss")
 
 # Megatron's key: transformers'.
 SIZES = {
@@ -91,7 +92,7 @@ def read_config(
     """The facts that are stated, and guesses at others. The vocabulary is left to the caller."""
     own = args.section(HF_CONFIG)
     stated = {key: own.get(key) for key in HF_KEYS if key in own}
-    named = base or all_families().get(str(stated.get("model_type")))
+    named = base or family_named(stated.get("model_type"))
     biases = _biases(args, stored, base is not None) | stated
     family = _family(args, stored, named, biases)
     _require_shared_maths(args, stored, family)
@@ -115,9 +116,9 @@ def read_config(
     if family.sparse:
         stated |= _experts(args, family, layers)
         guesses["num_experts_per_tok"] = family.defaults["num_experts_per_tok"]
-    if "norm_topk_prob" in family.maths:
+    if "norm_topk_prob" in family.defaults:
         guesses["norm_topk_prob"] = True
-    if family.block == "gpt-oss" and "activation_func_clamp_value" in args:
+    if family.name == "gpt_oss" and "activation_func_clamp_value" in args:
         stated["swiglu_limit"] = args.number("activation_func_clamp_value")
     return stated, guesses
 
@@ -150,7 +151,7 @@ def _family(
         "q_norm": normed,
     }
     if named and all(role in named.roles for role, present in traits.items() if present):
-        if named.block not in BLOCKS:
+        if named.name not in HELD:
             raise Unsupported(f"The megatron layout does not cover the {named.name} family.")
         return named
     if traits["sinks"]:
@@ -167,10 +168,10 @@ def _family(
 
 
 def _require_shared_maths(args: Arguments, stored: Collection[str], family: Family) -> None:
-    shared = _SHARED | (_GPT_OSS if family.block == "gpt-oss" else _SWIGLU)
+    shared = _SHARED | (_GPT_OSS if family.name == "gpt_oss" else _SWIGLU)
     if family.sparse:
         shared |= _SHARED_BY_EXPERTS
-        if "norm_topk_prob" not in family.maths:
+        if "norm_topk_prob" not in family.defaults:
             shared["moe_router_pre_softmax"] = (False,)
         if args.get("moe_router_load_balancing_type") == "sinkhorn":
             shared["moe_router_load_balancing_type"] = ()
@@ -246,10 +247,10 @@ def _experts(args: Arguments, family: Family, layers: int) -> Config:
         "num_experts_per_tok": args.count("moe_router_topk"),
         "moe_intermediate_size" if own_size else "intermediate_size": inner,
     }
-    if "num_experts" in family.aliases:
+    if "num_experts" in family.synonyms:
         facts["num_experts"] = facts["num_local_experts"]
     # A softmax over all experts, taken before the choice, is not normalised again.
-    if "norm_topk_prob" in family.maths and "moe_router_pre_softmax" in args:
+    if "norm_topk_prob" in family.defaults and "moe_router_pre_softmax" in args:
         facts["norm_topk_prob"] = not args.get("moe_router_pre_softmax")
     sparse = args.pattern("moe_layer_freq", layers)
     if sparse and "mlp_only_layers" in family.defaults:

@@ -43,7 +43,7 @@ class Megatron(Layout[Model]):
     settings = (*reading.SETTINGS, *writing.SETTINGS)
 
     def holds(self, family: Family) -> bool:
-        return family.block in config.BLOCKS
+        return family.name in config.HELD
 
     def detect(self, source: Source) -> str | None:
         found = source.once(find)

@@ -12,7 +12,6 @@ from refold.layouts.megatron.arguments import Arguments
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 from refold.mapping.table import Table, as_row, interleaved, join, plus
-from refold.model.roles import NORM_ROLES
 
 TABLE: Table = {
     "embedding.word_embeddings": "embed",
@@ -61,7 +60,7 @@ def table(*, rotary_interleaved: bool = False, zero_centered: bool = False) -> T
     for name, row in rows.items():
         if rotary_interleaved and _ROTARY_ROLES.intersection(row.roles):
             rows[name] = interleaved(rows[name])
-        if zero_centered and NORM_ROLES.intersection(row.roles):
+        if zero_centered and row.roles[0].endswith("_norm"):
             rows[name] = plus(rows[name], -1.0)
     return rows
 

@@ -217,7 +217,7 @@ def with_frozen(saved: Saved, stored: Tensors, model: Model, job: Job) -> Tensor
     offered, filled = (frozen.with_head().tensors if frozen.family else {}), dict(stored)
     for slot in absent:
         for key in slot.keys:
-            if key not in offered or offered[key].shape != model.geometry[key.role].shape(key.part):
+            if key not in offered or offered[key].shape != model.geometry.shape(key):
                 raise RefoldError(f"{lacks}\nThe base lacks {key} too, or has it in another shape.")
         filled[slot.name] = slot.write(offered)
         job.notes.add("warning", "Copied from the base, as the run did not save them", slot.name)

@@ -11,9 +11,9 @@ from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
 from refold.layouts.megatron.distributed_writing import NUMBERED
 from refold.layouts.megatron.names import ENGINE, GROUPED, IMPLEMENTATION
 from refold.model.config import rope_type
-from refold.model.facts import SLIDING, is_sparse
 from refold.model.model import Model
-from refold.model.roles import BIAS, GLOBAL_ROLES
+from refold.model.parts.positions import SLIDING
+from refold.model.roles import BIAS, Key
 
 MULTIPLE, _EXPERT_TP = "make_vocab_size_divisible_by", "expert_tensor_parallel_size"
 SETTINGS = (IMPLEMENTATION, GROUPED, MULTIPLE, NUMBERED, _EXPERT_TP)
@@ -32,7 +32,7 @@ def core_arguments(model: Model, job: Job) -> dict[str, Any]:
     family, facts = model.known_family, model.facts
     keys = set(model.implied_keys())
     biased = {key.role for key in keys if key.part == BIAS}
-    oss = family.block == "gpt-oss"
+    oss = family.name == "gpt_oss"
     args = {key: facts[fact] for key, fact in (config.SIZES | config.NUMBERS).items()}
     args |= {
         "vocab_size": facts["vocab_size"],
@@ -56,7 +56,7 @@ def core_arguments(model: Model, job: Job) -> dict[str, Any]:
     }
     stated, guesses = config.read_config(Arguments(args, "The megatron layout"), (), None)
     require_expressible(
-        model, stated | {"vocab_size": args["vocab_size"]}, guesses, "megatron", job
+        model, stated | {"vocab_size": args["vocab_size"]}, guesses, "megatron", job.notes
     )
     return args
 
@@ -89,12 +89,13 @@ def _experts(model: Model) -> dict[str, Any]:
     family, facts = model.known_family, model.facts
     if not family.sparse:
         return {"num_moe_experts": None}
-    sparse = [int(is_sparse(family, facts, layer)) for layer in range(model.layers)]
+    sparse = [int(bool(model.geometry.get(Key("router", layer)))) for layer in range(model.layers)]
     return {
         "num_moe_experts": facts["num_local_experts"],
         "moe_ffn_hidden_size": facts["moe_intermediate_size"],
         "moe_router_topk": facts["num_experts_per_tok"],
-        "moe_router_pre_softmax": "norm_topk_prob" in family.maths and not facts["norm_topk_prob"],
+        "moe_router_pre_softmax": "norm_topk_prob" in family.defaults
+        and not facts["norm_topk_prob"],
         "moe_layer_freq": 1 if all(sparse) else sparse,
     }
 
@@ -173,8 +174,10 @@ def _flag(key: str, value: Any) -> str | None:
 
 def _check_biases(model: Model, args: dict[str, Any], job: Job) -> None:
     """Beyond QKV's, Megatron has one switch for the biases of all linear layers."""
-    linear = (key for key in model.tensors if model.geometry[key.role].inputs)
-    lacking = {k.role for k in linear if k._replace(part=BIAS) not in model.tensors} - GLOBAL_ROLES
+    linear = (
+        key for key in model.tensors if key.layer is not None and model.geometry[key].axes.inputs
+    )
+    lacking = {k.role for k in linear if k._replace(part=BIAS) not in model.tensors}
     if not (args["add_bias_linear"] and lacking):
         return
     text = (

@@ -18,9 +18,9 @@ from refold.lazy.codec import BF16
 from refold.lazy.packed import size_in_bytes
 from refold.mapping.assembly import assemble, disassemble, require_roles_only
 from refold.mapping.slots import Slot, slots
+from refold.model.facts import same_code
 from refold.model.family import Family
 from refold.model.model import Model, Origin
-from refold.model.roles import HEAD
 from refold.quantize.policy import TypePolicy
 from refold.side_files import carried_files, side_files
 from refold.storage.folder import Source
@@ -78,7 +78,7 @@ class Mlc(Layout[Model]):
             kind = max(
                 MODEL_TYPES.values(),
                 key=lambda kind: (
-                    kind.family.block == model.known_family.block,
+                    same_code(kind.family, model.known_family),
                     sum(slot.name in stored for slot in _slots(kind, model)),
                 ),
             )
@@ -122,7 +122,7 @@ def _chat_config(source: Source) -> Document | None:
 
 
 def _slots(kind: ModelType, model: Model) -> list[Slot]:
-    return slots(kind.table, {*model.implied_keys(), HEAD}, model.geometry, model.layers)
+    return slots(kind.table, model.possible_keys(), model.geometry, model.layers)
 
 
 def _scheme(model: Model, job: Job) -> Scheme:

@@ -10,8 +10,9 @@ from refold.layouts.common.table_layout import Guesses
 from refold.layouts.mlc.model_types import MODEL_TYPES, TYPE_OF_DIALECT, ModelType
 from refold.mapping.table import as_row
 from refold.model.config import TIED, Config, rope_type
-from refold.model.facts import SPECIAL_TOKENS, WINDOW_FACTS
+from refold.model.facts import SPECIAL_TOKENS, same_code
 from refold.model.model import Model
+from refold.model.parts.positions import WINDOW_FACTS
 
 NAME = "mlc"
 CHAT_CONFIG = "mlc-chat-config.json"
@@ -46,7 +47,7 @@ def write_config(model: Model, job: Job) -> tuple[ModelType, Document]:
     for kind in _candidates(model):
         fields = _fields(kind, model)
         try:
-            require_expressible(model, *read_config(kind, fields, CHAT_CONFIG), NAME, job)
+            require_expressible(model, *read_config(kind, fields, CHAT_CONFIG), NAME, job.notes)
         except RefoldError as refusal:
             refusals.append(refusal)
             continue
@@ -87,7 +88,7 @@ def _candidates(model: Model) -> Iterator[ModelType]:
     roles = {key.role for key in model.tensors}
     for name in dict.fromkeys([*preferred, *MODEL_TYPES]):
         kind = MODEL_TYPES.get(str(name))
-        if kind and kind.family.block == family.block:
+        if kind and same_code(kind.family, family):
             placed = {role for row in kind.table.values() for role in as_row(row).roles}
             if name in preferred or placed >= roles:
                 yield kind

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from refold.containers.documents import Document
+from refold.families.common.hf import hf_table
 from refold.families.gemma import GEMMA, GEMMA2
 from refold.families.llama import LLAMA, MISTRAL
-from refold.families.phi import PHI, PHI3
+from refold.families.phi import PHI
+from refold.families.phi3 import PHI3
 from refold.families.qwen import QWEN2, QWEN3
 from refold.job import Job
 from refold.layouts.dialects.llama import INTERNLM2
@@ -115,11 +117,11 @@ def _fused(family: Family, attention: str) -> Table:
         f"model.layers.{{layer}}.self_attn.{attention}": _QKV,
         "model.layers.{layer}.mlp.gate_up_proj": _GATE_UP,
     }
-    return overlay(family.names, fusions)
+    return overlay(hf_table(family), fusions)
 
 
 def _gemma(family: Family, own_fields: str = "") -> ModelType:
-    table = norms_plus(without(_fused(family, "qkv_proj"), "head"), family.norm_offset)
+    table = norms_plus(without(_fused(family, "qkv_proj"), "head"), family)
     constants = {"attention_bias": False, "hidden_activation": "gelu_pytorch_tanh"}
     config = _config(f"num_key_value_heads head_dim rms_norm_eps {own_fields}", _BASE, constants)
     return ModelType(family.name, family, table, config)

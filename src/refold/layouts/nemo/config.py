@@ -10,10 +10,13 @@ from refold.families.llama import LLAMA
 from refold.job import Job
 from refold.layouts.common.rank_files import Grid
 from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL, count
-from refold.mapping.table import without
 from refold.model.adapter import Update
 from refold.model.config import Config, lookup, updated
 from refold.model.model import Model
+from refold.model.parts.attention import attention
+from refold.model.parts.decoder import decoder
+from refold.model.parts.feed_forward import mlp
+from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 
 KEYS = {
     "num_layers": "num_hidden_layers",
@@ -30,7 +33,9 @@ _OTHER_KEYS = {  # no adapter depends on these, but some layouts restate them
     "override_vocab_size": "vocab_size",
 }
 # An MLP without a gate, under the names that transformers gives to NVIDIA's own.
-UNGATED = replace(LLAMA, name="ungated", block="ungated", names=without(LLAMA.names, "gate"))
+UNGATED = replace(
+    LLAMA, name="ungated", tower=decoder(ATTN_NORM, attention(), MLP_NORM, mlp(gated=False))
+)
 _GATED_ACTIVATIONS = {"silu": "fast-swiglu", "swish": "fast-swiglu", "relu": "fast-reglu"}
 _MODEL_CLASS = "nemo.collections.nlp.models.language_modeling.megatron_gpt_sft_model"
 
@@ -87,7 +92,7 @@ def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) 
 
 def fresh_config(base: Model) -> Document:
     facts, activation = base.facts, base.facts["hidden_act"]
-    gated = not {"gate", "expert_gate"}.isdisjoint(base.geometry)
+    gated = base.geometry.has("gate") or base.geometry.has("expert_gate")
     return {
         "target": f"{_MODEL_CLASS}.MegatronGPTSFTModel",
         **{key: facts[fact] for key, fact in KEYS.items()},

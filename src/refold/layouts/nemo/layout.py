@@ -28,6 +28,11 @@ from refold.model.model import Origin
 from refold.storage.folder import Source
 
 
+@dataclass(frozen=True)
+class _NemoOrigin(Origin):
+    stack: str = MCORE
+
+
 @dataclass(eq=False)
 class Nemo(Layout[Adapter]):
     """Either reads both variants."""
@@ -102,13 +107,15 @@ class Nemo(Layout[Adapter]):
                 raise RefoldError(f"{where}: holds {slot.name} both fused and unfused.")
             updates.update(fusing.unfuse(slot, update).items())
         files = {name: folder.open(name) for name in nemo_archive.other_files(folder)}
-        return Adapter(base, updates, files=files, origin=Origin(FUSED.name, config, stack))
+        return Adapter(
+            base, updates, files=files, origin=_NemoOrigin(FUSED.name, config, stack=stack)
+        )
 
     def write(self, content: Adapter, job: Job) -> Draft:
         fusing.require_plain(content, self.name)
         base, grid = content.base, nemo_archive.new_grid(job.options.tp, job.options.pp)
         again = content.origin.layout == FUSED.name
-        stack = content.origin.details if again else MCORE
+        stack = content.origin.stack if isinstance(content.origin, _NemoOrigin) else MCORE
         config = dict(content.origin.config or {}) if again else nemo_config.fresh_config(base)
         config["mcore_gpt"] = stack == MCORE
         slots = self._wanted(content, config, stack, grid, job)

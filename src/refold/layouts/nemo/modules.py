@@ -50,7 +50,7 @@ def slots_by_place(
 ) -> dict[tuple[int, str], Slot]:
     """By layer and module."""
     rows: dict[str, Row | str] = dict(table)
-    if "gate" not in base.geometry:  # there is nothing to unfuse, so both variants are the same
+    if not base.geometry.has("gate"):  # there is nothing to unfuse, so both variants are the same
         rows = {**without(rows, "gate up"), _FC1: "up"}
     elif _FC1 in rows and stack == LEGACY and config.get("activation") in _SEPARATE_GATE:
         rows[_FC1] = "gate"

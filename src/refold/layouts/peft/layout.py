@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import WEIGHT_SUFFIXES, WeightSet, read_set, write_weight_file
 from refold.errors import RefoldError
+from refold.families.common.hf import expert_forms, hf_table
 from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
@@ -35,6 +36,15 @@ from refold.storage.folder import Source
 MODULE_NAMES = "module_names"  # the layout whose names the written adapter has
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _MODEL_WEIGHTS = ("model", "pytorch_model", "consolidated")
+
+
+@dataclass(frozen=True)
+class _PeftOrigin(Origin):
+    spelling: naming.Spelling | None = None
+
+
+def _spelling_as_read(adapter: Adapter) -> naming.Spelling | None:
+    return adapter.origin.spelling if isinstance(adapter.origin, _PeftOrigin) else None
 
 
 class Peft(Layout[Adapter]):
@@ -90,7 +100,7 @@ class Peft(Layout[Adapter]):
         if not naming.is_multimodal(base):  # whose other towers have no roles
             names = map(spelling.name, fusing.model_slots(spelling.table, base))
             require_found([t for t in adapter.updates if isinstance(t, str)], names, where)
-        return replace(adapter, origin=Origin(self.name, config, spelling))
+        return replace(adapter, origin=_PeftOrigin(self.name, config, spelling=spelling))
 
     def write(self, content: Adapter, job: Job) -> Draft:
         spelling = _spelling(content, job)
@@ -99,7 +109,7 @@ class Peft(Layout[Adapter]):
         saved = {str(name): tensor for name, tensor in named.saved.items()}
         tokens = {str(name): trained for name, trained in named.tokens.items()}
         source = content.origin.config if content.origin.layout == self.name else None
-        if source and "r" in source and spelling == content.origin.details:
+        if source and "r" in source and spelling == _spelling_as_read(content):
             selection = _same_selection(source)
         else:
             selection = _selection(named, spelling)
@@ -145,10 +155,10 @@ def _spelling(adapter: Adapter, job: Job) -> Spelling | None:
     if dialect != "hf":
         tables = naming.dialects(base)
         return Spelling(tables[job.setting(MODULE_NAMES, None, tuple(tables))])
-    spelling, came = naming.hf_spelling(base, form), adapter.origin.details
+    spelling, came = naming.hf_spelling(base, form), _spelling_as_read(adapter)
     if not isinstance(came, Spelling):
         return spelling
-    same = not form and any(came.table == family.table(other) for other in family.expert_forms)
+    same = not form and any(came.table == hf_table(family, other) for other in expert_forms(family))
     return Spelling(came.table if same else spelling.table, came.prefixes)
 
 

@@ -70,7 +70,7 @@ class RtpLlmAdapter(Layout[Adapter]):
 def _share(slot: Slot, updates: dict[Target, Update], sharding: Sharding, rank: int) -> Update:
     """A rank's A and B, with the scale in B. An absent q, k or v keeps its place, as zeros."""
     by_identity = Job(reads_values=False)  # so that the rank does not depend on equal values
-    local = replace(slot, axes=tuple(sharding.geometry[key.role] for key in slot.keys))
+    local = replace(slot, axes=tuple(sharding.geometry[key].axes for key in slot.keys))
     like = next(updates[key] for key in slot.keys if key in updates)
     shares: dict[Target, Update] = {}
     for key, axes in zip(slot.keys, slot.axes, strict=True):
@@ -79,8 +79,8 @@ def _share(slot: Slot, updates: dict[Target, Update], sharding: Sharding, rank: 
         )
         update = fusing.with_scale(update, 1.0, slot.name, by_identity)
         a, b = (
-            sharding.share(key.role, 1, update.a, rank),
-            sharding.share(key.role, 0, update.b, rank),
+            sharding.share(key, 1, update.a, rank),
+            sharding.share(key, 0, update.b, rank),
         )
         shares[key] = replace(update, a=a, b=b)
     return fusing.fuse(local, shares, by_identity)

@@ -10,7 +10,7 @@ from refold.families.common import wrappers
 from refold.families.llama import BAICHUAN_ALIBI
 from refold.job import Job
 from refold.layouts.common import hf_folder
-from refold.layouts.common.resolve_config import NORMALIZED_HEAD, require_expressible
+from refold.layouts.common.resolve_config import require_expressible
 from refold.layouts.common.table_layout import Guesses
 from refold.layouts.consolidated import meta, mistral
 from refold.layouts.dialects import llama as llama_dialects
@@ -19,8 +19,10 @@ from refold.lazy.codec import Scalar
 from refold.lazy.tensor import Tensors
 from refold.mapping.config_map import ConfigMap
 from refold.model.config import TIED, Config, rope_type
-from refold.model.facts import SPECIAL_TOKENS, WINDOW_FACTS
+from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model
+from refold.model.parts.decoder import NORMALIZED_HEAD
+from refold.model.parts.positions import WINDOW_FACTS
 from refold.storage.folder import Source
 
 # A family, and the MODEL_TYPE that serves it.
@@ -115,7 +117,7 @@ def write_config(model: Model, dtype: Scalar, stored: Tensors, job: Job) -> Docu
     if math.isfinite(facts["rope_theta"]):
         stated["rope_theta"] = int(facts["rope_theta"])  # as the engine cuts it
     stated.pop("hidden_act", None)
-    require_expressible(model, stated, guesses, NAME, job)
+    require_expressible(model, stated, guesses, NAME, job.notes)
     for warning in _warnings(model):
         job.notes.add("warning", warning)
     return native

@@ -13,7 +13,6 @@ from refold.lazy.computed import Cast, replicated
 from refold.lazy.packed import Packed
 from refold.lazy.tensor import Tensor, Tensors
 from refold.model.model import Model
-from refold.model.roles import GLOBAL_ROLES
 
 MARKER_FILE = "smoothquant.ini"  # its presence selects the engine's int8 kernels
 KERNEL = ".kernel"
@@ -26,7 +25,7 @@ def is_smoothquant(model: Model) -> bool:
     return all(
         tensor.codec in (SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED) and tensor.planes() is not None
         for key, tensor in model.tensors.items()
-        if key.role not in GLOBAL_ROLES and len(tensor.shape) == 2
+        if key.layer is not None and len(tensor.shape) == 2
     )
 
 

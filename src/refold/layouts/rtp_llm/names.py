@@ -44,9 +44,9 @@ WHOLE_VOCABULARY = replace(_SPLIT, roles={"embed": None, "head": None})  # an op
 
 def table(family: Family, fuse_w13: bool) -> Table:
     rows = overlay(_APART, _FUSED_W13 if fuse_w13 else {})
-    if "group" in family.roles.get("q_norm", ""):
+    if "q_norm" in family.roles and family.roles["q_norm"].cut:
         rows = overlay(rows, _NORM_FOR_EACH_HEAD)
-    return norms_plus(rows, family.norm_offset)
+    return norms_plus(rows, family)
 
 
 def split(padded_head: bool) -> Split:

@@ -1,0 +1,105 @@
+"""A family's spelling in `hf`, and the names that most of transformers' models share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from refold.mapping.table import Rows, Table, join, only, overlay, stack, under
+from refold.model.family import Family, Switches
+from refold.model.part import Formula
+
+LAYER = "model.layers.{layer}."
+ATTENTION, MLP = f"{LAYER}self_attn.", f"{LAYER}mlp."
+ATTENTION_BIAS: Switches = {"q k v o": "attention_bias"}
+LLAMA_BIASES: Switches = {**ATTENTION_BIAS, "gate up down": "mlp_bias"}
+
+USUAL_ROWS: Table = {
+    "model.embed_tokens": "embed",
+    "model.layers.{layer}.input_layernorm": "attn_norm",
+    "model.layers.{layer}.self_attn.q_proj": "q",
+    "model.layers.{layer}.self_attn.k_proj": "k",
+    "model.layers.{layer}.self_attn.v_proj": "v",
+    "model.layers.{layer}.self_attn.q_norm": "q_norm",
+    "model.layers.{layer}.self_attn.k_norm": "k_norm",
+    "model.layers.{layer}.self_attn.q_a_proj": "q_down",
+    "model.layers.{layer}.self_attn.q_a_layernorm": "q_down_norm",
+    "model.layers.{layer}.self_attn.q_b_proj": "q_up",
+    "model.layers.{layer}.self_attn.kv_a_proj_with_mqa": join("kv_down k_rope"),
+    "model.layers.{layer}.self_attn.kv_a_layernorm": "kv_down_norm",
+    "model.layers.{layer}.self_attn.kv_b_proj": join("k_up v_up", per="head"),
+    "model.layers.{layer}.self_attn.o_proj": "o",
+    "model.layers.{layer}.post_attention_layernorm": "mlp_norm",
+    "model.layers.{layer}.post_feedforward_layernorm": "mlp_out_norm",
+    "model.layers.{layer}.mlp.gate_proj": "gate",
+    "model.layers.{layer}.mlp.up_proj": "up",
+    "model.layers.{layer}.mlp.down_proj": "down",
+    "model.layers.{layer}.mlp.gate": "router",
+    "model.layers.{layer}.mlp.gate.e_score_correction_bias{|}": "selection_bias",
+    "model.layers.{layer}.mlp.shared_experts.gate_proj": "shared_gate",
+    "model.layers.{layer}.mlp.shared_experts.up_proj": "shared_up",
+    "model.layers.{layer}.mlp.shared_experts.down_proj": "shared_down",
+    "model.layers.{layer}.embed_tokens": "next_embed",
+    "model.layers.{layer}.enorm": "next_embed_norm",
+    "model.layers.{layer}.hnorm": "next_hidden_norm",
+    "model.layers.{layer}.eh_proj": "next_join",
+    "model.layers.{layer}.shared_head.norm": "next_final_norm",
+    "model.layers.{layer}.shared_head.head": "next_head",
+    "model.norm": "final_norm",
+    "lm_head": "head",
+}
+OUTPUT_NORMS: Table = {
+    "model.layers.{layer}.post_attention_layernorm": "attn_out_norm",
+    "model.layers.{layer}.pre_feedforward_layernorm": "mlp_norm",
+}
+SPLIT_EXPERTS: Table = {
+    "model.layers.{layer}.mlp.experts.{expert}.gate_proj": "expert_gate",
+    "model.layers.{layer}.mlp.experts.{expert}.up_proj": "expert_up",
+    "model.layers.{layer}.mlp.experts.{expert}.down_proj": "expert_down",
+}
+FUSED_EXPERTS: Table = {
+    "model.layers.{layer}.mlp.experts.gate_up_proj{|}": stack(join("expert_gate expert_up")),
+    "model.layers.{layer}.mlp.experts.down_proj{|}": stack("expert_down"),
+}
+USUAL_EXPERTS: Mapping[str, Table] = {"split": SPLIT_EXPERTS, "fused": FUSED_EXPERTS}
+
+
+@dataclass(frozen=True, eq=False)
+class InHf:
+    rows: Table = field(default_factory=dict)  # where they differ from the usual ones
+    # The forms of its experts, the released one first. One named as a `--quant` holds that type.
+    experts: Mapping[str, Table] = field(default_factory=lambda: USUAL_EXPERTS)
+    loadable_forms: tuple[str, ...] = ("fused", "split")  # those that transformers reads
+    older: tuple[Table, ...] = ()  # rows that transformers once wrote in place of others
+    prediction_prefix: str | None = None  # of its prediction layers, if not that of other layers
+    warnings: Mapping[str, Formula] = field(default_factory=dict)  # each with its test of the facts
+    unloadable: str | None = None  # why stock transformers has no class for it
+
+
+def in_hf(family: Family) -> InHf:
+    return family.spelling(InHf) or InHf()
+
+
+def expert_forms(family: Family) -> list[str]:
+    return list(in_hf(family).experts) if family.sparse else []
+
+
+@cache
+def hf_table(family: Family, form: str | None = None, older: int | None = None) -> Table:
+    """Return a family's table, with experts in this form, and perhaps in an older spelling."""
+    spelling = in_hf(family)
+    rows: Rows = overlay(USUAL_ROWS, spelling.rows)
+    if family.sparse:
+        rows = overlay(rows, spelling.experts[form or next(iter(spelling.experts))])
+    if older is not None:
+        rows = overlay(rows, spelling.older[older])
+    if prefix := spelling.prediction_prefix:
+        in_layers = {n.removeprefix(LAYER): row for n, row in rows.items() if n.startswith(LAYER)}
+        rows = under(prefix, only(in_layers, family.layer_roles)) | rows
+    return only(rows, family.roles)
+
+
+def hf_tables(family: Family) -> list[tuple[str | None, Table]]:
+    """Return every table that a checkpoint of this family may follow, with its form of experts."""
+    forms: list[str | None] = [*expert_forms(family)] or [None]
+    spellings = (None, *range(len(in_hf(family).older)))
+    return [(form, hf_table(family, form, older)) for older in spellings for form in forms]

@@ -1,0 +1,127 @@
+"""Reading tensors that have transformers' names, whichever files they came from."""
+
+from dataclasses import dataclass, replace
+
+from refold.errors import RefoldError
+from refold.families.common import wrappers
+from refold.families.common.hf import hf_table, hf_tables
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.resolve_config import describe, overridden_in_place
+from refold.lazy.tensor import Tensors
+from refold.mapping.assembly import MisfitError, assemble, best_table
+from refold.model.config import Config
+from refold.model.model import Model, Origin
+from refold.model.roles import HEAD
+from refold.schemes import expert_types
+from refold.schemes.copying import Release, changes_types
+from refold.schemes.reading import unpacked, without_zero_biases
+from refold.schemes.scheme import UnknownSchemeError, scheme_files, settings_in
+from refold.schemes.undecodable import undecodable
+from refold.side_files import side_files
+from refold.storage.folder import Source
+
+HF = "hf"
+
+
+@dataclass(frozen=True)
+class HfOrigin(Origin):
+    release: Release | None = None
+    expert_form: str | None = None
+
+
+def describe_hf_model(source: Source, config: Config | None, job: Job) -> Model:
+    """Return the model of a config.json, or of `--base` if there is none, without tensors."""
+    model = describe(wrappers.language_config(config or {}), job, complete=config is not None)
+    if model.family is None:
+        model = _without_family(model, config, job)
+    files = side_files(source, configured=hf_folder.config_of(source) is not None)
+    return replace(model, files=files, origin=HfOrigin(HF, config))
+
+
+def read_hf_model(checkpoint: Checkpoint, job: Job) -> Model:
+    """Return the model of a checkpoint with one rank, and with a config.json or none."""
+    source = checkpoint.source
+    [stored] = hf_folder.without_training_state(checkpoint, job)
+    config = _wrapper_of_base(stored, job) if checkpoint.config is None else checkpoint.config
+    model = describe_hf_model(source, config, job)
+    if not stored:
+        raise RefoldError(f"{source.name}: holds no tensors.")
+    if (
+        model.family
+        and wrappers.is_wrapper(config)
+        and wrappers.prefixes_in(model, hf_table(model.family), stored) is None
+    ):
+        model = _without_family(model, config, job)
+    tensors, view = expert_types.packed(stored, model)
+    try:
+        weights = unpacked(tensors, view, source, job)
+    except UnknownSchemeError as error:
+        return _only_copyable(model, stored, f"{source.name}: {error}", source, job)
+    is_release = weights != tensors or settings_in(view.config)
+    origin = HfOrigin(
+        HF, config, release=Release(stored, weights, scheme_files(source)) if is_release else None
+    )
+    if model.family is None:
+        return replace(model, extras=weights, origin=origin)
+    try:
+        model, form = _assembled(model, weights, job)
+    except MisfitError as misfit:
+        if any(slot.name in misfit.ranks[0] for slot in misfit.found if slot.keys[0].layer == 0):
+            raise
+        return _in_strange_names(replace(model, extras=weights, origin=origin), misfit, job)
+    # A training checkpoint, which has no shards, stores a tied head only by accident.
+    head = bool(checkpoint.weights and checkpoint.weights.shards) and HEAD in model.tensors
+    return replace(model, origin=replace(origin, stored_head=head, expert_form=form))
+
+
+def _wrapper_of_base(stored: Tensors, job: Job) -> Config | None:
+    """A run of a multimodal model saves the names that its language model has inside it."""
+    base = job.base.described if job.base else None
+    if (
+        base
+        and base.family
+        and base.origin.layout == HF
+        and wrappers.is_wrapper(base.origin.config)
+    ):
+        inside = wrappers.prefixes_in(base, hf_table(base.family), stored)
+        return base.origin.config if inside else None
+    return None
+
+
+def _assembled(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | None]:
+    family = model.known_family
+    model, weights = wrappers.unwrap(model, hf_table(family), weights, model.origin.config)
+    tables = hf_tables(family)
+    form, table = tables[best_table(model, [table for _, table in tables], weights)]
+    return assemble(
+        model, table, [without_zero_biases(weights, model, table, job)], carry=True
+    ), form
+
+
+def _in_strange_names(model: Model, misfit: MisfitError, job: Job) -> Model:
+    """Remote code may use a stock `model_type` with names of its own."""
+    if "auto_map" not in (model.origin.config or {}):
+        raise misfit
+    job.notes.add("warning", f"{misfit}".partition("\n")[0] + " Its tensors travel by name.")
+    return replace(_without_family(model, model.origin.config, job), refusal=str(misfit))
+
+
+def _without_family(model: Model, stated: Config | None, job: Job) -> Model:
+    """Its tensors travel by name, and the config's keys mean nothing here, so all are kept."""
+    config = model.config if stated is None else overridden_in_place(stated, job.fact_overrides)
+    return replace(model, family=None, config=config)
+
+
+def _only_copyable(model: Model, stored: Tensors, refusal: str, source: Source, job: Job) -> Model:
+    """A release that cannot be decoded."""
+    options, config = job.options, model.origin.config
+    if changes_types(options) or options.lora or options.experts:
+        raise RefoldError(refusal)
+    job.notes.add("warning", refusal)
+    tensors = undecodable(stored, refusal)
+    origin = HfOrigin(HF, config, release=Release(stored, tensors, scheme_files(source)))
+    return replace(
+        _without_family(model, config, job), extras=tensors, refusal=refusal, origin=origin
+    )

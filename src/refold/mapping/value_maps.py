@@ -1,0 +1,31 @@
+"""Functions that a layout applies to each value in storage."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from refold.lazy.computed import shift
+from refold.lazy.mapped import Function, mapped
+from refold.lazy.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ValueMap:
+    name: str
+    to_stored: Callable[[Tensor], Tensor]
+    from_stored: Callable[[Tensor], Tensor]
+
+
+def value_map(name: str, function: Function, inverse: Function) -> ValueMap:
+    forth = partial(mapped, function=function, inverse=inverse)
+    return ValueMap(name, forth, partial(mapped, function=inverse, inverse=function))
+
+
+@cache
+def offset(amount: float) -> ValueMap:
+    return ValueMap(f"{amount:+g}", partial(shift, amount=amount), partial(shift, amount=-amount))
+
+
+NEGATIVE_EXP = value_map("-exp", lambda x: -np.exp(x), lambda x: np.log(-x))

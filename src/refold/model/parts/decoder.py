@@ -1,0 +1,51 @@
+"""The two ends of a language model, its prediction layers, and the tower that joins them."""
+
+from refold.model.config import TIED
+from refold.model.part import Part, Parts, Tower, roles
+from refold.model.parts.norms import FINAL_NORM, RMS_NORMS, norm
+from refold.model.traits import Trait
+
+NORMALIZED_HEAD = "normalize_head"  # each row of the head is divided by its length at run time
+_TOKENS = {"hidden": "hidden_size", "vocab": "vocab_size"}
+
+EMBEDDING = Part(roles(Trait.LOOKUP, embed="vocab* | hidden"), _TOKENS)
+SCALED_EMBEDDING = (EMBEDDING, Part(code={"embedding_scale": "sqrt(hidden_size)"}))
+POSITIONS = Part(
+    roles(Trait.LOOKUP | Trait.FLOAT32, positions="position | hidden"),
+    {"position": "max_position_embeddings", "hidden": "hidden_size"},
+)
+HEAD = Part(
+    roles(Trait.HEAD, head="vocab* | hidden"),
+    _TOKENS,
+    restate=lambda facts: {NORMALIZED_HEAD: True} if facts.get(NORMALIZED_HEAD) else {},
+    restated=(NORMALIZED_HEAD, TIED),  # a tie shows in the tensors
+)
+PARALLEL = Part(code={"parallel_block": True})  # attention and the MLP both take the layer's input
+
+# A prediction layer joins the last hidden state to the next token's embedding.
+PREDICTION_INPUT = (
+    Part(roles(Trait.LOOKUP | Trait.OPTIONAL, next_embed="vocab* | hidden"), _TOKENS),
+    norm("next_embed_norm"),
+    norm("next_hidden_norm"),
+    Part(
+        roles(next_join="hidden* | source channel"),
+        {"hidden": "hidden_size", "source": 2, "channel": "hidden_size"},
+    ),
+)
+PREDICTION_OUTPUT = (
+    norm("next_final_norm"),
+    Part(roles(Trait.HEAD | Trait.OPTIONAL, next_head="vocab* | hidden"), _TOKENS),
+)
+
+
+def decoder(
+    *layer: Parts,
+    norms: Part = RMS_NORMS,
+    embedding: Parts = EMBEDDING,
+    head: Parts = (FINAL_NORM, HEAD),
+    prediction: tuple[str, Parts] | None = None,
+) -> Tower:
+    """A language model. `prediction` is the fact that counts such layers, and their block."""
+    depth, block = prediction or (None, ())
+    predicting = (PREDICTION_INPUT, block, PREDICTION_OUTPUT) if depth else ()
+    return Tower((embedding, norms), layer, head, prediction=predicting, prediction_depth=depth)

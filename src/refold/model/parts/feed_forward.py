@@ -1,0 +1,65 @@
+"""The MLP and the mixture of experts."""
+
+from typing import Any
+
+from refold import limits
+from refold.model.config import Config
+from refold.model.part import EXPERT_AXIS, Part, Size, count, roles
+from refold.model.traits import Trait
+
+_SAME_ACTIVATION = {
+    "gelu_new": "gelu_pytorch_tanh",
+    "gelu_fast": "gelu_pytorch_tanh",
+    "swish": "silu",
+}
+
+
+def _activation(facts: Config) -> Config:
+    return {"hidden_act": _SAME_ACTIVATION.get(facts["hidden_act"], facts["hidden_act"])}
+
+
+def _projections(prefix: str, inner: str, gated: bool) -> dict[str, str]:
+    inward = {f"{prefix}{name}": f"{inner}* | hidden" for name in ("gate", "up")[not gated :]}
+    return inward | {f"{prefix}down": f"hidden | {inner}*"}
+
+
+def mlp(size: Size = "intermediate_size", *, gated: bool = True, prefix: str = "") -> Part:
+    """The roles `gate`, `up` and `down`, each after `prefix`."""
+    return Part(
+        roles(**_projections(prefix, "ff", gated)),
+        {"hidden": "hidden_size", "ff": size},
+        restate=_activation,
+        restated=("hidden_act",),
+    )
+
+
+def shared_expert(size: Size, *, gated: bool = True) -> Part:
+    """An MLP that every token passes, beside its routed experts."""
+    return mlp(size, gated=gated, prefix="shared_")
+
+
+def _expert_size(facts: Config) -> Config:
+    return {"moe_intermediate_size": facts.get("moe_intermediate_size", facts["intermediate_size"])}
+
+
+def experts(*, gated: bool = True, selection_bias: bool = False, **routing: Any) -> Part:
+    """A router and its experts.
+
+    `routing` gives the facts of the router that the family's code fixes, such as `scoring_func`.
+    Those that its config states belong among the family's defaults.
+    """
+    held = roles(Trait.ROUTER | Trait.FLOAT32, router=f"{EXPERT_AXIS} | hidden")
+    held |= roles(Trait.ROUTER, selection_bias=EXPERT_AXIS) if selection_bias else {}
+    return Part(
+        held | roles(Trait.EXPERT, **_projections("expert_", "expert_ff", gated)),
+        {
+            "hidden": "hidden_size",
+            EXPERT_AXIS: lambda facts: count(facts, "num_local_experts", limits.EXPERTS),
+            "expert_ff": "moe_intermediate_size",
+        },
+        ("num_local_experts", "num_experts_per_tok"),
+        routing,
+        derive=_expert_size,
+        restate=_activation,
+        restated=("hidden_act", "intermediate_size"),
+    )

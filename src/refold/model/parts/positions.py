@@ -1,0 +1,77 @@
+"""Rotary positions and sliding windows, which configs state in many ways."""
+
+import math
+from collections.abc import Mapping
+
+from refold.model.config import Config, rope_type
+from refold.model.part import Part
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
+_CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+_USUAL: Mapping[str, Config] = {"yarn": {"beta_fast": 32, "beta_slow": 1, "truncate": True}}
+
+
+def full_every(period: int, facts: Config, others: str = SLIDING) -> list[str]:
+    """Return the stated layer types, or else those in which each `period`-th has full attention."""
+    layers = range(facts["num_hidden_layers"])
+    return facts.get("layer_types") or [others if (i + 1) % period else FULL for i in layers]
+
+
+def rotary_fraction(part: int, whole: int) -> float:
+    """Return a fraction that gives `part` back as `int(whole * fraction)`. 44 * (30 / 44) < 30."""
+    fraction = part / whole
+    return fraction if int(whole * fraction) == part else math.nextafter(fraction, 1)
+
+
+def _layer_types(facts: Config) -> Config:
+    kind = SLIDING if facts["sliding_window"] else FULL
+    return {"layer_types": facts["layer_types"] or [kind] * facts["num_hidden_layers"]}
+
+
+def _window(facts: Config) -> Config:
+    """A window that spans the context is none."""
+    kinds = facts["layer_types"]
+    window = facts["sliding_window"] if SLIDING in kinds else None
+    if window and window >= (facts.get(_CONTEXT) or math.inf):
+        window = None
+    return {"sliding_window": window, "layer_types": kinds if window and FULL in kinds else None}
+
+
+def _rotary(facts: Config) -> Config:
+    size, sections = facts["head_dim"], (facts["rope_scaling"] or {}).get("mrope_section")
+    return {
+        "rope_scaling": _plain_scaling(facts),
+        "partial_rotary_factor": int(size * facts["partial_rotary_factor"]) / size,
+        **({"mrope_section": sections} if sections else {}),
+    }
+
+
+def _plain_scaling(facts: Config) -> Config | None:
+    scaling = facts["rope_scaling"]
+    kind = rope_type(scaling)
+    if kind == "default":
+        return None
+    plain = {**_USUAL.get(kind, {}), **scaling, "rope_type": kind}
+    if "short_factor" in plain:  # Phi-3 has called this `su` and `yarn`
+        plain = {key: plain.get(key) for key in ("short_factor", "long_factor", "attention_factor")}
+        plain |= {"rope_type": "longrope", _ORIGINAL: facts.get(_ORIGINAL)}
+    elif kind == "dynamic" or (kind == "yarn" and not plain.get(_ORIGINAL)):
+        plain[_ORIGINAL] = facts.get(_CONTEXT)  # these stretch from the stated context
+    others = ("type", "mrope_section", "mrope_interleaved")
+    return {key: value for key, value in plain.items() if key not in others and value is not None}
+
+
+WINDOW = Part(
+    neutral={"sliding_window": None, "layer_types": None},
+    derive=_layer_types,
+    restate=_window,
+    restated=WINDOW_FACTS,
+)
+ROTARY = Part(
+    facts=("rope_theta",),
+    neutral={"partial_rotary_factor": 1.0, "rope_scaling": None},
+    restate=_rotary,
+    restated=("rope_scaling", "partial_rotary_factor", _ORIGINAL),
+)
+ALIBI = Part(code={"alibi": True})

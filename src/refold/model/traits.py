@@ -1,0 +1,49 @@
+"""What kind of tensor a role is. Rules about types, ranks and comparisons go by these."""
+
+import re
+from enum import Flag, auto
+
+from refold.lazy.tensor import Shape
+
+
+class Trait(Flag):
+    NONE = 0
+    NORM = auto()
+    UNSHIFTED = auto()  # a norm that does not share its family's offset
+    ROUTER = auto()
+    EXPERT = auto()  # each routed expert has its own
+    LOOKUP = auto()  # a table whose rows are looked up, such as the embedding
+    HEAD = auto()
+    ROTARY = auto()  # its outputs are rotated by position
+    BIAS = auto()
+    FLOAT32 = auto()  # never quantized: every vector and bias, and a few small matrices
+    OPTIONAL = auto()  # a checkpoint may lack it, whatever its config says
+    AUXILIARY = auto()  # it changes no logit, so a layout with no place for it leaves it out
+    PREDICTION = auto()  # it lies in a layer that predicts further tokens
+
+
+_LAYER = re.compile(r"(?:^|\.)(?:blk|blocks?|h|layers?)\.(\d{1,9})\.")
+_SIGNS = {
+    Trait.EXPERT: re.compile(r"\.experts\.|_exps\."),
+    Trait.NORM | Trait.FLOAT32: re.compile(r"norm"),
+    Trait.ROUTER | Trait.FLOAT32: re.compile(r"router|ffn_gate_inp|\.gate\.weight$"),
+    Trait.BIAS | Trait.FLOAT32: re.compile(r"bias$"),
+    Trait.FLOAT32: re.compile(r"conv1d"),
+    Trait.LOOKUP: re.compile(r"embed|embd|(^|\.)w[tp]e\."),
+    Trait.HEAD: re.compile(r"head\b|^output\."),
+}
+
+
+def traits_by_name(name: str, shape: Shape) -> Trait:
+    """Guess the traits of a tensor that has no role."""
+    traits = Trait.FLOAT32 if len(shape) < 2 else Trait.NONE
+    for trait, sign in _SIGNS.items():
+        if sign.search(name):
+            traits |= trait
+    return traits
+
+
+def layer_in_name(name: str) -> int | None:
+    """Guess the layer of a tensor that has no role."""
+    match = _LAYER.search(name)
+    return int(match[1]) if match else None

@@ -1,0 +1,59 @@
+"""Pure steps that fit a model to what its target can hold."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from refold.lazy.codec import F32, DType
+from refold.lazy.computed import Computed
+from refold.lazy.index import Array, Index, pick
+from refold.lazy.tensor import Tensor
+from refold.model.config import TIED
+from refold.model.model import Model
+from refold.model.parts.decoder import NORMALIZED_HEAD
+from refold.model.roles import HEAD
+from refold.model.traits import Trait
+from refold.notes import Notes
+
+
+def without_auxiliary(model: Model, held: Collection[str], layout: str, notes: Notes) -> Model:
+    """Leave out the prediction layers and other auxiliary roles, unless their roles are `held`."""
+    family = model.known_family
+    depth = family.tower.prediction_depth
+    needed = family.prediction_roles - family.roles_with(Trait.OPTIONAL)
+    lost_roles = family.roles_with(Trait.AUXILIARY) - set(held)
+    lost_layers = depth and model.facts.get(depth) and not needed <= set(held)
+    if not (lost_roles or lost_layers):
+        return model
+    kept = {}
+    for key, tensor in model.tensors.items():
+        if lost_layers and Trait.PREDICTION in model.traits(key):
+            text = f"Left out the prediction layers, which the {layout} layout does not hold."
+            notes.add("lossy", text)
+        elif key.role in lost_roles:
+            notes.add("lossy", f"Left out, since the {layout} layout does not hold them", str(key))
+        else:
+            kept[key] = tensor
+    model = replace(model, tensors=kept, widened=model.widened.intersection(kept))
+    return model.with_facts(**{str(depth): 0}) if lost_layers else model
+
+
+def bake_head(model: Model, notes: Notes) -> Model:
+    """Normalise the rows of a head that asks for it, for a layout that cannot state that."""
+    if not model.family or not model.config.get(NORMALIZED_HEAD):
+        return model
+    notes.add("lossy", "Normalised the rows of the head, which rounds and cannot be undone.")
+    config = {key: value for key, value in model.config.items() if key != NORMALIZED_HEAD}
+    head = _unit_rows(model.with_head().tensors[HEAD])
+    return replace(model, config=config | {TIED: False}, tensors=model.tensors | {HEAD: head})
+
+
+def _unit_rows(head: Tensor) -> Tensor:
+    def compute(rows: Index, cols: Index, dtype: DType) -> Array:
+        values = head.read(rows, range(head.cols), F32.dtype)
+        lengths = np.sqrt(np.square(values, dtype=np.float64).sum(axis=1, keepdims=True))
+        values /= np.maximum(lengths, 1e-12).astype(np.float32)
+        return pick(values, 1, cols, 0)
+
+    return Computed(head.shape, head.codec, compute)
