@@ -22,6 +22,7 @@ _UNSTACKED = {
     "blk.{layer}.ffn_up.{expert}": "expert_up",
     "blk.{layer}.ffn_down.{expert}": "expert_down",
 }
+_CONTEXT = "max_position_embeddings"
 _DEFAULTS = defaults(MISTRAL.defaults, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
 
 MIXTRAL = Family(
@@ -33,7 +34,7 @@ MIXTRAL = Family(
         InHf(experts={"split": SPLIT_EXPERTS, "fused": FUSED_EXPERTS}),
         InGguf("llama", PAIRS, EXPERT_COUNTS, older=(_UNSTACKED,), rope_factors=GGUF.rope_factors),
     ),
-    aliases=MISTRAL.aliases,
+    renamed={_CONTEXT: _CONTEXT, "max_sequence_length": _CONTEXT},
 )
 
 FAMILIES = [MIXTRAL]
