@@ -2,8 +2,11 @@
 
 import errno
 import os
+import subprocess
+import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from safetensors.numpy import load_file
 
 import refold
 from refold import threads
-from refold.conversion import convert, plan, tiles
+from refold.conversion import convert, plan, ray_runner, tiles
 from refold.conversion.destination import work_folder
 from refold.lazy import ops, views
 from refold.lazy.codec import I32
@@ -118,3 +121,38 @@ def test_large_items_wait_for_memory_and_small_ones_do_not(monkeypatch):
     assert [peak for peak in peaks if peak > 100] == [250]
     places = threads.ordered_map(lambda size: all_eight.wait(), [12] * 8, 8, memory=int)
     assert sorted(places) == list(range(8))
+
+
+CAST_ONCE = """
+import sys, numpy
+from refold.lazy.cast_kernels import CASTS
+kernel, out = CASTS["bf16", "f32"], numpy.zeros(1, numpy.float32)
+kernel(numpy.array([0x3FC0], numpy.uint16), out.view(numpy.uint32))
+print(out[0], len(kernel.stats.cache_hits), "numba.np.linalg" in sys.modules)
+"""
+
+
+def test_a_cached_kernel_loads_without_the_compiler(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", CAST_ONCE]
+    runs = [subprocess.check_output(command, env=environment, text=True) for _ in range(2)]
+    assert runs == ["1.5 0 True\n", "1.5 1 False\n"]
+
+
+def test_a_ray_worker_must_have_the_same_build(source, tmp_path, monkeypatch):
+    """Tasks run in this process, on a stand-in for Ray."""
+    ray = SimpleNamespace(
+        is_initialized=lambda: True,
+        cloudpickle=pytest.importorskip("numba.cloudpickle"),
+        put=lambda value: value,
+        get=lambda value: value,
+        remote=lambda **options: lambda task: SimpleNamespace(remote=task),
+        cluster_resources=dict,
+        exceptions=SimpleNamespace(RayTaskError=(), RayError=()),
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    refold.convert(source, tmp_path / "out", ray="stand-in")
+    assert refold.diff(source, tmp_path / "out").verdict == "identical"
+    monkeypatch.setattr(ray_runner, "build_digest", iter(["driver", "worker"]).__next__)
+    with pytest.raises(refold.RefoldError, match="another build"):
+        refold.convert(source, tmp_path / "other", ray="stand-in")
