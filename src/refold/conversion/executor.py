@@ -10,9 +10,9 @@ from pathlib import Path
 
 from refold.conversion.disk import read_at, sync, write_at
 from refold.conversion.journal import Done
-from refold.conversion.plan import Outcome, Plan, Tile
+from refold.conversion.plan import Outcome, Plan, Tile, bundles
 from refold.conversion.staging import Stage
-from refold.conversion.tiles import repair_tile, write_tile
+from refold.conversion.tiles import repair_tile, write_bundle
 from refold.threads import ordered_map
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -24,14 +24,18 @@ _SECONDS_BETWEEN_SYNCS = 1.0
 
 def on_threads(threads: int) -> Runner:
     def run(plan: Plan, folder: Path, tiles: Iterator[Tile]) -> Generator[Outcome, None, None]:
-        return ordered_map(partial(write_tile, plan, folder), tiles, threads, memory=_memory_for)
+        write = partial(write_bundle, plan, folder)
+        results = ordered_map(write, bundles(tiles), threads, memory=lambda b: _memory_for(*b))
+        with closing(results):
+            for outcomes in results:
+                yield from outcomes
 
     return run
 
 
-def _memory_for(tile: Tile) -> int:
-    """Its bytes, and as many again for the values that they are made from."""
-    return 2 * tile.size
+def _memory_for(*tiles: Tile) -> int:
+    """Their bytes, and as many again for the values that they are made from."""
+    return 2 * sum(tile.size for tile in tiles)
 
 
 def repair(stage: Stage, threads: int, progress: Progress | None) -> int:

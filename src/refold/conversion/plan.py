@@ -10,6 +10,7 @@ from typing import NamedTuple
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError
 from refold.layouts.common.layout import Draft
+from refold.lazy.sharing import Sharer
 from refold.lazy.tally import Tally
 from refold.lazy.tensor import Tensor, tiles
 
@@ -29,6 +30,7 @@ class Tile(NamedTuple):
     cols: range
     offset: int
     size: int
+    follows: bool = False  # whether it is made from the same reads as the tile before it
 
 
 class Outcome(NamedTuple):
@@ -65,13 +67,12 @@ class Plan:
 
     def tiles(self) -> Iterator[Tile]:
         numbers = range(len(self.files))
-        return chain.from_iterable(
-            heapq.merge(
-                *map(self._tiles_of, numbers[first : first + self.files_at_once]),
-                key=lambda tile: tile.offset / self.files[tile.file].size,
-            )
-            for first in numbers[:: self.files_at_once]
-        )
+        for first in numbers[:: self.files_at_once]:
+            each = (bundles(self._tiles_of(n)) for n in numbers[first : first + self.files_at_once])
+            yield from chain.from_iterable(heapq.merge(*each, key=self._share_before))
+
+    def _share_before(self, bundle: Sequence[Tile]) -> float:
+        return bundle[0].offset / self.files[bundle[0].file].size
 
     def gaps(self, file: int) -> Iterator[range]:
         """The bytes of a file that no tile writes."""
@@ -82,14 +83,43 @@ class Plan:
         yield range(end, self.files[file].size)
 
     def _tiles_of(self, file: int) -> Iterator[Tile]:
+        sharers: dict[Tensor, list[int]] = {}
         for number, segment in enumerate(self.files[file].segments):
             tensor, offset = segment.tensor, segment.offset
+            if isinstance(tensor, Sharer) and tensor.size:
+                sharers.setdefault(tensor.source, []).append(number)
+                continue
             item = tensor.codec.value_type.itemsize
             budget = self.tile_bytes * (_TRANSPOSED_FACTOR if tensor.column_major else 1)
             for rows, cols in _cut(tensor, max(1, budget // max(item, 2))):
                 size = len(rows) * len(cols) * item
                 yield Tile(file, number, rows, cols, offset, size)
                 offset += size
+        for source, numbers in sharers.items():
+            yield from self._tiles_together(file, numbers, source.rows)
+
+    def _tiles_together(self, file: int, numbers: Sequence[int], rows: int) -> Iterator[Tile]:
+        """The same band of rows of each of these segments, and then the next band."""
+        segments = {number: self.files[file].segments[number] for number in numbers}
+        step = max(1, self.tile_bytes * rows // (2 * sum(s.size for s in segments.values())))
+        for top in range(0, rows, step):
+            band = range(top, min(top + step, rows))
+            for number, segment in segments.items():
+                cols, pitch = range(segment.tensor.cols), segment.size // rows
+                offset, size = segment.offset + top * pitch, len(band) * pitch
+                yield Tile(file, number, band, cols, offset, size, follows=number != numbers[0])
+
+
+def bundles(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
+    """Each tile with those that follow it. One thread should write them all."""
+    bundle: list[Tile] = []
+    for tile in tiles:
+        if bundle and not tile.follows:
+            yield bundle
+            bundle = []
+        bundle.append(tile)
+    if bundle:
+        yield bundle
 
 
 def plan_files(draft: Draft, sources: Iterable[str]) -> Plan:

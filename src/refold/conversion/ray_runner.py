@@ -14,8 +14,8 @@ from typing import Any
 from refold.conversion.build import build_digest
 from refold.conversion.disk import sync
 from refold.conversion.executor import Runner
-from refold.conversion.plan import Outcome, Plan, Tile
-from refold.conversion.tiles import write_tile
+from refold.conversion.plan import Outcome, Plan, Tile, bundles
+from refold.conversion.tiles import write_bundle
 from refold.errors import RefoldError, TransientError
 from refold.threads import keep_heap
 
@@ -101,9 +101,9 @@ def _run(
 def _batches(tiles: Iterator[Tile], size: int) -> Iterator[list[Tile]]:
     batch: list[Tile] = []
     filled = 0
-    for tile in tiles:
-        batch.append(tile)
-        if (filled := filled + tile.size) >= size:
+    for bundle in bundles(tiles):
+        batch += bundle
+        if (filled := filled + sum(tile.size for tile in bundle)) >= size:
             yield batch
             batch, filled = [], 0
     if batch:
@@ -131,7 +131,7 @@ def _run_batch(
         _plans.clear()
         _plans[key] = ray.cloudpickle.loads(ray.get(reference))
     plan = _plans[key]
-    outcomes = [write_tile(plan, folder, tile) for tile in tiles]
+    outcomes = [each for bundle in bundles(tiles) for each in write_bundle(plan, folder, bundle)]
     for number in {tile.file for tile in tiles}:  # the driver cannot sync another machine's cache
         sync(folder / plan.files[number].name)
     return outcomes

@@ -9,9 +9,15 @@ from xxhash import xxh3_64_intdigest
 
 from refold.conversion.disk import copy_at, read_at, write_at
 from refold.conversion.plan import Outcome, Plan, Tile
+from refold.lazy.sharing import sharing
 from refold.lazy.tally import counting
 
 _WORTH_A_COPY = 2**16  # bytes
+
+
+def write_bundle(plan: Plan, folder: Path, tiles: list[Tile]) -> list[Outcome]:
+    with sharing():
+        return [write_tile(plan, folder, tile) for tile in tiles]
 
 
 def write_tile(plan: Plan, folder: Path, tile: Tile) -> Outcome:

@@ -20,6 +20,8 @@ def cast(values: Array, dtype: DType) -> Array:
     """Round to nearest even. A NaN stays a NaN, with the same bits whatever the array's size."""
     if values.dtype == dtype:
         return values
+    if (values.dtype, dtype) == (BF16.dtype, F32.dtype):  # a shift, which needs no kernel
+        return values.astype(dtype)
     source, target = _KERNEL_FLOATS.get(values.dtype), _KERNEL_FLOATS.get(dtype)
     if not source or not target or (values.size < _SMALL and not count_non_finite(values)):
         with np.errstate(all="ignore"):

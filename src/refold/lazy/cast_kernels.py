@@ -46,12 +46,6 @@ def f32_to_f16_bits(word: Any) -> Any:
 
 
 @kernel
-def _bf16_to_f32(source: Array, out: Array) -> None:
-    for i in range(len(source)):
-        out[i] = bf16_to_f32_bits(source[i])
-
-
-@kernel
 def _f32_to_bf16(source: Array, out: Array) -> None:
     for i in range(len(source)):
         out[i] = f32_to_bf16_bits(source[i])
@@ -91,7 +85,6 @@ def count_masked(words: Array, mask: Any) -> int:
 
 
 CASTS = {
-    ("bf16", "f32"): _bf16_to_f32,
     ("f32", "bf16"): _f32_to_bf16,
     ("f16", "f32"): _f16_to_f32,
     ("f32", "f16"): _f32_to_f16,

@@ -15,6 +15,7 @@ from refold.lazy import tally
 from refold.lazy.codec import BF16, F32, U8, Codec
 from refold.lazy.index import Array, Index
 from refold.lazy.leaves import InMemory
+from refold.lazy.sharing import Shared, Sharer
 from refold.lazy.tensor import Shape, Tensor
 
 CODEBOOK = "codebook"
@@ -67,13 +68,14 @@ def array_shapes(shape: Shape, codec: Codec) -> dict[str, Shape]:
 
 def unpack(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Reading an array fails at a value that could not be packed again."""
-    form, stored = format_of(tensor.codec.name), to_blocks(tensor)
+    form, stored = format_of(tensor.codec.name), Shared(to_blocks(tensor))
     arrays: dict[str, Tensor] = {}
     for key, column in _columns(name, tensor.shape, tensor.codec).items():
         field = form.fields[key]
         fetch = partial(_fetch, stored, form.size, field, column)
         cost = form.values // field.count
-        arrays[key] = blockwise(column.shape, field.meaning.codec, field.count, fetch, cost=cost)
+        array = blockwise(column.shape, field.meaning.codec, field.count, fetch, cost=cost)
+        arrays[key] = Sharer(array, stored)  # so that blocks are encoded once for all fields
     return arrays | ({CODEBOOK: InMemory(form.codebook.entries)} if form.codebook else {})
 
 
