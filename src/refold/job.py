@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
 
+from refold.containers.selection import Selection
 from refold.errors import RefoldError
 from refold.lazy.codec import Codec, Scalar
 from refold.mapping.assembly import Entry
@@ -45,6 +46,7 @@ class Options:
     max_shard_size: int | None = None
     text_only: bool = False
     mmproj: Location | None = None
+    selection: Selection = field(default_factory=Selection)
     imatrix: Location | None = None
 
 

@@ -43,7 +43,7 @@ _LEFT_BEHIND = (*_WEIGHTS, f"*{INDEX_SUFFIX}", "*.chk", "*.tar", "*.zip", ".*")
 # Subfolders that hold the same model in another format, or at another step.
 _OTHER_COPIES = (
     *("original/", "onnx/", "openvino/", "coreml/", "metal/"),
-    *("checkpoint-*/", "global_step*/", "iter_*/", "release/"),
+    *("checkpoint-*/", "global_step*/", "iter_*/", "release/", "sharded/"),
 )
 SETTINGS_SUFFIXES = (".json", ".jinja")  # a subfolder travels if it holds nothing else
 _REMOTE_CODE = ("modeling_*.py", "configuration_*.py")

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from refold.containers.distcp_tensor import Chunk, Chunked
+from refold.containers.chunked import Chunk, Chunked
 from refold.lazy.codec import F32
 from refold.storage.blob import Blob
 from tests.support.models import torch

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from refold.api.keywords import Locations, Settings, make_options, thread_count
+from refold.api.keywords import Globs, Locations, Renames, Settings, make_options, thread_count
 from refold.conversion import convert as conversion
 from refold.conversion.report import ConvertReport
 from refold.storage.locate import Location
@@ -29,6 +29,9 @@ def convert(
     max_shard_size: str | int | None = None,
     text_only: bool = False,
     mmproj: Location | None = None,
+    entry: str | None = None,
+    drop: Globs = None,
+    rename: Renames = None,
     threads: int | None = None,
     ray: str | None = None,
     verify: bool = False,
@@ -59,6 +62,9 @@ def convert(
         max_shard_size=max_shard_size,
         text_only=text_only,
         mmproj=mmproj,
+        entry=entry,
+        drop=drop,
+        rename=rename,
     )
     run = conversion.Run(thread_count(threads), ray, verify, dry_run, force)
     return conversion.convert(src, dst, options, run)

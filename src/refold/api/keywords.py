@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from refold.containers.selection import Selection, parse_renames
 from refold.errors import RefoldError
 from refold.job import Options
 from refold.lazy.codec import BF16, F16, F32, float_named
@@ -13,6 +14,8 @@ from refold.storage.locate import Location
 from refold.threads import default_threads
 
 Settings = Mapping[str, Any] | Iterable[str] | None
+Globs = str | Iterable[str] | None
+Renames = Mapping[str, str] | Iterable[str] | None
 Locations = Location | Iterable[Location] | None
 
 
@@ -35,6 +38,9 @@ def make_options(
     max_shard_size: str | int | None = None,
     text_only: bool = False,
     mmproj: Location | None = None,
+    entry: str | None = None,
+    drop: Globs = None,
+    rename: Renames = None,
 ) -> Options:
     float_type = None if dtype is None else float_named(dtype)
     if dtype is not None and float_type not in (BF16, F16, F32):
@@ -57,6 +63,11 @@ def make_options(
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         text_only=text_only,
         mmproj=mmproj,
+        selection=Selection(
+            entry,
+            (drop,) if isinstance(drop, str) else tuple(drop or ()),
+            parse_renames(rename or ()),
+        ),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.api.keywords import Locations, Settings, make_options
+from refold.api.keywords import Globs, Locations, Renames, Settings, make_options
 from refold.codecs import ggml
 from refold.errors import RefoldError
 from refold.job import Options
@@ -120,6 +120,9 @@ def open(  # noqa: A001
     set: Settings = None,  # noqa: A002
     text_only: bool = False,
     mmproj: Location | None = None,
+    entry: str | None = None,
+    drop: Globs = None,
+    rename: Renames = None,
     rank: int | None = None,
 ) -> Weights:
     """The tensors of `src` as its layout stores them, or as `convert` would with these keywords.
@@ -142,9 +145,13 @@ def open(  # noqa: A001
         set=set,
         text_only=text_only,
         mmproj=mmproj,
+        entry=entry,
+        drop=drop,
+        rename=rename,
     )
     job = start_job(options if rank is not None else replace(options, tp=1, pp=1, ep=1))
-    if job.options == Options(from_=options.from_, base=options.base, set=options.set):
+    reading = ("from_", "base", "set", "selection")
+    if job.options == Options(**{name: getattr(options, name) for name in reading}):
         opened = open_source(src, job)
         if rank is None:
             return Weights(opened.layout.joined(opened.checkpoint, opened.job))

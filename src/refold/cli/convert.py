@@ -59,6 +59,9 @@ def command(
     ] = None,
     base: flags.Base = None,
     settings: flags.Set = None,
+    entry: flags.Entry = None,
+    drop: flags.Drop = None,
+    rename: flags.Rename = None,
     container: Annotated[
         _Text,
         option(
@@ -112,6 +115,9 @@ def command(
         max_shard_size=max_shard_size,
         text_only=text_only,
         mmproj=mmproj,
+        entry=entry,
+        drop=drop,
+        rename=rename,
     )
     warned: list[str] = []
 

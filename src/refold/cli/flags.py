@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from refold.pipeline.registry import LAYOUT_NAMES, all_layouts
+from refold.pipeline.trainers import TRAINER_NAMES
 
 
 def option(flag: str, metavar: str, text: str) -> Any:
@@ -17,7 +18,7 @@ def option(flag: str, metavar: str, text: str) -> Any:
 def _completer(metavar: str) -> Callable[[], list[str]] | None:
     """The values that a shell offers. For a path it offers files by itself."""
     if metavar == "LAYOUT":
-        return lambda: list(LAYOUT_NAMES)
+        return lambda: sorted([*LAYOUT_NAMES, *TRAINER_NAMES])
     if metavar == "NAME":
         return lambda: sorted({quant for layout in all_layouts() for quant in layout.quants})
     return (lambda: metavar.split("|")) if "|" in metavar else None
@@ -38,5 +39,15 @@ Base = Annotated[
 Set = Annotated[
     list[str] | None,
     option("--set", "KEY=VALUE", "Supply or override a fact, by its HF config name. Repeatable."),
+]
+Entry = Annotated[
+    str | None, option("--entry", "KEY", "Which of several state dicts to read: actor, ema.")
+]
+Drop = Annotated[
+    list[str] | None, option("--drop", "GLOB", "Leave out these stored tensors. Repeatable.")
+]
+Rename = Annotated[
+    list[str] | None,
+    option("--rename", "OLD=NEW", "Replace a prefix of the stored names. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

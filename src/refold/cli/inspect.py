@@ -36,10 +36,16 @@ def command(
     from_: flags.From = None,
     base: flags.Base = None,
     settings: flags.Set = None,
+    entry: flags.Entry = None,
+    drop: flags.Drop = None,
+    rename: flags.Rename = None,
     as_json: flags.Json = False,
 ) -> None:
     """Say what a checkpoint is, from its headers."""
-    job = start_job(make_options(from_=from_, base=base, set=settings), reads_values=check)
+    options = make_options(
+        from_=from_, base=base, set=settings, entry=entry, drop=drop, rename=rename
+    )
+    job = start_job(options, reads_values=check)
     if check:
         summary = _checked(src, job)
     else:
@@ -65,7 +71,7 @@ def _summary(
     checkpoint = opened.checkpoint
     stored = opened.layout.joined(checkpoint, opened.job) if join_ranks else checkpoint.ranks[0]
     return {
-        "layout": opened.layout.name,
+        "layout": opened.layout_name,
         "kind": opened.layout.kind,
         "evidence": opened.evidence,
         "family": family_name(content),
@@ -88,7 +94,7 @@ def _checked(src: str, job: Job) -> dict[str, Any]:
     summary: dict[str, Any] = {"layout": None, "family": None, "parameters": None, "tensors": []}
     try:
         opened = open_source(source, job)
-        summary["layout"] = opened.layout.name
+        summary["layout"] = opened.layout_name
         side = read_side(opened)
         with progress_bar("checking") as progress:
             workers = Workers(default_threads(), progress)

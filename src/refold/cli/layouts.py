@@ -2,6 +2,7 @@
 
 from refold.cli.terminal import show, show_table
 from refold.pipeline.registry import all_layouts
+from refold.pipeline.trainers import all_trainers
 
 
 def command() -> None:
@@ -16,6 +17,8 @@ def command() -> None:
                 rows.append(("", "  " + " ".join(f"--{f.replace('_', '-')}" for f in layout.flags)))
             if layout.quants:
                 rows.append(("", f"  --quant {' '.join(layout.quants)}"))
+        if kind == "model":
+            rows += [(each.name, f"{each.summary} (read only)") for each in all_trainers()]
         show_table(rows, "  ")
         show()
     show("--from and --to also take the path of a layout file.")

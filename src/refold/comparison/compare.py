@@ -51,8 +51,8 @@ def compare(
     ]
     return replace(
         report,
-        layout_a=opened[0].layout.name,
-        layout_b=opened[1].layout.name,
+        layout_a=opened[0].layout_name,
+        layout_b=opened[1].layout_name,
         warnings=[*notes, *report.warnings],
     )
 

@@ -1,12 +1,11 @@
 """A folder of `torch.distributed.checkpoint`: `.metadata` says where each chunk lies."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
-from refold.containers.distcp_tensor import Chunk, Chunked
+from refold.containers.chunked import Chunk, Chunked
 from refold.containers.documents import read_whole, refuse_impostor
-from refold.containers.shapes import checked_shape
+from refold.containers.shapes import checked_shape, trusting
 from refold.containers.torch_reader import read_torch
 from refold.containers.torch_types import DTYPES
 from refold.containers.unpickler import Instance, unpickle
@@ -118,16 +117,10 @@ class DistributedCheckpoint:
     def _shape(self, sizes: object) -> Shape:
         return checked_shape(sizes, f"{self.folder.name}/{METADATA}")
 
-    @contextmanager
-    def _trusting(self) -> Iterator[None]:
-        """Inside, the pickle is taken to have the structure that torch gives it."""
-        try:
-            yield
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise RefoldError(
-                f"{self.folder.name}/{METADATA}: damaged, or not the metadata of a distributed "
-                "checkpoint."
-            ) from error
+    def _trusting(self) -> AbstractContextManager[None]:
+        return trusting(
+            f"{self.folder.name}/{METADATA}", "the metadata of a distributed checkpoint"
+        )
 
 
 def open_distributed(source: Source) -> DistributedCheckpoint:

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any
 
 from refold import limits
-from refold.containers.documents import parse_json, refuse_impostor
+from refold.containers.documents import Document, parse_json, refuse_impostor
 from refold.containers.output import OutputFile, Segment, raw
 from refold.containers.shapes import checked_shape
 from refold.errors import RefoldError
@@ -21,7 +22,12 @@ def looks_like_safetensors(blob: Blob) -> bool:
     return blob.head(9)[8:] == b"{"
 
 
-def read_safetensors(blob: Blob) -> dict[str, Tensor]:
+def safetensors_metadata(blob: Blob) -> Any:
+    return _header(blob)[0].get(_METADATA)
+
+
+def _header(blob: Blob) -> tuple[Document, int]:
+    """Return the header, and where the data starts."""
     length = int.from_bytes(blob.head(8), "little")
     if not 0 < length <= limits.HEADER_BYTES:
         refuse_impostor(blob)
@@ -29,9 +35,13 @@ def read_safetensors(blob: Blob) -> dict[str, Tensor]:
             f"{blob.name}: not a safetensors file, or a damaged one. It claims a header of "
             f"{length:,} bytes, and the limit is {limits.HEADER_BYTES:,}."
         )
-    header = parse_json(blob.read(8, length), blob)
+    return parse_json(blob.read(8, length), blob), 8 + length
+
+
+def read_safetensors(blob: Blob) -> dict[str, Tensor]:
+    header, data_start = _header(blob)
     header.pop(_METADATA, None)
-    tensors = {name: _tensor(blob, 8 + length, name, entry) for name, entry in header.items()}
+    tensors = {name: _tensor(blob, data_start, name, entry) for name, entry in header.items()}
     placed = sorted((t.blob.start, t.blob.size, name) for name, t in tensors.items() if t.size)
     for (start, size, name), (following, _, other) in pairwise(placed):
         if start + size > following:

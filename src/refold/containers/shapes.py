@@ -1,6 +1,8 @@
 """Checks on the numbers that an untrusted header gives."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from refold import limits
 from refold.errors import RefoldError
@@ -16,3 +18,12 @@ def checked_shape(sizes: object, where: str) -> Shape:
     ):
         return tuple(sizes)
     raise RefoldError(f"{where}: its shape is damaged.")
+
+
+@contextmanager
+def trusting(file: str, what: str) -> Iterator[None]:
+    """Inside, a parsed file is taken to have the structure of `what`. If not, it is refused."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise RefoldError(f"{file}: damaged, or not {what}.") from error

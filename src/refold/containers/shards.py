@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 
 from refold import limits
 from refold.containers import distcp
@@ -14,10 +13,13 @@ from refold.containers.safetensors import (
     read_safetensors,
     write_safetensors,
 )
-from refold.containers.state_dict import weights_and_rest
-from refold.containers.torch_reader import looks_like_torch, read_torch
+from refold.containers.state_dict import flatten, weights_and_rest
+from refold.containers.torch_reader import looks_like_torch
+from refold.containers.torch_state import read_whole_state
 from refold.containers.torch_writer import write_torch
-from refold.containers.wrapper_names import plain_names, renamed, without_wrapper_names
+from refold.containers.weight_set import WeightSet as WeightSet
+from refold.containers.weight_set import WeightSource
+from refold.containers.wrapper_names import without_wrapper_names
 from refold.errors import RefoldError, listed
 from refold.lazy.leaves import stored_bytes
 from refold.lazy.tensor import Tensor
@@ -36,37 +38,29 @@ _TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
 
 
-@dataclass
-class WeightSet:
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    # The rest serves reports and `inspect --check`.
-    training_state: set[str] = field(default_factory=set)  # names, in `tensors` or unread
-    shards: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # all that each file holds
-    index: Document | None = None
-    warnings: list[str] = field(default_factory=list)
-
-    def unwrapped(self, origin: str) -> "WeightSet":
-        """Return the set without the names that wrappers such as DDP added."""
-        names = plain_names([name for name in self.tensors if name not in self.training_state])
-        shards = {file: renamed(held, names, origin) for file, held in self.shards.items()}
-        return replace(self, tensors=renamed(self.tensors, names, origin), shards=shards)
-
-
 def read_weight_file(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the weights of a file that holds a whole state dict, and the state beside them."""
     weights, rest = _read_shard(blob)
     return without_wrapper_names(weights, blob.name), rest
 
 
-def _read_shard(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _read_shard(
+    blob: Blob, every_entry: bool = False
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """With `every_entry`, all the tensors of a torch file are weights, under all their keys."""
     named_so = blob.name.endswith(".safetensors")
     if looks_like_torch(blob) or not (named_so or looks_like_safetensors(blob)):
-        return weights_and_rest(read_torch(blob), blob.name)
+        value = read_whole_state(blob)
+        return (
+            (flatten(value, blob.name), {}) if every_entry else weights_and_rest(value, blob.name)
+        )
     return read_safetensors(blob), {}
 
 
 def find_weights(source: Source) -> str | None:
-    """The file or index that stands for the weights of a source."""
+    """Return the file or index that stands for the weights of a source."""
+    if isinstance(source, WeightSource) and source.gathered:
+        return source.name
     folder, file = source.folder, source.file
     if file and file.endswith(distcp.DATA_SUFFIX):
         return distcp.METADATA
@@ -90,13 +84,23 @@ def find_weights(source: Source) -> str | None:
 
 
 def read_weights(source: Source) -> WeightSet:
+    """Return the weights of a source, as `--entry`, `--drop` and `--rename` leave them."""
+    if not isinstance(source, WeightSource):
+        return _read_found(source, None)
+    entry = source.selection.entry
+    if weights := source.gathered:
+        weights = weights.entry(entry, source.name) if entry else weights.unwrapped(source.name)
+    return (weights or _read_found(source, entry)).edited(source.selection, source.name)
+
+
+def _read_found(source: Source, entry: str | None) -> WeightSet:
     name = find_weights(source)
     if name is None:
         raise RefoldError(f"{source.name}: holds no weights that refold knows.")
     if name == distcp.METADATA:
-        tensors, rest = model_state(source.once(distcp.open_distributed))
-        return WeightSet(without_wrapper_names(tensors, source.name), set(rest))
-    weights = read_set(source.folder, name)
+        return model_state(source.once(distcp.open_distributed), entry)
+    weights = read_set(source.folder, name, entry)
+    _refuse_placeholders(weights, f"{source.folder.name}/{name}")
     if not source.file:
         others = [file for file in _weight_files(source.folder) if file not in weights.shards]
         if others:
@@ -104,24 +108,45 @@ def read_weights(source: Source) -> WeightSet:
     return weights
 
 
-def read_set(folder: Folder, name: str) -> WeightSet:
-    """The set that one file stands for: an index, a numbered shard or a lone file."""
+def _refuse_placeholders(weights: WeightSet, origin: str) -> None:
+    """Refuse the state dict of a model whose weights were on other ranks when it was saved."""
+    if flat := [name for name in weights.tensors if name.endswith("_flat_param")]:
+        raise RefoldError(
+            f"{origin}: {flat[0]:.200} is one rank's flat share of FSDP, which has no names or "
+            "shapes. Save a full or a sharded state dict, in place of a local one."
+        )
+    empty = [name for name, tensor in weights.tensors.items() if tensor.shape == (0,)]
+    if len(empty) > max(1, len(weights.tensors) // 4):  # ZeRO-3 keeps small tensors whole
+        raise RefoldError(
+            f"{origin}: has only empty placeholders for {listed(empty, 2)}, as a model that is "
+            "saved under ZeRO-3 does. Give DeepSpeed's own checkpoint, with --from deepspeed."
+        )
+
+
+def read_set(folder: Folder, name: str, entry: str | None = None) -> WeightSet:
+    """Return the set that one file stands for: an index, a numbered shard or a lone file."""
     if name.endswith(INDEX_SUFFIX):
-        return _read_indexed(folder, name).unwrapped(folder.name)
-    return read_files(folder, _siblings(folder, name))
+        weights = _read_indexed(folder, name)
+    else:
+        weights = _read_unindexed(folder, _siblings(folder, name), every_entry=bool(entry))
+    return weights.entry(entry, folder.name) if entry else weights.unwrapped(folder.name)
 
 
 def read_files(folder: Folder, files: Sequence[str]) -> WeightSet:
-    """Files that no index describes."""
+    """Return the set of files that no index describes."""
+    return _read_unindexed(folder, files, every_entry=False).unwrapped(folder.name)
+
+
+def _read_unindexed(folder: Folder, files: Sequence[str], every_entry: bool) -> WeightSet:
     weights = WeightSet()
     for file in files:
-        tensors, rest = _read_shard(folder.open(file))
+        tensors, rest = _read_shard(folder.open(file), every_entry)
         weights.shards[file] = tensors
         if twice := (weights.tensors.keys() & tensors) | (tensors.keys() & rest):
             raise RefoldError(f"{folder.name}: {listed(sorted(twice))} is stored twice.")
         weights.tensors |= tensors | rest
         weights.training_state |= rest.keys()
-    return weights.unwrapped(folder.name)
+    return weights
 
 
 def _weight_files(folder: Folder) -> list[str]:

@@ -1,15 +1,43 @@
 """From the nested value of a torch file to flat tensor names."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from refold import limits
+from refold.containers.wrapper_names import without_wrapper_names
 from refold.errors import RefoldError
 from refold.lazy.tensor import Tensor
 
-_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module")
+WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state")
+# A key, among those that lead to a tensor, under which a trainer keeps state of its own.
+_TRAINING_STATE = re.compile(
+    r"(chained_\d+\.)*(optim|optimizers?|optimizer_states|\w*schedulers?|scaler|rng|rng_state"
+    r"|rerun_state\w*|train_state|dataloader)(_state_dict|_state|_\d+)?($|[./])"
+)
 _REPEATS = 0  # no object has this id
+
+
+def is_training_state(key: str) -> bool:
+    return bool(_TRAINING_STATE.match(key))
+
+
+def is_lightning(value: Any) -> bool:
+    return isinstance(value, dict) and "pytorch-lightning_version" in value
+
+
+def out_of_lightning_module(state: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
+    """Return the state dict of the model that a LightningModule holds as its only attribute."""
+    state = without_wrapper_names(state, origin)
+    if len({name.partition(".")[0] for name in state}) > 1 or not all("." in n for n in state):
+        return state
+    return {name.partition(".")[2]: tensor for name, tensor in state.items()}
+
+
+def values_in(value: Any, origin: str) -> Iterator[Any]:
+    """Yield `value` and everything in its dicts and lists."""
+    return (item for _, item in _walk(value, (), origin, Counter()))
 
 
 def flatten(value: Any, origin: str) -> dict[str, Tensor]:
@@ -26,8 +54,10 @@ def flatten(value: Any, origin: str) -> dict[str, Tensor]:
 def weights_and_rest(value: Any, origin: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The weights, taken out of a trainer's wrapping, and the tensors that were beside them."""
     if isinstance(value, dict) and not any(_is_weight(*item) for item in value.items()):
-        for key in _WEIGHT_KEYS:
+        for key in WEIGHT_KEYS:
             if isinstance(value.get(key), dict) and (weights := flatten(value[key], origin)):
+                if is_lightning(value):
+                    weights = out_of_lightning_module(weights, origin)
                 return weights, flatten({k: v for k, v in value.items() if k != key}, origin)
     return flatten(value, origin), {}
 

@@ -15,7 +15,7 @@ from refold.containers.unpickler import Symbol, unpickle
 from refold.errors import RefoldError
 from refold.lazy.codec import U8, Scalar
 from refold.lazy.ops import strided
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -44,6 +44,20 @@ _HARMLESS = {
 class _Storage:
     blob: Blob
     codec: Scalar
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Wrapper:
+    """A tensor of a class with no storage of its own. Its values lie somewhere in `state`."""
+
+    kind: str
+    shape: Shape
+    codec: Scalar
+    state: Any
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.kind in ("DTensor", "ShardedTensor")
 
 
 def looks_like_torch(blob: Blob) -> bool:
@@ -189,6 +203,10 @@ def _view_v3(*arguments: Any) -> Tensor:
 
 
 def _subclass(builder: Symbol, kind: Symbol, arguments: tuple[Any, ...], state: object) -> Any:
+    if builder.name == "torch._utils._rebuild_wrapper_subclass":
+        _, dtype, sizes, *_ = arguments
+        name = kind.name.rpartition(".")[2]
+        return Wrapper(name, checked_shape(sizes, name), DTYPES[dtype.name], state)
     return _BUILDERS[builder.name](*arguments)
 
 

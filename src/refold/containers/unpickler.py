@@ -15,6 +15,10 @@ from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 
+class ForeignClassError(RefoldError):
+    """A pickle names a class or a function that its reader does not expect."""
+
+
 @dataclass(frozen=True)
 class Symbol:
     name: str  # module and qualified name, joined by a dot
@@ -203,7 +207,7 @@ class _Machine:
     def _symbol(self, module: str, attribute: str) -> Symbol:
         name = ".".join(("builtins" if module == "__builtin__" else module, attribute))
         if self.inert is not None and name not in self.inert and name not in self.builders:
-            raise RefoldError(
+            raise ForeignClassError(
                 f"{self.blob.name}: its pickle asks for {name[:200]}, which is code, not weights. "
                 "refold never runs pickled code. Save only the state dict and try again."
             )

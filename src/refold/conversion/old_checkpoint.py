@@ -26,6 +26,8 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
     job, opened, content = Job(reads_values=False), None, None
     with suppress(RefoldError), recording() as tried:
         detected = detect(path, job)
+        if detected.gathered:  # its files hold an optimizer's state too, which no output replaces
+            return CheckpointFiles(set(), _paths(tried))
         with recording() as parsed:  # afresh, without the files that other layouts looked at
             try:
                 opened = open_source(detected._replace(source=locate(path)), job)

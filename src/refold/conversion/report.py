@@ -72,7 +72,7 @@ def build_report(
     return ConvertReport(
         source=translation.opened.checkpoint.source.name,
         destination=destination,
-        from_layout=translation.opened.layout.name,
+        from_layout=translation.opened.layout_name,
         to_layout=translation.target.name,
         family=family_name(content),
         dry_run=not job.reads_values,

@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from refold.containers.weight_set import WeightSource
 from refold.errors import RefoldError
 from refold.job import Base, Job, Options
 from refold.layouts.common.layout import Checkpoint, Layout
+from refold.layouts.common.trainer import Gathered
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.model import Model
 from refold.pipeline.registry import LAYOUT_FILES, source_layout
+from refold.pipeline.selecting import apply_selection
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
+from refold.pipeline.trainers import TRAINER_FILES, gather
 from refold.side_files import report_findings, with_base_tokenizer, without
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
@@ -23,6 +27,7 @@ class Detected(NamedTuple):
     source: Source
     layout: Layout[Any]
     evidence: str
+    gathered: Gathered | None = None  # if a trainer saved it in pieces
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,12 @@ class Opened:
     evidence: str
     checkpoint: Checkpoint
     job: Job  # which knows the `--set` keys of this layout
+    trainer: str | None = None
+
+    @property
+    def layout_name(self) -> str:
+        """The name that users know the source's layout by."""
+        return self.trainer or self.layout.name
 
 
 def start_job(options: Options, *, reads_values: bool = True, output_name: str = "model") -> Job:
@@ -52,16 +63,27 @@ def start_job(options: Options, *, reads_values: bool = True, output_name: str =
 def detect(location: Location | Source, job: Job) -> Detected:
     if not isinstance(location, Source):
         location = locate(location, headers_only=not job.reads_values)
-    return Detected(location, *source_layout(location, job.options.from_))
+    name = job.options.from_
+    source = WeightSource(
+        location.folder, location.file, location.refusal, selection=job.options.selection
+    )
+    if gathered := gather(source, name):
+        inner = None if (name or "").lower() == gathered.trainer else name
+        layout, _ = source_layout(gathered.source, inner)
+        return Detected(gathered.source, layout, gathered.evidence, gathered)
+    return Detected(source, *source_layout(source, name))
 
 
 def open_source(
     location: Location | Source | Detected, job: Job, *, wants_adapter: bool = False
 ) -> Opened:
     """Open a checkpoint. `wants_adapter` chooses, if it holds both a model and its adapter."""
-    source, layout, evidence = location if isinstance(location, Detected) else detect(location, job)
-    job = job.claiming(layout.settings)
+    found = location if isinstance(location, Detected) else detect(location, job)
+    source, layout, evidence, gathered = found
+    job = (_with_implied(job, gathered) if gathered else job).claiming(layout.settings)
     checkpoint = layout.open(source, job)
+    if isinstance(source, WeightSource):
+        apply_selection(checkpoint, source.selection, job.notes)
     if _holds_an_adapter(layout, checkpoint):
         from refold.layouts.peft.layout import LAYOUT as PEFT
         from refold.pipeline import unmerged
@@ -73,7 +95,14 @@ def open_source(
                 job.claiming(layout.settings),
                 unmerged.adapter_checkpoint(checkpoint, job),
             )
-    return Opened(layout, evidence, checkpoint, job)
+    return Opened(layout, evidence, checkpoint, job, gathered.trainer if gathered else None)
+
+
+def _with_implied(job: Job, gathered: Gathered) -> Job:
+    """Return the job with what a trainer's files say in place of `--base` and `--set`."""
+    base = job.base or (_base(gathered.base, job.reads_values) if gathered.base else None)
+    options = replace(job.options, set={**gathered.settings, **job.options.set})
+    return replace(job, base=base, options=options).claiming(gathered.settings)
 
 
 def _holds_an_adapter(layout: Layout[Any], checkpoint: Checkpoint) -> bool:
@@ -86,7 +115,7 @@ def read_content(opened: Opened) -> Model | Adapter:
     """What a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
     job = opened.job
     content = _read(opened.layout, opened.checkpoint, job)
-    content = replace(content, files=without(content.files, LAYOUT_FILES))
+    content = replace(content, files=without(content.files, [*LAYOUT_FILES, *TRAINER_FILES]))
     report_findings(opened.checkpoint.source, job.notes)
     if job.base:
         report_findings(job.base.source, job.notes)
@@ -104,8 +133,8 @@ def _read(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adap
     return content
 
 
-def _base(location: Location, reads_values: bool) -> Base:
-    source = locate(location, headers_only=True)
+def _base(location: Location | Source, reads_values: bool) -> Base:
+    source = location if isinstance(location, Source) else locate(location, headers_only=True)
 
     @cache
     def load() -> Model:
@@ -119,8 +148,8 @@ def _base(location: Location, reads_values: bool) -> Base:
     )
     if donor and not source.folder.has("config.json"):
         return Base(source, None, load)
-    layout, _ = source_layout(Source(source.folder, "config.json") if donor else source, None)
-    described = layout.describe(source, Job(reads_values=False))
+    found = detect(Source(source.folder, "config.json") if donor else source, Job())
+    described = found.layout.describe(source if donor else found.source, Job(reads_values=False))
     if not isinstance(described, Model):
         return Base(source, None, load)
     return Base(source, replace(described, tensors={}, extras={}), load)

@@ -7,8 +7,10 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from refold.containers.shards import STANDARD_NAMES
+from refold.containers.weight_set import WeightSource
 from refold.errors import RefoldError
 from refold.layouts.common.layout import Layout
+from refold.pipeline.trainers import TRAINER_NAMES
 from refold.storage.folder import Source
 
 
@@ -79,6 +81,8 @@ def all_layouts(name: str | None = None) -> Iterator[Layout[Any]]:
 
 def _likely_layouts(source: Source) -> Iterator[Layout[Any]]:
     """A file that the user names may be an archive or a GGUF under any name, so all are asked."""
+    if isinstance(source, WeightSource) and source.gathered:  # whatever else lies in the folder
+        return (_load(listing) for listing in _LAYOUTS if listing.signs == "*")
     if source.file:
         return all_layouts()
     names = [name.lower() for name in source.folder.names()]
@@ -93,9 +97,11 @@ def _named(name: str) -> list[Layout[Any]]:
     """The layouts of this name, or the one in the layout file at this path."""
     if layouts := list(all_layouts(name.lower())):
         return layouts
+    if name.lower() in TRAINER_NAMES:
+        raise RefoldError(f"refold reads the {name} layout but does not write it.")
     from refold.layouts.layout_file import load_layout_file
 
-    return [load_layout_file(name, LAYOUT_NAMES)]
+    return [load_layout_file(name, sorted([*LAYOUT_NAMES, *TRAINER_NAMES]))]
 
 
 def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from refold import limits
 from refold.containers.distcp import DistributedCheckpoint
-from refold.containers.distcp_state import is_training_state
+from refold.containers.state_dict import is_training_state
 from refold.errors import RefoldError
 from refold.layouts.megatron import names
 from refold.lazy import ops

@@ -1,4 +1,4 @@
-"""A tensor that a distributed checkpoint keeps as chunks, each a small file of `torch.save`."""
+"""A tensor that ranks saved as chunks: boxes that tile it."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _CELLS_FOR_EACH_CHUNK = 64  # savers cut along a grid, which has one cell for ea
 class Chunk(NamedTuple):
     start: Shape
     shape: Shape
-    blob: Blob
+    values: Tensor | Blob  # a blob is a small file of `torch.save`
 
 
 class Chunked(Tensor):
@@ -48,7 +48,10 @@ class Chunked(Tensor):
             at_cols, its_cols = _inside([positions(cols)], chunk.start[-1:], chunk.shape[-1:])
             if not len(at_rows) or not len(at_cols):
                 continue
-            values = _opened(chunk, self.codec).read(its_rows, its_cols, dtype)
+            stored = chunk.values
+            if isinstance(stored, Blob):
+                stored = _opened(stored, chunk.shape, self.codec)
+            values = stored.read(its_rows, its_cols, dtype)
             if values.shape == (len(rows), len(cols)):
                 return values
             if out is None:
@@ -71,11 +74,11 @@ def _inside(places: Sequence[Array], start: Shape, shape: Shape) -> tuple[Index,
 
 
 @lru_cache(maxsize=1024)
-def _opened(chunk: Chunk, codec: Scalar) -> Tensor:
-    tensor = read_torch(chunk.blob)
-    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.codec) != (chunk.shape, codec):
+def _opened(blob: Blob, shape: Shape, codec: Scalar) -> Tensor:
+    tensor = read_torch(blob)
+    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.codec) != (shape, codec):
         raise RefoldError(
-            f"{chunk.blob.name}: is not the {codec.name} tensor of shape {list(chunk.shape)} that "
+            f"{blob.name}: is not the {codec.name} tensor of shape {list(shape)} that "
             ".metadata lists. The files may come from different checkpoints."
         )
     return tensor

@@ -1,0 +1,66 @@
+"""The weights of one model, whichever files they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from refold.containers.documents import Document
+from refold.containers.selection import Selection, entry_names
+from refold.containers.wrapper_names import plain_names, renamed
+from refold.lazy.tensor import Tensor
+from refold.storage.folder import Source
+
+
+@dataclass
+class WeightSet:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    # The rest serves reports and `inspect --check`.
+    training_state: set[str] = field(default_factory=set)  # names, in `tensors` or unread
+    shards: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # all that each file holds
+    index: Document | None = None
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # what other readers would refuse
+    selection: Selection | None = None  # once it has been applied
+    other_entries: list[str] = field(default_factory=list)  # the names that `--entry` left out
+    dropped: list[str] = field(default_factory=list)
+
+    def unwrapped(self, origin: str) -> WeightSet:
+        """Return the set without the names that wrappers such as DDP added."""
+        names = plain_names(self._weight_names())
+        return self._keeping(names | {name: name for name in self.training_state}, origin)
+
+    def entry(self, name: str, origin: str) -> WeightSet:
+        """Return the one state dict, among several, that lies under this key."""
+        names = entry_names(self.tensors, name, origin)
+        others = [name for name in self.tensors if name not in names]
+        chosen = replace(self._keeping(names, origin), training_state=set(), other_entries=others)
+        return chosen.unwrapped(origin)
+
+    def edited(self, selection: Selection, origin: str) -> WeightSet:
+        """Return the set after `--drop` and `--rename`."""
+        weights = self._weight_names()
+        names = selection.edited_names(weights, origin)
+        kept = self._keeping(names | {name: name for name in self.training_state}, origin)
+        return replace(kept, selection=selection, dropped=[n for n in weights if n not in names])
+
+    def _weight_names(self) -> list[str]:
+        return [name for name in self.tensors if name not in self.training_state]
+
+    def _keeping(self, names: Mapping[str, str], origin: str) -> WeightSet:
+        """Return the set with only the tensors in `names`, under their new names."""
+
+        def kept(held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            stay = {n: t for n, t in held.items() if n in names or n not in self.tensors}
+            return renamed(stay, names, origin)
+
+        shards = {file: kept(held) for file, held in self.shards.items()}
+        return replace(self, tensors=kept(self.tensors), shards=shards)
+
+
+@dataclass
+class WeightSource(Source):
+    """A source with what is known about its weights before a layout is chosen."""
+
+    selection: Selection = field(default_factory=Selection)
+    gathered: WeightSet | None = None  # from a trainer's ranks, in place of the folder's own

@@ -1,0 +1,80 @@
+"""`--entry`, `--drop` and `--rename` in any layout, and the advice to use them."""
+
+import shlex
+from collections.abc import Collection
+from itertools import takewhile
+
+from refold.containers.selection import Selection
+from refold.containers.wrapper_names import renamed
+from refold.errors import RefoldError
+from refold.layouts.common.layout import Checkpoint
+from refold.notes import Notes
+
+
+def apply_selection(checkpoint: Checkpoint, selection: Selection, notes: Notes) -> None:
+    """Edit the stored names, unless that was done before detection, and say what is left out."""
+    weights, origin = checkpoint.weights, checkpoint.source.name
+    if weights and weights.selection == selection:
+        dropped = weights.dropped
+        for name in weights.other_entries:
+            notes.add("info", "Left out by --entry", name)
+    elif selection.entry:
+        raise RefoldError(f"--entry {selection.entry}: {origin} holds only one state dict.")
+    elif selection != Selection():
+        stored = dict.fromkeys(name for rank in checkpoint.ranks for name in rank)
+        names = selection.edited_names(stored, origin)
+        dropped = [name for name in stored if name not in names]
+        for rank in checkpoint.ranks:  # in place, since a layout's details may share it
+            edited = renamed({n: t for n, t in rank.items() if n in names}, names, origin)
+            rank.clear()
+            rank |= edited
+    else:
+        return
+    for name in dropped:
+        notes.add("lossy", "Dropped by --drop", name)
+
+
+def flag_advice(
+    stored: Collection[str], expected: Collection[str], entry: str | None
+) -> str | None:
+    """Return a sentence with the flag that would make the stored names the expected ones."""
+    missing = [name for name in expected if name not in stored]
+    unknown = [name for name in stored if name not in expected]
+    if not unknown:
+        return None
+    if not missing:
+        return f"To leave the unknown tensors out, give {_drop_flags(unknown, expected)}"
+    probe = max(missing, key=len)
+    prefixes = [name.removesuffix(probe) for name in unknown if name.endswith(f".{probe}")]
+    if len(prefixes) > 1 or (prefixes and not all(n.startswith(prefixes[0]) for n in stored)):
+        outer = f"{entry}." if entry else ""
+        choices = " or ".join(_flag("entry", outer + prefix[:-1]) for prefix in prefixes[:4])
+        return f"The model lies under a key of its own. Choose it with {choices}"
+    for name in unknown:
+        shared = _shared_ending(name, probe)
+        old, new = name.removesuffix(shared), probe.removesuffix(shared)
+        moved = {new + other.removeprefix(old) for other in unknown if other.startswith(old)}
+        if shared and len(moved.intersection(missing)) >= max(1, len(missing) - 1):
+            return f"The names differ by a prefix. Give {_flag('rename', f'{old}={new}')}"
+    return None
+
+
+def _drop_flags(unknown: Collection[str], expected: Collection[str]) -> str:
+    """Return flags with the shortest prefixes that no expected name has."""
+    taken = {name[: at + 1] for name in expected for at, mark in enumerate(name) if mark == "."}
+    globs: dict[str, None] = {}
+    for name in unknown:
+        prefixes = (name[: at + 1] for at, mark in enumerate(name) if mark == ".")
+        glob = next((f"{prefix}*" for prefix in prefixes if prefix not in taken), name)
+        globs[".".join("*" if part.isdecimal() else part for part in glob.split("."))] = None
+    return " ".join(_flag("drop", glob) for glob in list(globs)[:4]) + " ..." * (len(globs) > 4)
+
+
+def _shared_ending(name: str, other: str) -> str:
+    pairs = zip(reversed(name.split(".")), reversed(other.split(".")), strict=False)
+    shared = [part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    return ".".join(reversed(shared))
+
+
+def _flag(name: str, value: str) -> str:
+    return f"--{name} {shlex.quote(value[:200])}"
