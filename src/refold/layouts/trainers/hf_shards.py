@@ -52,10 +52,17 @@ def _rank_count(folder: Folder, files: list[re.Match[str]]) -> int:
     count, total = max(present) + 1, files[0][3]
     if missing := [rank for rank in range(count) if rank not in present]:
         raise missing_ranks(folder, missing, count, f"shard-{missing[0] + 1:05d}-model-*")
-    # A rank has no file for a part in which it holds nothing, but some rank has.
     parts = {int(file[2]) for file in files}
     if absent := [part for part in range(1, int(total) + 1) if part not in parts]:
         raise RefoldError(f"{folder.name}: shard-*-model-{absent[0]:05d}-of-{total} is missing.")
+    # Every rank has a share of every part, unless it is a pipeline stage with parts of its own.
+    holders = [{int(file[1]) - 1 for file in files if int(file[2]) == part} for part in parts]
+    for part, ranks in zip(parts, holders, strict=True):
+        if lacking := [rank for other in holders if ranks < other for rank in other - ranks]:
+            raise RefoldError(
+                f"{folder.name}: rank {lacking[0]} has no file for part {part}, although its peers "
+                f"do (shard-{lacking[0] + 1:05d}-model-{part:05d}-of-{total}.safetensors)."
+            )
     return count
 
 

@@ -1,0 +1,131 @@
+"""`--entry`, `--drop` and `--rename`, and the errors that advise them."""
+
+import shlex
+import warnings
+
+import pytest
+
+import refold
+from tests.support import adapters, cli, models, oracles
+from tests.support.models import assert_same_bits, tensors, torch
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def save_nested(folder, container, states):
+    folder.mkdir()
+    if container == "torch":
+        torch.save(states | {"step": 3}, folder / "last.pt")
+    elif container == "distcp":
+        with warnings.catch_warnings(action="ignore"):
+            oracles.module("torch.distributed.checkpoint").save(states, checkpoint_id=folder)
+    else:
+        flat = {f"{key}.{name}": t for key, state in states.items() for name, t in state.items()}
+        models.save(folder, flat)
+    return folder
+
+
+@pytest.mark.parametrize("container", ["torch", "distcp", "safetensors"])
+def test_entry_chooses_among_state_dicts(tiny, tmp_path, container):
+    actor, ema = tiny("llama"), tiny("llama", seed=1)
+    states = {"actor": tensors(actor), "ema": prefixed("module.", tensors(ema))}
+    run = save_nested(tmp_path / "run", container, states)
+    refused = cli.run("convert", run, tmp_path / "out", "--base", actor)
+    assert (refused.status, "--entry " in refused.stderr) == (2, True)
+    for entry, stock in (("actor", actor), ("ema", ema)):
+        report = refold.convert(run, tmp_path / entry, base=actor, entry=entry)
+        assert_same_bits(tensors(tmp_path / entry), tensors(stock))
+        assert any(note.startswith("Left out by --entry") for note in report.notes)
+    with pytest.raises(refold.RefoldError, match="no entry critic. Its keys are actor, ema"):
+        refold.open(run, entry="critic")
+
+
+def test_entry_wins_over_the_usual_key_and_may_lie_deeper(tmp_path):
+    one, two = ({"a.weight": torch.full((2,), value)} for value in (1.0, 2.0))
+    torch.save({"model": one, "extra": {"ema": two}, "optimizer": {"ema": one}}, tmp_path / "m.pt")
+    assert refold.open(tmp_path / "m.pt")["a.weight"][0] == 1
+    assert refold.open(tmp_path / "m.pt", entry="ema")["a.weight"][0] == 2
+
+
+MISNAMED = {
+    "--drop": lambda state: state | prefixed("v_head.", {"0.weight": torch.ones(1, 96)}),
+    "--rename policy.=": lambda state: prefixed("policy.", state),
+    "--rename body.=model.": lambda state: {n.replace("model.", "body."): t for n, t in state.items()},
+    "--entry": lambda state: prefixed("student.", state) | {"loss.scale": torch.ones(1)},
+}
+
+
+@pytest.mark.parametrize("flag", MISNAMED)
+def test_the_flag_that_an_error_advises_solves_it(tiny, tmp_path, flag):
+    stock = tiny("llama")
+    run = models.save(tmp_path / "run", MISNAMED[flag](tensors(stock)), models.config_of(stock))
+    command = ("convert", run, tmp_path / "out", "--to", "mistral")
+    refused = cli.run(*command)
+    advice = refused.stderr[refused.stderr.index(flag) :]
+    assert cli.run(*command, *shlex.split(advice)).status == 0
+    assert refold.diff(tmp_path / "out", stock).verdict == "identical"
+
+
+def test_what_is_dropped_is_reported_and_the_rest_verifies(tiny, tmp_path):
+    stock = tiny("llama")
+    run = models.save(tmp_path / "run", MISNAMED["--drop"](tensors(stock)), models.config_of(stock))
+    report = refold.convert(run, tmp_path / "out", drop="v_head.*", verify=True)
+    assert report.lossy == ["Dropped by --drop: v_head.0.weight"]
+    assert_same_bits(tensors(tmp_path / "out"), tensors(stock))
+
+
+def test_rename_comes_before_detection(tiny, tmp_path):
+    """Only its names show that this model, whose config says llama, is in Baichuan's layout."""
+    stock = tiny("llama", num_key_value_heads=6)
+    refold.convert(stock, tmp_path / "dialect", to="baichuan")
+    state = {name.replace("W_pack", "qkv"): t for name, t in tensors(tmp_path / "dialect").items()}
+    run = models.save(tmp_path / "run", state, models.config_of(stock))
+    stems = [f"model.layers.{layer}.self_attn." for layer in range(2)]
+    report = refold.convert(run, tmp_path / "out", rename={f"{s}qkv": f"{s}W_pack" for s in stems})
+    assert report.from_layout == "baichuan"
+    assert_same_bits(tensors(tmp_path / "out"), tensors(stock))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"drop": "v_head.*"}, r"--drop v_head\.\*: matches no stored name"),
+        ({"rename": "net.="}, "matches no stored name"),
+        ({"rename": "net."}, "OLD=NEW"),
+        ({"drop": "*"}, "leaves no tensor"),
+        ({"rename": {"model.layers.0.": "model.layers.1."}}, "would both be named"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_or_harm_is_refused(tiny, flags, message):
+    with pytest.raises(refold.RefoldError, match=message):
+        refold.open(tiny("llama"), **flags)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"to": "gguf"},
+        {"to": "meta", "tp": 2},
+        {"to": "megatron", "tp": 2, "pp": 2},
+        {"to": "megatron", "container": "torch_dist"},
+        {"to": "mlc"},
+        {"to": "rtp-llm"},
+    ],
+    ids=str,
+)
+def test_no_layout_ignores_the_flags(tiny, tmp_path, target):
+    stored = tmp_path / ("model.gguf" if target["to"] == "gguf" else "model")
+    refold.convert(tiny("llama"), stored, **target)
+    name = next(name for name in refold.open(stored, rank=0) if "emb" in name)
+    for flags in ({"drop": name}, {"rename": {name: "other"}}, {"entry": "actor"}):
+        with pytest.raises(refold.RefoldError):
+            refold.convert(stored, tmp_path / "out", **flags)
+
+
+def test_an_adapter_can_lose_a_layer(tiny, tmp_path):
+    adapters.train(tiny("llama"), tmp_path / "lora")
+    refold.convert(tmp_path / "lora", tmp_path / "out", drop="*.layers.0.*")
+    kept = {n: t for n, t in adapters.tensors(tmp_path / "lora").items() if ".layers.1." in n}
+    assert_same_bits(adapters.tensors(tmp_path / "out"), kept)
