@@ -97,10 +97,12 @@ def test_secrets_in_a_url_are_used_and_never_shown(root, tmp_path):
             cli.run("inspect", f"{url}/absent.safetensors?token=s3cret"),
             cli.run("inspect", f"{url}/model.safetensors?token=s3cret2"),
             cli.run("diff", f"{url}?token=s3cret", tmp_path / "out"),
+            cli.run("inspect", f"{url}/?token=s3cret2"),
         ]
-    assert [result.status for result in results] == [0, 2, 2, 0]
+    assert [result.status for result in results] == [0, 2, 2, 0, 2]
     assert "not found" in results[1].stderr
     assert "access was refused" in results[2].stderr
+    assert "access was refused" in results[4].stderr
     shown = "".join(result.stdout + result.stderr for result in results)
     assert "s3cret" not in shown
     assert "passw0rd" not in shown

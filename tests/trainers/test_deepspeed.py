@@ -56,7 +56,9 @@ def test_a_few_columns_are_read_across_ranks(saved, expected):
     assert np.array_equal(ours, expected("zero3")[name][:, 40:52].detach().numpy())
 
 
-@pytest.mark.parametrize("part", ["latest", STEP, f"{STEP}/{MODULE.format(1)}", f"{STEP}/{OPTIMIZER.format(1)}"])
+@pytest.mark.parametrize(
+    "part", ["latest", STEP, f"{STEP}/{MODULE.format(1)}", f"{STEP}/{OPTIMIZER.format(1)}"]
+)
 def test_any_part_stands_for_the_whole(saved, part):
     assert refold.diff(saved / "zero3" / part, saved / "zero3").verdict == "identical"
     assert cli.run("inspect", saved / "zero3" / part, "--json").json["family"] == "llama"

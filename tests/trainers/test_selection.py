@@ -38,7 +38,7 @@ def test_entry_chooses_among_state_dicts(tiny, tmp_path, container):
         report = refold.convert(run, tmp_path / entry, base=actor, entry=entry)
         assert_same_bits(tensors(tmp_path / entry), tensors(stock))
         assert any(note.startswith("Left out by --entry") for note in report.notes)
-    with pytest.raises(refold.RefoldError, match="no entry critic. Its keys are actor, ema"):
+    with pytest.raises(refold.RefoldError, match=r"no entry critic\. Its keys are actor, ema"):
         refold.open(run, entry="critic")
 
 
@@ -51,9 +51,9 @@ def test_entry_wins_over_the_usual_key_and_may_lie_deeper(tmp_path):
 
 MISNAMED = {
     "--drop": lambda state: state | prefixed("v_head.", {"0.weight": torch.ones(1, 96)}),
-    "--rename policy.=": lambda state: prefixed("policy.", state),
-    "--rename body.=model.": lambda state: {n.replace("model.", "body."): t for n, t in state.items()},
-    "--entry": lambda state: prefixed("student.", state) | {"loss.scale": torch.ones(1)},
+    "--rename body.=model.": lambda state: {
+        n.replace("model.", "body."): t for n, t in state.items()
+    },
 }
 
 

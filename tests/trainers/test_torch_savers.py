@@ -13,7 +13,7 @@ SHARD = "shard-{:05d}-model-{:05d}-of-00002.safetensors"
 
 def test_lightning_gives_the_model_that_its_module_holds(saved, expected, tmp_path):
     [checkpoint] = (saved / "lightning/checkpoints").iterdir()
-    refold.convert(checkpoint, tmp_path / "hf", base=saved / "hf-shards/config.json")
+    refold.convert(checkpoint, tmp_path / "hf", base=saved / "zero1/config.json")
     assert_same_bits(tensors(tmp_path / "hf"), expected("lightning"))
 
 
@@ -54,12 +54,16 @@ def test_unconsolidated_shards_give_what_torch_consolidates(saved, expected, tmp
     ],
 )
 def test_a_missing_shard_is_named(saved, tmp_path, lost, message):
-    run = shutil.copytree(saved / "hf-shards", tmp_path / "run", ignore=shutil.ignore_patterns(lost))
+    run = shutil.copytree(
+        saved / "hf-shards", tmp_path / "run", ignore=shutil.ignore_patterns(lost)
+    )
     with pytest.raises(refold.RefoldError, match=message):
         refold.open(run)
 
 
 def test_without_a_config_the_last_rank_cannot_be_vouched_for(saved, tmp_path):
-    run = shutil.copytree(saved / "hf-shards", tmp_path / "run", ignore=shutil.ignore_patterns("*.json"))
+    run = shutil.copytree(
+        saved / "hf-shards", tmp_path / "run", ignore=shutil.ignore_patterns("*.json")
+    )
     report = refold.convert(run, tmp_path / "hf", dry_run=True)
     assert any("do not say how many ranks" in warning for warning in report.warnings)

@@ -10,6 +10,7 @@ from tests.support.models import assert_same_bits, tensors, torch
 
 dist = oracles.module("torch.distributed")
 dtensor = oracles.module("torch.distributed.tensor")
+debug = oracles.module("torch.distributed.tensor.debug")
 
 ACTOR = "global_step_7/actor"
 RANK = "model_world_size_2_rank_{}.pt"
@@ -53,7 +54,9 @@ def test_plain_tensors_that_differ_between_ranks_are_refused(tmp_path):
         refold.open(tmp_path)
 
 
-@pytest.mark.parametrize("axes", [{"ddp": 2, "fsdp": 3}, {"fsdp": 2, "tp": 2}, {"fsdp": 7}], ids=str)
+@pytest.mark.parametrize(
+    "axes", [{"ddp": 2, "fsdp": 3}, {"fsdp": 2, "tp": 2}, {"fsdp": 7}], ids=str
+)
 def test_larger_meshes(tiny, tmp_path, axes):
     """Each rank in turn joins a process group that sends nothing, and torch cuts its share."""
     store = oracles.module("torch.testing._internal.distributed.fake_pg").FakeStore
@@ -72,6 +75,7 @@ def test_larger_meshes(tiny, tmp_path, axes):
             torch.save(model.state_dict(), tmp_path / f"model_world_size_{count}_rank_{rank}.pt")
         finally:
             dist.destroy_process_group()
+            debug._clear_sharding_prop_cache()  # which remembers this rank's mesh
     refold.convert(tmp_path, tmp_path / "hf", base=stock)
     assert_same_bits(tensors(tmp_path / "hf"), tensors(stock))
 
@@ -82,7 +86,9 @@ def test_a_megatron_folder_takes_its_config_from_beside_it(tiny, tmp_path, folde
     from tests.megatron.running import save_distributed
 
     stock, step = tiny("qwen3"), tmp_path / "global_step_3"
-    save_distributed(step / folder / "dist_ckpt", stacked(megatron_state(models.make_tiny("qwen3"))))
+    save_distributed(
+        step / folder / "dist_ckpt", stacked(megatron_state(models.make_tiny("qwen3")))
+    )
     shutil.copytree(stock, step / folder / "huggingface", ignore=shutil.ignore_patterns("*tensors"))
     assert refold.convert(step, tmp_path / "hf").from_layout == "verl"
     assert_same_bits(tensors(tmp_path / "hf"), tensors(stock))

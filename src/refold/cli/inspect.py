@@ -8,6 +8,7 @@ import typer
 from refold.api.keywords import make_options
 from refold.cli import flags
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
+from refold.containers.weight_set import WeightSource
 from refold.conversion.report import family_name, tensor_rows
 from refold.errors import RefoldError, TransientError
 from refold.job import Job
@@ -15,6 +16,7 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.registry import all_layouts
+from refold.pipeline.trainers import gather
 from refold.sizes import format_size
 from refold.storage.folder import Source
 from refold.storage.locate import locate
@@ -114,7 +116,8 @@ def _checked(src: str, job: Job) -> dict[str, Any]:
 def _shows_signs(source: Source, layout: str | None) -> bool:
     """Whether there is a checkpoint at all, even one too damaged to be told apart."""
     try:
-        return any(each.detect(source) for each in all_layouts(layout))
+        in_pieces = gather(WeightSource(source.folder, source.file), None)
+        return bool(in_pieces) or any(each.detect(source) for each in all_layouts(layout))
     except RefoldError:
         return True
 

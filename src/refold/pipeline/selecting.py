@@ -1,13 +1,15 @@
 """`--entry`, `--drop` and `--rename` in any layout, and the advice to use them."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 
 from refold.containers.selection import Selection
 from refold.containers.wrapper_names import renamed
 from refold.errors import RefoldError
 from refold.layouts.common.layout import Checkpoint
+from refold.mapping.assembly import DERIVED_BUFFERS, MisfitError
 from refold.notes import Notes
 
 
@@ -34,7 +36,20 @@ def apply_selection(checkpoint: Checkpoint, selection: Selection, notes: Notes) 
         notes.add("lossy", "Dropped by --drop", name)
 
 
-def flag_advice(
+@contextmanager
+def advising_flags(selection: Selection) -> Iterator[None]:
+    """Add to an error about stored names the flag that would solve it."""
+    try:
+        yield
+    except MisfitError as misfit:
+        expected = dict.fromkeys(slot.name for slot in misfit.found)
+        stored = [name for name in misfit.ranks[0] if not name.endswith(DERIVED_BUFFERS)]
+        if advice := _flag_advice(dict.fromkeys(stored), expected, selection.entry):
+            raise RefoldError(f"{misfit}\n{advice}") from None
+        raise
+
+
+def _flag_advice(
     stored: Collection[str], expected: Collection[str], entry: str | None
 ) -> str | None:
     """Return a sentence with the flag that would make the stored names the expected ones."""

@@ -46,7 +46,7 @@ def all_trainers() -> Iterator[Trainer]:
 
 
 def gather(source: WeightSource, layout: str | None) -> Gathered | None:
-    """Return the model in a source, if a trainer saved it in pieces. `layout` is that of `--from`."""
+    """Return the model in a source, if a trainer saved it in pieces. `layout` is `--from`."""
     names, named = source.folder.names(), (layout or "").lower()
     for listing in _TRAINERS:
         likely = any(fnmatch.filter(names, sign) for sign in listing.signs.split())

@@ -14,6 +14,7 @@ from refold.model.model import Model
 from refold.pipeline.completeness import warn_if_incomplete
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
+from refold.pipeline.selecting import advising_flags
 from refold.pipeline.steps import bake_head, without_auxiliary
 from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
@@ -48,7 +49,8 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
         name = next(iter(targets.values())).name
         raise RefoldError(f"The source is {what}, which the {name} layout cannot hold. {remedy}")
     _check_flags(target, options)
-    content = read_content(opened)
+    with advising_flags(options.selection):
+        content = read_content(opened)
     if isinstance(content, Model):
         warn_if_incomplete(content, job.notes)
         content = _prepared(content, target, job)

@@ -102,9 +102,8 @@ class _HttpFolder(Folder):
         """Return what the server's own index page links to, if it has one."""
         if path not in self._pages:
             page = f"{self.root}/{quote(path)}".rstrip("/") + "/"
-            attempts = ATTEMPTS if self._answers else FIRST_CONTACT_ATTEMPTS
             try:
-                links = with_retries(self.name, lambda: self.filesystem.ls(page, False), attempts)
+                links = with_retries(self.name, lambda: self.filesystem.ls(page, False))
             except UnavailableError:
                 links = []
             names = (unquote(link.removeprefix(page)) for link in links if link.startswith(page))
@@ -137,7 +136,9 @@ def locate_on_server(url: str) -> Source:
     whole = f"{parts.scheme}://{parts.netloc}{quote(parts.path, safe='/%@:+,=')}"
     parent, _, last = whole.rpartition("/")
     if not last or not parts.path:
-        return Source(_HttpFolder(whole, parts.query))
+        folder = _HttpFolder(whole, parts.query)
+        answer = folder.answer("", FIRST_CONTACT_ATTEMPTS)
+        return Source(folder, refusal=answer if isinstance(answer, UnavailableError) else None)
     above, file = _HttpFolder(parent, parts.query), unquote(last)
     answer = above.answer(file, FIRST_CONTACT_ATTEMPTS)
     if isinstance(answer, UnavailableError):  # as it is of a folder that has no index page

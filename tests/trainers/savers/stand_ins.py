@@ -41,7 +41,8 @@ def install():
     for package in ("verl", "verl.utils"):  # whose own imports reach the whole of verl
         module = sys.modules[package] = types.ModuleType(package)
         module.__path__ = [str(TRAINERS.joinpath(*package.split(".")))]
-    sys.modules["verl.utils"].hf_processor = sys.modules["verl.utils"].hf_tokenizer = None
+    for loader in ("hf_processor", "hf_tokenizer"):  # the students have neither
+        setattr(module, loader, lambda *arguments, **options: None)
     pipelining = importlib.import_module("torch.distributed.pipelining")
     for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):  # of a later torch
         vars(pipelining).setdefault(name, None)

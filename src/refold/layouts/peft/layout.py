@@ -4,9 +4,16 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from refold.containers.distcp import is_distributed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
-from refold.containers.shards import WEIGHT_SUFFIXES, WeightSet, read_set, write_weight_file
+from refold.containers.shards import (
+    WEIGHT_SUFFIXES,
+    WeightSet,
+    read_set,
+    read_weights,
+    write_weight_file,
+)
 from refold.errors import RefoldError
 from refold.families.common.hf import expert_forms, hf_table
 from refold.job import Job
@@ -65,6 +72,8 @@ class Peft(Layout[Adapter]):
             names = folder.names()
             if any(n.startswith(_MODEL_WEIGHTS) and n.endswith(WEIGHT_SUFFIXES) for n in names):
                 return None
+            if is_distributed(folder) and not any(map(folder.has, _WEIGHTS)):
+                return None  # a trainer's state dict, which may hold the frozen weights too
             return next((f"it has {name}" for name in (CONFIG, *_WEIGHTS) if name in names), None)
         likely = folder.has(CONFIG) or any(word in file.lower() for word in ("adapter", "lora"))
         if likely and file.endswith(WEIGHT_SUFFIXES) and not file.startswith(_MODEL_WEIGHTS):
@@ -139,8 +148,10 @@ def stated_config(source: Source) -> Document | None:
 
 def _weights(source: Source) -> WeightSet:
     name = source.file if source.file != CONFIG else None
-    name = name or next(filter(source.folder.has, _WEIGHTS), _WEIGHTS[0])
-    return read_set(source.folder, name)
+    name = name or next(filter(source.folder.has, _WEIGHTS), None)
+    if name is None and is_distributed(source.folder):
+        return read_weights(Source(source.folder))
+    return read_set(source.folder, name or _WEIGHTS[0])
 
 
 def _spelling(adapter: Adapter, job: Job) -> Spelling | None:
