@@ -73,7 +73,7 @@ def read_yaml(blob: Blob) -> Document:
             flattened.add(node)
             super().flatten_mapping(node)
 
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _WITH_EXPONENT, "-+.0123456789")  # type: ignore[no-untyped-call]
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _WITH_EXPONENT, "-+.0123456789")
     flattened: set[yaml.MappingNode] = set()  # a merge with `<<` repeats keys rightly
     try:
         document = yaml.load(read_whole(blob), Loader)

@@ -52,7 +52,7 @@ class _HubFolder(Folder):
         super().__init__(place.repository)
         self.commit, self.kind, self.in_place = commit, place.kind, in_place
         info = hub.repo_info(self.name, revision=commit, repo_type=self.kind)
-        self.paths = [file.rfilename for file in info.siblings or ()]
+        self.paths = [file.rfilename for file in getattr(info, "siblings", None) or ()]
 
     def _list(self, path: str) -> list[str]:
         return entries_under(self.paths, path)
