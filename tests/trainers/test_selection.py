@@ -49,28 +49,43 @@ def test_entry_wins_over_the_usual_key_and_may_lie_deeper(tmp_path):
     assert refold.open(tmp_path / "m.pt", entry="ema")["a.weight"][0] == 2
 
 
+VALUE_HEAD = {"v_head.0.weight": torch.ones(1, 96)}
 MISNAMED = {
-    "--drop": lambda state: state | prefixed("v_head.", {"0.weight": torch.ones(1, 96)}),
+    "--rename policy.=": lambda state: prefixed("policy.", state),
     "--rename body.=model.": lambda state: {
         n.replace("model.", "body."): t for n, t in state.items()
     },
+    "--entry student": lambda state: prefixed("student.", state) | {"loss.scale": torch.ones(1)},
 }
 
 
 @pytest.mark.parametrize("flag", MISNAMED)
-def test_the_flag_that_an_error_advises_solves_it(tiny, tmp_path, flag):
+@pytest.mark.parametrize("has_config", [True, False])
+def test_the_flag_that_an_error_advises_solves_it(tiny, tmp_path, flag, has_config):
     stock = tiny("llama")
-    run = models.save(tmp_path / "run", MISNAMED[flag](tensors(stock)), models.config_of(stock))
-    command = ("convert", run, tmp_path / "out", "--to", "mistral")
-    refused = cli.run(*command)
-    advice = refused.stderr[refused.stderr.index(flag) :]
-    assert cli.run(*command, *shlex.split(advice)).status == 0
-    assert refold.diff(tmp_path / "out", stock).verdict == "identical"
+    config = models.config_of(stock) if has_config else None
+    run = models.save(tmp_path / "run", MISNAMED[flag](tensors(stock)), config)
+    command = ("convert", run, tmp_path / "out", "--base", stock)
+    assert cli.run(*command).stderr.endswith(f" {flag}\n")
+    assert cli.run(*command, *shlex.split(flag)).status == 0
+    assert_same_bits(tensors(tmp_path / "out"), tensors(stock))
+
+
+def test_an_error_about_unknown_tensors_gives_the_glob_that_drops_them(tiny, tmp_path):
+    refold.convert(tiny("llama"), tmp_path / "meta", to="meta")
+    file = tmp_path / "meta/consolidated.00.pth"
+    gates = {f"layers.{layer}.attention.gate": torch.ones(6) for layer in range(2)}
+    torch.save(torch.load(file) | VALUE_HEAD | gates, tmp_path / "more.pth")
+    (tmp_path / "more.pth").replace(file)
+    flags = "--drop 'v_head.*' --drop 'layers.*.attention.gate'"
+    assert cli.run("convert", file, tmp_path / "out").stderr.endswith(f" {flags}\n")
+    assert cli.run("convert", file, tmp_path / "out", *shlex.split(flags)).status == 0
+    assert_same_bits(tensors(tmp_path / "out"), tensors(tiny("llama")))
 
 
 def test_what_is_dropped_is_reported_and_the_rest_verifies(tiny, tmp_path):
     stock = tiny("llama")
-    run = models.save(tmp_path / "run", MISNAMED["--drop"](tensors(stock)), models.config_of(stock))
+    run = models.save(tmp_path / "run", tensors(stock) | VALUE_HEAD, models.config_of(stock))
     report = refold.convert(run, tmp_path / "out", drop="v_head.*", verify=True)
     assert report.lossy == ["Dropped by --drop: v_head.0.weight"]
     assert_same_bits(tensors(tmp_path / "out"), tensors(stock))

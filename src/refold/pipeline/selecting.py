@@ -8,8 +8,10 @@ from itertools import takewhile
 from refold.containers.selection import Selection
 from refold.containers.wrapper_names import renamed
 from refold.errors import RefoldError
+from refold.families.common.wrappers import is_wrapper
 from refold.layouts.common.layout import Checkpoint
 from refold.mapping.assembly import DERIVED_BUFFERS, MisfitError
+from refold.model.model import Model
 from refold.notes import Notes
 
 
@@ -47,6 +49,29 @@ def advising_flags(selection: Selection) -> Iterator[None]:
         if advice := _flag_advice(dict.fromkeys(stored), expected, selection.entry):
             raise RefoldError(f"{misfit}\n{advice}") from None
         raise
+
+
+def require_loadable_prefix(model: Model, entry: str | None) -> None:
+    """Refuse to keep a prefix of which the config knows nothing, since no weight would load."""
+    wrapper = model.wrapper
+    if (
+        not wrapper
+        or not model.family
+        or is_wrapper(wrapper.config)
+        or "auto_map" in wrapper.config
+    ):
+        return
+    stock = [model.family.architecture]
+    prefix = next((new for old, new in wrapper.prefixes if not old), None)
+    if prefix and (wrapper.config.get("architectures") or stock) == stock:
+        outer = f"{entry}." if entry else ""
+        flag = (
+            _flag("entry", outer + prefix[:-1]) if model.extras else _flag("rename", f"{prefix}=")
+        )
+        raise RefoldError(
+            f"The model's tensors lie under {prefix[:-1]:.200}, where {stock[0]} does not look "
+            f"for them. Give {flag}"
+        )
 
 
 def _flag_advice(

@@ -14,7 +14,7 @@ from refold.model.model import Model
 from refold.pipeline.completeness import warn_if_incomplete
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
-from refold.pipeline.selecting import advising_flags
+from refold.pipeline.selecting import advising_flags, require_loadable_prefix
 from refold.pipeline.steps import bake_head, without_auxiliary
 from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
@@ -80,6 +80,7 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         model = wrappers.text_only(model, job.notes)
     if model.family is None:
         return model
+    require_loadable_prefix(model, options.selection.entry)
     if renames:
         require_no_strays(model, model.strays, target.name)
         _require_translated(model, target.name)
