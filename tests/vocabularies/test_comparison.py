@@ -6,9 +6,13 @@ from unittest import mock
 
 import pytest
 
+import refold
 from refold.containers.gguf.keys import all_typed
+from refold.job import Options
 from refold.model.model import Model, Origin
+from refold.pipeline.reading import open_source, read_content, start_job
 from refold.storage.blob import Blob
+from refold.storage.locate import locate
 from refold.tokenizers import comparison
 from tests.gguf import home_made
 from tests.support import llama_cpp, models, oracles
@@ -146,3 +150,19 @@ def test_mlcs_chat_formats_are_compared(files):
         for mark in "xy"
     )
     assert keys_of(comparison.compare_tokenizers(a, b)) == ["conv_template.seps"]
+
+
+@pytest.mark.parametrize("layout", ["gguf", "codebook", "mlc", "meta", "megatron", "rtp-llm"])
+def test_a_converted_model_has_its_sources_tokenizer(folder, files, layout):
+    def model_in(path):
+        return read_content(open_source(locate(path), start_job(Options())))
+
+    target = folder.with_name("out.gguf" if layout == "gguf" else "out")
+    refold.convert(folder, target, to=layout)
+    result = comparison.compare_tokenizers(model_in(folder), model_in(target))
+    assert (result.differences, result.unstated) == ([], [])
+    (folder / "tokenizer.json").write_bytes(
+        edited(files, "tokenizer.json", swap_ids)["tokenizer.json"].read()
+    )
+    result = comparison.compare_tokenizers(model_in(folder), model_in(target))
+    assert keys_of(result) == ["vocabulary"]

@@ -84,3 +84,13 @@ def test_definitions_are_recognised_as_releases_spell_them():
     assert recognised(*falcon, split("[0-9][0-9][0-9]")) == "falcon"
     assert recognised(split(r"\p{N}", "removed", invert=True), steps.ByteLevel(False)) is None
     assert recognised(split(qwen35.replace(r"\p{N}|", r"\p{N}{2}|")), to_bytes) is None
+
+
+def test_qwen35_comes_back_with_nfc_only_if_it_had_it():
+    plain = bare.to_keys(revealing_files(), 900) | all_typed({"tokenizer.ggml.pre": "qwen35"})
+    tokenizer = bare.loaded(bare.to_files(plain))
+    assert tokenizer.encode("e\u0301").ids != tokenizer.encode("\xe9").ids
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    files = {"tokenizer.json": Blob.holding(tokenizer.to_str().encode())}
+    back = bare.loaded(bare.to_files(bare.to_keys(files, 900)))
+    assert back.encode("e\u0301").ids == back.encode("\xe9").ids

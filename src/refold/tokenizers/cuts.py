@@ -109,11 +109,8 @@ CUTS = (
         composed=True,
     ),
     Cut("stablelm2 hunyuan solar-open grok-2", (_by_words(DIGIT),)),
-    Cut(
-        "qwen35",
-        (_by_words(DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),),
-        composed=True,
-    ),
+    # Qwen3.5's files have NFC, but the ids that llama.cpp records for this name are without it.
+    Cut("qwen35", (_by_words(DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
     Cut("seed-coder", (_by_words(DIGIT, symbols=r" ?[^\s\p{L}\p{N}\r\n]+"),), composed=True),
     Cut("exaone-moe", (_by_words(DIGIT, _PHRASE, rf"{_SYMBOLS}[\r\n/]?"),)),
     Cut("jais-2", (_by_words(_THREE_DIGITS, spaces=_JAIS_SPACES),)),

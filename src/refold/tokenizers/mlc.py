@@ -57,7 +57,8 @@ class Tokenizer:
 
 
 def _ids(file: TokenizerJson) -> dict[str, int]:
-    model, ids, count = file.outline.get("model"), {}, 0
+    ids: Document = {}
+    model, count = file.outline.get("model"), 0
     for batch in file.batches("vocab") if isinstance(model, dict) and "vocab" in model else ():
         if isinstance(batch, dict):
             ids |= batch
