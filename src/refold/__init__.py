@@ -3,10 +3,7 @@
 The names in `__all__` are the whole public API. Every submodule is private and may change.
 """
 
-import importlib
-from typing import TYPE_CHECKING
-
-from refold.errors import RefoldError
+TYPE_CHECKING = False  # not typing's: until this module has loaded, Ctrl-C prints a traceback
 
 if TYPE_CHECKING:
     from refold.api.convert import convert
@@ -14,6 +11,7 @@ if TYPE_CHECKING:
     from refold.api.open import LazyTensor, Weights, open  # noqa: A004
     from refold.comparison.report import DiffReport
     from refold.conversion.report import ConvertReport
+    from refold.errors import RefoldError
 
 __all__ = [
     "ConvertReport",
@@ -28,6 +26,7 @@ __all__ = [
 
 # Imported on first use, so that the command line can prepare NumPy and start fast.
 _HOMES = {
+    "RefoldError": "errors",
     "convert": "api.convert",
     "diff": "api.diff",
     "open": "api.open",
@@ -40,6 +39,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        import importlib
+
         if name not in _HOMES:
             raise AttributeError(f"module 'refold' has no attribute {name!r}")
         return getattr(importlib.import_module(f"refold.{_HOMES[name]}"), name)

@@ -1,16 +1,15 @@
 """The `refold` program: how it starts, and the status with which it ends."""
 
-import atexit
-import gc
 import os
 import sys
 
 from refold.cli.interrupts import STATUS_INTERRUPTED, quiet_interrupts
+from refold.cli.tuning import tune_process
 from refold.errors import RefoldError, VerificationError
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # spares the collections that Python would run on its way out
+    tune_process()
     with quiet_interrupts() as interrupted:
         try:
             status = _run()

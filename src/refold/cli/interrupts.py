@@ -23,7 +23,6 @@ def quiet_interrupts() -> Iterator[Callable[[], bool]]:
     def interrupt(number: int, frame: object) -> None:
         presses.append(number)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        sys.excepthook = lambda *error: None  # through which a compiled module would print it
         raise KeyboardInterrupt
 
     def kill_if_swallowed(unraisable: "sys.UnraisableHookArgs") -> None:
