@@ -3,8 +3,9 @@
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import BLOCK, HEADS_FILL_HIDDEN, PAIRS, InGguf, Limit
 from refold.families.common.hf import ATTENTION, ATTENTION_BIAS, InHf
+from refold.families.common.rtp_llm import SCALED, InRtpLlm
 from refold.mapping.config_map import ConfigKey, real, written, zero_is
-from refold.mapping.table import interleaved, stored, under
+from refold.mapping.table import interleaved, join, stored, under
 from refold.model.config import ABSENT, rope_type
 from refold.model.family import Family
 from refold.model.parts.attention import attention
@@ -31,6 +32,16 @@ _NORMS_BY_DEPTH = Limit(
     "this file",
     refuses=False,
 )
+_RTP_WARNING = (
+    "RTP-LLM's Cohere class turns rotary positions off and ignores logit_scale, so it needs "
+    "correcting before it computes this model."
+)
+_RTP_LLM = InRtpLlm(
+    "cohere",
+    rows={"layers.{layer}.self_attention_weights.qk_layernorm.{gamma|beta}": join("q_norm k_norm")},
+    keys={**SCALED, "use_qk_norm": "use_qk_norm", "logit_scale": "logit_scale"},
+    warnings={_RTP_WARNING: lambda _: True},
+)
 _SIZES = defaults(vocab=256000, hidden=8192, ff=22528, layers=40, heads=64, context=8192, tied=True)
 
 COHERE = Family(
@@ -50,6 +61,7 @@ COHERE = Family(
             limits=(HEADS_FILL_HIDDEN, _NORMS_BY_DEPTH),
             pre_tokenizer="command-r",
         ),
+        _RTP_LLM,
     ),
     biases=ATTENTION_BIAS,
     optional={"q_norm k_norm": "use_qk_norm"},

@@ -1,9 +1,11 @@
 """Gemma 1, 2 and 3: norms that multiply by 1 + w, a scaled embedding, and GELU."""
 
+from refold.families.common import mlc
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_keys import windows
 from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
+from refold.families.common.rtp_llm import InRtpLlm
 from refold.mapping.config_map import Facts, real, zero_is
 from refold.model.config import Config
 from refold.model.family import Family
@@ -41,13 +43,19 @@ def _query_scale(large_layers: int) -> Facts:
     return {_SCALAR: scalar}
 
 
+def _mlc(name: str, own_fields: str = "", **ignores: str | None) -> mlc.InMlc:
+    keys = mlc.keys(f"num_key_value_heads head_dim rms_norm_eps {own_fields}") | {**mlc.BASE}
+    constants = {"attention_bias": False, "hidden_activation": TANH_GELU}
+    return mlc.InMlc(name, mlc.fused("qkv_proj"), keys, constants, head="tied", ignores=ignores)
+
+
 _SIZES = defaults(vocab=256000, hidden=3072, ff=24576, layers=28, heads=16, kv_heads=16)
 GEMMA = Family(
     "gemma",
     "GemmaForCausalLM",
     _tower(ATTN_NORM, attention(), MLP_NORM, mlp()),
     defaults(_SIZES, head_dim=256, hidden_act=TANH_GELU, context=8192, tied=True),
-    (InGguf("gemma", head="tied"),),
+    (InGguf("gemma", head="tied"), _mlc("gemma"), InRtpLlm("gemma")),
     biases=ATTENTION_BIAS,
     # The released configs say `gelu` and mean the approximation.
     derive=lambda facts: {"hidden_act": TANH_GELU} if facts["hidden_act"] == "gelu" else {},
@@ -65,6 +73,12 @@ GEMMA2 = Family(
     (
         InHf(OUTPUT_NORMS),
         InGguf("gemma2", {}, _KEYS_2, _query_scale(46), head="tied", tolerated=(_SCALAR,)),
+        _mlc(
+            "gemma2",
+            f"{_ATTENTION_CAP} {_FINAL_CAP} {_SCALAR} sliding_window",
+            query_pre_attn_scalar="head_dim",
+            attn_logit_softcapping=None,
+        ),
     ),
     biases=ATTENTION_BIAS,
     derive=_derived,

@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
+from refold.families.common import mlc
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
 from refold.families.common.hf import LLAMA_BIASES, InHf
+from refold.families.common.rtp_llm import UNSCALED, InRtpLlm
+from refold.mapping.config_map import ConfigKey, written
 from refold.model.family import Family
 from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
+from refold.model.parts.decoder import NORMALIZED_HEAD, decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import ALIBI
+from refold.model.parts.positions import ALIBI, WINDOW
 
 ALIBI_LAYERS = 40  # how engines tell Baichuan-13B from 7B
 TOWER = decoder(ATTN_NORM, attention(), MLP_NORM, mlp())
@@ -20,6 +23,45 @@ _UNEVEN_HEADS = (
     "transformers will not load a Llama whose head count does not divide its hidden size. "
     "Use --set model_type=mistral --set sliding_window=null for the same maths."
 )
+_MLC = mlc.InMlc(
+    "llama",
+    mlc.fused("qkv_proj"),
+    mlc.keys("num_key_value_heads head_dim rms_norm_eps tie_word_embeddings")
+    | {**mlc.BASE, **mlc.one_scaling("llama3", "rope_type")},
+    {"pipeline_parallel_stages": 1, "disaggregation": False},
+)
+_MLC_WINDOW = ConfigKey(
+    "sliding_window",
+    default=-1,
+    encode=lambda facts: WINDOW.maths(dict(facts))["sliding_window"] or -1,
+    decode=lambda size, _: {"sliding_window": None if size in (0, -1) else size},
+)
+_MLC_MISTRAL = mlc.InMlc(
+    "mistral",
+    _MLC.rows,
+    mlc.keys("num_key_value_heads head_dim rms_norm_eps")
+    | {**mlc.BASE, "sliding_window_size": _MLC_WINDOW},
+    {"attention_sink_size": 4},
+    head="stored",
+)
+_RTP_BAICHUAN = InRtpLlm(
+    "baichuan",
+    dialect="baichuan",
+    keys={**UNSCALED, NORMALIZED_HEAD: written(lambda facts: bool(facts.get(NORMALIZED_HEAD)))},
+)
+_RTP_ALIBI = replace(
+    _RTP_BAICHUAN,
+    warnings={
+        f"RTP-LLM turns ALiBi on only for a Baichuan of {ALIBI_LAYERS} layers.": lambda facts: (
+            facts["num_hidden_layers"] != ALIBI_LAYERS
+        )
+    },
+)
+
+
+def _second_generation(first: InRtpLlm) -> InRtpLlm:
+    return replace(first, model_type="baichuan2", when=lambda f: f.get(NORMALIZED_HEAD))
+
 
 LLAMA = Family(
     "llama",
@@ -32,6 +74,9 @@ LLAMA = Family(
         # llama.cpp's own names for two dialects, which refold reads and does not write.
         replace(_BAICHUAN, claims=lambda keys: keys.get("block_count") != ALIBI_LAYERS),
         InGguf("internlm2", PAIRS, head="required"),
+        _MLC,
+        _second_generation(_RTP_BAICHUAN),
+        InRtpLlm("llama", also_read=("xverse", "aquila")),
     ),
     biases=LLAMA_BIASES,
     aliases={"max_sequence_length": "max_position_embeddings"},
@@ -41,7 +86,7 @@ MISTRAL = Family(
     "MistralForCausalLM",
     TOWER,
     defaults(ff=14336, kv_heads=8, context=131072, sliding_window=4096),
-    (GGUF.for_kin(),),
+    (GGUF.for_kin(), _MLC_MISTRAL, InRtpLlm("mistral")),
     aliases=LLAMA.aliases,
 )
 BAICHUAN_ALIBI = Family(
@@ -52,6 +97,8 @@ BAICHUAN_ALIBI = Family(
     (
         InHf(unloadable="Baichuan-13B has ALiBi instead of rotary positions, so it is not a Llama"),
         replace(_BAICHUAN, claims=lambda keys: keys.get("block_count") == ALIBI_LAYERS),
+        _second_generation(_RTP_ALIBI),
+        _RTP_ALIBI,
     ),
     aliases=LLAMA.aliases,
 )

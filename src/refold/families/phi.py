@@ -1,9 +1,10 @@
 """Phi 1 to 2: a parallel block with biases and partial rotary."""
 
+from refold.families.common import mlc
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_QKV, HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.hf import ATTENTION, InHf
-from refold.mapping.table import join
+from refold.mapping.table import Table, join
 from refold.model.family import Family
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import PARALLEL, decoder
@@ -18,6 +19,21 @@ _ROWS = {
     "model.layers.{layer}.mlp.fc2": "down",
     "model.final_layernorm": "final_norm",
 }
+MSFT_ROWS: Table = {  # the names of Microsoft's own code, less the embedding's
+    "transformer.h.{layer}.ln": "attn_norm",
+    "transformer.h.{layer}.mixer.Wqkv": join("q k v"),
+    "transformer.h.{layer}.mixer.out_proj": "o",
+    "transformer.h.{layer}.mlp.fc1": "up",
+    "transformer.h.{layer}.mlp.fc2": "down",
+    "lm_head.ln": "final_norm",
+    "lm_head.linear": "head",
+}
+MLC = mlc.InMlc(
+    "phi",
+    {"transformer.embd": "embed", **MSFT_ROWS},
+    mlc.keys("num_key_value_heads layer_norm_eps partial_rotary_factor") | {**mlc.BASE},
+    head="stored",
+)
 _SIZES = defaults(without="rms_norm_eps", vocab=51200, hidden=2048, ff=8192, layers=24)
 
 PHI = Family(
@@ -35,6 +51,7 @@ PHI = Family(
             limits=(HEADS_FILL_HIDDEN,),
             pre_tokenizer="phi-2",
         ),
+        MLC,
     ),
     biases={"attn_norm q k v q_norm k_norm o up down final_norm head": True},
     optional={"q_norm k_norm": "qk_layernorm"},

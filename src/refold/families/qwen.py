@@ -1,9 +1,11 @@
 """Qwen2 (biases on q, k and v), Qwen3 (norms on q and k) and Qwen3-MoE."""
 
+from refold.families.common import mlc
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.gguf_keys import EXPERTS
 from refold.families.common.hf import ATTENTION_BIAS
+from refold.families.common.rtp_llm import UNSCALED, InRtpLlm
 from refold.families.llama import LLAMA
 from refold.model.config import Config
 from refold.model.family import Family
@@ -31,13 +33,22 @@ def has_experts(facts: Config) -> bool:
 
 _DEFAULTS = defaults(vocab=151936, ff=22016, kv_heads=32, context=32768)
 _DEFAULTS |= {"use_sliding_window": False, "sliding_window": 4096}
+_MLC_FIELDS = "num_key_value_heads rms_norm_eps rope_theta hidden_act tie_word_embeddings"
+_MLC_2 = mlc.InMlc("qwen2", mlc.fused("c_attn"), mlc.keys(_MLC_FIELDS), {"dtype": "float32"})
+_MLC_3 = mlc.InMlc(
+    "qwen3",
+    _MLC_2.rows,
+    mlc.keys(f"{_MLC_FIELDS} head_dim attention_bias"),
+    {"dtype": "float32", "attention_bias": False},
+    prefill_chunk=2048,
+)
 
 QWEN2 = Family(
     "qwen2",
     "Qwen2ForCausalLM",
     LLAMA.tower,
     defaults(_DEFAULTS, max_window_layers=28, layer_types=None),
-    (InGguf("qwen2", limits=(HEADS_FILL_HIDDEN,)),),
+    (InGguf("qwen2", limits=(HEADS_FILL_HIDDEN,)), _MLC_2, InRtpLlm("qwen_2", keys=UNSCALED)),
     biases={"q k v": True},
     derive=windows,
 )
@@ -46,7 +57,7 @@ QWEN3 = Family(
     "Qwen3ForCausalLM",
     decoder(ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, mlp()),
     defaults(QWEN2.defaults, head_dim=128),
-    (InGguf("qwen3"),),
+    (InGguf("qwen3"), _MLC_3, InRtpLlm("qwen_3", keys=UNSCALED)),
     biases=ATTENTION_BIAS,
     derive=windows,
 )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from refold.errors import RefoldError, listed
 from refold.families.common.hf import hf_table, hf_tables
 from refold.families.common.wrappers import language_config
+from refold.families.dialects import DIALECTS
 from refold.job import Job
-from refold.layouts.common.table_layout import TableLayout
 from refold.lazy.tensor import Shape, Tensor
 from refold.lora import fusing
 from refold.mapping.slots import Slot, slots
@@ -15,7 +15,6 @@ from refold.mapping.table import Table
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.model import Model, Prefixes, prefixed
 from refold.model.roles import EMBED, HEAD, Key
-from refold.pipeline.registry import all_layouts
 
 # Where a decoder lies in the model that an adapter was trained on: in a multimodal model as
 # transformers 5 and 4 name it, or alone and without a head.
@@ -47,17 +46,13 @@ def hf_spelling(base: Model, form: str | None = None) -> Spelling:
 
 def dialects(base: Model) -> dict[str, Table]:
     """The tables that can hold this model, by layout."""
-    return {
-        layout.name: layout.table
-        for layout in all_layouts()
-        if isinstance(layout, TableLayout) and layout.writable and layout.holds(base.known_family)
-    }
+    return {name: d.table for name, d in DIALECTS.items() if d.holds(base.known_family)}
 
 
 def _tables(base: Model) -> Iterator[Table]:
     family = base.known_family
-    own = (layout for layout in all_layouts(base.origin.layout) if isinstance(layout, TableLayout))
-    yield from (layout.table for layout in own)
+    if own := DIALECTS.get(base.origin.layout):
+        yield own.table
     yield from (table for _, table in hf_tables(family))
     yield from dialects(base).values()
 

@@ -21,7 +21,10 @@ Facts = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class ConfigKey:
-    """One row: a stored key, and the facts that it states. Facts may be dotted."""
+    """One row: a stored key, and the facts that it states.
+
+    Facts may be dotted. One that starts with `_` is only for later rows to see.
+    """
 
     fact: str | None = None  # a family that lacks this fact skips the row
     kind: type | None = None  # of the stored value, where the layout is typed
@@ -31,6 +34,7 @@ class ConfigKey:
     # Where the stored value is not the fact itself. `decode` also sees the facts of earlier rows.
     encode: Callable[[Facts], Any] | None = None
     decode: Callable[[Any, Facts], Config] | None = None
+    nullable: bool = False  # a stored null is a value, and not the absence of the key
 
     def value(self, facts: Facts) -> Any:
         """Return the value to store, or ABSENT."""
@@ -84,6 +88,11 @@ def written(formula: Callable[[Facts], Any] | float | str) -> ConfigKey:
     return replace(computed(formula), kind=None, decode=lambda *_: {})
 
 
+def only_read(key: ConfigKey | str) -> ConfigKey:
+    """A key that is obeyed when it is found, and never written."""
+    return replace(ConfigKey(key) if isinstance(key, str) else key, encode=lambda _: ABSENT)
+
+
 Keys = Mapping[str, ConfigKey | str]  # a plain string is a fact stored as it is
 
 
@@ -98,6 +107,8 @@ class ConfigMap:
     derived: tuple[str, ...] = ()  # facts that its code works out, whatever the config says
     constants: Facts = field(default_factory=dict)  # written, and never read
     carries_others: bool = False  # other keys mean what they mean to transformers
+    guesses: Facts = field(default_factory=dict)  # for facts that no key states; or formulas
+    foreign: tuple[str, ...] = ()  # keys that only a model of another architecture has
 
     @property
     def rows(self) -> dict[str, ConfigKey]:
@@ -127,6 +138,8 @@ class ConfigMap:
         if missing := [key for key in required if _stored(native, key, rows.get(key)) is None]:
             remedy = f" Give it with --set {prefix}{missing[0]}=N." if prefix else ""
             raise RefoldError(f"{where} lacks {listed(prefix + key for key in missing)}.{remedy}")
+        if foreign := [key for key in self.foreign if native.get(key) not in (None, -1, 0)]:
+            raise RefoldError(f"{where} has {foreign[0]}, so this is not a plain dense model.")
         own = {k.partition(".")[0] for k in (*rows, *self.constants, *self.derived, *_IDENTITY)}
         others = {k: v for k, v in native.items() if self.carries_others and k not in own}
         if "quantization_config" in native:
@@ -136,16 +149,23 @@ class ConfigMap:
         try:
             for key, row in rows.items():
                 value = _checked(_stored(native, key, row), row, where, prefix + key)
-                if (value := row.default if value is None else value) is not ABSENT:
+                if value is None and not (row.nullable and key in native):
+                    value = row.default
+                if value is not ABSENT:
                     found |= row.facts(value, seen)
             implied = {k: v(seen) if callable(v) else v for k, v in self.implied.items()}
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise RefoldError(
                 f"{where}: its values do not fit together ({error!r:.80})."
             ) from error
-        stated = updated(others, found)
+        stated = updated(others, {k: v for k, v in found.items() if not k.startswith("_")})
         absent = {k: v for k, v in self.defaults.items() if lookup(stated, k) is None}
         return updated(stated, {**absent, **implied})
+
+    def guessed(self, stated: Facts) -> Config:
+        """Return the guesses that suit these facts."""
+        found = {key: v(stated) if callable(v) else v for key, v in self.guesses.items()}
+        return {key: value for key, value in found.items() if value is not ABSENT}
 
     def values(self, facts: Facts) -> Document:
         """Return the value of each key, under its dotted name."""

@@ -20,9 +20,9 @@ class Cut:
 
     def share(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
         """Return one rank's share of `whole`."""
-        equal = (1,) * (ranks // self.copies)
-        slices = (self._split(one, equal)[rank // self.copies] for one in self.split(whole))
-        return ops.concat(list(slices), self.axis)
+        number, count = rank // self.copies, ranks // self.copies
+        slices = [self._slice(one, number, number + 1, count) for one in self.split(whole)]
+        return ops.concat(slices, self.axis)
 
     def join(self, shares: Sequence[Tensor], name: str) -> Tensor:
         """Return the whole tensor. Copies are compared as they are read."""
@@ -40,9 +40,9 @@ class Cut:
 
     def split(self, tensor: Tensor) -> list[Tensor]:
         """Return the sections of a whole tensor, or of a share."""
-        return self._split(tensor, self.sections)
+        spans = pairwise(accumulate(self.sections, initial=0))
+        return [self._slice(tensor, start, stop, sum(self.sections)) for start, stop in spans]
 
-    def _split(self, tensor: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-        size, total = tensor.shape[self.axis], sum(lengths)
-        edges = (size * end // total for end in accumulate(lengths, initial=0))
-        return [ops.take(tensor, self.axis, range(*span)) for span in pairwise(edges)]
+    def _slice(self, tensor: Tensor, start: int, stop: int, parts: int) -> Tensor:
+        size = tensor.shape[self.axis]
+        return ops.take(tensor, self.axis, range(size * start // parts, size * stop // parts))

@@ -8,6 +8,7 @@ from refold.errors import RefoldError
 from refold.lazy import ops
 from refold.lazy.computed import replicated
 from refold.lazy.tensor import Tensor
+from refold.mapping.cuts import Cut
 from refold.model.roles import WEIGHT, Axes, Geometry, Key, Role, length
 
 _IN_WORDS = {  # for errors only
@@ -31,15 +32,14 @@ class Split:
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _RoleCut:
     local: Axes
-    side: int  # 0 for outputs, 1 for inputs
+    cut: Cut  # along the outputs (0) or the inputs (1)
     whole: int  # the length before padding
-    copies: int  # consecutive ranks that hold the same share
 
     @property
     def share(self) -> int:
-        return length((self.local.outputs, self.local.inputs)[self.side])
+        return length((self.local.outputs, self.local.inputs)[self.cut.axis])
 
 
 class Sharding:
@@ -54,7 +54,7 @@ class Sharding:
         cut = self._role_cut(name, role)
         return cut.local if cut else role.axes
 
-    def _find_cut(self, name: str, role: Role) -> _Cut | None:
+    def _find_cut(self, name: str, role: Role) -> _RoleCut | None:
         split, ranks, axes = self.split, self.ranks, role.axes
         wanted = (split.roles[name],) if name in split.roles else role.cut
         for side, named in enumerate((axes.outputs, axes.inputs)):
@@ -69,7 +69,7 @@ class Sharding:
                 local = {axis: 1, named[1][0]: self._divide(*named[1], ranks // size)}
             else:
                 local, copies = {axis: 1}, ranks // size
-            return _Cut(axes.resized(local), side, length(named), copies)
+            return _RoleCut(axes.resized(local), Cut(side, copies=copies), length(named))
         return None
 
     def _divide(self, axis: str, size: int, parts: int) -> int:
@@ -82,18 +82,17 @@ class Sharding:
 
     def share(self, key: Key, side: int, tensor: Tensor, rank: int) -> Tensor:
         """Return a rank's part of anything whose axis `side` runs along that side of a role."""
-        cut = self._cut_of(key)
-        if cut is None or cut.side != side:
+        found = self._cut_of(key)
+        if found is None or found.cut.axis != side:
             return tensor
-        start = rank // cut.copies * cut.share
-        padded = ops.pad(tensor, side, cut.share * self.ranks // cut.copies)
-        return ops.take(padded, side, range(start, start + cut.share))
+        padded = ops.pad(tensor, side, found.share * self.ranks // found.cut.copies)
+        return found.cut.share(padded, rank, self.ranks)
 
     def cut(self, tensors: Mapping[Key, Tensor], rank: int) -> dict[Key, Tensor]:
         shares = {}
         for key, tensor in tensors.items():
-            cut = self._cut_of(key)
-            shares[key] = self.share(key, cut.side, tensor, rank) if cut else tensor
+            found = self._cut_of(key)
+            shares[key] = self.share(key, found.cut.axis, tensor, rank) if found else tensor
         return shares
 
     def join(self, ranks: Sequence[Mapping[Key, Tensor]]) -> dict[Key, Tensor]:
@@ -103,17 +102,13 @@ class Sharding:
         return {key: self._joined(key, [rank[key] for rank in ranks]) for key in ranks[0]}
 
     def _joined(self, key: Key, shares: list[Tensor]) -> Tensor:
-        cut = self._cut_of(key)
-        copies = cut.copies if cut else len(shares)
-        distinct = [
-            replicated(shares[i : i + copies], str(key)) for i in range(0, len(shares), copies)
-        ]
-        if cut is None:
-            return distinct[0]
-        return ops.take(ops.concat(distinct, cut.side), cut.side, range(cut.whole))
+        found = self._cut_of(key)
+        if found is None:
+            return replicated(shares, str(key))
+        return ops.take(found.cut.join(shares, str(key)), found.cut.axis, range(found.whole))
 
-    def _cut_of(self, key: Key) -> _Cut | None:
+    def _cut_of(self, key: Key) -> _RoleCut | None:
         if self.geometry is self._whole:
             return None
         cut = self._role_cut(key.role, self._whole[key])
-        return cut if cut and (cut.side == 0 or key.part == WEIGHT) else None
+        return cut if cut and (cut.cut.axis == 0 or key.part == WEIGHT) else None

@@ -44,12 +44,12 @@ _LAYOUTS = (
     _Listing("mistral", "consolidated.mistral", "params.json"),
     _Listing("meta", "consolidated.meta", _CONSOLIDATED, "params.json"),
     _Listing("gpt-oss", "gpt_oss", files="dtypes.json"),
-    _Listing("internlm2", "dialects.llama:INTERNLM2"),
-    _Listing("internlm", "dialects.llama:INTERNLM"),
-    _Listing("yi", "dialects.llama:YI"),
-    _Listing("baichuan", "dialects.llama:BAICHUAN"),
-    _Listing("phi-msft", "dialects.phi:PHI_MSFT"),
-    _Listing("mixformer", "dialects.phi:MIXFORMER"),
+    _Listing("internlm2", "dialects.layout:INTERNLM2"),
+    _Listing("internlm", "dialects.layout:INTERNLM"),
+    _Listing("yi", "dialects.layout:YI"),
+    _Listing("baichuan", "dialects.layout:BAICHUAN"),
+    _Listing("phi-msft", "dialects.layout:PHI_MSFT"),
+    _Listing("mixformer", "dialects.layout:MIXFORMER"),
     _Listing("hf", "hf.layout", files="config.json quant*_config.json hf_quant_config.json"),
 )
 LAYOUT_NAMES = sorted({listing.name for listing in _LAYOUTS})

@@ -1,13 +1,15 @@
-"""A layout that is one table, one config map, and a folder like `hf`'s unless it says otherwise."""
+"""A layout that is one dialect, in a folder like `hf`'s unless it says otherwise."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError
 from refold.families.common import wrappers
+from refold.families.common.hf import hf_table
+from refold.families.dialects.dialect import Dialect
 from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.hf_folder import restated
@@ -25,42 +27,27 @@ from refold.mapping.assembly import (
 )
 from refold.mapping.config_map import ConfigMap
 from refold.mapping.ranks import Split
-from refold.mapping.table import Table, roles_in
-from refold.model.config import Config
-from refold.model.facts import same_code
-from refold.model.family import Family
 from refold.model.model import Model, Origin
 from refold.quantize.policy import TypePolicy
 from refold.schemes.reading import decoded
 from refold.side_files import carried_files, side_files, special_tokens
 from refold.storage.folder import Source
 
-Guesses = Mapping[str, Any]
+_STOCK_SIGNS = ("self_attn.q_proj.weight", "self_attn.q_proj.qweight")
 
 
 @dataclass(eq=False)
-class TableLayout(Layout[Model]):
-    name: str
-    summary: str
-    family: Family  # what it is read as; any family that computes the same may be written to it
-    table: Table
-    config: ConfigMap
-    model_types: Collection[str] = ()  # what its config calls it
-    telltale: str | None = None  # the end of a name that only this layout has
+class TableLayout(Dialect, Layout[Model]):
     config_file: str = hf_folder.CONFIG
-    stores_tied_head: bool = False
     flags: Collection[str] = hf_folder.FLAGS
+
+    @classmethod
+    def of(cls, dialect: Dialect, **others: Any) -> Self:
+        return cls(**vars(dialect), **others)
 
     @property
     def carries_strays(self) -> bool:
         return "tp" not in self.flags  # nothing says how ranks would share one
-
-    def holds(self, family: Family) -> bool:
-        return (
-            roles_in(self.table) >= family.required_roles
-            and family.required_biases == self.family.required_biases
-            and same_code(family, self.family)
-        )
 
     def detect(self, source: Source) -> str | None:
         config = hf_folder.config_of(source)
@@ -79,9 +66,29 @@ class TableLayout(Layout[Model]):
         return replace(hf_folder.open_folder(source, job), config=self.native_config(source))
 
     def describe(self, source: Source, job: Job) -> Model:
-        return self._described(Checkpoint(source, [], self.native_config(source)), job)
+        checkpoint = Checkpoint(source, [], self.native_config(source))
+        return self._as_found(checkpoint)._described(checkpoint, job)
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
+        return self._as_found(checkpoint)._read(checkpoint, job)
+
+    def _as_found(self, checkpoint: Checkpoint) -> Self:
+        """Return this layout, or for an upload that has transformers' names or keys, a mix."""
+        if not self.telltale:
+            return self
+        native = wrappers.language_config(checkpoint.config or {})
+        if native.get("model_type") == self.family.name and native.keys().isdisjoint(
+            key for key, row in self.config.rows.items() if row.required and row.fact != key
+        ):
+            stock = self.config if self.config.carries_others else ConfigMap(carries_others=True)
+            return replace(self, config=stock)
+        names = [name for stored in checkpoint.ranks for name in stored]
+        if any(name.endswith(self.telltale) for name in names):
+            return self
+        stock_names = any(name.endswith(_STOCK_SIGNS) for name in names)
+        return replace(self, table=hf_table(self.family)) if stock_names else self
+
+    def _read(self, checkpoint: Checkpoint, job: Job) -> Model:
         model = self._described(checkpoint, job)
         ranks = [
             self.unpacked(stored, model, checkpoint.source, job)
@@ -114,10 +121,13 @@ class TableLayout(Layout[Model]):
         return Draft(ranks, files, typed=typed[0] if len(typed) == 1 else {})
 
     def _written_config(self, model: Model, job: Job, copying: bool) -> Document:
-        native = self.write_config(model, job)
+        native = self.config.write(model)
         require_expressible(
             model, *self.read_config(native, [], self.config_file), self.name, job.notes
         )
+        for text, applies in self.warnings.items():
+            if applies(model.facts):
+                job.notes.add("warning", text)
         if copying:  # a copy keeps its remote code
             native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
         dtype = job.options.dtype or (BF16 if model.main_codec.quantized else model.dtype)
@@ -150,20 +160,14 @@ class TableLayout(Layout[Model]):
         folder = source.folder
         return read_json(folder.open(self.config_file)) if folder.has(self.config_file) else None
 
-    def read_config(
-        self, native: Document, ranks: list[Tensors], where: str
-    ) -> tuple[Config, Guesses]:
-        """The facts that the config states, and guesses at others. `ranks` may be empty."""
-        return {"model_type": self.family.name} | self.config.read(native, where), {}
-
-    def write_config(self, model: Model, job: Job) -> Document:
-        return self.config.write(model)
-
     def split(self, model: Model, job: Job, checkpoint: Checkpoint | None) -> Split:
         """For reading `checkpoint`, or for writing if it is None."""
         return USUAL_SPLIT
 
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
+        for old, new in self.older.items():
+            renamed = {name.replace(old, new): tensor for name, tensor in stored.items()}
+            stored = renamed if len(renamed) == len(stored) else stored
         return decoded(stored, model, self.table, source, job)
 
     def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:

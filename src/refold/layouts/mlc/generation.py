@@ -1,10 +1,10 @@
 """The part of mlc-chat-config.json about text: sampling, the tokenizer and the chat format."""
 
 from refold.containers.documents import Document, read_json
+from refold.families.common.mlc import DEFAULT_TOKENS
 from refold.job import Job
 from refold.layouts.mlc.conversations import CONVERSATIONS, PLAIN
 from refold.layouts.mlc.model_config import NAME
-from refold.layouts.mlc.model_types import DEFAULT_TOKENS
 from refold.model.model import Model
 from refold.tokenizers.mlc import Tokenizer
 

@@ -7,12 +7,13 @@ from refold.containers.documents import Document, json_file, read_json
 from refold.containers.mlc_cache import INDEXES, SHARD, altered_shards, read_cache, write_cache
 from refold.containers.output import OutputFile
 from refold.errors import RefoldError, listed
+from refold.families.common.mlc import InMlc
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.mlc import generation
 from refold.layouts.mlc.model_config import CHAT_CONFIG, NAME, read_config, write_config
-from refold.layouts.mlc.model_types import MODEL_TYPES, ModelType
+from refold.layouts.mlc.model_types import ModelType, model_types, type_named
 from refold.layouts.mlc.schemes import SCHEMES, Scheme
 from refold.lazy.codec import BF16
 from refold.lazy.packed import size_in_bytes
@@ -38,7 +39,7 @@ class Mlc(Layout[Model]):
     settings = generation.SETTINGS
 
     def holds(self, family: Family) -> bool:
-        return any(kind.family is family for kind in MODEL_TYPES.values())
+        return family.spelling(InMlc) is not None
 
     def detect(self, source: Source) -> str | None:
         named = source.file
@@ -59,7 +60,7 @@ class Mlc(Layout[Model]):
         model = Model(None, {})
         if chat is None and job.base and job.base.described:
             model = describe({}, job, {"tie_word_embeddings": False})
-        elif chat is not None and (kind := MODEL_TYPES.get(str(chat.get("model_type")))):
+        elif chat is not None and (kind := type_named(chat.get("model_type"))):
             stated, guesses = read_config(kind, chat, f"{source.folder.name}/{CHAT_CONFIG}")
             if scheme := SCHEMES.get(str(chat.get("quantization"))):
                 stated["torch_dtype"] = scheme.dtype.dtype.name
@@ -74,16 +75,17 @@ class Mlc(Layout[Model]):
         [stored] = checkpoint.ranks
         if model.family is None:
             return replace(model, extras=stored)
-        if chat is None:
+        kind = type_named(chat.get("model_type")) if chat else None
+        if chat is None or kind is None:
             kind = max(
-                MODEL_TYPES.values(),
+                model_types(),
                 key=lambda kind: (
                     same_code(kind.family, model.known_family),
                     sum(slot.name in stored for slot in _slots(kind, model)),
                 ),
             )
             return assemble(model, kind.table, [stored])
-        kind, scheme = MODEL_TYPES[chat["model_type"]], SCHEMES.get(str(chat.get("quantization")))
+        scheme = SCHEMES.get(str(chat.get("quantization")))
         if scheme is None:
             raise RefoldError(
                 f"{checkpoint.source.name}: refold does not know MLC's quantization "
@@ -95,7 +97,7 @@ class Mlc(Layout[Model]):
         require_roles_only(content, NAME)
         scheme = _scheme(content, job)
         kind, model_fields = write_config(content, job)
-        model = content.with_head() if kind.stores_tied_head else content
+        model = content.with_head() if kind.spelling.head == "stored" else content
         [entries] = disassemble(model, kind.table, NAME)
         tensors = scheme.pack(entries, TypePolicy(model, job, NAME))
 

@@ -1,14 +1,16 @@
 """The part of mlc-chat-config.json that says which model this is."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from refold.containers.documents import Document
 from refold.errors import RefoldError
+from refold.families.common.mlc import InMlc
+from refold.families.dialects import DIALECTS
 from refold.job import Job
 from refold.layouts.common.resolve_config import require_expressible
-from refold.layouts.common.table_layout import Guesses
-from refold.layouts.mlc.model_types import MODEL_TYPES, TYPE_OF_DIALECT, ModelType
-from refold.mapping.table import as_row
+from refold.layouts.mlc.model_types import ModelType, model_types, type_named
+from refold.mapping.table import roles_in
 from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS, same_code
 from refold.model.model import Model
@@ -22,7 +24,7 @@ _CONTEXT = "max_position_embeddings"
 _WINDOWED_CONTEXT = 32768  # that of Mistral's releases, for which MLC stores -1
 
 
-def read_config(kind: ModelType, chat: Document, where: str) -> tuple[Config, Guesses]:
+def read_config(kind: ModelType, chat: Document, where: str) -> tuple[Config, Config]:
     native = chat.get("model_config")
     if not isinstance(native, dict):
         raise RefoldError(f"{where} has no model_config.")
@@ -30,12 +32,12 @@ def read_config(kind: ModelType, chat: Document, where: str) -> tuple[Config, Gu
     context = native.get("context_window_size")
     if type(context) is int and context > 0:
         stated[_CONTEXT] = context
-    stated |= kind.read_config(native, where)
+    stated |= {"model_type": kind.family.name} | kind.spelling.config.read(native, where)
     if isinstance(beyond := chat.get(_BEYOND), dict):
         facts = (*WINDOW_FACTS, _CONTEXT, "rope_scaling")
         stated |= {key: beyond[key] for key in facts if key in beyond}
     guesses: Config = {_CONTEXT: _WINDOWED_CONTEXT}
-    if kind.stores_tied_head:
+    if kind.spelling.head == "stored":
         stated.pop(TIED, None)
         guesses[TIED] = False
     return stated, guesses
@@ -76,29 +78,33 @@ def _ignored(kind: ModelType, model: Model) -> list[str]:
     facts = model.facts
     return [
         f"{key}={facts[key]}"
-        for key, harmless in kind.ignores.items()
-        if facts[key] not in (None, facts.get(harmless))
+        for key, harmless in kind.spelling.ignores.items()
+        if facts[key] not in (None, facts.get(str(harmless)))
     ]
 
 
 def _candidates(model: Model) -> Iterator[ModelType]:
+    """Yield the source's own type, its dialect's, its family's, and then any with its roles."""
     family, origin = model.known_family, model.origin
     stored = (origin.config or {}).get("model_type") if origin.layout == NAME else None
-    preferred = (stored, TYPE_OF_DIALECT.get(origin.layout), family.name)
+    dialect = DIALECTS.get(origin.layout)
+    spellings = (dialect.mlc if dialect else None, family.spelling(InMlc))
+    names = (stored, *(spelling.name for spelling in spellings if spelling))
+    preferred = filter(None, map(type_named, filter(None, names)))
     roles = {key.role for key in model.tensors}
-    for name in dict.fromkeys([*preferred, *MODEL_TYPES]):
-        kind = MODEL_TYPES.get(str(name))
-        if kind and same_code(kind.family, family):
-            placed = {role for row in kind.table.values() for role in as_row(row).roles}
-            if name in preferred or placed >= roles:
-                yield kind
+    others = (kind for kind in model_types() if roles_in(kind.table) >= roles)
+    tried = set()
+    for kind in chain(preferred, others):
+        if kind.name not in tried and same_code(kind.family, family):
+            tried.add(kind.name)
+            yield kind
 
 
 def _fields(kind: ModelType, model: Model) -> Document:
-    facts, native = model.facts, kind.write_config(model)
+    facts, native = model.facts, kind.spelling.config.write(model)
     context = facts[_CONTEXT] or kind.family.defaults[_CONTEXT]
-    window, beyond = model.maths["sliding_window"], {}
-    chunk = min(window or context, context, kind.prefill_chunk)
+    window, beyond = model.maths.get("sliding_window"), {}
+    chunk = min(window or context, context, kind.spelling.prefill_chunk)
     if window:
         beyond[_CONTEXT] = context
         if "sliding_window_size" in native:

@@ -1,41 +1,18 @@
 """model_config.yaml: the base model's facts in NeMo's keys, and the `peft` section."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from refold.containers.documents import Document
 from refold.errors import RefoldError
 from refold.families import family_of
-from refold.families.llama import LLAMA
+from refold.families.dialects.nemo import OTHER_KEYS, SIZES, assumed_family
 from refold.job import Job
 from refold.layouts.common.rank_files import Grid
-from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL, count
+from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL
 from refold.model.adapter import Update
 from refold.model.config import Config, lookup, updated
 from refold.model.model import Model
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 
-KEYS = {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "ffn_hidden_size": "intermediate_size",
-    "num_attention_heads": "num_attention_heads",
-    "num_query_groups": "num_key_value_heads",
-    "kv_channels": "head_dim",
-}
-_OTHER_KEYS = {  # no adapter depends on these, but some layouts restate them
-    "rotary_base": "rope_theta",
-    "layernorm_epsilon": "rms_norm_eps",
-    "max_position_embeddings": "max_position_embeddings",
-    "override_vocab_size": "vocab_size",
-}
-# An MLP without a gate, under the names that transformers gives to NVIDIA's own.
-UNGATED = replace(
-    LLAMA, name="ungated", tower=decoder(ATTN_NORM, attention(), MLP_NORM, mlp(gated=False))
-)
 _GATED_ACTIVATIONS = {"silu": "fast-swiglu", "swish": "fast-swiglu", "relu": "fast-reglu"}
 _MODEL_CLASS = "nemo.collections.nlp.models.language_modeling.megatron_gpt_sft_model"
 
@@ -57,28 +34,22 @@ def require_plain_lora(config: Document, where: str) -> None:
 
 def stated_facts(config: Document, where: str, job: Job) -> Config:
     """With NeMo's defaults, and then `--set`."""
-    overrides = job.fact_overrides
-    given = config | {key: overrides[fact] for key, fact in KEYS.items() if fact in overrides}
-    hidden, heads = (count(given, key, where) for key in ("hidden_size", "num_attention_heads"))
-    defaults = {"ffn_hidden_size": 4 * hidden, "num_query_groups": heads}
-    defaults["kv_channels"] = hidden // heads
-    return {fact: count(given, key, where, defaults.get(key)) for key, fact in KEYS.items()}
+    return SIZES.read(config | SIZES.values(job.fact_overrides), where)
 
 
 def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) -> Model:
     """`--base`, if it is the model that the archive describes, or else a Llama of its sizes."""
     base = job.base.described if job.base else None
     if base and base.family:
-        for key, fact in KEYS.items():
+        for key, row in SIZES.rows.items():
+            fact = str(row.fact)
             if facts[fact] != base.facts[fact] and not (base.family.sparse and "ffn" in key):
                 raise RefoldError(
                     f"{where}: was trained on a model whose {key} is {facts[fact]}, but the "
                     f"base's is {base.facts[fact]}."
                 )
         return base
-    others = {fact: config.get(key) for key, fact in _OTHER_KEYS.items()}
-    stated = {fact: value for fact, value in others.items() if isinstance(value, int | float)}
-    config = updated(facts | stated, job.fact_overrides)
+    config = updated(facts | OTHER_KEYS.read(config, where), job.fact_overrides)
     if family := family_of(config):
         return Model(family, config)
     names = "Llama's names" if gated else "Llama's names, with up_proj and no gate_proj"
@@ -87,7 +58,7 @@ def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) 
         f"A NeMo archive names no HF family, so its modules got {names}. "
         "For another family that refold knows, give --base.",
     )
-    return Model(LLAMA if gated else UNGATED, config)
+    return Model(assumed_family(gated=gated), config)
 
 
 def fresh_config(base: Model) -> Document:
@@ -95,7 +66,7 @@ def fresh_config(base: Model) -> Document:
     gated = base.geometry.has("gate") or base.geometry.has("expert_gate")
     return {
         "target": f"{_MODEL_CLASS}.MegatronGPTSFTModel",
-        **{key: facts[fact] for key, fact in KEYS.items()},
+        **SIZES.values(facts),
         "activation": _GATED_ACTIVATIONS.get(activation, "fast-geglu") if gated else "gelu",
         "rotary_interleaved": False,
     }

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from refold.errors import RefoldError
+from refold.families.common.rtp_llm import InRtpLlm
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.rtp_llm import config, names
@@ -35,7 +36,7 @@ class RtpLlmAdapter(Layout[Adapter]):
     flags = ("tp",)
 
     def holds(self, family: Family) -> bool:
-        return family.name in config.MODEL_TYPES
+        return family.spelling(InRtpLlm) is not None
 
     def detect(self, source: Source) -> str | None:
         return None

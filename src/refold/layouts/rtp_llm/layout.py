@@ -8,7 +8,7 @@ from refold.containers.documents import json_file
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import read_set
 from refold.errors import RefoldError
-from refold.families.llama import BAICHUAN_ALIBI
+from refold.families.common.rtp_llm import InRtpLlm
 from refold.job import Job, Options
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
@@ -25,6 +25,7 @@ from refold.mapping.ranks import Split
 from refold.model.config import TIED
 from refold.model.family import Family
 from refold.model.model import Model, Origin
+from refold.model.parts.positions import ALIBI
 from refold.model.roles import HEAD
 from refold.quantize.policy import TypePolicy
 from refold.side_files import carried_files, side_files
@@ -46,7 +47,7 @@ class RtpLlm(Layout[Model]):
     normalizes_head = True
 
     def holds(self, family: Family) -> bool:
-        return family.name in config.MODEL_TYPES
+        return family.spelling(InRtpLlm) is not None
 
     def detect(self, source: Source) -> str | None:
         named = source.file
@@ -74,11 +75,11 @@ class RtpLlm(Layout[Model]):
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         ranks = [_by_name(stored) for stored in checkpoint.ranks]
         model = _described(checkpoint, ranks[0], job)
-        config.served_as(model)
+        served = config.served_as(model)
         for rank, stored in enumerate(ranks):
             for name, expected in _derived(model, BF16, rank, len(ranks)).items():
                 _check_derived(name, rank, stored.pop(name, None), expected, job)
-        table = names.table(model.known_family, _has_w13(ranks[0]))
+        table = names.table(model.known_family, served.rows, _has_w13(ranks[0]))
         model = assemble(model, table, int8.unpacked(ranks), _stored_split(model, ranks))
         return replace(model, widened=frozenset({HEAD} & model.tensors.keys()))
 
@@ -97,7 +98,7 @@ class RtpLlm(Layout[Model]):
             raise RefoldError("RTP-LLM computes in one type, so give --dtype, not --precision.")
         served, keeps_int8 = config.served_as(content), _keeps_int8(content, job)
         dtype, by_name = _compute_type(content, job), _ranks(content, job)
-        native = config.write_config(content, dtype, by_name[0], job)
+        native = config.write_config(content, dtype, by_name[0], job.notes)
         ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(by_name)]
         if dtype == F32:
             remedy = "--set torch_dtype=float16" if keeps_int8 else "--dtype"
@@ -112,7 +113,7 @@ class RtpLlm(Layout[Model]):
             environment = dict.fromkeys(("TP_SIZE", "EP_SIZE", "WORLD_SIZE"), str(len(ranks)))
             environment["ACT_TYPE"] = _ACT_TYPES[dtype]
             settings = " ".join(f"{key}={value}" for key, value in environment.items())
-            line = f'CHECKPOINT_PATH="$PWD" MODEL_TYPE={served} {settings} {_SERVER}'
+            line = f'CHECKPOINT_PATH="$PWD" MODEL_TYPE={served.model_type} {settings} {_SERVER}'
             job.notes.add("info", f"Serve it with RTP-LLM v0.2.0, from its folder: {line}")
             return [
                 *files.weight_files(ranks, environment, job.options.max_shard_size),
@@ -129,7 +130,10 @@ def _ranks(model: Model, job: Job) -> list[Tensors]:
     count, fused = job.options.tp, job.setting(FUSE_W13, True, (True, False))
     wide_head = job.setting(FP32_HEAD, False, (True, False))
     keeps_int8, dtype = _keeps_int8(model, job), _compute_type(model, job)
-    table, policy = names.table(model.known_family, fused), TypePolicy(model, job, NAME)
+    table, policy = (
+        names.table(model.known_family, config.served_as(model).rows, fused),
+        TypePolicy(model, job, NAME),
+    )
     ranks: list[Tensors] = []
     for entries in disassemble(model.with_head(), table, NAME, names.split(count > 1), count):
         stored: Tensors = {}
@@ -215,7 +219,7 @@ def _wide_head(entry: Entry, dtype: Scalar, untied: bool, policy: TypePolicy) ->
 def _derived(model: Model, dtype: Scalar, rank: int, ranks: int) -> Tensors:
     """What the engine wants stored although the config implies it."""
     derived: Tensors = {FINAL_BIAS: Zeros((model.facts["hidden_size"],), dtype)}
-    if model.family is BAICHUAN_ALIBI:
+    if ALIBI in model.known_family.parts:
         heads = model.facts["num_attention_heads"]
         regular = 1 << heads.bit_length() - 1  # further heads get slopes between the regular ones
         steps = np.concatenate([np.arange(regular) + 1.0, np.arange(heads - regular) + 0.5])

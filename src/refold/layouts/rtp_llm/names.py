@@ -33,20 +33,14 @@ _APART: Table = {"global.embedding{|}": "embed", "global.lm_head{|_b}": "head", 
 _FUSED_W13: Table = {
     "layers.{layer}.ffn_weights.intermediate_weight13.{kernel|bias}": transposed(join("gate up"))
 }
-_NORM_FOR_EACH_HEAD: Table = {
-    "layers.{layer}.self_attention_weights.qk_layernorm.{gamma|beta}": join("q_norm k_norm")
-}
 
 _KEY = re.compile(r"rank_([0-9]{1,6})_([0-9]{1,6})_[0-9]{1,6}\.(.+)")
 _SPLIT = Split(roles={"embed": "hidden"}, repeat_groups=True)
 WHOLE_VOCABULARY = replace(_SPLIT, roles={"embed": None, "head": None})  # an option in 2025
 
 
-def table(family: Family, fuse_w13: bool) -> Table:
-    rows = overlay(_APART, _FUSED_W13 if fuse_w13 else {})
-    if "q_norm" in family.roles and family.roles["q_norm"].cut:
-        rows = overlay(rows, _NORM_FOR_EACH_HEAD)
-    return norms_plus(rows, family)
+def table(family: Family, own_rows: Table, fuse_w13: bool) -> Table:
+    return norms_plus(overlay(overlay(_APART, _FUSED_W13 if fuse_w13 else {}), own_rows), family)
 
 
 def split(padded_head: bool) -> Split:
