@@ -26,6 +26,7 @@ EVIDENCE = {
     "mlc": ("", _MLC, "TVM's readers and writer, and a published Phi-3 index"),
     "rtp-llm": ("", _RTP, "a NumPy forward pass, rank by rank, against transformers' logits"),
     "gpt-oss": ("", "gpt_oss", "the release's names and config keys, and transformers' logits"),
+    "torchtitan": ("", "llama qwen3 qwen3_moe", "the export of torchtitan's own models"),
     "mistral": (
         "",
         "mistral",
@@ -43,8 +44,9 @@ EVIDENCE = {
 TEXT = """\
 # Support table
 
-Which family each layout of models can hold. Every layout is read and written, except `smoothquant`,
-which is only read. A model may still be refused for a fact that the layout cannot state, such as
+Which family each layout of models can hold. Every layout is read and written, except `smoothquant`
+and `torchtitan`, which are only read. `deepspeed` and `verl` hold whatever `hf` does.
+A model may still be refused for a fact that the layout cannot state, such as
 grouped-query heads in `baichuan`. Any other architecture can be inspected, compared by name,
 resharded, cast, decoded and merged, in `hf` and in `gguf`.
 

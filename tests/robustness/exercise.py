@@ -22,6 +22,11 @@ PARSERS = {
     "gzip": "adapter.nemo",
     "distcp": ".metadata",
     "mlc": "tensor-cache.json",
+    "zero2": "mp_rank_00_model_states.pt",
+    "zero3": "zero_pp_rank_1_mp_rank_00_optim_states.pt",
+    "dtensor": "model_world_size_2_rank_1.pt",
+    "hf-shards": "shard-00002-model-00001-of-00001.safetensors",
+    "lightning": "last.ckpt",
 }
 
 

@@ -11,9 +11,11 @@ import atheris
 with atheris.instrument_imports(include=["refold"]):
     import refold.containers
     from refold.pipeline.registry import all_layouts
+    from refold.pipeline.trainers import all_trainers
     from tests.robustness.exercise import PARSERS, Sample
 
-    list(all_layouts())
+    list(all_layouts()), list(all_trainers())
+    importlib.import_module("refold.layouts.trainers.hf_shards")
     for module in pkgutil.walk_packages(refold.containers.__path__, "refold.containers."):
         if "kernel" not in module.name:
             importlib.import_module(module.name)

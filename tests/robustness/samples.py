@@ -10,7 +10,7 @@ import refold
 from tests.robustness.exercise import FILLER
 from tests.support import dialects, oracles
 from tests.support.gpt_oss import save_mxfp4
-from tests.support.models import config_of, save, save_tiny, tensors, torch
+from tests.support.models import config_of, safetensors_torch, save, save_tiny, tensors, torch
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 8}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -18,6 +18,37 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 def filled(*shape):
     return torch.full((*shape[:-1], 2 * shape[-1]), FILLER, dtype=torch.uint8).view(torch.bfloat16)
+
+
+def build_ranks(root):
+    """Files in the form of two ranks' files, far smaller than a real trainer's."""
+    dist, dtensor = map(oracles.module, ("torch.distributed", "torch.distributed.tensor"))
+    store = oracles.module("torch.testing._internal.distributed.fake_pg").FakeStore
+    for name in ("zero2", "zero3", "dtensor", "hf-shards", "lightning"):
+        (root / name).mkdir()
+    shapes = [{"a.weight": torch.Size([3, 2])}, {"a.bias": torch.Size([3])}]
+    module = {"a.weight": filled(3, 2), "a.bias": filled(3), "a.mean": filled(2)}
+    state = {"module": module, "param_shapes": shapes, "buffer_names": ["a.mean"]}
+    state |= {"shared_params": {"b.weight": "a.weight"}, "dp_world_size": 2, "ds_version": "0.20"}
+    torch.save(state, root / "zero2/mp_rank_00_model_states.pt")
+    checkpoint = {"pytorch-lightning_version": "2", "state_dict": module, "hyper_parameters": Path}
+    torch.save(checkpoint, root / "lightning/last.ckpt")
+    for rank in range(2):
+        stem, masters = f"zero_pp_rank_{rank}_mp_rank_00", [filled(3), filled(2)]
+        torch.save(state, root / f"zero3/{stem}_model_states.pt")
+        for stage, key in ((2, "single_partition_of_fp32_groups"), (3, "fp32_flat_groups")):
+            optimizer = {"zero_stage": stage, "partition_count": 2, key: masters}
+            torch.save(
+                {"optimizer_state_dict": optimizer}, root / f"zero{stage}/{stem}_optim_states.pt"
+            )
+        dist.init_process_group("fake", rank=rank, world_size=2, store=store())
+        mesh = dtensor.init_device_mesh("cpu", (2,))
+        share = dtensor.DTensor.from_local(filled(3, 2), mesh, [dtensor.Shard(0)])
+        torch.save({"a.weight": share}, root / f"dtensor/model_world_size_2_rank_{rank}.pt")
+        dist.destroy_process_group()
+        places = {"DCP_SHARDING_INFO": json.dumps({"a.weight": {"saved_offsets": [3 * rank, 0]}})}
+        file = root / f"hf-shards/shard-0000{rank + 1}-model-00001-of-00001.safetensors"
+        safetensors_torch.save_file({"a.weight": filled(3, 2)}, file, places)
 
 
 def build(root):
@@ -51,6 +82,7 @@ def build(root):
     (root / "gzip/adapter.nemo").write_bytes(
         gzip.compress((root / "tar/adapter.nemo").read_bytes())
     )
+    build_ranks(root)
     return root
 
 

@@ -1,23 +1,35 @@
 """`refold.open`: a checkpoint as a mapping of lazy tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from refold.api import dlpack
 from refold.api.keywords import Globs, Locations, Renames, Settings, make_options
 from refold.codecs import ggml
+from refold.containers.documents import Document, read_json
 from refold.errors import RefoldError
 from refold.job import Options
+from refold.layouts.common import hf_folder
+from refold.layouts.hf.config import copied_config
+from refold.layouts.peft import config as peft_config
 from refold.lazy import ops
 from refold.lazy.codec import DType
 from refold.lazy.index import Array, simplified
 from refold.lazy.tensor import Shape, Tensor
 from refold.lazy.views import Take
-from refold.pipeline.reading import open_source, start_job
-from refold.pipeline.translation import translate
+from refold.model.adapter import Adapter
+from refold.model.model import Model
+from refold.pipeline.reading import Opened, open_source, read_content, start_job
+from refold.pipeline.translation import Translation, translate
+from refold.storage.blob import Blob
 from refold.storage.locate import Location
+
+_CONFIG_FILES = {"hf": hf_folder.CONFIG, "peft": peft_config.CONFIG}
 
 
 class LazyTensor:
@@ -54,6 +66,13 @@ class LazyTensor:
         values = self._tensor.array()
         return values if dtype is None else values.astype(dtype, copy=False)
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Read the tensor for `torch.from_dlpack` and its like, which then own the values."""
+        return dlpack.capsule_of(self._tensor.array(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU
+
     def __getitem__(self, index: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
         if not self.shape or not self._tensor.size or not all(map(_is_basic, items)):
@@ -86,8 +105,15 @@ def _is_basic(item: object) -> bool:
 class Weights(Mapping[str, LazyTensor]):
     """A read-only mapping of stored names to lazy tensors."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(
+        self, tensors: Mapping[str, Tensor], config: Callable[[], Document] = dict
+    ) -> None:
+        self._tensors, self._config = tensors, config
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The model's config in transformers' keys, or the adapter's in PEFT's. It may be empty."""
+        return deepcopy(self._config())
 
     def __getitem__(self, name: str) -> LazyTensor:
         return LazyTensor(self._tensors[name])
@@ -153,11 +179,35 @@ def open(  # noqa: A001
     reading = ("from_", "base", "set", "selection")
     if job.options == Options(**{name: getattr(options, name) for name in reading}):
         opened = open_source(src, job)
+        ranks, config = opened.checkpoint.ranks, partial(_stated_config, opened)
         if rank is None:
-            return Weights(opened.layout.joined(opened.checkpoint, opened.job))
-        ranks = opened.checkpoint.ranks
+            return Weights(opened.layout.joined(opened.checkpoint, opened.job), config)
     else:
-        ranks = translate(src, job, same_layout=True).draft.ranks
+        translation = translate(src, job, same_layout=True)
+        ranks, config = translation.draft.ranks, partial(_written_config, translation)
     if not 0 <= (rank or 0) < len(ranks):
         raise RefoldError(f"rank={rank}: the ranks are numbered 0 to {len(ranks) - 1}.")
-    return Weights(ranks[rank or 0])
+    return Weights(ranks[rank or 0], config)
+
+
+def _stated_config(opened: Opened) -> Document:
+    stated = opened.checkpoint.config
+    if opened.layout.name in _CONFIG_FILES and stated is not None and not opened.job.options.set:
+        return stated
+    return _config_of(read_content(opened))
+
+
+def _written_config(translation: Translation) -> Document:
+    if name := _CONFIG_FILES.get(translation.target.name):
+        for file in translation.draft.files():
+            if file.name == name:
+                return read_json(Blob.holding(file.segments[0].tensor.array().tobytes(), name))
+    return _config_of(translation.content)
+
+
+def _config_of(content: Model | Adapter) -> Document:
+    if isinstance(content, Model):
+        return copied_config(content) or {}
+    if content.origin.layout == "peft" and content.origin.config:
+        return content.origin.config
+    return content.description

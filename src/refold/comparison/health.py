@@ -5,7 +5,12 @@ from collections.abc import Collection, Iterator
 
 from refold.comparison.naming import name_of
 from refold.comparison.pair import Workers, tiles_of
-from refold.comparison.shard_health import absent_shards, index_problems, read_each_shard
+from refold.comparison.shard_health import (
+    absent_shards,
+    index_problems,
+    padded_shards,
+    read_each_shard,
+)
 from refold.comparison.side import Side
 from refold.comparison.stated import stated_config
 from refold.errors import RefoldError, TransientError, listed
@@ -41,6 +46,7 @@ def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> l
         files = checkpoint.source.folder.names()
         if absent := absent_shards(weights.shards, files):
             problems.append(f"Missing, going by the numbers of the shards: {listed(absent, 20)}.")
+        problems += padded_shards(checkpoint.source.folder, weights.shards)
         if weights.index:
             problems += index_problems(weights, files, notes)
     return [*problems, *_value_problems(*_tensors(content), notes, workers)]

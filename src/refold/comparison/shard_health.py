@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterator
 from refold.containers.documents import read_json
 from refold.containers.gguf import file as gguf
 from refold.containers.gguf.reader import read_file
+from refold.containers.safetensors import looks_like_safetensors, unused_bytes
 from refold.containers.shards import INDEX_SUFFIX, WeightSet, find_weights, read_weight_file
 from refold.errors import RefoldError, TransientError, listed
 from refold.lazy.leaves import stored_bytes
 from refold.lazy.tensor import Tensors
 from refold.model.config import lookup
 from refold.notes import Notes
-from refold.storage.folder import Source
+from refold.storage.folder import Folder, Source
 
 _NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 
@@ -39,6 +40,18 @@ def index_problems(weights: WeightSet, files: list[str], notes: Notes) -> Iterat
     total = sum(stored_bytes(tensor.shape, tensor.codec) for tensor in weights.tensors.values())
     if isinstance(stated, int) and stated != total:  # no loader relies on it
         notes.add("warning", f"The index states {stated:,} bytes, and the tensors have {total:,}.")
+
+
+def padded_shards(folder: Folder, shards: Collection[str]) -> Iterator[str]:
+    """Yield the safetensors files that refold can read and the safetensors library cannot."""
+    for file in filter(folder.has, shards):
+        blob = folder.open(file)
+        if (
+            file.endswith(".safetensors")
+            and looks_like_safetensors(blob)
+            and (count := unused_bytes(blob))
+        ):
+            yield f"{file} has {count:,} bytes that no tensor covers, so transformers refuses it."
 
 
 def absent_shards(shards: Collection[str], files: Collection[str]) -> list[str]:

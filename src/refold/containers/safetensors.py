@@ -1,6 +1,7 @@
 """The safetensors format: a length, a JSON header, then the tensors back to back."""
 
 import json
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -9,12 +10,14 @@ from refold import limits
 from refold.containers.documents import Document, parse_json, refuse_impostor
 from refold.containers.output import OutputFile, Segment, raw
 from refold.containers.shapes import checked_shape
+from refold.containers.sub_byte import SUB_BYTE, BitPacked, SubByte
 from refold.errors import RefoldError
 from refold.lazy.codec import SCALARS
 from refold.lazy.leaves import Stored, stored_bytes
 from refold.lazy.tensor import Tensor
 from refold.storage.blob import Blob
 
+_TYPES = SCALARS | SUB_BYTE
 _METADATA = "__metadata__"
 
 
@@ -49,18 +52,39 @@ def read_safetensors(blob: Blob) -> dict[str, Tensor]:
     return dict(tensors)
 
 
-def _tensor(blob: Blob, data_start: int, name: str, entry: object) -> Stored:
+def unused_bytes(blob: Blob) -> int:
+    """Return how many bytes belong to no tensor. The safetensors library allows none."""
+    used = sum(
+        stored_bytes(tensor.shape, tensor.codec) for tensor in read_safetensors(blob).values()
+    )
+    return blob.size - _header(blob)[1] - used
+
+
+def _as_bytes(name: str, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, BitPacked):
+        return raw(0, tensor.blob).tensor
+    if isinstance(tensor.codec, SubByte):
+        raise RefoldError(
+            f"{name}: refold copies {tensor.codec.name} whole, and cannot rearrange it."
+        )
+    return tensor
+
+
+def _tensor(blob: Blob, data_start: int, name: str, entry: object) -> Stored | BitPacked:
     where = f"{blob.name}: {name}"
     match entry:
         case {"dtype": str(dtype), "shape": sizes, "data_offsets": [int(start), int(stop)]}:
-            if dtype not in SCALARS:
+            if dtype not in _TYPES:
                 raise RefoldError(f"{where} has the type {dtype[:40]}, which refold cannot read.")
-            shape, codec = checked_shape(sizes, where), SCALARS[dtype]
-            if start < 0 or stop - start != stored_bytes(shape, codec):
+            shape, codec = checked_shape(sizes, where), _TYPES[dtype]
+            if start < 0 or 8 * (stop - start) != math.prod(shape) * codec.value_bits:
                 raise RefoldError(
                     f"{where} is damaged. Offsets {start} to {stop} do not fit {dtype} {sizes}."
                 )
-            return Stored(blob.part(data_start + start, stop - start), shape, codec)
+            data = blob.part(data_start + start, stop - start)
+            if isinstance(codec, SubByte):
+                return BitPacked(data, shape, codec)
+            return Stored(data, shape, codec)
     raise RefoldError(f"{where} is damaged. Its entry lacks a type, a shape or offsets.")
 
 
@@ -74,7 +98,7 @@ def write_safetensors(
     # Widest types first, so that every tensor is aligned although the format allows no gaps.
     for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].codec.value_type.itemsize):
         assert not tensor.codec.quantized, key
-        placed.append((end, tensor))
+        placed.append((end, _as_bytes(key, tensor)))
         offsets = [end, end := end + stored_bytes(tensor.shape, tensor.codec)]
         header[key] = {"dtype": tensor.codec.name, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -8,6 +8,7 @@ from refold.containers.output import OutputFile
 from refold.containers.torch_types import STORAGES, UNTYPED_STORAGE
 from refold.containers.unpickler import Instance, Symbol
 from refold.containers.zip_writer import write_zip
+from refold.errors import RefoldError
 from refold.lazy.leaves import stored_bytes
 from refold.lazy.tensor import Tensor
 
@@ -75,6 +76,8 @@ class _Pickler:
 
     def _tensor(self, tensor: Tensor) -> bytes:
         assert not tensor.codec.quantized, tensor
+        if tensor.codec.value_bits < 8:
+            raise RefoldError(f"A torch file cannot hold {tensor.codec.name}. Write safetensors.")
         key = str(len(self.tensors))
         self.tensors.append(tensor)
         strides = [1] * len(tensor.shape)

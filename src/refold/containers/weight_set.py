@@ -20,7 +20,6 @@ class WeightSet:
     shards: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # all that each file holds
     index: Document | None = None
     warnings: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # what other readers would refuse
     selection: Selection | None = None  # once it has been applied
     other_entries: list[str] = field(default_factory=list)  # the names that `--entry` left out
     dropped: list[str] = field(default_factory=list)

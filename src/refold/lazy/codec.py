@@ -53,6 +53,11 @@ class Codec:
         """Whether there is no encoding without an importance matrix."""
         return False
 
+    @property
+    def value_bits(self) -> int:
+        """The size of one value of `value_type` in a file."""
+        return 8 * self.value_type.itemsize
+
     def exact_in(self, other: Codec) -> bool:
         """Whether the float type `other` holds every value of this one."""
         return other in (self, F64) or (other == F32 and self != F64)

@@ -106,4 +106,4 @@ class Zeros(Tensor):
 
 def stored_bytes(shape: Shape, codec: Codec) -> int:
     """The size of a row-major array of a scalar type."""
-    return math.prod(shape) * codec.value_type.itemsize
+    return math.prod(shape) * codec.value_bits // 8

@@ -99,10 +99,9 @@ def open_source(
 
 
 def _with_implied(job: Job, gathered: Gathered) -> Job:
-    """Return the job with what a trainer's files say in place of `--base` and `--set`."""
-    base = job.base or (_base(gathered.base, job.reads_values) if gathered.base else None)
+    """Return the job with what a trainer's files say in place of `--set`."""
     options = replace(job.options, set={**gathered.settings, **job.options.set})
-    return replace(job, base=base, options=options).claiming(gathered.settings)
+    return replace(job, options=options).claiming(gathered.settings)
 
 
 def _holds_an_adapter(layout: Layout[Any], checkpoint: Checkpoint) -> bool:
@@ -133,8 +132,8 @@ def _read(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adap
     return content
 
 
-def _base(location: Location | Source, reads_values: bool) -> Base:
-    source = location if isinstance(location, Source) else locate(location, headers_only=True)
+def _base(location: Location, reads_values: bool) -> Base:
+    source = locate(location, headers_only=True)
 
     @cache
     def load() -> Model:

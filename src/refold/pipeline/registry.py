@@ -35,6 +35,7 @@ _LAYOUTS = (
     _Listing("rtp-llm", "rtp_llm.adapter", ""),
     _Listing("megatron", "megatron.adapter", _MEGATRON),
     _Listing("megatron", "megatron.layout", _MEGATRON),
+    _Listing("torchtitan", "torchtitan", "step-*/ *.distcp"),
     _Listing("nemo", "nemo.layout:FUSED", "model_config.yaml"),
     _Listing("nemo-canonical", "nemo.layout:CANONICAL", "model_config.yaml"),
     _Listing(

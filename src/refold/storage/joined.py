@@ -1,7 +1,7 @@
 """Ranges of several files, read as if they lay end to end."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -17,11 +17,24 @@ class _JoinedFile(File):
         self.size = self.starts[-1]
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        while len(out):
+        for part, start, count in self._runs(offset, len(out)):
+            part.read_into(start, out[:count])
+            out = out[count:]
+
+    def copy_to(self, offset: int, size: int, target: int, target_offset: int) -> bool:
+        for part, start, count in self._runs(offset, size):
+            if not part.file.copy_to(part.start + start, count, target, target_offset):
+                return False
+            target_offset += count
+        return True
+
+    def _runs(self, offset: int, size: int) -> Iterator[tuple[Blob, int, int]]:
+        """Yield each part that holds some of this range, with the start and length in it."""
+        while size:
             number = bisect_right(self.starts, offset) - 1
-            count = min(len(out), self.starts[number + 1] - offset)
-            self.parts[number].read_into(offset - self.starts[number], out[:count])
-            out, offset = out[count:], offset + count
+            count = min(size, self.starts[number + 1] - offset)
+            yield self.parts[number], offset - self.starts[number], count
+            offset, size = offset + count, size - count
 
     def gather(self, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
         width = out.shape[1]

@@ -8,7 +8,7 @@ from typing import Any
 from refold import limits
 from refold.containers.weight_set import WeightSource
 from refold.errors import RefoldError, listed
-from refold.storage.folder import Folder, Source
+from refold.storage.folder import Folder
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,7 @@ class Gathered:
     trainer: str
     source: WeightSource  # as if the trainer had saved a whole model
     evidence: str
-    base: Source | None = None  # what `--base` is, unless the user gives another
-    settings: Mapping[str, Any] = field(default_factory=dict)  # the same for `--set`
+    settings: Mapping[str, Any] = field(default_factory=dict)  # what it states in place of `--set`
 
 
 class Trainer(ABC):

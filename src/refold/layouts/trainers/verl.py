@@ -74,28 +74,26 @@ def _lora_settings(folder: Folder) -> Document:
     return {ALPHA: alpha} if alpha else {}
 
 
-def _from_megatron(folder: Folder, selection: Selection) -> Gathered | None:
-    """Megatron's files state no config, so the HF folder beside them is their base."""
-    if folder.has(f"model/{_HF}"):
-        folder = folder.sub("model")
-    if not folder.has(_HF):
+def _from_megatron(role: Folder, selection: Selection) -> Gathered | None:
+    """Choose between the Megatron worker's own files and the HF ones that it may save too."""
+    model = role.sub("model") if role.has(f"model/{_HF}") else role
+    if not model.has(_HF):
         return None
-    hf, saved = folder.sub(_HF), folder.sub(_MEGATRON)
-    has_saved = folder.has(_MEGATRON) and distcp.is_distributed(saved)
+    hf, saved = model.sub(_HF), model.sub(_MEGATRON)
+    has_saved = model.has(_MEGATRON) and distcp.is_distributed(saved)
     # Beside an adapter, the HF weights are those of the model before training.
     is_adapter = has_saved and any(
         ".adapter." in name for name in distcp.DistributedCheckpoint(saved).names
     )
     if hf.has("adapter/"):
-        chosen = hf.sub("adapter")
+        chosen = found = hf.sub("adapter")
     elif find_weights(Source(hf)) and not is_adapter:
-        return Gathered(_NAME, WeightSource(hf, selection=selection), f"it has {hf.name}")
+        chosen = found = hf
     elif has_saved:
-        chosen = saved
+        chosen, found = role, saved
     else:
         return None
-    base = Source(hf) if hf.has("config.json") else None
-    return Gathered(_NAME, WeightSource(chosen, selection=selection), f"it has {chosen.name}", base)
+    return Gathered(_NAME, WeightSource(chosen, selection=selection), f"it has {found.name}")
 
 
 LAYOUT = Verl()
