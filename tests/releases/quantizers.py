@@ -13,6 +13,7 @@ transformers = oracles.module("transformers")
 
 UNKNOWN = {"model_type": "unheard_of", "torch_dtype": "float16"}
 PREFIX = "net.0.proj."
+JOINED = (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])
 
 
 def random(*shape, seed=0):
@@ -131,9 +132,12 @@ def compress(model, folder, groups):
     quantization = oracles.module("compressed_tensors.quantization")
     config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
-    for module in model.modules():
+    for name, module in model.named_modules():
         if scheme := getattr(module, "quantization_scheme", None):
-            _calibrate(module, scheme.weights)
+            parent, _, own = name.rpartition(".")
+            names = next((names for names in JOINED if own in names), [own])
+            joined = [model.get_submodule(f"{parent}.{other}").weight.data for other in names]
+            _calibrate(module, scheme.weights, torch.cat(joined))
     compressor = library.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -141,7 +145,8 @@ def compress(model, folder, groups):
     return compressor
 
 
-def _calibrate(module, arguments):
+def _calibrate(module, arguments, joined):
+    """llm-compressor gives the weights that vLLM has `joined` one global scale."""
     helpers = oracles.module("compressed_tensors.quantization.utils")
     weight = module.weight.data
     rows, cols = weight.shape
@@ -152,7 +157,7 @@ def _calibrate(module, arguments):
     blocks = whole.reshape(-1, block[0], whole.shape[1] // block[1], block[1])
     overall = None
     if hasattr(module, "weight_global_scale"):
-        overall = helpers.generate_gparam(weight.min(), weight.max())
+        overall = helpers.generate_gparam(joined.min(), joined.max())
         module.weight_global_scale.data.copy_(overall)
     low, high = blocks.amin((1, 3)), blocks.amax((1, 3))
     scales, zeros = helpers.calculate_qparams(low, high, arguments, overall)

@@ -22,10 +22,14 @@ SETTINGS = "hf_quant_config.json"
 
 
 @pytest.fixture(scope="module")
-def exports(tiny, tmp_path_factory):
+def source(tiny):
+    return tiny("llama", **SIZES, num_key_value_heads=4, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def exports(source, tmp_path_factory):
     library = oracles.file(oracles.ROOT / ".oracles" / "modelopt" / "modelopt").parent
     folder, program = tmp_path_factory.mktemp("modelopt"), "export_with_modelopt.py"
-    source = tiny("llama", **SIZES, num_key_value_heads=4, num_hidden_layers=1)
     subprocess.run(
         [sys.executable, Path(__file__).with_name(program), source, folder, *RECIPES],
         env=os.environ | {"PYTHONPATH": str(library)},
@@ -42,6 +46,14 @@ def test_an_export_decodes_to_modelopts_weights(exports, tmp_path, recipe):
     torch.testing.assert_close(models.tensors(tmp_path / "out"), expected, atol=0, rtol=0)
     assert "quantization_config" not in models.config_of(tmp_path / "out")
     assert not (tmp_path / "out" / SETTINGS).exists()
+
+
+@pytest.mark.parametrize("recipe", ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"])
+def test_a_model_is_quantized_like_its_export(exports, source, tmp_path, recipe):
+    report = refold.convert(source, tmp_path / "out", quant="base", base=exports / recipe)
+    assert any("activation scales" in line for line in report.warnings)
+    models.assert_same_bits(models.tensors(tmp_path / "out"), models.tensors(exports / recipe))
+    assert (tmp_path / "out" / SETTINGS).read_text() == (exports / recipe / SETTINGS).read_text()
 
 
 def test_an_older_export_states_its_scheme_only_in_a_file(exports, tmp_path):

@@ -27,7 +27,7 @@ class _BlockFp8(BlockCodec):
     def encode(self, values: Array, plane: str) -> Array:
         from refold.codecs.fp8_kernels import block_peaks, round_to_e4m3
 
-        peaks = block_peaks(bits(values), SIDE).view(np.float32)
+        peaks = block_peaks(bits(values), *BLOCK).view(np.float32)
         # The order of these operations is transformers', so that the bytes are the same.
         gains = np.where(peaks > 0, 1 / np.maximum(peaks, _LEAST_PEAK) * _LARGEST, np.float32(1))
         if plane == "scales":

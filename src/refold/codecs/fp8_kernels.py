@@ -11,21 +11,21 @@ _u32 = np.uint32
 
 
 @kernel
-def block_peaks(words: Array, side: int) -> Array:
+def block_peaks(words: Array, down: int, across: int) -> Array:
     """The largest magnitude of each block. Finite floats compare as their bits do."""
     rows, cols = words.shape
-    peaks = np.zeros((-(-rows // side), -(-cols // side)), np.uint32)
+    peaks = np.zeros((-(-rows // down), -(-cols // across)), np.uint32)
     for row in range(rows):
         for group in range(peaks.shape[1]):
-            run, peak = words[row, group * side : (group + 1) * side], peaks[row // side, group]
+            run, peak = words[row, group * across : (group + 1) * across], peaks[row // down, group]
             for i in range(len(run)):
                 peak = max(peak, _u32(run[i] & _u32(0x7FFFFFFF)))
-            peaks[row // side, group] = peak
+            peaks[row // down, group] = peak
     return peaks
 
 
 @inline
-def _e4m3(word: Any) -> Any:
+def e4m3_code(word: Any) -> Any:
     """The nearest code, with ties to even, for a magnitude that rounds to 448 or less."""
     magnitude = _u32(word & _u32(0x7FFFFFFF))
     odd = _u32(_u32(magnitude >> _u32(20)) & _u32(1))
@@ -44,5 +44,5 @@ def round_to_e4m3(values: Array, gains: Array, side: int) -> Array:
             start, gain = group * side, gains[row // side, group]
             run, out = values[row, start : start + side], codes[row, start : start + side]
             for i in range(len(run)):
-                out[i] = _e4m3(np.float32(run[i] * gain).view(_u32))
+                out[i] = e4m3_code(np.float32(run[i] * gain).view(_u32))
     return codes

@@ -40,7 +40,7 @@ _METHODS = {
 # Architectures whose projections are Conv1D modules, which keep a weight as inputs by outputs.
 CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais")
 _CONV1D_MODULES = (".c_attn.", ".q_attn.", ".c_proj.", ".c_fc.", ".c_fc2.")
-_OF_ACTIVATIONS = re.compile(
+OF_ACTIVATIONS = re.compile(
     r"(input|output|q|k|v|kv|prob)_(global_)?(scale|zero_point)|(\w+_)?activation_scale|qscale_act"
 )
 _OF_WEIGHTS = re.compile(r"weight[._].*(scale|zero|absmax|quant)|.*_scale_inv$|qzeros$|SCB$")
@@ -70,7 +70,7 @@ def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Jo
         tensors |= {module.prefix + leaf: weight for leaf, weight in weights.items()}
         for leaf, tensor in module.parts.items():
             name = module.prefix + leaf
-            if method.scales_activations and _OF_ACTIVATIONS.fullmatch(leaf):
+            if method.scales_activations and OF_ACTIVATIONS.fullmatch(leaf):
                 job.notes.add("info", f"Activation scales {_ONLY_IN_COPIES}", name)
             elif _is_stray(leaf, tensor, bool(weights)):
                 raise UnknownSchemeError(

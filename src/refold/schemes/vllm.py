@@ -49,12 +49,10 @@ def require_fused_alike(
         notes.add("warning", text, layer)
 
 
-def warn_of_split_blocks(
-    stored: Mapping[str, Tensor], quantized: Collection[str], side: int, notes: Notes
-) -> None:
+def warn_of_split_blocks(quantized: Mapping[str, Tensor], side: int, notes: Notes) -> None:
     """Warn where a block of a joined matrix would hold rows of two weights."""
     for *leading, _ in joined_weights(quantized):
-        for name in (name for name in leading if stored[name].rows % side):
+        for name in (name for name in leading if quantized[name].rows % side):
             text = (
                 f"vLLM joins these to the next projection, and since {side} does not divide their "
                 "rows it refuses the model or applies scales to the wrong rows"
