@@ -317,3 +317,29 @@ def test_what_does_not_fit_is_named(tiny, tmp_path, family, change, says):
             lora=adapters.edited(tmp_path / "good", tmp_path / "bad", change),
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_unsloths_factors_for_each_expert_of_gpt_oss(tiny, tmp_path):
+    """Unsloth's module for an expert holds the transpose of that expert's slice."""
+    base, generator = tiny("gpt_oss", dtype="float32"), torch.Generator().manual_seed(0)
+    factors, changes = {}, {}
+
+    def product(module, outputs, inputs):
+        a, b = (torch.randn(s, generator=generator) * 0.1 for s in ((4, inputs), (outputs, 4)))
+        factors[f"base_model.model.{module}.lora_A.weight"] = a
+        factors[f"base_model.model.{module}.lora_B.weight"] = b
+        return 1.5 * b @ a
+
+    for name, weight in models.tensors(base).items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            changes[name] = torch.zeros_like(weight)
+            for expert in (0, 2, 11):
+                changes[name][expert] = product(f"{name}s.{expert}", *weight.shape[:0:-1]).T
+        elif name.endswith("router.weight"):
+            changes[name] = product(name.replace("weight", "linear"), *weight.shape)
+    adapter = adapters.save(tmp_path / "peft", factors, r=4, lora_alpha=6)
+    expected = adapters.plus(base, changes)
+    refold.convert(base, tmp_path / "out", lora=adapter)
+    torch.testing.assert_close(models.load(tmp_path / "out").state_dict(), expected.state_dict())
+    refold.convert(adapter, tmp_path / "stock", base=base, verify=True)
+    assert_same_logits(adapters.loaded(base, tmp_path / "stock"), expected, base)

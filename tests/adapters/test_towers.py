@@ -17,6 +17,7 @@ MODELS = {
         "text_config": TEXT | {"model_type": "llama"},
         "vision_config": EYES | {"model_type": "clip_vision_model"},
     },
+    "idefics3": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": EYES},
     "qwen2_vl": {"text_config": models.SIZES, "vision_config": QWEN_EYES},
 }
 

@@ -21,6 +21,7 @@ def dump(base, tuned, folder, with_adapter_config=True):
     ("family", "config"),
     [
         ("llama", {"use_dora": True, "modules_to_save": ["lm_head"]}),
+        ("llama", {"trainable_token_indices": [17, 93]}),
         ("qwen2", {"bias": "all", "use_rslora": True}),
         ("gemma2", {"target_modules": ["embed_tokens", "up_proj"]}),
         ("mixtral", {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}),

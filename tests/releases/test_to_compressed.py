@@ -6,6 +6,7 @@ import pytest
 import refold
 from refold.codecs.nearest import PACKED_INT4, PACKED_INT8, nearest
 from refold.lazy.codec import BF16
+from tests.gguf.sketches import activations, write_imatrix
 from tests.releases import quantizers as made
 from tests.releases.quantizers import random, save_module, torch, transformers
 from tests.support import models, oracles
@@ -140,3 +141,22 @@ def test_a_nan_is_refused(tmp_path, quant):
     source = save_module(tmp_path / "in", {"weight": weight}, None)
     with pytest.raises(refold.RefoldError, match="NaN"):
         refold.convert(source, tmp_path / "out", quant=quant)
+
+
+def test_an_importance_matrix_guides_the_integers(tmp_path, tiny):
+    source = tiny("llama", **SIZES)
+    shapes = {name: t.shape for name, t in refold.open(source, to="gguf").items()}
+    entries = activations(shapes)
+    matrix = write_imatrix(tmp_path / "imatrix.gguf", entries)
+    importance, name = entries["blk.0.ffn_down.weight"][0], "model.layers.0.mlp.down_proj.weight"
+
+    def error(folder, **options):
+        refold.convert(source, tmp_path / folder, quant="int4", verify=True, **options)
+        model = load(tmp_path / folder)
+        models.logits(model)  # the library decompresses on the first pass
+        change = model.state_dict()[name].float() - models.tensors(source)[name].float()
+        return (change.numpy() ** 2 * importance).sum()
+
+    assert error("weighted", imatrix=matrix) < 0.75 * error("plain")
+    with pytest.raises(refold.RefoldError, match="no effect"):
+        refold.convert(source, tmp_path / "nvfp4", quant="nvfp4", imatrix=matrix)

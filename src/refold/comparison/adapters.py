@@ -13,6 +13,7 @@ from refold.lazy import ops
 from refold.lazy.codec import F32, F64, Codec, DType
 from refold.lazy.computed import Computed, same_values
 from refold.lazy.index import Array, Index
+from refold.lazy.leaves import InMemory
 from refold.lazy.tensor import Tensor
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.model import Model
@@ -94,6 +95,10 @@ def _whole_tensors(adapter: Adapter, naming: Model) -> Iterator[tuple[str, tuple
             yield f"{_name(target, adapter, naming)} (magnitude)", (update.magnitude, None)
     for target, tensor in adapter.saved.items():
         yield f"{_name(target, adapter, naming)} (saved)", (tensor, None)
+    for target, tokens in adapter.tokens.items():
+        name = _name(target, adapter, naming)
+        yield f"{name} (trained tokens)", (tokens.rows, None)
+        yield f"{name} (their ids)", (InMemory(np.array(tokens.ids, np.int64)), None)
 
 
 def _product(b: Tensor, a: Tensor, update: Update) -> _Product:

@@ -85,6 +85,8 @@ def _tensors(content: Model | Adapter) -> tuple[dict[str, Tensor], set[str]]:
     """By role, so that one empty expert shows; and the names of those that start as zeros."""
     if isinstance(content, Adapter):
         tensors = {name_of(target, content.base): t for target, t in content.saved.items()}
+        for target, tokens in content.tokens.items():
+            tensors[f"{name_of(target, content.base)} (trained tokens)"] = tokens.rows
         starts_as_zero = set()
         for target, update in content.updates.items():
             name = name_of(target, content.base)

@@ -25,6 +25,12 @@ _EXPERTS: dict[str, Table] = {
     },
     "split": SPLIT_EXPERTS,
 }
+# Unsloth trains each expert as two linear modules, with gate and up still interleaved.
+_UNSLOTH: Table = {
+    "model.layers.{layer}.mlp.experts.gate_up_projs.{expert}": GATE_UP,
+    "model.layers.{layer}.mlp.experts.down_projs.{expert}": "expert_down",
+}
+_OLDER = (_UNSLOTH, {**_UNSLOTH, MLP + "router.linear": "router"})
 _ROWS = {ATTENTION + "sinks{|}": "sinks", MLP + "router": "router"}
 _KEYS = {
     **windows(2, 128),
@@ -43,7 +49,7 @@ GPT_OSS = Family(
     | {"rope_scaling": _YARN, "sliding_window": 128, "layer_types": None, "attention_bias": True}
     | {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
     (
-        InHf(_ROWS, _EXPERTS, loadable_forms=("fused", "mxfp4")),
+        InHf(_ROWS, _EXPERTS, loadable_forms=("fused", "mxfp4"), older=_OLDER),
         InGguf("gpt-oss", MLP_NORM_AFTER_ATTENTION, _KEYS, biases="q k v o", head="required"),
     ),
     biases={**ATTENTION_BIAS, "router expert_gate expert_up expert_down": True},

@@ -23,9 +23,9 @@ from refold.lazy.tensor import Shape, Tensor
 from refold.mapping.assembly import Entry
 from refold.mapping.slots import Slot, slots
 from refold.mapping.table import Table
-from refold.model.adapter import Adapter, Target, Update
+from refold.model.adapter import Adapter, Target, Update, misfit
 from refold.model.model import Model
-from refold.model.roles import Key, length
+from refold.model.roles import EMBED, HEAD, Key, length
 from refold.quantize.policy import TypePolicy
 
 _Name = TypeVar("_Name")
@@ -56,11 +56,11 @@ def weight_shape(slot: Slot) -> Shape:
 
 def unfuse(slot: Slot, update: Update) -> dict[Key, Update]:
     """The update of each role, exactly. They share one A."""
-    if not slot.is_linear or update.shape != weight_shape(slot):
-        raise RefoldError(
-            f"The adapter changes {slot.name} as {list(update.shape)}, but in this model it is "
-            f"{list(slot.shape)}. It was trained on another model, or a rank is missing."
-        )
+    if not slot.is_linear:
+        raise RefoldError(f"The adapter changes {slot.name}, which is no linear layer's weight.")
+    if update.shape != weight_shape(slot):
+        is_an_end = slot.keys in ((EMBED,), (HEAD,))
+        raise RefoldError(misfit(slot.name, update.shape, weight_shape(slot), is_an_end))
     if slot.row.stacked:
         each = zip(_expert_slots(slot), unstacked(update), strict=True)
         return {key: part for one, own in each for key, part in unfuse(one, own).items()}
@@ -218,6 +218,7 @@ def require_plain(adapter: Adapter, layout: str) -> None:
         "DoRA's magnitudes": [target for target, update in updates.items() if update.magnitude],
         "LoRA's biases": [target for target, update in updates.items() if update.bias],
         "whole tensors": list(adapter.saved),
+        "trained tokens": list(adapter.tokens),
     }
     for what, targets in beyond.items():
         if targets:

@@ -13,15 +13,17 @@ from refold.lazy.codec import BF16, F32, F64, FLOATS, Codec, Scalar, float_named
 from refold.lazy.computed import Cast, LateCast, same_values
 from refold.lazy.tally import Tally
 from refold.lazy.tensor import Tensor
-from refold.lora import fusing, vocabulary
-from refold.lora.merge_by_name import StoredNames, in_a_layer, misfit, oriented, require_found
+from refold.lora import fusing, naming, vocabulary
+from refold.lora.merge_by_name import oriented
 from refold.lora.merge_config import vocabulary_size, with_new_head, with_new_size, with_text_facts
 from refold.lora.merge_tokenizer import with_adapters_tokenizer
 from refold.lora.merged import CHANGED, SEEN, UPDATED, Merged, bias_update
-from refold.model.adapter import Adapter, Target, TrainedTokens, Update, require_weights
+from refold.lora.stored_names import StoredNames, guessed_traits, in_a_layer, require_found
+from refold.model.adapter import Adapter, Target, TrainedTokens, Update, misfit, require_weights
 from refold.model.config import TIED
 from refold.model.model import Model
 from refold.model.roles import BIAS, EMBED, HEAD, WEIGHT, Key
+from refold.model.traits import Trait
 from refold.notes import Notes
 from refold.side_files import has_tokenizer
 
@@ -59,7 +61,8 @@ class Merge:
         if size:
             self._resize_vocabulary(size, adapter, where)
         self._replace_tokens(adapter.tokens, where)
-        require_found([t for t in adapter.updates if t not in self.tensors], self.tensors, where)
+        if lost := [target for target in adapter.updates if target not in self.tensors]:
+            require_found(lost, [*self.tensors, *naming.hf_names(self.model)], where)
         updates = oriented(adapter.updates, self.tensors, adapter, where, self.job)
         for target, update in updates.items():
             self.updates[target].append(update)
@@ -91,7 +94,7 @@ class Merge:
         if not has_tokenizer(adapter.files):
             note("warning", f"{where}: has no tokenizer for its new vocabulary.")
         done: dict[Tensor, Tensor] = {}  # a tied head stays the same tensor
-        for target in vocabulary.vocabulary_tensors(self.tensors, old):
+        for target in vocabulary.vocabulary_tensors(self.model, self.tensors, old):
             table = self._settled(target)
             if table not in done:
                 floats = self._in_floats(table, str(target))
@@ -105,7 +108,8 @@ class Merge:
     def _replace_tokens(self, tokens: Mapping[Target, TrainedTokens], where: str) -> None:
         present = {target: trained for target, trained in tokens.items() if target in self.tensors}
         # A tied head that is not stored follows the embedding.
-        lost = [t for t in tokens.keys() - present if not present or "head" not in str(t)]
+        absent = (target for target in tokens if target not in present)
+        lost = [t for t in absent if not present or Trait.HEAD not in guessed_traits(t)]
         require_found(lost, self.tensors, where)
         done: dict[tuple[Tensor, TrainedTokens], Tensor] = {}
         for target, trained in present.items():

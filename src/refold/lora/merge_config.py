@@ -4,12 +4,11 @@ import re
 
 from refold.errors import RefoldError
 from refold.lazy.tensor import Tensor
-from refold.lora.merge_by_name import in_a_layer
+from refold.lora.stored_names import in_a_layer
 from refold.model.adapter import UNGATHERED, Adapter, Target
 from refold.model.config import Config
 from refold.model.layer_names import TEXT_SECTIONS, text_config
 from refold.model.model import Model
-from refold.model.roles import Key
 
 _CLASS_ENDINGS = {  # by PEFT's task_type
     "SEQ_CLS": "ForSequenceClassification",
@@ -24,7 +23,7 @@ def with_new_size(
 ) -> Model:
     """Return the model with the vocabulary or the labels of `new`. Nothing else may change."""
     lengths = (*old.shape[:1], *new.shape[:1])  # the other end may have changed the config already
-    tokens = isinstance(target, Key) or vocabulary_size(model) in lengths
+    tokens = vocabulary_size(model) in lengths
     labels = str(target).rpartition(".")[0].endswith(_TASK_HEADS)
     alike = old.shape and new.shape and old.shape[1:] == new.shape[1:]
     if in_a_layer(target) or not (alike and (tokens or labels)):

@@ -1,6 +1,6 @@
 """Between updates that are addressed by a tensor's name and those addressed by role."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from refold.errors import RefoldError, listed
@@ -10,16 +10,22 @@ from refold.families.dialects import DIALECTS
 from refold.job import Job
 from refold.lazy.tensor import Shape, Tensor
 from refold.lora import fusing
+from refold.lora.vocabulary import implied_size
 from refold.mapping.slots import Slot, slots
 from refold.mapping.table import Table
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.model import Model, Prefixes, prefixed
 from refold.model.roles import EMBED, HEAD, Key
+from refold.model.traits import Trait
 
 # Where a decoder lies in the model that an adapter was trained on: in a multimodal model as
 # transformers 5 and 4 name it, or alone and without a head.
 INSIDE_WRAPPER: Prefixes = (("model.", "model.language_model."),)
-_PLACES: tuple[Prefixes, ...] = ((), INSIDE_WRAPPER, (("", "language_model."),), (("model.", ""),))
+_INSIDE_IDEFICS: Prefixes = (("model.", "model.text_model."),)
+_PLACES: tuple[Prefixes, ...] = (
+    *((), INSIDE_WRAPPER, (("", "language_model."),), _INSIDE_IDEFICS),
+    (("model.", ""), ("transformer.", "")),
+)
 
 
 @dataclass(frozen=True)
@@ -39,9 +45,20 @@ def is_multimodal(base: Model) -> bool:
 
 
 def hf_spelling(base: Model, form: str | None = None) -> Spelling:
-    return Spelling(
-        hf_table(base.known_family, form), INSIDE_WRAPPER if is_multimodal(base) else ()
-    )
+    table = hf_table(base.known_family, form)
+    if base.wrapper and base.wrapper.prefixes == _INSIDE_IDEFICS:
+        return Spelling(table, _INSIDE_IDEFICS)
+    return Spelling(table, INSIDE_WRAPPER if is_multimodal(base) else ())
+
+
+def stored_names(base: Model, spelling: Spelling) -> Iterator[str]:
+    """Yield the name of every tensor that an adapter of this model could change."""
+    yield from map(spelling.name, fusing.model_slots(spelling.table, base))
+
+
+def hf_names(model: Model) -> Iterable[str]:
+    """Return the names that transformers has for a model's roles."""
+    return stored_names(model, hf_spelling(model)) if model.family else ()
 
 
 def dialects(base: Model) -> dict[str, Table]:
@@ -59,7 +76,7 @@ def _tables(base: Model) -> Iterator[Table]:
 
 def spelling_of(adapter: Adapter, base: Model) -> Spelling:
     """The first that has all the adapter's names, or else the one that has the most."""
-    names = adapter.updates.keys()
+    names = {*adapter.updates, *adapter.tokens}
     best, most = hf_spelling(base), 0
     for table in _tables(base):
         found = fusing.model_slots(table, base)
@@ -77,6 +94,7 @@ def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
     for slot in slots(spelling.table, (EMBED, HEAD), base.geometry, base.layers):
         if whole := adapter.saved.get(spelling.name(slot)):
             base = base.with_facts(vocab_size=whole.rows)
+    base = base.with_facts(vocab_size=size) if (size := _grown(adapter, base)) else base
     found = {spelling.name(slot): slot for slot in fusing.model_slots(spelling.table, base)}
     # PEFT has changed its mind about which axis of fused experts is the input.
     experts: dict[Target, Update] = {
@@ -91,7 +109,7 @@ def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
         if turned and target in experts:
             update = replace(update.transposed(), by_columns=False)
         slot = found[str(target)]
-        if update.by_columns != (slot.keys == (EMBED,)):
+        if update.by_columns != (Trait.LOOKUP in slot.traits):
             raise RefoldError(
                 f"{target}: the adapter and the model differ on what an embedding is."
             )
@@ -100,15 +118,15 @@ def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
     for target, tensor in adapter.saved.items():
         parts = found[str(target)].read(tensor).items() if target in found else [(target, tensor)]
         saved.update(parts)
-    return replace(adapter, base=base, updates=updates, saved=saved)
+    ends = {name: slot.keys[0] for name, slot in found.items() if slot.row.plain}
+    tokens = {ends.get(str(target), target): trained for target, trained in adapter.tokens.items()}
+    return replace(adapter, base=base, updates=updates, saved=saved, tokens=tokens)
 
 
-def require_matched(strangers: Collection[Target], where: str) -> None:
-    if strangers:
-        raise RefoldError(
-            f"{where}: changes {listed(strangers, 3)}, which this model does not have. "
-            "It was trained on another model."
-        )
+def _grown(adapter: Adapter, base: Model) -> int | None:
+    """The size of the vocabulary, if only trained tokens show that it grew."""
+    size = implied_size(adapter, base.facts["vocab_size"])
+    return size if size != base.facts["vocab_size"] else None
 
 
 def are_transposed(updates: Mapping[Target, Update], shapes: Mapping[Target, Shape]) -> bool | None:
@@ -120,10 +138,13 @@ def are_transposed(updates: Mapping[Target, Update], shapes: Mapping[Target, Sha
 
 def with_names(adapter: Adapter, spelling: Spelling, job: Job) -> Adapter:
     """The inverse of `with_roles`. Parts that the spelling fuses are fused."""
-    roles = {target for target in (*adapter.updates, *adapter.saved) if isinstance(target, Key)}
+    targets = (*adapter.updates, *adapter.saved, *adapter.tokens)
+    roles = {target for target in targets if isinstance(target, Key)}
+    names: dict[Target, Target] = {}
     updates: dict[Target, Update] = {}
     saved: dict[Target, Tensor] = {}
     for slot in fusing.touched_slots(spelling.table, adapter.base, roles, "peft"):
+        names[slot.keys[0]] = spelling.name(slot)
         if any(key in adapter.updates for key in slot.keys):
             updates[spelling.name(slot)] = fusing.fuse(slot, adapter.updates, job)
         whole = {key: adapter.saved[key] for key in slot.keys if key in adapter.saved}
@@ -136,7 +157,8 @@ def with_names(adapter: Adapter, spelling: Spelling, job: Job) -> Adapter:
             )
     updates |= {name: update for name, update in adapter.updates.items() if name not in roles}
     saved |= {name: tensor for name, tensor in adapter.saved.items() if name not in roles}
-    return replace(adapter, updates=updates, saved=saved)
+    tokens = {names.get(target, target): trained for target, trained in adapter.tokens.items()}
+    return replace(adapter, updates=updates, saved=saved, tokens=tokens)
 
 
 def comparable(a: Adapter, b: Adapter) -> tuple[Adapter, Adapter]:

@@ -1,6 +1,5 @@
 """The embedding and the head of a model whose adapter added tokens, or trained only a few."""
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,22 +10,27 @@ from refold.lazy.codec import F64
 from refold.lazy.computed import CHUNK
 from refold.lazy.leaves import InMemory
 from refold.lazy.tensor import Tensor, tiles
-from refold.lora.merge_by_name import in_a_layer
+from refold.lora.stored_names import guessed_traits
 from refold.model.adapter import Adapter, Target, TrainedTokens
+from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
+from refold.model.traits import Trait
 
-_END = re.compile(r"embed|head|wte|output|decoder|predictions")
 
-
-def vocabulary_tensors(tensors: Mapping[Target, Tensor], size: int) -> list[Target]:
-    """Return the tensors that have a row for each of `size` tokens."""
+def vocabulary_tensors(model: Model, tensors: Mapping[Target, Tensor], size: int) -> list[Target]:
+    """Return those of a model's `tensors` that have a row for each of `size` tokens."""
 
     def is_an_end(target: Target) -> bool:
         if isinstance(target, Key):
-            return target.role in (EMBED.role, HEAD.role)
-        return bool(_END.search(target)) and "pos" not in target and not in_a_layer(target)
+            return "vocab" in dict(model.geometry[target].axes.outputs)
+        return _is_an_end_by_name(target)
 
     return [t for t, tensor in tensors.items() if tensor.shape[:1] == (size,) and is_an_end(t)]
+
+
+def _is_an_end_by_name(target: Target) -> bool:
+    traits = guessed_traits(target)
+    return bool(traits & (Trait.LOOKUP | Trait.HEAD)) and Trait.OTHER_TOWER not in traits
 
 
 def implied_size(adapter: Adapter, size: int) -> int:
@@ -34,7 +38,7 @@ def implied_size(adapter: Adapter, size: int) -> int:
     needed = max((max(tokens.ids) + 1 for tokens in adapter.tokens.values()), default=0)
     if needed <= size:
         return size
-    ends = (u for target, u in adapter.updates.items() if not in_a_layer(target))
+    ends = (u for t, u in adapter.updates.items() if t in (EMBED, HEAD) or _is_an_end_by_name(t))
     return max([needed, *(update.shape[0] for update in ends)])
 
 

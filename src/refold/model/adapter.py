@@ -90,6 +90,17 @@ def checked_update(name: str, a: Tensor, b: Tensor, alpha: float, axes: int = 2)
     return Update(a, b, alpha)
 
 
+def misfit(name: object, shape: Shape, own: Shape, is_an_end: bool) -> str:
+    """Return the error for an update of this `shape`, whose tensor has its `own`."""
+    text = f"The adapter changes {name} as {list(shape)}, but in this model it is {list(own)}."
+    if is_an_end and shape[1:] == own[1:]:
+        return (
+            f"{text} It was trained with a vocabulary of {shape[0]:,} tokens, and holds no "
+            "embedding for them. Give the resized model, or save with save_embedding_layers=True."
+        )
+    return f"{text} It was trained on another model."
+
+
 def require_weights(name: str, tensor: Tensor) -> None:
     if tensor.codec not in FLOATS and not tensor.codec.quantized:
         raise RefoldError(f"{name}: is {tensor.codec.name}, and an adapter holds floats.")

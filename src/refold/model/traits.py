@@ -20,6 +20,8 @@ class Trait(Flag):
     OPTIONAL = auto()  # a checkpoint may lack it, whatever its config says
     AUXILIARY = auto()  # it changes no logit, so a layout with no place for it leaves it out
     PREDICTION = auto()  # it lies in a layer that predicts further tokens
+    SENSITIVE = auto()  # a projection that quantized releases in `hf` keep in floats
+    OTHER_TOWER = auto()  # it lies in a vision or audio tower, or in their projector
 
 
 _LAYER = re.compile(r"(?:^|\.)(?:blk|blocks?|h|layers?)\.(\d{1,9})\.")
@@ -31,7 +33,13 @@ _SIGNS = {
     Trait.FLOAT32: re.compile(r"conv1d"),
     Trait.LOOKUP: re.compile(r"embed|embd|(^|\.)w[tp]e\."),
     Trait.HEAD: re.compile(r"head\b|^output\."),
+    Trait.SENSITIVE: re.compile(r"\.(eh_proj|weights_proj|in_proj_(a|b|ba)|dt_proj|x_proj)\."),
+    Trait.OTHER_TOWER: re.compile(r"vision|visual|audio|projector|connector"),
 }
+_NUMBERED = re.compile(r"(^|\.)\d+\.")
+_PROJECTION = re.compile(
+    r"\w*proj\w*|w[123qkvo]\w*|W_pack|Wqkv|fc\w*|c_attn|c_fc|dense\w*|query_key_value"
+)
 
 
 def traits_by_name(name: str, shape: Shape) -> Trait:
@@ -47,3 +55,14 @@ def layer_in_name(name: str) -> int | None:
     """Guess the layer of a tensor that has no role."""
     match = _LAYER.search(name)
     return int(match[1]) if match else None
+
+
+def is_numbered(name: str) -> bool:
+    """Return whether a tensor lies in a list of modules, as those of layers do."""
+    return _NUMBERED.search(name) is not None
+
+
+def is_projection_name(name: str) -> bool:
+    """Guess whether a tensor that has no role is the weight of a layer's linear module."""
+    module = name.removesuffix(".weight").rpartition(".")[2]
+    return is_numbered(name) and _PROJECTION.fullmatch(module) is not None

@@ -36,6 +36,8 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     options = job.options
     targets = target_layouts(options.to, job.output_name)
     keys = [key for layout in targets.values() for key in layout.settings]
+    for layout in targets.values():
+        keys += layout.quant_settings.get(options.quant or "", ())
     opened = open_source(
         location,
         job.claiming([*keys, *adapter.SETTINGS] if options.lora else keys),

@@ -11,7 +11,8 @@ from refold.mapping.assembly import Entry
 from refold.model.config import Config, lookup
 from refold.model.model import Model
 from refold.schemes import mxfp4_pairs
-from refold.schemes.scheme import KEY
+from refold.schemes.quant_names import LIKE_BASE
+from refold.schemes.scheme import KEY, settings_in
 
 QUANTS = (_MXFP4 := "mxfp4",)
 _SETTINGS = {
@@ -39,6 +40,15 @@ def packed(stored: Tensors, model: Model) -> tuple[Tensors, Model]:
         return stored, model
     rest = replace(model, config=model.config | {KEY: None}) if _is_stated(model) else model
     return mxfp4_pairs.paired(stored), rest
+
+
+def with_type_of_base(model: Model, job: Job) -> Job:
+    """Return the job with `--quant base` spelled out, if the release has such experts."""
+    if job.options.quant != LIKE_BASE:
+        return job
+    base = job.base.described if job.base else None
+    release = base if base and settings_in(base.config) else model
+    return replace(job, options=replace(job.options, quant=_MXFP4)) if _is_stated(release) else job
 
 
 def form_for(model: Model, options: Options) -> str | None:

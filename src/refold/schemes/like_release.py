@@ -5,14 +5,23 @@ from collections.abc import Collection, Sequence
 
 from refold.codecs import nvfp4
 from refold.codecs.fp8 import BLOCK_FP8
-from refold.codecs.nearest import CODES, FP8, INT8, PACKED_INT4, PACKED_INT8, SCALES, nearest
+from refold.codecs.nearest import (
+    CODES,
+    FP8,
+    INT8,
+    PACKED_INT4,
+    PACKED_INT8,
+    SCALES,
+    Levels,
+    nearest,
+)
 from refold.codecs.scaled import Scaled
 from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, read_weights
 from refold.errors import RefoldError, listed
 from refold.job import Job
 from refold.lazy import ops
-from refold.lazy.codec import F8_E4M3, F32, FLOATS, I8, I32, WHOLE, BlockCodec, Scalar
+from refold.lazy.codec import F8_E4M3, F32, FLOATS, I8, I32, WHOLE, BlockCodec, Codec, Scalar
 from refold.lazy.tensor import Tensor, Tensors
 from refold.mapping.assembly import Entry
 from refold.model.config import Config, lookup
@@ -24,7 +33,7 @@ from refold.schemes.reading import OF_ACTIVATIONS, unpacked
 from refold.schemes.scheme import scheme_files, settings_in
 from refold.schemes.writing import Writer
 
-_LEVELS = {
+_LEVELS: dict[tuple[str, Codec], Levels] = {
     ("INT4", I32): PACKED_INT4,
     ("INT8", I32): PACKED_INT8,
     ("INT8", I8): INT8,
@@ -36,38 +45,24 @@ _LISTS_OF_FLOATS = ("ignore", "modules_to_not_convert", "ignored_layers")
 _OTHER_TYPES = "Choose fp8, fp8-channel, int4, int8 or nvfp4 instead."
 
 
-def stated_settings(model: Model, job: Job) -> Config:
-    """Return the `quantization_config` of `--base`, or else of the source."""
-    base = job.base.described if job.base else None
-    return settings_in(base.config if base and _base_is_a_release(job) else model.config)
-
-
-def _base_is_a_release(job: Job) -> bool:
-    base = job.base
-    return bool(
-        base
-        and base.described
-        and (settings_in(base.described.config) or scheme_files(base.source))
-    )
-
-
-def _release(own: Release | None, job: Job) -> Release:
-    base = job.base
-    if not (base and base.described and _base_is_a_release(job)):
+def _release(model: Model, own: Release | None, job: Job) -> tuple[Release, Config]:
+    """Return the release to imitate and its `quantization_config`: `--base`, or else the source."""
+    source, base = (job.base.source, job.base.described) if job.base else (None, None)
+    if not (source and base and (settings_in(base.config) or scheme_files(source))):
         if own is None:
             raise RefoldError(
                 "--quant base: neither --base nor the source is a quantized release in the hf "
                 "layout. Give the release to imitate with --base."
             )
-        return own
-    if not base.source.once(find_weights):
+        return own, settings_in(model.config)
+    if not source.once(find_weights):
         raise RefoldError(
-            f"--quant base: {base.source.name} has no weights, and only their headers show which "
-            "are quantized, and how. Give the release itself. Its hub name will do."
+            f"--quant base: {source.name} has no weights, and only their headers show which are "
+            "quantized, and how. Give the release itself. Its hub name will do."
         )
-    stored = base.source.once(read_weights).tensors
-    weights = unpacked(stored, base.described, base.source, Job(reads_values=False))
-    return Release(stored, weights, scheme_files(base.source))
+    stored = source.once(read_weights).tensors
+    weights = unpacked(stored, base, source, Job(reads_values=False))
+    return Release(stored, weights, scheme_files(source)), settings_in(base.config)
 
 
 class LikeReleaseWriter(Writer):
@@ -77,7 +72,7 @@ class LikeReleaseWriter(Writer):
         super().__init__(entries, model, job)
         if job.precision:
             raise RefoldError(f"{self.flag} takes every type from the release. Omit --precision.")
-        self.release, self.stated = _release(own, job), stated_settings(model, job)
+        self.release, self.stated = _release(model, own, job)
         if lookup(self.stated, "transform_config.config_groups"):
             raise RefoldError(f"{self.flag}: the release's weights were rotated. {_OTHER_TYPES}")
         self.is_compressed_tensors = self.stated.get("quant_method") == "compressed-tensors"

@@ -19,6 +19,7 @@ from refold.lazy.tensor import Tensors
 from refold.mapping.assembly import Entry
 from refold.model.config import Config
 from refold.model.model import Model
+from refold.model.traits import Trait, traits_by_name
 from refold.schemes.projections import is_projection
 from refold.schemes.quant_names import ACTIVATIONS, FP8_CHANNEL, GROUP_SIZE, NVFP4
 from refold.schemes.writing import Writer
@@ -126,7 +127,7 @@ class CompressedWriter(Writer):
 def _ignored(left_out: list[str], quantized: Collection[str]) -> list[str]:
     """A multimodal model's class renames its modules on loading, so those go by patterns."""
     modules = [name.removesuffix(".weight") for name in quantized]
-    if not any(word in name for name in left_out for word in ("language_model", "vis", "audio")):
+    if not any(Trait.OTHER_TOWER in traits_by_name(name, ()) for name in left_out):
         return left_out
     parts = {part for module in modules for part in module.split(".")}
     endings = {module[dot.end() :] for module in modules for dot in re.finditer(r"^|\.", module)}

@@ -29,7 +29,8 @@ class Writer(ABC):
         self.entries = {entry.name: entry for entry in entries}
         self.plain = TypePolicy(model, job, "hf")
         self._packed = TypePolicy(model, job, "hf", lambda c: c == self._codec or c in FLOATS)
-        self._codec: BlockCodec | None = None
+        self._codec: BlockCodec | None = None  # of the weight at hand
+        self._weighted = False
 
     @abstractmethod
     def quantized(self, entry: Entry) -> Tensors | None:
@@ -69,6 +70,8 @@ class Writer(ABC):
             raise RefoldError(
                 f"{self.flag}: no tensor has the name and shape of a layer's projection."
             )
+        if self.job.imatrix and not self._weighted:
+            raise RefoldError(f"--imatrix has no effect on {self.flag}, only on int4 and int8.")
         vllm.require_fused_alike(self.entries, quantized, self.flag, self.job.notes)
         return stored, self.settings(list(left_out), quantized)
 
@@ -79,6 +82,7 @@ class Writer(ABC):
     def planes(self, entry: Entry, codec: BlockCodec) -> Planes:
         """Return the planes of a weight in this type. Blocks start afresh in each of a stack."""
         shape, self._codec = entry.tensor.shape, codec
+        self._weighted |= codec.uses_importance
         apart = len(shape) == 3 and shape[1] % codec.block(0)
         matrices = ops.unstack(entry.tensor) if apart else [entry.tensor]
         typed = (self._packed.apply(replace(entry, tensor=matrix), codec) for matrix in matrices)

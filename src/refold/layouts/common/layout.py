@@ -54,6 +54,7 @@ class Layout(ABC, Generic[Content]):
     containers: Collection[str] = ("safetensors", "torch")  # its names for `--container`
     quants: Collection[str] = ()  # its names for `--quant`
     refused_quants: Mapping[str, str] = MappingProxyType({})  # names that it has, with why not
+    quant_settings: Mapping[str, Collection[str]] = MappingProxyType({})  # `--set` keys, by type
     settings: Collection[str] = ()  # globs of its own `--set` keys
     companion_files: Collection[str] = ()  # its own files that `open` does not need
     normalizes_head: bool = False  # whether it can state that a head is normalised at run time

@@ -18,6 +18,7 @@ from refold.lazy.codec import float_named
 from refold.lazy.tensor import Tensors
 from refold.lora import fusing, naming
 from refold.lora.naming import Spelling
+from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
 from refold.model.family import Family
 from refold.model.model import Origin
@@ -77,7 +78,8 @@ class GgufAdapter(Layout[Adapter]):
             )
         table = architecture.table_for(dict.fromkeys(map(str, updates)), base)
         adapter = naming.with_roles(adapter, base, Spelling(table))
-        naming.require_matched([t for t in adapter.updates if isinstance(t, str)], where)
+        strangers = [t for t in adapter.updates if isinstance(t, str)]
+        require_found(strangers, naming.stored_names(base, Spelling(table)), where)
         return adapter
 
     def write(self, content: Adapter, job: Job) -> Draft:

@@ -20,18 +20,17 @@ from refold.model.model import Model
 from refold.quantize.policy import TypePolicy
 from refold.schemes import expert_types
 from refold.schemes.copying import changes_types
-from refold.schemes.to_fp8 import to_fp8
+from refold.schemes.quant_names import QUANTS
 from refold.side_files import carried_files
 from refold.storage.folder import Source
-
-_FP8 = "fp8"
 
 
 class HuggingFace(Layout[Model]):
     name = HF
     summary = "what stock transformers loads, without remote code"
     flags = (*hf_folder.FLAGS, "experts")
-    quants = (*expert_types.QUANTS, _FP8)
+    quants = (*expert_types.QUANTS, *QUANTS)
+    quant_settings = QUANTS
 
     def holds(self, family: Family) -> bool:
         return not in_hf(family).unloadable
@@ -55,6 +54,7 @@ class HuggingFace(Layout[Model]):
         return read_hf_model(checkpoint, job)
 
     def write(self, content: Model, job: Job) -> Draft:
+        job = expert_types.with_type_of_base(content, job)
         model, form = content, _expert_form(content, job.options)
         entries, release = _entries(model, form), _origin(model).release
         typed: Tensors = {}
@@ -65,8 +65,11 @@ class HuggingFace(Layout[Model]):
         else:
             if form in expert_types.QUANTS:
                 tensors, typed, scheme = expert_types.encoded(entries, model, job)
-            elif job.options.quant == _FP8:
-                tensors, scheme = to_fp8(entries, model, job)
+            elif job.options.quant:
+                from refold.schemes.writers import writer_for
+
+                writer = writer_for(entries, model, job, release)
+                (tensors, scheme), settings = writer.write(), writer.files()
             else:
                 policy = TypePolicy(model, job, self.name)
                 tensors = {entry.name: policy.apply(entry) for entry in entries}

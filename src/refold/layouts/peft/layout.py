@@ -31,8 +31,8 @@ from refold.layouts.peft.config import (
     TOKENS_ALONE,
 )
 from refold.lora import fusing, naming
-from refold.lora.merge_by_name import require_found
 from refold.lora.naming import Spelling
+from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, SETTINGS, Adapter, TrainedTokens, Update
 from refold.model.family import Family
 from refold.model.model import Origin
@@ -95,8 +95,6 @@ class Peft(Layout[Adapter]):
             config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
         [stored] = hf_folder.without_training_state(checkpoint, job)
         updates, saved, tokens = peft_keys.read_keys(stored, config, where, job.notes)
-        if tokens:
-            raise RefoldError(f"{where}: refold does not read trained tokens. Use PEFT.")
         description = {key: config[key] for key in DESCRIPTIVE if key in config}
         files = side_files(source, configured=checkpoint.config is not None)
         base = base_model(job)
@@ -107,8 +105,8 @@ class Peft(Layout[Adapter]):
         spelling = naming.spelling_of(adapter, base)
         adapter = naming.with_roles(adapter, base, spelling)
         if not naming.is_multimodal(base):  # whose other towers have no roles
-            names = map(spelling.name, fusing.model_slots(spelling.table, base))
-            require_found([t for t in adapter.updates if isinstance(t, str)], names, where)
+            strangers = [t for t in (*adapter.updates, *adapter.tokens) if isinstance(t, str)]
+            require_found(strangers, naming.stored_names(base, spelling), where)
         return replace(adapter, origin=_PeftOrigin(self.name, config, spelling=spelling))
 
     def write(self, content: Adapter, job: Job) -> Draft:

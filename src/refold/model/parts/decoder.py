@@ -28,7 +28,7 @@ PREDICTION_INPUT = (
     norm("next_embed_norm"),
     norm("next_hidden_norm"),
     Part(
-        roles(next_join="hidden* | source channel"),
+        roles(Trait.SENSITIVE, next_join="hidden* | source channel"),
         {"hidden": "hidden_size", "source": 2, "channel": "hidden_size"},
     ),
 )

@@ -26,9 +26,8 @@ GATED_DELTA_NET = Part(
         lin_k=f"{_KEYS} | hidden",
         lin_v=f"{_VALUES} | hidden",
         lin_gate=f"{_VALUES} | hidden",
-        lin_beta=f"{_HEADS} | hidden",
-        lin_alpha=f"{_HEADS} | hidden",
     )
+    | roles(Trait.SENSITIVE, lin_beta=f"{_HEADS} | hidden", lin_alpha=f"{_HEADS} | hidden")
     | roles(
         Trait.FLOAT32,
         conv_q=f"{_KEYS} | kernel",
