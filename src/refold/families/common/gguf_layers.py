@@ -1,0 +1,35 @@
+"""Metadata keys that llama.cpp takes as one number, or as one for each layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from refold.containers.documents import Document
+from refold.mapping.config_map import ConfigKey, Facts
+from refold.model.config import Config
+from refold.model.part import LAYER, Formula
+
+_LAYERS = "num_hidden_layers"
+
+
+def by_layer(size: Formula, decode: Callable[[list[int], Facts], Config]) -> ConfigKey:
+    """A key that is written as an array. `size` sees the number of the layer among the facts.
+
+    `decode` gets a number for each layer, even from a file that has one number for all.
+    """
+
+    def encode(facts: Facts) -> list[int]:
+        return [size({**facts, LAYER: layer}) for layer in range(facts[_LAYERS])]
+
+    def decode_each(stored: Any, facts: Facts) -> Config:
+        sizes = stored if isinstance(stored, list) else [stored] * facts[_LAYERS]
+        if len(sizes) < facts[_LAYERS] or not all(type(n) is int and n >= 0 for n in sizes):
+            raise ValueError(f"{stored!r:.30} is not a size for each layer")
+        return decode(sizes[: facts[_LAYERS]], facts)
+
+    return ConfigKey(required=True, encode=encode, decode=decode_each)
+
+
+def one_size(keys: Document, *names: str) -> bool:
+    """Return whether each of these keys has one value in all the layers where it is not 0."""
+    arrays = (keys[name] for name in names if isinstance(keys.get(name), list))
+    return all(len({size for size in sizes if size}) <= 1 for sizes in arrays)
