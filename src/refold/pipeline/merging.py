@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from refold.errors import RefoldError, TransientError
 from refold.job import Base, Job, Options
+from refold.layouts.common.rank_files import whole_grid
 from refold.layouts.peft.config import CONFIG
 from refold.lora import fusing, naming
 from refold.lora.merge import Merge
@@ -25,7 +26,7 @@ def merge_all(model: Model, job: Job) -> Model:
     merge = Merge(model, job)
     for location in job.options.lora:
         source, weight = _source_and_weight(location, not job.reads_values)
-        merge.add(_load(source, merge.model, job), source.name, weight)
+        merge.add(_load(whole_grid(source), merge.model, job), source.name, weight)
     return merge.result()
 
 

@@ -9,6 +9,7 @@ from refold.containers.weight_set import WeightSource
 from refold.errors import RefoldError
 from refold.job import Base, Job, Options
 from refold.layouts.common.layout import Checkpoint, Layout
+from refold.layouts.common.rank_files import whole_grid
 from refold.layouts.common.trainer import Gathered
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.model import Model
@@ -63,7 +64,7 @@ def start_job(options: Options, *, reads_values: bool = True, output_name: str =
 def detect(location: Location | Source, job: Job) -> Detected:
     if not isinstance(location, Source):
         location = locate(location, headers_only=not job.reads_values)
-    name = job.options.from_
+    location, name = whole_grid(location), job.options.from_
     source = WeightSource(
         location.folder, location.file, location.refusal, selection=job.options.selection
     )

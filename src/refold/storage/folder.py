@@ -45,6 +45,10 @@ class Folder(ABC):
         return None
 
     @property
+    def base_name(self) -> str:
+        return self.name.rstrip("/").rpartition("/")[2]
+
+    @property
     def lists_everything(self) -> bool:
         """False for a web server without index pages, whose files must be asked for by name."""
         return True

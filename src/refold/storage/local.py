@@ -93,6 +93,10 @@ class LocalFolder(Folder):
         super().__init__(name or str(path))
         self.path = path
 
+    @property
+    def base_name(self) -> str:
+        return os.path.basename(os.path.abspath(self.path))
+
     def _list(self, path: str) -> list[str]:
         """A broken link is listed, so that whoever needs the file learns what is wrong with it."""
         try:

@@ -16,8 +16,6 @@ _HUB_NAME = re.compile(
     r"(?P<path>/[^@]*)?(?:@(?P<revision>.+))?",
     re.ASCII,
 )
-# One shard stands for its set, and these have the rest of theirs in neighbouring folders.
-_RANK_FILE = re.compile(r"/[mt]p_rank_\w+/(model_optim_rng\.pt|model_weights\.ckpt)$")
 
 
 def locate(location: Location, *, headers_only: bool = False) -> Source:
@@ -30,8 +28,6 @@ def locate(location: Location, *, headers_only: bool = False) -> Source:
     if text and os.path.isdir(path):
         return Source(LocalFolder(path))
     if os.path.isfile(path):
-        if _RANK_FILE.search(path.absolute().as_posix()):
-            return Source(LocalFolder(path.absolute().parents[1]))
         return Source(LocalFolder(path.parent), path.name)
     if "://" in text and not text.startswith("file://"):
         return _locate_url(text)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from refold.errors import RefoldError, listed
-from refold.storage.folder import Folder
+from refold.storage.folder import Folder, Source
 
 MEGATRON_FILE, NEMO_FILE = "model_optim_rng.pt", "model_weights.ckpt"
 # Arguments, in any trainer's spelling, that give some stages more layers than others.
@@ -60,6 +60,14 @@ class Grid:
         pipeline = f"_{place.pipeline:03d}" if self.sizes.pipeline > 1 else ""
         expert = f"_{place.expert:03d}" if self.sizes.expert > 1 else ""
         return f"mp_rank_{place.tensor:02d}{pipeline}{expert}/{self.file}"
+
+
+def whole_grid(source: Source) -> Source:
+    """Return the folder of all ranks if the source is one rank's file, and else the source."""
+    is_rank = source.file in (MEGATRON_FILE, NEMO_FILE)
+    if is_rank and _FOLDER.fullmatch(f"{source.folder.base_name}/") and (step := source.folder.above()):
+        return Source(step)
+    return source
 
 
 def rank_files(folder: Folder, names: Collection[str]) -> dict[tuple[int, ...], str]:

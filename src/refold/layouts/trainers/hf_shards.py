@@ -34,7 +34,7 @@ class HuggingFaceShards(Trainer):
             return None
         count = _rank_count(folder, files)
         # The consolidated files, and with them the config, go beside a folder named `sharded`.
-        above = folder.above() if folder.name.endswith("sharded") else None
+        above = folder.above() if folder.base_name == "sharded" else None
         beside = above if above and not folder.has("config.json") else folder
         weights = WeightSet(_whole_tensors(folder, [file[0] for file in files]))
         if not _is_complete(weights.tensors, beside, folder, count):
