@@ -64,8 +64,9 @@ class Grid:
 
 def whole_grid(source: Source) -> Source:
     """Return the folder of all ranks if the source is one rank's file, and else the source."""
-    is_rank = source.file in (MEGATRON_FILE, NEMO_FILE)
-    if is_rank and _FOLDER.fullmatch(f"{source.folder.base_name}/") and (step := source.folder.above()):
+    in_rank_folder = _FOLDER.fullmatch(f"{source.folder.base_name}/")
+    is_rank = in_rank_folder and source.file in (MEGATRON_FILE, NEMO_FILE)
+    if is_rank and (step := source.folder.above()):
         return Source(step)
     return source
 

@@ -90,11 +90,10 @@ def _candidates(model: Model) -> Iterator[ModelType]:
     dialect = DIALECTS.get(origin.layout)
     spellings = (dialect.mlc if dialect else None, family.spelling(InMlc))
     names = (stored, *(spelling.name for spelling in spellings if spelling))
-    preferred = filter(None, map(type_named, filter(None, names)))
     roles = {key.role for key in model.tensors}
-    others = (kind for kind in model_types() if roles_in(kind.table) >= roles)
+    others = (kind.name for kind in model_types() if roles_in(kind.table) >= roles)
     tried = set()
-    for kind in chain(preferred, others):
+    for kind in filter(None, map(type_named, chain(filter(None, names), others))):
         if kind.name not in tried and same_code(kind.family, family):
             tried.add(kind.name)
             yield kind

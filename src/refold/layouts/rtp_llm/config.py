@@ -16,7 +16,7 @@ from refold.lazy.codec import Scalar
 from refold.lazy.tensor import Tensors
 from refold.mapping.config_map import ConfigMap, Facts
 from refold.model.config import TIED, Config, rope_type
-from refold.model.facts import SPECIAL_TOKENS
+from refold.model.facts import SPECIAL_TOKENS, same_code
 from refold.model.model import Model
 from refold.model.parts.positions import ALIBI, WINDOW_FACTS
 from refold.notes import Notes
@@ -100,7 +100,10 @@ def served_as(model: Model) -> InRtpLlm:
     family = model.known_family
     for spelling in family.spellings:
         if isinstance(spelling, InRtpLlm) and (not spelling.when or spelling.when(model.facts)):
-            return spelling
+            # A family that was copied from another has its spellings, and may compute otherwise.
+            owners = (f for f in mentioning(spelling.model_type) if spelling in f.spellings)
+            if same_code(next(owners, family), family):
+                return spelling
     raise RefoldError(f"The {NAME} layout cannot hold a {family.name} model.")
 
 
