@@ -145,7 +145,7 @@ class _ModuleReader:
 
     def _parameter(self, module: str, depth: int) -> str | None:
         """Keys leave out the name of a targeted parameter, and nest if a module has several."""
-        ends = [*suffixes(module), *([""] if "expert" in module.rpartition(".")[2] else [])]
+        ends = [*suffixes(module), *([""] if module.endswith("experts") else [])]
         names = _outermost_first({name for end in ends for name in self.parameters.get(end, ())})
         nested = (module + _WRAPPED * level for level in range(len(names)))
         if (

@@ -38,8 +38,16 @@ def shared_expert(size: Size, *, gated: bool = True) -> Part:
     return mlp(size, gated=gated, prefix="shared_")
 
 
+# The shared expert's output is multiplied by a sigmoid of this one row.
+SHARED_WEIGHT = Part(
+    roles(Trait.ROUTER | Trait.FLOAT32, shared_router="one | hidden"),
+    {"one": 1, "hidden": "hidden_size"},
+)
+
+
 def _expert_size(facts: Config) -> Config:
-    return {"moe_intermediate_size": facts.get("moe_intermediate_size", facts["intermediate_size"])}
+    own = "moe_intermediate_size"
+    return {own: facts[own if own in facts else "intermediate_size"]}
 
 
 def experts(*, gated: bool = True, selection_bias: bool = False, **routing: Any) -> Part:
