@@ -162,3 +162,21 @@ def _block_codec(name: str) -> BlockCodec:
     codec = GGML_MXFP4 if name == "mxfp4" else codec_named(name)
     assert isinstance(codec, BlockCodec)
     return codec
+
+
+def fit_candidates(entry: Entry, has_importance: bool) -> list[Codec]:
+    """Returns the types among which `--fit` may choose for a GGUF's tensor, the widest last."""
+    tensor = entry.tensor
+    if not is_weight_matrix(entry) or not (tensor.codec.quantized or tensor.codec in FLOATS):
+        return []
+    names = [name for name in FIT_TYPES if has_importance or name not in NEED_IMATRIX]
+    types: list[Codec] = [codec for codec in map(_block_codec, names) if codec.fits(tensor.cols)]
+    if type_id(tensor.codec) is not None and tensor.planes() is not None:
+        # No other type can hold it better than the one that it has.
+        return [*(codec for codec in types if _bits(codec) < _bits(tensor.codec)), tensor.codec]
+    return [*types, F16, BF16]
+
+
+def _bits(codec: Codec) -> float:
+    values, size = block_size(codec)
+    return 8 * size / values

@@ -290,3 +290,9 @@ NEVER_QUANTIZED = (
 )
 
 DEPTH_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
+
+# What `--fit` chooses from. The others never do better than one of these of their size.
+FIT_TYPES = (
+    *(*NEED_IMATRIX, "q2_k", "iq3_s", "q3_k", "iq4_xs", "iq4_nl", "q4_k"),
+    *("q4_1", "q5_0", "q5_k", "q5_1", "q6_k", "q8_0"),
+)

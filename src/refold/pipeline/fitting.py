@@ -1,0 +1,56 @@
+"""`--fit`: drafting an output until its files are within a size."""
+
+from dataclasses import replace
+from typing import Any
+
+from refold.errors import RefoldError
+from refold.job import Job
+from refold.layouts.common.layout import Layout
+from refold.model.model import Model
+from refold.notes import Notes
+from refold.quantize.fit import FitRules
+from refold.quantize.knapsack import choose_options
+from refold.sizes import SizeLimit, format_size
+
+
+def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) -> FitRules:
+    """Returns the rules under which all of the output's files together are within the limit."""
+    rules = FitRules(model, job, target.fit_candidates)
+
+    def overhead() -> int:
+        """Headers, padding, side files and the tensors that have no choice."""
+        draft = target.write(model, replace(job, precision=rules, notes=Notes()))
+        return sum(file.size for file in draft.files()) - rules.size
+
+    most, fixed = limit.bytes_for(model.parameters), overhead()
+    rules.require_all_used(Notes())
+    measured = rules.measure(job.threads)
+    items = [list(options.values()) for options in measured.values()]
+    while True:
+        least = fixed + sum(min(options).size for options in items)
+        if least > most:
+            raise RefoldError(_too_small(most, least, model, job))
+        indexes = choose_options(items, most - fixed)
+        for (name, options), index in zip(measured.items(), indexes, strict=True):
+            rules.chosen[name] = list(options)[index]
+        # Padding and the number of shards depend on the types, so it may take another round.
+        if (fixed := overhead()) + rules.size <= most:
+            break
+    if not job.imatrix:
+        job.notes.add("warning", "--fit chooses and quantizes far better with --imatrix.")
+    return rules
+
+
+def _too_small(most: int, least: int, model: Model, job: Job) -> str:
+    bits = 8 * least / max(1, model.parameters)
+    hints = [
+        *([] if job.imatrix else ["--imatrix allows smaller types."]),
+        *(["That includes the types that --precision fixes."] if job.precision else []),
+    ]
+    return " ".join(
+        [
+            f"--fit: this model does not go into {format_size(most)}. The least that it takes is "
+            f"{least:,} bytes ({format_size(least)}, {bits:.2f} bits per weight).",
+            *hints,
+        ]
+    )

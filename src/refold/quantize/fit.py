@@ -1,0 +1,97 @@
+"""`--fit`: each tensor's type, chosen so that the model is as good as it can be in a size.
+
+It knows no target. A layout offers the types that each of its tensors may have.
+"""
+
+import glob
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from refold.job import Job, TypeRules
+from refold.lazy.codec import BlockCodec, Codec
+from refold.lazy.leaves import stored_bytes
+from refold.lazy.tensor import Tensor
+from refold.mapping.assembly import Entry
+from refold.model.model import Model
+from refold.notes import Notes
+from refold.quantize.importance import Importance
+from refold.quantize.knapsack import Option
+from refold.quantize.precision import VERSION
+from refold.quantize.sampled_errors import sampled_errors
+from refold.quantize.sensitivity import Sensitivity
+from refold.threads import ordered_map
+
+# The types that an entry may have, given whether it has an importance. None leaves it alone.
+Candidates = Callable[[Entry, bool], Sequence[Codec]]
+
+
+class FitRules:
+    """Stands in for a precision map: the user's rules first, and then the choice of `--fit`.
+
+    It learns a target's tensors as the target asks for their types. Until there is a choice, it
+    answers with the last candidate.
+    """
+
+    def __init__(self, model: Model, job: Job, candidates: Candidates) -> None:
+        self.chosen: dict[str, Codec] = {}
+        self.free: dict[str, Entry] = {}  # those that no rule of the user's takes
+        self._seen: dict[str, Entry] = {}
+        self._model, self._candidates = model, candidates
+        self._users: TypeRules | None = job.precision
+        self._importance = Importance(job.imatrix, model) if job.imatrix else None
+
+    def choose(self, entry: Entry) -> Codec | None:
+        self._seen[entry.name] = entry
+        if ruled := self._users and self._users.choose(entry):
+            return ruled
+        if entry.name not in self.chosen and (types := self._types(entry)):
+            self.free[entry.name], self.chosen[entry.name] = entry, types[-1]
+        return self.chosen.get(entry.name)
+
+    def require_all_used(self, notes: Notes) -> None:
+        if self._users:
+            self._users.require_all_used(notes)
+
+    def document(self) -> dict[str, Any]:
+        """Returns a precision map that makes the same choice."""
+        names: dict[str, list[str]] = {}
+        for name, codec in self.chosen.items():
+            kept = codec.quantized and codec == self.free[name].tensor.codec
+            names.setdefault("keep" if kept else codec.name.lower(), []).append(glob.escape(name))
+        rules = [{"type": kind, "name": globs} for kind, globs in names.items()]
+        users = self._users.document()["rules"] if self._users else []
+        return {"version": VERSION, "rules": [*users, *rules]}
+
+    @property
+    def size(self) -> int:
+        """The bytes of the tensors that are free, in the types chosen so far."""
+        return sum(_size(self.free[name].tensor, codec) for name, codec in self.chosen.items())
+
+    def measure(self, threads: int) -> dict[str, dict[Codec, Option]]:
+        """Returns the size and the expected divergence of each free tensor in each type."""
+        sensitivity = Sensitivity(self._model, [*self._seen.values()], bool(self._importance))
+
+        def options(entry: Entry) -> dict[Codec, Option]:
+            inputs = sensitivity.estimated_inputs(entry)
+            errors = sampled_errors(entry, self._types(entry), self._importance_of(entry), inputs)
+            weight = sensitivity.of(entry, errors)
+            return {
+                codec: Option(_size(entry.tensor, codec), weight * noise)
+                for codec, noise in errors.noise.items()
+            }
+
+        return dict(zip(self.free, ordered_map(options, self.free.values(), threads), strict=True))
+
+    def _importance_of(self, entry: Entry) -> Tensor | None:
+        return self._importance.of(entry) if self._importance else None
+
+    def _types(self, entry: Entry) -> Sequence[Codec]:
+        weighted = self._importance_of(entry) is not None
+        return self._candidates(entry, weighted) if entry.tensor.size else ()
+
+
+def _size(tensor: Tensor, codec: Codec) -> int:
+    if not isinstance(codec, BlockCodec):
+        return stored_bytes(tensor.shape, codec)
+    planes = codec.planes.values()
+    return sum(stored_bytes(p.shape(tensor.rows, tensor.cols), p.codec) for p in planes)
