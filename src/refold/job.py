@@ -13,6 +13,7 @@ from refold.lazy.codec import Codec, Scalar
 from refold.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.notes import Notes
+from refold.sizes import SizeLimit
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 
@@ -48,6 +49,7 @@ class Options:
     mmproj: Location | None = None
     selection: Selection = field(default_factory=Selection)
     imatrix: Location | None = None
+    fit: SizeLimit | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class TypeRules(Protocol):
 
     def require_all_used(self, notes: Notes) -> None: ...
 
+    def document(self) -> dict[str, Any]: ...
+
 
 @dataclass(frozen=True)
 class Job:
@@ -75,6 +79,7 @@ class Job:
     base: Base | None = None
     precision: TypeRules | None = None
     imatrix: Imatrix | None = None
+    threads: int = 1  # for what is worked out before there is a plan
     notes: Notes = field(default_factory=Notes)
     # Globs of the `--set` keys that belong to the job's layouts. The rest are facts of the model.
     layout_keys: tuple[str, ...] = ()

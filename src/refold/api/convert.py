@@ -18,6 +18,7 @@ def convert(
     quant: str | Iterable[str] | None = None,
     precision: Location | None = None,
     imatrix: Location | None = None,
+    fit: str | int | None = None,
     tp: int = 1,
     pp: int = 1,
     ep: int = 1,
@@ -32,6 +33,7 @@ def convert(
     entry: str | None = None,
     drop: Globs = None,
     rename: Renames = None,
+    save_precision: Location | None = None,
     threads: int | None = None,
     ray: str | None = None,
     verify: bool = False,
@@ -51,6 +53,7 @@ def convert(
         quant=quant if quant is None or isinstance(quant, str) else ",".join(quant),
         precision=precision,
         imatrix=imatrix,
+        fit=fit,
         tp=tp,
         pp=pp,
         ep=ep,
@@ -66,5 +69,5 @@ def convert(
         drop=drop,
         rename=rename,
     )
-    run = conversion.Run(thread_count(threads), ray, verify, dry_run, force)
+    run = conversion.Run(thread_count(threads), ray, verify, dry_run, force, save_precision)
     return conversion.convert(src, dst, options, run)

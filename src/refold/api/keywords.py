@@ -9,7 +9,7 @@ from refold.containers.selection import Selection, parse_renames
 from refold.errors import RefoldError
 from refold.job import Options
 from refold.lazy.codec import BF16, F16, F32, float_named
-from refold.sizes import parse_size
+from refold.sizes import parse_limit, parse_size
 from refold.storage.locate import Location
 from refold.threads import default_threads
 
@@ -27,6 +27,7 @@ def make_options(
     quant: str | None = None,
     precision: Location | None = None,
     imatrix: Location | None = None,
+    fit: str | int | None = None,
     tp: int = 1,
     pp: int = 1,
     ep: int = 1,
@@ -45,6 +46,8 @@ def make_options(
     float_type = None if dtype is None else float_named(dtype)
     if dtype is not None and float_type not in (BF16, F16, F32):
         raise RefoldError(f"--dtype {dtype}: choose bf16, f16 or f32.")
+    if quant and fit is not None:
+        raise RefoldError("--quant and --fit both choose the types. Give one of them.")
     return Options(
         from_=None if from_ is None else os.fspath(from_),
         to=None if to is None else os.fspath(to),
@@ -52,6 +55,7 @@ def make_options(
         quant=quant.lower() if quant else None,
         precision=precision,
         imatrix=imatrix,
+        fit=None if fit is None else parse_limit(fit),
         tp=_positive("tp", tp),
         pp=_positive("pp", pp),
         ep=_positive("ep", ep),

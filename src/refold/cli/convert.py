@@ -47,6 +47,12 @@ def command(
     imatrix: Annotated[
         _Text, option("--imatrix", "FILE", "Quantize with an importance matrix from llama-imatrix.")
     ] = None,
+    fit: Annotated[
+        _Text, option("--fit", "SIZE", "Choose the best types for a size, such as 4GB or 4.5bpw.")
+    ] = None,
+    save_precision: Annotated[
+        _Text, option("--save-precision", "FILE", "Save the choice of --fit as a precision map.")
+    ] = None,
     tp: Annotated[int, option("--tp", "N", "Tensor-parallel ranks to write.")] = 1,
     pp: Annotated[int, option("--pp", "N", "Pipeline stages to write.")] = 1,
     ep: Annotated[int, option("--ep", "N", "Expert-parallel ranks to write.")] = 1,
@@ -104,6 +110,7 @@ def command(
         quant=quant,
         precision=precision,
         imatrix=imatrix,
+        fit=fit,
         tp=tp,
         pp=pp,
         ep=ep,
@@ -127,7 +134,16 @@ def command(
 
     try:
         with progress_bars() as start_bar:
-            run = Run(thread_count(threads), ray, verify, dry_run, force, warn_once, start_bar)
+            run = Run(
+                thread_count(threads),
+                ray,
+                verify,
+                dry_run,
+                force,
+                save_precision,
+                warn_once,
+                start_bar,
+            )
             report = convert(src, dst, options, run)
     except KeyboardInterrupt as interrupt:
         say(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))

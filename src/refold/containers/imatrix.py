@@ -27,6 +27,7 @@ from refold.storage.blob import Blob
 from refold.storage.locate import Location, local_path, locate
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
+_MARKS = "quantize.imatrix."
 _LONGEST_NAME = 1024
 _LONGEST_VALUE = 127  # bytes that llama-quantize keeps of a path
 
@@ -54,15 +55,16 @@ class Imatrix:
     dataset: str | None
     chunks: int
 
-    def metadata(self) -> Metadata:
-        """Returns the keys with which llama-quantize marks a file that was made with this."""
+    def marking(self, metadata: Metadata) -> Metadata:
+        """Returns a model's metadata with the keys by which llama-quantize names this matrix."""
         keys = {
             "file": _shortened(self.file),
             "dataset": self.dataset and _shortened(self.dataset),
             "entries_count": len(self.entries),
             "chunks_count": self.chunks if self.chunks > 0 else None,
         }
-        return all_typed(keys, "quantize.imatrix.")
+        others = {key: value for key, value in metadata.items() if not key.startswith(_MARKS)}
+        return others | all_typed(keys, _MARKS)
 
 
 def load_imatrix(location: Location) -> Imatrix:

@@ -16,6 +16,7 @@ from refold.conversion.publishing import publish
 from refold.conversion.quant_sets import EncodedTensors, wanted_outputs
 from refold.conversion.replacing import Replacement, require_permission
 from refold.conversion.report import ConvertReport, build_report, report_of_set
+from refold.conversion.saved_map import require_place_for_map
 from refold.conversion.staging import Stage, staged
 from refold.errors import RefoldError, TransientError, VerificationError
 from refold.job import Job, Options
@@ -39,6 +40,7 @@ class Run:
     verify: bool = False
     dry_run: bool = False
     force: bool = False
+    save_precision: Location | None = None
     warn: Callable[[list[str]], None] = lambda warnings: None  # gets the plan's, before any work
     start_step: Callable[[str], Progress | None] = lambda label: None  # such as `verifying`
 
@@ -59,15 +61,18 @@ class _Output:
     def path(self) -> Path:
         return self.replacement.destination
 
-    def report(self, seconds: float) -> ConvertReport:
+    def report(self, seconds: float, dry_run: bool) -> ConvertReport:
         plan = self.replacement.plan
-        return build_report(
+        report = build_report(
             self.translation, self.destination, plan, self.job, self.tally, seconds, self.verified
         )
+        return replace(report, dry_run=dry_run)
 
 
 def convert(source: Location, destination: Location, options: Options, run: Run) -> ConvertReport:
     started = time.monotonic()
+    if run.save_precision is not None:
+        require_place_for_map(run.save_precision, destination, options, run.force)
     outputs = _planned(source, destination, options, run)
     with _explaining_failures(outputs[0].path):
         for output in outputs:
@@ -82,7 +87,9 @@ def convert(source: Location, destination: Location, options: Options, run: Run)
         run.warn(output.job.notes.texts("warning"))
     if not run.dry_run:
         _write(outputs, run)
-    reports = [output.report(time.monotonic() - started) for output in outputs]
+    reports = [output.report(time.monotonic() - started, run.dry_run) for output in outputs]
+    if run.save_precision is not None:
+        reports[0].save_precision(run.save_precision)
     return reports[0] if len(reports) == 1 else report_of_set(reports, os.fspath(destination))
 
 
@@ -96,9 +103,10 @@ def _planned(source: Location, destination: Location, options: Options, run: Run
 
     drafted = []
     with recording() as sources:
-        shared = start_job(options, reads_values=not run.dry_run)
-        # Every output must come from one version of the source, which is parsed once.
-        located = locate(source, headers_only=run.dry_run) if len(wanted) > 1 else source
+        # `--fit` samples rows, and must make the same choice in a dry run.
+        shared = start_job(options, reads_values=not run.dry_run or options.fit is not None)
+        shared = replace(shared, threads=run.threads)
+        located = locate(source, headers_only=run.dry_run)
         for path, (_, own) in zip(paths, wanted, strict=True):
             job = replace(shared, options=own, output_name=path.name, notes=Notes())
             translation = translate(located, job)

@@ -41,7 +41,7 @@ def wanted_outputs(destination: Location, options: Options) -> list[tuple[Locati
     target, *_ = target_layouts(options.to, os.path.basename(template)).values()
     return [
         (
-            template.replace(PLACEHOLDER, quant if target.name == "mlc" else quant.upper()),
+            template.replace(PLACEHOLDER, target.quant_in_names(quant)),
             replace(options, quant=quant),
         )
         for quant in quants

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from refold.conversion.plan import Plan
+from refold.conversion.saved_map import save_map
+from refold.errors import RefoldError
 from refold.job import Job
 from refold.lazy.cast_losses import NOT_FINITE, OVERFLOW, UNDERFLOW
 from refold.lazy.packed import size_in_bytes
@@ -14,6 +16,7 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.notes import Level, Notes
 from refold.pipeline.translation import Translation
+from refold.storage.locate import Location
 
 
 def tensor_rows(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
@@ -48,6 +51,13 @@ class ConvertReport:
     underflows: int = 0
     # Under `--quant a,b,c`, the report of each output. The other fields then sum them up.
     outputs: list["ConvertReport"] = field(default_factory=list, repr=False)
+    precision_map: dict[str, Any] | None = field(default=None, repr=False)  # what `--fit` chose
+
+    def save_precision(self, path: Location) -> None:
+        """Write the choice of `fit` as a precision map, replacing the file if there is one."""
+        if self.precision_map is None:
+            raise RefoldError("There is no choice to save, since this job had no --fit.")
+        save_map(self.precision_map, path)
 
 
 def build_report(
@@ -89,6 +99,7 @@ def build_report(
         underflows=underflows,
         seconds=seconds,
         verified=verified,
+        precision_map=translation.fitted,
     )
 
 

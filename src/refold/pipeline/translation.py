@@ -1,6 +1,6 @@
 """From a source to a draft in another layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from refold.errors import RefoldError, listed
@@ -20,7 +20,7 @@ from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 
-_OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size")
+_OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size", "imatrix", "fit")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Translation:
     target: Layout[Any]
     content: Model | Adapter  # as it went to the target: merged, and without what was dropped
     draft: Draft
+    fitted: dict[str, Any] | None = None  # the choice of `--fit`, as a precision map
 
 
 def translate(location: Location | Source, job: Job, *, same_layout: bool = False) -> Translation:
@@ -58,11 +59,17 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
         content = _prepared(content, target, job)
     elif options.lora:
         raise RefoldError("--lora merges into a model, and the source is an adapter.")
+    fitted = None
+    if options.fit and isinstance(content, Model):
+        from refold.pipeline.fitting import fitted_rules
+
+        rules = fitted_rules(content, target, job, options.fit)
+        job, fitted = replace(job, precision=rules), rules.document()
     draft = target.write(content, job)
     report_lost_folders(opened.checkpoint.source, content.files, draft.in_folder, job.notes)
     if job.precision:
         job.precision.require_all_used(job.notes)
-    return Translation(opened, target, draft.content or content, draft)
+    return Translation(opened, target, draft.content or content, draft, fitted)
 
 
 def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from refold.containers.documents import read_yaml
+from refold.containers.documents import Document, read_yaml
 from refold.containers.versions import require_version
 from refold.errors import RefoldError, listed
 from refold.lazy.codec import FLOATS, Codec
@@ -28,8 +28,8 @@ class _Subject(NamedTuple):
 
 
 class PrecisionMap:
-    def __init__(self, file: str, rules: Sequence[Rule]) -> None:
-        self.file, self.rules = file, rules
+    def __init__(self, file: str, rules: Sequence[Rule], written: Document) -> None:
+        self.file, self.rules, self._written = file, rules, written
         self._matched: set[Rule] = set()
         self._obeyed: set[Rule] = set()
 
@@ -53,6 +53,9 @@ class PrecisionMap:
                 "target cuts across its blocks or joins it with another type. Give it a type."
             )
         return choice.codec_for(tensor) if choice else None
+
+    def document(self) -> Document:
+        return self._written
 
     def require_all_used(self, notes: Notes) -> None:
         if idle := [rule.label for rule in self.rules if rule not in self._matched]:
@@ -105,4 +108,5 @@ def load_precision(location: Location) -> PrecisionMap:
         raise RefoldError(f"{file}: needs `rules`, a list of 1 to {_MOST_RULES:,} rules.")
     if unknown := [key for key in document if key not in ("version", "rules")]:
         raise RefoldError(f"{file}: has {listed(unknown)}. A map has only `version` and `rules`.")
-    return PrecisionMap(file, [parse_rule(n, rule, file) for n, rule in enumerate(rules, 1)])
+    parsed = [parse_rule(number, rule, file) for number, rule in enumerate(rules, 1)]
+    return PrecisionMap(file, parsed, document)

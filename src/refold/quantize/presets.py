@@ -4,16 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from refold.codecs.ggml import codec_named
+from refold.codecs.ggml import block_size, codec_named, type_id
 from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
 from refold.containers.gguf.values import Metadata, scalar
 from refold.errors import RefoldError, listed
 from refold.job import Job
-from refold.lazy.codec import F16, FLOATS, BlockCodec, Codec, float_named
+from refold.lazy.codec import BF16, F16, FLOATS, BlockCodec, Codec, float_named
 from refold.mapping.assembly import Entry
 from refold.quantize.presets_table import (
     DEPTH_OF_70B,
     FALLBACKS,
+    FIT_TYPES,
     KINDS,
     NEED_IMATRIX,
     NEVER_QUANTIZED,
@@ -23,7 +24,6 @@ from refold.quantize.presets_table import (
 )
 
 QUANTS = tuple(PRESETS)
-REFUSED_QUANTS: dict[str, str] = {}
 
 _HEAD = "output.weight"
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")

@@ -43,9 +43,10 @@ _COUNTED: dict[str, tuple[Level, str]] = {
 class Codebook(Layout[Model]):
     name = "codebook"
     summary = "a GGUF's codes and scales as plain arrays, to train and pack again"
-    flags = ("max_shard_size",)
     companion_files = (METADATA,)
-    quants, refused_quants, settings = GGUF.quants, GGUF.refused_quants, GGUF.settings
+    flags = ("max_shard_size", "imatrix")
+    quants, settings = GGUF.quants, GGUF.settings
+    quant_in_names = staticmethod(str.upper)
 
     @property
     def names(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeVar
@@ -13,7 +13,9 @@ from refold.containers.output import OutputFile
 from refold.containers.shards import WeightSet
 from refold.errors import RefoldError
 from refold.job import Job, Options
+from refold.lazy.codec import Codec
 from refold.lazy.tensor import Tensors
+from refold.mapping.assembly import Entry
 from refold.model.adapter import Adapter
 from refold.model.family import Family
 from refold.model.model import Model
@@ -85,6 +87,14 @@ class Layout(ABC, Generic[Content]):
     def names(self) -> str:
         """The layout whose names its tensors have."""
         return self.name
+
+    def fit_candidates(self, entry: Entry, has_importance: bool) -> Sequence[Codec]:
+        """Return the types among which `--fit` may choose for a tensor, the widest last."""
+        return ()
+
+    def quant_in_names(self, quant: str) -> str:
+        """Return what `{quant}` in DST becomes."""
+        return quant
 
     def describe(self, source: Source, job: Job) -> Content:
         """As `read`, for `--base`. A layout whose config stands alone needs no weights for it."""

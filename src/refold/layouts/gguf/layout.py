@@ -27,9 +27,10 @@ from refold.storage.locate import locate
 class GgufLayout(Layout[Model]):
     name = "gguf"
     summary = "llama.cpp's file: weights, config and tokenizer together"
-    flags = ("max_shard_size",)
+    flags = ("max_shard_size", "imatrix", "fit")
     quants = presets.QUANTS
-    refused_quants = presets.REFUSED_QUANTS
+    fit_candidates = staticmethod(presets.fit_candidates)
+    quant_in_names = staticmethod(str.upper)
     settings = SETTINGS
 
     def holds(self, family: Family) -> bool:

@@ -59,6 +59,8 @@ def weights_and_config(
         metadata = metadata | all_typed(
             _QUANTIZATION_VERSION | {FILE_TYPE: _file_type(tensors, job)}
         )
+    if job.imatrix:
+        metadata = job.imatrix.marking(metadata)
     return replace(gguf, metadata=metadata, tensors=tensors)
 
 
