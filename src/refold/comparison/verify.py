@@ -26,7 +26,9 @@ def verify_output(
     """The verdict, `identical` or `close`. Anything else raises VerificationError."""
     source = Side(translation.content, translation.opened.layout.name)
     request = Request(Workers(threads, progress))
-    tolerate = partial(Tolerance.of_writing, weighted=job.imatrix is not None)
+    rules = translation.fitted or (job.precision.document() if job.precision else {"rules": []})
+    weighted = job.imatrix is not None or any("importance" in rule for rule in rules["rules"])
+    tolerate = partial(Tolerance.of_writing, weighted=weighted)
     try:
         result = _read_back(translation, written, job)
         # A target takes its special tokens from the tokenizer, which may disagree with the config.

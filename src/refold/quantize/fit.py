@@ -14,14 +14,15 @@ from refold.lazy.tensor import Tensor
 from refold.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.notes import Notes
-from refold.quantize.importance import Importance
+from refold.quantize.importance import Importance, estimated_importance
 from refold.quantize.knapsack import Option
 from refold.quantize.precision import VERSION
+from refold.quantize.precision_rules import ESTIMATED, KEEP
 from refold.quantize.sampled_errors import sampled_errors
 from refold.quantize.sensitivity import Sensitivity
 from refold.threads import ordered_map
 
-# The types that an entry may have, given whether it has an importance. None leaves it alone.
+# The types that an entry may have, given whether it has an importance. With none it is left alone.
 Candidates = Callable[[Entry, bool], Sequence[Codec]]
 
 
@@ -36,6 +37,7 @@ class FitRules:
         self.chosen: dict[str, Codec] = {}
         self.free: dict[str, Entry] = {}  # those that no rule of the user's takes
         self._seen: dict[str, Entry] = {}
+        self._estimated: dict[str, Tensor] = {}  # the head's importance, if the matrix lacks it
         self._model, self._candidates = model, candidates
         self._users: TypeRules | None = job.precision
         self._importance = Importance(job.imatrix, model) if job.imatrix else None
@@ -48,17 +50,27 @@ class FitRules:
             self.free[entry.name], self.chosen[entry.name] = entry, types[-1]
         return self.chosen.get(entry.name)
 
+    def estimates_importance(self, entry: Entry) -> bool:
+        if entry.name in self.free:
+            return entry.name in self._estimated
+        return self._users is not None and self._users.estimates_importance(entry)
+
     def require_all_used(self, notes: Notes) -> None:
         if self._users:
             self._users.require_all_used(notes)
 
     def document(self) -> dict[str, Any]:
         """Returns a precision map that makes the same choice."""
-        names: dict[str, list[str]] = {}
+        names: dict[tuple[str, bool], list[str]] = {}
         for name, codec in self.chosen.items():
             kept = codec.quantized and codec == self.free[name].tensor.codec
-            names.setdefault("keep" if kept else codec.name.lower(), []).append(glob.escape(name))
-        rules = [{"type": kind, "name": globs} for kind, globs in names.items()]
+            estimated = name in self._estimated and codec.uses_importance and not kept
+            choice = (KEEP if kept else codec.name.lower(), estimated)
+            names.setdefault(choice, []).append(glob.escape(name))
+        rules = [
+            {"type": kind, **({"importance": ESTIMATED} if estimated else {}), "name": globs}
+            for (kind, estimated), globs in names.items()
+        ]
         users = self._users.document()["rules"] if self._users else []
         return {"version": VERSION, "rules": [*users, *rules]}
 
@@ -70,10 +82,14 @@ class FitRules:
     def measure(self, threads: int) -> dict[str, dict[Codec, Option]]:
         """Returns the size and the expected divergence of each free tensor in each type."""
         sensitivity = Sensitivity(self._model, [*self._seen.values()], bool(self._importance))
+        for name, entry in self.free.items():
+            if sensitivity.is_head(entry) and self._importance_of(entry) is None:
+                estimate = estimated_importance(self._model, entry.tensor.cols)
+                self._estimated |= {} if estimate is None else {name: estimate}
 
         def options(entry: Entry) -> dict[Codec, Option]:
-            inputs = sensitivity.estimated_inputs(entry)
-            errors = sampled_errors(entry, self._types(entry), self._importance_of(entry), inputs)
+            importance = self._estimated.get(entry.name, self._importance_of(entry))
+            errors = sampled_errors(entry, self._types(entry), importance)
             weight = sensitivity.of(entry, errors)
             return {
                 codec: Option(_size(entry.tensor, codec), weight * noise)

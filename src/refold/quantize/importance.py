@@ -1,23 +1,24 @@
 """An importance matrix matched to one model: by GGUF names, and through them by roles."""
 
 import math
-import re
 from functools import cached_property, partial
+
+import numpy as np
 
 from refold.containers.imatrix import Imatrix
 from refold.errors import RefoldError, listed
 from refold.families.common.gguf_architectures import architectures_of
 from refold.lazy import ops
 from refold.lazy.codec import F32, DType
-from refold.lazy.computed import Computed
+from refold.lazy.computed import Computed, shift
 from refold.lazy.index import Array, Index, positions, simplified
 from refold.lazy.tensor import Shape, Tensor
 from refold.mapping.assembly import Entry
 from refold.mapping.slots import Slot, slots
 from refold.model.model import Model
-from refold.model.roles import HEAD, Key
+from refold.model.roles import BIAS, HEAD, WEIGHT, Key
+from refold.model.traits import layer_in_name
 
-_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 # Early matrices have a misshapen entry for the embedding, and a tied head is not always stored.
 _ENDS = ("token_embd.weight", "output.weight")
 _ANOTHER = "It was collected on another model, or on other layers of this one."
@@ -50,7 +51,7 @@ class Importance:
         """The weights take the way that the tensor would, in case a row reorders its inputs."""
         by_key = {}
         for slot in self._slots:
-            if (means := self._by_name.get(slot.name)) is not None:
+            if slot.is_linear and (means := self._by_name.get(slot.name)) is not None:
                 spread = Computed(slot.shape, F32, partial(_repeated, means, slot.shape[-2]))
                 for key, tensor in slot.read(spread).items():
                     if not tensor.column_major:
@@ -74,8 +75,8 @@ class Importance:
 
     def _require_same_tensors(self, shapes: dict[str, Shape]) -> None:
         where, names = f"--imatrix {self.matrix.file}", self.matrix.entries
-        ours = {_layer(name) for name in shapes}
-        if not any(name in shapes for name in names) and ours <= {None}:
+        ours = {layer_in_name(name) for name in shapes if name.startswith("blk.")}
+        if not ours and not any(name in shapes for name in names):
             raise RefoldError(
                 f"{where}: names tensors as a GGUF does, and refold knows no such names for this "
                 "model's architecture."
@@ -87,12 +88,33 @@ class Importance:
                 f"{where}: has {listed(strange, 3)}, which this model does not. {_ANOTHER}"
             )
         # llama-imatrix never runs the layers that predict further tokens.
-        unrun = {_layer(name) for name in shapes if ".nextn." in name}
-        last = max((_layer(name) or 0 for name in names), default=0)
+        unrun = {layer_in_name(name) for name in shapes if ".nextn." in name}
+        last = max((layer_in_name(name) or 0 for name in names), default=0)
         if (depth := max((layer or 0 for layer in ours - unrun), default=0)) > last:
             raise RefoldError(
                 f"{where}: ends at layer {last}, and this model at layer {depth}. {_ANOTHER}"
             )
+
+
+def estimated_importance(model: Model, cols: int) -> Tensor | None:
+    """Returns the mean square of each input of the head, as the last norm's weights suggest it.
+
+    llama-imatrix collects nothing for a tied head, and by default nothing for another.
+    """
+    gain, bias = (
+        model.tensors.get(Key("final_norm", part=part), model.extras.get(f"output_norm.{part}"))
+        for part in (WEIGHT, BIAS)
+    )
+    if gain is None or gain.shape != (cols,):
+        return None
+    offset = model.family.norm_offset if model.family else 0
+    return Computed((1, cols), F32, partial(_squares, shift(gain, offset), bias))
+
+
+def _squares(gain: Tensor, bias: Tensor | None, rows: Index, cols: Index, dtype: DType) -> Array:
+    parts = [part.read(range(1), cols, F32.dtype) for part in (gain, bias) if part is not None]
+    squares = np.square(parts).sum(axis=0).repeat(len(rows), axis=0)
+    return np.asarray(np.nan_to_num(squares, nan=1, posinf=1))
 
 
 def _gguf_slots(model: Model, matrix: Imatrix) -> list[Slot]:
@@ -101,11 +123,6 @@ def _gguf_slots(model: Model, matrix: Imatrix) -> list[Slot]:
         return []
     table = architectures[0].table_for(matrix.entries, model)
     return slots(table, {*model.tensors, HEAD}, model.geometry, model.layers)
-
-
-def _layer(name: str) -> int | None:
-    match = _LAYER.match(name)
-    return int(match[1]) if match else None
 
 
 def _repeated(means: Tensor, times: int, rows: Index, cols: Index, dtype: DType) -> Array:

@@ -14,7 +14,8 @@ from refold.lazy.tensor import Tensor
 from refold.lazy.views import Concat, Reshaped, Take
 from refold.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.quantize.importance import Importance
+from refold.model.traits import Trait
+from refold.quantize.importance import Importance, estimated_importance
 
 Holds = Callable[[Codec], bool]
 
@@ -29,11 +30,25 @@ class TypePolicy:
     def __init__(self, model: Model, job: Job, layout: str, holds: Holds = scalars_only) -> None:
         self.job, self.layout, self.holds, self.widened = job, layout, holds, model.widened
         self.f32_is_deliberate = model.main_codec not in (F32, F64)
+        self._model = model
         self._importance = Importance(job.imatrix, model) if job.imatrix else None
 
     def importance(self, entry: Entry) -> Tensor | None:
-        """Returns the weight of each column by `--imatrix`, in one row or one for each expert."""
-        return self._importance.of(entry) if self._importance else None
+        """Returns the weight of each column, in one row or in one for each expert.
+
+        It is that of `--imatrix`, or else an estimate if a rule asks for one.
+        """
+        collected = self._importance.of(entry) if self._importance else None
+        rules = self.job.precision
+        if collected is not None or not (rules and rules.estimates_importance(entry)):
+            return collected
+        estimate = estimated_importance(self._model, entry.tensor.cols)
+        if estimate is None or not entry.traits & (Trait.HEAD | Trait.LOOKUP):
+            raise RefoldError(
+                f"{entry.name}: `importance: estimated` is only for the head, or a tied "
+                "embedding, of a model with a last norm."
+            )
+        return estimate
 
     def apply(self, entry: Entry, preset: Codec | None = None) -> Tensor:
         """By a rule of the precision map, or `preset`, or `--dtype`, or else as it came."""
@@ -101,10 +116,10 @@ class TypePolicy:
         return Cast(tensor, codec, name)
 
     def _importance_for(self, entry: Entry, codec: Codec) -> Tensor | None:
-        if not (self.job.imatrix and codec.uses_importance):
+        if not codec.uses_importance:
             return None
         importance = self.importance(entry)
-        if importance is None and not codec.needs_importance:
+        if importance is None and self.job.imatrix and not codec.needs_importance:
             # llama-imatrix leaves out the embedding, and by default the head.
             in_layer = entry.name.startswith("blk.") or any(k.layer is not None for k in entry.keys)
             text = "Not in --imatrix, and so quantized without it"

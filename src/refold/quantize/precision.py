@@ -11,7 +11,7 @@ from refold.mapping.assembly import Entry
 from refold.model.roles import WEIGHT
 from refold.model.traits import Trait, layer_in_name
 from refold.notes import Notes
-from refold.quantize.precision_rules import EXPERTS, OTHER, Rule, parse_rule
+from refold.quantize.precision_rules import EXPERTS, OTHER, Choice, Rule, parse_rule
 from refold.storage.locate import Location, locate
 
 VERSION = 1
@@ -35,6 +35,14 @@ class PrecisionMap:
 
     def choose(self, entry: Entry) -> Codec | None:
         """The type of the first rule that matches; the tensor's own for `keep`."""
+        choice = self._choice(entry)
+        return choice.codec_for(entry.tensor) if choice else None
+
+    def estimates_importance(self, entry: Entry) -> bool:
+        choice = self._choice(entry)
+        return choice is not None and choice.estimates_importance
+
+    def _choice(self, entry: Entry) -> Choice | None:
         tensor = entry.tensor
         if not tensor.codec.quantized and tensor.codec not in FLOATS:
             return None
@@ -52,7 +60,7 @@ class PrecisionMap:
                 f"{entry.name}: {self.file} says to keep it as {tensor.codec.name}, but this "
                 "target cuts across its blocks or joins it with another type. Give it a type."
             )
-        return choice.codec_for(tensor) if choice else None
+        return choice
 
     def document(self) -> Document:
         return self._written

@@ -16,10 +16,10 @@ from refold.lazy.codec import FLOATS, Codec, float_named
 from refold.lazy.tensor import Tensor
 
 EXPERTS, OTHER = "experts", "other"
-_KEEP, _ROW = "keep", "row"
-_KEYS = ("role", "group", "layers", "name", "type", "method", "group_size")
+KEEP, ESTIMATED, _ROW = "keep", "estimated", "row"
+_KEYS = ("role", "group", "layers", "name", "type", "method", "group_size", "importance")
 _TYPES: dict[str, Codec | None] = {
-    _KEEP: None,
+    KEEP: None,
     **{codec.name.lower(): codec for codec in FLOATS},
     "fp8": BLOCK_FP8,
     **{name.lower(): codec for name, codec in BY_NAME.items() if codec.quantized},
@@ -33,6 +33,7 @@ class Choice:
     codec: Codec | None  # None keeps the tensor's own
     method: str | None = None  # set for a ternary student
     group_size: int | None = None  # None is a whole row
+    estimates_importance: bool = False
 
     def codec_for(self, tensor: Tensor) -> Codec:
         if self.codec and self.method:
@@ -90,13 +91,15 @@ def _layers(text: str) -> range | None:
 def _choice(written: dict[str, Any], where: str) -> Choice:
     name = written["type"].lower() if isinstance(written["type"], str) else ""
     codec = _TYPES.get(name) or float_named(name)
-    if codec is None and name != _KEEP:
+    if codec is None and name != KEEP:
         raise RefoldError(
             f"{where}: {name or 'that':.60} is not a type. Choose from {listed(_TYPES, 40)}. "
             "A mix such as q4_k_m goes in --quant."
         )
+    if written.get("importance", ESTIMATED) != ESTIMATED:
+        raise RefoldError(f"{where}: `importance` can only be `{ESTIMATED}`.")
     if "method" not in written and "group_size" not in written:
-        return Choice(codec)
+        return Choice(codec, estimates_importance="importance" in written)
     if codec not in TQ_TYPES:
         raise RefoldError(f"{where}: `method` and `group_size` go with the type tq1_0 or tq2_0.")
     method, size = written.get("method", METHODS[0]), written.get("group_size", TQ_BLOCK)

@@ -11,6 +11,7 @@ from refold.errors import RefoldError, listed
 from refold.job import Job
 from refold.lazy.codec import BF16, F16, FLOATS, BlockCodec, Codec, float_named
 from refold.mapping.assembly import Entry
+from refold.model.traits import Trait
 from refold.quantize.presets_table import (
     DEPTH_OF_70B,
     FALLBACKS,
@@ -36,10 +37,10 @@ def file_type(quant: str) -> int:
 
 def is_weight_matrix(entry: Entry) -> bool:
     """Whether llama.cpp may hold it in a type other than F32: not a norm, a bias or a router."""
-    name, tensor = entry.name, entry.tensor
-    return (
-        tensor.rows > 1 and name.endswith("weight") and not any(p in name for p in NEVER_QUANTIZED)
-    )
+    name = entry.name
+    if entry.tensor.rows < 2 or (entry.keys and Trait.FLOAT32 in entry.traits):
+        return False
+    return name.endswith("weight") and not any(part in name for part in NEVER_QUANTIZED)
 
 
 def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict[str, Codec]:
@@ -167,7 +168,8 @@ def _block_codec(name: str) -> BlockCodec:
 def fit_candidates(entry: Entry, has_importance: bool) -> list[Codec]:
     """Returns the types among which `--fit` may choose for a GGUF's tensor, the widest last."""
     tensor = entry.tensor
-    if not is_weight_matrix(entry) or not (tensor.codec.quantized or tensor.codec in FLOATS):
+    holds_weights = tensor.codec.quantized or tensor.codec in FLOATS
+    if not (holds_weights and is_weight_matrix(entry)) or Trait.FLOAT32 in entry.traits:
         return []
     names = [name for name in FIT_TYPES if has_importance or name not in NEED_IMATRIX]
     types: list[Codec] = [codec for codec in map(_block_codec, names) if codec.fits(tensor.cols)]

@@ -25,13 +25,8 @@ class Errors(NamedTuple):
     noise: dict[Codec, float]  # what each type adds; one that cannot hold the values is absent
 
 
-def sampled_errors(
-    entry: Entry, types: Sequence[Codec], importance: Tensor | None, inputs: Array | None = None
-) -> Errors:
-    """Encodes the same rows on every run.
-
-    `inputs` are estimated mean squares, by which errors are weighed if there is no `importance`.
-    """
+def sampled_errors(entry: Entry, types: Sequence[Codec], importance: Tensor | None) -> Errors:
+    """Returns the errors of the same rows on every run, weighted by their importance."""
     tensor, everything = entry.tensor, range(entry.tensor.cols)
     rows = _spread(tensor.rows, max(_LEAST_ROWS, _VALUES // tensor.cols))
     values = np.ascontiguousarray(tensor.read(simplified(rows), everything, F32.dtype))
@@ -40,10 +35,10 @@ def sampled_errors(
     weights = None
     if importance is not None:
         bands = rows // (tensor.rows // importance.rows) if importance.rows > 1 else rows[:1] * 0
-        inputs = weights = importance.read(simplified(bands), everything, F32.dtype)
+        weights = importance.read(simplified(bands), everything, F32.dtype)
 
     def mean_square(matrix: Array) -> float:
-        squares = np.square(matrix, dtype=np.float64) * (1.0 if inputs is None else inputs)
+        squares = np.square(matrix, dtype=np.float64) * (1.0 if weights is None else weights)
         # Rounded, so that the order of a sum on another processor changes no choice.
         return float(f"{squares.sum() / len(rows):.5g}")
 

@@ -6,13 +6,9 @@ The constants were fitted to the Fisher information of SmolLM2-135M, DistilGPT-2
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
-from refold.lazy.codec import F32
-from refold.lazy.index import Array
 from refold.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.model.roles import BIAS, WEIGHT, Key
+from refold.model.traits import layer_in_name
 from refold.quantize.sampled_errors import Errors
 
 # For a relative squared error of 1 in this role of every layer.
@@ -33,7 +29,7 @@ _ROLES_BY_NAME = {  # for an architecture that has no family
     "attn_output": "o",
     **{f"attn_{role}{suffix}": role for role in "qkv" for suffix in ("", "_b")},
 }
-_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*?)(?:\.weight)?")
+_AROUND_STEM = re.compile(r"^blk\.\d+\.|\.weight$")
 
 
 class Sensitivity:
@@ -46,22 +42,10 @@ class Sensitivity:
         names = (*(key.role for key in model.tensors), *model.extras)
         self._scores_grow = has_imatrix and not any("q_norm" in name for name in names)
 
-    def estimated_inputs(self, entry: Entry) -> Array | None:
-        """Returns the mean square of each input of the head, as the last norm suggests it.
-
-        An importance matrix has no entry for a tied head, and by default none for another.
-        """
-        gain, bias = self._last_norm(WEIGHT), self._last_norm(BIAS)
-        if not self._is_head(entry) or gain is None or gain.shape != (entry.tensor.cols,):
-            return None
-        offset = self._model.family.norm_offset if self._model.family else 0
-        squares: Array = np.square(gain + offset) + (0 if bias is None else np.square(bias))
-        return squares
-
     def of(self, entry: Entry, errors: Errors) -> float:
         """Returns the divergence for each unit of `errors.noise`."""
         relative = sum(self._of_role(role, _layer(entry), errors) for role in _roles(entry))
-        absolute = _HEAD * self._logit_scale() ** 2 if self._is_head(entry) else 0
+        absolute = _HEAD * self._logit_scale() ** 2 if self.is_head(entry) else 0
         return absolute + (relative / errors.signal if errors.signal else 0)
 
     def _of_role(self, role: str, layer: int | None, errors: Errors) -> float:
@@ -75,14 +59,10 @@ class Sensitivity:
             factor = _AT_THE_ENDS
         return factor * _IN_LAYERS.get(role, _OTHER_ROLES) / self._layers
 
-    def _is_head(self, entry: Entry) -> bool:
-        return ("embed" if self._tied else "head") in _roles(entry)
-
-    def _last_norm(self, part: str) -> Array | None:
-        model = self._model
-        by_name = model.extras.get(f"output_norm.{part}")
-        tensor = model.tensors.get(Key("final_norm", part=part), by_name)
-        return None if tensor is None else tensor.array(F32.dtype)
+    def is_head(self, entry: Entry) -> bool:
+        if not self._tied:
+            return "head" in _roles(entry)
+        return "embed" in _roles(entry) and not entry.name.startswith("per_layer")
 
     def _logit_scale(self) -> float:
         facts = self._model.facts if self._model.family else {}
@@ -92,13 +72,8 @@ class Sensitivity:
 def _roles(entry: Entry) -> list[str]:
     if entry.keys:
         return list(dict.fromkeys(_SAME_WORK.get(key.role, key.role) for key in entry.keys))
-    return _ROLES_BY_NAME.get(_parts_of_name(entry)[1], "other").split()
+    return _ROLES_BY_NAME.get(_AROUND_STEM.sub("", entry.name), "other").split()
 
 
 def _layer(entry: Entry) -> int | None:
-    return entry.keys[0].layer if entry.keys else _parts_of_name(entry)[0]
-
-
-def _parts_of_name(entry: Entry) -> tuple[int | None, str]:
-    match = _NAME.fullmatch(entry.name)
-    return (match[1] and int(match[1]), match[2]) if match else (None, entry.name)
+    return entry.keys[0].layer if entry.keys else layer_in_name(entry.name)

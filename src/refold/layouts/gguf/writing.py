@@ -31,7 +31,6 @@ from refold.mapping.assembly import (
 from refold.mapping.widening import as_wide_as_stored
 from refold.model.model import Model
 from refold.model.roles import BIAS, HEAD
-from refold.model.traits import Trait
 from refold.quantize import presets
 from refold.quantize.policy import Holds, TypePolicy
 from refold.side_files import has_tokenizer
@@ -180,7 +179,7 @@ def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metada
 def _typed(entry: Entry, preset: Codec | None, policy: TypePolicy, copying: bool) -> Tensor:
     """llama.cpp's kernels take norms, biases and routers in F32 only, and nothing in F64."""
     codec = entry.tensor.codec
-    if not presets.is_weight_matrix(entry) or (entry.keys and Trait.FLOAT32 in entry.traits):
+    if not presets.is_weight_matrix(entry):
         return policy.store(entry, codec if copying else F32)
     too_wide = codec == F64 and not (copying or policy.job.options.dtype)
     return policy.apply(entry, preset or (F32 if too_wide else None))
