@@ -26,16 +26,16 @@ def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) 
     rules.require_all_used(Notes())
     measured = rules.measure(job.threads)
     items = [list(options.values()) for options in measured.values()]
+    least = sum(min(options).size for options in items)
     while True:
-        least = fixed + sum(min(options).size for options in items)
-        if least > most:
-            raise RefoldError(_too_small(most, least, model, job))
-        indexes = choose_options(items, most - fixed)
+        indexes = choose_options(items, max(least, most - fixed))
         for (name, options), index in zip(measured.items(), indexes, strict=True):
             rules.chosen[name] = list(options)[index]
         # Padding and the number of shards depend on the types, so it may take another round.
         if (fixed := overhead()) + rules.size <= most:
             break
+        if rules.size == least:
+            raise RefoldError(_too_small(most, fixed + least, model, job))
     if not job.imatrix:
         job.notes.add("warning", "--fit chooses and quantizes far better with --imatrix.")
     return rules

@@ -176,7 +176,7 @@ def fit_candidates(entry: Entry, has_importance: bool) -> list[Codec]:
     if type_id(tensor.codec) is not None and tensor.planes() is not None:
         # No other type can hold it better than the one that it has.
         return [*(codec for codec in types if _bits(codec) < _bits(tensor.codec)), tensor.codec]
-    return [*types, F16, BF16]
+    return [*types, tensor.codec] if tensor.codec in (F16, BF16) else [*types, F16, BF16]
 
 
 def _bits(codec: Codec) -> float:
