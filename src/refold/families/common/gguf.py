@@ -1,6 +1,6 @@
 """A family's spelling in `gguf`, and the tensor names that llama.cpp's architectures share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -87,6 +87,9 @@ class InGguf:
     # Whether a file with these keys is of this family. By default it goes by having experts.
     claims: Callable[[Document], bool] | None = None
     borrowed: bool = False  # llama.cpp runs it as the family that claims the file
+    when: Formula | None = None  # of a family's several spellings, the models written in this one
+    shown: Callable[[Collection[str]], Facts] | None = None  # facts that the tensors' names show
+    kept: tuple[str, ...] = ()  # facts that llama.cpp does not need, and that the way back does
 
     def for_kin(self) -> "InGguf":
         """Return this spelling for another family that computes the same."""

@@ -66,15 +66,17 @@ class Architecture:
 
 @cache
 def architectures_of(family: Family) -> list[Architecture]:
-    """Return those that a family is read from. The first is the one that it is written as."""
+    """Return those that a family is read from."""
     return [Architecture(family, each) for each in family.spellings if isinstance(each, InGguf)]
 
 
 def architecture_of(model: Model) -> Architecture:
+    """Return the one that a model is written as: the first that suits it."""
     family = model.known_family
-    if not architectures_of(family):
-        raise RefoldError(f"The gguf layout cannot hold a {family.name} model.")
-    return architectures_of(family)[0]
+    for architecture in architectures_of(family):
+        if not architecture.spelling.when or architecture.spelling.when(model.facts):
+            return architecture
+    raise RefoldError(f"The gguf layout cannot hold a {family.name} model.")
 
 
 def own_keys(metadata: Metadata, section: str | None = None) -> Document:

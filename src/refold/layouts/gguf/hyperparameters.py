@@ -58,13 +58,13 @@ def read_config(
     kept, base = from_json(metadata, KEPT), job.base.described if job.base else None
     name = kept.get("model_type") or (base and base.family and base.family.name)
     kin = family_named(name) if name else None
-    borrower = (
-        next((a for a in architectures_of(kin) if a.spelling.borrowed), None) if kin else None
-    )
     config = dict(run)
-    if borrower and borrower.name == architecture.name:
-        config["model_type"] = borrower.family.name
     keepable = {key for keys in _tolerated(architecture).values() for key in keys}
+    keepable.update(architecture.spelling.kept)
+    for borrower in architectures_of(kin) if kin else ():
+        if borrower.spelling.borrowed and borrower.name == architecture.name:
+            config["model_type"] = borrower.family.name
+            keepable.update(borrower.spelling.kept)
     config |= {key: value for key, value in kept.items() if key in keepable}
     return config, _untranslated(architecture, metadata, run)
 
@@ -85,7 +85,8 @@ def _as_run(
     family, keys = architecture.family, own_keys(metadata)
     keys |= {"vocab_size": tensors[EMBEDDING].rows} if EMBEDDING in tensors else {}
     stated = architecture.config.read(keys, "The GGUF", family.defaults, f"{architecture.name}.")
-    config = {"model_type": family.name, **stated}
+    shown = architecture.spelling.shown(tensors) if architecture.spelling.shown else {}
+    config = {"model_type": family.name, **stated, **shown}
     if depth := family.tower.prediction_depth:
         config.setdefault(depth, 0)
     if "rope_scaling" in family.defaults:
@@ -134,6 +135,7 @@ def write_config(
     run = _as_run(read_as, metadata, tensors | divisors, reads_values=True)
     kept = _kept_facts(model, describe(run, Job()), _tolerated(read_as), notes)
     tolerated = {key: value for key, value in kept.items() if key != "model_type"}
+    kept |= {key: model.facts[key] for key in architecture.spelling.kept}
     if "model_type" in kept:  # what llama.cpp runs must be this model too, and not only come back
         beyond = {fact for fact, keys in _tolerated(read_as).items() if tolerated.keys() & keys}
         require_expressible(model, run, {TIED: False}, layout, notes, beyond)
