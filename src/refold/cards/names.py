@@ -1,0 +1,64 @@
+"""What a name such as `org/Qwen3-30B-A3B-Instruct` says about a model."""
+
+import re
+from typing import NamedTuple
+
+HUB = "https://huggingface.co/"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SIZE = re.compile(r"(?:(\d{1,4})x)?(\d{1,4}(?:\.\d{1,3})?)([kmbt])", re.IGNORECASE)
+_ACTIVE_SIZE = re.compile(r"a\d+(\.\d+)?[mb]", re.IGNORECASE)
+_VERSION = re.compile(r"v?\d+(\.\d+)*", re.IGNORECASE)
+_STORAGE_TYPE = re.compile(r"i?q\d\w*|b?fp?(16|32)", re.IGNORECASE)
+_UNITS = {"T": 1e12, "B": 1e9, "M": 1e6, "K": 1e3}
+
+
+class NameParts(NamedTuple):
+    size_label: str
+    basename: str = ""
+    finetune: str = ""
+    version: str = ""
+
+
+def is_hub_name(identifier: str) -> bool:
+    return _HUB_NAME.fullmatch(identifier) is not None
+
+
+def last_part(identifier: str) -> str:
+    return identifier.rpartition("/")[2]
+
+
+def title(name: str) -> str:
+    """Return it as words: `llama-3.1-8b-instruct` gives `Llama 3.1 8b Instruct`."""
+    words = name.replace("-", " ").split()
+    return " ".join(
+        word.title() if word.islower() and not re.match(r"v?\d", word) else word for word in words
+    )
+
+
+def name_parts(name: str, parameters: int) -> NameParts:
+    """Split a name at its size. Without one that suits `parameters`, they give the label."""
+    words = name.split("-")
+    at = next((n for n, word in enumerate(words) if n and _is_size(word, parameters)), None)
+    if at is None:
+        return NameParts(_rounded(parameters))
+    end = at + 1 + any(map(_ACTIVE_SIZE.fullmatch, words[at + 1 : at + 2]))
+    after = [word for word in words[end:] if not _STORAGE_TYPE.fullmatch(word)]
+    return NameParts(
+        "-".join(words[at:end]).upper().replace("X", "x"),
+        "-".join(words[:at]),
+        "-".join(word for word in after if not _VERSION.fullmatch(word)),
+        "-".join(filter(_VERSION.fullmatch, after)),
+    )
+
+
+def _is_size(word: str, parameters: int) -> bool:
+    """A word such as `128k` or `1M` may give the context instead."""
+    match = _SIZE.fullmatch(word)
+    size = match and int(match[1] or 1) * float(match[2]) * _UNITS[match[3].upper()]
+    return bool(size and parameters / 8 <= size <= 2 * parameters)
+
+
+def _rounded(parameters: int) -> str:
+    unit = next((unit for unit, size in _UNITS.items() if parameters > size), "K")
+    amount = parameters / _UNITS[unit]
+    return f"{amount:.{int(round(amount) < 10)}f}{unit}"

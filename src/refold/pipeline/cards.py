@@ -1,0 +1,91 @@
+"""Which card a model has as it is read, and which it gets when a job makes another model of it."""
+
+import re
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from refold.cards.card import README, Card, card_file, read_card
+from refold.cards.gguf_keys import card_in
+from refold.cards.names import HUB, is_hub_name, last_part, title
+from refold.containers.gguf.keys import ARCHITECTURE
+from refold.containers.gguf.values import scalar
+from refold.job import Job, Options
+from refold.lazy.codec import float_named
+from refold.model.model import Model
+from refold.notes import Notes
+from refold.storage.folder import Source
+
+
+def source_card(source: Source, notes: Notes) -> Card:
+    """Return the card in a source's folder, under the source's name."""
+    folder = source.folder
+    readable = folder.has(README) and folder.has_opened(README)  # as a side file
+    card = read_card(folder.open(README), notes) if readable else Card()
+    return replace(card, identifier=folder.hub_name or folder.base_name)
+
+
+def with_source_card(model: Model, source: Source, notes: Notes) -> Model:
+    metadata = model.origin.metadata
+    if metadata is None:
+        return replace(model, card=source_card(source, notes))
+    card, stem = card_in(metadata), PurePosixPath(source.file or source.folder.base_name).stem
+    name = "" if card.name == scalar(metadata, ARCHITECTURE) else card.name
+    identifier = card.identifier or re.sub(r"\s+", "-", name) or stem
+    return replace(model, card=replace(card, name=name, identifier=identifier))
+
+
+def merged_card(base: Card, adapters: list[Card]) -> Card:
+    """Return the card of a merge. The base's licence holds, and its tags and data may not."""
+    name = last_part(base.identifier)
+    for added in (last_part(adapter.identifier) for adapter in adapters):
+        name = added if added.lower().startswith(name.lower()) else f"{name}-{added}"
+    # A trainer writes the base's name on the hub into the adapter's card.
+    named = [base.identifier, *(each for adapter in adapters for each in adapter.base_models)]
+    parents = [next(filter(is_hub_name, named), base.identifier)]
+    parents += [adapter.identifier for adapter in adapters if is_hub_name(adapter.identifier)]
+    return replace(
+        base,
+        name="",
+        identifier=name,
+        author="",
+        base_models=tuple(parents),
+        datasets=tuple(each for adapter in adapters for each in adapter.datasets),
+        tags=(),
+    )
+
+
+def with_own_readme(model: Model, source: Card, job: Job) -> Model:
+    """Replace a README.md that speaks of another model, or make one of a GGUF's licence."""
+    options, card = job.options, model.card
+    changes = _changes(options)
+    from_gguf = model.origin.metadata is not None and bool(card.license or card.base_models)
+    if not (from_gguf or (changes and README in model.files)):
+        return model
+    relation = "finetune" if options.lora else "quantized" if _quantizes(options) else None
+    if changes and not options.lora:
+        card = replace(card, name="", author="", base_models=(source.identifier,))
+    card = replace(card, base_models=tuple(filter(is_hub_name, card.base_models)))
+    made_from = _link(model.card.base_models[0] if options.lora else source.identifier)
+    body = (
+        f"# {title(last_part(model.card.identifier))}\n\n"
+        f"This is {made_from}, {' and '.join(changes) or 'converted from GGUF'} with refold. "
+        "The licence of that model applies. Results that were reported for it were not measured "
+        "on this one."
+    )
+    return replace(model, files=model.files | {README: card_file(card, relation, body)})
+
+
+def _changes(options: Options) -> list[str]:
+    adapters = (PurePosixPath(str(adapter).partition("?")[0]).name for adapter in options.lora)
+    changes = [f"merged with the adapter `{adapter}`" for adapter in adapters]
+    if _quantizes(options):
+        changes.append(f"quantized to {options.quant}" if options.quant else "quantized")
+    return changes
+
+
+def _quantizes(options: Options) -> bool:
+    return bool(options.precision or (options.quant and not float_named(options.quant)))
+
+
+def _link(identifier: str) -> str:
+    return f"[{identifier}]({HUB}{identifier})" if is_hub_name(identifier) else f"`{identifier}`"
