@@ -1,10 +1,9 @@
 """From keywords, as users write them, to checked options."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
 
+from refold.api.settings import Settings, parse_settings
 from refold.containers.selection import Selection, parse_renames
 from refold.errors import RefoldError
 from refold.job import Options
@@ -13,7 +12,6 @@ from refold.sizes import parse_limit, parse_size
 from refold.storage.locate import Location
 from refold.threads import default_threads
 
-Settings = Mapping[str, Any] | Iterable[str] | None
 Globs = str | Iterable[str] | None
 Renames = Mapping[str, str] | Iterable[str] | None
 Locations = Location | Iterable[Location] | None
@@ -62,7 +60,7 @@ def make_options(
         experts=_one_of("experts", experts, ("fused", "split")),
         lora=(lora,) if isinstance(lora, str | os.PathLike) else tuple(lora or ()),
         base=base,
-        set=_settings(set),
+        set=parse_settings(set),
         container=_one_of("container", container, ("safetensors", "torch", "torch_dist")),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         text_only=text_only,
@@ -89,24 +87,3 @@ def _one_of(flag: str, value: str | None, choices: tuple[str, ...]) -> str | Non
     if value is not None and value.lower() not in choices:
         raise RefoldError(f"--{flag} {value}: choose {' or '.join(choices)}.")
     return value and value.lower()
-
-
-def _settings(settings: Settings) -> dict[str, Any]:
-    if isinstance(settings, Mapping):
-        return dict(settings)
-    parsed = {}
-    for text in [settings] if isinstance(settings, str) else settings or ():
-        key, equals, value = text.partition("=")
-        if not equals or not key.strip():
-            raise RefoldError(f"--set {text}: write it as KEY=VALUE.")
-        parsed[key.strip()] = parse_value(value)
-    return parsed
-
-
-def parse_value(text: str) -> Any:
-    """JSON, or one of Python's three constants, or else the text itself."""
-    constants = {"True": True, "False": False, "None": None}
-    try:
-        return constants[text] if text in constants else json.loads(text)
-    except (ValueError, RecursionError):
-        return text

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from refold.cards.card import Card
 from refold.containers.gguf.values import Metadata
 from refold.errors import RefoldError
 from refold.lazy.codec import BF16, FLOATS, Codec, Scalar, float_named
@@ -71,6 +72,7 @@ class Model:
     refusal: str | None = None  # why these tensors can only be copied, if that is so
     untranslated: Config = field(default_factory=dict)  # the source's keys that no fact stands for
     origin: Origin = Origin()
+    card: Card = field(default_factory=Card)
 
     @property
     def known_family(self) -> Family:

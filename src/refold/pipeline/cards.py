@@ -1,6 +1,7 @@
 """Which card a model has as it is read, and which it gets when a job makes another model of it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -13,21 +14,20 @@ from refold.job import Job, Options
 from refold.lazy.codec import float_named
 from refold.model.model import Model
 from refold.notes import Notes
+from refold.storage.blob import Blob
 from refold.storage.folder import Source
 
 
-def source_card(source: Source, notes: Notes) -> Card:
-    """Return the card in a source's folder, under the source's name."""
-    folder = source.folder
-    readable = folder.has(README) and folder.has_opened(README)  # as a side file
-    card = read_card(folder.open(README), notes) if readable else Card()
-    return replace(card, identifier=folder.hub_name or folder.base_name)
+def source_card(source: Source, files: Mapping[str, Blob], notes: Notes) -> Card:
+    """Return the card among a source's side files, under the source's name."""
+    card = read_card(files[README], notes) if README in files else Card()
+    return replace(card, identifier=source.folder.hub_name or source.folder.base_name)
 
 
 def with_source_card(model: Model, source: Source, notes: Notes) -> Model:
     metadata = model.origin.metadata
     if metadata is None:
-        return replace(model, card=source_card(source, notes))
+        return replace(model, card=source_card(source, model.files, notes))
     card, stem = card_in(metadata), PurePosixPath(source.file or source.folder.base_name).stem
     name = "" if card.name == scalar(metadata, ARCHITECTURE) else card.name
     identifier = card.identifier or re.sub(r"\s+", "-", name) or stem
@@ -78,13 +78,17 @@ def with_own_readme(model: Model, source: Card, job: Job) -> Model:
 def _changes(options: Options) -> list[str]:
     adapters = (PurePosixPath(str(adapter).partition("?")[0]).name for adapter in options.lora)
     changes = [f"merged with the adapter `{adapter}`" for adapter in adapters]
+    if options.text_only:
+        changes.append("cut down to its language model")
     if _quantizes(options):
         changes.append(f"quantized to {options.quant}" if options.quant else "quantized")
     return changes
 
 
 def _quantizes(options: Options) -> bool:
-    return bool(options.precision or (options.quant and not float_named(options.quant)))
+    return bool(
+        options.precision or options.fit or (options.quant and not float_named(options.quant))
+    )
 
 
 def _link(identifier: str) -> str:

@@ -12,6 +12,7 @@ from refold.lora import fusing, naming
 from refold.lora.merge import Merge
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.model import Model
+from refold.pipeline.cards import merged_card, source_card
 from refold.pipeline.registry import all_layouts
 from refold.side_files import report_findings
 from refold.storage.folder import Source
@@ -23,11 +24,13 @@ _HEAVIEST = 1000
 
 
 def merge_all(model: Model, job: Job) -> Model:
-    merge = Merge(model, job)
+    merge, cards = Merge(model, job), []
     for location in job.options.lora:
         source, weight = _source_and_weight(location, not job.reads_values)
-        merge.add(_load(whole_grid(source), merge.model, job), source.name, weight)
-    return merge.result()
+        adapter = _load(whole_grid(source), merge.model, job)
+        merge.add(adapter, source.name, weight)
+        cards.append(source_card(source, adapter.files, job.notes))
+    return replace(merge.result(), card=merged_card(model.card, cards))
 
 
 def adapter_job(source: Source, model: Model, job: Job) -> Job:

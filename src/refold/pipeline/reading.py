@@ -13,6 +13,7 @@ from refold.layouts.common.rank_files import whole_grid
 from refold.layouts.common.trainer import Gathered
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.model import Model
+from refold.pipeline.cards import with_source_card
 from refold.pipeline.registry import LAYOUT_FILES, source_layout
 from refold.pipeline.selecting import apply_selection
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
@@ -120,6 +121,7 @@ def read_content(opened: Opened) -> Model | Adapter:
     if job.base:
         report_findings(job.base.source, job.notes)
     if isinstance(content, Model):
+        content = with_source_card(content, opened.checkpoint.source, job.notes)
         return with_ties_and_narrowing(with_base_tokenizer(content, job), job)
     return content
 

@@ -11,6 +11,7 @@ from refold.mapping.assembly import require_no_strays
 from refold.model import adapter
 from refold.model.adapter import Adapter
 from refold.model.model import Model
+from refold.pipeline.cards import with_own_readme
 from refold.pipeline.completeness import warn_if_incomplete
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
@@ -56,7 +57,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
         content = read_content(opened)
     if isinstance(content, Model):
         warn_if_incomplete(content, job.notes)
-        content = _prepared(content, target, job)
+        content = with_own_readme(_prepared(content, target, job), content.card, job)
     elif options.lora:
         raise RefoldError("--lora merges into a model, and the source is an adapter.")
     fitted = None

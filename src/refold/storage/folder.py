@@ -49,6 +49,11 @@ class Folder(ABC):
         return self.name.rstrip("/").rpartition("/")[2]
 
     @property
+    def hub_name(self) -> str | None:
+        """Its name on the hub, if it is known to have one."""
+        return None
+
+    @property
     def lists_everything(self) -> bool:
         """False for a web server without index pages, whose files must be asked for by name."""
         return True

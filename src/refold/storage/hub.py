@@ -54,6 +54,10 @@ class _HubFolder(Folder):
         info = hub.repo_info(self.name, revision=commit, repo_type=self.kind)
         self.paths = [file.rfilename for file in getattr(info, "siblings", None) or ()]
 
+    @property
+    def hub_name(self) -> str:
+        return self.name
+
     def _list(self, path: str) -> list[str]:
         return entries_under(self.paths, path)
 

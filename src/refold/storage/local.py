@@ -1,6 +1,7 @@
 """Files and folders on this machine."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from refold.storage.blob import Blob, File
 from refold.storage.folder import Folder
 
 _READS_WORTH_A_KERNEL = 512
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 
 
 class LocalFile(File):
@@ -96,6 +98,11 @@ class LocalFolder(Folder):
     @property
     def base_name(self) -> str:
         return os.path.basename(os.path.abspath(self.path))
+
+    @property
+    def hub_name(self) -> str | None:
+        cached = _IN_HUB_CACHE.search(Path(os.path.abspath(self.path)).as_posix())
+        return cached[1].replace("--", "/") if cached else None
 
     def _list(self, path: str) -> list[str]:
         """A broken link is listed, so that whoever needs the file learns what is wrong with it."""

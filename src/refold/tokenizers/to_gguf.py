@@ -1,5 +1,6 @@
 """From the tokenizer files beside a model to a GGUF's keys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ _GEMMA_4_VISIBLE = {
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
     *("<|tool_response>", "<tool_response|>", '<|"|>'),
 }
+_PHI_3 = re.compile(r"(phi)[- ]?3", re.IGNORECASE)
 
 
 def tokenizer_metadata(
@@ -61,16 +63,16 @@ def tokenizer_metadata(
             tokenizer.ids["eos"], tokenizer.stops = chosen[0], chosen
         model = _choose_model(tokenizer, settings.get(keys.PRE), preferred_pre)
         _warn_of_differences(tokenizer, model, notes)
-        misleads = bool(edges_by_name(tokenizer, name)) and not _strips_like_phi_3(tokenizer)
+        name = _truthful_name(tokenizer, name)
         plain = {
             **_special_ids(tokenizer, notes),
             keys.ADD_BOS: len(tokenizer.starts) == 1,
             keys.ADD_EOS: len(tokenizer.ends) == 1,
             keys.ADD_SEP: tokenizer.separates,
             **_text_handling(tokenizer, model),
-            keys.KEPT: as_json(_kept(tokenizer, "" if misleads else name)),
+            keys.KEPT: as_json(_kept(tokenizer, name)),
             **_templates(tokenizer.templates),
-            NAME: "phi" if misleads else None,
+            NAME: name or None,
         }
         sampling = _sampling(document(files, "generation_config.json"))
         return _vocabulary(tokenizer, model) | all_typed(plain) | sampling
@@ -194,8 +196,17 @@ def _text_handling(tokenizer: Tokenizer, model: str) -> Document:
     }
 
 
+def _truthful_name(tokenizer: Tokenizer, name: str) -> str:
+    """Return the name, respelled so that llama.cpp takes it for Phi-3's only if that is so."""
+    if not _strips_like_phi_3(tokenizer):
+        return _PHI_3.sub(r"\1 3", name)
+    name = _PHI_3.sub(r"\1-3", name)
+    return name if edges_by_name(tokenizer, name) else f"{name} (Phi-3)".lstrip()
+
+
 def _strips_like_phi_3(tokenizer: Tokenizer) -> bool:
-    strips = any("rstrip" in edges for edges in tokenizer.edges.values())
+    added = edges_by_name(tokenizer, keys.STRIPPING_NAMES[0])
+    strips = 2 * sum("rstrip" in tokenizer.edges.get(number, ()) for number in added) > len(added)
     return strips and all(token in tokenizer.tokens for token in ("</s>", *keys.NOT_STRIPPING))
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from refold.cards.gguf_keys import with_card_keys
 from refold.codecs import ggml
 from refold.codecs.mxfp4 import MXFP4
 from refold.containers.gguf.file import Gguf
@@ -54,6 +55,8 @@ def weights_and_config(
     chosen = presets.choose_types(entries, gguf.metadata, job)
     tensors = {e.name: _typed(e, chosen.get(e.name), policy, source is not None) for e in entries}
     metadata = gguf.metadata
+    if not source or job.options.lora:
+        metadata = with_card_keys(metadata, model.card, model.parameters)
     if not source or any(tensors[e.name].codec != e.tensor.codec for e in entries):
         metadata = metadata | all_typed(
             _QUANTIZATION_VERSION | {FILE_TYPE: _file_type(tensors, job)}
@@ -110,7 +113,7 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
         job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")
-    general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model", NAME: architecture.name})
+    general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model"})
     return Gguf(general | keys, {}), entries
 
 
