@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from refold.mapping.table import Rows, Table, join, only, overlay, stack, under
+from refold.mapping.table import Rows, Table, join, only, overlay, roles_in, stack, under
 from refold.model.family import Family, Switches
 from refold.model.part import Formula
 
@@ -94,7 +94,8 @@ def hf_table(family: Family, form: str | None = None, older: int | None = None) 
         rows = overlay(rows, spelling.older[older])
     if prefix := spelling.prediction_prefix:
         in_layers = {n.removeprefix(LAYER): row for n, row in rows.items() if n.startswith(LAYER)}
-        rows = under(prefix, only(in_layers, family.layer_roles)) | rows
+        own = roles_in({name: row for name, row in rows.items() if "{prediction" in name})
+        rows = under(prefix, only(in_layers, family.layer_roles - own)) | rows
     return only(rows, family.roles)
 
 
