@@ -19,6 +19,12 @@ ALIBI_LAYERS = 40  # how engines tell Baichuan-13B from 7B
 TOWER = decoder(ATTN_NORM, attention(), MLP_NORM, mlp())
 GGUF = InGguf("llama", PAIRS, biases="q k v o gate up down", rope_factors=("llama3", "longrope"))
 _BAICHUAN = InGguf("baichuan", PAIRS, head="required", limits=(HEADS_FILL_HIDDEN,))
+_MISTRAL_3 = replace(  # llama.cpp's name for a Mistral that came with a vision tower
+    GGUF,
+    name="mistral3",
+    implied={"sliding_window": None},
+    claims=lambda keys: not keys.keys() & {"attention.temperature_scale", "expert_count"},
+)
 _UNEVEN_HEADS = (
     "transformers will not load a Llama whose head count does not divide its hidden size. "
     "Use --set model_type=mistral --set sliding_window=null for the same maths."
@@ -86,7 +92,7 @@ MISTRAL = Family(
     "MistralForCausalLM",
     TOWER,
     defaults(ff=14336, kv_heads=8, context=131072, sliding_window=4096),
-    (GGUF.for_kin(), _MLC_MISTRAL, InRtpLlm("mistral")),
+    (GGUF.for_kin(), _MISTRAL_3, _MLC_MISTRAL, InRtpLlm("mistral")),
     aliases=LLAMA.aliases,
 )
 BAICHUAN_ALIBI = Family(

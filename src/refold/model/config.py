@@ -7,6 +7,14 @@ from typing import Any
 Config = dict[str, Any]
 ABSENT: Any = object()
 TIED = "tie_word_embeddings"
+_FRACTION = "partial_rotary_factor"
+# Each rope fact, and its name for the layers with a sliding window where they have their own.
+LOCAL_ROPE = {
+    "rope_theta": "rope_local_base_freq",
+    "rope_scaling": "rope_local_scaling",
+    _FRACTION: "rope_local_rotary_factor",
+}
+_BESIDE_SCALING = {"mrope_section", "llama_4_scaling_beta"}  # these matter under any rope type
 
 
 def lookup(config: Mapping[str, Any], path: str, default: Any = None) -> Any:
@@ -41,19 +49,50 @@ def with_version_4_keys(config: Mapping[str, Any]) -> Config:
     rope = result.pop("rope_parameters", None) or result.get("rope_scaling")
     if not isinstance(rope, dict):
         return result
+    sliding = None
     if isinstance(rope.get("full_attention"), dict):  # one set of parameters for each layer type
-        if local := lookup(rope, "sliding_attention.rope_theta"):
-            result["rope_local_base_freq"] = local
-        rope = rope["full_attention"]
-    scaling = dict(rope)
-    for key in ("rope_theta", "partial_rotary_factor"):
-        if key in scaling:
-            result[key] = scaling.pop(key)
-    if rope_type(scaling) != "default" or "mrope_section" in scaling:
-        result["rope_scaling"] = scaling
-    elif not result.get("rope_scaling") or result["rope_scaling"] is rope:
-        result["rope_scaling"] = None
-    return result
+        rope, sliding = rope["full_attention"], rope.get("sliding_attention")
+    flat = _flat_rope(rope)
+    if isinstance(sliding, dict):
+        result |= _local_rope(_flat_rope(sliding), flat)
+    if not result.get("rope_scaling") or result["rope_scaling"] is rope:
+        flat.setdefault("rope_scaling", None)
+    return result | flat
+
+
+def _flat_rope(parameters: Mapping[str, Any]) -> Config:
+    """Return one set of rope parameters as the keys `rope_theta`, `rope_scaling` and so on."""
+    scaling = dict(parameters)
+    # The fraction of `proportional` stops some frequencies. It does not shorten what rotates.
+    own = ("rope_theta",) if rope_type(scaling) == "proportional" else ("rope_theta", _FRACTION)
+    flat = {key: scaling.pop(key) for key in own if key in scaling}
+    matters = rope_type(scaling) != "default" or scaling.keys() & _BESIDE_SCALING
+    return flat | ({"rope_scaling": scaling} if matters else {})
+
+
+def _local_rope(sliding: Config, full: Config) -> Config:
+    """Return the facts of the sliding layers. Their fraction is stated only if it is their own."""
+    local = {LOCAL_ROPE[key]: value for key, value in sliding.items() if value and key != _FRACTION}
+    fraction = sliding.get(_FRACTION, 1.0)
+    return local | (
+        {} if fraction == full.get(_FRACTION, 1.0) else {LOCAL_ROPE[_FRACTION]: fraction}
+    )
+
+
+def with_rope_by_layer_type(config: Config, facts: Mapping[str, Any]) -> Config:
+    """Return a config whose rope facts are spelled for a class that has no flat keys for them."""
+    full = {key: facts.get(key) for key in LOCAL_ROPE}
+    sliding = {key: facts.get(local) for key, local in LOCAL_ROPE.items()}
+    sliding |= {key: sliding[key] or full[key] for key in ("rope_theta", _FRACTION)}
+    nested = {"full_attention": _nested_rope(full), "sliding_attention": _nested_rope(sliding)}
+    flat = {*LOCAL_ROPE, *LOCAL_ROPE.values()}
+    return {k: v for k, v in config.items() if k not in flat} | {"rope_parameters": nested}
+
+
+def _nested_rope(flat: Config) -> Config:
+    scaling = flat["rope_scaling"] or {}
+    fraction = {} if flat[_FRACTION] in (None, 1) else {_FRACTION: flat[_FRACTION]}
+    return scaling | fraction | {"rope_type": rope_type(scaling), "rope_theta": flat["rope_theta"]}
 
 
 def rope_type(scaling: Mapping[str, Any] | None) -> str:

@@ -1,10 +1,11 @@
 """A family's spelling in `hf`, and the names that most of transformers' models share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
 from refold.mapping.table import Rows, Table, join, only, overlay, roles_in, stack, under
+from refold.model.config import Config
 from refold.model.family import Family, Switches
 from refold.model.part import Formula
 
@@ -73,6 +74,8 @@ class InHf:
     prediction_prefix: str | None = None  # of its prediction layers, if not that of other layers
     warnings: Mapping[str, Formula] = field(default_factory=dict)  # each with its test of the facts
     unloadable: str | None = None  # why stock transformers has no class for it
+    # Given a config and its facts, respells what the class would not read under the flat keys.
+    saved: Callable[[Config, Config], Config] = lambda config, _: config
 
 
 def in_hf(family: Family) -> InHf:

@@ -1,4 +1,4 @@
-"""Rope scaling: linear and YaRN are keys; Llama 3's and LongRoPE are tensors of divisors."""
+"""Rope scaling: linear and YaRN are keys; the other kinds are tensors of divisors."""
 
 import math
 from typing import Any
@@ -16,6 +16,7 @@ from refold.lazy.tensor import Tensors
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
 from refold.model.model import Model
+from refold.model.parts.positions import rotary_fraction
 
 FREQUENCIES = "rope_freqs.weight"
 LONG_AND_SHORT = {
@@ -35,6 +36,8 @@ _KEYS = {
         "yarn_beta_slow": "beta_slow",
     },
 }
+_PROPORTIONAL = "proportional"
+_STOPPED = 1e30  # the divisor of a frequency that does not turn
 _YARN_AS_RUN = {"beta_fast": 32, "beta_slow": 1}  # whatever the file says
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}
 
@@ -49,13 +52,15 @@ def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, T
         raise RefoldError(
             f"llama.cpp has no {kind:.40} rope scaling for its {architecture.name} architecture."
         )
-    pairs = int(facts["head_dim"] * facts["partial_rotary_factor"]) // 2
+    pairs = architecture.config.rows["rope.dimension_count"].value(facts) // 2
     try:
         if kind in _KEYS:
             return _plain_keys(kind, scaling), {}
         if kind == "llama3":
             divisors = _llama_3_divisors(_LLAMA_3 | scaling, facts["rope_theta"], pairs)
             return {}, {FREQUENCIES: InMemory(divisors)}
+        if kind == _PROPORTIONAL:
+            return {}, {FREQUENCIES: InMemory(_proportional_divisors(scaling, pairs))}
         return _long_rope(architecture, facts, pairs)
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise RefoldError(
@@ -100,6 +105,11 @@ def _attention_factor(stretch: float, original: int) -> float:
     return math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 < original else 1.0
 
 
+def _proportional_divisors(scaling: Config, pairs: int) -> Array:
+    turning = np.arange(pairs) < int(scaling.get("partial_rotary_factor", 1) * pairs)
+    return np.where(turning, scaling.get("factor", 1), _STOPPED).astype(np.float32)
+
+
 def _llama_3_divisors(scaling: Config, theta: float, pairs: int) -> Array:
     """In float32 and in torch's order, where x / tensor multiplies by a reciprocal."""
     single, original = np.float32, scaling[_ORIGINAL]
@@ -119,6 +129,8 @@ def read_scaling(
 ) -> Config | None:
     """`rope_scaling`, given the other facts and the values of the rope tensors."""
     context = stated.get("max_position_embeddings") or 1
+    if FREQUENCIES in divisors and rope_type(family.defaults["rope_scaling"]) == _PROPORTIONAL:
+        return _from_stopped_frequencies(divisors[FREQUENCIES])
     if FREQUENCIES in divisors:
         return _from_frequencies(divisors[FREQUENCIES], stated["rope_theta"], context)
     if divisors:
@@ -171,6 +183,15 @@ def _from_frequencies(divisors: Array, theta: float, context: int) -> Config:
     listed = dict.fromkeys(LONG_AND_SHORT.values(), _decimals(divisors))
     fixed = {"factor": 1.0, "attention_factor": 1.0, _ORIGINAL: context}
     return {"rope_type": "longrope", **listed, **fixed}
+
+
+def _from_stopped_frequencies(divisors: Array) -> Config:
+    turning, [factor] = int(np.sum(divisors < _STOPPED / 2)), _decimals(divisors[:1])
+    scaling: Config = {"rope_type": _PROPORTIONAL} | ({"factor": factor} if factor != 1 else {})
+    scaling["partial_rotary_factor"] = rotary_fraction(turning, len(divisors))
+    if not np.array_equal(_proportional_divisors(scaling, len(divisors)), divisors):
+        raise RefoldError(f"{FREQUENCIES}: no proportional rope scaling gives these values.")
+    return scaling
 
 
 def _decimals(values: Array) -> list[Any]:

@@ -58,9 +58,13 @@ def _with_changes(source: Document, model: Model) -> Document:
     if not changes:
         return source
     if not key:
-        return with_version_4_keys(source) | changes
+        return _respelled(with_version_4_keys(source) | changes, model)
     shared = {name: value for name, value in changes.items() if name in source}
-    return source | shared | {key: with_version_4_keys(source[key]) | changes}
+    return source | shared | {key: _respelled(with_version_4_keys(source[key]) | changes, model)}
+
+
+def _respelled(config: Config, model: Model) -> Config:
+    return in_hf(model.known_family).saved(config, model.facts)
 
 
 def _fresh(model: Model) -> Document:
@@ -68,7 +72,7 @@ def _fresh(model: Model) -> Document:
     config = {key: value for key, value in model.config_as_saved().items() if key != "auto_map"}
     classes = config.get("architectures") if model.extras else None  # a merged head of its own
     identity = {"architectures": classes or [family.architecture], "model_type": family.name}
-    return dict(sorted((config | identity).items()))
+    return dict(sorted(_respelled(config | identity, model).items()))
 
 
 def warn_if_unloadable(model: Model, form: str | None, notes: Notes) -> None:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 
 from refold.model.config import Config, rope_type
-from refold.model.part import Part
+from refold.model.part import Formula, Part, Parts
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+_TEMPERATURE = "llama_4_scaling_beta"
 _USUAL: Mapping[str, Config] = {"yarn": {"beta_fast": 32, "beta_slow": 1, "truncate": True}}
 
 
@@ -58,8 +59,14 @@ def _plain_scaling(facts: Config) -> Config | None:
         plain |= {"rope_type": "longrope", _ORIGINAL: facts.get(_ORIGINAL)}
     elif kind == "dynamic" or (kind == "yarn" and not plain.get(_ORIGINAL)):
         plain[_ORIGINAL] = facts.get(_CONTEXT)  # these stretch from the stated context
-    others = ("type", "mrope_section", "mrope_interleaved")
+    others = ("type", "mrope_section", "mrope_interleaved", _CONTEXT, _TEMPERATURE)
     return {key: value for key, value in plain.items() if key not in others and value is not None}
+
+
+def _query_temperature(facts: Config) -> Config:
+    scaling = facts["rope_scaling"] or {}
+    beta = scaling.get(_TEMPERATURE) or None
+    return {_TEMPERATURE: beta, "temperature_period": beta and scaling.get(_ORIGINAL)}
 
 
 WINDOW = Part(
@@ -75,3 +82,9 @@ ROTARY = Part(
     restated=("rope_scaling", "partial_rotary_factor", _ORIGINAL),
 )
 ALIBI = Part(code={"alibi": True})
+QUERY_TEMPERATURE = Part(restate=_query_temperature)  # queries grow with the log of the position
+
+
+def rotary_where(test: Formula, *restated: str) -> Parts:
+    """Rotary positions in the layers that pass a test of the `restated` facts, and none in others."""
+    return ROTARY, Part(restate=lambda facts: {"rotates": bool(test(facts))}, restated=restated)
