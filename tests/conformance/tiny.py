@@ -56,7 +56,7 @@ def config_of(name, **changes):
     stock = transformers.AutoConfig.for_model(name)
     own = {fact: key for key, fact in family.renamed.items() if hasattr(stock, key)}
     sizes = {own.get(fact, fact): size for fact, size in SIZES.items() if fact in facts}
-    sizes = {key: size for key, size in sizes.items() if hasattr(stock, key)}
+    sizes = {key: size for key, size in sizes.items() if key in vars(stock) or hasattr(stock, key)}
     settings = sizes | TOKENS | listed("CONFIGS").get(name, {}) | changes
     return transformers.AutoConfig.for_model(name, **copy.deepcopy(settings))
 

@@ -10,10 +10,12 @@ from refold.model.family import Family
 from refold.model.parts.positions import QUERY_TEMPERATURE
 
 _ALL_DIM, _BETA = "rope_scaling.mscale_all_dim", "rope_scaling.llama_4_scaling_beta"
-_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384}
+_YARN = {"rope_type": "yarn", "type": "yarn", "factor": 16.0, "beta_fast": 32.0, "beta_slow": 1.0}
+_YARN |= {"original_max_position_embeddings": 16384, "max_position_embeddings": 262144}
 _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+_TEMPERATURE = "attention.temperature_scale"
 _KEYS = {
-    "attention.temperature_scale": replace(real(_BETA), encode=lambda f: lookup(f, _BETA) or 0),
+    _TEMPERATURE: replace(real(_BETA), encode=lambda f: lookup(f, _BETA) or 0),
     "rope.scaling.original_context_length": whole("rope_scaling.original_max_position_embeddings"),
     "rope.scaling.yarn_log_multiplier": ConfigKey(  # transformers obeys the two only together
         _ALL_DIM,
@@ -22,9 +24,6 @@ _KEYS = {
         decode=lambda value, _: {_ALL_DIM: value, "rope_scaling.mscale": 1.0},
     ),
 }
-_GGUF = replace(
-    GGUF, name="mistral3", keys=_KEYS, claims=lambda k: "attention.temperature_scale" in k
-)
 
 MINISTRAL3 = Family(
     "ministral3",
@@ -32,7 +31,7 @@ MINISTRAL3 = Family(
     replace(TOWER, layer=(TOWER.layer, QUERY_TEMPERATURE)),
     defaults(vocab=131072, ff=14336, layers=34, kv_heads=8, head_dim=128, context=262144)
     | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
-    (_GGUF,),
+    (replace(GGUF, name="mistral3", keys=_KEYS, claims=lambda keys: _TEMPERATURE in keys),),
     derive=lambda facts: {"rope_scaling": facts["rope_scaling"] or _YARN},
 )
 
