@@ -86,5 +86,5 @@ QUERY_TEMPERATURE = Part(restate=_query_temperature)  # queries grow with the lo
 
 
 def rotary_where(test: Formula, *restated: str) -> Parts:
-    """Rotary positions in the layers that pass a test of the `restated` facts, and none in others."""
+    """Rotary positions only in the layers that pass a test of the `restated` facts."""
     return ROTARY, Part(restate=lambda facts: {"rotates": bool(test(facts))}, restated=restated)
