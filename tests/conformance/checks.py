@@ -3,6 +3,7 @@
 import pytest
 
 import refold
+from refold.families.common.gguf_architectures import architectures_of
 from refold.families.common.hf import expert_forms, in_hf
 from refold.model.traits import Trait
 from tests.conformance import tiny
@@ -26,7 +27,17 @@ class Case:
         self.folder = tiny.save(name, root / "hf")
         self.logits = self.logits_of(self.folder)
         self.gguf = root / "model.gguf"
-        self.report = refold.convert(self.folder, self.gguf, verify=True)
+        if architectures_of(self.family):
+            self.report = refold.convert(self.folder, self.gguf, verify=True)
+
+    def needs_gguf(self):
+        if not architectures_of(self.family):
+            pytest.skip(tiny.listed("UNJUDGED")[self.name])
+
+    def needs_llama_cpp(self):
+        self.needs_gguf()
+        if self.name in tiny.listed("NEWER"):
+            pytest.skip("only a newer llama.cpp runs it: see tests/newer")
 
     def logits_of(self, folder):
         return models.logits(tiny.load(self.name, folder))
@@ -36,11 +47,13 @@ class Conformance:
     """A subclass gives the fixture `case`."""
 
     def test_llama_cpp_computes_the_logits_of_transformers(self, case):
+        case.needs_llama_cpp()
         assert llama_cpp_error(case.name, case.folder, case.root / "f32.gguf") < BOUND
         wrong = [text for text in case.report.warnings if "llama.cpp" in text]
         assert bool(wrong) <= (case.name in tiny.listed("AS_RUN")), wrong
 
     def test_it_comes_back_from_gguf(self, case):
+        case.needs_gguf()
         refold.convert(case.gguf, case.root / "back")
         back, original = (tiny.load(case.name, f) for f in (case.root / "back", case.folder))
         # 1 + w has lost the last bits of any w that is very near zero.
@@ -49,15 +62,17 @@ class Conformance:
         assert refold.diff(case.folder, case.gguf).passed
 
     def test_copies_change_nothing(self, case):
-        refold.convert(case.gguf, case.root / "copy.gguf")
-        assert (case.root / "copy.gguf").read_bytes() == case.gguf.read_bytes()
         report = refold.convert(case.folder, case.root / "copy", max_shard_size="1MB")
         assert report.family == case.name
         assert models.config_of(case.root / "copy") == models.config_of(case.folder)
         assert torch.equal(case.logits_of(case.root / "copy"), case.logits)
-        assert cli.run("inspect", case.gguf, "--check", "--json").json["problems"] == []
+        if architectures_of(case.family):
+            refold.convert(case.gguf, case.root / "copy.gguf")
+            assert (case.root / "copy.gguf").read_bytes() == case.gguf.read_bytes()
+            assert cli.run("inspect", case.gguf, "--check", "--json").json["problems"] == []
 
     def test_q4_k_m_is_llama_quantizes(self, case):
+        case.needs_llama_cpp()
         refold.convert(case.folder, case.root / "ours.gguf", quant="q4_k_m")
         theirs = llama_cpp.quantize(case.gguf, case.root / "theirs.gguf", "q4_k_m")
         llama_cpp.assert_same_tensors(case.root / "ours.gguf", theirs)

@@ -15,6 +15,7 @@ from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.model.roles import HEAD
 from refold.model.traits import Trait
 from refold.notes import Notes
+from refold.pipeline.prediction import note_dropped
 
 
 def without_auxiliary(model: Model, held: Collection[str], layout: str, notes: Notes) -> Model:
@@ -29,8 +30,7 @@ def without_auxiliary(model: Model, held: Collection[str], layout: str, notes: N
     kept = {}
     for key, tensor in model.tensors.items():
         if lost_layers and Trait.PREDICTION in model.traits(key):
-            text = f"Left out the prediction layers, which the {layout} layout does not hold."
-            notes.add("lossy", text)
+            note_dropped(layout, notes)
         elif key.role in lost_roles:
             notes.add("lossy", f"Left out, since the {layout} layout does not hold them", str(key))
         else:

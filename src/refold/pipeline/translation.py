@@ -13,6 +13,7 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.pipeline.cards import with_own_readme
 from refold.pipeline.completeness import warn_if_incomplete
+from refold.pipeline.prediction import with_prediction_settled
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
 from refold.pipeline.selecting import advising_flags, require_loadable_prefix
@@ -86,6 +87,8 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
             "--text-only: refold does not know this architecture, so it cannot tell which tensors "
             "are the language model's. Leave the others out with --drop."
         )
+    if model.family:
+        model = with_prediction_settled(model, target.name if renames else None, job.notes)
     if options.text_only or (renames and not model.extras):
         model = wrappers.text_only(model, job.notes)
     if model.family is None:
@@ -96,13 +99,14 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         _require_translated(model, target.name)
         for name in model.buffers:
             job.notes.add("info", "Left out, since a loader works them out", name)
+        held = target.auxiliary_roles(model.family)
+        model = without_auxiliary(model, held, target.name, job.notes)
     elif model.strays:
         text = (
             f"Carried along, though a {model.family.name} model of this config does not have them"
         )
         for name in model.strays:
             job.notes.add("warning", text, name)
-    model = without_auxiliary(model, target.auxiliary_roles(model.family), target.name, job.notes)
     return model if target.normalizes_head else bake_head(model, job.notes)
 
 

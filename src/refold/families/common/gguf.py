@@ -51,6 +51,15 @@ PAIRS: Table = {"blk.{layer}.attn_q": interleaved("q"), "blk.{layer}.attn_k": in
 FUSED_QKV: Table = {"blk.{layer}.attn_qkv": join("q k v")}
 FUSED_GATE_UP: Table = {"blk.{layer}.ffn_up": join("gate up")}
 JOINED_EXPERTS: Table = {"blk.{layer}.ffn_gate_up_exps": stack(join("expert_gate expert_up"))}
+# What a prediction layer has besides the tensors of any other. It is numbered after the last.
+PREDICTION_ROWS: Table = {
+    "blk.{layer}.nextn.embed_tokens": "next_embed",
+    "blk.{layer}.nextn.enorm": "next_embed_norm",
+    "blk.{layer}.nextn.hnorm": "next_hidden_norm",
+    "blk.{layer}.nextn.eh_proj": "next_join",
+    "blk.{layer}.nextn.shared_head_norm": "next_final_norm",
+    "blk.{layer}.nextn.shared_head_head": "next_head",
+}
 MLP_NORM_AFTER_ATTENTION: Table = {"blk.{layer}.post_attention_norm": "mlp_norm"}
 
 
@@ -89,6 +98,7 @@ class InGguf:
     borrowed: bool = False  # llama.cpp runs it as the family that claims the file
     when: Formula | None = None  # of a family's several spellings, the models written in this one
     shown: Callable[[Collection[str]], Facts] | None = None  # facts that the tensors' names show
+    predicts: bool = False  # llama.cpp loads prediction layers. Otherwise they are only read
     kept: tuple[str, ...] = ()  # facts that llama.cpp does not need, and that the way back does
 
     def for_kin(self) -> "InGguf":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from refold.containers.documents import Document
@@ -11,15 +11,30 @@ from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import Metadata, scalar
 from refold.errors import RefoldError
 from refold.families import mentioning
-from refold.families.common.gguf import USUAL_ROWS, InGguf
-from refold.families.common.gguf_keys import USUAL_KEYS
+from refold.families.common.gguf import PREDICTION_ROWS, USUAL_ROWS, InGguf
+from refold.families.common.gguf_keys import USUAL_KEYS, Keys
 from refold.mapping.assembly import best_table
-from refold.mapping.config_map import ConfigMap
+from refold.mapping.config_map import ConfigMap, whole
 from refold.mapping.table import Table, norms_plus, only, overlay
+from refold.model.config import ABSENT
 from refold.model.family import Family
 from refold.model.model import Model
 
 _CAUSAL = "attention.causal"
+
+
+def _prediction_keys(depth: str) -> Keys:
+    """llama.cpp counts prediction layers among its blocks."""
+    layers, blocks = "num_hidden_layers", USUAL_KEYS["block_count"]
+    assert blocks
+    return {
+        "block_count": replace(blocks, encode=lambda f: f[layers] + (f[depth] or 0)),
+        "nextn_predict_layers": replace(
+            whole(depth, 0),
+            encode=lambda f: f[depth] or ABSENT,
+            decode=lambda count, f: {depth: count, layers: f[layers] - count},
+        ),
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,19 +52,23 @@ class Architecture:
 
     @cached_property
     def config(self) -> ConfigMap:
-        keys = {key: row for key, row in {**USUAL_KEYS, **self.spelling.keys}.items() if row}
+        depth = self.family.tower.prediction_depth
+        every = {**USUAL_KEYS, **(_prediction_keys(depth) if depth else {}), **self.spelling.keys}
+        keys = {key: row for key, row in every.items() if row}
         return ConfigMap(keys, implied=self.spelling.implied).of(self.family)
 
     def table_for(self, stored: Mapping[str, object], model: Model) -> Table:
         """Return the table that a file with these tensors follows."""
         changes: Table = {}
-        for older in self.spelling.older:
+        only_read = self.family.prediction_roles and not self.spelling.predicts
+        for older in (*self.spelling.older, *([PREDICTION_ROWS] if only_read else [])):
             tables = [self._table(changes), self._table({**changes, **older})]
             changes = {**changes, **older} if best_table(model, tables, stored) else changes
         return self._table(changes)
 
     def _table(self, changes: Table) -> Table:
-        rows = overlay(overlay(USUAL_ROWS, self.spelling.rows), changes)
+        usual = {**USUAL_ROWS, **(PREDICTION_ROWS if self.spelling.predicts else {})}
+        rows = overlay(overlay(usual, self.spelling.rows), changes)
         held = self.family.roles.keys() - set(self.spelling.lacks.split())
         return norms_plus(only(rows, held), self.family)
 

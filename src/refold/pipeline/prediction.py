@@ -1,0 +1,47 @@
+"""Prediction layers that a config declares and a checkpoint lacks, or that have no roles."""
+
+import re
+from dataclasses import replace
+
+from refold.model.layer_names import PREDICTION_COUNTS, stated_count
+from refold.model.model import Model
+from refold.model.traits import Trait, layer_in_name
+from refold.notes import Notes
+
+_MODULE = re.compile(r"(^|\.)mtp[._]")
+
+
+def note_dropped(layout: str, notes: Notes) -> None:
+    notes.add("lossy", f"Left out the prediction layers, which the {layout} layout does not hold.")
+
+
+def note_absent(count: int, notes: Notes) -> None:
+    notes.add(
+        "warning",
+        f"The config states {count} prediction layer{'s' * (count > 1)}, which the "
+        "checkpoint lacks. It runs without, but cannot use them for speculative decoding.",
+    )
+
+
+def with_prediction_settled(model: Model, new_layout: str | None, notes: Notes) -> Model:
+    """Warn of absent prediction layers. For a new layout, keep only those that have roles."""
+    declared = stated_count(model.config, PREDICTION_COUNTS)
+    strays = set(model.strays)
+    by_name = {
+        name
+        for name in model.extras
+        if _MODULE.search(name)
+        or (declared and name in strays and (layer_in_name(name) or 0) >= model.layers)
+    }
+    with_roles = any(Trait.PREDICTION in model.geometry[k].traits for k in reversed(model.tensors))
+    if declared and not (by_name or with_roles):
+        note_absent(declared, notes)
+    if new_layout is None:
+        return model
+    if by_name:
+        note_dropped(new_layout, notes)
+        extras = {name: tensor for name, tensor in model.extras.items() if name not in by_name}
+        others = tuple(name for name in model.strays if name not in by_name)
+        model = replace(model, extras=extras, strays=others)
+    depth = model.known_family.tower.prediction_depth
+    return model.with_facts(**{depth: 0}) if depth and not with_roles else model

@@ -1,0 +1,53 @@
+// Runs the newer llama.cpp's library, whose own programs take long to compile.
+//   judge logits MODEL OUTPUT ID...   writes the logits after each token, as float32
+//   judge quantize MODEL OUTPUT       quantizes to Q4_K_M
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "llama.h"
+
+static int quantize(const char *source, const char *output) {
+    auto params = llama_model_quantize_default_params();
+    params.ftype = LLAMA_FTYPE_MOSTLY_Q4_K_M;
+    params.nthread = 1;
+    return llama_model_quantize(source, output, &params);
+}
+
+static int logits(const char *source, const char *output, const std::vector<llama_token> &ids) {
+    auto *model = llama_model_load_from_file(source, llama_model_default_params());
+    if (!model) return 1;
+    auto params = llama_context_default_params();
+    params.n_ctx = 256;
+    params.n_threads = params.n_threads_batch = 1;
+    params.type_k = params.type_v = GGML_TYPE_F32;
+    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    auto *context = llama_init_from_model(model, params);
+    if (!context) return 1;
+
+    auto batch = llama_batch_init(ids.size(), 0, 1);
+    for (auto id : ids) {
+        const int i = batch.n_tokens++;
+        batch.token[i] = id;
+        batch.pos[i] = i;
+        batch.n_seq_id[i] = 1;
+        batch.seq_id[i][0] = 0;
+        batch.logits[i] = true;
+    }
+    if (llama_decode(context, batch)) return 1;
+    const auto bytes = llama_vocab_n_tokens(llama_model_get_vocab(model)) * sizeof(float);
+    std::ofstream file(output, std::ios::binary);
+    for (int i = 0; i < batch.n_tokens; i++) {
+        file.write(reinterpret_cast<const char *>(llama_get_logits_ith(context, i)), bytes);
+    }
+    return 0;
+}
+
+int main(int count, char **words) {
+    if (count < 4) return 2;
+    llama_backend_init();
+    if (std::string(words[1]) == "quantize") return quantize(words[2], words[3]);
+    std::vector<llama_token> ids;
+    for (int i = 4; i < count; i++) ids.push_back(std::stoi(words[i]));
+    return logits(words[2], words[3], ids);
+}
