@@ -39,9 +39,8 @@ def arrangement(row: Row, axes: tuple[Axes, ...], is_weight: bool) -> Arrangemen
     )
     first, rows, cols = axes[0], len(outputs.sources), len(inputs.sources)
     if not (first.inputs and is_weight):
-        return Arrangement(
-            outputs, None, 0, (not first.inputs and _shape(row, first, rows)) or (rows,)
-        )
+        shape = (not first.inputs and _shape(row, first, rows)) or (rows,)
+        return Arrangement(outputs, None, 0, () if row.scalar else shape)
     plain = (cols, rows) if row.transposed else (rows, cols)
     band = rows if row.transposed else _trailing(row, first)
     return Arrangement(outputs, inputs, band, _shape(row, first, rows * cols) or plain)

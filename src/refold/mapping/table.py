@@ -31,6 +31,7 @@ class Row:
     values: ValueMap | None = None  # applied to a weight in storage
     shape: tuple[tuple[str, ...], ...] = ()  # the axes of each stored dimension
     side: int = 0  # roles are joined along their outputs (0) or their inputs (1)
+    scalar: bool = False  # a single value is stored with no dimension
 
     @cached_property
     def plain(self) -> bool:
@@ -70,6 +71,10 @@ def stored(row: Row | str, pattern: str) -> Row:
 
 def transposed(row: Row | str) -> Row:
     return replace(as_row(row), transposed=True)
+
+
+def scalar(row: Row | str) -> Row:
+    return replace(as_row(row), scalar=True)
 
 
 def stack(row: Row | str) -> Row:

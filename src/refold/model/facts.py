@@ -113,7 +113,8 @@ class _Resolver:
             stated |= part.maths(unwatched)
             for name, pattern in part.roles.items():
                 if name not in self.absent:
-                    experts = sizes[EXPERT_AXIS] if pattern.traits & Trait.EXPERT else 0
+                    copied = pattern.traits & (Trait.EXPERT | Trait.NUMBERED)
+                    experts = sizes[EXPERT_AXIS] if copied else 0
                     traits, place = pattern.traits | more, (stage, len(held))
                     held[name] = Role(
                         pattern.sized(sizes),

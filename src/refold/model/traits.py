@@ -12,6 +12,7 @@ class Trait(Flag):
     UNSHIFTED = auto()  # a norm that does not share its family's offset
     ROUTER = auto()
     EXPERT = auto()  # each routed expert has its own
+    NUMBERED = auto()  # it has copies that are numbered and stacked as experts are, and no router
     LOOKUP = auto()  # a table whose rows are looked up, such as the embedding
     HEAD = auto()
     ROTARY = auto()  # its outputs are rotated by position
