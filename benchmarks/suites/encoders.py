@@ -17,7 +17,7 @@ from refold.codecs.ggml.encoders import USE_IMPORTANCE, encode_blocks
 from refold.threads import default_threads
 from tests.support import libggml
 
-# The layers of each type's model, so that llama-quantize takes about a minute, and its target.
+# The layers of each type's model, which keep llama-quantize busy for ten seconds, and its target.
 COMMANDS = {
     **dict.fromkeys(("Q2_K", "Q4_K", "Q5_K"), (2, 5)),
     **dict.fromkeys(("Q3_K", "Q6_K"), (8, 5)),

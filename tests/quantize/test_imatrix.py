@@ -65,21 +65,25 @@ def test_a_url_will_do(teacher, imatrix, weighted, tmp_path):
     llama_cpp.assert_same_tensors(tmp_path / "out.gguf", weighted)
 
 
-def test_a_rule_of_a_precision_map_is_weighted(teacher_gguf, imatrix, precision):
-    rules = precision(f"{{name: {DOWN}, type: iq4_xs}}")
+@pytest.mark.parametrize("kind", ["IQ4_XS", "IQ3_XXS"])
+def test_a_rule_of_a_precision_map_is_weighted(kind, teacher_gguf, imatrix, precision):
+    rules = precision(f"{{name: {DOWN}, type: {kind}}}")
     ours = refold.open(teacher_gguf, to="gguf", precision=rules, imatrix=imatrix)[DOWN].packed
     values, (sums, counts) = np.asarray(refold.open(teacher_gguf)[DOWN]), entries_of(imatrix)[DOWN]
     expected = [
-        libggml.quantize("IQ4_XS", expert, total / count if count else np.ones_like(total))
+        libggml.quantize(kind, expert, total / count if count else np.ones_like(total))
         for expert, total, count in zip(values, sums, counts, strict=True)
     ]
     assert np.array_equal(ours, expected)
 
 
-def test_a_codebook_holds_the_same_blocks(teacher, imatrix, weighted, tmp_path):
-    refold.convert(teacher, tmp_path / "student", to="codebook", quant="q4_k_m", imatrix=imatrix)
-    refold.convert(tmp_path / "student", tmp_path / "back.gguf")
-    assert (tmp_path / "back.gguf").read_bytes() == weighted.read_bytes()
+@pytest.mark.parametrize("quant", ["q4_k_m", "iq3_xxs"])
+def test_a_codebook_holds_the_same_blocks(quant, teacher, imatrix, tmp_path):
+    direct, back = tmp_path / "direct" / "m.gguf", tmp_path / "back" / "m.gguf"
+    refold.convert(teacher, direct, quant=quant, imatrix=imatrix)
+    refold.convert(teacher, tmp_path / "student", to="codebook", quant=quant, imatrix=imatrix)
+    refold.convert(tmp_path / "student", back)
+    assert back.read_bytes() == direct.read_bytes()
 
 
 def test_other_targets_find_an_entry_by_its_roles(teacher, imatrix):

@@ -12,7 +12,7 @@ from refold.lazy import packed
 from tests.support import cli, oracles
 from tests.support.files import contents
 
-QUANTS = ["q4_k_s", "q4_k_m", "q6_k", "iq4_xs"]
+QUANTS = ["iq3_s", "iq3_m", "q4_k_m", "iq4_xs"]
 NAMES = [f"m-{quant.upper()}.gguf" for quant in QUANTS]
 
 

@@ -29,6 +29,7 @@ class Importance:
 
     def __init__(self, matrix: Imatrix, model: Model) -> None:
         self.matrix, self._slots = matrix, _gguf_slots(model, matrix)
+        self._roles = model.tensors
         shapes = {name: tensor.shape for name, tensor in model.extras.items()}
         shapes |= {slot.name: slot.shape for slot in self._slots}
         self._require_same_tensors(shapes)
@@ -43,6 +44,9 @@ class Importance:
         rows = {key.expert: self._by_key[key] for key in entry.keys if key in self._by_key}
         if not rows or rows.keys() != {key.expert for key in entry.keys}:
             return None
+        role = self._roles.get(entry.keys[0], entry.tensor)
+        if role.column_major != entry.tensor.column_major:  # its columns are the role's outputs
+            return None
         joined = ops.concat(list(rows.values()), 0)
         return joined if joined.cols == entry.tensor.cols else None
 
@@ -52,7 +56,11 @@ class Importance:
         by_key = {}
         for slot in self._slots:
             if slot.is_linear and (means := self._by_name.get(slot.name)) is not None:
-                spread = Computed(slot.shape, F32, partial(_repeated, means, slot.shape[-2]))
+                times = slot.shape[-2]
+                if means.rows > 1 and not slot.row.stacked:  # one role, with a row for each head
+                    times *= means.rows
+                    means = Computed((1, means.cols), F32, partial(_mean_row, means))
+                spread = Computed(slot.shape, F32, partial(_repeated, means, times))
                 for key, tensor in slot.read(spread).items():
                     if not tensor.column_major:
                         by_key[key] = ops.take(ops.matrix(tensor), 0, range(1))
@@ -127,3 +135,8 @@ def _gguf_slots(model: Model, matrix: Imatrix) -> list[Slot]:
 
 def _repeated(means: Tensor, times: int, rows: Index, cols: Index, dtype: DType) -> Array:
     return means.read(simplified(positions(rows) // times), cols, dtype)
+
+
+def _mean_row(means: Tensor, rows: Index, cols: Index, dtype: DType) -> Array:
+    mean = means.read(range(means.rows), cols, F32.dtype).mean(axis=0, keepdims=True)
+    return np.asarray(mean.repeat(len(rows), axis=0))

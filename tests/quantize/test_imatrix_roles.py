@@ -1,0 +1,90 @@
+"""Tensors whose inputs a GGUF stores otherwise than `hf`: for each head, or in another order."""
+
+import numpy as np
+import pytest
+
+import refold
+from refold.job import Options
+from refold.mapping.assembly import Entry
+from refold.model.roles import Key
+from refold.pipeline.reading import open_source, read_content, start_job
+from refold.quantize.policy import TypePolicy
+from tests.conformance import tiny
+from tests.gguf.sketches import write_imatrix
+from tests.quantize.conftest import collect
+from tests.quantize.test_imatrix import entries_of, without
+from tests.support import libggml, llama_cpp
+
+K_B, V_B = "blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight"
+SIZES = {
+    # Square on purpose, so that no shape tells the inputs of `attn_k_b` from the latent.
+    "deepseek_v3": {"qk_nope_head_dim": 64, "num_nextn_predict_layers": 0},
+    "qwen3_5_text": {},
+}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """For each family: its folder, its GGUF, and the matrix that llama-imatrix collects on it."""
+    files = {}
+    for name, sizes in SIZES.items():
+        root = tmp_path_factory.mktemp(name)
+        folder, model = tiny.save(name, root / "hf", **sizes), root / "bf16.gguf"
+        refold.convert(folder, model)
+        files[name] = folder, model, collect(model, root / "imatrix.gguf")
+    return files
+
+
+def importance_by_roles(folder, matrix, *keys):
+    job = start_job(Options(imatrix=matrix))
+    model = read_content(open_source(folder, job))
+    entry = Entry("its.own.name", model.tensors[keys[0]], keys)
+    return TypePolicy(model, job, "any").importance(entry).array()
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor"), [("deepseek_v3", K_B), ("qwen3_5_text", "blk.0.ssm_out.weight")]
+)
+@pytest.mark.parametrize("quant", ["q4_k_m", "iq4_nl"])
+def test_an_hf_source_gives_llama_quantizes_file(family, tensor, quant, made, tmp_path):
+    (folder, model, matrix), ours = made[family], tmp_path / "ours.gguf"
+    refold.convert(folder, ours, quant=quant, imatrix=matrix)
+    theirs = llama_cpp.quantize(model, tmp_path / "theirs.gguf", quant, "--imatrix", matrix)
+    llama_cpp.assert_same_tensors(ours, theirs)
+    unweighted = refold.open(folder, to="gguf", quant=quant)[tensor].packed
+    assert llama_cpp.tensors(ours)[tensor][2] != unweighted.tobytes()
+
+
+def test_reordered_inputs_get_the_weights_that_transformers_sees(made):
+    folder, model, matrix = made["qwen3_5_text"]
+    tokens = llama_cpp.tokenize(model, matrix.with_name("text.txt").read_text())[:64]
+    loaded, seen = tiny.load("qwen3_5_text", folder), []
+    projection = loaded.model.layers[0].linear_attn.out_proj
+    projection.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    chunks = tiny.torch.tensor(tokens).reshape(2, 32)
+    chunks[:, 0] = tokens[0]  # llama-imatrix begins each chunk with the first token
+    loaded(chunks)
+    expected = seen[0].square().mean((0, 1))
+    assert tiny.error(importance_by_roles(folder, matrix, Key("lin_o", 0)), expected) < 0.02
+    assert tiny.error(np.divide(*entries_of(matrix)["blk.0.ssm_out.weight"]), expected) > 0.5
+
+
+def test_the_latent_gets_the_mean_of_the_heads(made):
+    folder, _, matrix = made["deepseek_v3"]
+    by_head = np.divide(*entries_of(matrix)[V_B]).reshape(8, 64)
+    found = importance_by_roles(folder, matrix, Key("k_up", 0), Key("v_up", 0))
+    assert np.allclose(found, by_head.mean(axis=0))
+
+
+def test_an_older_matrix_of_the_latent_weighs_only_what_takes_the_latent(made, tmp_path):
+    folder, model, matrix = made["deepseek_v3"]
+    latent = np.random.default_rng(0).lognormal(0, 1.5, (1, 64)).astype(np.float32)
+    older = without("attn_k_b")(without("attn_v_b")(entries_of(matrix)))
+    older |= {f"blk.{n}.attn_kv_b.weight": (latent, np.ones((1, 1), np.float32)) for n in (0, 1)}
+    older = write_imatrix(tmp_path / "older.gguf", older)
+    ours, plain = refold.open(folder, to="gguf", quant="q4_0", imatrix=older), refold.open(model)
+    for name, weights in ((V_B, latent[0]), (K_B, None)):
+        expected = libggml.quantize(
+            "Q4_0", np.asarray(plain[name], np.float32).reshape(-1, 64), weights
+        )
+        assert ours[name].packed.tobytes() == expected.tobytes()
