@@ -8,7 +8,10 @@ from operator import add
 from benchmarks.measure import output, refold, remove, row
 from benchmarks.suites.encoders import importance_matrix, in_cpu_seconds, model
 
-PRESETS = ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"]
+PRESETS = (
+    *("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S"),
+    *("Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"),
+)
 
 
 def run():
