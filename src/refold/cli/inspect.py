@@ -1,19 +1,24 @@
 """`refold inspect`."""
 
+import json
 from collections import Counter
 from typing import Annotated, Any
 
 import typer
 
 from refold.api.keywords import make_options
+from refold.cards.names import last_part, title
 from refold.cli import flags
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
+from refold.containers.documents import Document
 from refold.containers.weight_set import WeightSource
 from refold.conversion.report import family_name, tensor_rows
 from refold.errors import RefoldError, TransientError
 from refold.job import Job
 from refold.model.adapter import Adapter
 from refold.model.model import Model
+from refold.notes import Notes
+from refold.pipeline import prompting
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.registry import all_layouts
 from refold.pipeline.trainers import gather
@@ -21,10 +26,12 @@ from refold.sizes import format_size
 from refold.storage.folder import Source
 from refold.storage.locate import locate
 
+_WIDEST = 80  # characters of a value
 EXAMPLES = """\b
 Examples:
   refold inspect model/
   refold inspect model.gguf --tensors
+  refold inspect model.gguf --metadata
   refold inspect download/ --check
 """
 
@@ -32,6 +39,9 @@ Examples:
 def command(
     src: Annotated[str, flags.source_argument("SRC")],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    metadata: Annotated[
+        bool, typer.Option("--metadata", help="List every key of a GGUF or of the config.")
+    ] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Read everything, and exit 1 if anything is wrong.")
     ] = False,
@@ -49,10 +59,10 @@ def command(
     )
     job = start_job(options, reads_values=check)
     if check:
-        summary = _checked(src, job)
+        summary = _checked(src, job, metadata)
     else:
         opened = open_source(src, job)
-        summary = _summary(opened, read_content(opened), job)
+        summary = _summary(opened, read_content(opened), job, metadata)
     if as_json:
         print_json(summary)
     else:
@@ -66,8 +76,9 @@ def command(
 
 
 def _summary(
-    opened: Opened, content: Model | Adapter, job: Job, *, join_ranks: bool = True
+    opened: Opened, content: Model | Adapter, job: Job, metadata: bool, *, join_ranks: bool = True
 ) -> dict[str, Any]:
+    identity = _identity(content, job.notes) if isinstance(content, Model) else {}
     warnings = job.notes.texts("warning")
     known = isinstance(content, Model) and content.family is not None
     checkpoint = opened.checkpoint
@@ -79,13 +90,33 @@ def _summary(
         "family": family_name(content),
         "parameters": content.parameters,
         "ranks": len(checkpoint.ranks),
+        **identity,
+        **({"metadata": _stored_keys(content, checkpoint.config)} if metadata else {}),
         "config": content.maths if isinstance(content, Model) and known else {},
         "tensors": tensor_rows(stored),
         "warnings": warnings,
     }
 
 
-def _checked(src: str, job: Job) -> dict[str, Any]:
+def _identity(model: Model, notes: Notes) -> dict[str, Any]:
+    """Return what a publisher checks first. A damaged side file does not hide the rest."""
+    name = model.card.name or title(last_part(model.card.identifier))
+    found: dict[str, Any] = {"name": name, "context": prompting.context_length(model)}
+    try:
+        found["end_tokens"] = prompting.end_tokens(model)
+        found["chat_template"] = prompting.has_chat_template(model)
+    except RefoldError as error:
+        notes.add("warning", str(error))
+    return found
+
+
+def _stored_keys(content: Model | Adapter, config: Document | None) -> Document:
+    if metadata := content.origin.metadata:
+        return {key: value.plain for key, value in metadata.items()}
+    return config or content.origin.config or {}
+
+
+def _checked(src: str, job: Job, metadata: bool) -> dict[str, Any]:
     """Once a checkpoint is found, whatever stops its reading is one of its problems."""
     from refold.comparison.health import problems_of, problems_of_unreadable
     from refold.comparison.pair import Workers
@@ -101,7 +132,7 @@ def _checked(src: str, job: Job) -> dict[str, Any]:
         with progress_bar("checking") as progress:
             workers = Workers(default_threads(), progress)
             problems = problems_of(opened, side, job.notes, workers)
-        summary = _summary(opened, side.content, job, join_ranks=not side.problem)
+        summary = _summary(opened, side.content, job, metadata, join_ranks=not side.problem)
     except TransientError:
         raise
     except RefoldError as error:
@@ -134,6 +165,7 @@ def _show(summary: dict[str, Any], each_tensor: bool) -> None:
     counts = Counter(row["dtype"] for row in rows)
     types = ", ".join(f"{count:,} {dtype}" for dtype, count in counts.most_common())
     lines = [
+        *([("name", summary["name"])] if "name" in summary else []),
         ("layout", f"{summary['layout']} {summary['kind']} ({summary['evidence']})"),
         ("family", summary["family"] or "unknown architecture"),
         ("parameters", f"{summary['parameters']:,}"),
@@ -141,8 +173,25 @@ def _show(summary: dict[str, Any], each_tensor: bool) -> None:
     ]
     if summary["ranks"] > 1:
         lines.append(("ranks", summary["ranks"]))
+    if context := summary.get("context"):
+        lines.append(("context", f"{context:,} tokens"))
+    if "chat_template" in summary:
+        lines.append(("end tokens", ", ".join(map(str, summary["end_tokens"])) or "none"))
+        lines.append(("chat template", "yes" if summary["chat_template"] else "no"))
     facts = summary["config"].items()
     show_table([*lines, *((key, f"{value!s:.100}") for key, value in facts if value is not None)])
+    if "metadata" in summary:
+        show()
+        show_table((key, _shortened(value)) for key, value in summary["metadata"].items())
     if each_tensor:
         show()
         show_table((row["name"], row["dtype"], row["shape"]) for row in rows)
+
+
+def _shortened(value: Any) -> str:
+    """`--json` has a long list or text in full."""
+    text = json.dumps(value[:_WIDEST] if isinstance(value, list) else value, ensure_ascii=False)
+    if len(text) <= _WIDEST or not isinstance(value, list | str):
+        return text
+    unit = "items" if isinstance(value, list) else "characters"
+    return f"{text[:_WIDEST]}... ({len(value):,} {unit})"

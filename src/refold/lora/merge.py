@@ -15,7 +15,7 @@ from refold.lazy.tally import Tally
 from refold.lazy.tensor import Tensor
 from refold.lora import fusing, naming, vocabulary
 from refold.lora.merge_by_name import oriented
-from refold.lora.merge_config import vocabulary_size, with_new_head, with_new_size, with_text_facts
+from refold.lora.merge_config import with_new_head, with_new_size, with_text_facts
 from refold.lora.merge_tokenizer import with_adapters_tokenizer
 from refold.lora.merged import CHANGED, SEEN, UPDATED, Merged, bias_update
 from refold.lora.stored_names import StoredNames, guessed_traits, in_a_layer, require_found
@@ -23,6 +23,7 @@ from refold.model.adapter import Adapter, Target, TrainedTokens, Update, misfit,
 from refold.model.config import TIED
 from refold.model.model import Model
 from refold.model.roles import BIAS, EMBED, HEAD, WEIGHT, Key
+from refold.model.text_facts import vocabulary_size
 from refold.model.traits import Trait
 from refold.notes import Notes
 from refold.side_files import has_tokenizer

@@ -7,8 +7,9 @@ from refold.lazy.tensor import Tensor
 from refold.lora.stored_names import in_a_layer
 from refold.model.adapter import UNGATHERED, Adapter, Target
 from refold.model.config import Config
-from refold.model.layer_names import TEXT_SECTIONS, text_config
+from refold.model.layer_names import TEXT_SECTIONS
 from refold.model.model import Model
+from refold.model.text_facts import vocabulary_size
 
 _CLASS_ENDINGS = {  # by PEFT's task_type
     "SEQ_CLS": "ForSequenceClassification",
@@ -35,13 +36,6 @@ def with_new_size(
     if not tokens:
         return with_new_head(model, str(target), new, adapter)
     return with_text_facts(model, vocab_size=new.shape[0])
-
-
-def vocabulary_size(model: Model) -> int | None:
-    size = (
-        model.facts["vocab_size"] if model.family else text_config(model.config).get("vocab_size")
-    )
-    return size if type(size) is int else None
 
 
 def with_text_facts(model: Model, **changes: object) -> Model:

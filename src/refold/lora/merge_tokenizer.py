@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from refold.containers.documents import Document, read_json
-from refold.lora.merge_config import vocabulary_size, with_text_facts
+from refold.lora.merge_config import with_text_facts
 from refold.model.config import Config, lookup
 from refold.model.layer_names import text_config
 from refold.model.model import Model
+from refold.model.text_facts import vocabulary_size
 from refold.notes import Notes
 from refold.side_files import has_tokenizer, is_tokenizer_file, with_tokenizer
 from refold.storage.blob import Blob

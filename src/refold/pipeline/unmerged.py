@@ -11,9 +11,9 @@ from refold.layouts.peft import state_dict
 from refold.layouts.peft.layout import LAYOUT as PEFT
 from refold.layouts.peft.layout import stated_config
 from refold.lora.merge import Merge
-from refold.lora.merge_config import vocabulary_size
 from refold.model.adapter import ALPHA, INITIALIZATION
 from refold.model.model import Model
+from refold.model.text_facts import vocabulary_size
 from refold.pipeline.merging import adapter_job
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 

@@ -16,6 +16,7 @@ CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
 LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
 STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 TEMPLATE, TEMPLATE_NAMES = "tokenizer.chat_template", "tokenizer.chat_templates"
+HF_TEMPLATE = "chat_template"  # its name in transformers, which `--set` takes for any layout
 KEPT = "refold.tokenizer"  # as JSON, what the files state and the other keys lose
 
 # The values of MODEL.

@@ -3,6 +3,7 @@
 from refold.containers.gguf.keys import typed
 from refold.containers.gguf.values import Metadata
 from refold.job import Job, is_among
+from refold.tokenizers.keys import HF_TEMPLATE, TEMPLATE
 
 # Any dotted key but those of an HF config. To list the architectures would import every family.
 SETTINGS = ("*.*", "!rope_*", "!*_config.*", "!id2label.*", "!label2id.*")
@@ -11,7 +12,8 @@ SETTINGS = ("*.*", "!rope_*", "!*_config.*", "!id2label.*", "!label2id.*")
 def with_settings(metadata: Metadata, job: Job) -> Metadata:
     """`--set` under a GGUF's own keys. `null` removes one."""
     result = dict(metadata)
-    for key, plain in job.options.set.items():
+    for name, plain in job.options.set.items():
+        key = TEMPLATE if name == HF_TEMPLATE else name
         if key in metadata or is_among(key, SETTINGS):
             if plain is None:
                 result.pop(key, None)
