@@ -48,7 +48,7 @@ def test_the_examples_run(page, inputs, tmp_path, monkeypatch):
         (tmp_path / entry.name).symlink_to(entry)
     monkeypatch.chdir(tmp_path)
     for language, text in BLOCK.findall(page.read_text()):
-        if named := re.match(r"# (\S+\.yaml)\n", text):
+        if named := re.match(r"\{?# (\S+\.(?:yaml|jinja))\s", text):
             (tmp_path / named[1]).write_text(text)
         elif language == "python":
             exec(compile(text, page.name, "exec"), {"numpy": numpy, "refold": refold})

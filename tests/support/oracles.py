@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[2]
 REAL = ROOT.parent / "shared" / "real"
 LLAMA_CPP = ROOT / ".oracles" / "llama.cpp"
 LLAMA_CPP_SCRIPTS = ROOT / ".oracles" / "llama.cpp-scripts"
+OLLAMA = ROOT / ".oracles" / "ollama" / "bin" / "ollama"
 TRAINERS = ROOT / ".oracles" / "trainers"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
