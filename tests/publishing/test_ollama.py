@@ -63,12 +63,13 @@ def modelfiles():
 
 
 def test_ollama_answers_and_stops(ollama):
-    ollama.create("plain", modelfiles()[0])
+    """With no word of where to stop, so that the GGUF's end token must do it."""
+    ollama.create("plain", modelfiles()[1].partition("PARAMETER")[0])
     assert ollama.ask("show", model="plain")["details"]["quantization_level"] == "Q8_0"
-    options = {"temperature": 0, "num_predict": 60, "num_thread": 1, "num_ctx": 256}
+    options = {"temperature": 0, "num_predict": 200, "repeat_penalty": 1, "num_thread": 1, "num_ctx": 256}
     answer = ollama.ask("chat", model="plain", messages=QUESTION, options=options)
     assert "Paris" in answer["message"]["content"]
-    assert answer["done_reason"] == "stop"
+    assert answer["done_reason"] == "stop", answer
 
 
 def test_the_manuals_template_gives_the_prompt_of_transformers(ollama, smollm):
@@ -81,5 +82,5 @@ def test_the_manuals_template_gives_the_prompt_of_transformers(ollama, smollm):
         request = {"messages": QUESTION, "options": options, "_debug_render_only": True}
         shown = ollama.ask("chat", model=f"m{number}", **request)
         prompts.append(shown["_debug_info"]["rendered_template"])
-    assert prompts[0] != expected, "Ollama now finds this template by itself"
-    assert prompts[1] == expected
+    without_system_message = expected[expected.index("<|im_start|>user") :]
+    assert prompts == [without_system_message, expected]
