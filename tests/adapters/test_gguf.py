@@ -140,7 +140,7 @@ def test_a_nemo_adapter_merges_into_a_quantized_gguf_in_one_pass(tiny, tmp_path)
         "convert", base, tmp_path / "out.gguf", "--lora", archive, "--quant", "q4_k_m", "--verify"
     )
     assert result.status == 0, result.stderr
-    refold.convert(base, tmp_path / "merged", lora=archive)
+    refold.convert(base, tmp_path / "merged", lora=archive, dtype="f32")
     expected = adapters.plus(base, lora.changes()).state_dict()
     torch.testing.assert_close(
         models.load(tmp_path / "merged").state_dict(), expected, rtol=2**-8, atol=1e-6

@@ -1,13 +1,15 @@
 """Each family's defaults against its config class, so that no fact is forgotten."""
 
+import math
 import re
 
 import pytest
 
 from refold.model.config import with_version_4_keys
 from refold.model.facts import resolve
+from refold.model.model import Model
 from tests.conformance import tiny
-from tests.support.models import transformers
+from tests.support.models import torch, transformers
 
 # Keys that only training or generation reads.
 HARMLESS = re.compile(
@@ -38,3 +40,30 @@ def test_every_key_of_the_class_is_accounted_for(name):
     assert [
         key for key in stock_config(name) if key not in known and not HARMLESS.search(key)
     ] == []
+
+
+# What scripts put into the config of every family, whether or not its code reads them.
+FOREIGN = {"num_key_value_heads": 4, "head_dim": 20, "intermediate_size": 72}
+FOREIGN |= {"attention_bias": True, "mlp_bias": True}
+
+
+def parameter_counts(name, **changes):
+    config = tiny.config_of(name, **changes)
+    with torch.device("meta"):
+        theirs = tiny.class_of(name)(config).num_parameters()
+    model = Model(tiny.FAMILIES[name], with_version_4_keys(config.to_dict()))
+    return sum(math.prod(model.geometry.shape(key)) for key in model.implied_keys()), theirs
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_a_key_that_the_class_lacks_changes_the_shapes_only_if_it_does_in_transformers(name):
+    stock, (ours, theirs) = tiny.config_of(name), parameter_counts(name)
+    wrong = []
+    for key, value in FOREIGN.items():
+        if not hasattr(stock, key):
+            try:
+                now = parameter_counts(name, **{key: value})
+            except (ValueError, AttributeError):  # transformers refuses it
+                continue
+            wrong += [key] * (now[0] - ours != now[1] - theirs)
+    assert wrong == []

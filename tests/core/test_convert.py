@@ -129,9 +129,9 @@ def without(state, name):
 @pytest.mark.parametrize(
     ("change", "config", "flags", "cause"),
     [
-        (lambda s: s | {"stray.weight": torch.ones(2)}, {}, [], "holds stray.weight"),
+        (lambda s: s | {"stray.weight": torch.ones(2)}, {}, ["--to", "meta"], "holds stray.weight"),
         (lambda s: without(s, "model.norm.weight"), {}, [], "lacks model.norm.weight"),
-        (dict, {"num_hidden_layers": 1}, [], "holds model.layers.1."),
+        (dict, {"num_hidden_layers": 1}, ["--to", "gguf"], "holds model.layers.1."),
         (dict, {"num_key_value_heads": 3}, [], "k_proj.weight has the shape [32, 96]"),
         (dict, {"num_key_value_heads": 4}, [], "6 heads"),
         (dict, {"hidden_size": "96"}, [], "hidden_size is '96'"),

@@ -3,7 +3,6 @@
 import pytest
 
 import refold
-from refold.families import all_families
 from tests.support import cli
 from tests.support.models import (
     FAMILIES,
@@ -14,7 +13,6 @@ from tests.support.models import (
     save,
     tensors,
     torch,
-    transformers,
 )
 
 VARIANTS = [
@@ -38,16 +36,6 @@ def test_a_family_is_recognised_and_resharded_bit_for_bit(tiny, tmp_path, family
     assert torch.equal(logits(tmp_path / "out"), logits(source))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_defaults_are_those_of_transformers(name):
-    from refold.model.config import with_version_4_keys
-    from refold.model.facts import maths, resolve
-
-    family = all_families()[name]
-    spelled_out = with_version_4_keys(transformers.AutoConfig.for_model(name).to_dict())
-    assert maths(family, resolve(family, {})) == maths(family, resolve(family, spelled_out))
-
-
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_experts_fuse_and_split_as_transformers_does(tiny, tmp_path, family):
     split = tiny(family)
@@ -60,10 +48,10 @@ def test_experts_fuse_and_split_as_transformers_does(tiny, tmp_path, family):
 
 
 def test_other_maths_under_llamas_names_is_an_unknown_architecture(tiny, tmp_path):
-    config = config_of(tiny("llama")) | {"model_type": "granite", "logits_scaling": 8}
-    source = save(tmp_path / "granite", tensors(tiny("llama")), config)
+    config = config_of(tiny("llama")) | {"model_type": "basalt", "logits_scaling": 8}
+    source = save(tmp_path / "basalt", tensors(tiny("llama")), config)
     assert cli.run("inspect", source, "--json").json["family"] is None
-    with pytest.raises(refold.RefoldError, match="does not know the architecture 'granite'"):
+    with pytest.raises(refold.RefoldError, match="does not know the architecture 'basalt'"):
         refold.convert(source, tmp_path / "meta", to="meta")
     refold.convert(source, tmp_path / "out", max_shard_size="50KB")
     assert_same_bits(tensors(tmp_path / "out"), tensors(source))

@@ -54,7 +54,7 @@ def test_bytes_equal_ggmls(name):
         for case in CASES:
             values = made(case)
             if importance is not None or name.startswith("IQ"):  # ggml is slow at these
-                values = values[number :: 7 if name in GRID_TYPES else 3]
+                values = values[number :: 7 if name in GRID_TYPES else 3].copy()
             if name in GRID_TYPES:  # ggml aborts when an error overflows
                 values = values[np.abs(values).max(axis=1) < 1e10]
             if len(values):

@@ -61,7 +61,7 @@ def test_unknown_tensors_and_keys_stay_in_a_gguf_and_stop_other_layouts(tiny, tm
     assert llama_cpp.metadata(tmp_path / "q8.gguf") == llama_cpp.metadata(source) | changed
     assert list(stored(tmp_path / "q8.gguf")) == list(stored(source))
     np.testing.assert_array_equal(stored(tmp_path / "q8.gguf")["blk.0.novel.scale"], range(5))
-    with pytest.raises(refold.RefoldError, match=r"no place for blk\.0\.novel\.scale"):
+    with pytest.raises(refold.RefoldError, match=r"blk\.0\.novel\.scale.* no place"):
         refold.convert(source, tmp_path / "hf")
 
 

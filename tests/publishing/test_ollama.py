@@ -66,7 +66,13 @@ def test_ollama_answers_and_stops(ollama):
     """With no word of where to stop, so that the GGUF's end token must do it."""
     ollama.create("plain", modelfiles()[1].partition("PARAMETER")[0])
     assert ollama.ask("show", model="plain")["details"]["quantization_level"] == "Q8_0"
-    options = {"temperature": 0, "num_predict": 200, "repeat_penalty": 1, "num_thread": 1, "num_ctx": 256}
+    options = {
+        "temperature": 0,
+        "num_predict": 200,
+        "repeat_penalty": 1,
+        "num_thread": 1,
+        "num_ctx": 256,
+    }
     answer = ollama.ask("chat", model="plain", messages=QUESTION, options=options)
     assert "Paris" in answer["message"]["content"]
     assert answer["done_reason"] == "stop", answer
