@@ -92,7 +92,8 @@ class Conformance:
             if "experts." in n and p.ndim == 3
         }
         assert bool(stacks) <= bool(case.family.roles_with(Trait.EXPERT))
-        targets = {"target_modules": "all-linear", "target_parameters": sorted(stacks) or None}
+        modules = tiny.listed("LORA_TARGETS").get(case.name, "all-linear")
+        targets = {"target_modules": modules, "target_parameters": sorted(stacks) or None}
         tuned = adapters.train(model, case.root / "adapter", **targets)
         refold.convert(case.folder, case.root / "merged", lora=case.root / "adapter", dtype="f32")
         expected = tuned.merge_and_unload()

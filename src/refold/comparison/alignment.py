@@ -12,7 +12,7 @@ from refold.comparison.tolerance import Tolerance
 from refold.errors import RefoldError
 from refold.families.common.hf import hf_tables
 from refold.families.common.towers import plain_tower_name
-from refold.lazy.computed import Replicated, Shifted
+from refold.lazy.computed import Cast, Replicated, Shifted
 from refold.lazy.mapped import Mapped
 from refold.lazy.tensor import Tensor
 from refold.mapping.assembly import DERIVED_BUFFERS
@@ -107,7 +107,7 @@ def paired(
 def _offset(norm: Tensor) -> float:
     """How far a layout moves a norm in storage, as Megatron may to centre it on zero."""
     norm = norm.copies[0] if isinstance(norm, Replicated) else norm
-    if isinstance(norm, Mapped):
+    if isinstance(norm.base if isinstance(norm, Cast) else norm, Mapped):
         return 1.0  # exp turns a relative error into an absolute one
     return abs(norm.amount) if isinstance(norm, Shifted) else 0.0
 

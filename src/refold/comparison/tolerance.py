@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 
 from refold.lazy.codec import BlockCodec, Codec, Scalar
+from refold.lazy.scaled import Scaled
 from refold.lazy.tensor import Tensor
 
 _ARITHMETIC = 2.0**-21  # a few float32 operations, as in a decoder or a merge
@@ -67,7 +68,7 @@ class Tolerance:
             copied = source.codec == written.codec and source.planes() is not None
         else:
             copied = isinstance(source.codec, Scalar) and source.codec.exact_in(written.codec)
-        if copied and not offset:
+        if copied and not offset and not any(isinstance(t, Scaled) for t in (source, written)):
             return Tolerance()
         plain = _explained_by((written,), offset)
         # A codebook gives up single values even with no importance matrix.

@@ -7,8 +7,10 @@ from refold.containers.documents import Document
 from refold.mapping.config_map import ConfigKey, Facts
 from refold.model.config import Config
 from refold.model.part import LAYER, Formula
+from refold.model.parts.recurrent import recurs
 
-_LAYERS = "num_hidden_layers"
+KV_HEADS = "attention.head_count_kv"
+_LAYERS, _KV_HEADS = "num_hidden_layers", "num_key_value_heads"
 
 
 def by_layer(size: Formula, decode: Callable[[list[int], Facts], Config]) -> ConfigKey:
@@ -27,6 +29,24 @@ def by_layer(size: Formula, decode: Callable[[list[int], Facts], Config]) -> Con
         return decode(sizes[: facts[_LAYERS]], facts)
 
     return ConfigKey(required=True, encode=encode, decode=decode_each)
+
+
+def attention_layers(stated: Callable[[list[bool], Facts], Config]) -> dict[str, ConfigKey]:
+    """The key/value heads of a hybrid, which are 0 in each layer that has no attention.
+
+    `stated` gives the facts that say which layers have it.
+    """
+
+    def decode(sizes: list[int], facts: Facts) -> Config:
+        heads = {_KV_HEADS: max(sizes) or facts["num_attention_heads"]}
+        return heads | stated([size > 0 for size in sizes], facts)
+
+    return {KV_HEADS: by_layer(lambda facts: 0 if recurs(facts) else facts[_KV_HEADS], decode)}
+
+
+def has_one_size(keys: Document) -> bool:
+    """Return whether a hybrid's layers of one kind are alike, as transformers needs them."""
+    return one_size(keys, KV_HEADS, "feed_forward_length")
 
 
 def one_size(keys: Document, *names: str) -> bool:

@@ -64,6 +64,14 @@ FUSED_EXPERTS: Table = {
 USUAL_EXPERTS: Mapping[str, Table] = {"split": SPLIT_EXPERTS, "fused": FUSED_EXPERTS}
 
 
+def experts_under(module: str, names: str = "gate_proj up_proj down_proj") -> Mapping[str, Table]:
+    """Return the usual forms in another module of a layer, with these names for a split expert."""
+    place = f"{LAYER}{module}."
+    split = dict(zip(names.split(), SPLIT_EXPERTS.values(), strict=True))
+    fused = {name.replace(MLP, place): row for name, row in FUSED_EXPERTS.items()}
+    return {"split": under(f"{place}experts.{{expert}}.", split), "fused": fused}
+
+
 @dataclass(frozen=True, eq=False)
 class InHf:
     rows: Table = field(default_factory=dict)  # where they differ from the usual ones

@@ -2,10 +2,11 @@
 
 from refold.errors import RefoldError
 from refold.model.config import Config
-from refold.model.part import Part, count, roles
+from refold.model.part import Part, count, of_kind, roles
 from refold.model.traits import Trait
 
 LINEAR = "linear_attention"  # among `layer_types`
+recurs = of_kind((LINEAR, "mamba", "conv"))  # tests for a layer that has no attention
 _KEYS, _VALUES, _HEADS = "key_head* key_dim", "key_head* repeat value_dim", "key_head* repeat"
 
 
@@ -47,4 +48,33 @@ GATED_DELTA_NET = Part(
         "kernel": "linear_conv_kernel_dim",
     },
     ("linear_num_value_heads",),
+)
+
+# A convolution over a few positions, with a gate before it and another after it.
+SHORT_CONVOLUTION = Part(
+    roles(conv_in_gate="channel* | hidden", conv_out_gate="channel* | hidden")
+    | roles(conv_in="channel* | hidden")
+    | roles(Trait.FLOAT32, conv="channel* | kernel")
+    | roles(conv_out="hidden | channel*"),
+    {"hidden": "hidden_size", "channel": "hidden_size", "kernel": "conv_L_cache"},
+)
+
+# Kimi's delta attention. Each channel has its own decay, and both gates pass through a low rank.
+_CHANNELS = "lin_head* lin_dim"
+KIMI_DELTA = Part(
+    roles(q=f"{_CHANNELS} | hidden", k=f"{_CHANNELS} | hidden", v=f"{_CHANNELS} | hidden")
+    | roles(Trait.FLOAT32, **{f"conv_{name}": f"{_CHANNELS} | kernel" for name in "qkv"})
+    | roles(Trait.SENSITIVE, decay_down="rank | hidden", decay_up=f"{_CHANNELS} | rank")
+    | roles(dt_bias=_CHANNELS, a_log="lin_head*")
+    | roles(Trait.SENSITIVE, lin_beta="lin_head* | hidden")
+    | roles(Trait.SENSITIVE, lin_gate_down="rank | hidden", lin_gate_up=f"{_CHANNELS} | rank")
+    | roles(Trait.NORM, lin_norm="lin_dim")
+    | roles(o=f"hidden | {_CHANNELS}"),
+    {
+        "hidden": "hidden_size",
+        "lin_head": "linear_num_heads",
+        "lin_dim": "linear_head_dim",
+        "rank": "linear_head_dim",
+        "kernel": "linear_conv_kernel_dim",
+    },
 )

@@ -1,0 +1,118 @@
+"""LFM2, dense and with experts: short convolutions in most layers, and attention in the others."""
+
+import math
+from dataclasses import replace
+
+from refold.families.common.defaults import defaults
+from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf, Limit
+from refold.families.common.gguf_keys import EXPERTS, SIGMOID
+from refold.families.common.gguf_layers import attention_layers, has_one_size
+from refold.families.common.hf import LAYER, InHf, experts_under
+from refold.families.qwen import NUM_EXPERTS
+from refold.mapping.config_map import computed, whole
+from refold.mapping.table import Table, join, shaped, under
+from refold.model.config import TIED, Config
+from refold.model.family import Family
+from refold.model.part import Varying, When, first
+from refold.model.parts.attention import attention
+from refold.model.parts.decoder import decoder
+from refold.model.parts.feed_forward import experts, mlp
+from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.model.parts.positions import FULL
+from refold.model.parts.recurrent import SHORT_CONVOLUTION, recurs
+
+_WIDTH, _ADJUSTS = "intermediate_size", "block_auto_adjust_ff_dim"
+_IN = join("conv_in_gate conv_out_gate conv_in")
+_ROWS: Table = {
+    "operator_norm": "attn_norm",
+    "conv.in_proj": _IN,
+    "conv.conv": shaped("conv", "... | 1 | kernel"),
+    "conv.out_proj": "conv_out",
+    "self_attn.q_layernorm": "q_norm",
+    "self_attn.k_layernorm": "k_norm",
+    "self_attn.out_proj": "o",
+    "ffn_norm": "mlp_norm",
+    "feed_forward.w1": "gate",
+    "feed_forward.w3": "up",
+    "feed_forward.w2": "down",
+    "feed_forward.gate": "router",
+    "feed_forward.expert_bias{|}": "selection_bias",
+}
+_HF = InHf(
+    under(LAYER, _ROWS) | {"model.embedding_norm": "final_norm"},
+    experts_under("feed_forward", "w1 w3 w2"),
+)
+_GGUF = InGguf(
+    "lfm2",
+    under("blk.{layer}.shortconv.", {"in_proj": _IN, "conv": "conv", "out_proj": "conv_out"})
+    | {"token_embd_norm": "final_norm"},
+    attention_layers(lambda marks, _: {"layer_types": [FULL if m else "conv" for m in marks]})
+    | {"shortconv.l_cache": whole("conv_L_cache", required=True)},
+    biases="",
+    limits=(HEADS_FILL_HIDDEN,),
+    claims=lambda keys: has_one_size(keys) and not keys.get("attention.sliding_window"),
+)
+
+
+def _width(facts: Config) -> int:
+    factor, step = facts["block_ffn_dim_multiplier"], facts["block_multiple_of"]
+    width: int = int(2 * facts[_WIDTH] / 3) if facts[_ADJUSTS] else facts[_WIDTH]
+    if facts[_ADJUSTS] and factor is not None:
+        return int(math.ceil(int(factor * width) / step) * step)
+    return width
+
+
+def _layer_types(facts: Config) -> Config:
+    attending, layers = facts.get("full_attn_idxs"), range(facts["num_hidden_layers"])
+    kinds = [FULL if attending is None or layer in attending else "conv" for layer in layers]
+    return {"layer_types": facts["layer_types"] or kinds}
+
+
+_MIXER = (ATTN_NORM, When(recurs, SHORT_CONVOLUTION, attention(qk_norm="shared")), MLP_NORM)
+_DEFAULTS = defaults(vocab=65536, kv_heads=8, context=128000, rms_norm_eps=1e-5, rope_theta=1e6)
+_DEFAULTS |= {TIED: True, "conv_L_cache": 3, "layer_types": None}
+_WIDTH_KEY = replace(
+    whole(_WIDTH, required=True),
+    encode=lambda facts: _width(dict(facts)),
+    decode=lambda width, _: {_WIDTH: width, "block_ff_dim": width, _ADJUSTS: False},
+)
+
+LFM2 = Family(
+    "lfm2",
+    "Lfm2ForCausalLM",
+    decoder(_MIXER, Varying(mlp(), {_WIDTH: _width})),
+    defaults(_DEFAULTS, hidden=2560, ff=12288, block_multiple_of=256, block_ffn_dim_multiplier=1.0)
+    | {_ADJUSTS: True},
+    (_HF, replace(_GGUF, keys={**_GGUF.keys, "feed_forward_length": _WIDTH_KEY})),
+    biases={" ".join((*_IN.roles, "conv", "conv_out")): "conv_bias"},
+    renamed={"norm_eps": "rms_norm_eps"},
+    aliases={"tie_embedding": TIED, "block_ff_dim": _WIDTH},
+    derive=_layer_types,
+)
+_MOE_GGUF = replace(
+    _GGUF,
+    name="lfm2moe",
+    keys={**_GGUF.keys, **EXPERTS, "expert_gating_func": computed(SIGMOID)}
+    | {"leading_dense_block_count": whole("num_dense_layers", 0)},
+    limits=(
+        HEADS_FILL_HIDDEN,
+        Limit(lambda f: not f["use_expert_bias"], "needs an expert bias, and this model has none"),
+    ),
+)
+_MIXTURE = experts(selection_bias=True, scoring_func="sigmoid")
+LFM2_MOE = Family(
+    "lfm2_moe",
+    "Lfm2MoeForCausalLM",
+    decoder(_MIXER, When(first("num_dense_layers"), mlp(), _MIXTURE)),
+    defaults(_DEFAULTS, hidden=2048, ff=7168, expert_ff=1792, experts=32, top_k=4)
+    | {"num_dense_layers": 2, "use_expert_bias": True}
+    | {"routed_scaling_factor": 1.0, "norm_topk_prob": True},
+    (_HF, _MOE_GGUF),
+    biases=LFM2.biases,
+    optional={"selection_bias": "use_expert_bias"},
+    renamed={**LFM2.renamed, **NUM_EXPERTS},
+    aliases={"tie_embedding": TIED},
+    derive=_layer_types,
+)
+
+FAMILIES = [LFM2, LFM2_MOE]
