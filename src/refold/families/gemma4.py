@@ -7,8 +7,9 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import JOINED_EXPERTS, USUAL_ROWS, InGguf, Limit
 from refold.families.common.gguf_keys import Keys
 from refold.families.common.gguf_layers import by_layer
+from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import ATTENTION_BIAS, LAYER, OUTPUT_NORMS, InHf
-from refold.families.common.per_layer import PER_LAYER_GGUF, PER_LAYER_HF
+from refold.families.common.per_layer import PER_LAYER_GGUF, PER_LAYER_HF, SHARES_LAST_TWO
 from refold.mapping.config_map import ConfigKey, Facts, computed, real, whole
 from refold.mapping.table import Table, join, only, stack, under
 from refold.model import part
@@ -158,11 +159,6 @@ def _shown(names: Collection[str]) -> Facts:
     }
 
 
-def _shares_other_layers(facts: Config) -> bool:
-    own = facts["layer_types"][: -facts[SHARED_LAYERS] or None]
-    return bool(facts[SHARED_LAYERS] and own[-2:] != [SLIDING, FULL])
-
-
 _GGUF = InGguf(
     "gemma4",
     {**PER_LAYER_GGUF, **JOINED_EXPERTS, **_GGUF_ROWS},
@@ -177,15 +173,12 @@ _GGUF = InGguf(
     rope_factors=("proportional",),
     limits=(
         Limit(lambda facts: facts[_BOTH_WAYS] == "all", "is causal, and this model is not"),
-        Limit(lambda facts: SLIDING not in facts["layer_types"], "needs a sliding layer"),
+        NEEDS_WINDOW,
         Limit(
             lambda facts: rope_type(facts["rope_scaling"]) != "proportional",
             "needs the rope type proportional in the layers with full attention",
         ),
-        Limit(
-            _shares_other_layers,
-            "needs the layers with keys of their own to end in a sliding one and a full one",
-        ),
+        SHARES_LAST_TWO,
     ),
     claims=lambda _: True,
     shown=_shown,

@@ -27,6 +27,15 @@ CONFIGS = {
             FULL: {"rope_type": "proportional", "rope_theta": 40.0, "partial_rotary_factor": 0.375},
         },
     },
+    "gemma3n_text": {  # llama.cpp's sparsity takes the deviation of a sample, so the MLP is wide
+        "intermediate_size": 2048,
+        "layer_types": [SLIDING, FULL],
+        "activation_sparsity_pattern": [0.95] * 2,
+        "num_kv_shared_layers": 0,
+        "head_dim": 16,
+        "vocab_size_per_layer_input": 600,
+        "rope_parameters": {SLIDING: _BASE, FULL: _BASE | {"rope_theta": 40.0}},
+    },
     "ministral3": {
         "sliding_window": None,
         "rope_parameters": _YARN
@@ -61,6 +70,7 @@ CONFIGS = {
     "stablelm": {"qk_layernorm": True, "use_parallel_residual": True, "use_qkv_bias": True},
 }
 IGNORED = {
+    "gemma3n_text": ("altup_coef_clip",),
     "bloom": ("slow_but_exact",),
     "gpt_bigcode": ("attention_softmax_in_fp32", "scale_attention_softmax_in_fp32"),
     "gpt_neox": ("is_decoder",),

@@ -10,6 +10,7 @@ from refold.mapping.table import Table, interleaved, join, stack, stored
 from refold.model.part import Formula
 
 BLOCK = "blk.{layer}."
+IN_KEY = "[{layer}]{|}"  # ends the name of a role that is one number in a key's array
 
 # Rotary pairs lie half a head apart, as in transformers.
 USUAL_ROWS: Table = {
@@ -78,6 +79,15 @@ HEADS_FILL_HIDDEN = Limit(
 )
 
 
+@dataclass(frozen=True)
+class Constant:
+    """A tensor of a layer that llama.cpp demands and the model lacks. It has one value."""
+
+    shape: Formula
+    value: float | str  # or the fact that it states
+    where: Formula = lambda _: True  # a test of the layer
+
+
 @dataclass(frozen=True, eq=False)
 class InGguf:
     name: str  # general.architecture
@@ -100,6 +110,9 @@ class InGguf:
     shown: Callable[[Collection[str]], Facts] | None = None  # facts that the tensors' names show
     predicts: bool = False  # llama.cpp loads prediction layers. Otherwise they are only read
     kept: tuple[str, ...] = ()  # facts that llama.cpp does not need, and that the way back does
+    constants: Mapping[str, Constant] = field(default_factory=dict)
+    # Tables that zeros fill to the size of the vocabulary, each with the fact that counts its rows.
+    padded: Mapping[str, str] = field(default_factory=dict)
 
     def for_kin(self) -> "InGguf":
         """Return this spelling for another family that computes the same."""

@@ -1,6 +1,9 @@
-"""The names of the embeddings that Gemma 3n and 4 have for each layer."""
+"""How Gemma 3n and 4 spell their per-layer embeddings, and how llama.cpp shares their keys."""
 
+from refold.families.common.gguf import Limit
 from refold.mapping.table import Table
+from refold.model.parts.per_layer import SHARED_LAYERS
+from refold.model.parts.positions import FULL, SLIDING
 
 PER_LAYER_HF: Table = {
     "model.embed_tokens_per_layer": "layer_embed",
@@ -18,3 +21,7 @@ PER_LAYER_GGUF: Table = {
     "blk.{layer}.proj": "layer_input_up",
     "blk.{layer}.post_norm": "layer_input_norm",
 }
+SHARES_LAST_TWO = Limit(
+    lambda f: f[SHARED_LAYERS] and f["layer_types"][: -f[SHARED_LAYERS]][-2:] != [SLIDING, FULL],
+    "needs the layers with keys of their own to end in a sliding one and a full one",
+)

@@ -18,6 +18,7 @@ from refold.families.common.gguf_architectures import (
 from refold.job import Job
 from refold.layouts.common.resolve_config import describe, require_expressible
 from refold.layouts.gguf import rope
+from refold.layouts.gguf.constants import facts_in_constants, missing_constants
 from refold.lazy.tensor import Tensors
 from refold.mapping.table import as_row, fill
 from refold.model.config import TIED, Config, rope_type
@@ -87,6 +88,7 @@ def _as_run(
     stated = architecture.config.read(keys, "The GGUF", family.defaults, f"{architecture.name}.")
     shown = architecture.spelling.shown(tensors) if architecture.spelling.shown else {}
     config = {"model_type": family.name, **stated, **shown}
+    config |= facts_in_constants(architecture.spelling, tensors) if reads_values else {}
     if depth := family.tower.prediction_depth:
         config.setdefault(depth, 0)
     if "rope_scaling" in family.defaults:
@@ -120,8 +122,9 @@ def _switches(architecture: Architecture, tensors: Tensors, layers: int) -> Conf
 def write_config(
     architecture: Architecture, model: Model, tensors: Tensors, layout: str, notes: Notes
 ) -> tuple[Metadata, Tensors]:
-    """Return the keys and the rope tensors. It is refused if they would mean another model."""
-    scaling, divisors = rope.write_scaling(architecture, model)
+    """Return the keys, and the tensors made of facts. It refuses if they mean another model."""
+    scaling, derived = rope.write_scaling(architecture, model)
+    derived |= missing_constants(architecture.spelling, model, tensors)
     keys = architecture.config.values(model.facts)
     keys |= {rope.PREFIX + key: value for key, value in scaling.items()}
     metadata = all_typed({ARCHITECTURE: architecture.name})
@@ -132,7 +135,7 @@ def write_config(
             f"llama.cpp would not take a {architecture.name} GGUF of {model.layers} layers to be "
             f"a {model.known_family.name} model."
         )
-    run = _as_run(read_as, metadata, tensors | divisors, reads_values=True)
+    run = _as_run(read_as, metadata, tensors | derived, reads_values=True)
     kept = _kept_facts(model, describe(run, Job()), _tolerated(read_as), notes)
     tolerated = {key: value for key, value in kept.items() if key != "model_type"}
     kept |= {key: model.facts[key] for key in architecture.spelling.kept}
@@ -140,7 +143,7 @@ def write_config(
         beyond = {fact for fact, keys in _tolerated(read_as).items() if tolerated.keys() & keys}
         require_expressible(model, run, {TIED: False}, layout, notes, beyond)
     require_expressible(model, run | kept, {TIED: False}, layout, notes)
-    return metadata | all_typed({KEPT: as_json(kept)}), divisors
+    return metadata | all_typed({KEPT: as_json(kept)}), derived
 
 
 def _kept_facts(
@@ -148,7 +151,7 @@ def _kept_facts(
 ) -> Config:
     """What it takes to read this model back, with a warning wherever llama.cpp will differ."""
     family, names = model.known_family, set[str]()
-    in_tensors = rope_type(model.maths.get("rope_scaling")) in ("llama3", "longrope")
+    in_tensors = rope_type(model.maths.get("rope_scaling")) in rope.IN_TENSORS
     for key, ours, theirs in differences(model.maths, run.maths):
         fact = key.partition(".")[0]
         names.update(tolerated.get(fact, ()))

@@ -11,8 +11,10 @@ from refold.families.common.gguf_architectures import stored_architecture
 from refold.job import Job
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.gguf import rope
+from refold.layouts.gguf.constants import stored_constants
 from refold.layouts.gguf.hyperparameters import read_config
 from refold.layouts.gguf.metadata import with_settings
+from refold.layouts.gguf.stored_forms import as_in_table
 from refold.mapping.assembly import assemble
 from refold.mapping.widening import with_widened
 from refold.model.config import TIED
@@ -61,11 +63,13 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     guessed = model.guessed | (set(SPECIAL_TOKENS) - job.options.set.keys())
     config = dict.fromkeys(SPECIAL_TOKENS) | model.config
     model = replace(model, config=config, guessed=guessed, files=files, origin=origin)
-    weights = {name: tensor for name, tensor in stored.items() if name not in divisors}
+    derived = divisors | stored_constants(architecture.spelling, model, stored, job.reads_values)
+    in_table = as_in_table(architecture, model, gguf, job.reads_values)
+    weights = {name: tensor for name, tensor in in_table.items() if name not in derived}
     model = assemble(model, architecture.table_for(stored, model), [weights], carry=True)
     return replace(
         with_widened(model),
-        buffers=divisors | model.buffers,
+        buffers=derived | model.buffers,
         untranslated=untranslated,
         origin=replace(origin, stored_head=HEAD in model.tensors),
     )

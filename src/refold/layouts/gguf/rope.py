@@ -37,6 +37,7 @@ _KEYS = {
     },
 }
 _PROPORTIONAL = "proportional"
+IN_TENSORS = ("llama3", "longrope", _PROPORTIONAL)
 _STOPPED = 1e30  # the divisor of a frequency that does not turn
 _YARN_AS_RUN = {"beta_fast": 32, "beta_slow": 1}  # whatever the file says
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}

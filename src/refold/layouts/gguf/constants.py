@@ -1,0 +1,57 @@
+"""Tensors that llama.cpp demands and a model does not have: every value of one is the same."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from refold.families.common.gguf import InGguf
+from refold.lazy.codec import F32
+from refold.lazy.leaves import InMemory, Zeros
+from refold.lazy.tensor import Shape, Tensor, Tensors, tiles
+from refold.model.config import Config
+from refold.model.model import Model
+from refold.model.part import LAYER
+
+_TILE = 2**16
+
+
+def missing_constants(spelling: InGguf, model: Model, tensors: Tensors) -> Tensors:
+    """Return those for which the model has no tensor of its own."""
+    return {
+        name: InMemory(np.full(shape, value, np.float32)) if value else Zeros(shape, model.dtype)
+        for name, shape, value in _expected(spelling, model)
+        if name not in tensors
+    }
+
+
+def stored_constants(spelling: InGguf, model: Model, stored: Tensors, reads: bool) -> Tensors:
+    """Return those that a file has. A tensor with other values is a weight, and not among them."""
+    return {
+        name: stored[name]
+        for name, shape, value in _expected(spelling, model)
+        if name in stored and stored[name].shape == shape
+        if not reads or holds_only(stored[name], value)
+    }
+
+
+def facts_in_constants(spelling: InGguf, stored: Tensors) -> Config:
+    """Return the facts that the first layer's constants state."""
+    first = {name.format(layer=0): each.value for name, each in spelling.constants.items()}
+    return {
+        fact: float(str(stored[name].read(range(1), range(1), F32.dtype)[0, 0]))
+        for name, fact in first.items()
+        if isinstance(fact, str) and name in stored and stored[name].size
+    }
+
+
+def holds_only(tensor: Tensor, value: float) -> bool:
+    pieces = (tensor.read(*tile, F32.dtype) for tile in tiles(tensor.rows, tensor.cols, _TILE))
+    return all(np.all(piece == np.float32(value)) for piece in pieces)
+
+
+def _expected(spelling: InGguf, model: Model) -> Iterator[tuple[str, Shape, float]]:
+    for name, constant in spelling.constants.items():
+        value = model.facts[constant.value] if isinstance(constant.value, str) else constant.value
+        for layer in range(model.layers):
+            if constant.where(facts := model.facts | {LAYER: layer}):
+                yield name.format(layer=layer), constant.shape(facts), value
