@@ -197,7 +197,7 @@ def test_what_llama_cpp_ignores_warns_and_still_comes_back(tiny, tmp_path, famil
         ("qwen3", {"attention_bias": True}, "no bias on o"),
         ("qwen2", {"head_dim": 24}, "add up to the hidden size"),
         ("qwen2", {"rope_parameters": LLAMA_3}, "no llama3 rope scaling"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "no place for"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "cannot express"),
         ("phi", {"qk_layernorm": True}, "k_norm"),
         ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
     ],

@@ -126,8 +126,8 @@ def test_large_items_wait_for_memory_and_small_ones_do_not(monkeypatch):
 CAST_ONCE = """
 import sys, numpy
 from refold.lazy.cast_kernels import CASTS
-kernel, out = CASTS["bf16", "f32"], numpy.zeros(1, numpy.float32)
-kernel(numpy.array([0x3FC0], numpy.uint16), out.view(numpy.uint32))
+kernel, out = CASTS["f16", "f32"], numpy.zeros(1, numpy.float32)
+kernel(numpy.array([0x3E00], numpy.uint16), out.view(numpy.uint32))
 print(out[0], len(kernel.stats.cache_hits), "numba.np.linalg" in sys.modules)
 """
 
