@@ -60,7 +60,7 @@ def test_a_key_that_the_class_lacks_changes_the_shapes_only_if_it_does_in_transf
     stock, (ours, theirs) = tiny.config_of(name), parameter_counts(name)
     wrong = []
     for key, value in FOREIGN.items():
-        if not hasattr(stock, key):
+        if key not in stock.to_dict() | stock.attribute_map and not hasattr(type(stock), key):
             try:
                 now = parameter_counts(name, **{key: value})
             except (ValueError, AttributeError):  # transformers refuses it

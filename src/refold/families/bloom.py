@@ -7,12 +7,12 @@ from refold.families.falcon import HF_ROWS
 from refold.mapping.config_map import computed, written
 from refold.model.family import Family
 from refold.model.parts.attention import attention
-from refold.model.parts.decoder import EMBEDDING, decoder
+from refold.model.parts.decoder import EMBEDDING, EVEN_HEADS, decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM, norm
 from refold.model.parts.positions import ALIBI
 
-_LAYER = (ATTN_NORM, attention(positions=ALIBI), MLP_NORM, mlp(gated=False))
+_LAYER = (ATTN_NORM, attention(positions=ALIBI), EVEN_HEADS, MLP_NORM, mlp(gated=False))
 _KEYS = {
     "context_length": written(lambda facts: facts.get("seq_length") or 2048),
     "feed_forward_length": computed(lambda facts: facts["intermediate_size"]),

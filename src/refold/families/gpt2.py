@@ -6,7 +6,7 @@ from refold.families.common.hf import InHf
 from refold.mapping.table import Table, join, transposed
 from refold.model.family import Family
 from refold.model.parts.attention import attention
-from refold.model.parts.decoder import EMBEDDING, POSITIONS, decoder
+from refold.model.parts.decoder import EMBEDDING, EVEN_HEADS, POSITIONS, decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
 
@@ -30,7 +30,7 @@ RENAMED = {
     "layer_norm_epsilon": "layer_norm_eps",
     "activation_function": "hidden_act",
 }
-_LAYER = (ATTN_NORM, attention(positions=()), MLP_NORM, mlp(gated=False))
+_LAYER = (ATTN_NORM, attention(positions=()), EVEN_HEADS, MLP_NORM, mlp(gated=False))
 
 GPT2 = Family(
     "gpt2",

@@ -8,7 +8,7 @@ from refold.mapping.config_map import flag
 from refold.mapping.table import Table, join
 from refold.model.family import Family
 from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
+from refold.model.parts.decoder import EVEN_HEADS, decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
 
@@ -36,7 +36,7 @@ _GGUF = InGguf(
 GPT_NEOX = Family(
     "gpt_neox",
     "GPTNeoXForCausalLM",
-    decoder(ATTN_NORM, attention(), MLP_NORM, mlp(gated=False), norms=LAYER_NORMS),
+    decoder(ATTN_NORM, attention(), EVEN_HEADS, MLP_NORM, mlp(gated=False), norms=LAYER_NORMS),
     defaults(without="rms_norm_eps", vocab=50432, hidden=6144, ff=24576, layers=44, heads=64)
     | {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "partial_rotary_factor": 0.25}
     | {"use_parallel_residual": True, "attention_bias": True},

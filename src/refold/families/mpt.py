@@ -8,7 +8,7 @@ from refold.mapping.config_map import ConfigKey
 from refold.mapping.table import Table, join
 from refold.model.family import Family
 from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
+from refold.model.parts.decoder import EVEN_HEADS, decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
 from refold.model.parts.positions import ALIBI
@@ -37,7 +37,14 @@ _KEYS = {
 MPT = Family(
     "mpt",
     "MptForCausalLM",
-    decoder(ATTN_NORM, attention(positions=ALIBI), MLP_NORM, mlp(gated=False), norms=LAYER_NORMS),
+    decoder(
+        ATTN_NORM,
+        attention(positions=ALIBI),
+        EVEN_HEADS,
+        MLP_NORM,
+        mlp(gated=False),
+        norms=LAYER_NORMS,
+    ),
     defaults({}, vocab=50368, hidden=2048, layers=24, heads=16, context=2048, tied=True)
     | {"layer_norm_eps": 1e-5, _RATIO: 4, "logit_scale": None, **_ATTENTION}
     | {"uses_alibi": True, "norm_type": "low_precision_layernorm"},

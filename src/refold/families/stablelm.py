@@ -10,7 +10,7 @@ from refold.mapping.table import stack
 from refold.model.family import Family
 from refold.model.part import EXPERT_AXIS, Part, When, roles
 from refold.model.parts.attention import attention
-from refold.model.parts.decoder import PARALLEL, decoder
+from refold.model.parts.decoder import EVEN_HEADS, PARALLEL, decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
 from refold.model.traits import Trait
@@ -22,7 +22,14 @@ _HEAD_NORMS = tuple(
 )
 _HF_ROWS = {f"{ATTENTION}{x}_layernorm.norms.{{expert}}": f"{x}_head_norm" for x in "qk"}
 _GGUF_ROWS = {f"{BLOCK}attn_{x}_norm": stack(f"{x}_head_norm") for x in "qk"}
-_LAYER = (ATTN_NORM, attention(), _HEAD_NORMS, When(_PARALLEL, PARALLEL, MLP_NORM), mlp())
+_LAYER = (
+    ATTN_NORM,
+    attention(),
+    EVEN_HEADS,
+    _HEAD_NORMS,
+    When(_PARALLEL, PARALLEL, MLP_NORM),
+    mlp(),
+)
 
 
 def _shown(names: Collection[str]) -> Facts:

@@ -13,6 +13,7 @@ from refold.codecs.nearest import (
     PACKED_INT8,
     SCALES,
     Levels,
+    SharedPeak,
     nearest,
 )
 from refold.codecs.scaled import Scaled
@@ -85,15 +86,15 @@ class LikeReleaseWriter(Writer):
         }
         for names in vllm.joined_weights(self.entries):
             if not self.changed.isdisjoint(names):  # they must go on sharing one scale
-                self.changed.update(name for name in names if self._has_one_scale(name))
+                self.changed.update(name for name in names if self._shares_a_scale(name))
 
     def _parts(self, name: str) -> Tensors:
         """The release's tensors of one weight, by what follows the weight's name."""
         held = self.modules[name.rpartition(".")[0]].items()
         return {part.removeprefix(name): t for part, t in held if part.startswith(name)}
 
-    def _has_one_scale(self, name: str) -> bool:
-        return any(tensor.size == 1 for tensor in self._parts(name).values())
+    def _shares_a_scale(self, name: str) -> bool:
+        return not self._parts(name).keys().isdisjoint(_OVERALL_SCALES)
 
     def quantized(self, entry: Entry) -> Tensors | None:
         name, theirs = entry.name, self.release.unpacked.get(entry.name)
@@ -157,7 +158,7 @@ class LikeReleaseWriter(Writer):
             (down, WHOLE if down == 1 and across >= theirs.cols else across),
             stored,
             arithmetic=stored if self.is_compressed_tensors else F32,
-            peak=self.peaks[name] if whole_matrix else None,
+            peak=SharedPeak(self.entries[name].tensor) if whole_matrix else None,
             powers_of_two=powers_of_two,
         )
 

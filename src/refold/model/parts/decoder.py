@@ -21,6 +21,8 @@ HEAD = Part(
     restated=(NORMALIZED_HEAD, TIED),  # a tie shows in the tensors
 )
 PARALLEL = Part(code={"parallel_block": True})  # attention and the MLP both take the layer's input
+# Older code shares the hidden size out among the heads, and reads no other word of a config on it.
+EVEN_HEADS = Part(neutral={"num_key_value_heads": None, "head_dim": None})
 
 # A prediction layer joins the last hidden state to the next token's embedding.
 PREDICTION_INPUT = (
