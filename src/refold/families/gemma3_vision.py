@@ -2,108 +2,64 @@
 
 import math
 
-from refold.families.common.defaults import defaults
-from refold.families.common.towers import (
-    IMAGES,
-    PATCH,
-    VISION_KEYS,
-    VISION_ROWS,
-    WRAPPER_KEYS,
+from refold.families.common import vision
+from refold.families.common.multimodal import (
+    OUTSIDE,
+    PROCESSOR,
+    WIDTH,
     InMmproj,
     InWrapper,
+    Multimodal,
 )
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, computed
-from refold.mapping.table import Table, plus, transposed, under
+from refold.mapping.config_map import ConfigKey, written
+from refold.mapping.table import plus, transposed, under
 from refold.model.family import Family
-from refold.model.part import Part, Tower, roles
-from refold.model.parts.attention import attention
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, FINAL_NORM, LAYER_NORMS, MLP_NORM, norm
-from refold.model.parts.vision import PATCH_POSITIONS, PATCHES
+from refold.model.part import Tower
+from refold.model.parts.norms import FINAL_NORM, LAYER_NORMS, norm
+from refold.model.parts.vision import PATCHES, linear, patch_count, patch_positions
 from refold.model.traits import Trait
 
-SIGLIP_ROWS: Table = {
-    "embeddings.patch_embedding": PATCH,
-    "embeddings.position_embedding": "positions",
-    "encoder.layers.{layer}.layer_norm1": "attn_norm",
-    "encoder.layers.{layer}.self_attn.q_proj": "q",
-    "encoder.layers.{layer}.self_attn.k_proj": "k",
-    "encoder.layers.{layer}.self_attn.v_proj": "v",
-    "encoder.layers.{layer}.self_attn.out_proj": "o",
-    "encoder.layers.{layer}.layer_norm2": "mlp_norm",
-    "encoder.layers.{layer}.mlp.fc1": "up",
-    "encoder.layers.{layer}.mlp.fc2": "down",
-    "post_layernorm": "final_norm",
-}
-SIGLIP_LAYER = (ATTN_NORM, attention(positions=()), MLP_NORM, mlp(gated=False))
-SIGLIP_BIASES = {"patch attn_norm q k v o mlp_norm up down final_norm": True}
-SWAPPED_MLP: Table = {"v.blk.{layer}.ffn_down": "up", "v.blk.{layer}.ffn_up": "down"}  # until 2025
-_PROJECTOR = Part(
-    roles(Trait.FLOAT32, project="text | hidden"),
-    {"text": "text_hidden_size", "hidden": "hidden_size"},
-)
 _TOKENS = "mm_tokens_per_image"
-
-
-def _side(facts: Facts) -> int:
-    return int(facts["image_size"] // facts["patch_size"])
-
-
+_POOLING = ConfigKey(
+    _TOKENS,
+    int,
+    4,
+    encode=lambda facts: math.isqrt(patch_count(dict(facts)) // facts[_TOKENS]),
+    decode=lambda side, facts: {_TOKENS: patch_count(dict(facts)) // side**2},
+)
 _IN_WRAPPER = InWrapper(
-    "gemma3",
-    "Gemma3ForConditionalGeneration",
-    (("", "language_model."),),
-    under("vision_tower.vision_model.", SIGLIP_ROWS)
+    under("vision_tower.vision_model.", vision.CLIP_ROWS)
     | {"multi_modal_projector.mm_soft_emb_norm": "project_norm"}
     | {"multi_modal_projector.mm_input_projection_weight{|}": transposed("project")},
-    texts=("gemma3_text",),
-    keys=ConfigMap(
-        {
-            **WRAPPER_KEYS,
-            _TOKENS: _TOKENS,
-            f"{IMAGES}.size": computed(
-                lambda f: dict.fromkeys(("height", "width"), f["image_size"]), dict
-            ),
-        },
-        constants={f"{IMAGES}.image_processor_type": "Gemma3ImageProcessor"}
-        | {"vision_config.vision_use_head": False},
-    ),
+    {**vision.PIXEL_KEYS, _TOKENS: _TOKENS, f"{PROCESSOR}.size": vision.square("height", "width")}
+    | {f"{PROCESSOR}.image_seq_length": written(lambda facts: facts[_TOKENS])},
+    {f"{PROCESSOR}.image_processor_type": "Gemma3ImageProcessor"},
     unused=("vision_tower.head.",),
+    without_unused={"vision_config.vision_use_head": False},
 )
 _IN_MMPROJ = InMmproj(
     "gemma3",
-    {
-        **VISION_ROWS,
-        "mm.soft_emb_norm": plus("project_norm", 1.0),
-        "mm.input_projection": transposed("project"),
-    },
-    {
-        **VISION_KEYS,
-        "use_gelu": computed(True, bool),
-        "vision.projector.scale_factor": ConfigKey(
-            _TOKENS,
-            int,
-            4,
-            encode=lambda facts: _side(facts) // math.isqrt(facts[_TOKENS]),
-            decode=lambda factor, facts: {_TOKENS: (_side(facts) // factor) ** 2},
-        ),
-    },
-    older=(SWAPPED_MLP,),
+    {**vision.MMPROJ_ROWS, "mm.soft_emb_norm": plus("project_norm", 1.0)}
+    | {"mm.input_projection": transposed("project")},
+    {**vision.MMPROJ_KEYS, "vision.projector.scale_factor": _POOLING},
+    older=(vision.SWAPPED_MLP,),
+    limits=(vision.OBLONG_MLP,),
 )
-
-GEMMA3_VISION = Family(
+TOWER = Family(
     "siglip_vision_model",
     "SiglipVisionModel",
     Tower(
-        (PATCHES, PATCH_POSITIONS, LAYER_NORMS),
-        SIGLIP_LAYER,
-        (FINAL_NORM, norm("project_norm"), _PROJECTOR),
+        (PATCHES, patch_positions(), LAYER_NORMS),
+        vision.PLAIN_LAYER,
+        (FINAL_NORM, norm("project_norm"), linear("project", "hidden_size", WIDTH, Trait.FLOAT32)),
     ),
-    defaults({}, hidden=768, ff=3072, layers=12, heads=12, num_channels=3, image_size=224)
-    | {"patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
-    | {_TOKENS: 256, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    vision.SIGLIP_DEFAULTS | {"image_size": 224, _TOKENS: 256},
     (_IN_WRAPPER, _IN_MMPROJ),
-    biases=SIGLIP_BIASES,
+    biases={f"patch {vision.LAYER_BIASES} final_norm": True},
 )
+_IDS = {"boi_token_index": "<start_of_image>", "eoi_token_index": "<end_of_image>"}
+_IDS |= {"image_token_index": "<image_soft_token>"}
 
-TOWERS = [GEMMA3_VISION]
+WRAPPERS = [
+    Multimodal("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", OUTSIDE, (TOWER,), _IDS)
+]

@@ -1,177 +1,147 @@
-"""The other towers of a multimodal model, each a small model of a family of its own.
+"""The other towers of a multimodal model, between transformers' names and their roles.
 
 They travel by name among the language model's extras. Only a layout that renames them takes them
-apart into roles.
+apart.
 """
 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from refold.containers.documents import Document, read_json
 from refold.errors import RefoldError, listed
-from refold.families import mentioning
+from refold.families.common.multimodal import (
+    PROCESSOR,
+    TEXT,
+    WHOLE_PROCESSOR,
+    WIDTH,
+    Multimodal,
+    in_wrapper,
+    multimodal_of,
+)
 from refold.lazy.tensor import Tensors
 from refold.mapping.assembly import DERIVED_BUFFERS, assemble, disassemble
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, computed, real, whole
 from refold.mapping.slots import slots
-from refold.mapping.table import Table, shaped
-from refold.model.config import TIED, updated, with_version_4_keys
+from refold.mapping.table import only
+from refold.model.config import lookup, updated, with_version_4_keys
 from refold.model.family import Family
-from refold.model.model import Model, Prefixes, Wrapper
+from refold.model.model import Model, Wrapper, prefixed
 from refold.storage.blob import Blob
 
 PREPROCESSOR = "preprocessor_config.json"
-_PROCESSOR = "processor_config.json"
-TEXT, IMAGES = "text_config", "image_processor"  # where the keys of a tower find these two configs
-
-
-@dataclass(frozen=True, eq=False)
-class InWrapper:
-    """A tower's spelling in `hf`."""
-
-    name: str  # the multimodal model's `model_type`
-    architecture: str
-    prefixes: Prefixes  # of the language model, as released
-    rows: Table  # as released
-    texts: tuple[str, ...] = ()  # the families that it wraps, if not any
-    section: str = "vision_config"  # the tower's own config
-    keys: ConfigMap = field(default_factory=ConfigMap)  # its facts that lie outside that section
-    unused: tuple[str, ...] = ()  # starts of the plain names of tensors that change no logit
-
-
-@dataclass(frozen=True, eq=False)
-class InMmproj:
-    """A tower's spelling in llama.cpp's second file. Its keys come after `clip.`."""
-
-    projector: str
-    rows: Table
-    keys: Mapping[str, ConfigKey]
-    implied: Facts = field(default_factory=dict)
-    older: tuple[Table, ...] = ()
-    modality: str = "vision"
-
-
-def _reals(fact: str) -> ConfigKey:
-    return ConfigKey(fact, list, encode=lambda facts: list(map(float, facts[fact])))
-
-
-PATCH = shaped("patch", "hidden | color | row | col")
-VISION_ROWS: Table = {
-    "v.patch_embd": PATCH,
-    "v.position_embd": "positions",
-    "v.blk.{layer}.ln1": "attn_norm",
-    "v.blk.{layer}.attn_q": "q",
-    "v.blk.{layer}.attn_k": "k",
-    "v.blk.{layer}.attn_v": "v",
-    "v.blk.{layer}.attn_out": "o",
-    "v.blk.{layer}.ln2": "mlp_norm",
-    "v.blk.{layer}.ffn_gate": "gate",
-    "v.blk.{layer}.ffn_up": "up",
-    "v.blk.{layer}.ffn_down": "down",
-    "v.post_ln": "final_norm",
-}
-VISION_KEYS: Mapping[str, ConfigKey] = {
-    "has_vision_encoder": computed(True, bool),
-    "vision.projection_dim": whole("text_hidden_size", required=True),
-    "vision.image_size": whole("image_size", required=True),
-    "vision.patch_size": whole("patch_size", required=True),
-    "vision.embedding_length": whole("hidden_size", required=True),
-    "vision.feed_forward_length": whole("intermediate_size", required=True),
-    "vision.block_count": whole("num_hidden_layers", required=True),
-    "vision.attention.head_count": whole("num_attention_heads", required=True),
-    "vision.attention.layer_norm_epsilon": real("layer_norm_eps"),
-    "vision.image_mean": _reals("image_mean"),
-    "vision.image_std": _reals("image_std"),
-}
-WRAPPER_KEYS = {
-    f"{TEXT}.hidden_size": "text_hidden_size",
-    f"{IMAGES}.image_mean": "image_mean",
-    f"{IMAGES}.image_std": "image_std",
-}
+_WHOLE = "processor_config.json"
+PROCESSOR_FILES = (PREPROCESSOR, _WHOLE, "video_preprocessor_config.json")
+_LEVELS = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+TEXT_ONLY = "Give --text-only to convert the language model alone."
 
 
 def plain_tower_name(name: str) -> str:
     """Return a name without the parts in which the versions of transformers differ."""
-    return re.sub(r"(?<=^vision_tower\.)vision_model\.", "", name.removeprefix("model."))
+    return _LEVELS.sub("", name)
 
 
-def in_wrapper(family: Family) -> InWrapper:
-    spelling = family.spelling(InWrapper)
-    assert spelling, family.name
-    return spelling
+def processor_settings(files: Mapping[str, Blob]) -> Document:
+    """Return how inputs are prepared. transformers 5 keeps that in the whole processor's file."""
+    whole = read_json(files[_WHOLE]) if _WHOLE in files else {}
+    if isinstance(inner := whole.get("image_processor"), dict):
+        return inner
+    return read_json(files[PREPROCESSOR]) if PREPROCESSOR in files else {}
 
 
-def tower_families(wrapper: Wrapper) -> list[Family]:
-    kind = wrapper.config.get("model_type")
-    found = (
-        family for family in mentioning(str(kind), "TOWERS") if in_wrapper(family).name == kind
-    )
-    return [
-        family for family in found if wrapper.config.get(in_wrapper(family).section, {}) is not None
-    ]
+def described_towers(outer: Document, model: Model) -> list[Model]:
+    """Return the towers that a wrapper's config puts beside a language model, without tensors."""
+    kind = multimodal_of(outer)
+    families = kind.towers_in(outer) if kind else []
+    if not families:
+        return []
+    whole = outer | {TEXT: model.facts, PROCESSOR: processor_settings(model.files)}
+    return [_described(family, whole) for family in families]
 
 
-def image_settings(files: Mapping[str, Blob]) -> Document:
-    """transformers 5 moved them into the processor's own config."""
-    if PREPROCESSOR in files:
-        return read_json(files[PREPROCESSOR])
-    inner = read_json(files[_PROCESSOR]).get(IMAGES) if _PROCESSOR in files else None
-    return inner if isinstance(inner, dict) else {}
+def _described(family: Family, whole: Document) -> Model:
+    spelling = in_wrapper(family)
+    stated = spelling.config.read(whole, "The multimodal model's config", family.defaults)
+    settings = (row.fact for key, row in spelling.config.rows.items() if key.startswith(PROCESSOR))
+    guessed = frozenset(fact for fact in settings if fact and fact not in stated)
+    return Model(family, with_version_4_keys(lookup(whole, spelling.section)) | stated, guessed)
 
 
-def unused_tensors(model: Model) -> list[str]:
-    families = tower_families(model.wrapper) if model.wrapper else []
-    starts = tuple(start for family in families for start in in_wrapper(family).unused)
-    plain = {name: plain_tower_name(name) for name in model.towers}
-    return [n for n in plain if plain[n].startswith(starts) or n.endswith(DERIVED_BUFFERS)]
+def without_unused(model: Model) -> Model:
+    """Return a multimodal model without the tensors of its towers that nothing runs."""
+    assert model.wrapper
+    outer = model.wrapper.config
+    kind = multimodal_of(outer)
+    spellings = list(map(in_wrapper, kind.towers_in(outer))) if kind else []
+    starts = tuple(start for spelling in spellings for start in spelling.unused)
+    unused = {
+        name
+        for name in model.towers
+        if plain_tower_name(name).startswith(starts) or name.endswith(DERIVED_BUFFERS)
+    }
+    for spelling in spellings:
+        outer = updated(outer, spelling.without_unused)
+    extras = {name: tensor for name, tensor in model.extras.items() if name not in unused}
+    return replace(model, extras=extras, wrapper=replace(model.wrapper, config=outer))
 
 
 def towers_of(model: Model) -> list[Model]:
     """Take a multimodal model's other towers apart into roles. Each of their tensors needs one."""
     assert model.wrapper
     outer = model.wrapper.config
-    whole_config = outer | {TEXT: model.facts, IMAGES: image_settings(model.files)}
-    left = {plain_tower_name(name): tensor for name, tensor in model.towers.items()}
+    left = {plain_tower_name(name): name for name in model.towers}
     towers = []
-    for family in tower_families(model.wrapper):
-        spelling = in_wrapper(family)
-        own = outer.get(spelling.section)
-        stated = spelling.keys.read(whole_config, "The multimodal model's config")
-        tower = Model(family, with_version_4_keys(own if isinstance(own, dict) else {}) | stated)
-        found = slots(spelling.rows, tower.possible_keys(), tower.geometry, tower.layers)
-        names = {slot.name: plain_tower_name(slot.name) for slot in found}
-        stored = {name: left.pop(plain) for name, plain in names.items() if plain in left}
-        towers.append(assemble(tower, spelling.rows, [stored]))
+    for tower in described_towers(outer, model):
+        rows = in_wrapper(tower.known_family).rows
+        found = slots(rows, tower.possible_keys(), tower.geometry, tower.layers)
+        names = {slot.name: plain_tower_name(_released(slot.name, tower)) for slot in found}
+        stored = {name: model.extras[left.pop(p)] for name, p in names.items() if p in left}
+        towers.append((tower, rows, stored))
     if left:
         raise RefoldError(
-            f"refold does not know these parts of a {outer.get('model_type')!s:.60} model: "
-            f"{listed(left, 3)}. Give --text-only to convert the language model alone."
+            f"refold cannot convert these parts of a {outer.get('model_type')!s:.60} model: "
+            f"{listed(left.values(), 3)}. {TEXT_ONLY}"
         )
-    return towers
+    return [assemble(tower, rows, [stored]) for tower, rows, stored in towers]
 
 
-def with_towers(model: Model, towers: Sequence[Model], outer: Document) -> Model:
-    """Put a language model inside its wrapper. `outer` has the keys that towers do not state."""
+def _released(name: str, tower: Model) -> str:
+    moved = in_wrapper(tower.known_family).moved
+    return prefixed(name, moved(tower.facts)) if moved else name
+
+
+def with_towers(model: Model, towers: Sequence[Model], kind: Multimodal, outer: Document) -> Model:
+    """Put a language model inside a wrapper whose config is `outer`."""
     tensors: Tensors = {}
-    config = dict(outer)
+    for tower in towers:
+        family = tower.known_family
+        [entries] = disassemble(tower, only(in_wrapper(family).rows, family.roles), "hf")
+        tensors |= {_released(entry.name, tower): entry.tensor for entry in entries}
+    wrapper = Wrapper(outer, TEXT, kind.prefixes)
+    return replace(model, wrapper=wrapper, extras=model.extras | tensors)
+
+
+def wrapper_for(towers: Sequence[Model], kind: Multimodal) -> tuple[Document, dict[str, Blob]]:
+    """Return a wrapper's config and its processor's files, made from the facts of its towers."""
+    config: Document = {"architectures": [kind.architecture], "model_type": kind.name}
     for tower in towers:
         family = tower.known_family
         spelling = in_wrapper(family)
-        [entries] = disassemble(tower, spelling.rows, "hf")
-        tensors |= {entry.name: entry.tensor for entry in entries}
-        elsewhere = {row.fact for row in spelling.keys.rows.values()}
+        elsewhere = {WIDTH, *(row.fact for row in spelling.config.rows.values())}
         own = {k: v for k, v in tower.config_as_saved().items() if k not in elsewhere}
-        inside = {f"{spelling.section}.{key}": value for key, value in own.items()}
-        config = updated(config, {**inside, **spelling.keys.constants})
-        config = updated(config, spelling.keys.values(tower.facts))
-        config |= {"architectures": [spelling.architecture], "model_type": spelling.name}
-    if config.pop(TEXT)["hidden_size"] != model.facts["hidden_size"]:
-        raise RefoldError("The towers were made for a language model of another width.")
-    images, files = config.pop(IMAGES, {}), model.files
-    if images and not image_settings(files):
-        files = files | {PREPROCESSOR: Blob.holding(json.dumps(images, indent=2).encode())}
-    config.pop(TIED, None)
-    wrapper = Wrapper(config, TEXT, spelling.prefixes)
-    return replace(model, wrapper=wrapper, extras=model.extras | tensors, files=files)
+        config = updated(config, {spelling.section: own | {"model_type": family.name}})
+        for more in (spelling.config.values(tower.facts), spelling.constants):
+            config = updated(config, {**more, **spelling.without_unused})
+    config = updated(config, kind.constants)
+    del config[TEXT]
+    files = {PREPROCESSOR: config.pop(PROCESSOR, {}), _WHOLE: config.pop(WHOLE_PROCESSOR, {})}
+    return config, processor_files(files)
+
+
+def processor_files(settings: Document) -> dict[str, Blob]:
+    """Return those of a processor's files that have settings."""
+    return {
+        name: Blob.holding(json.dumps(settings[name], indent=2, sort_keys=True).encode())
+        for name in PROCESSOR_FILES
+        if settings.get(name)
+    }

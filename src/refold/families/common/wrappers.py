@@ -1,12 +1,15 @@
 """Language models inside multimodal ones."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from refold.containers.documents import Document
+from refold.families.common.multimodal import Alone, Multimodal, multimodal_of
 from refold.lazy.tensor import Tensor
 from refold.mapping.slots import slots
 from refold.mapping.table import Table
+from refold.model.config import TIED, rope_type
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model, Prefixes, Wrapper
 from refold.model.roles import EMBED
@@ -16,9 +19,8 @@ _TEXT_KEYS = ("text_config", "llm_config")
 # Wrappers whose config is the language model's own, with more keys.
 _FLAT_TYPES = {"llava_llama": "llama", "llava_mistral": "mistral", "llava_qwen2": "qwen2"}
 _FLAT_CLASSES = {"LlavaLlamaForCausalLM": "llama", "LlavaMistralForCausalLM": "mistral"}
-# Wrappers that put weights or positions of their own into the language model.
-_ENTANGLED = ("mllama", "idefics", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "cogvlm")
 _OF_THE_WHOLE = ("torch_dtype", "dtype", "quantization_config", "tie_word_embeddings")
+_OF_THE_WRAPPER = re.compile(r"architectures|model_type|(vision|audio)_config|(?!bos|eos|pad).+_token_id")
 
 
 def _text_key(config: Document) -> str | None:
@@ -27,22 +29,54 @@ def _text_key(config: Document) -> str | None:
 
 def language_config(config: Document) -> Document:
     """The language model's config, which is `config` itself unless that is a wrapper's."""
-    if config.get("model_type") in _ENTANGLED:
-        return config
-    if key := _text_key(config):
-        shared = {
-            name: config[name] for name in (*_OF_THE_WHOLE, *SPECIAL_TOKENS) if name in config
-        }
-        inner = {k: v for k, v in config[key].items() if v is not None or k not in shared}
-        inner.pop("architectures", None)
-        if "tie_word_embeddings" in shared:  # transformers ties by the wrapper's word
-            inner.pop("tie_word_embeddings", None)
-        return shared | inner
+    key = _text_key(config)
+    kind = multimodal_of(config) if key or "vision_config" in config else None
+    if key:
+        return _as_wrapped(_section(config, key), kind, config)
+    if kind and not kind.any_text:  # transformers 4 kept these at the top
+        inner = {k: v for k, v in config.items() if not _OF_THE_WRAPPER.fullmatch(k)}
+        return _as_wrapped(inner, kind, config)
     classes = config.get("architectures")
     by_class = _FLAT_CLASSES.get(str(classes[0])) if isinstance(classes, list) and classes else None
-    if kind := by_class or _FLAT_TYPES.get(str(config.get("model_type"))):
-        return {k: v for k, v in config.items() if k != "architectures"} | {"model_type": kind}
+    if name := by_class or _FLAT_TYPES.get(str(config.get("model_type"))):
+        return {k: v for k, v in config.items() if k != "architectures"} | {"model_type": name}
     return config
+
+
+def _section(config: Document, key: str) -> Document:
+    shared = {name: config[name] for name in (*_OF_THE_WHOLE, *SPECIAL_TOKENS) if name in config}
+    inner = {k: v for k, v in config[key].items() if v is not None or k not in shared}
+    inner.pop("architectures", None)
+    if "tie_word_embeddings" in shared:  # transformers ties by the wrapper's word
+        inner.pop("tie_word_embeddings", None)
+    return shared | inner
+
+
+def _as_wrapped(inner: Document, kind: Multimodal | None, outer: Document) -> Document:
+    """Add what a known wrapper decides about its language model."""
+    if kind is None:
+        return inner
+    name = inner.get("model_type", kind.text) if kind.any_text else kind.text
+    return inner | {"model_type": name} | {k: fact(outer) for k, fact in kind.text_facts.items()}
+
+
+def without_language(model: Model) -> Document:
+    """Return what a wrapper's config says beyond its language model and the types of its files."""
+    assert model.wrapper
+    config = model.wrapper.config
+    if _text_key(config) is None and "hidden_size" in config:
+        return {key: value for key, value in config.items() if _OF_THE_WRAPPER.fullmatch(key)}
+    dropped = (*_TEXT_KEYS, *_OF_THE_WHOLE, "auto_map")
+    return {key: value for key, value in config.items() if key not in dropped}
+
+
+def around(wrapper: Wrapper, inner: Document, tied: bool) -> Document:
+    """Return a wrapper's whole config, with this config of its language model."""
+    kind = multimodal_of(wrapper.config)
+    own = ("architectures", *(kind.text_facts if kind else ()))
+    inner = {key: value for key, value in inner.items() if key not in own}
+    shared = {TIED: tied, str(wrapper.text_key): inner}
+    return dict(sorted((wrapper.config | shared).items()))
 
 
 def unwrap(
@@ -93,3 +127,19 @@ def text_only(model: Model, notes: Notes) -> Model:
     files = {name: blob for name, blob in model.files.items() if "processor" not in name}
     origin = replace(model.origin, config=None)
     return replace(model, wrapper=None, extras={}, strays=(), files=files, origin=origin)
+
+
+def standing_alone(model: Model, notes: Notes) -> Model:
+    """Return a language model that has left its wrapper as a family that needs none."""
+    family = model.known_family
+    alone = family.spelling(Alone)
+    if alone is None or model.wrapper:
+        return model
+    kin = alone.family
+    notes.add("info", f"Without its towers, a {family.name} model is a {kin.name} model.")
+    known = {*kin.known_facts, *SPECIAL_TOKENS, "torch_dtype", "quantization_config"}
+    config = {key: value for key, value in (model.facts | alone.facts).items() if key in known}
+    # In text, the sections of a head all take the same position.
+    scaling = {k: v for k, v in config["rope_scaling"].items() if not k.startswith("mrope")}
+    config["rope_scaling"] = None if rope_type(scaling) == "default" else scaling
+    return replace(model, family=kin, config=config | {"model_type": kin.name})

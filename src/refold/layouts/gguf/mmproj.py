@@ -1,137 +1,134 @@
-"""The second GGUF of a multimodal model, which holds its other towers."""
+"""Writing the second GGUF of a multimodal model, which holds its other towers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-from refold.containers.documents import read_json
+from refold.containers.documents import Document, read_json
 from refold.containers.gguf.file import Gguf
-from refold.containers.gguf.keys import ARCHITECTURE, TYPE, all_typed, as_json, from_json
-from refold.containers.gguf.reader import open_gguf
-from refold.containers.gguf.values import scalar
-from refold.errors import RefoldError, TransientError, listed
-from refold.families import mentioning
-from refold.families.common.gguf_architectures import own_keys
+from refold.containers.gguf.keys import ARCHITECTURE, TYPE, all_typed, as_json
+from refold.errors import RefoldError
+from refold.families.common.multimodal import WIDTH, in_mmproj
 from refold.families.common.towers import (
-    TEXT,
-    InMmproj,
-    in_wrapper,
+    PREPROCESSOR,
+    PROCESSOR_FILES,
+    TEXT_ONLY,
     towers_of,
-    unused_tensors,
-    with_towers,
+    without_unused,
 )
+from refold.families.common.wrappers import without_language
 from refold.job import Job
 from refold.layouts.common.resolve_config import require_same_model
 from refold.layouts.gguf.hyperparameters import KEPT
-from refold.lazy.codec import F32
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import assemble, best_table, disassemble
-from refold.mapping.config_map import ConfigMap
-from refold.mapping.slots import slots
-from refold.mapping.table import norms_plus, overlay
-from refold.mapping.widening import narrowed, with_widened
+from refold.layouts.gguf.writing import ggml_holds
+from refold.lazy import ops
+from refold.lazy.codec import BF16, F16, F32, F64, Codec
+from refold.lazy.tensor import Tensor, Tensors
+from refold.mapping.assembly import Entry, disassemble
+from refold.mapping.config_map import Facts
+from refold.mapping.table import only
 from refold.model.family import Family
 from refold.model.model import Model
+from refold.model.roles import BIAS, EMBED
 from refold.model.traits import Trait
 from refold.quantize.policy import TypePolicy
-from refold.storage.blob import Blob
-from refold.storage.folder import Source
+from refold.tokenizers.added_ids import added_ids
 
-_CLIP = "clip"
-_PROCESSORS = "refold.processors"  # the contents of these files, by name
-_PROCESSOR_FILES = tuple(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre"))
+CLIP = "clip"
+PROCESSORS = "refold.processors"  # the contents of the processor's files, by name
+_FLOAT_QUANTS: Mapping[str | None, Codec] = {"f32": F32, "f16": F16, "bf16": BF16}
 
 
-def write_towers(model: Model, job: Job) -> tuple[Model, Gguf]:
-    """Return what is kept of a model, and its towers' file. `--quant` leaves those as floats."""
-    unused = unused_tensors(model)
-    for name in unused:
-        job.notes.add("info", "Left out, since they change no logit", name)
-    model = replace(model, extras={n: t for n, t in model.extras.items() if n not in unused})
-    assert model.wrapper
+def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
+    """Return what is kept of a model, and the file of its towers."""
+    model = without_unused(whole)
+    for name in (name for name in whole.extras if name not in model.extras):
+        job.notes.add("info", "Left out, since the model never runs them", name)
     towers = towers_of(model)
-    keys: dict[str, object] = {}
+    keys: Document = {}
     tensors: Tensors = {}
     for tower in towers:
-        family, spelling = tower.known_family, _spelling(tower.known_family)
-        table = ConfigMap(spelling.keys, implied=spelling.implied)
-        stated = table.values(tower.facts)
-        run = Model(family, table.read(stated, "The mmproj file", family.defaults))
-        require_same_model(tower, run, "mmproj", job.notes)
-        kind = f"{spelling.modality}.projector_type" if len(towers) > 1 else "projector_type"
-        keys |= stated | {kind: spelling.projector}
-        policy = TypePolicy(tower, job, "gguf")
-        [entries] = disassemble(tower, norms_plus(spelling.rows, family), "mmproj")
-        for entry in entries:
-            codec = F32 if Trait.FLOAT32 in entry.traits else policy.default(entry)
-            tensors[entry.name] = policy.store(entry, codec)
-    outer = {key: value for key, value in model.wrapper.config.items() if key != TEXT}
-    processors = {n: read_json(b) for n, b in model.files.items() if n in _PROCESSOR_FILES}
-    general = {ARCHITECTURE: _CLIP, TYPE: "mmproj"}
-    own = {KEPT: as_json(outer), _PROCESSORS: as_json(processors)}
-    return model, Gguf(all_typed(general) | all_typed(keys, f"{_CLIP}.") | all_typed(own), tensors)
+        spelling = in_mmproj(tower.known_family)
+        own = _tensors(tower, model, job)
+        kind = f"{spelling.modality}.projector_type" if towers[1:] else "projector_type"
+        keys |= {kind: spelling.projector} | _keys(tower, own, job)
+        tensors |= own
+    outer = without_language(model)
+    processors = {n: read_json(blob) for n, blob in model.files.items() if n in PROCESSOR_FILES}
+    metadata = all_typed({ARCHITECTURE: CLIP, TYPE: "mmproj"}) | all_typed(keys, f"{CLIP}.")
+    metadata |= all_typed({KEPT: as_json(outer), PROCESSORS: as_json(processors)})
+    return model, Gguf(metadata, tensors)
 
 
-def with_towers_from(source: Source, model: Model, job: Job) -> Model:
-    """Return the model with the towers of an mmproj file. One that was not asked for may fail."""
+def tower_as_run(family: Family, keys: Document, tensors: Tensors, usual: Facts) -> Model:
+    """Return the tower that llama.cpp makes of a file, without its tensors.
+
+    Where llama.cpp computes alike for several values of a fact, that of `usual` is taken.
+    """
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    config = in_mmproj(family).config.read(keys | shapes, "The mmproj file", usual)
+    return Model(family, config | {WIDTH: usual[WIDTH]})
+
+
+def _keys(tower: Model, tensors: Tensors, job: Job) -> Document:
+    """Return a tower's keys. It is refused if they would mean another tower."""
+    family = tower.known_family
+    spelling = in_mmproj(family)
+    for limit in (limit for limit in spelling.limits if limit.exceeded(tower.facts)):
+        text = f"llama.cpp's {spelling.projector} projector {limit.text}."
+        if limit.refuses:
+            raise RefoldError(f"{text} {TEXT_ONLY}")
+        job.notes.add("warning", text)
+    if assumed := [f"{fact}={tower.facts[fact]}" for fact in sorted(tower.guessed)]:
+        job.notes.add(
+            "warning",
+            f"No {PREPROCESSOR} states these, so refold took the usual ones: "
+            f"{', '.join(assumed)}. To supply that file, give --base.",
+        )
+    keys = spelling.config.values(tower.facts)
     try:
-        return _with_towers(model, open_gguf(source), source.name, job)
+        run = tower_as_run(family, keys, tensors, tower.facts)
+        require_same_model(tower, run, "mmproj", job.notes)
     except RefoldError as error:
-        if job.options.mmproj or isinstance(error, TransientError):
-            raise
-        job.notes.add("warning", f"Left out {source.name}: {error}".replace("\n", " "))
-        return model
+        raise RefoldError(f"{error}\n{TEXT_ONLY}") from error
+    return keys
 
 
-def _with_towers(model: Model, gguf: Gguf, where: str, job: Job) -> Model:
-    if scalar(gguf.metadata, ARCHITECTURE) != _CLIP:
-        raise RefoldError(f"{where}: is not an mmproj file.")
-    _ = model.known_family
-    keys, left = own_keys(gguf.metadata), dict(gguf.tensors)
-    projectors = [value for key, value in keys.items() if key.endswith("projector_type")]
-    outer, towers = from_json(gguf.metadata, KEPT), []
-    for family in _families(projectors, outer.get("model_type"), model, where):
-        spelling = _spelling(family)
-        config = ConfigMap(spelling.keys, implied=spelling.implied)
-        tower = Model(family, config.read(keys, where, family.defaults, f"{_CLIP}."))
-        tables = [
-            norms_plus(overlay(spelling.rows, rows), family) for rows in ({}, *spelling.older)
-        ]
-        table = tables[best_table(tower, tables, left)]
-        found = slots(table, tower.possible_keys(), tower.geometry, tower.layers)
-        stored = {slot.name: left.pop(slot.name) for slot in found if slot.name in left}
-        tower = with_widened(assemble(tower, table, [stored]))
-        towers.append(narrowed(tower, job.notes, reads_values=job.reads_values))
-    if left:
-        raise RefoldError(f"{where}: holds {listed(left, 3)}, which its towers do not have.")
-    processors = from_json(gguf.metadata, _PROCESSORS).items()
-    files = {
-        name: Blob.holding(str(as_json(settings)).encode())
-        for name, settings in processors
-        if name in _PROCESSOR_FILES
-    }
-    return with_towers(replace(model, files=model.files | files), towers, outer)
+def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
+    family = tower.known_family
+    spelling = in_mmproj(family)
+    [entries] = disassemble(tower, only(spelling.rows, family.roles), "mmproj")
+    for name, token in spelling.token_rows.items():
+        entries.append(Entry(name, _embedding_of(token, text), role_traits=Trait.FLOAT32))
+    policy = TypePolicy(tower, job, "gguf", ggml_holds)
+    tensors = {entry.name: policy.store(entry, _type(entry, policy)) for entry in entries}
+    for entry in entries:
+        if any(k.part == BIAS and k.role in spelling.column_biases.split() for k in entry.keys):
+            tensors[entry.name] = ops.reshape(tensors[entry.name], (entry.tensor.size, 1))
+    return tensors
 
 
-def _families(
-    projectors: Sequence[object], wrapper: object, model: Model, where: str
-) -> list[Family]:
-    families = []
-    for projector in projectors or [None]:
-        known = [
-            f for f in mentioning(str(projector), "TOWERS") if _spelling(f).projector == projector
-        ]
-        text = model.known_family.name
-        fitting = [f for f in known if not in_wrapper(f).texts or text in in_wrapper(f).texts]
-        if not fitting:
-            raise RefoldError(
-                f"{where}: refold knows no projector {projector!r:.60} for a {text} model."
-            )
-        families.append(max(fitting, key=lambda family: in_wrapper(family).name == wrapper))
-    return families
+def _type(entry: Entry, policy: TypePolicy) -> Codec:
+    """Towers are small and sensitive, so `--quant` takes them no lower than 16 bits."""
+    options, codec = policy.job.options, policy.default(entry)
+    if Trait.FLOAT32 in entry.traits:
+        return F32
+    if options.quant in _FLOAT_QUANTS:
+        return _FLOAT_QUANTS[options.quant]
+    if options.quant and not options.dtype and codec in (F32, F64):
+        return F16
+    return F32 if codec == F64 else codec
 
 
-def _spelling(family: Family) -> InMmproj:
-    spelling = family.spelling(InMmproj)
-    if spelling is None:
-        raise RefoldError(f"The gguf layout cannot hold a {family.name} tower. Give --text-only.")
-    return spelling
+def _embedding_of(token: str, text: Model) -> Tensor:
+    embedding, number = text.tensors[EMBED], added_ids(text.files).get(token)
+    if number is None or not 0 <= number < embedding.rows:
+        raise RefoldError(
+            f"llama.cpp needs the embedding of {token} beside this tower, and the tokenizer lacks "
+            f"that token. Supply the tokenizer with --base. {TEXT_ONLY}"
+        )
+    return ops.reshape(ops.take(embedding, 0, range(number, number + 1)), (embedding.cols,))
+
+
+def language_model(model: Model) -> Model:
+    """Return what goes into the first file."""
+    return replace(model, wrapper=None, extras={name: model.extras[name] for name in model.strays})

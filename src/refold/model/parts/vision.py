@@ -1,13 +1,48 @@
-"""The parts of a vision tower that a language model lacks."""
+"""The parts of a vision or audio tower that a language model lacks."""
 
-from refold.model.part import Part, roles
+from refold.model.config import Config
+from refold.model.part import Part, Size, roles
 from refold.model.traits import Trait
 
-PATCHES = Part(
-    roles(Trait.FLOAT32, patch="hidden | color row col"),
-    {"hidden": "hidden_size", "color": "num_channels", "row": "patch_size", "col": "patch_size"},
-)
-PATCH_POSITIONS = Part(
-    roles(Trait.LOOKUP | Trait.FLOAT32, positions="position | hidden"),
-    {"position": lambda f: (f["image_size"] // f["patch_size"]) ** 2, "hidden": "hidden_size"},
-)
+_PATCH = "hidden | color row col"
+_PATCH_AXES = {
+    "hidden": "hidden_size",
+    "color": "num_channels",
+    "row": "patch_size",
+    "col": "patch_size",
+}
+PATCHES = Part(roles(Trait.FLOAT32, patch=_PATCH), _PATCH_AXES)
+# One kernel for each of two frames of a video. An image stands for both.
+FRAME_PATCHES = Part(roles(Trait.FLOAT32, patch=_PATCH, next_patch=_PATCH), _PATCH_AXES)
+CLASS_TOKEN = Part(roles(class_token="hidden"), {"hidden": "hidden_size"})
+
+
+def patch_count(facts: Config) -> int:
+    return int(facts["image_size"] // facts["patch_size"]) ** 2
+
+
+def patch_positions(count: Size = patch_count) -> Part:
+    return Part(
+        roles(Trait.LOOKUP | Trait.FLOAT32, positions="position | hidden"),
+        {"position": count, "hidden": "hidden_size"},
+    )
+
+
+def merged(side: str) -> Size:
+    """The size of a square of neighbouring patches, whose side is this fact."""
+    return lambda facts: facts["hidden_size"] * facts[side] ** 2
+
+
+def linear(role: str, inputs: Size, outputs: Size, traits: Trait = Trait.NONE) -> Part:
+    return Part(
+        roles(traits, **{role: "outputs | inputs"}), {"outputs": outputs, "inputs": inputs}
+    )
+
+
+def norm_over(role: str, size: Size) -> Part:
+    return Part(roles(Trait.NORM, **{role: "channel"}), {"channel": size})
+
+
+def projector(inputs: Size, inner: Size, outputs: Size, role: str = "project") -> tuple[Part, Part]:
+    """An MLP of the roles `project_up` and `project`."""
+    return linear(f"{role}_up", inputs, inner), linear(role, inner, outputs)

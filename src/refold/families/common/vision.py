@@ -1,0 +1,136 @@
+"""The names and keys that vision towers share, in transformers and in an mmproj file."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from refold.families.common.defaults import defaults
+from refold.families.common.gguf import Limit
+from refold.families.common.multimodal import PROCESSOR, WIDTH
+from refold.mapping.config_map import ConfigKey, Facts, computed, real, whole, written
+from refold.mapping.table import Table, shaped
+from refold.model.config import ABSENT, Config
+from refold.model.parts.attention import attention
+from refold.model.parts.feed_forward import mlp
+from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+
+Keys = Mapping[str, ConfigKey]
+TANH_GELU = "gelu_pytorch_tanh"
+_GELUS = (TANH_GELU, "gelu", "gelu_new", "gelu_fast")  # llama.cpp has only the approximation
+_ACTIVATION = "hidden_act"
+
+HALF_PIXELS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+CLIP_PIXELS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+SIGLIP_DEFAULTS = defaults(HALF_PIXELS, hidden=768, ff=3072, layers=12, heads=12, num_channels=3)
+SIGLIP_DEFAULTS |= {"patch_size": 16, _ACTIVATION: TANH_GELU, "layer_norm_eps": 1e-6}
+
+PLAIN_LAYER = (ATTN_NORM, attention(positions=()), MLP_NORM, mlp(gated=False))
+GATED_LAYER = (ATTN_NORM, attention(positions=()), MLP_NORM, mlp())
+LAYER_BIASES = "attn_norm q k v o mlp_norm up down"
+
+PATCH = shaped("patch", "hidden | color | row | col")
+CLIP_ROWS: Table = {
+    "embeddings.patch_embedding": PATCH,
+    "embeddings.position_embedding": "positions",
+    "encoder.layers.{layer}.layer_norm1": "attn_norm",
+    "encoder.layers.{layer}.self_attn.q_proj": "q",
+    "encoder.layers.{layer}.self_attn.k_proj": "k",
+    "encoder.layers.{layer}.self_attn.v_proj": "v",
+    "encoder.layers.{layer}.self_attn.out_proj": "o",
+    "encoder.layers.{layer}.layer_norm2": "mlp_norm",
+    "encoder.layers.{layer}.mlp.fc1": "up",
+    "encoder.layers.{layer}.mlp.fc2": "down",
+    "post_layernorm": "final_norm",
+}
+MMPROJ_ROWS: Table = {
+    "v.class_embd{|}": "class_token",
+    "v.patch_embd": PATCH,
+    "v.position_embd": "positions",
+    "v.pre_ln": "first_norm",
+    "v.blk.{layer}.ln1": "attn_norm",
+    "v.blk.{layer}.attn_q": "q",
+    "v.blk.{layer}.attn_k": "k",
+    "v.blk.{layer}.attn_v": "v",
+    "v.blk.{layer}.attn_q_norm": "q_norm",
+    "v.blk.{layer}.attn_k_norm": "k_norm",
+    "v.blk.{layer}.attn_out": "o",
+    "v.blk.{layer}.attn_post_norm": "attn_out_norm",
+    "v.blk.{layer}.ln2": "mlp_norm",
+    "v.blk.{layer}.ffn_gate": "gate",
+    "v.blk.{layer}.ffn_up": "up",
+    "v.blk.{layer}.ffn_down": "down",
+    "v.blk.{layer}.ffn_post_norm": "mlp_out_norm",
+    "v.post_ln": "final_norm",
+}
+MLP_PROJECTOR: Table = {"mm.0": "project_up", "mm.2": "project"}
+# The first converters exchanged these names. llama.cpp tells by the shapes.
+SWAPPED_MLP: Table = {"v.blk.{layer}.ffn_down": "up", "v.blk.{layer}.ffn_up": "down"}
+OBLONG_MLP = Limit(
+    lambda facts: facts["intermediate_size"] == facts["hidden_size"],
+    "exchanges the two matrices of an MLP that is as wide as the tower, as this one is",
+)
+
+
+def measured(fact: str, formula: Callable[[list[int], Facts], Any]) -> ConfigKey:
+    """A fact that follows from the shape of the tensor that names this key."""
+    return ConfigKey(fact, encode=lambda _: ABSENT, decode=lambda s, f: {fact: formula(s, f)})
+
+
+def present(fact: str) -> ConfigKey:
+    """A fact that says whether the file has the tensor that names this key."""
+    return replace(measured(fact, lambda shape, _: shape is not None), default=None)
+
+
+def _by_channel(fact: str) -> ConfigKey:
+    def decode(value: Any, _: Facts) -> Config:
+        return {fact: list(map(float, value if isinstance(value, list) else [value] * 3))}
+
+    return ConfigKey(fact, decode=decode)
+
+
+def _gelu(used: bool, facts: Facts) -> Config:
+    usual = facts[_ACTIVATION] if facts[_ACTIVATION] in _GELUS else TANH_GELU
+    return {_ACTIVATION: usual if used else "quick_gelu"}
+
+
+def _as_they_are(normalizes: bool, _: Facts) -> Config:
+    return {} if normalizes else {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+
+
+def square(*keys: str) -> ConfigKey:
+    """A processor's setting that gives the side of an image under each of these keys."""
+    return written(lambda facts: dict.fromkeys(keys, facts["image_size"]))
+
+
+PIXEL_KEYS: Keys = {
+    **{f"{PROCESSOR}.{fact}": _by_channel(fact) for fact in HALF_PIXELS},
+    f"{PROCESSOR}.do_normalize": ConfigKey(encode=lambda _: True, decode=_as_they_are),
+}
+MMPROJ_KEYS: Keys = {
+    "has_vision_encoder": computed(True, bool),
+    "vision.projection_dim": written(lambda facts: facts[WIDTH]),
+    "vision.image_size": whole("image_size"),
+    "vision.patch_size": whole("patch_size", required=True),
+    "vision.embedding_length": whole("hidden_size", required=True),
+    # Converters state other widths here, which llama.cpp never reads.
+    "vision.feed_forward_length": written(lambda facts: facts["intermediate_size"]),
+    "v.blk.0.ffn_up.weight": measured(
+        "intermediate_size", lambda shape, facts: shape[0] * shape[1] // facts["hidden_size"]
+    ),
+    "vision.block_count": whole("num_hidden_layers", required=True),
+    "vision.attention.head_count": whole("num_attention_heads", required=True),
+    "vision.attention.layer_norm_epsilon": real("layer_norm_eps"),
+    **{f"vision.{fact}": _by_channel(fact) for fact in HALF_PIXELS},
+    "use_gelu": ConfigKey(
+        _ACTIVATION, bool, False, encode=lambda f: f[_ACTIVATION] in _GELUS or ABSENT, decode=_gelu
+    ),
+    "use_silu": ConfigKey(
+        _ACTIVATION,
+        bool,
+        encode=lambda facts: facts[_ACTIVATION] == "silu" or ABSENT,
+        decode=lambda used, _: {_ACTIVATION: "silu"} if used else {},
+    ),
+}

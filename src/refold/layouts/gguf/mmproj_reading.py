@@ -1,0 +1,150 @@
+"""From an mmproj file to the towers of the language model that it goes with."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refold.containers.documents import Document
+from refold.containers.gguf.file import Gguf
+from refold.containers.gguf.keys import ARCHITECTURE, from_json
+from refold.containers.gguf.reader import open_gguf
+from refold.containers.gguf.values import scalar
+from refold.errors import RefoldError, TransientError, listed
+from refold.families.common.gguf_architectures import own_keys
+from refold.families.common.multimodal import WIDTH, Multimodal, in_mmproj, multimodal_of, wrappers_mentioning
+from refold.families.common.towers import (
+    PROCESSOR_FILES,
+    described_towers,
+    processor_files,
+    with_towers,
+    without_unused,
+    wrapper_for,
+)
+from refold.families.common.wrappers import without_language
+from refold.job import Job
+from refold.layouts.gguf.hyperparameters import KEPT
+from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, tower_as_run
+from refold.lazy import ops
+from refold.lazy.tensor import Tensors
+from refold.mapping.assembly import assemble, best_table
+from refold.mapping.slots import slots
+from refold.mapping.table import only, overlay
+from refold.mapping.widening import narrowed, with_widened
+from refold.model.facts import differences
+from refold.model.family import Family
+from refold.model.model import Model, Wrapper
+from refold.model.roles import BIAS
+from refold.storage.blob import Blob
+from refold.storage.folder import Source
+from refold.tokenizers.added_ids import added_ids
+
+
+def with_towers_from(source: Source, model: Model, job: Job) -> Model:
+    """Return the model with the towers of an mmproj file. One that was not asked for may fail."""
+    try:
+        gguf = open_gguf(source)
+    except RefoldError as error:
+        if job.options.mmproj or isinstance(error, TransientError):
+            raise
+        source.folder.findings.unreadable[str(error)] = None
+        return model
+    try:
+        return _with_towers(model, gguf, job)
+    except RefoldError as error:
+        if isinstance(error, TransientError):
+            raise
+        if job.options.mmproj:
+            raise RefoldError(f"--mmproj {source.name}: {error}") from error
+        job.notes.add("warning", f"Left out {source.name}: {str(error).splitlines()[0]}")
+        return model
+
+
+def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
+    if scalar(gguf.metadata, ARCHITECTURE) != CLIP:
+        raise RefoldError("It is not an mmproj file.")
+    keys, text = own_keys(gguf.metadata), model.known_family.name
+    projectors = {str(value) for key, value in keys.items() if key.endswith("projector_type")}
+    outer, files = _stated(gguf, job)
+    model = replace(model, files=model.files | files)
+    stated = multimodal_of(outer)
+    kinds = sorted(
+        (kind for name in projectors for kind in wrappers_mentioning(name)),
+        key=lambda kind: kind is not stated,
+    )
+    errors = []
+    for kind in kinds:
+        families = [tower for tower in kind.towers if in_mmproj(tower).projector in projectors]
+        if len(families) == len(projectors) and (kind.any_text or kind.text == text):
+            try:
+                return _as_kind(model, kind, families, gguf, outer, job)
+            except TransientError:
+                raise
+            except RefoldError as error:
+                errors.append(error)
+    named = listed(sorted(projectors)) or "that has no name"
+    errors.append(RefoldError(f"refold knows no projector {named:.80} for a {text} model."))
+    raise errors[0]
+
+
+def _stated(gguf: Gguf, job: Job) -> tuple[Document, dict[str, Blob]]:
+    """Return the wrapper's config and the processor's files, as refold kept them or `--base`'s."""
+    base = job.base.described if job.base else None
+    if KEPT not in gguf.metadata and base and base.family and base.origin.config:
+        wrapped = without_unused(replace(base, wrapper=Wrapper(base.origin.config, None, ())))
+        files = {name: blob for name, blob in base.files.items() if name in PROCESSOR_FILES}
+        return without_language(wrapped), files
+    return from_json(gguf.metadata, KEPT), processor_files(from_json(gguf.metadata, PROCESSORS))
+
+
+def _as_kind(
+    model: Model,
+    kind: Multimodal,
+    families: Sequence[Family],
+    gguf: Gguf,
+    outer: Document,
+    job: Job,
+) -> Model:
+    """A config that says more than the file's keys is used only if it agrees with them."""
+    stated = described_towers(outer, model) if multimodal_of(outer) is kind else []
+    facts, width = {tower.family: tower.facts for tower in stated}, model.facts["hidden_size"]
+    keys = own_keys(gguf.metadata)
+    towers = [
+        tower_as_run(family, keys, gguf.tensors, facts.get(family, {**family.defaults, WIDTH: width}))
+        for family in families
+    ]
+    if len(stated) == len(towers) and all(map(_same, stated, towers)):
+        towers = stated
+    else:
+        if stated:
+            text = "The mmproj file's towers are not those of the config that refold was given"
+            job.notes.add("warning", f"{text}, so it made a config from the file's own keys.")
+        outer, files = wrapper_for(towers, kind)
+        ids = added_ids(model.files)
+        outer |= {key: ids[token] for key, token in kind.tokens.items() if token in ids}
+        others = {n: blob for n, blob in model.files.items() if n not in PROCESSOR_FILES}
+        model = replace(model, files=others | files)
+    left = dict(gguf.tensors)
+    towers = [_filled(tower, left, job) for tower in towers]
+    if left:
+        raise RefoldError(f"It holds {listed(left, 3)}, which a {kind.name} model does not have.")
+    return with_towers(model, towers, kind, outer)
+
+
+def _same(stated: Model, run: Model) -> bool:
+    return stated.family is run.family and not any(differences(stated.maths, run.maths))
+
+
+def _filled(tower: Model, left: Tensors, job: Job) -> Model:
+    """Return a tower with its tensors, which are taken out of `left`."""
+    family = tower.known_family
+    spelling = in_mmproj(family)
+    tables = [only(overlay(spelling.rows, rows), family.roles) for rows in ({}, *spelling.older)]
+    table = tables[best_table(tower, tables, left)]
+    stored = {}
+    for slot in slots(table, tower.possible_keys(), tower.geometry, tower.layers):
+        if tensor := left.pop(slot.name, None):
+            column = slot.part == BIAS and slot.keys[0].role in spelling.column_biases.split()
+            stored[slot.name] = ops.reshape(tensor, (tensor.size,)) if column else tensor
+    for name in spelling.token_rows:
+        left.pop(name, None)
+    tower = with_widened(assemble(tower, table, [stored]))
+    return narrowed(tower, job.notes, reads_values=job.reads_values)
