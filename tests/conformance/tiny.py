@@ -7,6 +7,7 @@ from pathlib import Path
 
 from refold.families import all_families
 from refold.families.common.hf import in_hf
+from refold.families.common.multimodal import Alone
 from tests.gguf import home_made
 from tests.support.models import torch, transformers
 
@@ -39,7 +40,9 @@ SIZES = {
 }
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 PROMPT = "the quick brown fox jumps over 333 lazy dogs, then thinks of other things"
-FAMILIES = {name: f for name, f in sorted(all_families().items()) if not in_hf(f).unloadable}
+LOADABLE = {name: f for name, f in sorted(all_families().items()) if not in_hf(f).unloadable}
+# Those that exist only inside a multimodal model are judged there, by test_towers.py.
+FAMILIES = {name: family for name, family in LOADABLE.items() if not family.spelling(Alone)}
 
 
 @functools.cache
@@ -51,7 +54,7 @@ def listed(table):
 
 
 def config_of(name, **changes):
-    family = FAMILIES[name]
+    family = LOADABLE[name]
     facts = {*family.defaults, *({"num_key_value_heads"} & family.known_facts)}
     stock = transformers.AutoConfig.for_model(name)
     own = {fact: key for key, fact in family.renamed.items() if hasattr(stock, key)}

@@ -1,4 +1,4 @@
-"""The embeddings that llama.cpp's libmtmd gives an image. It runs in a process of its own."""
+"""The embeddings that llama.cpp's libmtmd gives an input. It runs in a process of its own."""
 
 import ctypes
 import subprocess
@@ -19,7 +19,7 @@ class _Text(ctypes.Structure):
 
 
 def embeddings(model, mmproj, image):
-    """Return one row for each token of an image, which is bytes of [height, width, 3]."""
+    """Return one row for each token of an image (bytes of [height, width, 3]) or a sound."""
     from tests.support import oracles
 
     library, data = oracles.file(oracles.LLAMA_CPP / "lib/libmtmd.so"), mmproj.with_suffix(".npy")
@@ -28,6 +28,11 @@ def embeddings(model, mmproj, image):
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=900)
     assert result.returncode == 0, result.stderr[-3000:]
     return np.load(data)
+
+
+def without_own_keys(path, copy):
+    """Copy an mmproj file, with refold's keys under names that mean nothing."""
+    copy.write_bytes(path.read_bytes().replace(b"refold.", b"nobody."))
 
 
 def _encode(library_path, model_path, mmproj_path, data):
@@ -48,8 +53,13 @@ def _encode(library_path, model_path, mmproj_path, data):
     settings = call("mtmd_context_params_default", _Parameters)
     context = call("mtmd_init_from_file", c_void_p, mmproj_path.encode(), model, settings)
     image = np.load(data)
-    sizes = map(c_uint32, image.shape[1::-1])
-    bitmap = call("mtmd_bitmap_init", c_void_p, *sizes, image.tobytes())
+    if image.ndim == 1:
+        bitmap = call(
+            "mtmd_bitmap_init_from_audio", c_void_p, c_size_t(image.size), image.tobytes()
+        )
+    else:
+        sizes = map(c_uint32, image.shape[1::-1])
+        bitmap = call("mtmd_bitmap_init", c_void_p, *sizes, image.tobytes())
     chunks = call("mtmd_input_chunks_init", c_void_p)
     text = _Text(call("mtmd_default_marker", c_char_p), False, True)
     arguments = context, chunks, ctypes.byref(text), ctypes.byref(bitmap), c_size_t(1)

@@ -1,9 +1,13 @@
 """The facts that change the maths, where both sides state them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from refold.containers.documents import read_json
+from refold.errors import RefoldError
+from refold.families.common.multimodal import in_wrapper
+from refold.families.common.towers import described_towers
 from refold.model.facts import SPECIAL_TOKENS, differences, same_code
 from refold.model.model import Model
 from refold.side_files import special_tokens
@@ -24,7 +28,26 @@ def differing_facts(a: Model, b: Model) -> list[Difference]:
         found = [difference for difference in found if difference[0] not in _OF_THE_WINDOW]
     if found and not same_code(a.family, b.family):
         found.insert(0, ("model_type", a.family.name, b.family.name))
-    return [difference for difference in found if stated_by_both(difference[0], a, b)]
+    stated = [difference for difference in found if stated_by_both(difference[0], a, b)]
+    return [*stated, *_of_towers(a, b)]
+
+
+def _of_towers(a: Model, b: Model) -> Iterator[Difference]:
+    """A tower that only one side has shows in the tensors."""
+    ours, theirs = _towers(a), _towers(b)
+    for section in (section for section in ours if section in theirs):
+        for key, *values in differences(ours[section].maths, theirs[section].maths):
+            if stated_by_both(key, ours[section], theirs[section]):
+                yield f"{section}.{key}", values[0], values[1]
+
+
+def _towers(model: Model) -> dict[str, Model]:
+    """By section. Those whose config refold cannot follow are compared by their tensors alone."""
+    with suppress(RefoldError):
+        if model.wrapper and model.towers:
+            towers = described_towers(model.wrapper.config, model)
+            return {in_wrapper(t.known_family).section: t for t in towers if t.maths}
+    return {}
 
 
 def stated_by_both(key: str, a: Model, b: Model) -> bool:

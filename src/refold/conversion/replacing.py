@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from refold.containers.gguf.file import MMPROJ
+from refold.containers.gguf.reader import read_file
 from refold.containers.output import OutputFile
 from refold.conversion.destination import WORK_SUFFIX, final_paths, require_movable
 from refold.conversion.marks import is_marked
@@ -65,6 +67,9 @@ class Replacement:
         pattern = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}}(?i:{suffix})|{suffix}(\.index\.json)?)")
         folder = self.destination.parent
         paths = [folder / name for name in _entries(folder) if pattern.fullmatch(name)]
+        towers = folder / (MMPROJ + self.destination.name)
+        if paths and _is_own_mmproj(towers):  # or the new model would be read with the old towers
+            paths.append(towers)
         read = _holders(self.sources) if paths else {}
         return [path for path in paths if _identity(path) not in read]
 
@@ -94,6 +99,14 @@ class Replacement:
             path = folder / name
             if path not in own and not (name in planned and _is_copy(planned[name], path)):
                 yield name
+
+
+def _is_own_mmproj(path: Path) -> bool:
+    """Whether refold wrote it, as the second file of a model."""
+    try:
+        return path.is_file() and "refold.config" in read_file(Blob.of(LocalFile(path))).metadata
+    except RefoldError:
+        return False
 
 
 def _own_files(folder: Path, planned: dict[str, OutputFile]) -> Collection[Path]:

@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from refold.families.common import vision
-from refold.families.common.multimodal import PROCESSOR, WHOLE_PROCESSOR, WIDTH, InMmproj, InWrapper, Multimodal
+from refold.families.common.multimodal import (
+    PROCESSOR,
+    WHOLE_PROCESSOR,
+    WIDTH,
+    InMmproj,
+    InWrapper,
+    Multimodal,
+)
 from refold.families.llama import LLAMA
 from refold.mapping.config_map import whole, written
 from refold.mapping.table import under
@@ -18,7 +25,11 @@ _IN_WRAPPER = InWrapper(
     | {"model.connector.modality_projection.proj": "project"},
     {**vision.PIXEL_KEYS, _SCALE: _SCALE, f"{PROCESSOR}.size.{_EDGE}": _EDGE}
     | {f"{PROCESSOR}.max_image_size": vision.square(_EDGE)}
-    | {f"{WHOLE_PROCESSOR}.image_seq_len": written(lambda f: patch_count(dict(f)) // f[_SCALE] ** 2)},
+    | {
+        f"{WHOLE_PROCESSOR}.image_seq_len": written(
+            lambda f: patch_count(dict(f)) // f[_SCALE] ** 2
+        )
+    },
 )
 _IN_MMPROJ = InMmproj(
     "idefics3",

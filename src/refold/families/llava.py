@@ -29,8 +29,9 @@ _BIAS, _ACTIVATION = "multimodal_projector_bias", "projector_hidden_act"
 
 def _taken(facts: Facts) -> list[int]:
     """The states that the projector takes. State 0 is the input of the first layer."""
-    stated = facts[_TAKEN] if isinstance(facts[_TAKEN], list) else [facts[_TAKEN]]
-    return [state % (facts["num_hidden_layers"] + 1) for state in stated]
+    stated = facts.get(_TAKEN, -2)
+    states = stated if isinstance(stated, list) else [stated]
+    return [state % (facts["num_hidden_layers"] + 1) for state in states]
 
 
 def _from_the_end(states: list[int], facts: Facts) -> Config:
@@ -62,7 +63,7 @@ _IN_WRAPPER = InWrapper(
 _STATES = ConfigKey(
     _TAKEN,
     list,
-    encode=lambda facts: ABSENT if facts[_TAKEN] == -2 else _taken(facts),
+    encode=lambda facts: ABSENT if facts.get(_TAKEN, -2) == -2 else _taken(facts),
     decode=_from_the_end,
 )
 _IN_MMPROJ = InMmproj(
@@ -78,7 +79,7 @@ _CLASS_LAST = Limit(
     "puts the class token after the patches, so its embeddings differ from those of transformers",
     refuses=False,
 )
-_DEFAULTS = {"image_size": 224, _TAKEN: -2, _BIAS: True, _ACTIVATION: "gelu"}
+_DEFAULTS = {"image_size": 224, _BIAS: True, _ACTIVATION: "gelu"}
 _BIASES = {"project_up project": _BIAS, f"{vision.LAYER_BIASES} first_norm final_norm": True}
 
 CLIP = Family(

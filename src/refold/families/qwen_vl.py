@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
+from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf, Limit
 from refold.families.common.gguf_keys import EXPERTS, rope_sections
 from refold.families.common.hf import FUSED_EXPERTS, InHf
 from refold.families.common.multimodal import Alone, with_sections
@@ -17,6 +17,10 @@ _KEYS_3 = {"rope.dimension_sections": rope_sections(interleaved=True)}
 _KEYS_3 |= {"n_deepstack_layers": whole(TAPS, 0)}
 _GGUF_2 = InGguf("qwen2vl", {}, _KEYS_2, limits=(HEADS_FILL_HIDDEN,))
 _DEFAULTS_3 = defaults(vocab=151936, context=128000, rope_theta=5e5, **{TAPS: 0})
+_TAP_AT_THE_END = Limit(
+    lambda facts: facts[TAPS] >= facts["num_hidden_layers"],
+    "fails where the last layer takes features of the vision tower, as it does here",
+)
 _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
 _SQUARE_EXPERTS = {
     "transformers 5 takes square experts to be [outputs, inputs], and these are stored the other "
@@ -61,7 +65,7 @@ QWEN3_VL_MOE = replace(
             older=(FUSED_EXPERTS,),
             warnings=_SQUARE_EXPERTS,
         ),
-        InGguf("qwen3vlmoe", {}, {**EXPERTS, **_KEYS_3}),
+        InGguf("qwen3vlmoe", {}, {**EXPERTS, **_KEYS_3}, limits=(_TAP_AT_THE_END,)),
         Alone(QWEN3_MOE, _NO_WINDOW | {"norm_topk_prob": True}),
     ),
     derive=QWEN3_VL.derive,

@@ -6,6 +6,7 @@ from typing import Any
 from refold.errors import RefoldError, listed
 from refold.families.common import wrappers
 from refold.job import Job, Options
+from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Draft, Layout
 from refold.mapping.assembly import require_no_strays
 from refold.model import adapter
@@ -93,6 +94,9 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         model = wrappers.text_only(model, job.notes)
     if model.family is None:
         return model
+    if (renames or options.text_only) and (target.names == HF or not target.holds(model.family)):
+        model = wrappers.standing_alone(model, job.notes)
+        assert model.family
     require_loadable_prefix(model, options.selection.entry)
     if renames:
         require_no_strays(model, model.strays, target.name)

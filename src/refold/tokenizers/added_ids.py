@@ -10,6 +10,8 @@ from refold.tokenizers.tokenizer_json import TokenizerJson
 
 def added_ids(files: Mapping[str, Blob]) -> dict[str, int]:
     with refusing_damage():
-        outline = TokenizerJson(files["tokenizer.json"]).outline if "tokenizer.json" in files else {}
+        outline = (
+            TokenizerJson(files["tokenizer.json"]).outline if "tokenizer.json" in files else {}
+        )
         tokens = added_tokens(files, outline, read_settings(files))
         return {token.text: int(token.number) for token in tokens}

@@ -33,19 +33,3 @@ IGNORED = {
     "gpt2": ("reorder_and_upcast_attn",),
     "deepseek_v3": ("qk_head_dim",),
 }
-
-
-def _gemma3_embeddings(model, pixels):
-    return model.get_image_features((2 * pixels - 1)[None]).pooler_output[0]
-
-
-_SIGLIP = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "patch_size": 7}
-_SIGLIP |= {"num_attention_heads": 3, "image_size": 42, "vision_use_head": False}
-MULTIMODAL = {  # the text family, the rest of the config, the side of an image, and its embeddings
-    "gemma3": (
-        "gemma3_text",
-        {"vision_config": _SIGLIP, "mm_tokens_per_image": 9},
-        42,
-        _gemma3_embeddings,
-    )
-}

@@ -6,9 +6,10 @@ one spelling in the wrapper and one in llama.cpp's mmproj file.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from refold.containers.documents import Document
-from refold.families import modules_mentioning
+from refold.families import mentioning
 from refold.families.common.gguf import Limit
 from refold.mapping.config_map import ConfigKey, ConfigMap, Facts
 from refold.mapping.table import Table
@@ -92,8 +93,7 @@ class Alone:
 
 
 def wrappers_mentioning(word: object = None) -> list[Multimodal]:
-    modules = modules_mentioning(word)
-    return [kind for module in modules for kind in getattr(module, "WRAPPERS", ())]
+    return cast(list[Multimodal], mentioning(word, "WRAPPERS"))
 
 
 def multimodal_of(config: Document) -> Multimodal | None:

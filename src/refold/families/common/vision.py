@@ -105,6 +105,12 @@ def square(*keys: str) -> ConfigKey:
     return written(lambda facts: dict.fromkeys(keys, facts["image_size"]))
 
 
+def pixel_limits(least: int, most: int) -> ConfigKey:
+    """A processor's bounds on the area of an image, from llama.cpp's on its tokens of 4 patches."""
+    bounds = {"shortest_edge": least, "longest_edge": most}
+    return written(lambda f: {key: n * 4 * f["patch_size"] ** 2 for key, n in bounds.items()})
+
+
 PIXEL_KEYS: Keys = {
     **{f"{PROCESSOR}.{fact}": _by_channel(fact) for fact in HALF_PIXELS},
     f"{PROCESSOR}.do_normalize": ConfigKey(encode=lambda _: True, decode=_as_they_are),

@@ -20,7 +20,9 @@ _TEXT_KEYS = ("text_config", "llm_config")
 _FLAT_TYPES = {"llava_llama": "llama", "llava_mistral": "mistral", "llava_qwen2": "qwen2"}
 _FLAT_CLASSES = {"LlavaLlamaForCausalLM": "llama", "LlavaMistralForCausalLM": "mistral"}
 _OF_THE_WHOLE = ("torch_dtype", "dtype", "quantization_config", "tie_word_embeddings")
-_OF_THE_WRAPPER = re.compile(r"architectures|model_type|(vision|audio)_config|(?!bos|eos|pad).+_token_id")
+_OF_THE_WRAPPER = re.compile(
+    r"architectures|model_type|(vision|audio)_config|(?!bos|eos|pad).+_token_id"
+)
 
 
 def _text_key(config: Document) -> str | None:

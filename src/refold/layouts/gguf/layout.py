@@ -16,6 +16,7 @@ from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.metadata import SETTINGS
 from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
+from refold.lazy.tensor import Tensors
 from refold.mapping.table import roles_in
 from refold.model.family import Family
 from refold.model.model import Model
@@ -58,9 +59,14 @@ class GgufLayout(Layout[Model]):
         found = _towers_file(checkpoint.source, job)
         if found is None:
             return model
-        from refold.layouts.gguf.mmproj import with_towers_from
+        from refold.layouts.gguf.mmproj_reading import with_towers_from
 
         return with_towers_from(found, model, job)
+
+    def joined(self, checkpoint: Checkpoint, job: Job) -> Tensors:
+        """The tensors of both files, whose names differ."""
+        towers = _towers_file(checkpoint.source, job)
+        return checkpoint.ranks[0] | (open_gguf(towers).tensors if towers else {})
 
     def describe(self, source: Source, job: Job) -> Model:
         """Part of the config is a few hundred bytes of rope tensors."""
@@ -69,11 +75,10 @@ class GgufLayout(Layout[Model]):
     def write(self, content: Model, job: Job) -> Draft:
         text, towers = content, None
         if content.towers and content.family:
-            from refold.layouts.gguf.mmproj import write_towers
+            from refold.layouts.gguf.mmproj import language_model, write_towers
 
             content, towers = write_towers(content, job)
-            strays = {name: content.extras[name] for name in content.strays}
-            text = replace(content, wrapper=None, extras=strays)
+            text = language_model(content)
         gguf = weights_and_config(text, job)
         names_file = job.output_name.lower().endswith(SUFFIX)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from refold.containers.documents import Document, read_json
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, TYPE, all_typed, as_json
+from refold.containers.gguf.values import Kind, Value
 from refold.errors import RefoldError
 from refold.families.common.multimodal import WIDTH, in_mmproj
 from refold.families.common.towers import (
@@ -55,6 +56,8 @@ def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
     outer = without_language(model)
     processors = {n: read_json(blob) for n, blob in model.files.items() if n in PROCESSOR_FILES}
     metadata = all_typed({ARCHITECTURE: CLIP, TYPE: "mmproj"}) | all_typed(keys, f"{CLIP}.")
+    # Here even a key that is called a factor holds a whole number.
+    metadata |= {f"{CLIP}.{k}": Value.of(Kind.U32, n) for k, n in keys.items() if type(n) is int}
     metadata |= all_typed({KEPT: as_json(outer), PROCESSORS: as_json(processors)})
     return model, Gguf(metadata, tensors)
 

@@ -9,8 +9,16 @@ from refold.containers.gguf.keys import ARCHITECTURE, from_json
 from refold.containers.gguf.reader import open_gguf
 from refold.containers.gguf.values import scalar
 from refold.errors import RefoldError, TransientError, listed
-from refold.families.common.gguf_architectures import own_keys
-from refold.families.common.multimodal import WIDTH, Multimodal, in_mmproj, multimodal_of, wrappers_mentioning
+from refold.families import family_named
+from refold.families.common.gguf import InGguf
+from refold.families.common.gguf_architectures import architecture_of, own_keys
+from refold.families.common.multimodal import (
+    WIDTH,
+    Multimodal,
+    in_mmproj,
+    multimodal_of,
+    wrappers_mentioning,
+)
 from refold.families.common.towers import (
     PROCESSOR_FILES,
     described_towers,
@@ -73,9 +81,9 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     errors = []
     for kind in kinds:
         families = [tower for tower in kind.towers if in_mmproj(tower).projector in projectors]
-        if len(families) == len(projectors) and (kind.any_text or kind.text == text):
+        if len(families) == len(projectors) and (inner := _as_text_of(kind, model)):
             try:
-                return _as_kind(model, kind, families, gguf, outer, job)
+                return _as_kind(inner, kind, families, gguf, outer, job)
             except TransientError:
                 raise
             except RefoldError as error:
@@ -83,6 +91,17 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     named = listed(sorted(projectors)) or "that has no name"
     errors.append(RefoldError(f"refold knows no projector {named:.80} for a {text} model."))
     raise errors[0]
+
+
+def _as_text_of(kind: Multimodal, model: Model) -> Model | None:
+    """Return the model as this wrapper's language model, which may borrow its architecture."""
+    if kind.any_text or kind.text == model.known_family.name:
+        return model
+    family = family_named(kind.text)
+    spelling = family and family.spelling(InGguf)
+    if spelling and spelling.borrowed and spelling.name == architecture_of(model).name:
+        return replace(model, family=family, config=model.config | {"model_type": kind.text})
+    return None
 
 
 def _stated(gguf: Gguf, job: Job) -> tuple[Document, dict[str, Blob]]:
@@ -108,7 +127,9 @@ def _as_kind(
     facts, width = {tower.family: tower.facts for tower in stated}, model.facts["hidden_size"]
     keys = own_keys(gguf.metadata)
     towers = [
-        tower_as_run(family, keys, gguf.tensors, facts.get(family, {**family.defaults, WIDTH: width}))
+        tower_as_run(
+            family, keys, gguf.tensors, facts.get(family, {**family.defaults, WIDTH: width})
+        )
         for family in families
     ]
     if len(stated) == len(towers) and all(map(_same, stated, towers)):

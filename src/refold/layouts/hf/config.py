@@ -2,7 +2,7 @@
 
 from refold.containers.documents import Document, read_json
 from refold.families.common.hf import in_hf
-from refold.families.common.wrappers import language_config
+from refold.families.common.wrappers import around, language_config
 from refold.job import Job
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
 from refold.lazy.codec import BF16
@@ -19,10 +19,8 @@ def copied_config(model: Model) -> Document | None:
         return model.config or None
     if source is not None and (model.wrapper or _says_the_same(source, model)):
         return _with_changes(source, model)
-    if wrapper := model.wrapper:
-        inner = {key: value for key, value in _fresh(model).items() if key != "architectures"}
-        shared = {TIED: bool(model.facts.get(TIED)), str(wrapper.text_key): inner}
-        return dict(sorted((wrapper.config | shared).items()))
+    if model.wrapper:
+        return around(model.wrapper, _fresh(model), bool(model.facts.get(TIED)))
     return _fresh(model)
 
 

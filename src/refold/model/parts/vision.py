@@ -34,9 +34,7 @@ def merged(side: str) -> Size:
 
 
 def linear(role: str, inputs: Size, outputs: Size, traits: Trait = Trait.NONE) -> Part:
-    return Part(
-        roles(traits, **{role: "outputs | inputs"}), {"outputs": outputs, "inputs": inputs}
-    )
+    return Part(roles(traits, **{role: "outputs | inputs"}), {"outputs": outputs, "inputs": inputs})
 
 
 def norm_over(role: str, size: Size) -> Part:
