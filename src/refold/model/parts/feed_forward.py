@@ -4,9 +4,10 @@ from typing import Any
 
 from refold import limits
 from refold.model.config import Config
-from refold.model.part import EXPERT_AXIS, Part, Size, count, roles
+from refold.model.part import EXPERT_AXIS, Part, Parts, Size, When, count, first, of_kind, roles
 from refold.model.traits import Trait
 
+MLP_KINDS, LEADING_DENSE = "mlp_layer_types", "first_k_dense_replace"
 _SAME_ACTIVATION = {
     "gelu_new": "gelu_pytorch_tanh",
     "gelu_fast": "gelu_pytorch_tanh",
@@ -36,6 +37,11 @@ def mlp(size: Size = "intermediate_size", *, gated: bool = True, prefix: str = "
 def shared_expert(size: Size, *, gated: bool = True) -> Part:
     """An MLP that every token passes, beside its routed experts."""
     return mlp(size, gated=gated, prefix="shared_")
+
+
+def shared_experts(count_key: str = "n_shared_experts") -> When:
+    """Shared experts of the routed ones' size, which are stored as one wider MLP."""
+    return When(count_key, shared_expert(lambda f: f["moe_intermediate_size"] * f[count_key]))
 
 
 # The shared expert's output is multiplied by a sigmoid of this one row.
@@ -71,3 +77,24 @@ def experts(*, gated: bool = True, selection_bias: bool = False, **routing: Any)
         restate=_activation,
         restated=("hidden_act", "intermediate_size"),
     )
+
+
+# DeepSeek-V3's, which many later families have.
+SIGMOID_EXPERTS = experts(selection_bias=True, scoring_func="sigmoid")
+SIGMOID_MIXTURE = (SIGMOID_EXPERTS, shared_experts())
+
+
+def dense_first(mixture: Parts) -> When:
+    """An MLP in the leading layers, of which the config gives the number, and then a mixture."""
+    return When(first(LEADING_DENSE), mlp(), mixture)
+
+
+def dense_where_listed(mixture: Parts) -> When:
+    """An MLP or a mixture, as the config lists them."""
+    return When(of_kind("sparse", MLP_KINDS), mixture, mlp())
+
+
+def mlp_kinds(facts: Config, leading: int) -> Config:
+    """Return the stated list of dense and sparse layers, or else one with leading dense ones."""
+    usual = ["dense" if i < leading else "sparse" for i in range(facts["num_hidden_layers"])]
+    return {MLP_KINDS: facts.get(MLP_KINDS) or usual}
