@@ -43,7 +43,7 @@ def all_roles() -> list[str]:
 
 
 def family_named(name: object) -> Family | None:
-    return next((family for family in mentioning(str(name)) if family.name == name), None)
+    return next((f for f in mentioning(str(name)) if name in (f.name, *f.other_names)), None)
 
 
 def family_of(config: Config) -> Family | None:

@@ -15,7 +15,7 @@ PREDICTION = ("num_nextn_predict_layers", (LATENT_BLOCK, SIGMOID_MIXTURE))
 
 
 def gating_of(keys: Document) -> int | None:
-    """Return how a "deepseek2" file scores experts. llama.cpp knows GLM-4.7-Flash by its sizes."""
+    """Return how a file scores experts. llama.cpp knows GLM-4.7-Flash by its sizes."""
     flash = keys.get("block_count") in (47, 48) and keys.get("vocab_size") == 154880
     gating = keys.get("expert_gating_func") or (SIGMOID if flash else SOFTMAX)
     return gating if keys.get("expert_count") else None
@@ -29,7 +29,7 @@ DEEPSEEK_V3 = Family(
     | defaults(latent_sizes(q=1536), expert_ff=2048, experts=256, top_k=8, n_shared_experts=1)
     | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
     | {"first_k_dense_replace": 3, "rope_interleave": True, "num_nextn_predict_layers": 1},
-    (replace(LATENT_MIXTURE, claims=lambda keys: gating_of(keys) == SIGMOID),),
+    (replace(LATENT_MIXTURE, name="deepseek2", claims=lambda keys: gating_of(keys) == SIGMOID),),
     biases=LATENT_BIASES,
     renamed=N_ROUTED,
     other_names=("kimi_k2",),

@@ -4,6 +4,7 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, JOINED_EXPERTS, InGguf
 from refold.families.common.gguf_keys import EXPERTS, Keys
 from refold.families.common.hf import MLP, InHf
+from refold.families.common.mixtures import projections
 from refold.families.qwen import NUM_EXPERTS, QWEN2, has_experts
 from refold.mapping.config_map import whole
 from refold.mapping.table import Table, shaped, under
@@ -19,9 +20,7 @@ from refold.model.parts.positions import FULL, SLIDING
 _SHARED = "shared_expert_intermediate_size"
 SHARED_EXPERT = (shared_expert(_SHARED), SHARED_WEIGHT)
 HF_ROWS: Table = under(
-    MLP,
-    {f"shared_expert.{name}_proj": f"shared_{name}" for name in ("gate", "up", "down")}
-    | {"shared_expert_gate": "shared_router"},
+    MLP, {**projections("shared_expert.", "shared_"), "shared_expert_gate": "shared_router"}
 )
 # llama-quantize leaves out the axis of length 1, which llama.cpp's converter writes.
 GGUF_ROWS: Table = {"blk.{layer}.ffn_gate_inp_shexp": shaped("shared_router", "hidden")}

@@ -1,10 +1,13 @@
 """The GGUF keys and limits that mixtures of experts share."""
 
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from refold.families.common.gguf import Limit
 from refold.families.common.gguf_keys import EXPERTS, ROUTING, SIGMOID, Keys
+from refold.families.common.gguf_layers import by_layer
 from refold.mapping.config_map import ConfigKey, Facts, computed, whole
+from refold.mapping.table import Rows
 from refold.model.config import Config
 from refold.model.parts.feed_forward import LEADING_DENSE, MLP_KINDS, mlp_kinds
 
@@ -45,3 +48,23 @@ UNGROUPED_HEADS = Limit(
     lambda facts: facts["num_key_value_heads"] != facts["num_attention_heads"],
     "needs as many key/value heads as query heads, and this model has fewer",
 )
+
+
+def projections(module: str, prefix: str = "") -> Rows:
+    """Return transformers' rows for the roles `gate`, `up` and `down`, each after `prefix`."""
+    return {f"{module}{name}_proj": prefix + name for name in ("gate", "up", "down")}
+
+
+def by_block(
+    sizes: Callable[[Facts], Sequence[float]], decode: Callable[[list[int], Facts], Config]
+) -> ConfigKey:
+    """Like `by_layer`, for an array that goes on through the prediction layers."""
+    return replace(by_layer(lambda _: 0, decode), encode=sizes)
+
+
+def dense_layers_shown(names: Collection[str]) -> Facts:
+    """List the dense and sparse layers of a GGUF that has no key for them."""
+    blocks = sum(name.endswith(".attn_norm.weight") for name in names)
+    layers = range(blocks - sum(name.endswith(".nextn.enorm.weight") for name in names))
+    routed = (f"blk.{layer}.ffn_gate_inp.weight" in names for layer in layers)
+    return {MLP_KINDS: ["sparse" if flag else "dense" for flag in routed]}

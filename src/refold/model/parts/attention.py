@@ -46,6 +46,7 @@ def attention(
     gate: bool = False,
     sinks: bool = False,
     positions: Parts = ROTARY,
+    value_size: Size = "head_dim",
 ) -> Parts:
     """Grouped-query attention.
 
@@ -61,7 +62,8 @@ def attention(
     held |= roles(sinks="group* head*") if sinks else {}
     held |= roles(o="hidden | group* head* dim")
     code = {"qk_norm": qk_norm} if qk_norm == "all heads" else {}
-    return Part(held, _AXES, ("num_attention_heads",), code, derive=_heads), WINDOW, positions
+    axes = {**_AXES, "dim": value_size}
+    return Part(held, axes, ("num_attention_heads",), code, derive=_heads), WINDOW, positions
 
 
 _LATENT_AXES: Mapping[str, Size] = {
