@@ -27,7 +27,9 @@ _LIMITS = (
         "ranks a group of experts by its two best scores, and this model by its best",
         refuses=False,
     ),
-    Limit(lambda f: f["norm_topk_prob"], "obeys norm_topk_prob, unlike transformers", refuses=False),
+    Limit(
+        lambda f: f["norm_topk_prob"], "obeys norm_topk_prob, unlike transformers", refuses=False
+    ),
 )
 _GGUF = replace(
     LATENT_MIXTURE,

@@ -4,24 +4,30 @@ from refold.families.common.defaults import defaults
 from refold.families.common.delta_net import HF_ROWS
 from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_keys import windows
+from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import MLP, InHf
-from refold.families.common.mixtures import LISTED_DENSE, NUM_EXPERTS, ROUTING_LIMITS, SIGMOID_ROUTING
+from refold.families.common.mixtures import (
+    LISTED_DENSE,
+    NUM_EXPERTS,
+    ROUTING_LIMITS,
+    SIGMOID_ROUTING,
+)
+from refold.families.exaone4 import POSITIONS, layer_types
 from refold.mapping.config_map import computed
-from refold.model.config import Config
 from refold.model.family import Family
-from refold.model.part import of_kind
 from refold.model.parts import feed_forward
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import SLIDING, full_every, rotary_where
 
 _PREDICTION, _BIAS = "num_nextn_predict_layers", "e_score_correction_bias{|}"
-_POSITIONS = rotary_where(lambda f: not f["sliding_window"] or of_kind(SLIDING)(f))
 _TOWER = decoder(
-    (ATTN_NORM, attention(qk_norm="shared", positions=_POSITIONS), MLP_NORM),
+    (ATTN_NORM, attention(qk_norm="shared", positions=POSITIONS), MLP_NORM),
     feed_forward.dense_where_listed(feed_forward.SIGMOID_MIXTURE),
-    prediction=(_PREDICTION, (ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, feed_forward.mlp())),
+    prediction=(
+        _PREDICTION,
+        (ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, feed_forward.mlp()),
+    ),
 )
 _HF = InHf(
     {MLP + _BIAS: "selection_bias", **{n: r for n, r in HF_ROWS.items() if n.startswith("mtp.")}},
@@ -32,13 +38,15 @@ _KEYS = {**SIGMOID_ROUTING, **LISTED_DENSE, **windows(4, 128)}
 _KEYS["expert_shared_feed_forward_length"] = computed(
     lambda facts: facts["moe_intermediate_size"] * facts["n_shared_experts"]
 )
-_GGUF = InGguf("exaone-moe", {}, _KEYS, head="required", rope_factors=("llama3",), limits=ROUTING_LIMITS, predicts=True)
-
-
-def _derived(facts: Config) -> Config:
-    pattern = facts.get("sliding_window_pattern")  # a period, or letters such as LLLG
-    kinds = full_every(len(pattern) if isinstance(pattern, str) else pattern or 4, facts)
-    return {"layer_types": kinds, **feed_forward.mlp_kinds(facts, facts["first_k_dense_replace"])}
+_GGUF = InGguf(
+    "exaone-moe",
+    {},
+    _KEYS,
+    head="required",
+    rope_factors=("llama3",),
+    limits=(*ROUTING_LIMITS, NEEDS_WINDOW),
+    predicts=True,
+)
 
 
 EXAONE_MOE = Family(
@@ -51,7 +59,7 @@ EXAONE_MOE = Family(
     | {"sliding_window": 4096, "layer_types": None, "mlp_layer_types": None},
     (_HF, _GGUF),
     renamed={**NUM_EXPERTS, "num_shared_experts": "n_shared_experts"},
-    derive=_derived,
+    derive=lambda f: layer_types(f) | feed_forward.mlp_kinds(f, f["first_k_dense_replace"]),
 )
 
 FAMILIES = [EXAONE_MOE]

@@ -21,7 +21,9 @@ GGUF = InGguf(
 GLM4_MOE = Family(
     "glm4_moe",
     "Glm4MoeForCausalLM",
-    decoder(_BLOCK, dense_first(SIGMOID_MIXTURE), prediction=(_PREDICTION, (_BLOCK, SIGMOID_MIXTURE))),
+    decoder(
+        _BLOCK, dense_first(SIGMOID_MIXTURE), prediction=(_PREDICTION, (_BLOCK, SIGMOID_MIXTURE))
+    ),
     defaults(vocab=151552, ff=10944, layers=46, heads=96, kv_heads=8, context=131072, top_k=8)
     | defaults({_PREDICTION: 1}, expert_ff=1408, experts=128, n_shared_experts=1, rms_norm_eps=1e-5)
     | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "norm_topk_prob": True}

@@ -36,7 +36,9 @@ _KEYS = {**GGUF.keys, "attention.indexer.types": _KINDS_KEY}
 
 def _derived(facts: Config) -> Config:
     period, start = max(facts.get("index_topk_freq", 1), 1), facts.get("index_skip_topk_offset", 2)
-    usual = ["S" if max(i - start + 1, 0) % period else "F" for i in range(facts["num_hidden_layers"])]
+    usual = [
+        "S" if max(i - start + 1, 0) % period else "F" for i in range(facts["num_hidden_layers"])
+    ]
     kinds = facts[_KINDS] or facts.get("index_topk_pattern") or usual
     named = [{"F": "full", "S": "shared"}.get(kind, kind) for kind in kinds]
     return {_KINDS: named, **mlp_kinds(facts, facts["first_k_dense_replace"])}

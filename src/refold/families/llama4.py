@@ -31,7 +31,9 @@ def _derived(facts: Config) -> Config:
         _CHUNK: chunk,
         _TUNING: bool(facts[_TUNING]),
         "layer_types": facts["layer_types"] or [_CHUNKED if r and chunk else FULL for r in rotates],
-        "moe_layers": list(layers[step - 1 :: step]) if facts["moe_layers"] is None else facts["moe_layers"],
+        "moe_layers": list(layers[step - 1 :: step])
+        if facts["moe_layers"] is None
+        else facts["moe_layers"],
     }
 
 
@@ -54,7 +56,9 @@ _HF = InHf(
     | {**projections(_MODULE), **projections(f"{_MODULE}shared_expert.", "shared_")},
     {
         "fused": under(f"{_MODULE}experts.", _FUSED),
-        "split": projections(_MODULE + "experts.{expert}.", "expert_"),  # as in its quantized releases
+        "split": projections(
+            _MODULE + "experts.{expert}.", "expert_"
+        ),  # as in its quantized releases
     },
     loadable_forms=("fused",),
 )

@@ -12,7 +12,13 @@ from refold.model.family import Family
 from refold.model.part import Varying, When, of_kind
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import MLP_KINDS, SIGMOID_EXPERTS, dense_where_listed, mlp, mlp_kinds
+from refold.model.parts.feed_forward import (
+    MLP_KINDS,
+    SIGMOID_EXPERTS,
+    dense_where_listed,
+    mlp,
+    mlp_kinds,
+)
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 from refold.model.parts.positions import FULL, SLIDING
 
@@ -78,7 +84,9 @@ _KEYS: Keys = {
     "attention.sliding_window_pattern": by_block(_sliding, _layer_types),
     "rope.freq_base_swa": real(_LOCAL_BASE, 10000.0),
 }
-_UNSCALED = Limit(lambda f: rope_type(f["rope_scaling"]) != "default", "has no rope scaling by layer")
+_UNSCALED = Limit(
+    lambda f: rope_type(f["rope_scaling"]) != "default", "has no rope scaling by layer"
+)
 _GGUF = InGguf(
     "mimo2",
     {"blk.{layer}.layer_output_norm": "next_final_norm"},

@@ -25,13 +25,23 @@ _KEYS: Keys = {key: latent.LATENT_KEYS[key] for key in _AS_IN_OTHERS} | {
 }
 _IMPLIED = {**latent.ALL_HEADS, latent.NOPE: lambda facts: facts["_key"] - facts[latent.ROPE]}
 _LIMITS = (Limit(lambda facts: not facts["q_lora_rank"], "needs a low-rank query"),)
-_GGUF = InGguf("minicpm3", latent.JOINED_KV, _KEYS, _IMPLIED, biases="", limits=_LIMITS, rope_factors=("longrope",))
+_GGUF = InGguf(
+    "minicpm3",
+    latent.JOINED_KV,
+    _KEYS,
+    _IMPLIED,
+    biases="",
+    limits=_LIMITS,
+    rope_factors=("longrope",),
+)
 
 
 def _derived(facts: Config) -> Config:
     hidden, depth = facts["hidden_size"], facts["num_hidden_layers"]
     usual = {"v_head_dim": hidden // facts["num_attention_heads"], "dim_model_base": hidden}
-    return {key: facts[key] or value for key, value in (usual | {"scale_depth": depth**0.5}).items()}
+    return {
+        key: facts[key] or value for key, value in (usual | {"scale_depth": depth**0.5}).items()
+    }
 
 
 MINICPM3 = Family(

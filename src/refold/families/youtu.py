@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from refold.families.common import latent
 from refold.families.common.defaults import defaults
+from refold.families.common.hf import InHf
 from refold.mapping.config_map import computed, written
 from refold.model.family import Family
 from refold.model.parts.decoder import decoder
@@ -22,6 +23,8 @@ _GGUF = replace(
     implied={**latent.ALL_HEADS, "rope_interleave": True},
     limits=latent.LATENT_LIMITS,
 )
+# Its class overwrites the padding token's embedding with zeros, even in a model that it loads.
+_HF = InHf(saved=lambda config, _: config | {"pad_token_id": None})
 
 YOUTU = Family(
     "youtu",
@@ -29,7 +32,7 @@ YOUTU = Family(
     decoder(latent.LATENT_BLOCK, mlp()),
     defaults(vocab=128256, hidden=2048, ff=6144, heads=16, kv_heads=16, context=131072, tied=True)
     | defaults(latent.latent_sizes(q=1536), rope_interleave=True),
-    (_GGUF,),
+    (_HF, _GGUF),
     biases=latent.LATENT_BIASES,
 )
 

@@ -37,7 +37,9 @@ NO_MLP: Keys = {
 }
 
 SOME_GROUPS = Limit(
-    lambda f: (f["n_group"] or 1) > 1 and not f["topk_group"] < f["n_group"] < f["num_local_experts"],
+    lambda f: (
+        (f["n_group"] or 1) > 1 and not f["topk_group"] < f["n_group"] < f["num_local_experts"]
+    ),
     "needs fewer groups in use than groups of experts, and fewer groups than experts",
 )
 ROUTING_LIMITS = (
