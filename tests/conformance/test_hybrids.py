@@ -1,0 +1,94 @@
+"""Families with recurrent layers, in the shapes that their conformance cases do not have."""
+
+import json
+
+import pytest
+
+import refold
+from tests.conformance import checks, tiny
+from tests.support import llama_cpp, models
+from tests.support.models import torch
+
+_DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 160}
+_NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+VARIANTS = {  # the family, changes to its tiny config, and the architecture that they call for
+    "dense-nemotron": (
+        "nemotron_h",
+        {"hybrid_override_pattern": "M-*-M", "mlp_bias": True},
+        "nemotron_h",
+    ),
+    "nemotron-nano": ("nemotron_h", {"moe_latent_size": None}, "nemotron_h_moe"),
+    "dense-granite": ("granitemoehybrid", _DENSE | {"mamba_n_groups": 1}, "granitehybrid"),
+    "rotary-granite": ("granitemoehybrid", {"position_embedding_type": "rope"}, "granitehybrid"),
+    "granite-3": ("granitemoehybrid", _DENSE | _NO_MAMBA, "granite"),
+    "granite-3-moe": ("granitemoehybrid", _NO_MAMBA, "granitemoe"),
+    "dense-jamba": ("jamba", {"num_experts": 1, "num_experts_per_tok": 1}, "jamba"),
+}
+
+
+def restated(folder, without=(), **changes):
+    config = {key: value for key, value in models.config_of(folder).items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+@pytest.mark.parametrize(("name", "changes", "architecture"), VARIANTS.values(), ids=VARIANTS)
+def test_a_variant_runs_and_comes_back(tmp_path, name, changes, architecture):
+    folder, path = tiny.save(name, tmp_path / "hf", **changes), tmp_path / "model.gguf"
+    assert checks.llama_cpp_error(name, folder, path) < checks.BOUND
+    assert llama_cpp.metadata(path)["general.architecture"][1] == architecture
+    refold.convert(path, tmp_path / "back", verify=True)
+    back, original = (models.logits(tiny.load(name, f)) for f in (tmp_path / "back", folder))
+    torch.testing.assert_close(back, original, rtol=0, atol=1e-4)
+
+
+def test_a_lone_group_is_read_from_llama_quantizes_file(tmp_path):
+    folder = tiny.save("bamba", tmp_path / "hf", mamba_n_groups=1)
+    refold.convert(folder, tmp_path / "whole.gguf")
+    theirs = llama_cpp.quantize(tmp_path / "whole.gguf", tmp_path / "q8.gguf", "q8_0")
+    assert llama_cpp.tensors(theirs)["blk.0.ssm_norm.weight"][1] == (512,)
+    assert refold.diff(folder, theirs).verdict == "close"
+
+
+_WIDE_HEADS = {"mamba_n_heads": 8}  # the converter takes them to have 64 values
+_NEMOTRON = {"mamba_num_heads": 16, "n_groups": 2, "n_group": 1, "topk_group": 1}
+_PATTERN = ("layers_block_type", "num_experts_per_tok")
+RELEASES = {  # the family, changes to its tiny config, keys that releases lack, and those they have
+    "mamba": ("mamba", {}, (), {}),
+    "falcon-mamba": ("falcon_mamba", {}, (), {}),
+    "mamba2": ("mamba2", {}, (), {}),
+    "jamba": ("jamba", {}, (), {}),
+    "nemotron-moe": (
+        "nemotron_h",
+        _NEMOTRON,
+        _PATTERN[:1],
+        {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4},
+    ),
+    "nemotron": (
+        "nemotron_h",
+        _NEMOTRON | {"hybrid_override_pattern": "M-*-"},
+        (*_PATTERN, "n_routed_experts"),
+        {"hybrid_override_pattern": "M-*-", "num_hidden_layers": 4},
+    ),
+    "granite": ("granitemoehybrid", _WIDE_HEADS, (), {"layer_types": ["mamba", "attention"]}),
+    "dense-granite": (
+        "granitemoehybrid",
+        _WIDE_HEADS | _DENSE,
+        (),
+        {"layer_types": ["mamba", "attention"]},
+    ),
+    "granite-3": ("granitemoehybrid", _WIDE_HEADS | _DENSE | _NO_MAMBA, (), _NO_MAMBA),
+    "lfm2": ("lfm2", {}, ("intermediate_size",), {"block_ff_dim": 700}),
+    "lfm2-moe": ("lfm2_moe", {}, (), {}),
+    "qwen3-next": ("qwen3_next", {}, (), {"full_attention_interval": 3}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {}, (), {"full_attention_interval": 3}),
+}
+
+
+@pytest.mark.parametrize(("name", "changes", "lacks", "has"), RELEASES.values(), ids=RELEASES)
+def test_the_converters_file_is_the_same_model(tmp_path, name, changes, lacks, has):
+    folder = restated(tiny.save(name, tmp_path / "hf", **changes), lacks, **has)
+    theirs = llama_cpp.convert(folder, tmp_path / "theirs.gguf", pre="gpt-2", raw_config=True)
+    refold.convert(theirs, tmp_path / "back")
+    result = refold.diff(folder, tmp_path / "back")
+    assert (result.config, result.mismatches, result.passed) == ([], [], True)
