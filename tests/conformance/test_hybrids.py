@@ -6,6 +6,7 @@ import pytest
 
 import refold
 from tests.conformance import checks, tiny
+from tests.gguf import home_made
 from tests.support import llama_cpp, models
 from tests.support.models import torch
 
@@ -52,7 +53,8 @@ def test_a_lone_group_is_read_from_llama_quantizes_file(tmp_path):
 
 _WIDE_HEADS = {"mamba_n_heads": 8}  # the converter takes them to have 64 values
 _NEMOTRON = {"mamba_num_heads": 16, "n_groups": 2, "n_group": 1, "topk_group": 1}
-_PATTERN = ("layers_block_type", "num_experts_per_tok")
+_OF_EXPERTS = ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+_AS_PATTERN = {"num_hidden_layers": 4, "norm_eps": 1e-3}
 RELEASES = {  # the family, changes to its tiny config, keys that releases lack, and those they have
     "mamba": ("mamba", {}, (), {}),
     "falcon-mamba": ("falcon_mamba", {}, (), {}),
@@ -61,14 +63,14 @@ RELEASES = {  # the family, changes to its tiny config, keys that releases lack,
     "nemotron-moe": (
         "nemotron_h",
         _NEMOTRON,
-        _PATTERN[:1],
-        {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4},
+        ("layers_block_type",),
+        _AS_PATTERN | {"hybrid_override_pattern": "ME*E"},
     ),
     "nemotron": (
         "nemotron_h",
         _NEMOTRON | {"hybrid_override_pattern": "M-*-"},
-        (*_PATTERN, "n_routed_experts"),
-        {"hybrid_override_pattern": "M-*-", "num_hidden_layers": 4},
+        ("layers_block_type", *_OF_EXPERTS),
+        _AS_PATTERN | {"hybrid_override_pattern": "M-*-"},
     ),
     "granite": ("granitemoehybrid", _WIDE_HEADS, (), {"layer_types": ["mamba", "attention"]}),
     "dense-granite": (
@@ -88,7 +90,62 @@ RELEASES = {  # the family, changes to its tiny config, keys that releases lack,
 @pytest.mark.parametrize(("name", "changes", "lacks", "has"), RELEASES.values(), ids=RELEASES)
 def test_the_converters_file_is_the_same_model(tmp_path, name, changes, lacks, has):
     folder = restated(tiny.save(name, tmp_path / "hf", **changes), lacks, **has)
+    if name == "jamba":  # its converter takes no other kind of vocabulary
+        (folder / "tokenizer.json").unlink()
+        home_made.save_sentencepiece(folder)
     theirs = llama_cpp.convert(folder, tmp_path / "theirs.gguf", pre="gpt-2", raw_config=True)
     refold.convert(theirs, tmp_path / "back")
     result = refold.diff(folder, tmp_path / "back")
     assert (result.config, result.mismatches, result.passed) == ([], [], True)
+
+
+def renumbered(tensors, layer, place):
+    """A layer's tensors under another prefix, with other values."""
+    return {place + n.removeprefix(layer): -t for n, t in tensors.items() if n.startswith(layer)}
+
+
+def joining(names):
+    shapes = ((256,), (256,), (256, 512), (256,))
+    return {f"{n}.weight": torch.randn(s).bfloat16() for n, s in zip(names, shapes, strict=True)}
+
+
+def qwen_prediction(tensors):
+    own = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    return renumbered(tensors, "model.layers.2.", "mtp.layers.0.") | joining(own)
+
+
+def nemotron_prediction(tensors):
+    own = ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")
+    return (
+        renumbered(tensors, "backbone.layers.2.", "mtp.layers.0.")
+        | renumbered(tensors, "backbone.layers.3.", "mtp.layers.1.")
+        | joining([f"mtp.layers.{name}" for name in own])
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "prediction", "form"),
+    [
+        ("qwen3_next", qwen_prediction, "split"),
+        ("qwen3_5_moe_text", qwen_prediction, "fused"),  # beside a prediction layer that is split
+        ("nemotron_h", nemotron_prediction, "split"),
+    ],
+)
+def test_a_releases_prediction_layer_has_roles(tmp_path, name, prediction, form):
+    plain = tiny.save(name, tmp_path / "plain")
+    refold.convert(plain, tmp_path / "split", experts="split")
+    refold.convert(plain, tmp_path / "formed", experts=form)
+    split = models.tensors(tmp_path / "split")
+    predicting = prediction(split)
+    config = models.config_of(plain) | {"num_nextn_predict_layers": 1}
+    release = tmp_path / "release"
+    models.save(release, models.tensors(tmp_path / "formed") | predicting, config)
+    home_made.save_bpe(release)
+
+    refold.convert(release, tmp_path / "fused", experts="fused")
+    assert not any(".experts.0." in stored for stored in models.tensors(tmp_path / "fused"))
+    refold.convert(tmp_path / "fused", tmp_path / "back", experts="split")
+    torch.testing.assert_close(
+        models.tensors(tmp_path / "back"), split | predicting, rtol=0, atol=0
+    )
+    assert checks.llama_cpp_error(name, release, tmp_path / "model.gguf") < checks.BOUND

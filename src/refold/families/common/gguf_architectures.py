@@ -21,6 +21,8 @@ from refold.model.family import Family
 from refold.model.model import Model
 
 _CAUSAL = "attention.causal"
+# Any architecture may give these for each layer. If all layers agree, that is one number.
+_BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
 
 def _prediction_keys(depth: str) -> Keys:
@@ -101,7 +103,9 @@ def architecture_of(model: Model) -> Architecture:
 def own_keys(metadata: Metadata, section: str | None = None) -> Document:
     """Return the values of the keys that start with the architecture's name, without that name."""
     prefix = f"{section or scalar(metadata, ARCHITECTURE)}."
-    return {k.removeprefix(prefix): v.plain for k, v in metadata.items() if k.startswith(prefix)}
+    keys = {k.removeprefix(prefix): v.plain for k, v in metadata.items() if k.startswith(prefix)}
+    arrays = ((key, keys[key]) for key in _BY_LAYER if isinstance(keys.get(key), list))
+    return keys | {key: sizes[0] for key, sizes in arrays if len(set(sizes)) == 1}
 
 
 def stored_architecture(metadata: Metadata) -> Architecture | None:

@@ -43,6 +43,7 @@ _HARMLESS = (
     *("vocab_size", "tensor_data_layout", "use_parallel_residual", "attention.causal"),
     *("attention.sliding_window", "attention.sliding_window_pattern", "attention.layer_norm_"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "attn_logit_softcapping"),
+    "ssm.",
     *("attention.key_length", "attention.head_count_kv", "rope.freq_base", "rope.dimension_count"),
 )
 
