@@ -46,6 +46,7 @@ class Options:
     container: str | None = None
     max_shard_size: int | None = None
     text_only: bool = False
+    layers: tuple[int, ...] | None = None
     mmproj: Location | None = None
     selection: Selection = field(default_factory=Selection)
     imatrix: Location | None = None

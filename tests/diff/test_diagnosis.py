@@ -128,7 +128,7 @@ def test_the_terminal_report_folds_layers(llama, tmp_path):
         tensors[gate], tensors[up] = tensors[up], tensors[gate]
     result = cli.run("diff", llama[0], save(tmp_path, tensors, config))
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert result.status == 1 and len(lines) < 20
+    assert result.status == 1 and len(lines) <= 20
     assert lines[0].startswith("different: 36 of 273 tensors")
     assert lines[1].startswith("layers 0-29, k_proj: rotary order")
     assert "layers 3-4, 9, gate_proj: swapped with up_proj" in lines

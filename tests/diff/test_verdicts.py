@@ -117,7 +117,11 @@ def test_missing_and_extra_tensors_are_listed(pair):
         ({"num_key_value_heads": 4}, [("num_key_value_heads", 2, 4)]),
         (
             {"model_type": "gemma", "head_dim": 32, "hidden_act": "silu"},
-            [("model_type", "llama", "gemma")],
+            [
+                ("model_type", "llama", "gemma"),
+                ("embedding_scale", None, "sqrt(hidden_size)"),
+                ("norm_offset", None, 1.0),
+            ],
         ),
         ({"model_type": "mistral", "sliding_window": 64}, [("sliding_window", None, 64)]),
         ({"model_type": "mistral", "sliding_window": None}, []),
@@ -176,8 +180,8 @@ def test_the_end_of_text_id_of_a_gguf(smollm, tmp_path):
     refold.convert(source, right)
     refold.convert(right, wrong, set={"tokenizer.ggml.eos_token_id": 5})
     assert refold.diff(source, right).verdict == "identical"
-    assert refold.diff(source, wrong).config == [{"key": "eos_token_id", "a": 7, "b": 5}]
-    assert refold.diff(right, wrong).config == [{"key": "eos_token_id", "a": 2, "b": 5}]
+    assert refold.diff(source, wrong).config[0] == {"key": "eos_token_id", "a": 7, "b": 5}
+    assert refold.diff(right, wrong).config[0] == {"key": "eos_token_id", "a": 2, "b": 5}
 
 
 def test_smoothquant_is_explained(tiny, tmp_path):

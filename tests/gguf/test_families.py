@@ -120,7 +120,9 @@ def test_q4_k_m_equals_llama_quantizes_and_loads(case):
     llama_cpp.assert_same_tensors(ours, theirs)
     assert llama_cpp.metadata(ours)["general.file_type"] == (["UINT32"], 15)
     assert np.isfinite(llama_cpp.logits(ours, PROMPT)[1]).all()
-    assert refold.diff(case.folder, theirs).verdict == "close"
+    report = refold.diff(case.folder, theirs)
+    assert report.verdict == ("different" if case.name == "gemma" else "close")
+    assert not report.mismatches
 
 
 def test_llama_cpp_computes_the_logits_that_transformers_does(case):
@@ -147,7 +149,9 @@ def test_the_converters_file_comes_back_as_the_same_model(case):
         )
     )
     models.torch.testing.assert_close(models.logits(case.root / "back"), models.logits(case.folder))
-    assert refold.diff(case.folder, case.theirs).config == []
+    # The converter gives Gemma the end-of-turn id of its real vocabulary, which is a word here.
+    differing = [row["key"] for row in refold.diff(case.folder, case.theirs).config]
+    assert differing == ["tokenizer.stop_tokens"] * (case.name == "gemma")
 
 
 def test_a_copy_is_the_same_file(case):

@@ -2,7 +2,15 @@
 
 from collections.abc import Iterable
 
-from refold.api.keywords import Globs, Locations, Renames, Settings, make_options, thread_count
+from refold.api.keywords import (
+    Globs,
+    Locations,
+    Ranges,
+    Renames,
+    Settings,
+    make_options,
+    thread_count,
+)
 from refold.conversion import convert as conversion
 from refold.conversion.report import ConvertReport
 from refold.storage.locate import Location
@@ -29,6 +37,7 @@ def convert(
     container: str | None = None,
     max_shard_size: str | int | None = None,
     text_only: bool = False,
+    layers: Ranges = None,
     mmproj: Location | None = None,
     entry: str | None = None,
     drop: Globs = None,
@@ -64,6 +73,7 @@ def convert(
         container=container,
         max_shard_size=max_shard_size,
         text_only=text_only,
+        layers=layers,
         mmproj=mmproj,
         entry=entry,
         drop=drop,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from refold.api.keywords import Settings, make_options
+from refold.api.keywords import Ranges, Settings, layer_numbers, make_options
 from refold.comparison.compare import Request, compare
 from refold.comparison.pair import Workers
 from refold.comparison.report import DiffReport
@@ -29,14 +29,35 @@ def diff(
     from_b: Location | None = None,
     base: Location | None = None,
     set: Settings = None,  # noqa: A002
+    layers: Ranges = None,
+    run: bool = False,
+    python: Location | None = None,
+    text: Location | None = None,
 ) -> DiffReport:
     """Compare two checkpoints, reading every value. The keywords are the flags of `refold diff`.
 
-    `group` is a mapping from names to globs, or a list of `NAME=GLOB`. A difference is a result;
-    RefoldError means that the comparison could not be made.
+    `group` is a mapping from names to globs, or a list of `NAME=GLOB`. `layers` is a text such as
+    `0-3,10`, or the numbers. A difference is a result; RefoldError means that the comparison could
+    not be made.
     """
     request = Request(Workers(default_threads()), make_selection(only, group), exact, bytes)
+    request = with_layers_and_engines(request, layers, run=run, python=python, text=text)
     return compare(a, b, options_of_sides(from_a, from_b, base, set), request)
+
+
+def with_layers_and_engines(
+    request: Request, layers: Ranges, *, run: bool, python: Location | None, text: Location | None
+) -> Request:
+    request = replace(request, layers=layer_numbers(layers))
+    if not run:
+        if python is not None or text is not None:
+            raise RefoldError(f"--{'text' if python is None else 'python'} applies only to --run.")
+        return request
+    if request.stored_bytes:
+        raise RefoldError("--bytes compares what is stored, and --run what it does. Give one.")
+    from refold.comparison.engines.asking import Engines
+
+    return replace(request, engines=Engines(python, text))
 
 
 def options_of_sides(

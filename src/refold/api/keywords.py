@@ -14,6 +14,7 @@ from refold.threads import default_threads
 
 Globs = str | Iterable[str] | None
 Renames = Mapping[str, str] | Iterable[str] | None
+Ranges = str | Iterable[int] | None
 Locations = Location | Iterable[Location] | None
 
 
@@ -36,6 +37,7 @@ def make_options(
     container: str | None = None,
     max_shard_size: str | int | None = None,
     text_only: bool = False,
+    layers: Ranges = None,
     mmproj: Location | None = None,
     entry: str | None = None,
     drop: Globs = None,
@@ -64,6 +66,7 @@ def make_options(
         container=_one_of("container", container, ("safetensors", "torch", "torch_dist")),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         text_only=text_only,
+        layers=layer_numbers(layers),
         mmproj=mmproj,
         selection=Selection(
             entry,
@@ -71,6 +74,14 @@ def make_options(
             parse_renames(rename or ()),
         ),
     )
+
+
+def layer_numbers(ranges: Ranges) -> tuple[int, ...] | None:
+    if ranges is None:
+        return None
+    from refold.pipeline.layer_cuts import parse_layers
+
+    return parse_layers(ranges)
 
 
 def thread_count(threads: int | None) -> int:

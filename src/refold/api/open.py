@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refold.api import dlpack
-from refold.api.keywords import Globs, Locations, Renames, Settings, make_options
+from refold.api.keywords import Globs, Locations, Ranges, Renames, Settings, make_options
 from refold.codecs import ggml
 from refold.containers.documents import Document, read_json
 from refold.errors import RefoldError
@@ -146,6 +146,7 @@ def open(  # noqa: A001
     base: Location | None = None,
     set: Settings = None,  # noqa: A002
     text_only: bool = False,
+    layers: Ranges = None,
     mmproj: Location | None = None,
     entry: str | None = None,
     drop: Globs = None,
@@ -172,6 +173,7 @@ def open(  # noqa: A001
         base=base,
         set=set,
         text_only=text_only,
+        layers=layers,
         mmproj=mmproj,
         entry=entry,
         drop=drop,

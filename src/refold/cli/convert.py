@@ -82,6 +82,7 @@ def command(
     mmproj: Annotated[
         _Text, option("--mmproj", "FILE", "The GGUF that holds a GGUF source's other towers.")
     ] = None,
+    layers: flags.Layers = None,
     text_only: Annotated[
         bool, typer.Option("--text-only", help="Keep only a multimodal model's language model.")
     ] = False,
@@ -121,6 +122,7 @@ def command(
         container=container,
         max_shard_size=max_shard_size,
         text_only=text_only,
+        layers=layers,
         mmproj=mmproj,
         entry=entry,
         drop=drop,

@@ -50,4 +50,7 @@ Rename = Annotated[
     list[str] | None,
     option("--rename", "OLD=NEW", "Replace a prefix of the stored names. Repeatable."),
 ]
+Layers = Annotated[
+    str | None, option("--layers", "RANGES", "Only these layers, renumbered, as in 0-3,10.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

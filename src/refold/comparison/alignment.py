@@ -1,6 +1,6 @@
 """Which tensor of one checkpoint answers to which of the other."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from refold.comparison.adapters import effects
@@ -21,11 +21,13 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.model.roles import EMBED, HEAD, WEIGHT, Key
-from refold.model.traits import Trait
+from refold.model.traits import Trait, traits_by_name
 from refold.notes import Notes
 from refold.pipeline.steps import bake_head
 
 Tolerate = Callable[[Tensor, Tensor, float], Tolerance]
+
+_AUXILIARIES = {Trait.PREDICTION: "prediction layers", Trait.AUXILIARY: "auxiliary tensors"}
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Alignment:
     # By name: what to say of a stored tensor whose shape is not the one that its config implies.
     # It is `transposed` if the pair holds it turned back, and that is all that is wrong.
     misshapen: dict[str, Finding] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # what is not compared, and why
 
     @property
     def names(self) -> list[str]:
@@ -57,6 +60,7 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     if bool(ours.config.get(NORMALIZED_HEAD)) != bool(theirs.config.get(NORMALIZED_HEAD)):
         ours, theirs = (_baked(model) for model in (ours, theirs))
     keyed = [a.misshapen | ours.tensors, b.misshapen | theirs.tensors]
+    left_out = _drop_one_sided_auxiliaries(keyed, (ours, theirs))
     if any(HEAD in tensors for tensors in keyed):
         for tensors, model in zip(keyed, (ours, theirs), strict=True):
             if model.facts.get("tie_word_embeddings") and EMBED in tensors:
@@ -68,14 +72,8 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
         for tensors, model in zip(keyed, (ours, theirs), strict=True)
     )
     offset = max(ours.known_family.norm_offset, theirs.known_family.norm_offset)
-    alignment = paired(
-        named_a,
-        named_b,
-        tolerate,
-        offset,
-        ours.facts.get("head_dim"),
-        ours.known_family.roles_with(Trait.NORM),
-    )
+    alignment = paired(named_a, named_b, tolerate, ours, offset)
+    alignment.left_out = left_out
     for label, side, model, other in (("A", a, ours, b), ("B", b, theirs, a)):
         for key in side.misshapen.keys() - other.misshapen.keys():
             alignment.misshapen[names[key]] = Finding(
@@ -85,22 +83,37 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     return alignment
 
 
+def _drop_one_sided_auxiliaries(
+    keyed: Sequence[dict[Key, Tensor]], models: Sequence[Model]
+) -> dict[str, str]:
+    """Remove what changes no logit, where the other side has none of it. Many layouts drop it."""
+    left_out = {}
+    for trait, what in _AUXILIARIES.items():
+        held = [
+            [key for key in tensors if trait in model.traits(key)]
+            for tensors, model in zip(keyed, models, strict=True)
+        ]
+        for label, tensors, own, other in zip("AB", keyed, held, held[::-1], strict=True):
+            if own and not other:
+                left_out[what] = f"Only {label} has {what}, which change no logit."
+                for key in own:
+                    del tensors[key]
+    return left_out
+
+
 def paired(
-    a: Named,
-    b: Named,
-    tolerate: Tolerate,
-    norm_offset: float = 0.0,
-    head_size: int | None = None,
-    norms: Collection[str] = (),
+    a: Named, b: Named, tolerate: Tolerate, model: Model | None = None, norm_offset: float = 0.0
 ) -> Alignment:
-    pairs = []
+    """Pair by name. `model` is that of `a`, if its tensors have roles."""
+    pairs, head_size = [], model.facts.get("head_dim") if model else None
     for name, (tensor, key) in a.items():
         if name in b:
             other = b[name][0]
-            is_norm = key is not None and key.role in norms and key.part == WEIGHT
+            traits = model.traits(key) if model and key else traits_by_name(name, tensor.shape)
+            is_norm = Trait.NORM in traits and key is not None and key.part == WEIGHT
             offset = max(norm_offset * is_norm, _offset(tensor), _offset(other))
             tolerance = tolerate(tensor, other, offset)
-            pairs.append(Pair(name, tensor, other, tolerance, key, head_size))
+            pairs.append(Pair(name, tensor, other, tolerance, key, head_size, traits))
     return Alignment(pairs, [n for n in a if n not in b], [n for n in b if n not in a])
 
 

@@ -27,7 +27,10 @@ def diagnose(
     for pair, measure in failures:
         if pair.name not in found:
             sort = (pair.key and pair.key.role, pair.a.shape)
-            finding = reorderings.find(pair, measure) if misses[sort] < _PATIENCE else None
+            # Moved rows are far off. A fine-tune moves many values, each by a little.
+            tuned = measure.far > measure.count / 4 and measure.rel_rms < 0.1 and pair.a.rows > 1
+            searched = misses[sort] < _PATIENCE and not tuned
+            finding = reorderings.find(pair, measure) if searched else None
             misses[sort] = 0 if finding else misses[sort] + 1
             found[pair.name] = finding or _unexplained(pair, measure)
     return found

@@ -104,7 +104,9 @@ def coded_tile(tensor: Tensor, rows: range, cols: range) -> Coded | None:
 def planes_of(tensor: Tensor, rows: range, cols: range) -> Mapping[str, Array] | None:
     """Return what a tile stores, unless it cuts across blocks."""
     planes = ops.take(ops.take(ops.matrix(tensor), 0, rows), 1, cols).planes()
-    return planes and {
+    if planes is None:
+        return None
+    return {
         name: np.ascontiguousarray(t.read(range(t.rows), range(t.cols), t.codec.value_type))
         for name, t in planes.items()
     }

@@ -38,6 +38,9 @@ def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> l
         if len(side.misshapen) > 1:
             names = (name_of(key, content) for key in side.misshapen)
             problems.append(f"Not of the shape that the config implies: {listed(names)}.")
+        if content.strays:
+            kind = f"a {content.known_family.name} model of this config"
+            problems.append(f"The checkpoint holds {listed(content.strays)}, which {kind} lacks.")
         if content.family is None and content.extras:
             problems += lost_parts(content.extras, stated_config(content), notes)
     problems += opened.layout.checksum_problems(checkpoint, workers.threads)

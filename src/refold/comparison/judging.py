@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from refold.comparison.alignment import Alignment
+from refold.comparison.changes import grown_embeddings, rank_changes
 from refold.comparison.diagnosis import diagnose
 from refold.comparison.finding import Finding
 from refold.comparison.measure import measure_all
@@ -32,6 +33,7 @@ class Outcome:
     # In the tensors that have one type on both sides:
     same_type_values: int = 0
     differing_values: int = 0
+    changes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
 def judge_values(
@@ -39,6 +41,7 @@ def judge_values(
 ) -> Outcome:
     pairs, outcome = _selected(alignment, selection)
     findings, measures = _measured(pairs, workers)
+    findings |= grown_embeddings(pairs, workers)
     failures = []
     for pair in _of_one_shape(pairs):
         fits = measures[pair.name].within(pair.tolerance)
@@ -64,6 +67,10 @@ def judge_values(
             outcome.same_type_values += pair.a.size
             outcome.differing_values += measures[pair.name].unequal
     outcome.beyond_tolerance = set(findings)
+    if sum(finding.kind == "values" for finding in findings.values()) > 1:
+        outcome.changes = rank_changes(
+            {name: measures[name] for name in findings if name in measures}
+        )
     for pair in pairs:
         if pair.name not in findings and not measures[pair.name].equal:
             outcome.all_equal = False

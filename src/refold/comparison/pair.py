@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from refold.comparison.tolerance import Tolerance
 from refold.lazy.tensor import Tensor, tiles
 from refold.model.roles import Key
+from refold.model.traits import Trait
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
@@ -21,6 +22,7 @@ class Pair:
     tolerance: Tolerance
     key: Key | None = None
     head_size: int | None = None
+    traits: Trait = Trait.NONE
 
 
 @dataclass(frozen=True)

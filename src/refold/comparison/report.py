@@ -26,3 +26,8 @@ class DiffReport:
     evidence: dict[str, int] = field(default_factory=dict)
     quantized_side: str | None = None  # "A" or "B", if all the `quantized` ones are on one side
     same_type: dict[str, int] = field(default_factory=dict)  # values, differing
+    compared: list[str] = field(default_factory=list)  # such as `tensors`, `config`, `merges`
+    not_compared: list[str] = field(default_factory=list)
+    # If several tensors differ in their values: `roles` and `layers`, the most changed first.
+    changes: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
+    run: dict[str, Any] | None = None  # what the engines gave, under `--run`

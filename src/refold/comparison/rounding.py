@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from refold.codecs.ggml.types import BLOCKS, BY_NAME, GgmlCodec
+from refold.codecs.ggml.types import BLOCKS, BY_NAME, GgmlCodec, block_size
 from refold.comparison.finding import Finding
 from refold.comparison.grids import Coded, Grid, coded_tile, compensated_beyond, refits_scales
 from refold.comparison.pair import Pair
@@ -124,7 +124,7 @@ def _judge_clipping(measure: Measure, tile: Tile, wild: Array) -> None:
     Such are a lost outlier and a block of zeros, whose codes may all be the nearest.
     """
     values, stored, ours = _three_ways(tile, wild)
-    width = tile.tensor.codec.block(1)
+    width = block_size(tile.tensor.codec)[0]
     usual = np.abs(ours - values).reshape(len(wild), -1, width).max(axis=2).repeat(width, axis=1)
     off = np.abs(stored - values) > 4 * (usual + tile.noise) + 256 * _HALF_UNDERFLOW
     off &= np.abs(stored - values) > 4 * BF16.error * np.abs(values)

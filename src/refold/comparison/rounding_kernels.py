@@ -15,7 +15,7 @@ def _order_is_broken(x: Array, y: Array, count: int, noise: float) -> bool:
     for i in range(count):
         least, value = np.float32(x[i] + 2 * noise), y[i]
         for j in range(count):
-            inversions |= np.int32((x[j] > least) & (y[j] < value))  # type: ignore[assignment]
+            inversions |= np.int32((x[j] > least) & (y[j] < value))
     return bool(inversions)
 
 

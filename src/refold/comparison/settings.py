@@ -10,6 +10,7 @@ from refold.families.common.multimodal import in_wrapper
 from refold.families.common.towers import described_towers
 from refold.model.facts import SPECIAL_TOKENS, differences, same_code
 from refold.model.model import Model
+from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.side_files import special_tokens
 
 Difference = tuple[str, Any, Any]  # key, in a, in b
@@ -18,16 +19,14 @@ _OF_THE_WINDOW = ("sliding_window", "layer_types")
 
 
 def differing_facts(a: Model, b: Model) -> list[Difference]:
-    if not (a.family and b.family):
-        kinds = [model.config.get("model_type") for model in (a, b)]
-        both = all(kinds) and a.origin.layout == b.origin.layout
-        return list(_of_unknown_models(a, b)) if both else []
-    found = list(differences(a.maths, b.maths))
+    """Return where two models of known families differ, apart from what refold inferred."""
+    # A head that one side normalises as it runs is compared by its values.
+    found = [each for each in differences(a.maths, b.maths) if each[0] != NORMALIZED_HEAD]
     if not list(differences(*({key: m.facts.get(key) for key in _OF_THE_WINDOW} for m in (a, b)))):
         # A window counts as none once it spans the context, whose length changes no logit.
         found = [difference for difference in found if difference[0] not in _OF_THE_WINDOW]
-    if found and not same_code(a.family, b.family):
-        found.insert(0, ("model_type", a.family.name, b.family.name))
+    if found and not same_code(a.known_family, b.known_family):
+        found.insert(0, ("model_type", a.known_family.name, b.known_family.name))
     stated = [difference for difference in found if stated_by_both(difference[0], a, b)]
     return [*stated, *_of_towers(a, b)]
 
@@ -96,15 +95,3 @@ def _text(token: object) -> object:
 def _ids(value: object) -> set[int]:
     values = value if isinstance(value, list) else [value]
     return {number for number in values if isinstance(number, int) and number >= 0}
-
-
-def _of_unknown_models(a: Model, b: Model) -> Iterator[Difference]:
-    """Their configs mean nothing here, apart from keys that mean the same in all."""
-    marks = ("model_type", "rope", "rotary", "_eps", "head", "vocab", "_act", "window", "expert")
-    ours, theirs = (
-        {key: value for key, value in model.config.items() if any(mark in key for mark in marks)}
-        for model in (a, b)
-    )
-    return differences(
-        *({k: v for k, v in c.items() if k in ours and k in theirs} for c in (ours, theirs))
-    )

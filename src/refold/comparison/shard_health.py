@@ -69,7 +69,8 @@ def absent_shards(shards: Collection[str], files: Collection[str]) -> list[str]:
 
 def read_each_shard(source: Source, cause: str) -> tuple[Tensors, list[str]]:
     """Return what can be read of a set that `cause` kept from opening, and every problem."""
-    folder, tensors, problems = source.folder, {}, []
+    folder, problems = source.folder, []
+    tensors: Tensors = {}
     places, shards = _members(source)
     absent = [file for file in shards if not folder.has(file)]
     absent += [file for file in absent_shards(shards, folder.names()) if file not in absent]

@@ -1,10 +1,31 @@
 """What a checkpoint states about itself, under its own keys."""
 
+from dataclasses import replace
+
+from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
 from refold.families.common.gguf_architectures import own_keys
+from refold.job import Job
+from refold.layouts.gguf.hyperparameters import KEPT
+from refold.layouts.gguf.reading import GgufOrigin, to_model
+from refold.mapping.assembly import MisfitError
 from refold.model.config import Config
 from refold.model.model import Model
+
+
+def without_kept_facts(model: Model) -> Model:
+    """Return a GGUF's model as llama.cpp runs it, without the facts that only refold reads."""
+    assert isinstance(model.origin, GgufOrigin) and model.origin.gguf
+    return as_llama_cpp_runs(model.origin.gguf)
+
+
+def as_llama_cpp_runs(gguf: Gguf) -> Model:
+    metadata = {k: v for k, v in gguf.metadata.items() if k != KEPT and "tokenizer" not in k}
+    try:
+        return to_model(replace(gguf, metadata=metadata), Job())
+    except MisfitError as misfit:
+        return misfit.model
 
 
 def stated_config(model: Model) -> Config:

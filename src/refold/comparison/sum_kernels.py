@@ -5,6 +5,7 @@ memory and numba is not loaded. Other types come to it decoded.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from itertools import pairwise
@@ -132,7 +133,7 @@ def _larger(a: Value, b: Value) -> Value:
 
 
 def _store(first: Pointer, stride: Value, sums: list[Variable], peaks: list[Variable]) -> None:
-    folded = [_folded(v, Value.__add__) for v in sums] + [_folded(v, _larger) for v in peaks]
+    folded = [_folded(v, operator.add) for v in sums] + [_folded(v, _larger) for v in peaks]
     for number, value in enumerate(folded):
         first[stride * number] = value
 
@@ -187,7 +188,7 @@ def _field(field: Field, block: Pointer, size: int, start: int = 0) -> Value:
         part = part >> listed_ints(bit[:, first].tolist()) if bit[:, first].any() else part
         part = part & _same((1 << stop - first) - 1)
         parts.append(part << _same(first) if first else part)
-    raw = reduce(Value.__or__, parts)
+    raw = reduce(operator.or_, parts)
     if isinstance(field.meaning, Halves):
         return _half(raw) * float(field.meaning.sign)
     if isinstance(field.meaning, Integers):

@@ -6,37 +6,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
+from refold.comparison.places import Place, place_of
 from refold.comparison.report import DiffReport
 from refold.errors import listed
 
 _KIND_WORDS = {"rotary-order": "rotary order", "row-order": "row order", "dtype": "type"}
-_LAYER = re.compile(r"(?:(.*?)\.)??(\d{1,6})\.(.*)")
-_EXPERT = re.compile(r"(?:.*\.)?experts\.(\d{1,6})\.(.*)")
 _NUMBER = re.compile(r"\d[\d.,e+-]*")
-_DECODER_STEMS = ("", "model.layers", "layers", "blk", "block", "transformer.h", "h")
-_MAP_WIDTH, _MAP_ROWS = 64, 24
+_MAP_WIDTH, _MAP_ROWS, _RANKED = 64, 24, 5
 LEGEND = ". equal   N error about 10^-N   X fails"
-
-
-class _Place(NamedTuple):
-    """A name taken apart."""
-
-    part: str
-    layer: int | None = None
-    expert: int | None = None
-
-
-def _place(name: str) -> _Place:
-    match = _LAYER.fullmatch(name)
-    if match is None:
-        return _Place(name)
-    stem, layer, part = match[1] or "", int(match[2]), match[3].replace(".weight", "")
-    stem = "" if stem in _DECODER_STEMS else f"{stem}.*."
-    if expert := _EXPERT.fullmatch(part):
-        return _Place(f"{stem}experts.{expert[2]}", layer, int(expert[1]))
-    return _Place(stem + part.removeprefix("self_attn.").removeprefix("mlp."), layer)
 
 
 def _numbered(noun: str, numbers: Iterable[int | None]) -> list[str]:
@@ -47,7 +26,7 @@ def _numbered(noun: str, numbers: Iterable[int | None]) -> list[str]:
     return [f"{noun}{'s' * (len(ordered) > 1)} {listed(spans)}"] if ordered else []
 
 
-def _where(places: list[_Place]) -> str:
+def _where(places: list[Place]) -> str:
     layers = _numbered("layer", (place.layer for place in places))
     experts = _numbered("expert", (place.expert for place in places))
     part = places[0].part.replace("experts.", "") if experts else places[0].part
@@ -58,7 +37,7 @@ def _fault(mismatch: dict[str, Any]) -> str:
     """The same words for the same mistake in each layer."""
     if not mismatch["other"]:
         return _KIND_WORDS.get(mismatch["kind"], str(mismatch["kind"]))
-    own, other = _place(mismatch["name"]), _place(mismatch["other"])
+    own, other = place_of(mismatch["name"]), place_of(mismatch["other"])
     words = [
         f"{noun} {theirs}"
         for noun, ours, theirs in zip(("layer", "expert"), own[1:], other[1:], strict=True)
@@ -86,23 +65,33 @@ def differences_in_words(report: DiffReport) -> list[str]:
         f"{row['key']}: {json.dumps(row['a']):.80} in A, {json.dumps(row['b']):.80} in B"
         for row in report.config
     ]
+    lines += report.run["problems"] if report.run else []
     for side, names in (("A", report.only_in_a), ("B", report.only_in_b)):
-        absent: dict[str, list[_Place]] = defaultdict(list)
-        for place in map(_place, names):
+        absent: dict[str, list[Place]] = defaultdict(list)
+        for place in map(place_of, names):
             absent[place.part].append(place)
         lines += [f"{_where(places)}: only in {side}" for places in absent.values()]
     folded: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
     for mismatch in report.mismatches:
         wording = _NUMBER.sub("", mismatch["detail"])
-        folded[_place(mismatch["name"]).part, _fault(mismatch), wording].append(mismatch)
+        folded[place_of(mismatch["name"]).part, _fault(mismatch), wording].append(mismatch)
     # Parts that went wrong in one way in the same places share a line.
     shared: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (_, fault, _), mismatches in folded.items():
-        where, _, part = _where([_place(m["name"]) for m in mismatches]).rpartition(", ")
+        where, _, part = _where([place_of(m["name"]) for m in mismatches]).rpartition(", ")
         shared[where, fault + _details(mismatches)].append(part)
     for (where, what), parts in shared.items():
         lines.append(f"{where}{', ' * bool(where)}{listed(parts)}: {what}")
     return lines
+
+
+def ranking(report: DiffReport) -> list[tuple[str, str]]:
+    """Return (label, the few that changed most) for roles and for layers."""
+    return [
+        (f"{by}s", ", ".join(f"{row[by]} ({row['rel_rms']:.2g})" for row in rows[:_RANKED]))
+        for by in ("role", "layer")
+        if (rows := report.changes.get(f"{by}s"))
+    ]
 
 
 def error_map(report: DiffReport) -> list[tuple[str, str]]:
@@ -110,7 +99,7 @@ def error_map(report: DiffReport) -> list[tuple[str, str]]:
     failing = {mismatch["name"] for mismatch in report.mismatches}
     worst: dict[str, dict[int | None, float]] = defaultdict(dict)
     for name, error in report.errors.items():
-        place = _place(name)
+        place = place_of(name)
         error = math.inf if error is None or name in failing else error
         worst[place.part][place.layer] = max(error, worst[place.part].get(place.layer, 0.0))
     layers = max((n + 1 for row in worst.values() for n in row if n is not None), default=0)

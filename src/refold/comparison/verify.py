@@ -1,5 +1,8 @@
 """`convert --verify`: the written files, read back and compared with what went into them."""
 
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -8,16 +11,32 @@ from refold.comparison.pair import Progress, Workers
 from refold.comparison.side import Side, read_side
 from refold.comparison.summary import differences_in_words
 from refold.comparison.tolerance import Tolerance
+from refold.comparison.verdict_words import scope
+from refold.containers.gguf.keys import ARCHITECTURE
+from refold.containers.gguf.values import scalar
 from refold.errors import RefoldError, VerificationError
 from refold.job import Base, Job, Options, is_among
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.config import ABSENT, TIED, lookup
 from refold.model.model import Model
+from refold.notes import Notes
 from refold.pipeline.reading import Opened
 from refold.pipeline.translation import Translation
 from refold.storage.locate import locate
+from refold.tokenizers.aspects import ASPECTS
 
 _MOST_LINES = 8
+_IDS = ("special tokens", "stop tokens", "BOS and EOS", "added tokens")
+# What a `--set` key changes as the output is written. The first glob that fits decides.
+_CHANGED_BY: Mapping[str, Iterable[str]] = {
+    "tokenizer.chat_template*": ["chat template"],
+    "conv_template": ["chat template"],
+    "*_token_id*": _IDS,
+    "tokenizer.ggml.add_*_token": ["BOS and EOS"],
+    "tokenizer.ggml.pre": ["pre-tokenizer", "merges", "added tokens"],
+    "tokenizer.ggml.add_space_prefix": ["pre-tokenizer"],
+    "tokenizer.*": ASPECTS,
+}
 
 
 def verify_output(
@@ -25,23 +44,38 @@ def verify_output(
 ) -> str:
     """The verdict, `identical` or `close`. Anything else raises VerificationError."""
     source = Side(translation.content, translation.opened.layout.name)
-    request = Request(Workers(threads, progress))
+    # A target takes its special tokens from the tokenizer, which may disagree with the config.
+    request = Request(Workers(threads, progress), config_ids=False)
     rules = translation.fitted or (job.precision.document() if job.precision else {"rules": []})
     weighted = job.imatrix is not None or any("importance" in rule for rule in rules["rules"])
     tolerate = partial(Tolerance.of_writing, weighted=weighted)
+    reading = Notes()
     try:
-        result = _read_back(translation, written, job)
-        # A target takes its special tokens from the tokenizer, which may disagree with the config.
-        report = compare_sides(source, result, request, tolerate, tokens=False)
+        result = _read_back(translation, written, job, reading)
+        request = replace(request, excused=frozenset(_asked_for(job, source, result)))
+        report = compare_sides(source, result, request, tolerate)
     except RefoldError as error:
         raise VerificationError(f"--verify could not read the output back.\n{error}") from error
     if not report.passed:
         heading = "--verify: the output (B) differs from its source (A), and was not kept."
-        raise VerificationError("\n".join([heading, *differences_in_words(report)[:_MOST_LINES]]))
+        lines = [*differences_in_words(report)[:_MOST_LINES], *reading.texts("warning")[:1]]
+        raise VerificationError("\n".join([heading, *lines]))
+    tables = "the tables that both wrote and read it (`refold diff --run` asks real engines)"
+    report = replace(report, not_compared=[*report.not_compared, tables])
+    job.notes.add("info", f"--verify {scope(report)}")
     return report.verdict
 
 
-def _read_back(translation: Translation, written: Path, job: Job) -> Side:
+def _asked_for(job: Job, source: Side, result: Side) -> Iterator[str]:
+    """Yield what `--set` changes in the output alone, so that the source cannot vouch for it."""
+    before, after = (getattr(side.content.origin, "metadata", None) for side in (source, result))
+    for key in job.options.set:
+        yield from next((what for glob, what in _CHANGED_BY.items() if fnmatchcase(key, glob)), ())
+        if after and not before and key.startswith(f"{scalar(after, ARCHITECTURE)}."):
+            yield "config"
+
+
+def _read_back(translation: Translation, written: Path, job: Job, notes: Notes) -> Side:
     """Only what the target cannot store is supplied, so that a fact it lost is still seen."""
     target, content, source = translation.target, translation.content, locate(written)
     own = {
@@ -55,7 +89,9 @@ def _read_back(translation: Translation, written: Path, job: Job) -> Side:
         base = Base(source, described, job.base.load if job.base else lambda: described)
 
     def read(settings: dict[str, object]) -> Side:
-        reading = Job(Options(set=settings), base=base, layout_keys=(*target.settings,))
+        reading = Job(
+            Options(set=settings), base=base, notes=notes, layout_keys=(*target.settings,)
+        )
         return read_side(Opened(target, "", target.open(source, reading), reading))
 
     side = read(own)

@@ -15,6 +15,7 @@ PREDICTION_COUNTS = (
     "num_mtp_modules",
     "nextn_predict_layers",
 )
+PREDICTION_NAME = re.compile(r"mtp|nextn", re.IGNORECASE)
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks?|blk)\.)(\d{1,5})\.(.+)")
 _OTHER_TOWER = re.compile(

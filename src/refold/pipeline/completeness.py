@@ -9,6 +9,7 @@ from refold.lazy.tensor import Tensor
 from refold.model.config import TIED, Config
 from refold.model.layer_names import (
     PREDICTION_COUNTS,
+    PREDICTION_NAME,
     Stack,
     decoder_stacks,
     stacks_of,
@@ -21,7 +22,6 @@ from refold.notes import Notes
 
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 _EXPERT = re.compile(r"(?<!shared_)experts\.(\d{1,6})\.")
-_PREDICTION_NAME = re.compile(r"mtp|nextn", re.IGNORECASE)
 _LEAST_IN_A_LAYER = 3  # tensors; a module list that skips numbers has fewer in each entry
 
 
@@ -46,7 +46,7 @@ def lost_parts(tensors: Mapping[str, Tensor], config: Config, notes: Notes) -> l
         problems.append(f"The config states {count} layers, and no tensor belongs to a layer.")
     predicting = stated_count(config, PREDICTION_COUNTS)
     beyond = any(max(stack.layers) >= (counts.get(stack.prefix) or 2**31) for stack in stacks)
-    if predicting and count and not beyond and not any(map(_PREDICTION_NAME.search, tensors)):
+    if predicting and count and not beyond and not any(map(PREDICTION_NAME.search, tensors)):
         notes.add(
             "warning",
             f"The config states {predicting} prediction layer{'s' * (predicting > 1)}, which the "

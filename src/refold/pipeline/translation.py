@@ -60,6 +60,8 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     if isinstance(content, Model):
         warn_if_incomplete(content, job.notes)
         content = with_own_readme(_prepared(content, target, job), content.card, job)
+    elif options.layers:
+        raise RefoldError("--layers applies to models, and the source is an adapter.")
     elif options.lora:
         raise RefoldError("--lora merges into a model, and the source is an adapter.")
     fitted = None
@@ -83,6 +85,12 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         from refold.pipeline.merging import merge_all
 
         model = merge_all(model, job)
+    if options.layers:
+        from refold.pipeline.layers import keep_layers
+
+        if options.imatrix and options.layers[-1] >= len(options.layers):
+            raise RefoldError("--imatrix goes by layer numbers, so --layers must be 0-N with it.")
+        model = keep_layers(model, options.layers, job.notes)
     if options.text_only and not model.family and not model.origin.metadata:
         raise RefoldError(
             "--text-only: refold does not know this architecture, so it cannot tell which tensors "

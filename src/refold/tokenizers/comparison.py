@@ -1,6 +1,6 @@
 """Whether two models turn text into the same ids, and stop and chat alike, in any layouts."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,8 +47,11 @@ class _Source(NamedTuple):
         return bool(self.metadata) or has_tokenizer(self.files)
 
 
-def compare_tokenizers(a: Model, b: Model) -> TokenizerComparison:
-    """Compare the tokenizers of two models. What only one of them states is no difference."""
+def compare_tokenizers(a: Model, b: Model, without: Collection[str] = ()) -> TokenizerComparison:
+    """Compare two models' tokenizers, `without` some aspects.
+
+    What only one of them states is no difference.
+    """
     result, sources = TokenizerComparison(), {"A": _source(a), "B": _source(b)}
     lacking = [side for side, source in sources.items() if not source.present]
     if lacking:
@@ -56,9 +59,9 @@ def compare_tokenizers(a: Model, b: Model) -> TokenizerComparison:
     elif _same_bytes(*sources.values()):
         result.compared += aspects.ASPECTS
     else:
-        _compare_sources(sources, result)
+        _compare_sources(sources, without, result)
     first, second = ((model.origin.config or {}).get(_CONVERSATION) for model in (a, b))
-    if isinstance(first, dict) and isinstance(second, dict):
+    if isinstance(first, dict) and isinstance(second, dict) and "chat template" not in without:
         result.compared.append("MLC's chat format")
         result.differences += [
             Difference(f"tokenizer.{_CONVERSATION}.{key}", first.get(key), second.get(key))
@@ -97,14 +100,18 @@ def _unequal_files(a: Mapping[str, Blob], b: Mapping[str, Blob]) -> list[str]:
     return [name for name in a if name in b and not equal(a[name], b[name])]
 
 
-def _compare_sources(sources: Mapping[str, _Source], result: TokenizerComparison) -> None:
+def _compare_sources(
+    sources: Mapping[str, _Source], without: Collection[str], result: TokenizerComparison
+) -> None:
     a, b = sources.values()
     try:
         with refusing_damage():
-            findings = list(aspects.compare(_read(a, b), _read(b, a)))
+            findings = [f for f in aspects.compare(_read(a, b), _read(b, a)) if f[0] not in without]
     except RefoldError as error:
         cause = str(error).partition(" To leave the tokenizer out")[0]
         result.unstated.append(f"The tokenizers could not be compared by their meaning: {cause}")
+        if without:  # bytes do not show which aspect they belong to
+            return
         stored = [key for key in a.metadata if b.metadata and key != NAME]
         unequal = [key for key in stored if a.metadata[key] != b.metadata.get(key)]
         result.differences += [

@@ -1,0 +1,203 @@
+"""`--layers`, by stored names and keys: fewer layers, renumbered, and a config to match."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from refold import limits
+from refold.containers.gguf.file import Gguf
+from refold.containers.gguf.keys import ARCHITECTURE, all_typed, as_json, from_json
+from refold.containers.gguf.values import Metadata, Value, scalar
+from refold.errors import RefoldError
+from refold.families.common.gguf_architectures import own_keys
+from refold.layouts.gguf.hyperparameters import KEPT as KEPT_FACTS
+from refold.lazy.tensor import Tensor, Tensors
+from refold.model.config import Config
+from refold.model.layer_names import (
+    LAYER_COUNTS,
+    PREDICTION_COUNTS,
+    PREDICTION_NAME,
+    TEXT_SECTIONS,
+    decoder_stacks,
+    stacks_of,
+    stated_layers,
+    text_config,
+)
+
+Layers = tuple[int, ...]  # rising
+
+_RANGE = re.compile(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", re.ASCII)
+# Keys by how they speak of layers. Any other list or pattern with an item for each layer is cut.
+_FIRST_FEW = (
+    *("first_k_dense_replace", "num_dense_layers", "max_window_layers", "moe_layer_start_index"),
+    "leading_dense_block_count",
+)
+_NUMBERS = (
+    *("mlp_only_layers", "moe_layers", "full_attn_idxs", "cross_attention_layers"),
+    *("attn_layer_indices", "attn_layer_idx", "hybrid_layer_ids", "global_attn_idx"),
+)
+_PERIODS = (
+    *("decoder_sparse_step", "moe_layer_freq", "interleave_moe_layer_step", "expert_layer_period"),
+    "attn_layer_period",
+)
+_PERIODS_OF_A_LIST = {  # these count only if the list is not stated
+    "sliding_window_pattern": "layer_types",
+    "attention.sliding_window_pattern": "layer_types",
+    "full_attention_interval": "layer_types",
+    "global_attn_every_n_layers": "layer_types",
+    "no_rope_layer_interval": "no_rope_layers",
+}
+_NOT_BY_LAYER = re.compile(r"token|architectures|rope_?section|rope\.|factor|_size$|ratios$")
+_ENTANGLING = (  # layers that depend on each other, or on their own number
+    *("num_kv_shared_layers", "hidden_size_per_layer_input", "scale_attn_by_inverse_layer_idx"),
+    *("attention.shared_kv_layers", "embedding_length_per_layer_input"),
+)
+_SCHEMES = ("quantization_config", "quantization")  # they name modules
+_MODULE = re.compile(r"((?:\w+\.)*?layers\.)(\d{1,6})(\..*)?")
+
+
+def parse_layers(ranges: str | Iterable[int]) -> Layers:
+    """Return the layers of a text such as `0-3,10`, or of some numbers."""
+    text = str(ranges) if isinstance(ranges, str | int) else ",".join(map(str, ranges))
+    layers: set[int] = set()
+    for part in text.split(","):
+        match = _RANGE.fullmatch(part)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < limits.LAYERS:
+            raise RefoldError(
+                f"--layers {text:.60}: write numbers and rising ranges from 0, such as 0-3,10."
+            )
+        layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return tuple(sorted(layers))
+
+
+def require_layers(kept: Layers, count: int | None) -> int:
+    if count is None:
+        raise RefoldError("--layers: the config states no number of layers. Give it with --base.")
+    if kept[-1] >= count:
+        raise RefoldError(f"--layers: there is no layer {kept[-1]}. The model has 0-{count - 1}.")
+    return count
+
+
+def cut_tensors(tensors: Mapping[str, Tensor], kept: Layers) -> Tensors:
+    """Return the tensors with the decoder's layers cut, and without prediction layers."""
+    return renumbered(tensors, _decoder_prefix(tensors), kept)
+
+
+def only_layers(tensors: Mapping[str, Tensor], kept: Layers) -> Tensors:
+    """Return the tensors of these layers and of no layer, under their own names."""
+    [stack] = (each for each in stacks_of(tensors) if each.prefix == _decoder_prefix(tensors))
+    require_layers(kept, max(stack.layers) + 1)
+    others = tuple(f"{stack.prefix}{layer}." for layer in stack.layers if layer not in kept)
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(others)}
+
+
+def _decoder_prefix(tensors: Mapping[str, Tensor]) -> str:
+    prefixes = [stack.prefix for stack in decoder_stacks(stacks_of(tensors))]
+    if len(prefixes) != 1:
+        what = "has both an encoder and a decoder" if prefixes else "has no numbered layers"
+        raise RefoldError(f"--layers: this model {what}, so it cannot be cut.")
+    return prefixes[0]
+
+
+def renumbered(tensors: Mapping[str, Tensor], prefix: str, kept: Layers) -> Tensors:
+    numbered = re.compile(re.escape(prefix) + r"(\d+)\.")
+    places, result = {old: new for new, old in enumerate(kept)}, {}
+    for name, tensor in tensors.items():
+        if not (match := numbered.match(name)):
+            if not PREDICTION_NAME.search(name):
+                result[name] = tensor
+        elif int(match[1]) in places:
+            result[f"{prefix}{places[int(match[1])]}.{name[match.end() :]}"] = tensor
+    return result
+
+
+def cut_config(config: Config, kept: Layers) -> Config:
+    """Return the config of the model that has only these layers. Other towers keep theirs."""
+    count = require_layers(kept, stated_layers(text_config(config)))
+    changes = {}
+    for key in TEXT_SECTIONS:
+        if isinstance(config.get(key), dict):
+            changes[key] = config[key] | changed_keys(config[key], count, kept)
+    return config | changed_keys(config, count, kept) | changes
+
+
+def changed_keys(config: Config, count: int, kept: Layers) -> Config:
+    """Return the keys of one section that the cut changes."""
+    changes: Config = {}
+    for key, value in config.items():
+        if key in _ENTANGLING and value and kept != tuple(range(count)):
+            raise RefoldError(f"--layers: with {key}, this model's layers do not stand alone.")
+        if key in _SCHEMES:
+            changes[key] = _cut_modules(value, kept)
+        elif type(value) is int:
+            if key in LAYER_COUNTS:
+                changes[key] = len(kept)
+            elif key in PREDICTION_COUNTS:
+                changes[key] = 0
+            elif key in _FIRST_FEW:
+                changes[key] = sum(layer < value for layer in kept)
+            elif key in _PERIODS or (
+                key in _PERIODS_OF_A_LIST and not config.get(_PERIODS_OF_A_LIST[key])
+            ):
+                require_period(key, value, kept)
+        elif key in _NUMBERS and isinstance(value, list):
+            changes[key] = [new for new, old in enumerate(kept) if old in value]
+        elif isinstance(value, str) and key.endswith("_pattern") and len(value) == count:
+            changes[key] = "".join(value[layer] for layer in kept)
+        elif isinstance(value, list) and len(value) == count and not _NOT_BY_LAYER.search(key):
+            changes[key] = [value[layer] for layer in kept]
+    return changes
+
+
+def require_period(what: str, period: int, kept: Sequence[int]) -> None:
+    """Refuse a cut that moves a layer to a place of another kind."""
+    if period > 1 and any((old - new) % period for new, old in enumerate(kept)):
+        raise RefoldError(
+            f"--layers: the kinds of layers repeat every {period} ({what}), so each must keep its "
+            f"place in that cycle. Choose whole cycles, such as 0-{period - 1}."
+        )
+
+
+def _cut_modules(value: Any, kept: Layers) -> Any:
+    """Renumber the names of modules, wherever in a quantization's settings they stand."""
+
+    def moved(name: object) -> object:
+        match = _MODULE.fullmatch(name) if isinstance(name, str) else None
+        if not match or "vis" in match[1]:
+            return name
+        old = int(match[2])
+        return f"{match[1]}{kept.index(old)}{match[3] or ''}" if old in kept else None
+
+    if isinstance(value, list):
+        return [moved(item) for item in value if item is None or moved(item) is not None]
+    if isinstance(value, dict):
+        return {new: _cut_modules(v, kept) for key, v in value.items() if (new := moved(key))}
+    return value
+
+
+def gguf_layers(metadata: Metadata) -> int | None:
+    """Return how many layers a GGUF has, without the prediction layers that it counts too."""
+    name = scalar(metadata, ARCHITECTURE)
+    blocks, predicting = (
+        scalar(metadata, f"{name}.{key}", 0) for key in ("block_count", "nextn_predict_layers")
+    )
+    return blocks - predicting if type(blocks) is type(predicting) is int and blocks else None
+
+
+def cut_gguf(gguf: Gguf, kept: Layers) -> Gguf:
+    count = require_layers(kept, gguf_layers(gguf.metadata))
+    prefix = f"{scalar(gguf.metadata, ARCHITECTURE)}."
+    blocks = scalar(gguf.metadata, prefix + "block_count")
+    own = {  # a list has items for the prediction layers too
+        key: value[:count] if isinstance(value, list) and len(value) == blocks else value
+        for key, value in own_keys(gguf.metadata).items()
+    }
+    metadata = dict(gguf.metadata)
+    for key, plain in changed_keys(own, count, kept).items():
+        old = metadata[prefix + key]
+        new = Value.array(old.items[0], plain) if old.items else Value.of(old.kind, plain)
+        metadata[prefix + key] = new
+    if facts := from_json(metadata, KEPT_FACTS):
+        metadata |= all_typed({KEPT_FACTS: as_json(facts | changed_keys(facts, count, kept))})
+    return replace(gguf, metadata=metadata, tensors=renumbered(gguf.tensors, "blk.", kept))

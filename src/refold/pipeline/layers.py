@@ -1,0 +1,124 @@
+"""`--layers`: from a model to one with only some of its layers, renumbered."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from refold.errors import RefoldError
+from refold.layouts.common.hf_model import HF, HfOrigin
+from refold.layouts.gguf.reading import GgufOrigin
+from refold.lazy.tensor import Tensors
+from refold.model.config import Config
+from refold.model.layer_names import decoder_stacks, stacks_of, stated_layers, text_config
+from refold.model.model import Model, Origin
+from refold.model.roles import Key
+from refold.notes import Notes
+from refold.pipeline.layer_cuts import (
+    Layers,
+    changed_keys,
+    cut_config,
+    cut_gguf,
+    cut_tensors,
+    gguf_layers,
+    renumbered,
+    require_layers,
+)
+
+_Value = TypeVar("_Value")
+
+
+def layer_count(model: Model) -> int | None:
+    if model.family:
+        return model.layers
+    if model.origin.metadata is not None:
+        return gguf_layers(model.origin.metadata)
+    stacks = decoder_stacks(stacks_of(model.extras))
+    numbered = max((max(stack.layers) + 1 for stack in stacks), default=None)
+    return stated_layers(text_config(model.config)) or numbered
+
+
+def keep_layers(model: Model, kept: Layers, notes: Notes) -> Model:
+    """Return the model with these layers, no prediction layers, and a config to match."""
+    count = require_layers(kept, layer_count(model))
+    notes.add("lossy", f"Kept {len(kept)} of {count} layers, so this is a model for debugging.")
+    if model.family:
+        cut = _by_roles(model, kept, count)
+        if lost := _lost_kinds(model, cut):
+            text = f"--layers keeps no {lost} layer. llama.cpp may abort without one of each kind."
+            notes.add("warning", text)
+        return cut
+    if kept != tuple(range(len(kept))):
+        notes.add(
+            "warning",
+            "refold does not know this architecture. If its code treats a layer by its number, "
+            "the renumbered layers will compute something else.",
+        )
+    config = _cut_if_counted(model.config, kept) or {}
+    extras = cut_tensors(model.extras, kept)
+    return replace(model, config=config, extras=extras, origin=_origin(model.origin, kept))
+
+
+def _lost_kinds(model: Model, cut: Model) -> str:
+    before, after = (set(each.facts.get("layer_types") or ()) for each in (model, cut))
+    return " or ".join(sorted(map(str, before - after)))
+
+
+def keep_roles(by_key: Mapping[Key, _Value], kept: Layers) -> dict[Key, _Value]:
+    places = {None: None} | {old: new for new, old in enumerate(kept)}
+    return {
+        key._replace(layer=places[key.layer]): value
+        for key, value in by_key.items()
+        if key.layer in places
+    }
+
+
+def _by_roles(model: Model, kept: Layers, count: int) -> Model:
+    # A default that speaks of layers, such as a pattern of windows, must now be stated.
+    facts = {key: model.facts[key] for key in model.known_family.defaults}
+    changes = changed_keys(model.config | facts, count, kept)
+    changes = {key: value for key, value in changes.items() if value != model.facts.get(key)}
+    extras = _by_names(model.extras, kept)
+    wrapper = model.wrapper
+    cut = replace(
+        model.with_facts(**changes),
+        tensors=keep_roles(model.tensors, kept),
+        widened=frozenset(keep_roles(dict.fromkeys(model.widened), kept)),
+        extras=extras,
+        strays=tuple(name for name in extras if name not in model.towers),
+        buffers=_by_names(model.buffers, kept),
+        untranslated=model.untranslated | changed_keys(model.untranslated, count, kept),
+        wrapper=wrapper and replace(wrapper, config=_cut_if_counted(wrapper.config, kept) or {}),
+        origin=_origin(model.origin, kept),
+    )
+    for new, old in enumerate(kept):
+        if cut.geometry.by_layer[new] != model.geometry.by_layer[old]:
+            raise RefoldError(
+                f"--layers: a {model.known_family.name} config cannot give layer {new} the parts "
+                f"of layer {old}. Choose layers that keep their kinds in order, such as 0-{new}."
+            )
+    return cut
+
+
+def _by_names(tensors: Tensors, kept: Layers) -> Tensors:
+    """Tensors without a role, of which those in the decoder's layers follow their layer."""
+    stacks = decoder_stacks(stacks_of(tensors))
+    return renumbered(tensors, stacks[0].prefix if stacks else "\0", kept)
+
+
+def _cut_if_counted(config: Config | None, kept: Layers) -> Config | None:
+    return cut_config(config, kept) if config and stated_layers(text_config(config)) else config
+
+
+def _origin(origin: Origin, kept: Layers) -> Origin:
+    """What a copy would take over from the source, cut likewise."""
+    if isinstance(origin, GgufOrigin) and origin.gguf:
+        gguf = cut_gguf(origin.gguf, kept)
+        return replace(origin, gguf=gguf, metadata=gguf.metadata)
+    if isinstance(origin, HfOrigin) and (release := origin.release):
+        stored, unpacked = (cut_tensors(t, kept) for t in (release.stored, release.unpacked))
+        origin = replace(origin, release=replace(release, stored=stored, unpacked=unpacked))
+    return (
+        replace(origin, config=_cut_if_counted(origin.config, kept))
+        if origin.layout == HF
+        else origin
+    )
