@@ -5,11 +5,16 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from refold.comparison.settings import Difference, differing_facts, differing_tokens
+from refold.comparison.settings import (
+    Difference,
+    differing_facts,
+    differing_tokens,
+    towers_by_section,
+)
 from refold.comparison.stated import stated_config, without_kept_facts
 from refold.errors import listed
 from refold.layouts.gguf.hyperparameters import KEPT
-from refold.model.config import Config, lookup, with_version_4_keys
+from refold.model.config import TIED, Config, lookup, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.model import Model
 
@@ -83,12 +88,23 @@ def _own_keys(model: Model, other: Model) -> Config | None:
         if in_gguf
         else {k: v for k, v in model.config.items() if k not in explained | model.guessed}
     )
-    if model.wrapper and other.wrapper and model.wrapper.text_key:
-        text = {model.wrapper.text_key, "tie_word_embeddings"}
-        for key, value in _plain(model.wrapper.config).items():
-            if key not in text:
-                own[key if key.endswith("_config") else f"wrapper.{key}"] = value
-    return own
+    return own | _wrapper_keys(model, other)
+
+
+def _wrapper_keys(model: Model, other: Model) -> Config:
+    """Around towers whose facts are compared, only other sections and ids of tokens remain."""
+    if not (model.wrapper and other.wrapper and model.wrapper.text_key):
+        return {}
+    described = towers_by_section(model).keys() & towers_by_section(other).keys()
+    keys = {}
+    for key, value in _plain(model.wrapper.config).items():
+        if key in (model.wrapper.text_key, TIED, *described):
+            continue
+        if key.endswith(("_config", "_token_id", "_token_index")):
+            keys[key] = value
+        elif not described:
+            keys[f"wrapper.{key}"] = value
+    return keys
 
 
 def _plain(config: Config) -> Config:

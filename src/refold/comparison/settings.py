@@ -33,14 +33,14 @@ def differing_facts(a: Model, b: Model) -> list[Difference]:
 
 def _of_towers(a: Model, b: Model) -> Iterator[Difference]:
     """A tower that only one side has shows in the tensors."""
-    ours, theirs = _towers(a), _towers(b)
+    ours, theirs = towers_by_section(a), towers_by_section(b)
     for section in (section for section in ours if section in theirs):
         for key, *values in differences(ours[section].maths, theirs[section].maths):
             if stated_by_both(key, ours[section], theirs[section]):
                 yield f"{section}.{key}", values[0], values[1]
 
 
-def _towers(model: Model) -> dict[str, Model]:
+def towers_by_section(model: Model) -> dict[str, Model]:
     """By section. Those whose config refold cannot follow are compared by their tensors alone."""
     with suppress(RefoldError):
         if model.wrapper and model.towers:
