@@ -23,7 +23,9 @@ from refold.model.model import Model
 from refold.model.traits import Trait
 from refold.notes import Notes
 from refold.pipeline.completeness import lost_parts
+from refold.pipeline.prompting import impossible_ids
 from refold.pipeline.reading import Opened
+from refold.side_files import has_tokenizer
 from refold.storage.folder import Source
 from refold.threads import ordered_map
 
@@ -43,6 +45,11 @@ def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> l
             problems.append(f"The checkpoint holds {listed(content.strays)}, which {kind} lacks.")
         if content.family is None and content.extras:
             problems += lost_parts(content.extras, stated_config(content), notes)
+        if has_tokenizer(content.files):
+            problems += impossible_ids(content)
+        else:  # the defaults of a config class, in a model that has no text yet
+            for text in impossible_ids(content):
+                notes.add("warning", text)
     problems += opened.layout.checksum_problems(checkpoint, workers.threads)
     problems += checkpoint.source.folder.findings.unreadable
     if weights := checkpoint.weights:

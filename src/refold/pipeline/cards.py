@@ -78,6 +78,8 @@ def with_own_readme(model: Model, source: Card, job: Job) -> Model:
 def _changes(options: Options) -> list[str]:
     adapters = (PurePosixPath(str(adapter).partition("?")[0]).name for adapter in options.lora)
     changes = [f"merged with the adapter `{adapter}`" for adapter in adapters]
+    if options.layers:
+        changes.append(f"cut down to {len(options.layers)} of its layers")
     if options.text_only:
         changes.append("cut down to its language model")
     if _quantizes(options):

@@ -14,6 +14,7 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.pipeline.cards import with_own_readme
 from refold.pipeline.completeness import warn_if_incomplete
+from refold.pipeline.edits import edited
 from refold.pipeline.prediction import with_prediction_settled
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
@@ -22,6 +23,7 @@ from refold.pipeline.steps import bake_head, without_auxiliary
 from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
 from refold.storage.locate import Location
+from refold.tokenizers.keys import HF_TEMPLATE
 
 _OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size", "imatrix", "fit")
 
@@ -39,7 +41,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     """Everything short of writing. With `same_layout`, a missing `--to` means the source's."""
     options = job.options
     targets = target_layouts(options.to, job.output_name)
-    keys = [key for layout in targets.values() for key in layout.settings]
+    keys = [HF_TEMPLATE, *(key for layout in targets.values() for key in layout.settings)]
     for layout in targets.values():
         keys += layout.quant_settings.get(options.quant or "", ())
     opened = open_source(
@@ -59,7 +61,8 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
         content = read_content(opened)
     if isinstance(content, Model):
         warn_if_incomplete(content, job.notes)
-        content = with_own_readme(_prepared(content, target, job), content.card, job)
+        prepared = edited(_prepared(content, target, job), job)
+        content = with_own_readme(prepared, content.card, job)
     elif options.layers:
         raise RefoldError("--layers applies to models, and the source is an adapter.")
     elif options.lora:

@@ -1,5 +1,6 @@
 """From a GGUF's metadata and tensors to a model."""
 
+import glob
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -39,6 +40,7 @@ class GgufOrigin(Origin):
 
 
 def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
+    job = job.claiming(glob.escape(key) for key in job.options.set if key in gguf.metadata)
     gguf = replace(gguf, metadata=with_settings(gguf.metadata, job))
     metadata, stored = gguf.metadata, gguf.tensors
     files = tokenizer_files(metadata, job.notes)

@@ -82,8 +82,13 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
             pre,
             scalar(metadata, NAME, ""),
         )
-    overridden = all_typed(overridden_ids(job.options.set))
-    return replace(gguf, metadata=with_settings(metadata | overridden, job))
+    metadata = metadata | all_typed(overridden_ids(job.options.set))
+    result = replace(gguf, metadata=with_settings(metadata, job))
+    if job.options.set:
+        from refold.layouts.gguf.edit_checks import check_edits
+
+        check_edits(result, metadata, job)
+    return result
 
 
 def _origin(model: Model) -> GgufOrigin:
