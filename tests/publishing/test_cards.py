@@ -33,7 +33,7 @@ It scores 99 on everything.
 @pytest.fixture(scope="module")
 def plain(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain") / "plain"
-    shutil.copytree(tiny("llama", hidden_size=256, intermediate_size=512, vocab_size=600), folder)
+    shutil.copytree(tiny("llama", hidden_size=384, intermediate_size=256, vocab_size=600), folder)
     home_made.save_bpe(folder)
     return folder
 

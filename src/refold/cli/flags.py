@@ -38,7 +38,7 @@ Base = Annotated[
 ]
 Set = Annotated[
     list[str] | None,
-    option("--set", "KEY=VALUE", "Give a fact by its HF config name. @FILE reads a file. Repeatable."),
+    option("--set", "KEY=VALUE", "Give a fact by its HF name. @FILE reads a file. Repeatable."),
 ]
 Entry = Annotated[
     str | None, option("--entry", "KEY", "Which of several state dicts to read: actor, ema.")
