@@ -38,16 +38,21 @@ _CAP, _BOTH_WAYS = "final_logit_softcapping", "use_bidirectional_attention"
 def _derived(facts: Config) -> Config:
     """Releases give the sizes of full attention, and transformers saves those of each layer."""
     kinds = [*full_every(6, facts)[:-1], FULL]
-    groups = facts[_FULL_GROUPS] if facts[_K_AS_V] and facts[_FULL_GROUPS] else facts[_GROUPS]
+    groups = facts[_FULL_GROUPS] or facts[_GROUPS]
     full = {"head_dim": facts["global_head_dim"], _GROUPS: groups}
+    full |= {} if facts[_K_AS_V] else {_GROUPS: facts[_GROUPS]}
     stated = facts["per_layer_config"]
     if stated is None:
         stated = {layer: full for layer, kind in enumerate(kinds) if kind == FULL}
     own = {int(layer): sizes for layer, sizes in stated.items()}
     usual = {key: facts[key] for key in full}
     sizes = {layer: usual | own.get(layer, {}) for layer in range(len(kinds))}
-    activation = facts["hidden_activation"]
-    return {"layer_types": kinds, "per_layer_config": sizes, "hidden_act": activation}
+    return {
+        "layer_types": kinds,
+        "per_layer_config": sizes,
+        "hidden_act": facts["hidden_activation"],
+        _DOUBLE: bool(facts[_DOUBLE] and facts[SHARED_LAYERS]),
+    }
 
 
 def _in_layer(key: str, layer: int | None = None) -> Formula:

@@ -29,6 +29,9 @@ def reuses_keys(facts: Config) -> bool:
     return bool(facts[LAYER] >= facts["num_hidden_layers"] - (facts[SHARED_LAYERS] or 0))
 
 
+_SHARING = Part(restate=lambda f: {"reuses_keys": reuses_keys(f)}, restated=(SHARED_LAYERS,))
+
+
 def sharing_attention(*, values: bool = True) -> Parts:
     """Attention with norms on q, k and v, and no scale. Without `values`, k serves as v.
 
@@ -42,4 +45,4 @@ def sharing_attention(*, values: bool = True) -> Parts:
         for name, role in held.items()
         if name in ("k", "v", "k_norm")
     }
-    return When(reuses_keys, replace(own, roles=held | unused), own), *positions
+    return When(reuses_keys, replace(own, roles=held | unused), own), _SHARING, *positions
