@@ -20,7 +20,10 @@ CHANGES = {
     "gpt_neox": PLAIN,
     "glm": PLAIN | {"rms_norm_eps": 1e-5},
     "gemma4_text": {"vocab_size": 496, "vocab_size_per_layer_input": 496},  # the tokenizer has more
-    "hunyuan_v1_dense": {"max_position_embeddings": 32768, "head_dim": 128},
+    "hunyuan_v1_dense": {
+        "max_position_embeddings": 32768,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0},
+    },
     "stablelm": {"qk_layernorm": False},  # it stops at the norms of each head
     "falcon": PLAIN | {"ffn_hidden_size": 1024},
     "gpt_bigcode": {"n_inner": None},

@@ -60,7 +60,11 @@ REFUSED = {
         "rope_local_base_freq",
     ),
     "gemma-4-encoder": ("gemma4_text", {"use_bidirectional_attention": "all"}, "is causal"),
-    "gemma-3n-less-sparse": ("gemma3n_text", {"activation_sparsity_pattern": [0.5, 0.0]}, "sparsity"),
+    "gemma-3n-less-sparse": (
+        "gemma3n_text",
+        {"activation_sparsity_pattern": [0.5, 0.0]},
+        "sparsity",
+    ),
     "neox-with-relu": ("gpt_neox", {"hidden_act": "relu"}, "always uses GELU"),
     "mpt-scaled": ("mpt", {"attn_config": {"softmax_scale": 0.5}}, "softmax_scale"),
 }

@@ -20,6 +20,7 @@ from refold.layouts.gguf import rope
 from refold.layouts.gguf.hyperparameters import EMBEDDING, KEPT, write_config
 from refold.layouts.gguf.metadata import with_settings
 from refold.layouts.gguf.reading import GgufOrigin
+from refold.layouts.gguf.stored_forms import as_stored
 from refold.lazy.codec import F32, F64, Codec
 from refold.lazy.tensor import Tensor, Tensors
 from refold.mapping.assembly import (
@@ -51,6 +52,8 @@ def weights_and_config(
 ) -> Gguf:
     source = _origin(model).gguf
     gguf, entries = _copy(model, source, layout, job) if source else _fresh(model, layout, job)
+    if architecture := model.family and stored_architecture(gguf.metadata):
+        gguf, entries = as_stored(architecture, model, gguf, entries, job.reads_values)
     policy = TypePolicy(model, job, layout, holds)
     chosen = presets.choose_types(entries, gguf.metadata, job)
     tensors = {e.name: _typed(e, chosen.get(e.name), policy, source is not None) for e in entries}
@@ -131,8 +134,8 @@ def _restated(
     [entries] = disassemble(stored, architecture.table, layout)
     tensors = {entry.name: entry.tensor for entry in entries}
     translated = replace(model, untranslated={})  # a copy keeps those keys as they are
-    keys, divisors = write_config(architecture, translated, tensors, layout, job.notes)
-    return [*(Entry(name, tensor) for name, tensor in divisors.items()), *entries], keys
+    keys, derived = write_config(architecture, translated, tensors, layout, job.notes)
+    return [*(Entry(name, tensor) for name, tensor in derived.items()), *entries], keys
 
 
 def _require_loadable(architecture: Architecture, model: Model, job: Job) -> None:
