@@ -55,6 +55,9 @@ _WIDE_HEADS = {"mamba_n_heads": 8}  # the converter takes them to have 64 values
 _NEMOTRON = {"mamba_num_heads": 16, "n_groups": 2, "n_group": 1, "topk_group": 1}
 _OF_EXPERTS = ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
 _AS_PATTERN = {"num_hidden_layers": 4, "norm_eps": 1e-3}
+_KIMI = {"first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"}
+_KIMI["linear_attn_config"] = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 8}
+_KIMI["linear_attn_config"] |= {"head_dim": 64, "short_conv_kernel_size": 3}
 RELEASES = {  # the family, changes to its tiny config, keys that releases lack, and those they have
     "mamba": ("mamba", {}, (), {}),
     "falcon-mamba": ("falcon_mamba", {}, (), {}),
@@ -81,6 +84,7 @@ RELEASES = {  # the family, changes to its tiny config, keys that releases lack,
     ),
     "granite-3": ("granitemoehybrid", _WIDE_HEADS | _DENSE | _NO_MAMBA, (), _NO_MAMBA),
     "lfm2": ("lfm2", {}, ("intermediate_size",), {"block_ff_dim": 700}),
+    "kimi": ("kimi_linear", {"num_expert_group": 1, "topk_group": 1}, ("layer_types",), _KIMI),
     "lfm2-moe": ("lfm2_moe", {}, (), {}),
     "qwen3-next": ("qwen3_next", {}, (), {"full_attention_interval": 3}),
     "qwen3.5-moe": ("qwen3_5_moe_text", {}, (), {"full_attention_interval": 3}),
@@ -93,7 +97,9 @@ def test_the_converters_file_is_the_same_model(tmp_path, name, changes, lacks, h
     if name == "jamba":  # its converter takes no other kind of vocabulary
         (folder / "tokenizer.json").unlink()
         home_made.save_sentencepiece(folder)
-    theirs = llama_cpp.convert(folder, tmp_path / "theirs.gguf", pre="gpt-2", raw_config=True)
+    if name == "kimi_linear":  # transformers saves its dense MLP under a name that no release has
+        refold.convert(folder, folder := tmp_path / "as-released")
+    theirs = llama_cpp.convert(folder, tmp_path / "theirs.gguf", pre="llama-bpe", raw_config=True)
     refold.convert(theirs, tmp_path / "back")
     result = refold.diff(folder, tmp_path / "back")
     assert (result.config, result.mismatches, result.passed) == ([], [], True)

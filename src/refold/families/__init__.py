@@ -52,6 +52,8 @@ def family_of(config: Config) -> Family | None:
     stated = str(classes[0]) if isinstance(classes, list) and classes else None
     if family and stated and stated != family.architecture and not _TASK_ENDING.search(stated):
         return None  # a classifier or a bare decoder has other tensors
+    if family and any(config.get(key) for key in family.foreign):
+        return None
     kinds = config.get("layer_types")
     mixed = isinstance(kinds, list) and any(kind != kinds[0] for kind in kinds)
     if mixed and family and "layer_types" not in family.defaults:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from refold.families.common import mamba
 from refold.families.common.defaults import defaults
-from refold.families.common.gguf import PAIRS, InGguf, Limit
+from refold.families.common.gguf import MLP_NORM_AFTER_ATTENTION, PAIRS, InGguf, Limit
 from refold.families.common.gguf_keys import EXPERTS, ROUTING, Keys
 from refold.families.common.gguf_layers import KV_HEADS, by_layer, has_one_size
 from refold.families.common.hf import InHf
@@ -100,7 +100,7 @@ def _gguf(name: str, letter: str, width: str, keys: Keys) -> InGguf:
     return replace(
         mamba.GGUF_2,
         name=name,
-        rows={**mamba.GGUF_2.rows, **PAIRS, **latent},
+        rows={**mamba.GGUF_2.rows, **PAIRS, **MLP_NORM_AFTER_ATTENTION, **latent},
         keys={**mamba.GGUF_2.keys, **sizes, **keys},
         biases=f"{mamba.GGUF_2.biases} up down",
         limits=(*mamba.GGUF_2.limits, mixed),

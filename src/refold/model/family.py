@@ -31,6 +31,7 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)  # the same, for keys of older configs
     derive: Formula | None = None  # facts that its config class works out
     other_names: tuple[str, ...] = ()  # `model_type`s that releases give to the same class
+    foreign: tuple[str, ...] = ()  # keys of other architectures that took over its `model_type`
 
     def spelling(self, kind: type[_Spelling]) -> _Spelling | None:
         """Return its first spelling of this kind, which is the one that is written."""

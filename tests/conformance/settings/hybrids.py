@@ -7,6 +7,8 @@ _MAMBA2 = {"mamba_n_heads": 32, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_
 _MAMBA2 |= {"mamba_chunk_size": 16}
 _LFM2 = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
 _LFM2 |= {"conv_L_cache": 4, "norm_eps": 1e-3}
+_KDA = {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 8}
+_KDA |= {"linear_num_heads": 8, "linear_head_dim": 64, "linear_conv_kernel_dim": 3}
 CONFIGS = {
     "mamba": _MAMBA,
     "falcon_mamba": _MAMBA | {"mixer_rms_eps": 1e-3},
@@ -41,6 +43,8 @@ CONFIGS = {
     | {"attention_in_multiplier": 2.0, "attention_out_multiplier": 0.25, "head_dim": 48}
     | {"ssm_in_multiplier": 0.5, "ssm_out_multiplier": 2.0, "mlp_multipliers": [2.0, 0.5]}
     | {"ssm_multipliers": [0.5, 2.0, 8.0, 4.0, 0.25]},
+    "kimi_linear": _KDA
+    | {"routed_scaling_factor": 1.5, "n_shared_experts": 2, "q_lora_rank": None},
     "lfm2": _LFM2 | {"intermediate_size": 700},
     "lfm2_moe": _LFM2 | {"num_dense_layers": 1},
     "qwen3_5_moe_text": _DELTA_NET,
@@ -62,5 +66,6 @@ IGNORED = dict.fromkeys(_RECURRENT, (*_TRAINING, *_KERNELS)) | {
         *(*_TRAINING, *_KERNELS, "moe_shared_expert_overlap", "mtp_layers_block_type"),
         *("attention_bias", "sliding_window", "mamba_proj_bias", "n_shared_experts"),
     ),
+    "kimi_linear": ("qk_head_dim",),
     "lfm2": ("full_attn_idxs",),
 }

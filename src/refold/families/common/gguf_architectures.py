@@ -55,7 +55,9 @@ class Architecture:
     @cached_property
     def config(self) -> ConfigMap:
         depth = self.family.tower.prediction_depth
-        every = {**USUAL_KEYS, **(_prediction_keys(depth) if depth else {}), **self.spelling.keys}
+        counts = _prediction_keys(depth) if depth else {}
+        # The counts come first, since arrays are read for as many layers as they leave.
+        every = {**counts, **USUAL_KEYS, **counts, **self.spelling.keys}
         keys = {key: row for key, row in every.items() if row}
         return ConfigMap(keys, implied=self.spelling.implied).of(self.family)
 
