@@ -61,6 +61,8 @@ def test_the_general_keys_are_the_converters(plain, tmp_path, name):
     theirs = general(llama_cpp.convert(folder, tmp_path / "theirs.gguf", pre="llama-bpe"))
     if name == "Tiny-70B":  # a size that cannot be this model's does not describe a fine-tune
         theirs = {k: v for k, v in theirs.items() if not k.endswith(("basename", "finetune"))}
+    kind, address = theirs["general.dataset.0.repo_url"]  # which leads to no data set
+    theirs["general.dataset.0.repo_url"] = kind, address.replace("/tiny-lab", "/datasets/tiny-lab")
     assert general(tmp_path / "ours.gguf") == theirs
     assert theirs["general.languages"][1] == ["en", "no"]
 
