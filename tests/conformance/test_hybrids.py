@@ -7,11 +7,19 @@ import pytest
 import refold
 from tests.conformance import checks, tiny
 from tests.gguf import home_made
-from tests.support import llama_cpp, models
+from tests.support import adapters, llama_cpp, models
 from tests.support.models import torch
 
 _DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 160}
 _NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+_MULTIPLIERS = {
+    "embedding_multiplier": 32**0.5,
+    "lm_head_multiplier": 0.039,
+    "key_multiplier": 0.39,
+}
+_MULTIPLIERS |= {"attention_in_multiplier": 1.1, "attention_out_multiplier": 0.94}
+_MULTIPLIERS |= {"ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.24}
+_MULTIPLIERS |= {"mlp_multipliers": [0.88, 0.59], "ssm_multipliers": [0.35, 0.25, 0.7, 1.5, 0.45]}
 VARIANTS = {  # the family, changes to its tiny config, and the architecture that they call for
     "dense-nemotron": (
         "nemotron_h",
@@ -23,6 +31,8 @@ VARIANTS = {  # the family, changes to its tiny config, and the architecture tha
     "rotary-granite": ("granitemoehybrid", {"position_embedding_type": "rope"}, "granitehybrid"),
     "granite-3": ("granitemoehybrid", _DENSE | _NO_MAMBA, "granite"),
     "granite-3-moe": ("granitemoehybrid", _NO_MAMBA, "granitemoe"),
+    "falcon-without-norm": ("falcon_h1", {"mamba_rms_norm": False}, "falcon-h1"),
+    "tied-falcon": ("falcon_h1", _MULTIPLIERS | {"tie_word_embeddings": True}, "falcon-h1"),
     "dense-jamba": ("jamba", {"num_experts": 1, "num_experts_per_tok": 1}, "jamba"),
 }
 
@@ -103,6 +113,30 @@ def test_the_converters_file_is_the_same_model(tmp_path, name, changes, lacks, h
     refold.convert(theirs, tmp_path / "back")
     result = refold.diff(folder, tmp_path / "back")
     assert (result.config, result.mismatches, result.passed) == ([], [], True)
+
+
+def test_multipliers_go_into_the_weights_and_come_out_again(tmp_path):
+    folder = tiny.save("falcon_h1", tmp_path / "hf", mamba_n_heads=6, **_MULTIPLIERS)
+    for quant in ("bf16", "q4_k_m"):
+        ours = tmp_path / f"{quant}.gguf"
+        refold.convert(folder, ours, quant=quant, verify=True)
+        refold.convert(ours, tmp_path / quant, verify=True)
+        assert models.config_of(tmp_path / quant).items() >= _MULTIPLIERS.items()
+        assert refold.diff(folder, ours).verdict == "close"
+    # The converter's file does not say what they were.
+    restated(folder, mamba_d_head=64)
+    theirs = llama_cpp.convert(folder, tmp_path / "theirs.gguf", "f32", pre="llama-bpe")
+    assert refold.diff(folder, theirs, base=folder).passed
+    refold.convert(theirs, tmp_path / "back")
+    back, original = (models.logits(tiny.load("falcon_h1", f)) for f in (tmp_path / "back", folder))
+    assert tiny.error(back, original) < 1e-4
+
+
+def test_an_adapter_is_not_written_for_multiplied_weights(tmp_path):
+    folder = tiny.save("falcon_h1", tmp_path / "hf")
+    adapters.train(tiny.load("falcon_h1", folder), tmp_path / "adapter", target_modules=["k_proj"])
+    with pytest.raises(refold.RefoldError, match="multipliers in its weights"):
+        refold.convert(tmp_path / "adapter", tmp_path / "adapter.gguf", base=folder)
 
 
 def renumbered(tensors, layer, place):

@@ -109,6 +109,8 @@ class InGguf:
     when: Formula | None = None  # of a family's several spellings, the models written in this one
     shown: Callable[[Collection[str]], Facts] | None = None  # facts that the tensors' names show
     predicts: bool = False  # llama.cpp loads prediction layers. Otherwise they are only read
+    # The multiplier of each role, where llama.cpp expects the config's to be in the weights.
+    folded: Callable[[Facts], Mapping[str, float]] | None = None
     kept: tuple[str, ...] = ()  # facts that llama.cpp does not need, and that the way back does
     constants: Mapping[str, Constant] = field(default_factory=dict)
     # Tables that zeros fill to the size of the vocabulary, each with the fact that counts its rows.

@@ -9,10 +9,15 @@ from refold.containers.gguf.values import Kind, Value, scalar
 from refold.containers.gguf.writer import write_gguf
 from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.errors import RefoldError, listed
-from refold.families.common.gguf_architectures import architecture_of, architectures_of
+from refold.families.common.gguf_architectures import (
+    Architecture,
+    architecture_of,
+    architectures_of,
+)
 from refold.job import Job
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.gguf.folding import multipliers
 from refold.lazy import ops
 from refold.lazy.codec import float_named
 from refold.lazy.tensor import Tensors
@@ -21,7 +26,7 @@ from refold.lora.naming import Spelling
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
 from refold.model.family import Family
-from refold.model.model import Origin
+from refold.model.model import Model, Origin
 from refold.model.roles import EMBED, HEAD
 from refold.storage.folder import Source
 
@@ -76,6 +81,7 @@ class GgufAdapter(Layout[Adapter]):
                 f"{where}: is for the architecture {stated!r:.60}, and the base is a "
                 f"{base.family.name} model."
             )
+        _require_unfolded(architecture, base)
         table = architecture.table_for(dict.fromkeys(map(str, updates)), base)
         adapter = naming.with_roles(adapter, base, Spelling(table))
         strangers = [t for t in adapter.updates if isinstance(t, str)]
@@ -88,6 +94,7 @@ class GgufAdapter(Layout[Adapter]):
             content = _without_frozen_copies(content, job)
             fusing.require_plain(content, self.name)
             architecture = architecture_of(content.base)
+            _require_unfolded(architecture, content.base)
             _require_loadable(content, architecture.spelling.head)
             found = fusing.touched_slots(
                 architecture.table, content.base, content.updates, self.name
@@ -117,6 +124,14 @@ class GgufAdapter(Layout[Adapter]):
         name = job.output_name if alone else f"adapter{SUFFIX}"
         gguf = Gguf(metadata, tensors)
         return Draft([tensors], lambda: write_gguf(name, gguf), not alone, content=content)
+
+
+def _require_unfolded(architecture: Architecture, base: Model) -> None:
+    if multipliers(architecture, base):
+        raise RefoldError(
+            f"A {architecture.name} GGUF has the config's multipliers in its weights, and refold "
+            "does not scale an adapter to match. Merge the PEFT adapter with --lora instead."
+        )
 
 
 def _updates(stored: Tensors, alpha: float, where: str) -> tuple[dict[Target, Update], list[str]]:

@@ -13,6 +13,7 @@ from refold.job import Job
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.gguf import rope
 from refold.layouts.gguf.constants import stored_constants
+from refold.layouts.gguf.folding import unfolded
 from refold.layouts.gguf.hyperparameters import read_config
 from refold.layouts.gguf.metadata import with_settings
 from refold.layouts.gguf.stored_forms import as_in_table
@@ -70,7 +71,7 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     weights = {name: tensor for name, tensor in in_table.items() if name not in derived}
     model = assemble(model, architecture.table_for(stored, model), [weights], carry=True)
     return replace(
-        with_widened(model),
+        unfolded(with_widened(model), architecture),
         buffers=derived | model.buffers,
         untranslated=untranslated,
         origin=replace(origin, stored_head=HEAD in model.tensors),

@@ -17,6 +17,7 @@ from refold.families.common.gguf_architectures import (
 )
 from refold.job import Job
 from refold.layouts.gguf import rope
+from refold.layouts.gguf.folding import folded, multipliers
 from refold.layouts.gguf.hyperparameters import EMBEDDING, KEPT, write_config
 from refold.layouts.gguf.metadata import with_settings
 from refold.layouts.gguf.reading import GgufOrigin
@@ -121,6 +122,9 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
         job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")
+    if multipliers(architecture, model):
+        text = "the config's multipliers, as llama.cpp needs. In 16 bits that rounds them"
+        job.notes.add("lossy", f"Multiplied the weights by {text}")
     general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model"})
     return Gguf(general | keys, {}), entries
 
@@ -131,7 +135,7 @@ def _restated(
     """Every tensor that the config implies, and the keys that state that config."""
     _require_loadable(architecture, model, job)
     stored = model.with_head() if architecture.spelling.head == "required" else model
-    [entries] = disassemble(stored, architecture.table, layout)
+    [entries] = disassemble(folded(stored, architecture), architecture.table, layout)
     tensors = {entry.name: entry.tensor for entry in entries}
     translated = replace(model, untranslated={})  # a copy keeps those keys as they are
     keys, derived = write_config(architecture, translated, tensors, layout, job.notes)
@@ -171,7 +175,8 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
             entries, keys = _restated(architecture, model, layout, job)
             metadata, keeps_buffers = _without_scaling(metadata, architecture, keys) | keys, False
         else:
-            [entries] = disassemble(stored, architecture.table_for(source.tensors, model), layout)
+            table = architecture.table_for(source.tensors, model)
+            [entries] = disassemble(folded(stored, architecture), table, layout)
     places = {name: place for place, name in enumerate(source.tensors)}
     entries = with_the_rest(entries, model, keeps_buffers)
     entries.sort(key=lambda entry: places.get(entry.name, -1))
