@@ -13,7 +13,7 @@ from tests.support.models import torch
 NARROW = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
 SHARING_3N = NARROW | {
     "num_hidden_layers": 25,
-    "intermediate_size": 1024,
+    "intermediate_size": 512,
     "num_kv_shared_layers": 5,
     "layer_types": None,
     "activation_sparsity_pattern": None,
@@ -27,7 +27,6 @@ VARIANTS = {
         {"enable_moe_block": False, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
         | {"use_bidirectional_attention": "vision"},
     ),
-    "gemma-3n-e4b": ("gemma3n_text", SHARING_3N),
     "exaone-4-32b": (
         "exaone4",
         NARROW | {"num_hidden_layers": 64, "sliding_window": 5, "layer_types": None},
@@ -92,6 +91,33 @@ def test_what_llama_cpp_would_get_wrong_is_refused_and_still_copied(tmp_path, va
     assert (report.family, report.warnings) == (name, [])
     copy, original = (models.logits(tiny.load(name, f)) for f in (tmp_path / "copy", folder))
     assert torch.equal(copy, original)
+
+
+def test_llama_cpp_runs_a_gemma_3n_that_shares_keys(tmp_path):
+    """llama.cpp's sparsity takes the deviation of a sample, and its GELU is a table of F16.
+
+    25 layers of random weights blow those differences up, unless the MLPs add little.
+    """
+    folder = tiny.save("gemma3n_text", tmp_path / "hf", **SHARING_3N)
+    state = models.tensors(folder)
+    state |= {name: t / 32 for name, t in state.items() if "post_feedforward_layernorm" in name}
+    models.save(folder, state)
+    assert checks.llama_cpp_error("gemma3n_text", folder, tmp_path / "model.gguf") < checks.BOUND
+    refold.convert(tmp_path / "model.gguf", tmp_path / "back", dtype="bf16")
+    models.assert_same_bits(models.tensors(tmp_path / "back"), state)
+    back, original = (tiny.load("gemma3n_text", f) for f in (tmp_path / "back", folder))
+    torch.testing.assert_close(models.logits(back), models.logits(original))
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "apertus"])
+def test_a_cut_renumbers_what_the_config_or_the_keys_give_for_each_layer(tmp_path, name):
+    changes = {"num_hidden_layers": 4} | (VARIANTS["gemma-4-31b"][1] if "gemma" in name else {})
+    folder, path = tiny.save(name, tmp_path / "hf", **changes), tmp_path / "model.gguf"
+    refold.convert(folder, path)
+    refold.convert(folder, tmp_path / "cut", layers="1-3")
+    refold.convert(path, tmp_path / "cut.gguf", layers="1-3")
+    assert len(tiny.load(name, tmp_path / "cut").model.layers) == 3
+    assert refold.diff(tmp_path / "cut", tmp_path / "cut.gguf").verdict == "identical"
 
 
 def test_what_gemma_3n_lacks_is_filled_with_zeros_that_quantize_and_copy(tmp_path):

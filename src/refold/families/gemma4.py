@@ -6,7 +6,7 @@ from dataclasses import replace
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import JOINED_EXPERTS, USUAL_ROWS, InGguf, Limit
 from refold.families.common.gguf_keys import Keys
-from refold.families.common.gguf_layers import by_layer
+from refold.families.common.gguf_layers import SLIDING_LAYERS, by_layer
 from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import ATTENTION_BIAS, LAYER, OUTPUT_NORMS, InHf
 from refold.families.common.per_layer import PER_LAYER_GGUF, PER_LAYER_HF, SHARES_LAST_TWO
@@ -28,7 +28,7 @@ from refold.model.parts.per_layer import (
     reuses_keys,
     sharing_attention,
 )
-from refold.model.parts.positions import FULL, SLIDING, full_every
+from refold.model.parts.positions import FULL, full_every
 
 _GROUPS, _FULL_GROUPS = "num_key_value_heads", "num_global_key_value_heads"
 _K_AS_V, _MIXTURE, _DOUBLE = "attention_k_eq_v", "enable_moe_block", "use_double_wide_mlp"
@@ -113,9 +113,9 @@ _GGUF_ROWS: Table = {
 }
 
 
-def _layer_types(sliding: list[bool] | int, facts: Facts) -> Config:
-    each = sliding if isinstance(sliding, list) else [sliding] * facts["num_hidden_layers"]
-    return {"layer_types": [SLIDING if flag else FULL for flag in each]}
+def _groups(sizes: list[int], _: Facts) -> Config:
+    """The last layer always has full attention."""
+    return {_GROUPS: next((n for n in sizes if n != sizes[-1]), sizes[-1]), _FULL_GROUPS: sizes[-1]}
 
 
 def _of_experts(fact: str) -> ConfigKey:
@@ -127,9 +127,7 @@ _KEYS: Keys = {
     "feed_forward_length": by_layer(
         _mlp_size, lambda sizes, _: {"intermediate_size": sizes[0], _DOUBLE: sizes[-1] != sizes[0]}
     ),
-    "attention.head_count_kv": by_layer(
-        _in_layer(_GROUPS), lambda sizes, _: {_GROUPS: sizes[0], _FULL_GROUPS: sizes[-1]}
-    ),
+    "attention.head_count_kv": by_layer(_in_layer(_GROUPS), _groups),
     "attention.key_length": replace(_FULL_SIZE, fact="global_head_dim", required=True),
     **dict.fromkeys(("attention.value_length", "rope.dimension_count"), _FULL_SIZE),
     "attention.key_length_swa": whole("head_dim", required=True),
@@ -137,12 +135,7 @@ _KEYS: Keys = {
     "rope.dimension_count_swa": computed(lambda facts: facts["head_dim"]),
     "rope.freq_base_swa": real("rope_local_base_freq", 10000.0),
     "attention.sliding_window": whole("sliding_window", required=True),
-    "attention.sliding_window_pattern": ConfigKey(
-        "layer_types",
-        required=True,
-        encode=lambda facts: [kind == SLIDING for kind in facts["layer_types"]],
-        decode=_layer_types,
-    ),
+    "attention.sliding_window_pattern": SLIDING_LAYERS,
     "attention.shared_kv_layers": whole(SHARED_LAYERS, 0),
     "embedding_length_per_layer_input": replace(
         whole(PER_LAYER_SIZE, 0), encode=lambda facts: facts[PER_LAYER_SIZE] or 0

@@ -141,6 +141,9 @@ def changed_keys(config: Config, count: int, kept: Layers) -> Config:
                 key in _PERIODS_OF_A_LIST and not config.get(_PERIODS_OF_A_LIST[key])
             ):
                 require_period(key, value, kept)
+        elif key == "per_layer_config" and isinstance(value, dict):
+            own = {str(layer).lstrip("0") or "0": sizes for layer, sizes in value.items()}
+            changes[key] = {str(new): own[str(n)] for new, n in enumerate(kept) if str(n) in own}
         elif key in _NUMBERS and isinstance(value, list):
             changes[key] = [new for new, old in enumerate(kept) if old in value]
         elif isinstance(value, str) and key.endswith("_pattern") and len(value) == count:
@@ -198,6 +201,8 @@ def cut_gguf(gguf: Gguf, kept: Layers) -> Gguf:
         old = metadata[prefix + key]
         new = Value.array(old.items[0], plain) if old.items else Value.of(old.kind, plain)
         metadata[prefix + key] = new
+    for key in [key for key in metadata if key.startswith("xielu.") and metadata[key].items]:
+        metadata |= all_typed({key: [x for n, x in enumerate(metadata[key].plain) if n in kept]})
     if facts := from_json(metadata, KEPT_FACTS):
         metadata |= all_typed({KEPT_FACTS: as_json(facts | changed_keys(facts, count, kept))})
     return replace(gguf, metadata=metadata, tensors=renumbered(gguf.tensors, "blk.", kept))

@@ -7,6 +7,7 @@ from refold.containers.documents import Document
 from refold.mapping.config_map import ConfigKey, Facts
 from refold.model.config import Config
 from refold.model.part import LAYER, Formula
+from refold.model.parts.positions import FULL, SLIDING
 from refold.model.parts.recurrent import recurs
 
 KV_HEADS = "attention.head_count_kv"
@@ -53,3 +54,16 @@ def one_size(keys: Document, *names: str) -> bool:
     """Return whether each of these keys has one value in all the layers where it is not 0."""
     arrays = (keys[name] for name in names if isinstance(keys.get(name), list))
     return all(len({size for size in sizes if size}) <= 1 for sizes in arrays)
+
+
+def _layer_types(sliding: list[bool] | int, facts: Facts) -> Config:
+    each = sliding if isinstance(sliding, list) else [sliding] * facts[_LAYERS]
+    return {"layer_types": [SLIDING if each[layer] else FULL for layer in range(facts[_LAYERS])]}
+
+
+SLIDING_LAYERS = ConfigKey(  # a flag for each layer, where other architectures take a period
+    "layer_types",
+    required=True,
+    encode=lambda facts: [kind == SLIDING for kind in facts["layer_types"]],
+    decode=_layer_types,
+)

@@ -88,7 +88,7 @@ class Multimodal:
 class Alone:
     """For a family that transformers has only inside a wrapper: its equal on text alone."""
 
-    family: Family
+    family: Family | None  # None if it has no equal
     facts: Config = field(default_factory=dict)  # where the defaults of the two differ
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from refold.containers.documents import Document
+from refold.errors import RefoldError
 from refold.families.common.multimodal import Alone, Multimodal, multimodal_of
 from refold.lazy.tensor import Tensor
 from refold.mapping.slots import slots
@@ -21,7 +22,7 @@ _FLAT_TYPES = {"llava_llama": "llama", "llava_mistral": "mistral", "llava_qwen2"
 _FLAT_CLASSES = {"LlavaLlamaForCausalLM": "llama", "LlavaMistralForCausalLM": "mistral"}
 _OF_THE_WHOLE = ("torch_dtype", "dtype", "quantization_config", "tie_word_embeddings")
 _OF_THE_WRAPPER = re.compile(
-    r"architectures|model_type|(vision|audio)_config|(?!bos|eos|pad).+_token_id"
+    r"architectures|model_type|(vision|audio|vq)_config|(?!bos|eos|pad).+_token_id"
 )
 
 
@@ -32,7 +33,7 @@ def _text_key(config: Document) -> str | None:
 def language_config(config: Document) -> Document:
     """The language model's config, which is `config` itself unless that is a wrapper's."""
     key = _text_key(config)
-    kind = multimodal_of(config) if key or "vision_config" in config else None
+    kind = multimodal_of(config) if key or config.keys() & {"vision_config", "vq_config"} else None
     if key:
         return _as_wrapped(_section(config, key), kind, config)
     if kind and not kind.any_text:  # transformers 4 kept these at the top
@@ -138,6 +139,11 @@ def standing_alone(model: Model, notes: Notes) -> Model:
     if alone is None or model.wrapper:
         return model
     kin = alone.family
+    if kin is None:
+        raise RefoldError(
+            f"transformers has no class for a {family.name} model without its towers. "
+            "Give the model that has them to --base, and leave out --text-only."
+        )
     notes.add("info", f"Without its towers, a {family.name} model is a {kin.name} model.")
     known = {*kin.known_facts, *SPECIAL_TOKENS, "torch_dtype", "quantization_config"}
     config = {key: value for key, value in (model.facts | alone.facts).items() if key in known}
