@@ -1,11 +1,38 @@
-"""Two equal 2 GB checkpoints, compared byte for byte and across layouts."""
+"""Two equal 2 GB checkpoints, compared byte for byte, across layouts and with a quantization."""
 
 import shutil
+import tempfile
+from pathlib import Path
 
 from benchmarks import inputs, measure
+from benchmarks.suites.ram_disk import PAIRS, RAM_DISK
+
+
+def quantized_on_a_ram_disk(folder):
+    """Medians of alternating runs, so that a busy moment falls on both."""
+    model, copy = (shutil.copytree(inputs.llama_1b(), folder / name) for name in ("a", "b"))
+    conversion = ("convert", model, gguf := folder / "model.gguf", "--quant", "q4_k_m")
+    measure.refold(*conversion, "--verify", runs=1)  # which fills the caches of compiled code
+    rounds = [
+        (
+            measure.refold(*conversion, runs=1),
+            measure.refold(*conversion, "--verify", runs=1),
+            measure.refold("diff", model, gguf, runs=1),
+            measure.measure("cmp", model / "model.safetensors", copy / "model.safetensors"),
+        )
+        for _ in range(PAIRS)
+    ]
+    plain, verified, ours, floor = map(measure.median_cost, zip(*rounds, strict=True))
+    job = "`diff`, HF against Q4_K_M GGUF, on a RAM disk"
+    yield measure.row(job, ours, "`cmp`", floor, at_most=2)
+    job = "Llama 1B to Q4_K_M with `--verify`, on a RAM disk"
+    yield measure.row(job, verified, "without it", plain, at_most=1.25)
 
 
 def run():
+    if RAM_DISK.is_dir():
+        with tempfile.TemporaryDirectory(dir=RAM_DISK) as name:
+            yield from quantized_on_a_ram_disk(Path(name))
     model = inputs.llama_1b()
     copy = measure.output("copy-of-llama")
     shutil.copytree(model, copy)

@@ -16,6 +16,8 @@ from refold.lazy.packed import size_in_bytes
 from refold.lazy.tensor import Tensor
 from refold.threads import ordered_map
 
+_BYTES_FOR_A_VALUE = 12  # both sides and their difference, as float32
+
 
 def measure_all(pairs: Sequence[Pair], workers: Workers) -> list[Measure]:
     """The two tensors of each pair have one shape."""
@@ -41,12 +43,16 @@ def _add_tiles(
     tasks = ((i, *tile) for i, pair in enumerate(pairs) for tile in tiles_of(pair.a, pair.b))
     sizes = [size_in_bytes(pair.a) for pair in pairs] if workers.progress else []
     done, everything = 0.0, sum(sizes)
-    for number, count, measure in ordered_map(work, tasks, workers.threads):
+    for number, count, measure in ordered_map(work, tasks, workers.threads, memory=_memory):
         if measure:
             totals[number].add(measure)
         if workers.progress:
             done += sizes[number] * count / pairs[number].a.size
             workers.progress(round(done), everything)
+
+
+def _memory(task: tuple[int, range, range]) -> int:
+    return len(task[1]) * len(task[2]) * _BYTES_FOR_A_VALUE
 
 
 def same_bytes(a: Array, b: Array) -> bool:

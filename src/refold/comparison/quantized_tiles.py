@@ -7,7 +7,7 @@ import numpy as np
 
 from refold.codecs.ggml.types import BLOCKS
 from refold.comparison.grids import ggml_grid, planes_of
-from refold.comparison.pair import Pair
+from refold.comparison.pair import NEVER_DECODED, Pair
 from refold.comparison.rounding import Slack, Tile, judge_rounding
 from refold.comparison.sums import SAFE_IN_F32, Measure, total, without_non_finite
 from refold.comparison.tolerance import Tolerance
@@ -18,8 +18,6 @@ from refold.lazy.tensor import Tensor
 _PEAK_OVER_RMS = 4.0  # in a row of normally distributed values
 _STRETCHES = (256, 192, 160, 128, 96, 64)  # the first that divides a row is used
 _LANES = 16
-# The types that the kernel decodes itself: their levels are consecutive whole numbers.
-_FUSED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 
 
 class TileSums(NamedTuple):
@@ -88,7 +86,7 @@ def _sums_of_blocks(
     from refold.comparison.sum_kernels import sum_up
 
     name = coarser.codec.name
-    grid = ggml_grid(name) if name in _FUSED else None
+    grid = ggml_grid(name) if name in NEVER_DECODED else None
     planes = planes_of(coarser, rows, cols) if grid else None
     if not grid or not planes:
         return None
