@@ -27,6 +27,7 @@ CHANGES = {
     "stablelm": {"qk_layernorm": False},  # it stops at the norms of each head
     "falcon": PLAIN | {"ffn_hidden_size": 1024},
     "gpt_bigcode": {"n_inner": None},
+    "gpt2": {"n_inner": None, "n_ctx": 384},
     "mpt": {"layer_norm_epsilon": 1e-5},
 }
 # It also reads only the keys that releases have.
@@ -45,7 +46,7 @@ RELEASED_KEYS = {
     "nemotron": {"partial_rotary_factor": 0.5},
 }
 # The converter takes the BitNets of another class.
-NAMES = sorted({*CONFIGS, "gpt_bigcode"} - {"bitnet"})
+NAMES = sorted({*CONFIGS, "gpt_bigcode", "gpt2"} - {"bitnet"})
 
 
 def converted(folder, path, keys):

@@ -7,7 +7,7 @@ import pytest
 import refold
 from tests.conformance import checks, tiny
 from tests.conformance.settings.dense import FULL, LLAMA_3, SLIDING
-from tests.support import llama_cpp, models
+from tests.support import adapters, llama_cpp, models
 from tests.support.models import torch
 
 NARROW = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
@@ -57,6 +57,11 @@ REFUSED = {
         "olmo3",
         {"rope_parameters": {SLIDING: {"rope_theta": 9.0}, FULL: {"rope_theta": 70.0}}},
         "rope_local_base_freq",
+    ),
+    "gemma-3-scaled-in-windows": (
+        "gemma3_text",
+        {"rope_parameters": {SLIDING: LLAMA_3, FULL: {"rope_theta": 70.0}}},
+        "rope_local_scaling",
     ),
     "gemma-4-encoder": ("gemma4_text", {"use_bidirectional_attention": "all"}, "is causal"),
     "gemma-3n-less-sparse": (
@@ -148,6 +153,27 @@ def test_gemma_4_as_released_keeps_the_keys_that_no_layer_uses(tmp_path):
     assert checks.llama_cpp_error("gemma4_text", folder, tmp_path / "model.gguf") < checks.BOUND
     refold.convert(tmp_path / "model.gguf", tmp_path / "back", dtype="bf16")
     models.assert_same_bits(models.tensors(tmp_path / "back"), state)
+
+
+def test_mpts_slope_travels_with_a_warning_that_transformers_ignores_it(tmp_path):
+    folder = tiny.save("mpt", tmp_path / "hf", attn_config={"alibi_bias_max": 16})
+    refold.convert(folder, tmp_path / "model.gguf")
+    assert llama_cpp.metadata(tmp_path / "model.gguf")["mpt.attention.max_alibi_bias"][1] == 16
+    report = refold.convert(tmp_path / "model.gguf", tmp_path / "back")
+    assert models.config_of(tmp_path / "back")["attn_config"]["alibi_bias_max"] == 16
+    assert any("alibi_bias_max" in text for text in report.warnings)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bloom"])
+def test_an_adapter_merges_into_a_release_whose_names_have_no_prefix(tmp_path, name):
+    folder = tiny.save(name, tmp_path / "hf")
+    tuned = adapters.train(tiny.load(name, folder), tmp_path / "lora", target_modules="all-linear")
+    models.save(folder, {n.partition(".")[2]: t for n, t in models.tensors(folder).items()})
+    for merged in (tmp_path / "merged", tmp_path / "merged.gguf"):
+        refold.convert(folder, merged, lora=tmp_path / "lora", dtype="f32")
+    assert refold.diff(tmp_path / "merged", tmp_path / "merged.gguf").verdict == "identical"
+    actual = tiny.load(name, tmp_path / "merged").state_dict()
+    torch.testing.assert_close(actual, tuned.merge_and_unload().state_dict())
 
 
 def test_a_mistral_that_llama_cpp_calls_mistral3_is_read(tmp_path):

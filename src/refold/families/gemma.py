@@ -7,7 +7,7 @@ from refold.families.common.gguf_keys import windows
 from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
 from refold.families.common.rtp_llm import InRtpLlm
 from refold.mapping.config_map import Facts, real, zero_is
-from refold.model.config import Config
+from refold.model.config import Config, with_local_scaling
 from refold.model.family import Family
 from refold.model.part import Parts, Tower
 from refold.model.parts.attention import attention
@@ -96,8 +96,11 @@ GEMMA3 = Family(
     _tower(ATTN_NORM, attention(qk_norm="shared"), ATTN_OUT_NORM, MLP_NORM, mlp(), MLP_OUT_NORM),
     defaults(GEMMA2.defaults, vocab=262208, context=131072, rope_theta=1e6)
     | {"rope_local_base_freq": 10000.0, "sliding_window_pattern": 6, **dict.fromkeys(_CAPS)}
-    | {"use_bidirectional_attention": False},
-    (InHf(OUTPUT_NORMS), InGguf("gemma3", {}, _KEYS_3, _query_scale(62), tolerated=(_SCALAR,))),
+    | {"use_bidirectional_attention": False, "rope_local_scaling": None},
+    (
+        InHf(OUTPUT_NORMS, saved=with_local_scaling),
+        InGguf("gemma3", {}, _KEYS_3, _query_scale(62), tolerated=(_SCALAR,)),
+    ),
     biases=ATTENTION_BIAS,
     derive=_derived,
 )

@@ -12,7 +12,7 @@ from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
 from refold.families.common.per_layer import PER_LAYER_GGUF, PER_LAYER_HF, SHARES_LAST_TWO
 from refold.mapping.config_map import Facts, computed, real, written
 from refold.mapping.table import Table, stack
-from refold.model.config import Config
+from refold.model.config import Config, with_local_scaling
 from refold.model.family import Family
 from refold.model.part import EXPERT_AXIS, LAYER, Part, Varying, roles
 from refold.model.parts.decoder import SCALED_EMBEDDING, decoder
@@ -143,7 +143,7 @@ GEMMA3N = Family(
     | {PER_LAYER_VOCAB: 262144, PER_LAYER_SIZE: 256, SHARED_LAYERS: 15, "laurel_rank": 64}
     | {_STREAMS: 4, "altup_active_idx": 0, "altup_correct_scale": True}
     | {"final_logit_softcapping": 30.0},
-    (InHf({**OUTPUT_NORMS, **PER_LAYER_HF, **_HF_ROWS}), _GGUF),
+    (InHf({**OUTPUT_NORMS, **PER_LAYER_HF, **_HF_ROWS}, saved=with_local_scaling), _GGUF),
     biases=ATTENTION_BIAS,
     derive=_derived,
 )

@@ -26,6 +26,7 @@ _ROWS: Table = {
 _RATIO, _SLOPE = "expansion_ratio", "alibi_bias_max"
 _ATTENTION = {"clip_qkv": None, "softmax_scale": None, "prefix_lm": False, _SLOPE: 8}
 _RENAMED = {f"attn_config.{key}": key for key in _ATTENTION} | {"attn_config.alibi": "uses_alibi"}
+_FIXED_SLOPE = f"Without remote code, transformers runs MPT with {_SLOPE} = 8, unlike this model."
 _KEYS = {
     "feed_forward_length": ConfigKey(
         "intermediate_size", int, decode=lambda size, f: {_RATIO: size // f["hidden_size"]}
@@ -48,7 +49,10 @@ MPT = Family(
     defaults({}, vocab=50368, hidden=2048, layers=24, heads=16, context=2048, tied=True)
     | {"layer_norm_eps": 1e-5, _RATIO: 4, "logit_scale": None, **_ATTENTION}
     | {"uses_alibi": True, "norm_type": "low_precision_layernorm"},
-    (InHf(_ROWS), InGguf("mpt", FUSED_QKV, _KEYS, pre_tokenizer="mpt")),
+    (
+        InHf(_ROWS, warnings={_FIXED_SLOPE: lambda facts: facts[_SLOPE] != 8}),
+        InGguf("mpt", FUSED_QKV, _KEYS, pre_tokenizer="mpt"),
+    ),
     renamed={"d_model": "hidden_size", "n_heads": "num_attention_heads"}
     | {"n_layers": "num_hidden_layers", "max_seq_len": "max_position_embeddings"}
     | {"layer_norm_epsilon": "layer_norm_eps", **_RENAMED},

@@ -89,6 +89,11 @@ def with_rope_by_layer_type(config: Config, facts: Mapping[str, Any]) -> Config:
     return {k: v for k, v in config.items() if k not in flat} | {"rope_parameters": nested}
 
 
+def with_local_scaling(config: Config, facts: Mapping[str, Any]) -> Config:
+    """The same, for a class that has flat keys for all but the scaling of its sliding layers."""
+    return with_rope_by_layer_type(config, facts) if facts["rope_local_scaling"] else config
+
+
 def _nested_rope(flat: Config) -> Config:
     scaling = flat["rope_scaling"] or {}
     fraction = {} if flat[_FRACTION] in (None, 1) else {_FRACTION: flat[_FRACTION]}

@@ -76,3 +76,7 @@ IGNORED = {
     "gpt_neox": ("is_decoder",),
     "mpt": ("attn_config", "learned_pos_emb", "init_device", "no_bias", "embedding_fraction"),
 }
+UNJUDGED = {
+    "bitnet": "llama.cpp runs it with SiLU, and the release has a squared ReLU, so only a model "
+    "with SiLU goes to GGUF",
+}
