@@ -5,7 +5,7 @@ import json
 import pytest
 
 import refold
-from tests.conformance import checks, tiny
+from tests.conformance import checks, prediction, tiny
 from tests.gguf import home_made
 from tests.support import adapters, llama_cpp, models
 from tests.support.models import torch
@@ -139,44 +139,24 @@ def test_an_adapter_is_not_written_for_multiplied_weights(tmp_path):
         refold.convert(tmp_path / "adapter", tmp_path / "adapter.gguf", base=folder)
 
 
-def renumbered(tensors, layer, place):
-    """A layer's tensors under another prefix, with other values."""
-    return {place + n.removeprefix(layer): -t for n, t in tensors.items() if n.startswith(layer)}
-
-
-def joining(names):
-    shapes = ((256,), (256,), (256, 512), (256,))
-    return {f"{n}.weight": torch.randn(s).bfloat16() for n, s in zip(names, shapes, strict=True)}
-
-
-def qwen_prediction(tensors):
-    own = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
-    return renumbered(tensors, "model.layers.2.", "mtp.layers.0.") | joining(own)
-
-
-def nemotron_prediction(tensors):
-    own = ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")
-    return (
-        renumbered(tensors, "backbone.layers.2.", "mtp.layers.0.")
-        | renumbered(tensors, "backbone.layers.3.", "mtp.layers.1.")
-        | joining([f"mtp.layers.{name}" for name in own])
-    )
-
-
 @pytest.mark.parametrize(
-    ("name", "prediction", "form"),
+    ("name", "predict", "form"),
     [
-        ("qwen3_next", qwen_prediction, "split"),
-        ("qwen3_5_moe_text", qwen_prediction, "fused"),  # beside a prediction layer that is split
-        ("nemotron_h", nemotron_prediction, "split"),
+        ("qwen3_next", prediction.of_qwen, "split"),
+        (
+            "qwen3_5_moe_text",
+            prediction.of_qwen,
+            "fused",
+        ),  # beside a prediction layer that is split
+        ("nemotron_h", prediction.of_nemotron, "split"),
     ],
 )
-def test_a_releases_prediction_layer_has_roles(tmp_path, name, prediction, form):
+def test_a_releases_prediction_layer_has_roles(tmp_path, name, predict, form):
     plain = tiny.save(name, tmp_path / "plain")
     refold.convert(plain, tmp_path / "split", experts="split")
     refold.convert(plain, tmp_path / "formed", experts=form)
     split = models.tensors(tmp_path / "split")
-    predicting = prediction(split)
+    predicting = predict(split)
     config = models.config_of(plain) | {"num_nextn_predict_layers": 1}
     release = tmp_path / "release"
     models.save(release, models.tensors(tmp_path / "formed") | predicting, config)

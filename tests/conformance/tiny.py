@@ -42,7 +42,7 @@ TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 PROMPT = "the quick brown fox jumps over 333 lazy dogs, then thinks of other things"
 LOADABLE = {name: f for name, f in sorted(all_families().items()) if not in_hf(f).unloadable}
 # Those that exist only inside a multimodal model are judged there, by test_towers.py.
-FAMILIES = {name: family for name, family in LOADABLE.items() if not family.spelling(Alone)}
+FAMILIES = {n: f for n, f in LOADABLE.items() if not (f.spelling(Alone) or in_hf(f).only_wrapped)}
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from refold.model.parts.feed_forward import mlp_kinds
 from refold.model.parts.indexer import indexer
 
 _KINDS, _INDEXER = "indexer_types", indexer(interleaved=True)
-_KINDS_KEY = ConfigKey(
+KINDS_KEY = ConfigKey(
     _KINDS,
     list,
     encode=lambda facts: [kind == "full" for kind in facts[_KINDS]],
@@ -31,10 +31,10 @@ _LIMITS = (
         refuses=False,
     ),
 )
-_KEYS = {**GGUF.keys, "attention.indexer.types": _KINDS_KEY}
+_KEYS = {**GGUF.keys, "attention.indexer.types": KINDS_KEY}
 
 
-def _derived(facts: Config) -> Config:
+def derived(facts: Config) -> Config:
     period, start = max(facts.get("index_topk_freq", 1), 1), facts.get("index_skip_topk_offset", 2)
     usual = [
         "S" if max(i - start + 1, 0) % period else "F" for i in range(facts["num_hidden_layers"])
@@ -56,7 +56,7 @@ GLM_MOE_DSA = replace(
         DEEPSEEK_V32.spellings[0],
         replace(GGUF, name="glm-dsa", keys=_KEYS, limits=(*GGUF.limits, *_LIMITS)),
     ),
-    derive=_derived,
+    derive=derived,
 )
 
 FAMILIES = [GLM_MOE_DSA]

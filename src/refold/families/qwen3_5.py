@@ -25,7 +25,7 @@ def derived(facts: Config) -> Config:
     return delta_net.layer_types(facts) | {"rope_scaling": scaling}
 
 
-_JOINED: Table = {
+JOINED: Table = {
     "blk.{layer}.attn_qkv_gate": tiled(join("lin_q lin_k lin_v lin_gate")),
     "blk.{layer}.ssm_beta_alpha": tiled(join("lin_beta lin_alpha")),
 }
@@ -34,7 +34,7 @@ GGUF = InGguf(
     "qwen35",
     delta_net.gguf_rows(tiled),
     {**delta_net.GGUF_KEYS, "rope.dimension_sections": rope_sections(interleaved=True)},
-    older=(_JOINED,),
+    older=(JOINED,),
     limits=(delta_net.EQUAL_HEAD_SIZES,),
 )
 # The first releases fuse the experts of every layer but the prediction layer.
@@ -52,7 +52,7 @@ MOE_GGUF = replace(
     name="qwen35moe",
     rows={**GGUF.rows, **qwen2_moe.GGUF_ROWS},
     keys={**GGUF.keys, **qwen2_moe.GGUF_KEYS},
-    older=(_JOINED, *qwen2_moe.GGUF_OLDER),
+    older=(JOINED, *qwen2_moe.GGUF_OLDER),
 )
 
 QWEN3_5 = Family(

@@ -6,6 +6,7 @@ from typing import Any
 from refold.errors import RefoldError, listed
 from refold.families.common import wrappers
 from refold.job import Job, Options
+from refold.layouts.common.hf_forms import require_stated_numbers
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Draft, Layout
 from refold.mapping.assembly import require_no_strays
@@ -110,6 +111,8 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         assert model.family
     require_loadable_prefix(model, options.selection.entry)
     if renames:
+        if job.reads_values:
+            require_stated_numbers(model, target.name)
         require_no_strays(model, model.strays, target.name)
         _require_translated(model, target.name)
         for name in model.buffers:

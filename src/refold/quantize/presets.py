@@ -13,12 +13,14 @@ from refold.lazy.codec import BF16, F16, FLOATS, BlockCodec, Codec, float_named
 from refold.mapping.assembly import Entry
 from refold.model.traits import Trait
 from refold.quantize.presets_table import (
+    ALWAYS_Q8_0_IN,
     DEPTH_OF_70B,
     FALLBACKS,
     FIT_TYPES,
     KINDS,
     NEED_IMATRIX,
     NEVER_QUANTIZED,
+    NEVER_QUANTIZED_IN,
     PRESETS,
     Place,
     Preset,
@@ -50,6 +52,9 @@ def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict
     preset, matrices = PRESETS[job.options.quant], list(filter(is_weight_matrix, entries))
     tied = all(entry.name != _HEAD for entry in matrices)
     floats = float_named(preset.default)
+    architecture = str(scalar(metadata, "general.architecture"))
+    spared = () if floats else NEVER_QUANTIZED_IN.get(architecture, ())
+    matrices = [entry for entry in matrices if not any(text in entry.name for text in spared)]
     chosen: dict[str, Codec] = {}
     for entry, kind, place in _placed(matrices, _first_place(metadata, job.imatrix is not None)):
         stored = entry.tensor.codec
@@ -61,6 +66,8 @@ def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict
         elif entry.name == _HEAD or (tied and kind == "token_embd"):
             head = "q8_0" if place.is_falcon else preset.head
             chosen[entry.name] = _fitting(entry, head, job, instead="q8_0")
+        elif any(text in entry.name for text in ALWAYS_Q8_0_IN.get(architecture, ())):
+            chosen[entry.name] = _fitting(entry, "q8_0", job)
         elif preset.experts and _is_stack(entry):
             chosen[entry.name] = _fitting(entry, preset.experts, job)
         else:

@@ -289,6 +289,16 @@ NEVER_QUANTIZED = (
     *("time_mix_decay_w1.weight", "time_mix_decay_w2.weight"),
 )
 
+# The same, in one architecture alone.
+NEVER_QUANTIZED_IN = {
+    "glm5-next": (
+        *("indexer.", "attn_kv_a_mqa.", "attn_k_b.", "attn_v_b."),
+        *("ssm_f_a.", "ssm_f_b.", "ssm_g_a.", "ssm_g_b.", "ssm_beta."),
+    ),
+    "qwen4exp": ("indexer.q_proj.", "indexer.k_proj."),
+}
+ALWAYS_Q8_0_IN = {"glm5-next": ("attn_q_a.", "attn_q_b.", "nextn.eh_proj.")}
+
 DEPTH_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 # What `--fit` chooses from. The others never do better than one of these of their size.

@@ -1,5 +1,7 @@
 """The tiny models of the families with recurrent layers."""
 
+from tests.conformance import prediction
+
 _DELTA_NET = {"num_hidden_layers": 3, "head_dim": 64, "full_attention_interval": 3}
 _DELTA_NET |= {"shared_expert_intermediate_size": 160, "linear_conv_kernel_dim": 3}
 _MAMBA = {"state_size": 24, "conv_kernel": 3, "time_step_rank": 32, "layer_norm_epsilon": 1e-3}
@@ -49,7 +51,16 @@ CONFIGS = {
     "lfm2_moe": _LFM2 | {"num_dense_layers": 1},
     "qwen3_5_moe_text": _DELTA_NET,
     "qwen3_next": _DELTA_NET,
+    # Its end token is not the tokenizer's, as in the release, and its table's chunks are uneven.
+    "qwen4_exp_text": _DELTA_NET
+    | {"hc_count": 3, "hc_lowrank": 32, "output_gate_type": "sigmoid", "eos_token_id": 53}
+    | {"partial_rotary_factor": 0.25, "indexer_n_heads": 5, "indexer_kv_heads": 1}
+    | {"indexer_head_dim": 40, "indexer_budget": 12, "indexer_compress_ratio": 4}
+    | {"ple_layer_ids": [2], "ngram_size": 3, "heads_per_ngram": 2, "ple_conv_kernel_size": 5}
+    | {"ngram_vocab_size_base": 90, "split_ngram_parts": 11},
 }
+NEWER = {"qwen4_exp_text": {}}
+AS_RELEASED = {"qwen4_exp_text": prediction.as_released_qwen4}
 # PEFT refuses `all-linear` for these, since it reaches `out_proj`.
 LORA_TARGETS = dict.fromkeys(
     ("mamba", "falcon_mamba", "mamba2", "nemotron_h", "falcon_h1"), r".*(?<!out)_proj"
@@ -66,6 +77,7 @@ IGNORED = dict.fromkeys(_RECURRENT, (*_TRAINING, *_KERNELS)) | {
         *(*_TRAINING, *_KERNELS, "moe_shared_expert_overlap", "mtp_layers_block_type"),
         *("attention_bias", "sliding_window", "mamba_proj_bias", "n_shared_experts"),
     ),
+    "qwen4_exp_text": ("number_of_conv_states",),
     "kimi_linear": ("qk_head_dim",),
     "lfm2": ("full_attn_idxs",),
 }

@@ -19,6 +19,7 @@ _REAL = (
     *("epsilon", "freq_base", "freq_base_swa", "factor", "scale", "softcapping"),
     *("beta_fast", "beta_slow", "temp", "top_p", "min_p"),
 )
+_WIDE = ("layer_multipliers", "head_offsets", "head_vocab_sizes")  # and those read as U64
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def typed(key: str, plain: Any, like: Value | None = None) -> Value:
 
 def _kind(key: str, plain: Any, whole: Kind) -> Kind:
     if type(plain) is int:
-        return Kind.F32 if key.endswith(_REAL) else whole
+        return Kind.F32 if key.endswith(_REAL) else Kind.U64 if key.endswith(_WIDE) else whole
     return {bool: Kind.BOOL, float: Kind.F32, str: Kind.STRING}[type(plain)]
 
 

@@ -82,6 +82,11 @@ class InHf:
     prediction_prefix: str | None = None  # of its prediction layers, if not that of other layers
     warnings: Mapping[str, Formula] = field(default_factory=dict)  # each with its test of the facts
     unloadable: str | None = None  # why stock transformers has no class for it
+    only_wrapped: bool = False  # transformers has a head for it only inside a multimodal model
+    # Modules whose weight is saved as `shard_0`, `shard_1`..., each with the fact that counts them.
+    chunked: Mapping[str, str] = field(default_factory=dict)
+    # Given a layer's facts, the lists of whole numbers that it stores, by name.
+    numbers: Callable[[Config], Mapping[str, list[int]]] | None = None
     # Given a config and its facts, respells what the class would not read under the flat keys.
     saved: Callable[[Config, Config], Config] = lambda config, _: config
 

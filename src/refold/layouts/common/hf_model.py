@@ -6,7 +6,7 @@ from refold.errors import RefoldError
 from refold.families.common import wrappers
 from refold.families.common.hf import hf_table, hf_tables
 from refold.job import Job
-from refold.layouts.common import hf_folder
+from refold.layouts.common import hf_folder, hf_forms
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.lazy.tensor import Tensors
@@ -93,11 +93,13 @@ def _wrapper_of_base(stored: Tensors, job: Job) -> Config | None:
 def _assembled(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | None]:
     family = model.known_family
     model, weights = wrappers.unwrap(model, hf_table(family), weights, model.origin.config)
+    numbers = hf_forms.stored_numbers(model, weights, job.reads_values)
+    weights = hf_forms.with_chunks_joined(model, weights)
+    weights = {name: tensor for name, tensor in weights.items() if name not in numbers}
     tables = hf_tables(family)
     form, table = tables[best_table(model, [table for _, table in tables], weights)]
-    return assemble(
-        model, table, [without_zero_biases(weights, model, table, job)], carry=True
-    ), form
+    model = assemble(model, table, [without_zero_biases(weights, model, table, job)], carry=True)
+    return (replace(model, buffers=model.buffers | numbers) if numbers else model), form
 
 
 def _in_strange_names(model: Model, misfit: MisfitError, job: Job) -> Model:

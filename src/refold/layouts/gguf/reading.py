@@ -61,7 +61,7 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     if divisors and not job.reads_values:
         job.notes.add("open", "The rope scaling is worked out from the values of its tensors.")
     stated, untranslated = read_config(architecture, metadata, stored, job)
-    model = describe(stated | config_ids(metadata), job, {TIED: False})
+    model = describe(config_ids(metadata) | stated, job, {TIED: False})
     # These ids are the tokenizer's, and the config that it came with often gave others.
     guessed = model.guessed | (set(SPECIAL_TOKENS) - job.options.set.keys())
     config = dict.fromkeys(SPECIAL_TOKENS) | model.config

@@ -8,7 +8,7 @@ from refold.containers.shards import find_weights, write_weight_file
 from refold.errors import RefoldError
 from refold.families.common.hf import expert_forms, hf_table, in_hf
 from refold.job import Job, Options
-from refold.layouts.common import hf_folder
+from refold.layouts.common import hf_folder, hf_forms
 from refold.layouts.common.hf_model import HF, HfOrigin, describe_hf_model, read_hf_model
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.hf.config import copied_config, stock_config, warn_if_unloadable
@@ -102,8 +102,14 @@ def _entries(model: Model, form: str | None) -> list[Entry]:
                 f"{reason}, and stock transformers has no class for it. "
                 f"It can go to --to {model.origin.layout} or --to rtp-llm."
             )
+        if in_hf(family).only_wrapped and not model.wrapper:
+            raise RefoldError(
+                f"transformers loads a {family.name} model only inside its multimodal model, "
+                "and the source lacks the other towers."
+            )
         stored = model.with_head() if copying and model.origin.stored_head else model
         [entries] = disassemble(stored, hf_table(family, form), HF)
+        entries = hf_forms.as_stored(model, entries, copying)
     return with_the_rest(entries, model, copying)
 
 

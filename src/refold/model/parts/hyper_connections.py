@@ -1,0 +1,30 @@
+"""Hyper-connections: several residual streams, which each sublayer reads and writes by weights."""
+
+from refold.model.part import Part, roles
+from refold.model.traits import Trait
+
+
+def sinkhorn_connection(name: str) -> Part:
+    """The kind that also mixes the streams, by a matrix that Sinkhorn's iteration balances."""
+    matrix = roles(Trait.FLOAT32, **{f"{name}_mix": "weight | stream hidden"})
+    return Part(
+        matrix | roles(**{f"{name}_base": "weight", f"{name}_scale": "kind"}),
+        {
+            "hidden": "hidden_size",
+            "stream": "hc_mult",
+            "weight": lambda facts: (2 + facts["hc_mult"]) * facts["hc_mult"],
+            "kind": 3,  # reading, writing and mixing
+        },
+        ("hc_sinkhorn_iters", "hc_eps"),
+    )
+
+
+def gated_connection(name: str, *, writes: bool = True) -> Part:
+    """The kind that normalises the streams, and reads them through a gate of low rank."""
+    gate = {f"{name}_down": "rank | stream hidden", f"{name}_up": "stream hidden | rank"}
+    inject = {f"{name}_inject": "target | stream hidden"} if writes else {}
+    return Part(
+        roles(Trait.NORM, **{f"{name}_norm": "stream hidden"})
+        | roles(Trait.SENSITIVE, **gate, **inject),
+        {"hidden": "hidden_size", "stream": "hc_count", "target": "hc_count", "rank": "hc_lowrank"},
+    )
