@@ -37,12 +37,22 @@ def test_the_example_stores_what_it_says_and_reads_it_back(tiny, tmp_path):
     assert torch.equal(logits(tmp_path / "back"), logits(stock))
 
 
+@pytest.mark.parametrize("name", ["granite", "torchtitan", "verl"])
+def test_a_name_that_refold_took_later_still_serves(tiny, tmp_path, name):
+    stock, layout = tiny("llama"), tmp_path / "acme.yaml"
+    layout.write_text(EXAMPLE.replace("name: acme", f"name: {name}"))
+    refold.convert(stock, tmp_path / "acme", to=layout, verify=True)
+    assert config_of(tmp_path / "acme", "acme.json")["model_type"] == name
+    refold.convert(tmp_path / "acme", tmp_path / "back", from_=layout)
+    assert torch.equal(logits(tmp_path / "back"), logits(stock))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ('"logits"', '"tokens"', "the key tokens stands twice"),
         ("version: 1", "version: 2", "version 2"),
-        ("family: llama", "family: bert", "family is not one of"),
+        ("family: llama", "family: resnet", "family is not one of"),
         ("name: acme", "name: hf", "must differ"),
         ("file: acme.json", "file: ../acme.json", "plain name"),
         (": down", ": dawn", r"row 7 \(.*mlp_out\): llama has no role dawn"),

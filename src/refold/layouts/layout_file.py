@@ -8,7 +8,7 @@ from typing import Any
 from refold.containers.documents import Document, read_yaml
 from refold.containers.versions import require_version
 from refold.errors import RefoldError, listed
-from refold.families import all_families
+from refold.families import all_families, family_named
 from refold.layouts.common.table_layout import TableLayout
 from refold.mapping.config_map import ConfigMap
 from refold.mapping.table import FIELD, REST, SPELLINGS, Row, in_order, plus
@@ -18,6 +18,12 @@ from refold.storage.blob import Blob
 from refold.storage.local import LocalFile
 
 VERSION = 1
+# Version 1 refuses these names and no others, so that a new family cannot invalidate a stored file.
+_RESERVED = """
+    baichuan baichuan-alibi codebook cohere gemma gemma2 gemma3_text gguf gpt-oss gpt_oss hf
+    internlm internlm2 llama megatron meta mistral mixformer mixtral mlc nemo nemo-canonical peft
+    phi phi-msft phi3 qwen2 qwen3 qwen3_moe rtp-llm smoothquant yi
+""".split()  # noqa: SIM905
 
 _FILE_KEYS: dict[str, Any] = {"version": int, "name": str, "family": str, "config": dict}
 _FILE_KEYS |= {"tensors": dict}
@@ -32,11 +38,12 @@ def load_layout_file(name: str, built_in: Collection[str]) -> TableLayout:
         raise RefoldError(f"{name}: neither a layout file nor one of {listed(built_in, 40)}.")
     document = read_yaml(Blob.of(LocalFile(path)))
     require_version(document, VERSION, name, "a layout file")
-    _refuse(name, _file_mistakes(document, built_in))
-    family, config = all_families()[document["family"]], document.get("config", {})
+    _refuse(name, _file_mistakes(document))
+    family, config = family_named(document["family"]), document.get("config", {})
+    assert family
     _refuse(name, _table_mistakes(document["tensors"], family))
     return TableLayout(
-        name=document["name"],
+        name=path.name if document["name"] in built_in else document["name"],
         summary=f"the layout of {name}",
         family=family,
         table={template: _row(entry) for template, entry in document["tensors"].items()},
@@ -64,14 +71,13 @@ def _key_mistakes(mapping: Document, kinds: Document) -> Iterator[str]:
             yield f"{key} cannot be {value!r:.60}"
 
 
-def _file_mistakes(document: Document, built_in: Collection[str]) -> Iterator[str]:
+def _file_mistakes(document: Document) -> Iterator[str]:
     yield from _key_mistakes(document, _FILE_KEYS)
     yield from (f"{key} is missing" for key in ("name", "family", "tensors") if key not in document)
-    families = all_families()
-    if str(document.get("name")) in (*built_in, *families):
+    if str(document.get("name")) in _RESERVED:
         yield "name must differ from those of the built-in layouts and families"
-    if "family" in document and str(document["family"]) not in families:
-        yield f"family is not one of {listed(sorted(families), 40)}"
+    if "family" in document and not family_named(document["family"]):
+        yield f"family is not one of {listed(sorted(all_families()), 40)}"
     if isinstance(config := document.get("config"), dict):
         yield from (f"config: {text}" for text in _key_mistakes(config, _CONFIG_KEYS))
         if not re.fullmatch(r"\w[\w.-]*\.json", str(config.get("file", "config.json"))):

@@ -36,6 +36,7 @@ class Dialect:
     def holds(self, family: Family) -> bool:
         return family in self.other_families or (
             roles_in(self.table) >= family.required_roles
+            and family.roles.keys() >= self.family.required_roles
             and family.required_biases == self.family.required_biases
             and same_code(family, self.family)
         )
