@@ -6,7 +6,7 @@ import refold
 from refold.families.common.gguf_architectures import architectures_of
 from refold.families.common.hf import expert_forms, in_hf
 from refold.model.traits import Trait
-from tests.conformance import tiny
+from tests.conformance import consumers, tiny
 from tests.support import adapters, cli, llama_cpp, models
 from tests.support.models import torch
 
@@ -70,6 +70,12 @@ class Conformance:
             refold.convert(case.gguf, case.root / "copy.gguf")
             assert (case.root / "copy.gguf").read_bytes() == case.gguf.read_bytes()
             assert cli.run("inspect", case.gguf, "--check", "--json").json["problems"] == []
+
+    def test_a_layout_that_does_not_hold_it_refuses_it(self, case):
+        for layout in consumers.WRITTEN:
+            if not layout.holds(case.family):
+                with pytest.raises(refold.RefoldError, match=r"cannot|has no|would not"):
+                    refold.convert(case.folder, case.root / "no", to=layout.name, dry_run=True)
 
     def test_q4_k_m_is_llama_quantizes(self, case):
         case.needs_llama_cpp()

@@ -5,8 +5,9 @@ import json
 import pytest
 
 import refold
-from tests.support import cli, dialects, oracles
-from tests.support.models import TOKENS, assert_same_bits, config_of, logits, save, tensors, torch
+from tests.dialects import meta_code
+from tests.support import cli, dialects
+from tests.support.models import assert_same_bits, config_of, logits, save, tensors, torch
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -48,29 +49,10 @@ def test_smollm_goes_to_three_ranks_and_back(smollm, tmp_path):
     ).read_bytes()
 
 
-@pytest.fixture
-def metas_model():
-    code = oracles.module("llama_models.llama3.model")
-    parallel = oracles.module("fairscale.nn.model_parallel.initialize")
-    store = oracles.module("torch.testing._internal.distributed.fake_pg").FakeStore()
-    torch.distributed.init_process_group("fake", store=store, rank=0, world_size=1)
-    parallel.initialize_model_parallel(1)
-
-    def load(folder):
-        params = config_of(folder, "params.json")
-        model = code.Transformer(code.ModelArgs(max_seq_len=32, max_batch_size=1, **params))
-        model.load_state_dict(rank_files(folder)[0])
-        return model
-
-    yield load
-    parallel.destroy_model_parallel()
-    torch.distributed.destroy_process_group()
-
-
-def test_metas_own_code_agrees(tiny, smollm, tmp_path, metas_model):
+def test_metas_own_code_agrees(tiny, smollm, tmp_path):
     for stock in (tiny("llama", **SCALED), smollm):
         refold.convert(stock, tmp_path / "meta", to="meta", force=True)
-        theirs = metas_model(tmp_path / "meta")(torch.tensor(TOKENS), 0)
+        theirs = meta_code.logits(tmp_path / "meta")
         torch.testing.assert_close(theirs, logits(stock), atol=1e-3, rtol=1e-4)
 
 
