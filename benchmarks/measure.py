@@ -8,13 +8,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.table import figure, row
+
+__all__ = ["figure", "row"]  # so that a suite needs this module only
+
 ROOT = Path(__file__).resolve().parents[1]
 WORK = Path(os.environ.get("REFOLD_BENCH_DIR", ROOT / ".bench"))
-OUT = WORK / "out"
-HEADER = (
-    "| Job | refold | Memory | Against | Its time | Its memory | Ratio | Target |\n"
-    "|---|--:|--:|---|--:|--:|--:|---|"
-)
+OUT = WORK / f"out-{os.getpid()}"
 # A child starts with its parent's peak memory, so a small process in between does the measuring.
 _MEASURE = """
 import os, subprocess, sys
@@ -23,6 +23,13 @@ _, status, usage = os.wait4(child.pid, 0)
 print(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), usage.ru_utime + usage.ru_stime)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+
+
+class Settings:
+    """What the command line asked for."""
+
+    peers = True
+    repeats = True
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ def warm(*paths):
 def measure(*command, writes=None, runs=1):
     """The fastest of `runs`. `writes` is removed before each, and is there afterwards."""
     costs = []
-    for _ in range(runs):
+    for _ in range(runs if Settings.repeats else 1):
         if writes:
             remove(writes)
         warm(*(part for part in command if isinstance(part, Path) and part.is_relative_to(WORK)))
@@ -95,8 +102,14 @@ def refold(*arguments, runs=2):
     return measure(sys.executable, "-m", "refold", *arguments, writes=writes, runs=runs)
 
 
+def peer(*command, writes=None):
+    """Another program's cost, or None under `--no-peers`."""
+    return measure(*command, writes=writes) if Settings.peers else None
+
+
 def python(code, *arguments, writes=None):
-    return measure(sys.executable, "-c", code, *arguments, writes=writes)
+    """A peer that is a few lines of Python."""
+    return peer(sys.executable, "-c", code, *arguments, writes=writes)
 
 
 def copy_floor(path):
@@ -105,23 +118,3 @@ def copy_floor(path):
     cost = measure("cp", "-R", path, copy, writes=copy, runs=2)
     remove(copy)
     return cost
-
-
-def row(job, ours, against="", theirs=None, *, at_most=None, faster=None):
-    """`at_most` is a target for our time over theirs, and `faster` for theirs over ours."""
-    cells = [job, _time(ours), f"{ours.memory / 1e6:.0f} MB", against, "", "", "", ""]
-    if theirs:
-        ratio = ours.seconds / theirs.seconds
-        cells[4:6] = _time(theirs), f"{theirs.memory / 1e6:.0f} MB"
-        cells[6] = f"{ratio:.2f} of its time" if at_most else f"{1 / ratio:.1f} times as fast"
-        if at_most or faster:
-            met = ratio <= at_most if at_most else 1 / ratio >= faster
-            cells[7] = f"{at_most or faster}: {'met' if met else 'MISSED'}"
-    return f"| {' | '.join(cells)} |"
-
-
-def _time(cost):
-    """The CPU's share shows a disk that hides it, or a core that stays idle."""
-    digits = 2 if cost.seconds < 1 else 1
-    cpu = f" ({cost.cpu_seconds:.{digits}f} of CPU)" if cost.cpu_seconds else ""
-    return f"{cost.seconds:.{digits}f} s{cpu}"

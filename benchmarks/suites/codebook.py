@@ -12,6 +12,6 @@ def run():
     unpacking = measure.refold("convert", source, student, "--to", "codebook")
     packing = measure.refold("convert", student, again)
     assert filecmp.cmp(source, again, shallow=False)
-    floor, against = measure.copy_floor(student), "`cp` and `sync` of the codebook folder"
+    floor, against = measure.copy_floor(student), "`cp` of the codebook folder"
     yield measure.row("Llama 1B, Q4_K_M to codebook", unpacking, against, floor, at_most=3)
     yield measure.row("Llama 1B, codebook to Q4_K_M", packing, against, floor, at_most=3)

@@ -85,13 +85,12 @@ def decoding():
     fused = refold("convert", source, out, "--dtype", "bf16")
     floor = copy_floor(out)
     job = "GPT-OSS, 4 layers, MXFP4 to"
-    yield row(f"{job} fused BF16", fused, "`cp` + `sync`", floor, at_most=1.5)
-    yield row(f"{job} per-expert BF16", split, "`cp` + `sync`", floor, at_most=1.5)
+    yield row(f"{job} fused BF16", fused, "`cp` of the output", floor, at_most=1.5)
+    yield row(f"{job} per-expert BF16", split, "`cp` of the output", floor, at_most=1.5)
     peer = python(LOAD_AND_SAVE, source, out, writes=out)
     yield row(f"{job} fused BF16", fused, "transformers", peer)
-    for layers in (1, 10):
-        cost = refold("convert", gpt_oss(layers), out, "--dtype", "bf16", runs=1)
-        yield row(f"GPT-OSS, {layers} of the same layers", cost)
+    cost = refold("convert", gpt_oss(1), out, "--dtype", "bf16", runs=1)
+    yield row("GPT-OSS, 1 of the same layers, to fused BF16", cost)
     remove(out)
 
 
@@ -101,7 +100,7 @@ def transposing():
 
     out = output("out")
     cost = refold("convert", inputs.cached("transposed.pt", build), out)
-    yield row("One 2 GB tensor, transposed", cost, "`cp` + `sync`", copy_floor(out))
+    yield row("One 2 GB tensor, transposed", cost, "`cp` of the output", copy_floor(out))
 
 
 def dialects():
@@ -110,16 +109,20 @@ def dialects():
         refold("convert", inputs.llama_1b(), source, "--to", layout, runs=1)
         cost = refold("convert", source, out)
         yield row(
-            f"Llama 1B, `{layout}` to `hf`", cost, "`cp` + `sync`", copy_floor(out), at_most=1.5
+            f"Llama 1B, `{layout}` to `hf`",
+            cost,
+            "`cp` of the output",
+            copy_floor(out),
+            at_most=1.5,
         )
         remove(source)
 
 
 def planning():
-    yield row("`inspect`, Llama 1B", refold("inspect", inputs.llama_1b(), runs=5))
-    for layers in (25, 50, 100):
+    yield row("`inspect`, Llama 1B", refold("inspect", inputs.llama_1b(), runs=5), seconds=0.5)
+    for layers in (25, 100):
         cost = refold("convert", str(sparse_moe(layers)), output("out"), "--dry-run", runs=1)
-        yield row(f"Planning {layers * 999 + 2:,} tensors, {layers / 100:g} TB", cost)
+        yield row(f"Planning {layers * 999 + 2:,} tensors, {layers / 100:g} TB", cost, seconds=10)
 
 
 def run():

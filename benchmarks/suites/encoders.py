@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks import inputs
-from benchmarks.measure import Cost, measure, output, refold, row
+from benchmarks.measure import Cost, figure, measure, output, refold, row
 from benchmarks.suites.gguf import QUANTIZE, require_same_tensors
 from refold.codecs.ggml.encoders import USE_IMPORTANCE, encode_blocks
 from refold.threads import default_threads
@@ -63,7 +63,7 @@ def importance_matrix(source):
 
 
 def in_cpu_seconds(cost):
-    return Cost(cost.cpu_seconds, cost.memory)
+    return Cost(cost.cpu_seconds, cost.memory, cost.cpu_seconds)
 
 
 def command(name):
@@ -94,8 +94,8 @@ def encoder(name):
         if not np.array_equal(*results):
             sys.exit(f"{name}: the bytes differ from libggml's")
     ours, theirs = seconds[1:].mean(axis=0) / 2**18 * 1e9
-    cells = (f"{name}, a weight", f"{ours:.1f} ns", "", "`libggml`", f"{theirs:.0f} ns", "")
-    return f"| {' | '.join(cells)} | {theirs / ours:.1f} times as fast | |"
+    against = f"{theirs / ours:.1f} times as fast as `libggml` ({theirs:.0f} ns)"
+    return figure(f"{name}, a weight", f"{ours:.1f} ns", against)
 
 
 def run():

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 import refold
 from benchmarks import inputs
-from benchmarks.measure import output
+from benchmarks.measure import figure, output
 from tests.support import llama_cpp, oracles
 
 # The constants of `quantize/sensitivity.py` come from the first three, and never from the others.
@@ -83,10 +83,10 @@ def run():
                 _, ours = size_and_divergence(name, fit=size)
                 ratios.append(ours / theirs)
                 job = f"{name.split('/')[1]} in {size / 1e6:.1f} MB"
-                yield line(job, f"{ours:.4f}", preset, f"{theirs:.4f}", ratios[-1], 1)
-        yield line(f"The mean of those {label} on", "", "", "", statistics.mean(ratios), TARGET)
+                yield line(job, f"KL {ours:.4f}", f"{preset} ({theirs:.4f})", ratios[-1], 1)
+        yield line(f"The mean of those {label} on", "", "presets", statistics.mean(ratios), TARGET)
 
 
-def line(job, ours, preset, theirs, ratio, target):
-    verdict = f"{target}: {'met' if ratio <= target else 'MISSED'}"
-    return f"| {job} | {ours} | | {preset} | {theirs} | | {ratio:.2f} of its KL | {verdict} |"
+def line(job, ours, theirs, ratio, target):
+    missed = f"{target} of the KL" if ratio > target else None
+    return figure(job, ours, f"{ratio:.2f} of the KL of {theirs}", missed=missed)

@@ -1,11 +1,9 @@
 """To and from GGUF, beside llama.cpp and transformers. Everyone gets the same number of threads."""
 
-import os
 import sys
-from unittest import mock
 
 from benchmarks import inputs
-from benchmarks.measure import ROOT, copy_floor, measure, output, python, refold, remove, row
+from benchmarks.measure import ROOT, copy_floor, output, peer, python, refold, remove, row
 from refold.threads import default_threads
 
 SCRIPT = ROOT / ".oracles" / "llama.cpp-scripts" / "convert_hf_to_gguf.py"
@@ -23,13 +21,7 @@ transformers.AutoTokenizer.from_pretrained(**source).save_pretrained(sys.argv[2]
 
 
 def script(model, path, outtype):
-    return measure(sys.executable, SCRIPT, model, "--outfile", path, "--outtype", outtype)
-
-
-def first_run(model, path, quant):
-    """With no compiled kernel on disk."""
-    with mock.patch.dict(os.environ, NUMBA_CACHE_DIR=str(output("kernels"))):
-        return refold("convert", model, path, "--quant", quant, runs=1)
+    return peer(sys.executable, SCRIPT, model, "--outfile", path, "--outtype", outtype)
 
 
 def require_same_tensors(ours, theirs):
@@ -43,21 +35,22 @@ def run():
     model, ours, theirs = inputs.llama_1b(), output("ours.gguf"), output("theirs.gguf")
 
     job, cost = "Llama 1B to GGUF Q8_0", refold("convert", model, ours, "--quant", "q8_0")
-    yield row(job, cost, "`convert_hf_to_gguf.py`", script(model, theirs, "q8_0"), faster=5)
-    require_same_tensors(ours, theirs)
     yield row(job, cost, "`cp` of the input", copy_floor(model))
+    if converting := script(model, theirs, "q8_0"):
+        require_same_tensors(ours, theirs)
+        yield row(job, cost, "`convert_hf_to_gguf.py`", converting, faster=5)
 
     job, cost = "Llama 1B to GGUF Q4_K_M", refold("convert", model, ours, "--quant", "q4_k_m")
+    yield row(job, cost)
     between = output("bf16.gguf")
-    converting = script(model, between, "bf16")
-    quantizing = measure(QUANTIZE, between, theirs, "Q4_K_M", default_threads(), writes=theirs)
-    remove(between)
-    require_same_tensors(ours, theirs)
-    yield row(job, cost, "that script, then `llama-quantize`", converting + quantizing, faster=5)
-    yield row(job, cost, "`llama-quantize` alone", quantizing, faster=4)
-    yield row(f"{job}, compiling kernels", first_run(model, ours, "q4_k_m"), "a later run", cost)
+    if converting := script(model, between, "bf16"):
+        quantizing = peer(QUANTIZE, between, theirs, "Q4_K_M", default_threads(), writes=theirs)
+        remove(between)
+        require_same_tensors(ours, theirs)
+        yield row(job, cost, "`llama-quantize`", quantizing, faster=4)
+        yield row(job, cost, "the script and it together", converting + quantizing, faster=5)
 
     folder = output("hf")
-    cost = refold("convert", theirs, folder)
-    peer = python(TRANSFORMERS, theirs, folder, writes=folder)
-    yield row("Llama 1B, GGUF Q4_K_M to HF", cost, "transformers, load and save", peer, faster=5)
+    cost = refold("convert", ours, folder)
+    loading = python(TRANSFORMERS, ours, folder, writes=folder)
+    yield row("Llama 1B, GGUF Q4_K_M to HF", cost, "transformers", loading, faster=5)

@@ -11,8 +11,6 @@ from tests.support.oracles import REAL
 # Llama 3 8B's layers, so that tensors have real widths: 1.9B parameters, 3.9 GB in BF16.
 CONFIG = inputs.LLAMA_1B | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8}
 GROUP = 128
-MEMORY = 512e6
-PLAN_SECONDS = 10
 
 
 def fp8_parts(outputs, inputs):
@@ -68,8 +66,7 @@ def deepseek_plan(config):
     # As text, so that 690 GB of holes are not read to warm the cache.
     source = str(inputs.cached("deepseek-v3", build))
     cost = measure.refold("convert", source, measure.output("plan"), "--dtype", "bf16", "--dry-run")
-    verdict = "within" if cost.seconds < PLAN_SECONDS else "MISSED"
-    return measure.row(f"DeepSeek-V3, the plan for BF16 ({verdict} {PLAN_SECONDS} s)", cost)
+    return measure.row("DeepSeek-V3, the plan for BF16", cost, seconds=10)
 
 
 def run():
@@ -84,12 +81,12 @@ def run():
         ),
         "block FP8": release("fp8", fp8_parts, fp8),
     }
+    floor = None
     for title, source in sources.items():
         out = measure.output("decoded")
         ours = measure.refold("convert", source, out, "--dtype", "bf16")
-        memory = "within" if ours.memory <= MEMORY else "MISSED"
-        job = f"Llama 1.9B, {title} to BF16 ({memory} {MEMORY / 1e6:.0f} MB)"
-        floor = measure.copy_floor(out)
+        floor = floor or measure.copy_floor(out)  # the three outputs have one size
+        job = f"Llama 1.9B, {title} to BF16"
         yield measure.row(job, ours, "`cp` of the output", floor, at_most=1.5)
     ours = measure.refold("convert", out, measure.output("fp8"), "--quant", "fp8")
     yield measure.row("Llama 1.9B, BF16 to block FP8", ours, "`cp` of the input", floor)

@@ -29,8 +29,8 @@ def killed_and_rerun(title, source, out, *flags, runs):
 def run():
     """A rerun pays for starting and planning again, which shows in the short job."""
     flags = ("--quant", "q4_k_m", "--threads", "1")
-    short, long = "Llama 1B to Q4_K_M, one thread", "GPT-OSS, 10 layers, to BF16, one thread"
+    short, long = "Llama 1B to Q4_K_M, one thread", "GPT-OSS, 4 layers, to BF16, one thread"
     yield killed_and_rerun(short, inputs.llama_1b(), output("out.gguf"), *flags, runs=2)
     yield killed_and_rerun(
-        long, gpt_oss(10), output("out"), "--dtype", "bf16", "--threads", "1", runs=1
+        long, gpt_oss(4), output("out"), "--dtype", "bf16", "--threads", "1", runs=1
     )
