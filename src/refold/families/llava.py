@@ -55,7 +55,7 @@ _IN_WRAPPER = InWrapper(
     | {"image_seq_length": written(lambda facts: patch_count(dict(facts)))}
     | {f"{PROCESSOR}.crop_size": vision.square("height", "width")}
     | {f"{PROCESSOR}.size": vision.square("shortest_edge")}
-    | {f"{WHOLE_PROCESSOR}.{k}": written(lambda f, k=k: f[k]) for k in ("patch_size", _STRATEGY)},
+    | {f"{WHOLE_PROCESSOR}.{k}": vision.repeated(k) for k in ("patch_size", _STRATEGY)},
     {f"{PROCESSOR}.image_processor_type": "CLIPImageProcessor"}
     | {f"{WHOLE_PROCESSOR}.num_additional_image_tokens": 1},
     claims=lambda own: own.get("model_type", "clip_vision_model") == "clip_vision_model",

@@ -46,7 +46,7 @@ _KEYS = {**vision.PIXEL_KEYS, _BIAS: _BIAS, _LAYER: _LAYER}
 _KEYS |= {"projector_hidden_act": "projector_hidden_act"}
 _KEYS |= {f"{PROCESSOR}.size": vision.square("longest_edge")}
 _KEYS |= {
-    f"{where}.patch_size": written(lambda f: f["patch_size"])
+    f"{where}.patch_size": vision.repeated("patch_size")
     for where in (PROCESSOR, WHOLE_PROCESSOR)
 }
 _IN_WRAPPER = InWrapper(
@@ -73,7 +73,7 @@ def _tower(*last: Parts) -> Tower:
 _MERGER = (norm("merge_norm"), linear("merge", merged(_MERGE), "hidden_size"))
 _MERGING = replace(
     _IN_WRAPPER,
-    keys=_KEYS | {_MERGE: _MERGE, f"{WHOLE_PROCESSOR}.{_MERGE}": written(lambda f: f[_MERGE])},
+    keys=_KEYS | {_MERGE: _MERGE, f"{WHOLE_PROCESSOR}.{_MERGE}": vision.repeated(_MERGE)},
 )
 _MERGING_KEYS = {**_IN_MMPROJ.keys, f"vision.{_MERGE}": whole(_MERGE, required=True)}
 

@@ -25,7 +25,7 @@ ROWS: Table = {
 }
 GATED_MLP: Table = {f"blocks.{{layer}}.mlp.{role}_proj": role for role in ("gate", "up", "down")}
 OUT_WIDTH = {"vision_config.out_hidden_size": written(lambda facts: facts[WIDTH])}
-KEYS = {**vision.PIXEL_KEYS, f"{PROCESSOR}.patch_size": written(lambda f: f["patch_size"])}
+KEYS = {**vision.PIXEL_KEYS, f"{PROCESSOR}.patch_size": vision.repeated("patch_size")}
 KEYS |= {f"{PROCESSOR}.size": vision.pixel_limits(8, 4096)}
 CONSTANTS = {f"{PROCESSOR}.image_processor_type": "Qwen2VLImageProcessor"}
 

@@ -100,6 +100,11 @@ def _as_they_are(normalizes: bool, _: Facts) -> Config:
     return {} if normalizes else {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
 
 
+def repeated(fact: str) -> ConfigKey:
+    """A setting of a processor that repeats a fact of its tower."""
+    return written(lambda facts: facts[fact])
+
+
 def square(*keys: str) -> ConfigKey:
     """A processor's setting that gives the side of an image under each of these keys."""
     return written(lambda facts: dict.fromkeys(keys, facts["image_size"]))
