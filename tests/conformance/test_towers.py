@@ -47,7 +47,8 @@ def test_every_wrapper_with_a_tower_is_judged():
 def test_llama_cpp_computes_the_embeddings_and_logits_of_transformers(case):
     path, expected = case.root / "f32.gguf", case.embeddings
     refold.convert(case.folder, path, dtype="f32")
-    assert any("projector" in text for text in case.report.warnings) == bool(case.setup.as_run)
+    warned = any("projector" in text for text in case.report.warnings)
+    assert warned == bool(case.setup.as_run and case.setup.warns)
     if case.setup.as_run:
         case.setup.as_run(model := wrapped.load(case.folder))
         expected = case.setup.embeddings(model, case.folder)

@@ -31,7 +31,10 @@ class Setup:
     processor: tuple[str, dict]  # a class and its settings
     size: tuple[int, ...]  # of an input that neither side resizes
     embed: Callable = features
-    as_run: Callable | None = None  # makes a model compute as llama.cpp does, where refold warns
+    as_run: Callable | None = None  # makes a model compute as llama.cpp does
+    warns: bool = True  # of `as_run`, which a fault of the pinned build alone does not deserve
+    prepare: Callable = lambda model: model  # gives tensors the values that they need
+    options: dict = field(default_factory=dict)  # for the call of the processor
     text_changes: dict = field(default_factory=dict)
     tokens: tuple[str, ...] = ()  # that the tokenizer needs beyond the wrapper's own
     converter: Callable | None = lambda folder: None  # fits a folder to llama.cpp's, if that can
@@ -54,7 +57,8 @@ class Setup:
         ids = _with_tokens(folder, [*kind.tokens.values(), *self.tokens])
         config.update({key: ids[token] for key, token in kind.tokens.items()})
         torch.manual_seed(0)
-        tiny.randomized(getattr(transformers, kind.architecture)(config)).save_pretrained(folder)
+        model = tiny.randomized(getattr(transformers, kind.architecture)(config))
+        self.prepare(model).save_pretrained(folder)
         name, settings = self.processor
         getattr(transformers, name)(**settings).save_pretrained(folder)
         return folder
@@ -68,9 +72,9 @@ class Setup:
     def embeddings(self, model, folder):
         """What a model makes of the sample, which the processor of `folder` prepares."""
         processor = getattr(transformers, self.processor[0]).from_pretrained(folder)
-        more = {"sampling_rate": 16000} if self.hears else {}
+        more = {"sampling_rate": 16000} if self.hears else self.options
         with torch.no_grad():
-            return self.embed(model, processor(self.sample(), return_tensors="pt", **more))
+            return self.embed(model, processor([self.sample()], return_tensors="pt", **more))
 
 
 def load(folder):

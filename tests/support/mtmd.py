@@ -1,6 +1,7 @@
 """The embeddings that llama.cpp's libmtmd gives an input. It runs in a process of its own."""
 
 import ctypes
+import os
 import subprocess
 import sys
 from ctypes import c_bool, c_char_p, c_size_t, c_uint32, c_void_p
@@ -25,8 +26,9 @@ def embeddings(model, mmproj, image):
     library, data = oracles.file(oracles.LLAMA_CPP / "lib/libmtmd.so"), mmproj.with_suffix(".npy")
     np.save(data, image)
     command = [sys.executable, __file__, library, model, mmproj, data]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=900)
-    assert result.returncode == 0, result.stderr[-3000:]
+    quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}
+    result = subprocess.run(command, env=quiet, capture_output=True, text=True, errors="replace", timeout=900)
+    assert result.returncode == 0, result.stderr[-1000:]
     return np.load(data)
 
 

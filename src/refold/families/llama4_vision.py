@@ -2,6 +2,7 @@
 
 from refold.families.common import vision
 from refold.families.common.defaults import defaults
+from refold.families.common.gguf import Limit
 from refold.families.common.multimodal import (
     OUTSIDE,
     PROCESSOR,
@@ -48,6 +49,11 @@ _IN_WRAPPER = InWrapper(
     | {f"{WHOLE_PROCESSOR}.{key}": vision.repeated(key) for key in ("patch_size", _RATIO)},
     {f"{PROCESSOR}.image_processor_type": "Llama4ImageProcessor"},
 )
+_BY_COLUMNS = Limit(
+    lambda _: True,
+    "gives the tokens of a tile column by column, and transformers row by row",
+    refuses=False,
+)
 _IN_MMPROJ = InMmproj(
     "llama4",
     {**vision.MMPROJ_ROWS, "v.patch_embd": "patch", "mm.model.fc": "project"}
@@ -62,6 +68,7 @@ _IN_MMPROJ = InMmproj(
             encode=lambda _: ABSENT, decode=lambda s, _: dict.fromkeys((_IN, _OUT, _LAST), s[0])
         ),
     },
+    limits=(_BY_COLUMNS,),
 )
 TOWER = Family(
     "llama4_vision_model",

@@ -54,6 +54,7 @@ _IN_MMPROJ = InMmproj(
     | {"mm.a.fc": "join", "mm.a.mlp.1": "project_up", "mm.a.mlp.2": "project"},
     {**audio.MMPROJ_KEYS, "a.position_embd.weight": vision.measured(_FRAMES, lambda s, _: s[0])},
     modality="audio",
+    halves="stem_1 stem_2",
     column_biases="stem_1 stem_2",
 )
 _BIASES = {"stem_1 stem_2 attn_norm q v o mlp_norm up down final_norm join": True}

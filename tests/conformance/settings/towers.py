@@ -1,6 +1,8 @@
 """Multimodal models. WRAPPED gives each wrapper, with each of its towers, a tiny model."""
 
 import json
+import random
+import re
 
 from tests.conformance.wrapped import Setup, features
 from tests.support import models
@@ -73,7 +75,149 @@ def _idefics(kind, processor):
     return Setup(kind, "llama", config, (processor, tiles | _PIXELS), (42, 42))
 
 
+def _with_bounds(model):
+    """Clamps that bite. llama.cpp clamps in place, so linears that share an input share its bounds."""
+    for name, bound in model.state_dict().items():
+        if name.endswith(("_min", "_max")):
+            owner = re.sub(r"([qkv]|gate|up)_proj\.input", "", name)
+            size = (1.5 if "input" in name else 0.5) * random.Random(owner).uniform(1, 2)
+            bound.fill_(size if name.endswith("max") else -size)
+    return model
+
+
+def _norm_last(model):
+    """Build 9222 normalises after the projection. Later builds do so before, as transformers."""
+    embedder = model.model.embed_vision
+    norm, project = embedder.embedding_pre_projection_norm, embedder.embedding_projection
+    embedder.forward = lambda inputs_embeds: norm(project(inputs_embeds))
+
+
+def _gemma4_sound(model, inputs):
+    output = model.model.get_audio_features(inputs["input_features"], inputs["input_features_mask"])
+    return output.pooler_output[output.attention_mask]
+
+
+def _with_image_settings(folder):
+    settings = {"image_processor": {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}}
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+
+
+_GEMMA4_EYES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "patch_size": 4}
+_GEMMA4_EYES |= {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 16}
+_GEMMA4_EYES |= {"position_embedding_size": 200}
+_GEMMA4_EARS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GEMMA4_EARS |= {"subsampling_conv_channels": [128, 6], "output_proj_dims": 40}
+
+
+def _gemma4(**changes):
+    return Setup(
+        "gemma4",
+        "gemma4_text",
+        {"vision_config": _GEMMA4_EYES | changes},
+        ("Gemma4ImageProcessorPil", {"patch_size": 4}),
+        (168, 240),
+        as_run=_norm_last,
+        warns=False,
+        prepare=_with_bounds,
+        text_changes={"pad_token_id": 0},
+    )
+
+
+def _whisper(model, inputs):
+    output = model.model.audio_tower(inputs["input_features"], **_all_heard(model, inputs))
+    width = next(model.model.multi_modal_projector.children()).in_features
+    return model.model.multi_modal_projector(output.last_hidden_state.reshape(-1, width))
+
+
+def _all_heard(model, inputs):
+    mask = torch.ones_like(inputs["input_features"][:, 0])
+    return {"input_features_mask": mask} if model.config.model_type == "audioflamingo3" else {}
+
+
+def _pooled(model):
+    def pairs(_, inputs):
+        return inputs[0].unflatten(1, (-1, 2)).mean(2)[:, :748]
+
+    model.model.audio_tower.layer_norm.register_forward_pre_hook(pairs)
+
+
+def _listener(kind, text, config, **more):
+    processor, samples = ("WhisperFeatureExtractor", {"feature_size": 80}), (480_000,)
+    config = {"audio_config": config | {"num_mel_bins": 80}}
+    return Setup(kind, text, config, processor, samples, _whisper, **more)
+
+
+_EARS = {"hidden_size": 48, "intermediate_size": 192, "num_hidden_layers": 2}
+_EARS |= {"num_attention_heads": 3}
+_QWEN_EARS = {"d_model": 48, "encoder_ffn_dim": 80, "encoder_layers": 2}
+_QWEN_EARS |= {"encoder_attention_heads": 3}
+
+# These processors need torchvision, so SigLIP's normalises the image and a function lays it out.
+_STAND_IN = {"processor": ("SiglipImageProcessorPil", _PIXELS), "options": {"do_resize": False}}
+
+
+def _llama4(model, inputs):
+    states = model.vision_model(inputs["pixel_values"]).last_hidden_state
+    return model.multi_modal_projector(states[0])
+
+
+def _by_columns(model):
+    """llama.cpp gives the tokens of a tile column by column."""
+
+    def turned(_, inputs):
+        return inputs[0].unflatten(0, (3, 3)).transpose(0, 1).flatten(0, 1)
+
+    model.multi_modal_projector.register_forward_pre_hook(turned)
+
+
+def _lfm2(model, inputs):
+    grid = inputs["pixel_values"].unfold(2, 16, 16).unfold(3, 16, 16).permute(0, 2, 3, 4, 5, 1)
+    patches, shapes = grid.flatten(3).flatten(1, 2), torch.tensor([grid.shape[1:3]])
+    mask = torch.ones(patches.shape[:2], dtype=torch.int32)
+    return features(
+        model, {"pixel_values": patches, "spatial_shapes": shapes, "pixel_attention_mask": mask}
+    )
+
+
+_LLAMA4_EYES = {k: v for k, v in _VIT.items() if k != "layer_norm_eps"} | {"intermediate_size": 192}
+_LLAMA4_EYES |= {"projector_input_dim": 72, "projector_output_dim": 72, "vision_output_dim": 72}
+_SIGLIP_2 = {k: v for k, v in _SIGLIP.items() if k not in ("image_size", "model_type")}
+
 WRAPPED = {
+    "gemma4": _gemma4(standardize=True),
+    "gemma4-clamped": _gemma4(use_clipped_linears=True),
+    "gemma4-audio": Setup(
+        "gemma4",
+        "gemma4_text",
+        {"vision_config": _GEMMA4_EYES, "audio_config": _GEMMA4_EARS},
+        ("Gemma4AudioFeatureExtractor", {}),
+        (32_000,),
+        _gemma4_sound,
+        prepare=_with_bounds,
+        text_changes={"pad_token_id": 0},
+        converter=_with_image_settings,
+    ),
+    "qwen2_audio": _listener("qwen2_audio", "qwen2", _QWEN_EARS),
+    "audioflamingo3": _listener("audioflamingo3", "qwen2", _EARS),
+    "voxtral": _listener("voxtral", "llama", _EARS, as_run=_pooled),
+    "llama4": Setup(
+        "llama4",
+        "llama4_text",
+        {"vision_config": _LLAMA4_EYES},
+        size=(42, 42),
+        embed=_llama4,
+        as_run=_by_columns,
+        **_STAND_IN,
+    ),
+    "lfm2_vl": Setup(
+        "lfm2_vl",
+        "lfm2",
+        {"vision_config": _SIGLIP_2 | {"patch_size": 16, "num_patches": 49}}
+        | {"projector_hidden_size": 72},
+        size=(256, 320),
+        embed=_lfm2,
+        **_STAND_IN,
+    ),
     "gemma3": Setup(
         "gemma3",
         "gemma3_text",

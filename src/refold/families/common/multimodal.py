@@ -59,6 +59,7 @@ class InMmproj:
     limits: tuple[Limit, ...] = ()
     modality: str = "vision"
     token_rows: Mapping[str, str] = field(default_factory=dict)  # tensors that copy an embedding
+    halves: str = ""  # roles whose weight llama.cpp takes in F16 only
     column_biases: str = ""  # roles whose bias is stored as [outputs, 1]
 
     @property

@@ -1,6 +1,6 @@
 """Writing the second GGUF of a multimodal model, which holds its other towers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from refold.containers.documents import Document, read_json
@@ -8,7 +8,7 @@ from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, TYPE, all_typed, as_json
 from refold.containers.gguf.values import Kind, Value
 from refold.errors import RefoldError
-from refold.families.common.multimodal import WIDTH, in_mmproj
+from refold.families.common.multimodal import WIDTH, InMmproj, in_mmproj
 from refold.families.common.towers import (
     PREPROCESSOR,
     PROCESSOR_FILES,
@@ -29,7 +29,7 @@ from refold.mapping.config_map import Facts
 from refold.mapping.table import only
 from refold.model.family import Family
 from refold.model.model import Model
-from refold.model.roles import BIAS, EMBED
+from refold.model.roles import BIAS, EMBED, WEIGHT, Key
 from refold.model.traits import Trait
 from refold.quantize.policy import TypePolicy
 from refold.tokenizers.added_ids import added_ids
@@ -103,11 +103,21 @@ def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
     for name, token in spelling.token_rows.items():
         entries.append(Entry(name, _embedding_of(token, text), role_traits=Trait.FLOAT32))
     policy = TypePolicy(tower, job, "gguf", ggml_holds)
-    tensors = {entry.name: policy.store(entry, _type(entry, policy)) for entry in entries}
+    tensors = {}
     for entry in entries:
-        if any(k.part == BIAS and k.role in spelling.column_biases.split() for k in entry.keys):
-            tensors[entry.name] = ops.reshape(tensors[entry.name], (entry.tensor.size, 1))
+        half = _holds(entry.keys, spelling.halves, WEIGHT)
+        tensor = policy.store(entry, F16 if half else _type(entry, policy))
+        column = is_column(entry.keys, spelling)
+        tensors[entry.name] = ops.reshape(tensor, (tensor.size, 1)) if column else tensor
     return tensors
+
+
+def is_column(keys: Sequence[Key], spelling: InMmproj) -> bool:
+    return _holds(keys, spelling.column_biases, BIAS)
+
+
+def _holds(keys: Sequence[Key], roles: str, part: str) -> bool:
+    return any(key.part == part and key.role in roles.split() for key in keys)
 
 
 def _type(entry: Entry, policy: TypePolicy) -> Codec:

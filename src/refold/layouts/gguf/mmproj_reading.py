@@ -30,7 +30,7 @@ from refold.families.common.towers import (
 from refold.families.common.wrappers import without_language
 from refold.job import Job
 from refold.layouts.gguf.hyperparameters import KEPT
-from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, tower_as_run
+from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, is_column, tower_as_run
 from refold.lazy import ops
 from refold.lazy.tensor import Tensors
 from refold.mapping.assembly import assemble, best_table
@@ -163,7 +163,7 @@ def _filled(tower: Model, left: Tensors, job: Job) -> Model:
     stored = {}
     for slot in slots(table, tower.possible_keys(), tower.geometry, tower.layers):
         if tensor := left.pop(slot.name, None):
-            column = slot.part == BIAS and slot.keys[0].role in spelling.column_biases.split()
+            column = is_column(slot.keys, spelling)
             stored[slot.name] = ops.reshape(tensor, (tensor.size,)) if column else tensor
     for name in spelling.token_rows:
         left.pop(name, None)
