@@ -76,7 +76,7 @@ def test_it_comes_back_from_llama_cpps_own_keys(case, tmp_path):
     else:
         source = shutil.copytree(case.folder, tmp_path / "source")
         case.setup.converter(source)
-        llama_cpp.convert(source, theirs, "f32", "--mmproj")
+        llama_cpp.convert(source, theirs, "bf16", "--mmproj")
     refold.convert(case.gguf, tmp_path / "back", mmproj=theirs)
     case.assert_is(tmp_path / "back")
     assert refold.diff(case.folder, tmp_path / "back").passed
@@ -91,7 +91,10 @@ def test_the_language_model_stands_alone(case, tmp_path):
 
 def test_a_merge_is_pefts(case, tmp_path):
     tuned = adapters.train(
-        wrapped.load(case.folder), tmp_path / "adapter", target_modules="all-linear", task_type=None
+        wrapped.load(case.folder),
+        tmp_path / "adapter",
+        target_modules=case.setup.targets,
+        task_type=None,
     )
     refold.convert(case.folder, tmp_path / "out.gguf", lora=tmp_path / "adapter", dtype="f32")
     refold.convert(tmp_path / "out.gguf", tmp_path / "merged")

@@ -34,6 +34,7 @@ class Setup:
     as_run: Callable | None = None  # makes a model compute as llama.cpp does
     warns: bool = True  # of `as_run`, which a fault of the pinned build alone does not deserve
     prepare: Callable = lambda model: model  # gives tensors the values that they need
+    targets: str = "all-linear"  # of an adapter
     options: dict = field(default_factory=dict)  # for the call of the processor
     text_changes: dict = field(default_factory=dict)
     tokens: tuple[str, ...] = ()  # that the tokenizer needs beyond the wrapper's own

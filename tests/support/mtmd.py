@@ -27,7 +27,9 @@ def embeddings(model, mmproj, image):
     np.save(data, image)
     command = [sys.executable, __file__, library, model, mmproj, data]
     quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}
-    result = subprocess.run(command, env=quiet, capture_output=True, text=True, errors="replace", timeout=900)
+    result = subprocess.run(
+        command, env=quiet, capture_output=True, text=True, errors="replace", timeout=900
+    )
     assert result.returncode == 0, result.stderr[-1000:]
     return np.load(data)
 

@@ -11,7 +11,7 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.mapping.config_map import ConfigKey, written
+from refold.mapping.config_map import ConfigKey
 from refold.mapping.table import plus, transposed, under
 from refold.model.family import Family
 from refold.model.part import Tower

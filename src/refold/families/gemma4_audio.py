@@ -87,7 +87,7 @@ _IN_MMPROJ = InMmproj(
         "audio.feed_forward_length": written(lambda facts: 4 * facts["hidden_size"]),
         "audio.num_mel_bins": written(lambda facts: facts[_CHANNELS][0]),
         "a.conv1d.1.weight": vision.measured(_CHANNELS, lambda shape, _: shape[1::-1]),
-        "a.pre_encode.out.weight": vision.measured(_OUT, lambda shape, _: shape[0]),
+        "a.pre_encode.out.weight": vision.dimensions(_OUT),
         "a.blk.0.attn_q.input_min": vision.present(CLAMPED),
     },
     modality="audio",

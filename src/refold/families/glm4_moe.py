@@ -15,7 +15,12 @@ from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 _BLOCK = (ATTN_NORM, attention(qk_norm="shared"), MLP_NORM)
 _PREDICTION = "num_nextn_predict_layers"
 GGUF = InGguf(
-    "glm4moe", MLP_NORM_AFTER_ATTENTION, SIGMOID_ROUTING, limits=ROUTING_LIMITS, predicts=True
+    "glm4moe",
+    MLP_NORM_AFTER_ATTENTION,
+    SIGMOID_ROUTING,
+    limits=ROUTING_LIMITS,
+    predicts=True,
+    claims=lambda keys: "rope.dimension_sections" not in keys,
 )
 
 GLM4_MOE = Family(

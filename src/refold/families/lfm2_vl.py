@@ -18,7 +18,13 @@ from refold.model.parts.vision import PATCHES, merged, norm_over, patch_position
 
 _SIDE, _INNER, _POSITIONS = "downsample_factor", "projector_hidden_size", "num_patches"
 _BIAS, _NORM = "projector_bias", "projector_use_layernorm"
-_OF_THE_PROJECTOR = {_SIDE: 2, _INNER: 2560, _BIAS: True, _NORM: True, "projector_hidden_act": "gelu"}
+_OF_THE_PROJECTOR = {
+    _SIDE: 2,
+    _INNER: 2560,
+    _BIAS: True,
+    _NORM: True,
+    "projector_hidden_act": "gelu",
+}
 _ROWS = {**vision.CLIP_ROWS, "embeddings.patch_embedding": order("patch", "row col color")}
 _PROJECTOR = {"layer_norm": "project_norm", "linear_1": "project_up", "linear_2": "project"}
 _IN_WRAPPER = InWrapper(
@@ -33,17 +39,25 @@ _IN_WRAPPER = InWrapper(
 )
 _IN_MMPROJ = InMmproj(
     "lfm2",
-    {**vision.MMPROJ_ROWS, "mm.input_norm": "project_norm", "mm.1": "project_up", "mm.2": "project"},
+    {
+        **vision.MMPROJ_ROWS,
+        "mm.input_norm": "project_norm",
+        "mm.1": "project_up",
+        "mm.2": "project",
+    },
     {
         **vision.MMPROJ_KEYS,
         "vision.image_size": written(256),
         "vision.projector.scale_factor": whole(_SIDE, required=True),
-        "v.position_embd.weight": vision.measured(_POSITIONS, lambda shape, _: shape[0]),
-        "mm.1.weight": vision.measured(_INNER, lambda shape, _: shape[0]),
+        "v.position_embd.weight": vision.dimensions(_POSITIONS),
+        "mm.1.weight": vision.dimensions(_INNER),
         "mm.input_norm.weight": vision.present(_NORM),
     },
 )
-_LAST = When(_NORM, norm_over("project_norm", merged(_SIDE))), projector(merged(_SIDE), _INNER, WIDTH)
+_LAST = (
+    When(_NORM, norm_over("project_norm", merged(_SIDE))),
+    projector(merged(_SIDE), _INNER, WIDTH),
+)
 TOWER = Family(
     "siglip2_vision_model",
     "Siglip2VisionModel",
@@ -52,7 +66,10 @@ TOWER = Family(
     ),
     {**vision.SIGLIP_DEFAULTS, **_OF_THE_PROJECTOR, _POSITIONS: 256},
     (_IN_WRAPPER, _IN_MMPROJ),
-    biases={f"patch {vision.LAYER_BIASES} final_norm project_norm": True, "project_up project": _BIAS},
+    biases={
+        f"patch {vision.LAYER_BIASES} final_norm project_norm": True,
+        "project_up project": _BIAS,
+    },
 )
 _IDS = {"image_token_id": "<image>"}
 

@@ -76,7 +76,11 @@ TOWER = Family(
     Tower(
         (PATCHES, CLASS_TOKEN, patch_positions(lambda f: patch_count(f) + 1), norm("first_norm")),
         vision.PLAIN_LAYER,
-        (FINAL_NORM, projector("intermediate_size", _IN, _OUT, "adapt"), linear("project", _LAST, WIDTH)),
+        (
+            FINAL_NORM,
+            projector("intermediate_size", _IN, _OUT, "adapt"),
+            linear("project", _LAST, WIDTH),
+        ),
     ),
     defaults(vision.HALF_PIXELS, hidden=768, ff=5632, layers=34, heads=16, num_channels=3)
     | {"image_size": 448, "patch_size": 14, "hidden_act": "gelu", "rope_theta": 1e4, _RATIO: 0.5}

@@ -46,8 +46,7 @@ _KEYS = {**vision.PIXEL_KEYS, _BIAS: _BIAS, _LAYER: _LAYER}
 _KEYS |= {"projector_hidden_act": "projector_hidden_act"}
 _KEYS |= {f"{PROCESSOR}.size": vision.square("longest_edge")}
 _KEYS |= {
-    f"{where}.patch_size": vision.repeated("patch_size")
-    for where in (PROCESSOR, WHOLE_PROCESSOR)
+    f"{where}.patch_size": vision.repeated("patch_size") for where in (PROCESSOR, WHOLE_PROCESSOR)
 }
 _IN_WRAPPER = InWrapper(
     under("vision_tower.", _ROWS) | under("multi_modal_projector.", _PROJECTOR),

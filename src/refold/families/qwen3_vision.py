@@ -40,7 +40,7 @@ _MMPROJ_ROWS = {
 _KEYS = {
     **qwen.MMPROJ_KEYS,
     "vision.image_size": written(lambda f: math.isqrt(f[_POSITIONS]) * f["patch_size"]),
-    "v.position_embd.weight": vision.measured(_POSITIONS, lambda shape, _: shape[0]),
+    "v.position_embd.weight": vision.dimensions(_POSITIONS),
     "vision.spatial_merge_size": written(2),
 }
 _FLAGS = ConfigKey(

@@ -52,7 +52,7 @@ _IN_MMPROJ = InMmproj(
     "qwen2a",
     {**audio.MMPROJ_ROWS, **{f"a.conv1d.{n}": row for n, row in _KERNELS.items()}}
     | {"mm.a.fc": "join", "mm.a.mlp.1": "project_up", "mm.a.mlp.2": "project"},
-    {**audio.MMPROJ_KEYS, "a.position_embd.weight": vision.measured(_FRAMES, lambda s, _: s[0])},
+    {**audio.MMPROJ_KEYS, "a.position_embd.weight": vision.dimensions(_FRAMES)},
     modality="audio",
     halves="stem_1 stem_2",
     column_biases="stem_1 stem_2",
@@ -60,7 +60,9 @@ _IN_MMPROJ = InMmproj(
 _BIASES = {"stem_1 stem_2 attn_norm q v o mlp_norm up down final_norm join": True}
 _DEFAULTS = defaults({}, hidden=1280, ff=5120, layers=32, heads=20, hidden_act="gelu")
 _DEFAULTS |= {"num_mel_bins": 128, _FRAMES: 1500, _ACTIVATION: "gelu"}
-_STACK = ConfigKey(kind=int, encode=lambda facts: facts["intermediate_size"] // facts["hidden_size"])
+_STACK = ConfigKey(
+    kind=int, encode=lambda facts: facts["intermediate_size"] // facts["hidden_size"]
+)
 _POOLS = Limit(
     lambda _: True,
     "averages pairs of frames, which transformers does not, so its embeddings differ",
@@ -111,11 +113,22 @@ _FLAMINGO = replace(
     biases={**_BIASES, "project_up project": _BIAS},
 )
 
+_VOXTRAL_TEXT = defaults(
+    {}, vocab=131072, hidden=3072, ff=8192, layers=30, kv_heads=8, head_dim=128
+)
+_VOXTRAL_TEXT |= defaults({}, context=131072, rms_norm_eps=1e-5, rope_theta=1e8)
+
+
+def _wrapper(name: str, kind: str, text: Family, tower: Family, **ids: str) -> Multimodal:
+    architecture = f"{kind}ForConditionalGeneration"
+    return Multimodal(name, architecture, text.name, OUTSIDE, (tower,), ids, any_text=True)
+
+
 WRAPPERS = [
-    Multimodal(name, f"{kind}ForConditionalGeneration", text.name, OUTSIDE, (tower,), ids, True)
-    for name, kind, text, tower, ids in (
-        ("qwen2_audio", "Qwen2Audio", QWEN2, _QWEN2, {"audio_token_index": "<|AUDIO|>"}),
-        ("audioflamingo3", "AudioFlamingo3", QWEN2, _FLAMINGO, {"audio_token_id": "<sound>"}),
-        ("voxtral", "Voxtral", LLAMA, _VOXTRAL, {"audio_token_id": "[AUDIO]"}),
-    )
+    _wrapper("qwen2_audio", "Qwen2Audio", QWEN2, _QWEN2, audio_token_index="<|AUDIO|>"),
+    _wrapper("audioflamingo3", "AudioFlamingo3", QWEN2, _FLAMINGO, audio_token_id="<sound>"),
+    replace(
+        _wrapper("voxtral", "Voxtral", LLAMA, _VOXTRAL, audio_token_id="[AUDIO]"),
+        text_defaults=_VOXTRAL_TEXT,
+    ),
 ]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from refold.errors import RefoldError
+from refold.families.common.wrappers import loaded_as
 from refold.job import Job
 from refold.lazy import ops
 from refold.lazy.arrays import count_non_finite
@@ -45,7 +46,7 @@ class Merge:
 
     def add(self, adapter: Adapter, where: str, weight: float = 1.0) -> None:
         """Add an adapter, with its low-rank updates multiplied by `weight`."""
-        names = StoredNames(self.tensors)
+        names = StoredNames(self.tensors, loaded_as(self.model))
         adapter = replace(
             adapter,
             updates=names.resolved(adapter.updates, where),

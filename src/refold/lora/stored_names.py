@@ -8,6 +8,7 @@ from typing import TypeVar
 from refold.errors import RefoldError, listed
 from refold.lazy.tensor import Tensor
 from refold.model.adapter import Target
+from refold.model.model import Prefixes, prefixed
 from refold.model.traits import Trait, is_numbered, traits_by_name
 
 _Item = TypeVar("_Item")
@@ -40,8 +41,8 @@ def _essential(name: str) -> str:
 class StoredNames:
     """A checkpoint and the model that was trained on it may differ in the start of every name."""
 
-    def __init__(self, tensors: Mapping[Target, Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Mapping[Target, Tensor], renamed: Prefixes = ()) -> None:
+        self.tensors, self.renamed = tensors, renamed
         self.by_essential: dict[str, list[str]] = defaultdict(list)
         for name in (name for name in tensors if isinstance(name, str)):
             self.by_essential[_essential(name)].append(name)
@@ -53,6 +54,7 @@ class StoredNames:
         if target in self.tensors or not isinstance(target, str):
             return target
         found = self.by_essential.get(_essential(target))
+        found = found or self.by_essential.get(_essential(prefixed(target, self.renamed)))
         if not found:
             root, _, rest = target.partition(".")
             tower, _, inner = rest.partition(".")

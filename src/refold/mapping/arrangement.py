@@ -55,7 +55,12 @@ def _weave(sides: list[Side], row: Row, per: str | None) -> Weave:
         sizes = dict(side)
         numbers = np.arange(start, start := start + length(side)).reshape(*sizes.values())
         stored = in_order(list(sizes), row.order)
-        numbers = numbers.transpose([list(sizes).index(axis) for axis in stored])
+        moved = numbers.transpose([list(sizes).index(axis) for axis in stored])
+        if row.within in sizes:
+            later = (slice(None),) * stored.index(row.within) + (slice(1, None),)
+            moved = moved.copy()
+            moved[later] = numbers.reshape(moved.shape)[later]
+        numbers = moved
         outer = stored.index(per) + 1 if per else 0
         blocks.append(numbers.reshape(math.prod(numbers.shape[:outer]), -1))
     sources = np.concatenate(blocks, axis=1).ravel()

@@ -26,6 +26,7 @@ class Row:
     roles: tuple[str, ...]
     per: str | None = None  # roles alternate at each step of this axis; otherwise they follow
     order: tuple[str, ...] = ()  # these axes, wherever a role has them, come in this order
+    within: str | None = None  # the order holds only in the first step of this axis
     transposed: bool = False  # a matrix is stored [inputs, outputs]
     stacked: bool = False  # one tensor holds every expert, along a new first axis
     values: ValueMap | None = None  # applied to a weight in storage

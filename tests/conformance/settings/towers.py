@@ -102,6 +102,8 @@ def _with_image_settings(folder):
     (folder / "processor_config.json").write_text(json.dumps(settings))
 
 
+# Experts are judged with the language model. Here a near tie would depend on the towers' sizes.
+_GEMMA4_TEXT = {"pad_token_id": 0, "enable_moe_block": False}
 _GEMMA4_EYES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "patch_size": 4}
 _GEMMA4_EYES |= {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 16}
 _GEMMA4_EYES |= {"position_embedding_size": 200}
@@ -119,7 +121,7 @@ def _gemma4(**changes):
         as_run=_norm_last,
         warns=False,
         prepare=_with_bounds,
-        text_changes={"pad_token_id": 0},
+        text_changes=_GEMMA4_TEXT,
     )
 
 
@@ -147,9 +149,10 @@ def _listener(kind, text, config, **more):
     return Setup(kind, text, config, processor, samples, _whisper, **more)
 
 
-_EARS = {"hidden_size": 48, "intermediate_size": 192, "num_hidden_layers": 2}
-_EARS |= {"num_attention_heads": 3}
-_QWEN_EARS = {"d_model": 48, "encoder_ffn_dim": 80, "encoder_layers": 2}
+# A sixteenth of Voxtral's width. llama.cpp's padding of frames fails at most others.
+_EARS = {"hidden_size": 80, "intermediate_size": 320, "num_hidden_layers": 3}
+_EARS |= {"num_attention_heads": 5}
+_QWEN_EARS = {"d_model": 48, "encoder_ffn_dim": 80, "encoder_layers": 3}
 _QWEN_EARS |= {"encoder_attention_heads": 3}
 
 # These processors need torchvision, so SigLIP's normalises the image and a function lays it out.
@@ -183,7 +186,57 @@ _LLAMA4_EYES = {k: v for k, v in _VIT.items() if k != "layer_norm_eps"} | {"inte
 _LLAMA4_EYES |= {"projector_input_dim": 72, "projector_output_dim": 72, "vision_output_dim": 72}
 _SIGLIP_2 = {k: v for k, v in _SIGLIP.items() if k not in ("image_size", "model_type")}
 
+
+def _kimi(model, inputs):
+    grid = inputs["pixel_values"][0].unfold(1, 7, 7).unfold(2, 7, 7).permute(1, 2, 0, 3, 4)
+    sizes = torch.tensor([[1, *grid.shape[:2]]])
+    return features(model, {"pixel_values": grid.flatten(0, 1), "image_grid_thw": sizes})
+
+
+def _normalised_patches(model):
+    """Build 9222 normalises each patch, even in a tower that has no such norm."""
+
+    def normalised(_, inputs, output):
+        return torch.nn.functional.rms_norm(output, output.shape[-1:], eps=1e-5)
+
+    model.model.visual.patch_embed.register_forward_hook(normalised)
+
+
+def _glm(kind, text, **more):
+    config = {"vision_config": _QWEN_2_5 | {"image_size": 42}}
+    processor = ("Glm4vImageProcessorPil", {"patch_size": 7, "size": _ANY_AREA, **_PIXELS})
+    return Setup(kind, f"{kind}_text", config, processor, (42, 42), text_changes=text, **more)
+
+
+_ANY_AREA = {"shortest_edge": 100, "longest_edge": 10**6}
+_KIMI_EYES = {k: v for k, v in _VIT.items() if k not in ("image_size", "layer_norm_eps")}
+
 WRAPPED = {
+    "glm4v": _glm("glm4v", _sections(2, 3, 3, partial_rotary_factor=0.5)),
+    "glm4v_moe": _glm("glm4v_moe", _sections(2, 3, 3, partial_rotary_factor=0.5)),
+    "glm_ocr": _glm(
+        "glm_ocr", _sections(6, 9, 9) | {"head_dim": 48}, as_run=_normalised_patches, warns=False
+    ),
+    "paddleocr_vl": Setup(
+        "paddleocr_vl",
+        "paddleocr_vl_text",
+        {"vision_config": _VIT | {"layer_norm_eps": 1e-6}},
+        ("PaddleOCRVLImageProcessorPil", _QWEN_PROCESSOR[1]),
+        (42, 42),
+        text_changes=_sections(6, 9, 9),
+        converter=_with_class("PaddleOCRVisionModel"),
+    ),
+    "kimi_k25": Setup(
+        "kimi_k25",
+        "deepseek_v3",
+        {"vision_config": _KIMI_EYES | {"pos_emb_height": 6, "pos_emb_width": 10}}
+        | {"projection_hidden_size": 48},
+        size=(42, 70),
+        embed=_kimi,
+        targets=r".*(mm_projector\.(in|out)_proj|self_attn\.o_proj)",
+        converter=None,  # it needs the names and keys of the release's own code
+        **_STAND_IN,
+    ),
     "gemma4": _gemma4(standardize=True),
     "gemma4-clamped": _gemma4(use_clipped_linears=True),
     "gemma4-audio": Setup(
@@ -194,12 +247,12 @@ WRAPPED = {
         (32_000,),
         _gemma4_sound,
         prepare=_with_bounds,
-        text_changes={"pad_token_id": 0},
+        text_changes=_GEMMA4_TEXT,
         converter=_with_image_settings,
     ),
     "qwen2_audio": _listener("qwen2_audio", "qwen2", _QWEN_EARS),
     "audioflamingo3": _listener("audioflamingo3", "qwen2", _EARS),
-    "voxtral": _listener("voxtral", "llama", _EARS, as_run=_pooled),
+    "voxtral": _listener("voxtral", "llama", _EARS, as_run=_pooled, text_changes={"head_dim": 32}),
     "llama4": Setup(
         "llama4",
         "llama4_text",
@@ -207,6 +260,7 @@ WRAPPED = {
         size=(42, 42),
         embed=_llama4,
         as_run=_by_columns,
+        converter=None,  # the pinned one gives a norm a name that llama.cpp does not read
         **_STAND_IN,
     ),
     "lfm2_vl": Setup(
@@ -216,6 +270,7 @@ WRAPPED = {
         | {"projector_hidden_size": 72},
         size=(256, 320),
         embed=_lfm2,
+        converter=_with_released_names,
         **_STAND_IN,
     ),
     "gemma3": Setup(

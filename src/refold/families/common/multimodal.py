@@ -77,6 +77,9 @@ class Multimodal:
     tokens: Mapping[str, str] = field(default_factory=dict)  # keys that hold these tokens' ids
     any_text: bool = False  # whether its config may name another family
     constants: Facts = field(default_factory=dict)  # as a tower's
+    also_saved: Prefixes = ()  # what transformers may make of its language model's names
+    loaded_as: Prefixes = ()  # the names that transformers gives stored modules, as adapters have
+    text_defaults: Facts = field(default_factory=dict)  # in place of its language model's own
     text_facts: Mapping[str, Callable[[Document], object]] = field(default_factory=dict)
 
     def towers_in(self, config: Document) -> list[Family]:

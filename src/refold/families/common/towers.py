@@ -32,7 +32,7 @@ from refold.storage.blob import Blob
 PREPROCESSOR = "preprocessor_config.json"
 _WHOLE = "processor_config.json"
 PROCESSOR_FILES = (PREPROCESSOR, _WHOLE, "video_preprocessor_config.json")
-_LEVELS = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+_LEVELS = re.compile(r"^model\.|(?<=vision_tower\.)(vision_model\.|encoder\.(?=patch_))")
 TEXT_ONLY = "Give --text-only to convert the language model alone."
 
 

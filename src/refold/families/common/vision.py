@@ -79,6 +79,11 @@ def measured(fact: str, formula: Callable[[list[int], Facts], Any]) -> ConfigKey
     return ConfigKey(fact, encode=lambda _: ABSENT, decode=lambda s, f: {fact: formula(s, f)})
 
 
+def dimensions(*facts: str) -> ConfigKey:
+    """Facts that are the first dimensions of the tensor that names this key."""
+    return ConfigKey(encode=lambda _: ABSENT, decode=lambda s, _: dict(zip(facts, s, strict=False)))
+
+
 def present(fact: str) -> ConfigKey:
     """A fact that says whether the file has the tensor that names this key."""
     return replace(measured(fact, lambda shape, _: shape is not None), default=None)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from refold.containers.documents import Document
 from refold.errors import RefoldError
-from refold.families.common.multimodal import Alone, Multimodal, multimodal_of
+from refold.families.common.multimodal import OUTSIDE, Alone, Multimodal, multimodal_of
 from refold.lazy.tensor import Tensor
 from refold.mapping.slots import slots
 from refold.mapping.table import Table
-from refold.model.config import TIED, rope_type
+from refold.model.config import TIED, rope_type, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model, Prefixes, Wrapper
 from refold.model.roles import EMBED
@@ -60,25 +60,34 @@ def _as_wrapped(inner: Document, kind: Multimodal | None, outer: Document) -> Do
     if kind is None:
         return inner
     name = inner.get("model_type", kind.text) if kind.any_text else kind.text
-    return inner | {"model_type": name} | {k: fact(outer) for k, fact in kind.text_facts.items()}
+    usual = {k: v for k, v in kind.text_defaults.items() if k not in with_version_4_keys(inner)}
+    return (
+        usual
+        | inner
+        | {"model_type": name}
+        | {k: fact(outer) for k, fact in kind.text_facts.items()}
+    )
 
 
 def without_language(model: Model) -> Document:
     """Return what a wrapper's config says beyond its language model and the types of its files."""
     assert model.wrapper
     config = model.wrapper.config
-    if _text_key(config) is None and "hidden_size" in config:
+    if model.wrapper.text_key is None:
         return {key: value for key, value in config.items() if _OF_THE_WRAPPER.fullmatch(key)}
     dropped = (*_TEXT_KEYS, *_OF_THE_WHOLE, "auto_map")
     return {key: value for key, value in config.items() if key not in dropped}
 
 
-def around(wrapper: Wrapper, inner: Document, tied: bool) -> Document:
+def around(model: Model, inner: Document) -> Document:
     """Return a wrapper's whole config, with this config of its language model."""
+    wrapper = model.wrapper
+    assert wrapper
     kind = multimodal_of(wrapper.config)
+    inner = {key: model.facts[key] for key in (kind.text_defaults if kind else ())} | inner
     own = ("architectures", *(kind.text_facts if kind else ()))
     inner = {key: value for key, value in inner.items() if key not in own}
-    shared = {TIED: tied, str(wrapper.text_key): inner}
+    shared = {TIED: bool(model.facts.get(TIED)), str(wrapper.text_key): inner}
     return dict(sorted((wrapper.config | shared).items()))
 
 
@@ -89,6 +98,11 @@ def unwrap(
     prefixes = prefixes_in(model, table, stored)
     if outer is None or prefixes is None or not (is_wrapper(outer) or prefixes):
         return model, dict(stored)
+    kind = multimodal_of(outer)
+    prefixes = (
+        *(p for p in (kind.also_saved if kind else ()) if _any_under(p[1], stored)),
+        *prefixes,
+    )
     # With no prefix the towers lie beside the layers, so the table's own names mark the boundary.
     own = tuple({name.partition("{")[0] for name in table})
     inner, towers = {}, {}
@@ -102,6 +116,22 @@ def unwrap(
             towers[name] = tensor
     wrapper = Wrapper(outer, _text_key(outer), prefixes, model.origin.layout)
     return replace(model, wrapper=wrapper, extras=towers), inner
+
+
+def _any_under(prefix: str, names: Collection[str]) -> bool:
+    return any(name.startswith(prefix) for name in names)
+
+
+def wrapper_in(config: Document) -> Wrapper:
+    """Return the wrapper that a config describes, with its released names."""
+    kind = multimodal_of(config)
+    return Wrapper(config, _text_key(config), kind.prefixes if kind else OUTSIDE)
+
+
+def loaded_as(model: Model) -> Prefixes:
+    """Return the names of loaded modules that a multimodal model stores under other words."""
+    kind = multimodal_of(model.wrapper.config) if model.wrapper else None
+    return kind.loaded_as if kind else ()
 
 
 def is_wrapper(config: Document | None) -> bool:

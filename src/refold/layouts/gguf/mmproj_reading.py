@@ -27,7 +27,7 @@ from refold.families.common.towers import (
     without_unused,
     wrapper_for,
 )
-from refold.families.common.wrappers import without_language
+from refold.families.common.wrappers import without_language, wrapper_in
 from refold.job import Job
 from refold.layouts.gguf.hyperparameters import KEPT
 from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, is_column, tower_as_run
@@ -39,8 +39,7 @@ from refold.mapping.table import only, overlay
 from refold.mapping.widening import narrowed, with_widened
 from refold.model.facts import differences
 from refold.model.family import Family
-from refold.model.model import Model, Wrapper
-from refold.model.roles import BIAS
+from refold.model.model import Model
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.tokenizers.added_ids import added_ids
@@ -108,7 +107,7 @@ def _stated(gguf: Gguf, job: Job) -> tuple[Document, dict[str, Blob]]:
     """Return the wrapper's config and the processor's files, as refold kept them or `--base`'s."""
     base = job.base.described if job.base else None
     if KEPT not in gguf.metadata and base and base.family and base.origin.config:
-        wrapped = without_unused(replace(base, wrapper=Wrapper(base.origin.config, None, ())))
+        wrapped = without_unused(replace(base, wrapper=wrapper_in(base.origin.config)))
         files = {name: blob for name, blob in base.files.items() if name in PROCESSOR_FILES}
         return without_language(wrapped), files
     return from_json(gguf.metadata, KEPT), processor_files(from_json(gguf.metadata, PROCESSORS))

@@ -6,7 +6,7 @@ from refold.families.common.wrappers import around, language_config
 from refold.job import Job
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
 from refold.lazy.codec import BF16
-from refold.model.config import TIED, Config, with_version_4_keys
+from refold.model.config import Config, with_version_4_keys
 from refold.model.model import Model
 from refold.notes import Notes
 from refold.schemes.scheme import KEY, settings_in
@@ -20,7 +20,7 @@ def copied_config(model: Model) -> Document | None:
     if source is not None and (model.wrapper or _says_the_same(source, model)):
         return _with_changes(source, model)
     if model.wrapper:
-        return around(model.wrapper, _fresh(model), bool(model.facts.get(TIED)))
+        return around(model, _fresh(model))
     return _fresh(model)
 
 

@@ -1,7 +1,11 @@
 """The parts of a vision or audio tower that a language model lacks."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from refold.model.config import Config
-from refold.model.part import Part, Size, roles
+from refold.model.part import Part, Parts, Size, every, roles
+from refold.model.parts.attention import attention
 from refold.model.traits import Trait
 
 _PATCH = "hidden | color row col"
@@ -15,6 +19,13 @@ PATCHES = Part(roles(Trait.FLOAT32, patch=_PATCH), _PATCH_AXES)
 # One kernel for each of two frames of a video. An image stands for both.
 FRAME_PATCHES = Part(roles(Trait.FLOAT32, patch=_PATCH, next_patch=_PATCH), _PATCH_AXES)
 CLASS_TOKEN = Part(roles(class_token="hidden"), {"hidden": "hidden_size"})
+
+
+def attention_with_axes(head: str, sizes: Mapping[str, Size], positions: Parts = ()) -> Parts:
+    """Attention in which a head of queries or keys has these axes, for a layout to reorder."""
+    usual, *rest = every(attention(positions=positions))
+    own = roles(q=f"group* head* {head} | hidden", k=f"group* {head} | hidden")
+    return replace(usual, roles={**usual.roles, **own}, axes={**usual.axes, **sizes}), *rest
 
 
 def patch_count(facts: Config) -> int:
