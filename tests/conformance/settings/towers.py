@@ -76,7 +76,7 @@ def _idefics(kind, processor):
 
 
 def _with_bounds(model):
-    """Clamps that bite. llama.cpp clamps in place, so linears that share an input share its bounds."""
+    """Clamps that bite. llama.cpp clamps in place, so linears with one input share its bounds."""
     for name, bound in model.state_dict().items():
         if name.endswith(("_min", "_max")):
             owner = re.sub(r"([qkv]|gate|up)_proj\.input", "", name)
