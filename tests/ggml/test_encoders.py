@@ -16,12 +16,12 @@ from refold.codecs.ggml.encoders import (
 )
 from refold.codecs.ggml.encoders.kernels import run_encoder
 from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
-from refold.codecs.ggml.encoders.simd.compiler import Processor, host
 from refold.codecs.ggml.encoders.steps import each
 from refold.codecs.mxfp4 import MXFP4
 from refold.errors import RefoldError
 from refold.lazy.leaves import InMemory
 from refold.lazy.packed import encode
+from refold.simd.compiler import Processor, host
 from tests.ggml.blocks import tensor_of
 from tests.ggml.matrices import (
     CASES,

@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from refold.codecs.ggml.encoders.simd.compiler import Kernel, host
-from refold.codecs.ggml.encoders.simd.memory import BYTE, Pointer, Rows, float_rows, one_row
-from refold.codecs.ggml.encoders.simd.values import (
+from refold.codecs.ggml.formats import Field, Format, format_of
+from refold.codecs.ggml.meanings import Halves, Integers
+from refold.lazy.index import Array
+from refold.simd.compiler import Kernel, host
+from refold.simd.memory import BYTE, Pointer, Rows, float_rows, one_row
+from refold.simd.values import (
     FLOAT,
     INDEX,
     INT,
@@ -34,9 +37,6 @@ from refold.codecs.ggml.encoders.simd.values import (
     to_floats,
     where,
 )
-from refold.codecs.ggml.formats import Field, Format, format_of
-from refold.codecs.ggml.meanings import Halves, Integers
-from refold.lazy.index import Array
 
 _SHORT = ir.IntType(16)
 _OF_A_ROW, _OF_A_STRETCH = 4, 5

@@ -22,7 +22,7 @@ def encode_blocks(name: str, values: Array, importance: Array | None = None) -> 
     `importance` is a float32 for each column, none of them negative.
     """
     from refold.codecs.ggml.encoders.kernels import run_encoder
-    from refold.codecs.ggml.encoders.simd.compiler import host
+    from refold.simd.compiler import host
 
     return run_encoder(name, values, importance, host())
 

@@ -17,15 +17,17 @@ from refold.codecs.ggml.encoders.candidates import (
     in_batches,
     unshadowed,
 )
-from refold.codecs.ggml.encoders.simd.compiler import current
-from refold.codecs.ggml.encoders.simd.memory import (
+from refold.codecs.ggml.encoders.steps import at_least, at_most
+from refold.codecs.ggml.formats import codebook_entries
+from refold.simd.compiler import current
+from refold.simd.memory import (
     Rows,
     float_rows,
     int_rows,
     least_of_each,
     table,
 )
-from refold.codecs.ggml.encoders.simd.values import (
+from refold.simd.values import (
     INT,
     LANES,
     Operand,
@@ -41,8 +43,6 @@ from refold.codecs.ggml.encoders.simd.values import (
     to_ints,
     where,
 )
-from refold.codecs.ggml.encoders.steps import at_least, at_most
-from refold.codecs.ggml.formats import codebook_entries
 
 # A value this near to its level is nearest to it, however the errors are rounded.
 _CLEARLY_NEAREST = 0.499

@@ -12,8 +12,9 @@ import numpy as np
 from refold.codecs.ggml.encoders.grids import Grid, Group
 from refold.codecs.ggml.encoders.searches import BestFit, Sums
 from refold.codecs.ggml.encoders.signed_grids import odd_multiples
-from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows, one_row
-from refold.codecs.ggml.encoders.simd.values import (
+from refold.codecs.ggml.encoders.steps import Block, Fields, each, half, largest, largest_size
+from refold.simd.memory import Rows, float_rows, int_rows, one_row
+from refold.simd.values import (
     LANES,
     Value,
     Variable,
@@ -23,7 +24,6 @@ from refold.codecs.ggml.encoders.simd.values import (
     to_floats,
     where,
 )
-from refold.codecs.ggml.encoders.steps import Block, Fields, each, half, largest, largest_size
 
 _SHIFTS = (0.125, -0.125)  # by the bit that stores them
 _SHELLS = 3

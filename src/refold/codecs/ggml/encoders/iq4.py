@@ -4,18 +4,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from refold.codecs.ggml.encoders.searches import BestFit, Sums
-from refold.codecs.ggml.encoders.simd.compiler import current
-from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows
-from refold.codecs.ggml.encoders.simd.values import (
-    Value,
-    Variable,
-    floats,
-    look_up,
-    loop,
-    to_floats,
-    to_ints,
-    where,
-)
 from refold.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
     Block,
@@ -29,6 +17,18 @@ from refold.codecs.ggml.encoders.steps import (
     sum_of_squares,
 )
 from refold.codecs.ggml.formats import codebook_entries
+from refold.simd.compiler import current
+from refold.simd.memory import Rows, float_rows, int_rows
+from refold.simd.values import (
+    Value,
+    Variable,
+    floats,
+    look_up,
+    loop,
+    to_floats,
+    to_ints,
+    where,
+)
 
 
 def _levels() -> list[float]:

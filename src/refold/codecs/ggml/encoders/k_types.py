@@ -9,8 +9,6 @@ from refold.codecs.ggml.encoders.searches import (
     fit_positive,
     fit_with_offset,
 )
-from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows
-from refold.codecs.ggml.encoders.simd.values import Value, floats, loop, sqrt, to_floats, where
 from refold.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
     Block,
@@ -26,6 +24,8 @@ from refold.codecs.ggml.encoders.steps import (
     sum_of_squares,
     total,
 )
+from refold.simd.memory import Rows, float_rows, int_rows
+from refold.simd.values import Value, floats, loop, sqrt, to_floats, where
 
 # By the bits of a level, for blocks with no importance.
 _TRIES = {2: Tries(-0.5, 0.1, 16, squared=False), 4: Tries(-1, 0.1, 21), 5: Tries(-0.5, 0.1, 16)}

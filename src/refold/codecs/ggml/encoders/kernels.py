@@ -9,8 +9,11 @@ import numpy as np
 
 from refold.codecs.ggml.encoders import iq1, iq4, k_types, plain
 from refold.codecs.ggml.encoders.signed_grids import signed_grid
-from refold.codecs.ggml.encoders.simd.compiler import Kernel, Processor
-from refold.codecs.ggml.encoders.simd.memory import (
+from refold.codecs.ggml.encoders.steps import Block, Fields
+from refold.codecs.ggml.formats import Format, format_of
+from refold.lazy.index import Array
+from refold.simd.compiler import Kernel, Processor
+from refold.simd.memory import (
     BYTE,
     Pointer,
     Rows,
@@ -19,7 +22,7 @@ from refold.codecs.ggml.encoders.simd.memory import (
     store_rows,
     table,
 )
-from refold.codecs.ggml.encoders.simd.values import (
+from refold.simd.values import (
     FLOAT,
     INDEX,
     LANES,
@@ -29,9 +32,6 @@ from refold.codecs.ggml.encoders.simd.values import (
     loop,
     to_floats,
 )
-from refold.codecs.ggml.encoders.steps import Block, Fields
-from refold.codecs.ggml.formats import Format, format_of
-from refold.lazy.index import Array
 
 _ENCODERS: dict[str, Callable[[Block], Fields]] = {
     "Q1_0": plain.q1_0,

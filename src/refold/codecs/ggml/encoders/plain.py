@@ -6,15 +6,6 @@ from refold.codecs.ggml.encoders.searches import (
     fit_centred,
     fit_with_offset,
 )
-from refold.codecs.ggml.encoders.simd.memory import Rows, int_rows, one_row
-from refold.codecs.ggml.encoders.simd.values import (
-    Value,
-    float_function,
-    from_bits,
-    ints,
-    loop,
-    where,
-)
 from refold.codecs.ggml.encoders.steps import (
     Block,
     Fields,
@@ -27,6 +18,15 @@ from refold.codecs.ggml.encoders.steps import (
     largest_size,
     total,
     truncated,
+)
+from refold.simd.memory import Rows, int_rows, one_row
+from refold.simd.values import (
+    Value,
+    float_function,
+    from_bits,
+    ints,
+    loop,
+    where,
 )
 
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12)

@@ -3,19 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows
-from refold.codecs.ggml.encoders.simd.values import (
-    Operand,
-    Value,
-    Variable,
-    any_lane,
-    floats,
-    loop,
-    to_floats,
-    to_ints,
-    when,
-    where,
-)
 from refold.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
     at_least,
@@ -29,6 +16,19 @@ from refold.codecs.ggml.encoders.steps import (
     nearest_within,
     rounded_small,
     total,
+)
+from refold.simd.memory import Rows, float_rows
+from refold.simd.values import (
+    Operand,
+    Value,
+    Variable,
+    any_lane,
+    floats,
+    loop,
+    to_floats,
+    to_ints,
+    when,
+    where,
 )
 
 

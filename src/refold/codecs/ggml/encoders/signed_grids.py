@@ -6,8 +6,17 @@ from typing import Literal
 
 from refold.codecs.ggml.encoders.grids import Grid, Group
 from refold.codecs.ggml.encoders.searches import BestFit, Sums, Weighted, fit_positive
-from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows, one_row
-from refold.codecs.ggml.encoders.simd.values import (
+from refold.codecs.ggml.encoders.steps import (
+    Block,
+    Fields,
+    each,
+    half,
+    largest,
+    nearest_float,
+    nearest_within,
+)
+from refold.simd.memory import Rows, float_rows, int_rows, one_row
+from refold.simd.values import (
     LANES,
     Value,
     Variable,
@@ -18,15 +27,6 @@ from refold.codecs.ggml.encoders.simd.values import (
     to_floats,
     when,
     where,
-)
-from refold.codecs.ggml.encoders.steps import (
-    Block,
-    Fields,
-    each,
-    half,
-    largest,
-    nearest_float,
-    nearest_within,
 )
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from refold.codecs.ggml.encoders.simd.memory import Rows, float_rows, int_rows, one_row
-from refold.codecs.ggml.encoders.simd.values import (
+from refold.simd.memory import Rows, float_rows, int_rows, one_row
+from refold.simd.values import (
     Operand,
     Value,
     Variable,

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import NDArray
 
-from refold.codecs.ggml.encoders.simd.compiler import current
-from refold.codecs.ggml.encoders.simd.values import (
+from refold.simd.compiler import current
+from refold.simd.values import (
     FLOAT,
     INDEX,
     INT,
@@ -23,7 +24,6 @@ from refold.codecs.ggml.encoders.simd.values import (
     shuffled,
     where,
 )
-from refold.lazy.index import Array
 
 BYTE = ir.IntType(8)
 
@@ -90,7 +90,7 @@ def one_row(value: Value) -> Rows:
     return rows
 
 
-def table(numbers: Array) -> Pointer:
+def table(numbers: NDArray[Any]) -> Pointer:
     """Integers for the kernel to read, as int32, starting on a cache line."""
     spare = np.empty(numbers.size + 16, np.int32)
     aligned = spare[-spare.ctypes.data % 64 // 4 :][: numbers.size]

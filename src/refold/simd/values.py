@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from refold.codecs.ggml.encoders.simd.compiler import current
+from refold.simd.compiler import current
 
 LANES = 16
 FLOAT, INT, INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)

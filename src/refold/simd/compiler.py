@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
-
-from refold.lazy.index import Array
+from numpy.typing import NDArray
 
 
 class Processor(NamedTuple):
@@ -28,7 +27,7 @@ class Processor(NamedTuple):
 class Trace(NamedTuple):
     builder: Any
     processor: Processor
-    tables: list[Array]  # which the code points into, so they must live as long
+    tables: list[NDArray[Any]]  # which the code points into, so they must live as long
 
 
 current: ContextVar[Trace] = ContextVar("trace")
@@ -63,7 +62,7 @@ class Kernel:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))
         self._call = signature(self._engine.get_function_address("kernel"))
 
-    def __call__(self, *arguments: Array | int) -> None:
+    def __call__(self, *arguments: NDArray[Any] | int) -> None:
         """Run the code. Arrays must be contiguous, and nothing checks their bounds."""
         self._call(*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
 
