@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 import refold
+from tests.conformance import tiny as conformance
 from tests.support import adapters, cli, llama_cpp, models, oracles
 from tests.support.adapters import LINEAR, assert_same_logits, loaded, train
 from tests.support.models import torch, transformers
@@ -158,3 +159,20 @@ def test_merging_into_a_quantized_base_requantizes_nothing(tiny, tmp_path):
     before, after = (llama_cpp.tensors(tmp_path / f"{name}.gguf") for name in ("q8", "out"))
     changed = {name: after[name][0] for name in before if after[name] != before[name]}
     assert changed == {"blk.0.attn_q.weight": "BF16", "blk.1.attn_q.weight": "BF16"}
+
+
+@pytest.mark.parametrize("through_gguf", [False, True])
+def test_a_merge_that_adds_tokens_runs_in_llama_cpp(tmp_path, through_gguf):
+    base = conformance.save("qwen3", tmp_path / "base")
+    tokenizer, model = models.transformers.AutoTokenizer.from_pretrained(base), models.load(base)
+    tokenizer.add_tokens([f"<new{n}>" for n in range(616 - len(tokenizer))])
+    model.resize_token_embeddings(616, mean_resizing=False)
+    tuned = adapters.train(model, tmp_path / "peft", modules_to_save=["embed_tokens", "lm_head"])
+    tokenizer.save_pretrained(tmp_path / "peft")
+    if through_gguf:
+        refold.convert(base, base := tmp_path / "base.gguf")
+    refold.convert(base, tmp_path / "merged.gguf", lora=tmp_path / "peft", dtype="f32")
+    text = f"the quick{tokenizer.convert_ids_to_tokens(615)} fox"
+    ids, actual = llama_cpp.logits(tmp_path / "merged.gguf", text)
+    assert 615 in ids
+    assert conformance.error(actual, models.logits(tuned, [ids])[0]) < 0.005
