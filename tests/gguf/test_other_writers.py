@@ -1,4 +1,4 @@
-"""Keys that other writers put in a GGUF. What llama.cpp makes of the file is what must come back."""
+"""Keys that other writers put in a GGUF. What llama.cpp makes of the file must come back."""
 
 import pytest
 

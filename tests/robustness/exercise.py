@@ -3,7 +3,8 @@
 import contextlib
 
 from refold import RefoldError
-from refold.job import Job
+from refold.containers.imatrix import read_imatrix
+from refold.job import Job, Options
 from refold.lazy.tensor import tiles
 from refold.pipeline.translation import translate
 from refold.storage.blob import Blob
@@ -27,7 +28,14 @@ PARSERS = {
     "dtensor": "model_world_size_2_rank_1.pt",
     "hf-shards": "shard-00002-model-00001-of-00001.safetensors",
     "lightning": "last.ckpt",
+    "imatrix": "imatrix.gguf",
+    "imatrix-dat": "imatrix.dat",
+    "tokenizer-json": "tokenizer.json",
+    "sentencepiece": "tokenizer.model",
+    "gguf-tokenizer": "model.gguf",
+    "card": "README.md",
 }
+_READ_FOR_GGUF = ("tokenizer.json", "tokenizer.model", "README.md")  # other targets copy these
 
 
 class MemoryFolder(Folder):
@@ -50,9 +58,12 @@ class Sample:
     def read(self, data):
         """Plans a conversion, and reads the first tile of each tensor. True if all went well."""
         named = self.victim if len(self.files) == 1 else None
+        job = Job(Options(to="gguf" if self.victim in _READ_FOR_GGUF else None))
         with contextlib.suppress(RefoldError):
             source = Source(MemoryFolder(self.files | {self.victim: data}), named)
-            for file in translate(source, Job()).draft.files():
+            if self.victim.startswith("imatrix"):
+                return read_imatrix(source.folder.open(self.victim), self.victim) is not None
+            for file in translate(source, job).draft.files():
                 for tensor in (segment.tensor for segment in file.segments):
                     for rows, cols in tiles(tensor.rows, tensor.cols, 4096):
                         tensor.read(rows, cols, tensor.codec.value_type)

@@ -10,15 +10,17 @@ import atheris
 # numba compiles from bytecode, so the kernel modules are left without instrumentation.
 with atheris.instrument_imports(include=["refold"]):
     import refold.containers
+    import refold.tokenizers
     from refold.pipeline.registry import all_layouts
     from refold.pipeline.trainers import all_trainers
     from tests.robustness.exercise import PARSERS, Sample
 
     list(all_layouts()), list(all_trainers())
     importlib.import_module("refold.layouts.trainers.hf_shards")
-    for module in pkgutil.walk_packages(refold.containers.__path__, "refold.containers."):
-        if "kernel" not in module.name:
-            importlib.import_module(module.name)
+    for package in (refold.containers, refold.tokenizers):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if "kernel" not in module.name:
+                importlib.import_module(module.name)
 
 root, parser, seconds = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 sample = Sample(root / parser, PARSERS[parser])

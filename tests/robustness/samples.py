@@ -3,10 +3,14 @@
 import gzip
 import json
 import shutil
+import struct
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import refold
+from tests.gguf import home_made
 from tests.robustness.exercise import FILLER
 from tests.support import dialects, oracles
 from tests.support.gpt_oss import save_mxfp4
@@ -14,6 +18,17 @@ from tests.support.models import config_of, safetensors_torch, save, save_tiny, 
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 8}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+CARD = """---
+license: other
+license_name: own
+language: [en, fr]
+tags:
+- chat
+base_model: [org/Model-7B-v0.1]
+datasets: org/text
+---
+# Model
+"""
 
 
 def filled(*shape):
@@ -51,6 +66,32 @@ def build_ranks(root):
         safetensors_torch.save_file({"a.weight": filled(3, 2)}, file, places)
 
 
+def build_matrices(root):
+    gguf, values = oracles.module("gguf"), np.full((2, 6), 0.5, np.float32)
+    for name in ("imatrix", "imatrix-dat"):
+        (root / name).mkdir()
+    writer = gguf.GGUFWriter(root / "imatrix/imatrix.gguf", "")
+    writer.add_array("imatrix.datasets", ["text.txt"])
+    writer.add_uint32("imatrix.chunk_count", 3)
+    writer.add_tensor("output.weight.in_sum2", values)
+    writer.add_tensor("output.weight.counts", values[:, :1].copy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    fields = (1, 13, b"output.weight", 3, 12, values.tobytes(), 3, 8, b"text.txt")
+    (root / "imatrix-dat/imatrix.dat").write_bytes(struct.pack("<ii13sii48sii8s", *fields))
+
+
+def build_side_files(root, hf):
+    (shutil.copytree(hf, root / "card") / "README.md").write_text(CARD)
+    state, config = tensors(hf), config_of(hf) | {"vocab_size": 600}
+    state |= {name: filled(600, 32) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    home_made.save_sentencepiece(save(root / "sentencepiece", state, config))
+    home_made.save_bpe(save(root / "tokenizer-json", state, config))
+    refold.convert(root / "tokenizer-json", root / "gguf-tokenizer/model.gguf", quant="q4_0")
+
+
 def build(root):
     stock = save_tiny(root / "stock", "llama", **SMALL)
     config = config_of(stock)
@@ -83,6 +124,8 @@ def build(root):
         gzip.compress((root / "tar/adapter.nemo").read_bytes())
     )
     build_ranks(root)
+    build_matrices(root)
+    build_side_files(root, hf)
     return root
 
 

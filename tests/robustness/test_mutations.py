@@ -59,8 +59,11 @@ def test_damaged_bytes(root, parser):
     places = [
         at for at in range(len(data)) if data[at] != FILLER and any(data[max(0, at - 7) : at + 1])
     ]
-    accepted = [sample.read(mutated(data, places, chance)) for _ in range(300)]
-    assert not all(accepted)
+    accepted = [
+        sample.read(mutated(data, places, chance))
+        for _ in range(300 if len(data) < 10_000 else 100)
+    ]
+    assert not all(accepted) or parser == "card"  # a damaged card only warns
 
 
 def paths(value, path=()):

@@ -68,12 +68,15 @@ class Imatrix:
 
 
 def load_imatrix(location: Location) -> Imatrix:
-    """Opens a matrix in either form, and checks every value of it."""
     source = locate(location)
     if not source.file:
         raise RefoldError(f"--imatrix {source.name}: is a folder. Name the file in it.")
-    blob = source.folder.open(source.file)
     file = str(location) if local_path(location).is_file() else source.name
+    return read_imatrix(source.folder.open(source.file), file)
+
+
+def read_imatrix(blob: Blob, file: str) -> Imatrix:
+    """Opens a matrix in either form, and checks every value of it."""
     matrix = (_from_gguf if blob.head(4) == MAGIC else _from_dat)(blob, file)
     if broken := [name for name, entry in matrix.entries.items() if not _is_sound(entry)]:
         raise RefoldError(
