@@ -9,8 +9,10 @@ from refold.layouts.common.hf_model import HF, HfOrigin
 from refold.layouts.gguf.reading import GgufOrigin
 from refold.lazy.tensor import Tensors
 from refold.model.config import Config
+from refold.model.facts import differences
 from refold.model.layer_names import decoder_stacks, stacks_of, stated_layers, text_config
 from refold.model.model import Model, Origin
+from refold.model.part import LAYER, chosen
 from refold.model.roles import Key
 from refold.notes import Notes
 from refold.pipeline.layer_cuts import (
@@ -91,12 +93,22 @@ def _by_roles(model: Model, kept: Layers, count: int) -> Model:
         origin=_origin(model.origin, kept),
     )
     for new, old in enumerate(kept):
-        if cut.geometry.by_layer[new] != model.geometry.by_layer[old]:
+        same_roles = cut.geometry.by_layer[new] == model.geometry.by_layer[old]
+        if not same_roles or any(differences(_maths_of(cut, new), _maths_of(model, old))):
             raise RefoldError(
                 f"--layers: a {model.known_family.name} config cannot give layer {new} the parts "
-                f"of layer {old}. Choose layers that keep their kinds in order, such as 0-{new}."
+                f"of layer {old}. Choose layers that keep their kinds in order, such as 0-{old}."
             )
     return cut
+
+
+def _maths_of(model: Model, layer: int) -> Config:
+    """What one layer computes, so that a fact which the cut did not follow is a refusal."""
+    maths: Config = {}
+    for part, facts in chosen(model.known_family.tower.layer, model.facts | {LAYER: layer}):
+        maths |= part.maths(facts)
+    kinds = model.facts.get("layer_types")  # a window is stated for the whole model
+    return maths | {"sliding_window": None, "layer_types": kinds and kinds[layer]}
 
 
 def _by_names(tensors: Tensors, kept: Layers) -> Tensors:
