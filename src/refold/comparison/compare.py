@@ -110,13 +110,14 @@ def _with_engines(opened: Sequence[Opened], request: Request, engines: "Engines"
         tokens = compare_tokens(models[0], models[1], config_ids=False)
         skipped = Behaviour(not_compared=["tensors", "config"])
         report = _report(Outcome([], [], [], all_equal=False), [skipped, tokens], request)
-    ids = ["token ids"]
+    ids, window = ["token ids"], run["unreached_window"]
+    far = [f"logits beyond the sliding window of {window:,}"] if window else []
     return replace(
         report,
         verdict=report.verdict if run["passed"] else "different",
         passed=report.passed and run["passed"],
         compared=[*report.compared, *ids * (run["same_ids"] is not None), "logits"],
-        not_compared=[*report.not_compared, *ids * (run["same_ids"] is None)],
+        not_compared=[*report.not_compared, *ids * (run["same_ids"] is None), *far],
         run=run,
     )
 

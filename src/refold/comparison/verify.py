@@ -11,7 +11,7 @@ from refold.comparison.pair import Progress, Workers
 from refold.comparison.side import Side, read_side
 from refold.comparison.summary import differences_in_words
 from refold.comparison.tolerance import Tolerance
-from refold.comparison.verdict_words import scope
+from refold.comparison.verdict_words import reason, scope
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
 from refold.errors import RefoldError, VerificationError
@@ -62,6 +62,8 @@ def verify_output(
         raise VerificationError("\n".join([heading, *lines]))
     tables = "the tables that both wrote and read it (`refold diff --run` asks real engines)"
     report = replace(report, not_compared=[*report.not_compared, tables])
+    if report.verdict == "close":
+        job.notes.add("info", f"--verify, of the source (A) and the output (B): {reason(report)}")
     job.notes.add("info", f"--verify {scope(report)}")
     return report.verdict
 

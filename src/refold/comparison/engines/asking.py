@@ -95,7 +95,8 @@ def run_engines(
                 side.label, side.engine, engines.interpreter, path, request, Path(folder)
             )
         errors = (_error(model, side) for model, side in zip(models, sides, strict=True))
-        return _judged(answers["A"], answers["B"], math.hypot(*errors))
+        result = _judged(answers["A"], answers["B"], math.hypot(*errors))
+    return result | {"unreached_window": window if 0 < result["positions"] <= window else None}
 
 
 @contextmanager
