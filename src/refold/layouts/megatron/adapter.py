@@ -7,16 +7,18 @@ from typing import Any
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
 from refold.errors import RefoldError, listed
+from refold.families.dialects.megatron import names
+from refold.families.dialects.megatron.spellings import spelling_of
 from refold.job import Job
 from refold.layouts.common.adapter_base import stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.megatron import config, finding, names, reading, writing
-from refold.layouts.megatron.distributed_writing import step_files
+from refold.layouts.megatron import finding, reading, writing
+from refold.layouts.megatron.distributed_writing import stacks_layers, step_files
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 from refold.lora import fusing
 from refold.mapping.slots import Slot
-from refold.mapping.table import Row, Table, as_row
+from refold.mapping.table import Row, Table, as_row, only
 from refold.model.adapter import SETTINGS, Adapter, Target, Update
 from refold.model.family import Family
 from refold.model.model import Model, Origin
@@ -43,7 +45,7 @@ class MegatronAdapter(Layout[Adapter]):
     settings = (*SETTINGS, *reading.SETTINGS)
 
     def holds(self, family: Family) -> bool:
-        return family.name in config.HELD
+        return spelling_of(family) is not None
 
     def detect(self, source: Source) -> str | None:
         found = source.once(finding.find)
@@ -58,7 +60,8 @@ class MegatronAdapter(Layout[Adapter]):
         saved: reading.Saved = checkpoint.details
         job = reading.with_saved_base(saved.found, job)
         where, stored = checkpoint.source.name, reading.table_tensors(checkpoint, job)
-        base, table = reading.described(saved, stored, job), reading.table_of(saved.arguments)
+        base = reading.described(saved, stored, job)
+        table = reading.table_of(base, saved.arguments, stored)
         stored = reading.without_padding(stored, base, job)
         slots = {s.name: s for s in fusing.model_slots({**table, **_canonical(table)}, base)}
         section = _section(saved.found)
@@ -95,12 +98,9 @@ class MegatronAdapter(Layout[Adapter]):
     def write(self, content: Adapter, job: Job) -> Draft:
         fusing.require_plain(content, self.name)
         base = content.base
-        if not self.holds(base.known_family):
-            raise RefoldError(f"The megatron layout cannot hold a {base.known_family.name} model.")
         args = writing.core_arguments(base, job)
         updates = _fused(content, job)
-        stacked = not isinstance(args.get("moe_layer_freq"), list)  # as megatron-core decides
-        factors, empty_states = _stored(updates, base.layers if stacked else None)
+        factors, empty_states = _stored(updates, base.layers if stacks_layers(args) else None)
         tensors = fusing.typed(factors, job, self.name)
         first = next(iter(updates.values()))
         peft = {
@@ -175,7 +175,8 @@ def _fused(adapter: Adapter, job: Job) -> dict[str, Update]:
     dense = base.known_family.layer_roles - base.known_family.roles_with(
         Trait.EXPERT | Trait.ROUTER
     )
-    plain = {name: row for name, row in names.TABLE.items() if dense.issuperset(as_row(row).roles)}
+    table = only(writing.spelling_for(base).table(), dense)
+    plain = {name: row for name, row in table.items() if name.startswith("decoder.")}
     touched = fusing.touched_slots(plain, base, adapter.updates, "megatron")
     fused = {slot.name: fusing.fuse(slot, adapter.updates, job) for slot in touched}
     fused = fusing.with_one_rank(fused, job)

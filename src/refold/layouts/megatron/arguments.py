@@ -1,8 +1,6 @@
 """A run's saved arguments, from each trainer's spelling into that of megatron-core."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from copy import copy
 from typing import Any
 
 from refold.containers.unpickler import Instance, Symbol
@@ -31,61 +29,31 @@ _ACTIVATION_FLAGS = {"swiglu": "silu", "quick_geglu": "quick_gelu"}
 _LARGEST = 2**40
 
 
-class Arguments:
-    """`key in arguments` tells a key that was saved as None from one that was not saved."""
+class Arguments(dict[str, Any]):
+    """Plain values only. `key in arguments` tells one saved as None from one that was not saved."""
 
     def __init__(self, saved: Mapping[Any, Any], where: str) -> None:
         self.where = where
-        values = {key: value for key, value in saved.items() if _is_stated(value)}
+        values = {k: _plain(v) for k, v in saved.items() if isinstance(k, str) and _is_stated(v)}
         for theirs, ours in (MEGATRON_LM_NAMES | _NEMO_NAMES).items():
             if theirs in values and values.get(ours) is None:
                 values[ours] = values[theirs]
-        self._values = values | _implied(values)
+        super().__init__(values | _implied(values))
 
     def with_values(self, values: Mapping[str, Any]) -> "Arguments":
-        changed = copy(self)
-        changed._values = {**self._values, **values}
+        changed = Arguments({}, self.where)
+        changed.update({**self, **values})
         return changed
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
-    def get(self, key: str) -> Any:
-        value = self._values.get(key)
-        return list(map(_scalar, value)) if isinstance(value, list | tuple) else _scalar(value)
-
-    def section(self, key: str) -> "Arguments":
-        inner = self._values.get(key)
-        return Arguments(inner if isinstance(inner, dict) else {}, self.where)
+    def section(self, key: str) -> dict[str, Any]:
+        inner = self.get(key)
+        return inner if isinstance(inner, dict) else {}
 
     def count(self, key: str) -> int | None:
         value = self.get(key)
         if value is not None and (type(value) is not int or not 0 < value < _LARGEST):
-            raise self.wrong(key, "a positive whole number")
+            raise RefoldError(f"{self.where}: damaged. Its {key} is not a positive whole number.")
         return value
-
-    def number(self, key: str) -> float | None:
-        value = self.get(key)
-        if isinstance(value, str):  # YAML 1.1 takes 1e-5 for text
-            with suppress(ValueError):
-                value = float(value)
-        if value is None:
-            return None
-        if not isinstance(value, int | float) or not abs(value) < _LARGEST:
-            raise self.wrong(key, "a number")
-        return float(value)
-
-    def pattern(self, key: str, layers: int) -> list[bool] | int | None:
-        """One switch for each layer, or a period."""
-        value = self.get(key)
-        if not isinstance(value, list):
-            return self.count(key)
-        if len(value) != layers:
-            raise self.wrong(key, f"a list of {layers} layers")
-        return [bool(item) for item in value]
-
-    def wrong(self, key: str, expected: str) -> RefoldError:
-        return RefoldError(f"{self.where}: damaged. Its {key} is not {expected}.")
 
 
 def from_state(state: object, where: str) -> Arguments:
@@ -115,6 +83,12 @@ def _is_stated(value: object) -> bool:
     return not (isinstance(value, str) and value.startswith("${"))  # a reference, in NeMo's YAML
 
 
+def _plain(value: Any, nested: bool = False) -> Any:
+    if isinstance(value, dict) and "_target_" not in value and not nested:
+        return {key: _plain(inner, nested=True) for key, inner in value.items()}
+    return list(map(_scalar, value)) if isinstance(value, list | tuple) else _scalar(value)
+
+
 def _scalar(value: Any) -> Any:
     """A function or a class becomes its name, and any other object that of its type."""
     if isinstance(value, dict) and "_target_" in value:
@@ -136,14 +110,14 @@ def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
         implied["num_query_groups"] = None
     if "old_context_len" in values and "rope_scaling" not in values:  # NeMo 2's Llama 3.1
         implied["rope_scaling"] = True
-    if isinstance(function := _scalar(values.get("activation_func")), str):
+    if isinstance(function := values.get("activation_func"), str):
         implied["activation_func"] = function.rpartition(".")[2]
     if isinstance(activation := values.get("activation"), str):
         implied["gated_linear_unit"] = activation.endswith("glu")
         implied["activation_func"] = "silu" if activation.endswith("swiglu") else activation
-    if values.keys() & _ACTIVATION_FLAGS:
+    if values.keys() & _ACTIVATION_FLAGS and "activation_func" not in values:
         on = [function for flag, function in _ACTIVATION_FLAGS.items() if values.get(flag)]
         implied |= {"gated_linear_unit": bool(on), "activation_func": on[0] if on else "gelu"}
-    if isinstance(norm := values.get("normalization"), str):
-        implied["normalization"] = norm.lower()
+    if values.get("normalization") == "rmsnorm":
+        implied["normalization"] = "RMSNorm"
     return implied

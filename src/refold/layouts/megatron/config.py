@@ -1,85 +1,40 @@
-"""From a run's arguments and the names of its tensors to the facts of an HF config."""
+"""Which family a run is of, and the facts that its arguments state."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from refold import limits
 from refold.errors import RefoldError
-from refold.families import all_families, family_named
+from refold.families import family_named
+from refold.families.dialects.megatron.keys import CONTEXT, PLAIN
+from refold.families.dialects.megatron.spellings import OTHER_MATHS, SPECS, Spelling, spelling_of
 from refold.layouts.megatron.arguments import Arguments
-from refold.model.config import Config
-from refold.model.facts import SPECIAL_TOKENS
+from refold.mapping.table import fill
+from refold.model.config import TIED, Config
+from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.family import Family
-from refold.model.parts.positions import FULL, SLIDING
+from refold.model.model import Model
+from refold.model.roles import BIAS, WEIGHT, Key
+from refold.notes import Notes
 
-HELD = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe", "gpt_oss")
-
-# Megatron's key: transformers'.
-SIZES = {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "ffn_hidden_size": "intermediate_size",
-    "num_attention_heads": "num_attention_heads",
-    "num_query_groups": "num_key_value_heads",
-    "kv_channels": "head_dim",
-    "max_position_embeddings": "max_position_embeddings",
-}
-NUMBERS = {"layernorm_epsilon": "rms_norm_eps", "rotary_base": "rope_theta"}
-# Megatron's key: (transformers', Megatron's default).
-YARN = {
-    "yarn_rotary_scaling_factor": ("factor", 1.0),
-    "yarn_original_max_position_embeddings": ("original_max_position_embeddings", 4096),
-    "yarn_beta_fast": ("beta_fast", 32.0),
-    "yarn_beta_slow": ("beta_slow", 1.0),
-    "yarn_correction_range_round_to_int": ("truncate", True),
-}
-_LLAMA_3 = {
-    "rope_scaling_factor": ("factor", 8.0),
-    "low_freq_factor": ("low_freq_factor", 1.0),
-    "high_freq_factor": ("high_freq_factor", 4.0),
-    "old_context_len": ("original_max_position_embeddings", 8192),
-}
 # What refold adds to the arguments that it writes, since Megatron has no place for it.
 HF_CONFIG, HF_KEYS = "hf_config", ("model_type", "attention_bias", "mlp_bias", *SPECIAL_TOKENS)
-
-# Arguments that change the maths, with the values that the HF families share. None always passes.
-_SHARED: dict[str, tuple[Any, ...]] = {
-    "mcore_gpt": (True,),
-    "use_legacy_models": (False,),
-    "megatron_legacy": (False,),
-    "normalization": ("rmsnorm",),
-    "gated_linear_unit": (True,),
-    "position_embedding_type": ("rope", "yarn"),
-    "rotary_percent": (1,),
-    "no_rope_freq": (),
-    "apply_residual_connection_post_layernorm": (False,),
-    "multi_latent_attention": (False,),
-    "attention_output_gate": (False,),
-    "qk_l2_norm": (False,),
-    "softmax_scale": (),
-    "use_mup": (False,),
-    "mtp_num_layers": (0,),
+# Arguments that the tensors show, whatever was saved: the end of a name, and the value then.
+_SHOWN = {
+    "qk_layernorm": (("q_layernorm.weight", "kv_layernorm.weight", ".q_norm.weight"), True),
+    "add_qkv_bias": (("linear_qkv.bias",), True),
+    "softmax_type": ((".softmax_offset",), "learnable"),
+    "experimental_attention_variant": ((".A_log",), "gated_delta_net"),
 }
-_SHARED_BY_EXPERTS: dict[str, tuple[Any, ...]] = {
-    "moe_router_score_function": ("softmax",),
-    "moe_router_topk_scaling_factor": (1,),
-    "moe_router_group_topk": (),
-    "moe_router_enable_expert_bias": (False,),
-    "moe_shared_expert_intermediate_size": (0,),
-    "moe_apply_probs_on_input": (False,),
-    "moe_mlp_glu_interleave_size": (),
+# For each role that a switch of a config may give a bias: that bias, and its argument.
+_BIASES = {
+    "o": ("linear_proj.bias", "add_bias_linear"),
+    "down": ("linear_fc2.bias", "add_bias_linear"),
+    "q": ("linear_qkv.bias", "add_qkv_bias"),
 }
-_SWIGLU: dict[str, tuple[Any, ...]] = {
-    "activation_func": ("silu",),
-    "activation_func_clamp_value": (),
-    "glu_linear_offset": (0,),
-    "softmax_type": ("vanilla",),
-}
-_GPT_OSS: dict[str, tuple[Any, ...]] = {
-    "activation_func": ("quick_gelu",),
-    "glu_linear_offset": (1,),
-    "softmax_type": ("learnable",),
-}
+_GUESSES = {"rms_norm_eps": 1e-5, TIED: False, "norm_topk_prob": True, **PLAIN}
+_GUESSED_AS_USUAL = ("rope_theta", "num_experts_per_tok")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 class Unsupported(RefoldError):
@@ -87,175 +42,130 @@ class Unsupported(RefoldError):
 
 
 def read_config(
-    args: Arguments, stored: Collection[str], base: Family | None
-) -> tuple[Config, dict[str, Any]]:
-    """The facts that are stated, and guesses at others. The vocabulary is left to the caller."""
-    own = args.section(HF_CONFIG)
-    stated = {key: own.get(key) for key in HF_KEYS if key in own}
-    named = base or family_named(stated.get("model_type"))
-    biases = _biases(args, stored, base is not None) | stated
-    family = _family(args, stored, named, biases)
-    _require_shared_maths(args, stored, family)
-    stated |= {k: v for k, v in biases.items() if k in family.biases.values()}
-    stated["model_type"] = family.name
-    stated |= {fact: size for key, fact in SIZES.items() if (size := args.count(key))}
-    stated |= {fact: value for key, fact in NUMBERS.items() if (value := args.number(key))}
-    guesses = {"rms_norm_eps": 1e-5, "rope_theta": family.defaults["rope_theta"]}
-    if (tied := args.get("share_embeddings_and_output_weights")) is not None:
-        stated["tie_word_embeddings"] = bool(tied)
-    guesses["tie_word_embeddings"] = False
-    if length := args.count("seq_length"):
-        guesses["max_position_embeddings"] = length
-    if heads := stated.get("num_attention_heads"):
-        derived = {"num_query_groups": heads, "kv_channels": stated.get("hidden_size", 0) // heads}
-        for key, size in derived.items():
-            if size and not args.get(key) and (key in args or not base):
-                stated[SIZES[key]] = size
-    layers = min(stated.get("num_hidden_layers", 0), limits.LAYERS)
-    stated |= _rope_scaling(args) | _windows(args, family, layers)
-    if family.sparse:
-        stated |= _experts(args, family, layers)
-        guesses["num_experts_per_tok"] = family.defaults["num_experts_per_tok"]
-    if "norm_topk_prob" in family.defaults:
-        guesses["norm_topk_prob"] = True
-    if family.name == "gpt_oss" and "activation_func_clamp_value" in args:
-        stated["swiglu_limit"] = args.number("activation_func_clamp_value")
-    return stated, guesses
+    args: Arguments, stored: Collection[str], base: Model | None, given: Config
+) -> tuple[Spelling, Config, dict[str, Any]]:
+    """Return the first family that suits a run, the facts that it states, and guesses at others.
 
-
-def _holds(stored: Collection[str], *endings: str) -> bool:
-    return any(name.endswith(endings) for name in stored)
-
-
-def _biases(args: Arguments, stored: Collection[str], has_base: bool) -> Config:
-    """A bias that the arguments promise and the files lack was frozen, if the base has it."""
-    everywhere, biases = args.get("add_bias_linear"), {}
-    for key, ending in (("attention_bias", "linear_proj.bias"), ("mlp_bias", "linear_fc2.bias")):
-        if _holds(stored, ending):
-            biases[key] = True
-        elif everywhere is not None and not (everywhere and has_base):
-            biases[key] = bool(everywhere)
-    return biases
-
-
-def _family(
-    args: Arguments, stored: Collection[str], named: Family | None, biases: Config
-) -> Family:
-    """The one with these roles. Where several have them, the one that was named."""
-    sparse = args.get("num_moe_experts") or _holds(stored, ".router.weight")
-    normed = args.get("qk_layernorm") or _holds(stored, ".q_layernorm.weight")
-    qkv_bias = args.get("add_qkv_bias") or _holds(stored, ".linear_qkv.bias")
-    traits = {
-        "sinks": args.get("softmax_type") == "learnable" or _holds(stored, ".softmax_offset"),
-        "router": sparse,
-        "q_norm": normed,
-    }
-    if named and all(role in named.roles for role, present in traits.items() if present):
-        if named.name not in HELD:
-            raise Unsupported(f"The megatron layout does not cover the {named.name} family.")
-        return named
-    if traits["sinks"]:
-        name = "gpt_oss"
-    elif sparse:
-        name = "qwen3_moe" if normed else "mixtral"
-    elif normed:
-        name = "qwen3"
-    elif qkv_bias and not biases.get("attention_bias"):
-        name = "qwen2"
-    else:
-        name = "mistral" if args.get("window_size") else "llama"
-    return all_families()[name]
-
-
-def _require_shared_maths(args: Arguments, stored: Collection[str], family: Family) -> None:
-    shared = _SHARED | (_GPT_OSS if family.name == "gpt_oss" else _SWIGLU)
-    if family.sparse:
-        shared |= _SHARED_BY_EXPERTS
-        if "norm_topk_prob" not in family.defaults:
-            shared["moe_router_pre_softmax"] = (False,)
-        if args.get("moe_router_load_balancing_type") == "sinkhorn":
-            shared["moe_router_load_balancing_type"] = ()
-    if args.get("position_embedding_type") == "yarn":
-        shared |= {"yarn_mscale": (1,), "yarn_mscale_all_dim": (0,)}
-    if args.get("rope_scaling") or args.get("position_embedding_type") == "yarn":
-        shared["seq_len_interpolation_factor"] = (1,)
-    if args.get("window_size") and "sliding_window" not in family.defaults:
-        shared["window_size"] = ()
-    # What the run did without must not pass for frozen, and come back from the base.
-    if "q_norm" in family.roles and not _holds(stored, ".q_layernorm.weight"):
-        shared["qk_layernorm"] = (True,)
-    qkv_bias = args.get("add_bias_linear") or _holds(stored, ".linear_qkv.bias")
-    if "q" in family.required_biases and not qkv_bias:
-        shared["add_qkv_bias"] = (True,)
-    for key, allowed in shared.items():
-        if (value := args.get(key)) is not None and value not in allowed:
-            raise _unsupported(args, key, family)
-
-
-def _unsupported(args: Arguments, key: str, family: Family) -> Unsupported:
-    return Unsupported(
-        f"{args.where}: the run had {key}={args.get(key)!r:.60}, which a {family.name} model "
-        "cannot have. refold reads megatron-core's Llama, Mistral, Qwen2, Qwen3, Mixtral, "
-        "Qwen3-MoE and GPT-OSS."
+    `base` and `given`, which has the facts of `--set`, supply what the arguments leave out.
+    """
+    own = {key: value for key, value in args.section(HF_CONFIG).items() if key in HF_KEYS}
+    named = given.get("model_type") or (base.known_family.name if base else own.get("model_type"))
+    family = family_named(named)
+    args = _as_shown(args, stored)
+    if not base and "num_attention_heads" in args:  # Megatron then works these two out
+        args = args.with_values({key: args.get(key) for key in ("num_query_groups", "kv_channels")})
+    misfits = []
+    for spelling in _candidates(family, stored):
+        found = spelling.facts(args, args.where, (base.facts if base else {}) | given)
+        stated = config_of(spelling.family, found)
+        stated |= _switches(spelling.family, args, stored, base is not None) | own
+        stated["model_type"] = spelling.family.name
+        config = (base.config if base else {}) | given | spelled(spelling, stated)
+        model = Model(spelling.family, config)
+        if not (keys := _contradicted(spelling, model, found, stated)):
+            return spelling, stated, _guesses(spelling.family, args)
+        misfits.append((keys, spelling.family.name))
+    [key, *_], name = min(misfits, key=lambda misfit: len(misfit[0]))
+    raise Unsupported(
+        f"{args.where}: the run had {key}={args.get(key)!r:.60}, which a {name} model cannot have."
+        + ("" if family else " If it is of another family, give that model with --base.")
     )
 
 
-def _rope_scaling(args: Arguments) -> Config:
-    if args.get("position_embedding_type") == "yarn":
-        if args.get("yarn_rotary_scaling_factor") is None:  # the training script held the values
-            return {}
-        kind, keys = "yarn", YARN
-    elif args.get("rope_scaling"):
-        kind, keys = "llama3", _LLAMA_3
-    elif (factor := args.number("seq_len_interpolation_factor")) not in (None, 1):
-        return {"rope_scaling": {"rope_type": "linear", "factor": factor}}
-    else:
-        return {"rope_scaling": None} if "rope_scaling" in args else {}
-    scaling: Config = {"rope_type": kind}
-    for key, (fact, default) in keys.items():
-        value = args.number(key)
-        scaling[fact] = default if value is None else type(default)(value)
-    return {"rope_scaling": scaling}
+def warn_of_other_maths(model: Model, notes: Notes) -> None:
+    """Warn where megatron-core computes something else than transformers from the same facts."""
+    for text, applies in OTHER_MATHS.items():
+        if applies(model.maths):
+            notes.add("warning", text)
 
 
-def _windows(args: Arguments, family: Family, layers: int) -> Config:
-    """Megatron counts the tokens to the left, and transformers counts the present one too."""
-    if "window_size" not in args or "sliding_window" not in family.defaults:
-        return {}
-    size = args.get("window_size")
-    if size and not (isinstance(size, list) and len(size) == 2 and type(size[0]) is int):
-        raise args.wrong("window_size", "a pair of whole numbers")
-    window = size[0] + 1 if size and size[0] >= 0 else None
-    sliding = args.pattern("window_attn_skip_freq", layers) or [True] * layers
-    if isinstance(sliding, int):
-        sliding = [bool((layer + 1) % sliding) for layer in range(layers)]
-    facts: Config = {"sliding_window": window}
-    if "use_sliding_window" in family.defaults:
-        facts["use_sliding_window"] = window is not None
-    if "layer_types" in family.defaults and layers:
-        facts["layer_types"] = [SLIDING if window and on else FULL for on in sliding]
-    elif window and not all(sliding):
-        raise _unsupported(args, "window_attn_skip_freq", family)
-    return facts
+def config_of(family: Family, found: Config) -> Config:
+    """Return those of a run's facts that a config of this family can state."""
+    own = {*family.defaults, *({"head_dim", "num_key_value_heads"} & family.known_facts)}
+    return {key: value for key, value in found.items() if key in own}
 
 
-def _experts(args: Arguments, family: Family, layers: int) -> Config:
-    own_size = "moe_intermediate_size" in family.defaults
-    inner = args.count("moe_ffn_hidden_size") or args.count("ffn_hidden_size")
-    facts: Config = {
-        "num_local_experts": args.count("num_moe_experts"),
-        "num_experts_per_tok": args.count("moe_router_topk"),
-        "moe_intermediate_size" if own_size else "intermediate_size": inner,
-    }
-    if "num_experts" in family.synonyms:
-        facts["num_experts"] = facts["num_local_experts"]
-    # A softmax over all experts, taken before the choice, is not normalised again.
-    if "norm_topk_prob" in family.defaults and "moe_router_pre_softmax" in args:
-        facts["norm_topk_prob"] = not args.get("moe_router_pre_softmax")
-    sparse = args.pattern("moe_layer_freq", layers)
-    if sparse and "mlp_only_layers" in family.defaults:
-        if isinstance(sparse, int):
-            sparse = [layer % sparse == 0 for layer in range(layers)]
-        dense = [layer for layer, on in enumerate(sparse) if not on]
-        facts |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}
-    return {key: value for key, value in facts.items() if value is not None}
+def spelled(spelling: Spelling, stated: Config) -> Config:
+    """Return the facts under the family's own keys too, so that those of a base do not win."""
+    renamed = spelling.family.renamed.items()
+    return stated | {key: stated[fact] for key, fact in renamed if fact in stated}
+
+
+def _holds(stored: Collection[str], endings: str | tuple[str, ...]) -> bool:
+    return any(name.endswith(endings) for name in stored)
+
+
+def _as_shown(args: Arguments, stored: Collection[str]) -> Arguments:
+    shown = {key: value for key, (endings, value) in _SHOWN.items() if _holds(stored, endings)}
+    if args.get("add_bias_linear") and not _holds(stored, "linear_qkv.bias"):
+        shown["add_qkv_bias"] = None  # which then says nothing
+    if _holds(stored, ".linear_attn.A_log") and not args.get("linear_attention_freq"):
+        # slime takes the delta net from the HF config, and leaves these arguments at their defaults.
+        shown |= {key: None for key in args if key.startswith("linear_")}
+    return args.with_values(shown)
+
+
+def _candidates(named: Family | None, stored: Collection[str]) -> Iterator[Spelling]:
+    """Yield the named family if it has a place for each tensor, or else those that have most."""
+    kinds = {_NUMBER.sub("0", name) for name in stored if ".adapter." not in name}
+    own = named and spelling_of(named)
+    if named and not own:
+        raise Unsupported(f"The megatron layout does not cover the {named.name} family.")
+    if own and not _strangers(own, kinds):
+        yield own
+        return
+    families = (family_named(name) for spec in SPECS for name in spec.read_as)
+    others = []
+    for spelling in filter(None, (family and spelling_of(family) for family in families)):
+        others.append((_strangers(spelling, kinds), spelling))
+        if not others[-1][0]:
+            yield spelling
+    if fewest := min(count for count, _ in others):
+        yield from [own] if own else (spelling for count, spelling in others if count == fewest)
+
+
+def _strangers(spelling: Spelling, kinds: set[str]) -> int:
+    templates = {*spelling.table(), *spelling.table(slime=True)}
+    keys = [Key("", part=part) for part in (WEIGHT, BIAS)]
+    known = {fill(template, key, 0) for template in templates for key in keys}
+    if not spelling.family.tower.prediction_depth:
+        known = {name for name in known if not name.startswith("mtp.")}
+    return len(kinds - known)
+
+
+def _switches(family: Family, args: Arguments, stored: Collection[str], has_base: bool) -> Config:
+    """Return the facts that say which tensors there are.
+
+    A bias that the arguments promise and the files lack was frozen, if the base has it.
+    """
+    switches: Config = {}
+    for roles, fact in family.biases.items():
+        role = next((role for role in _BIASES if role in roles.split()), None)
+        if role and isinstance(fact, str):
+            ending, key = _BIASES[role]
+            if _holds(stored, ending):
+                switches[fact] = True
+            elif args.get(key) is not None and not (args[key] and has_base):
+                switches[fact] = bool(args[key])
+    for roles, fact in family.optional.items():
+        if "q_norm" in roles.split() and args.get("qk_layernorm") is not None:
+            switches[str(fact)] = bool(args["qk_layernorm"])
+    return switches
+
+
+def _contradicted(spelling: Spelling, model: Model, found: Config, stated: Config) -> list[str]:
+    """Return the arguments of a run that are not those of the model that was read from them."""
+    ours = {**PLAIN, **spelling.facts(spelling.arguments(model), "Its arguments", model.facts)}
+    fixed = found.keys() - stated.keys()
+    sides = ({fact: side.get(fact) or None for fact in fixed} for side in (found, ours))
+    facts = {path.partition(".")[0] for path, *_ in differences(*sides)}
+    keys = [key for key, row in spelling.config.rows.items() if row.fact in facts]
+    return keys or sorted(facts)
+
+
+def _guesses(family: Family, args: Arguments) -> dict[str, Any]:
+    usual = {key: family.defaults.get(key) for key in _GUESSED_AS_USUAL}
+    guesses = {key: value for key, value in (usual | _GUESSES).items() if key in family.defaults}
+    if family.defaults.get("partial_rotary_factor") == 1:
+        del guesses["partial_rotary_factor"]
+    return guesses | ({CONTEXT: length} if (length := args.count("seq_length")) else {})

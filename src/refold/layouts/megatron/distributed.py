@@ -7,7 +7,7 @@ from refold import limits
 from refold.containers.distcp import DistributedCheckpoint
 from refold.containers.state_dict import is_training_state
 from refold.errors import RefoldError
-from refold.layouts.megatron import names
+from refold.families.dialects.megatron import names
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 

@@ -8,7 +8,7 @@ from refold.containers.distcp_writer import Stack, write_distributed
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile
 from refold.containers.torch_writer import write_torch
-from refold.layouts.megatron import names
+from refold.families.dialects.megatron import names
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import BACKEND, COMMON
 from refold.lazy.tensor import Shape, Tensor, Tensors
@@ -18,7 +18,7 @@ _NO_STATE = (None,)  # what megatron-core saves for a module that has no FP8 his
 _PATTERNS = ("moe_layer_freq", "linear_attention_freq")
 
 
-def stacks_layers(args: Arguments) -> bool:
+def stacks_layers(args: Mapping[str, Any]) -> bool:
     """Return whether megatron-core asks for all layers under one name, as it does if they match."""
     return not args.get(NUMBERED) and all(args.get(key) in (None, 1) for key in _PATTERNS)
 

@@ -10,9 +10,10 @@ from refold.containers.documents import Document, read_json, read_yaml
 from refold.containers.tar import unpacked_folder
 from refold.containers.torch_reader import read_torch
 from refold.errors import RefoldError
+from refold.families.dialects.megatron import names
 from refold.layouts.common import hf_folder
 from refold.layouts.common.rank_files import MEGATRON_FILE, NEMO_FILE, rank_files
-from refold.layouts.megatron import arguments, names
+from refold.layouts.megatron import arguments
 from refold.layouts.megatron.arguments import Arguments
 from refold.side_files import side_files
 from refold.storage.blob import Blob

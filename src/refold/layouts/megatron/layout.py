@@ -1,5 +1,6 @@
 """`megatron`: a file for each rank, or one distributed checkpoint for any parallel size."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from refold.containers.documents import Document
@@ -8,13 +9,16 @@ from refold.containers.shards import DEFAULT_SHARD_SIZE
 from refold.containers.torch_writer import write_torch
 from refold.containers.unpickler import Instance
 from refold.errors import RefoldError
+from refold.families.dialects.megatron import hybrid, names
+from refold.families.dialects.megatron.spellings import BRIDGE, HYBRID, SLIME, spelling_of
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.rank_files import NEMO_FILE
 from refold.layouts.megatron import (
     config,
     distributed_writing,
-    names,
+    launching,
+    prediction,
     rank_writing,
     reading,
     writing,
@@ -32,6 +36,7 @@ from refold.quantize.policy import TypePolicy
 from refold.side_files import carried_files
 from refold.storage.folder import Source
 
+LAYER_SPEC = "layer_spec"
 _RELEASE = "release"  # in place of an iteration: Megatron then looks for no optimizer state
 
 
@@ -40,10 +45,13 @@ class Megatron(Layout[Model]):
     summary = "Megatron-LM, NeMo and Megatron-Bridge: torch_dist and per-rank files"
     flags = ("tp", "pp", "ep", "container", "max_shard_size")
     containers = ("torch", "torch_dist")
-    settings = (*reading.SETTINGS, *writing.SETTINGS)
+    settings = (*reading.SETTINGS, *writing.SETTINGS, LAYER_SPEC)
 
     def holds(self, family: Family) -> bool:
-        return family.name in config.HELD
+        return spelling_of(family) is not None
+
+    def auxiliary_roles(self, family: Family) -> Collection[str]:
+        return family.prediction_roles
 
     def detect(self, source: Source) -> str | None:
         found = source.once(find)
@@ -75,16 +83,27 @@ class Megatron(Layout[Model]):
             job.notes.add("warning", str(reason))  # it can still be inspected
             return Model(None, {}, extras=stored, origin=Origin(self.name))
         stored = reading.with_frozen(saved, reading.without_padding(stored, model, job), model, job)
-        return assemble(model, reading.table_of(saved.arguments), [stored])
+        model = assemble(model, reading.table_of(model, saved.arguments, stored), [stored])
+        copies = saved.arguments.section(config.HF_CONFIG).get(prediction.COPIES)
+        return prediction.with_copies(model, copies)
 
     def write(self, content: Model, job: Job) -> Draft:
-        family = require_roles_only(content, self.name)
-        if not self.holds(family):
-            raise RefoldError(f"The {self.name} layout cannot hold a {family.name} model.")
+        require_roles_only(content, self.name)
+        spelling = writing.spelling_for(content)
+        layer_spec = job.setting(LAYER_SPEC, "gpt", spelling.layer_specs)
         args = writing.trainer_arguments(content, job)
-        [entries] = disassemble(content, names.TABLE, self.name)
+        model, copies = prediction.without_copies(content, job)
+        if args.get("mtp_num_layers"):
+            args[config.HF_CONFIG][prediction.COPIES] = copies
+        centered = bool(spelling.family.norm_offset)
+        table = spelling.table(slime=layer_spec == SLIME, zero_centered=centered)
+        [entries] = disassemble(model, table, self.name)
         policy = TypePolicy(content, job, self.name)
         whole = {entry.name: policy.apply(entry) for entry in entries}
+        if layer_spec == HYBRID:
+            whole, args = hybrid.apart(whole), args | hybrid.arguments_apart(args)
+        trainer = {SLIME: SLIME, HYBRID: BRIDGE}.get(layer_spec, spelling.spec.trainer)
+        launching.note_launch_line(args, trainer, job.notes)
         for name in {names.EMBEDDING, names.OUTPUT} & whole.keys():
             whole[name] = ops.pad(whole[name], 0, args["padded_vocab_size"])
         run = {
@@ -99,7 +118,7 @@ class Megatron(Layout[Model]):
             tracker = plain_file(TRACKER, _RELEASE.encode())
             return [*weights.files(), tracker, *carried_files(content, self.name, job)]
 
-        return Draft(weights.ranks, files)
+        return Draft(weights.ranks, files, content=prediction.with_copies(model, copies))
 
 
 def _per_rank(whole: Tensors, args: Arguments, run: Document, file_size: int | None) -> Draft:

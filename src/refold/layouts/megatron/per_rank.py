@@ -11,12 +11,12 @@ from refold import limits
 from refold.containers.state_dict import flatten
 from refold.containers.torch_reader import read_torch
 from refold.errors import RefoldError, listed
+from refold.families.dialects.megatron import names
+from refold.families.dialects.megatron.cuts import cut_of
+from refold.families.dialects.megatron.names import EXPERT
 from refold.layouts.common.rank_files import UNEVEN_STAGES, Place, complete_grid
-from refold.layouts.megatron import names
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import Found
-from refold.layouts.megatron.names import EXPERT
-from refold.layouts.megatron.parallel import cut_of
 from refold.lazy import ops
 from refold.lazy.computed import replicated
 from refold.lazy.tensor import Tensor, Tensors
@@ -142,8 +142,9 @@ class Ranks:
 
     def _whole(self, name: str, by_rank: dict[int, list[Tensor]]) -> Tensor:
         everything = _alike([tensor for copies in by_rank.values() for tensor in copies], name)
-        cut = cut_of(name, self.arguments)
-        if cut is None or len(by_rank) == 1:
+        rows = next(iter(everything[0].shape), 0)
+        cut = cut_of(name, self.arguments, len(by_rank), rows) if len(by_rank) > 1 else None
+        if not cut:
             return replicated(everything, name)
         return cut.join([replicated(by_rank[rank], name) for rank in sorted(by_rank)], name)
 

@@ -1,9 +1,9 @@
 """Whole tensors, shared out among the files of tensor, pipeline and expert ranks."""
 
+from refold.families.dialects.megatron import names
+from refold.families.dialects.megatron.cuts import cut_of
 from refold.layouts.common.rank_files import MEGATRON_FILE, Grid, Place
-from refold.layouts.megatron import names
 from refold.layouts.megatron.arguments import Arguments
-from refold.layouts.megatron.parallel import cut_of
 from refold.lazy.tensor import Tensors
 
 
@@ -27,7 +27,7 @@ def shared_out(whole: Tensors, args: Arguments) -> dict[Place, Tensors]:
         if expert := names.EXPERT.search(name):
             owner, number = divmod(int(expert[0]), experts_each)
             sharers, own_name = grid.expert_tp, names.EXPERT.sub(str(number), name)
-        cut = cut_of(name, args) if sharers > 1 else None
+        cut = cut_of(name, args, sharers) if sharers > 1 else None
         shares = [cut.share(tensor, n, sharers) if cut else tensor for n in range(sharers)]
         for stage, local in _homes(own_name, stages, args):
             for place in holders[stage, owner]:
@@ -43,6 +43,8 @@ def _homes(name: str, stages: int, args: Arguments) -> set[tuple[int, str]]:
     if name != names.EMBEDDING:
         return {(stages - 1, name)}
     homes = {(0, name)}
-    if stages > 1 and args.get("share_embeddings_and_output_weights"):
+    if args.get("mtp_num_layers"):  # these lie in the last stage, and look tokens up too
+        homes.add((stages - 1, name))
+    elif stages > 1 and args.get("share_embeddings_and_output_weights"):
         homes.add((stages - 1, names.OUTPUT))
     return homes

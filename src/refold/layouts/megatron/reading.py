@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from refold.containers.documents import read_json
 from refold.errors import RefoldError, listed
 from refold.families.common import wrappers
+from refold.families.dialects.megatron import hybrid, names
+from refold.families.dialects.megatron.spellings import spelling_of
 from refold.job import Base, Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe
-from refold.layouts.megatron import config, distributed, names
+from refold.layouts.megatron import config, distributed
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import BRIDGE_CONFIG, TRACKER, Found, find
 from refold.layouts.megatron.per_rank import Ranks
@@ -29,7 +31,12 @@ from refold.storage.folder import Source
 # Arguments that `--set` may supply or correct, because HF has no name for them.
 SETTINGS = ("rotary_interleaved", "layernorm_zero_centered_gamma", "moe_router_pre_softmax")
 _CONTEXT = "max_position_embeddings"
-_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+_SIZES = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_attention_heads",
+    "ffn_hidden_size": "intermediate_size",
+}
 
 
 @dataclass(frozen=True)
@@ -96,13 +103,19 @@ def table_tensors(checkpoint: Checkpoint, job: Job) -> Tensors:
             "those of megatron-core. Convert it with Megatron-LM's tools/checkpoint first."
         )
     saved: Saved = checkpoint.details
-    return names.in_table_spelling(stored if saved.per_rank else distributed.numbered(stored))
+    stored = names.in_table_spelling(stored if saved.per_rank else distributed.numbered(stored))
+    return hybrid.together(stored) if hybrid.is_hybrid(stored) else stored
 
 
-def table_of(args: Arguments) -> Table:
-    return names.table(
-        rotary_interleaved=bool(args.get("rotary_interleaved")),
-        zero_centered=bool(args.get("layernorm_zero_centered_gamma")),
+def table_of(model: Model, args: Arguments, stored: Tensors) -> Table:
+    """Return the table of a run. Where it does not state a switch, the family's code decides."""
+    spelling = spelling_of(model.known_family)
+    assert spelling
+    centered = args.get("layernorm_zero_centered_gamma")
+    return spelling.table(
+        slime=any(".linear_attn." in name or ".q_norm." in name for name in stored),
+        pairs=bool(args.get("rotary_interleaved")) and not model.maths.get("rope_interleave"),
+        zero_centered=bool(spelling.family.norm_offset if centered is None else centered),
     )
 
 
@@ -127,16 +140,21 @@ def _base(job: Job) -> Model | None:
 def described(saved: Saved, stored: Tensors, job: Job) -> Model:
     """The model without its tensors."""
     args, base, files = saved.arguments, _base(job), saved.found.side_files()
-    stated, guesses = config.read_config(args, stored, base.family if base else None)
-    if not base and (missing := [k for k in _SIZES if k not in stated | job.fact_overrides]):
+    args, given = args.with_values(hybrid.arguments_together(args)), job.fact_overrides
+    unstated = (fact for key, fact in _SIZES.items() if not args.get(key) and fact not in given)
+    if not base and (missing := list(unstated)):
         raise config.Unsupported(
             f"{args.where}: the saved arguments do not give {listed(missing)}. "
             "Give the HF model that the run began from, or a folder with its config, with --base."
         )
+    spelling, stated, guesses = config.read_config(args, stored, base, given)
     stated = special_tokens(files) | stated | _vocabulary(args, stored, job)
     if base and _CONTEXT not in job.fact_overrides:
         stated |= _longer_context(stated.get(_CONTEXT), base.facts[_CONTEXT], job.notes)
-    model = describe(stated, job, guesses)
+    model = describe(config.spelled(spelling, stated), job, guesses)
+    if model.family is not spelling.family:
+        raise config.Unsupported(f"{args.where}: its arguments fit no class of transformers.")
+    config.warn_of_other_maths(model, job.notes)
     if base and model.family:
         for key, ours, theirs in differences(model.maths, base.maths):
             if key.partition(".")[0] not in {k.partition(".")[0] for k in job.fact_overrides}:
@@ -198,7 +216,7 @@ def with_frozen(saved: Saved, stored: Tensors, model: Model, job: Job) -> Tensor
     keys = set(model.implied_keys())
     if TIED in model.guessed:
         keys.discard(HEAD)
-    table = table_of(saved.arguments)
+    table = table_of(model, saved.arguments, stored)
     absent = [s for s in slots(table, keys, model.geometry, model.layers) if s.name not in stored]
     if not absent:
         return stored

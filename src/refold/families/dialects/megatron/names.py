@@ -1,37 +1,15 @@
-"""The table, and the other spellings of its names.
-
-The table has a module of its own for each norm and for each expert. Layers and
-experts are numbered over the whole model, and tensors are whole: `parallel` cuts them among ranks.
-"""
+"""The names that layer specs and containers have in place of those in `rows`."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from refold.errors import RefoldError
-from refold.layouts.megatron.arguments import Arguments
+from refold.families.dialects.megatron.cuts import SECTIONS, cut_of
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.table import Table, as_row, interleaved, join, plus
 
-TABLE: Table = {
-    "embedding.word_embeddings": "embed",
-    "decoder.layers.{layer}.input_layernorm": "attn_norm",
-    "decoder.layers.{layer}.self_attention.linear_qkv": join("q k v", per="group"),
-    "decoder.layers.{layer}.self_attention.q_layernorm": "q_norm",
-    "decoder.layers.{layer}.self_attention.k_layernorm": "k_norm",
-    "decoder.layers.{layer}.self_attention.core_attention.softmax_offset{|}": "sinks",
-    "decoder.layers.{layer}.self_attention.linear_proj": "o",
-    "decoder.layers.{layer}.pre_mlp_layernorm": "mlp_norm",
-    "decoder.layers.{layer}.mlp.linear_fc1": join("gate up"),
-    "decoder.layers.{layer}.mlp.linear_fc2": "down",
-    "decoder.layers.{layer}.mlp.router": "router",
-    "decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc1": join(
-        "expert_gate expert_up"
-    ),
-    "decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc2": "expert_down",
-    "decoder.final_layernorm": "final_norm",
-    "output_layer": "head",
-}
+Arguments = Mapping[str, Any]
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 LAYER = re.compile(r"(?<=^decoder\.layers\.)\d{1,6}(?=\.)")
 EXPERT = re.compile(r"(?<=\.local_experts\.)\d{1,6}(?=\.)|(?:(?<=\.weight)|(?<=\.bias))\d{1,6}$")
@@ -51,18 +29,7 @@ _LINEAR = re.compile(r"linear_\w+|in_proj|out_proj|eh_proj")
 _LOCAL_EXPERT = re.compile(r"\.local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias))$")
 _GROUPED_EXPERT = re.compile(r"(?<=\.experts)\.(linear_fc[12]\.(?:weight|bias))(\d+)$")
 _PREFIX = re.compile(r"^(?:(?:model|module)\.)+")
-_ROTARY_ROLES = {"q", "k", "q_norm", "k_norm"}
-
-
-def table(*, rotary_interleaved: bool = False, zero_centered: bool = False) -> Table:
-    """Two arguments of a run change how its weights are stored."""
-    rows = {name: as_row(row) for name, row in TABLE.items()}
-    for name, row in rows.items():
-        if rotary_interleaved and _ROTARY_ROLES.intersection(row.roles):
-            rows[name] = interleaved(rows[name])
-        if zero_centered and row.roles[0].endswith("_norm"):
-            rows[name] = plus(rows[name], -1.0)
-    return rows
+_BORROWED = ".self_attention.linear_attn."  # slime's, which also keeps the norm before it there
 
 
 def unprefixed(name: str) -> str:
@@ -99,10 +66,19 @@ def in_sharded_state_dict(whole: Tensors, args: Arguments) -> Tensors:
     Except under latent attention, the local layer spec renames two norms as if they were fused.
     """
     if args.get(IMPLEMENTATION) == ENGINE:
-        return {_fused(name, whole): tensor for name, tensor in whole.items()}
+        fused = ((_fused(name, whole), tensor) for name, tensor in whole.items())
+        return dict(one for name, tensor in fused for one in _in_sections(name, tensor, args))
     if args.get("multi_latent_attention"):
         return whole
     return {_renamed_by_local_spec(name): tensor for name, tensor in whole.items()}
+
+
+def _in_sections(name: str, tensor: Tensor, args: Arguments) -> Iterable[tuple[str, Tensor]]:
+    sections = next((own for ending, own in SECTIONS.items() if name.endswith(ending)), None)
+    cut = sections and cut_of(name, args, 1)
+    if not (sections and cut):
+        return [(name, tensor)]
+    return zip((f"{name}.{section}" for section in sections), cut.split(tensor), strict=True)
 
 
 def _fused(name: str, whole: Tensors) -> str:
@@ -110,6 +86,8 @@ def _fused(name: str, whole: Tensors) -> str:
         for host in _FUSED_NORMS[match["norm"]]:
             if f"{match['layer']}{host}.weight" in whole:
                 return f"{match['layer']}{host}.layer_norm_{match['part']}"
+        if match["norm"] == "input_layernorm" and f"{match['layer'][:-1]}{_BORROWED}A_log" in whole:
+            return f"{match['layer']}self_attention.input_layernorm.{match['part']}"
     return name
 
 
@@ -124,6 +102,8 @@ def modules_with_state(stored: Collection[str], args: Arguments) -> Iterator[str
     engine = args.get(IMPLEMENTATION) == ENGINE
     for module in (name.partition(".weight")[0] for name in stored if ".weight" in name):
         parent, _, own = module.rpartition(".")
+        if _BORROWED in module or module.endswith("self_attention.input_layernorm"):
+            continue
         if _LINEAR.fullmatch(own) or (engine and own.endswith("norm")):
             yield module
         if engine and own == "linear_proj":
@@ -133,15 +113,20 @@ def modules_with_state(stored: Collection[str], args: Arguments) -> Iterator[str
 def in_table_spelling(stored: Tensors) -> Tensors:
     tensors = unique((_respelled(name), tensor) for name, tensor in stored.items())
     # With `singleton_local_shards`, the gate and the up projection are two tensors.
-    for name in [name[:-2] for name in tensors if name.endswith("_w")]:
-        gate, up = tensors[f"{name}_w"], tensors.get(f"{name}_v")
-        if up and up.shape == gate.shape and len(up.shape) in (1, 2) and name not in tensors:
-            tensors[name] = ops.concat([tensors.pop(f"{name}_w"), tensors.pop(f"{name}_v")], 0)
+    apart = {"": ("_w", "_v")} | {end: [f".{s}" for s in own] for end, own in SECTIONS.items()}
+    for ending, suffixes in apart.items():
+        for first in [name for name in tensors if name.endswith(ending + suffixes[0])]:
+            name = first.removesuffix(suffixes[0])
+            shapes = [tensors[name + s].shape if name + s in tensors else () for s in suffixes]
+            if all(shapes) and len({shape[1:] for shape in shapes}) == 1 and name not in tensors:
+                tensors[name] = ops.concat([tensors.pop(name + s) for s in suffixes], 0)
     return tensors
 
 
 def _respelled(name: str) -> str:
     name = _FUSED_NORM.sub(lambda match: f"{_NORM_IN[match[1]]}.", name)
+    name = name.replace(".self_attention.input_layernorm.", ".input_layernorm.")
+    name = name.replace(".mtp_model_layer.", ".transformer_layer.")
     name = name.replace(".experts.experts.", ".experts.local_experts.")
     return _GROUPED_EXPERT.sub(r".local_experts.\2.\1", name)
 

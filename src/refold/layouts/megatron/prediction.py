@@ -1,0 +1,43 @@
+"""Prediction layers use the model's own embedding and head, of which some releases store copies."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from refold.families.common.hf import in_hf
+from refold.job import Job
+from refold.lazy.computed import same_values
+from refold.model.model import Model
+from refold.model.roles import EMBED, HEAD, Key
+from refold.model.traits import Trait
+
+COPIES = "prediction_copies"  # among refold's own arguments: the roles that the source had
+_ORIGINALS = {"next_embed": EMBED, "next_head": HEAD}
+
+
+def without_copies(model: Model, job: Job) -> tuple[Model, list[str]]:
+    """Return the model less the copies, and their roles."""
+    originals, kept = model.with_head().tensors, dict(model.tensors)
+    copies = [key for key in model.tensors if key.role in _ORIGINALS]
+    for key in copies:
+        copy, original = kept.pop(key), originals[_ORIGINALS[key.role]]
+        if job.reads_values and not same_values(copy, original):
+            text = "Replaced by the model's own embedding and head, which Megatron uses there"
+            job.notes.add("lossy", text, str(key))
+    return replace(model, tensors=kept), sorted({key.role for key in copies})
+
+
+def with_copies(model: Model, roles: object) -> Model:
+    """Return the model with these copies. If `roles` is None, it has those that releases have."""
+    if not isinstance(roles, list):  # layers that follow the others have them
+        roles = [] if in_hf(model.known_family).prediction_prefix else list(_ORIGINALS)
+    originals = model.with_head().tensors
+    wanted = (key for key in _copies(model) if key.role in roles)
+    return replace(
+        model, tensors=model.tensors | {k: originals[_ORIGINALS[k.role]] for k in wanted}
+    )
+
+
+def _copies(model: Model) -> Iterator[Key]:
+    layers = {key.layer for key in model.tensors if Trait.PREDICTION in model.traits(key)}
+    keys = (Key(role, layer) for layer in sorted(filter(None, layers)) for role in _ORIGINALS)
+    return filter(model.geometry.get, keys)
