@@ -57,22 +57,26 @@ def build(args):
     from megatron.core import parallel_state
     from megatron.core.fusions.fused_bias_geglu import quick_gelu
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-    own = {field.name for field in dataclasses.fields(TransformerConfig)}
+    from tests.megatron.layer_specs import block_specs
+
+    kind = MLATransformerConfig if args.get("multi_latent_attention") else TransformerConfig
+    own = {field.name for field in dataclasses.fields(kind)}
     settings = {key: value for key, value in args.items() if key in own}
-    config = TransformerConfig(
-        **settings
+    config = kind(
+        **{"transformer_impl": "local"}
+        | settings
         | {
             "num_moe_experts": args["num_experts"],
             "layernorm_epsilon": args["norm_epsilon"],
+            "layernorm_zero_centered_gamma": args.get("apply_layernorm_1p", False),
             "gated_linear_unit": True,
             "activation_func": torch.nn.functional.silu if args["swiglu"] else quick_gelu,
             "pipeline_dtype": args["params_dtype"],
             "use_cpu_initialization": True,
             "perform_initialization": False,
-            "transformer_impl": "local",
+            "deterministic_mode": True,  # the delta net then runs in plain torch
         }
     )
     yarn = {"original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
@@ -94,15 +98,16 @@ def build(args):
     return [
         GPTModel(
             config,
-            get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=stage),
-            args["padded_vocab_size"],
-            args["max_position_embeddings"],
+            **block_specs(config, args, stage),
+            vocab_size=args["padded_vocab_size"],
+            max_sequence_length=args["max_position_embeddings"],
             pre_process=parallel_state.is_pipeline_first_stage(False, stage),
             post_process=parallel_state.is_pipeline_last_stage(False, stage),
             parallel_output=False,
             share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],
             position_embedding_type=args["position_embedding_type"],
             rotary_base=args["rotary_base"],
+            rotary_percent=args.get("rotary_percent", 1.0),
             rope_scaling=args["use_rope_scaling"],
             rope_scaling_factor=args.get("rope_scaling_factor", 8.0),
             seq_len_interpolation_factor=args.get("rotary_seq_len_interpolation_factor"),
@@ -209,6 +214,7 @@ def save_logits(model, args, tokens, result):
     from megatron.core import parallel_state as state
 
     tokens = torch.tensor(tokens)
+    model.mtp_process, model.config.mtp_num_layers = False, None  # they only add to the loss
     if not model.pre_process:
         hidden = torch.empty(tokens.shape[1], 1, args["hidden_size"])
         dist.recv(hidden, state.get_pipeline_model_parallel_prev_rank())
@@ -293,7 +299,7 @@ def work(rank, ranks, file):
 
 
 def main(ranks, file):
-    import megatron.core.models.gpt  # noqa: F401  (once, before the ranks are forked)
+    import tests.megatron.layer_specs  # noqa: F401  (once, before the ranks are forked)
 
     gc.freeze()  # or each collection in a rank would copy the whole heap
     workers = [FORK.Process(target=work, args=(rank, ranks, file)) for rank in range(ranks)]

@@ -23,6 +23,7 @@ HF_CONFIG, HF_KEYS = "hf_config", ("model_type", "attention_bias", "mlp_bias", *
 _SHOWN = {
     "qk_layernorm": (("q_layernorm.weight", "kv_layernorm.weight", ".q_norm.weight"), True),
     "add_qkv_bias": (("linear_qkv.bias",), True),
+    "multi_latent_attention": (("linear_kv_up_proj.weight",), True),
     "softmax_type": ((".softmax_offset",), "learnable"),
     "experimental_attention_variant": ((".A_log",), "gated_delta_net"),
 }
@@ -32,6 +33,13 @@ _BIASES = {
     "down": ("linear_fc2.bias", "add_bias_linear"),
     "q": ("linear_qkv.bias", "add_qkv_bias"),
 }
+_DEFAULTS = {  # Megatron's own, for arguments that older releases lack
+    **dict.fromkeys(("num_query_groups", "kv_channels", "num_moe_experts", "mtp_num_layers")),
+    **dict.fromkeys(("experimental_attention_variant", "moe_shared_expert_intermediate_size")),
+    "multi_latent_attention": False,
+}
+# A config need not state these where they are its family's defaults too.
+_UNSAID = {"hidden_act": "silu", "swiglu_alpha": 1.702, "partial_rotary_factor": 1}
 _GUESSES = {"rms_norm_eps": 1e-5, TIED: False, "norm_topk_prob": True, **PLAIN}
 _GUESSED_AS_USUAL = ("rope_theta", "num_experts_per_tok")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -52,17 +60,18 @@ def read_config(
     named = given.get("model_type") or (base.known_family.name if base else own.get("model_type"))
     family = family_named(named)
     args = _as_shown(args, stored)
-    if not base and "num_attention_heads" in args:  # Megatron then works these two out
-        args = args.with_values({key: args.get(key) for key in ("num_query_groups", "kv_channels")})
-    misfits = []
+    if not base and "num_attention_heads" in args:  # nothing else can state these
+        args = args.with_values(_DEFAULTS | args)
+    misfits: list[tuple[list[str], str]] = []
     for spelling in _candidates(family, stored):
-        found = spelling.facts(args, args.where, (base.facts if base else {}) | given)
-        stated = config_of(spelling.family, found)
-        stated |= _switches(spelling.family, args, stored, base is not None) | own
-        stated["model_type"] = spelling.family.name
-        config = (base.config if base else {}) | given | spelled(spelling, stated)
-        model = Model(spelling.family, config)
-        if not (keys := _contradicted(spelling, model, found, stated)):
+        stated = _switches(spelling.family, args, stored, base is not None) | own
+        try:
+            stated, keys = _as_family(spelling, args, stated, base, given)
+        except RefoldError:
+            if not misfits:
+                raise
+            continue  # its arguments have other kinds of values
+        if not keys:
             return spelling, stated, _guesses(spelling.family, args)
         misfits.append((keys, spelling.family.name))
     [key, *_], name = min(misfits, key=lambda misfit: len(misfit[0]))
@@ -77,12 +86,6 @@ def warn_of_other_maths(model: Model, notes: Notes) -> None:
     for text, applies in OTHER_MATHS.items():
         if applies(model.maths):
             notes.add("warning", text)
-
-
-def config_of(family: Family, found: Config) -> Config:
-    """Return those of a run's facts that a config of this family can state."""
-    own = {*family.defaults, *({"head_dim", "num_key_value_heads"} & family.known_facts)}
-    return {key: value for key, value in found.items() if key in own}
 
 
 def spelled(spelling: Spelling, stated: Config) -> Config:
@@ -100,7 +103,7 @@ def _as_shown(args: Arguments, stored: Collection[str]) -> Arguments:
     if args.get("add_bias_linear") and not _holds(stored, "linear_qkv.bias"):
         shown["add_qkv_bias"] = None  # which then says nothing
     if _holds(stored, ".linear_attn.A_log") and not args.get("linear_attention_freq"):
-        # slime takes the delta net from the HF config, and leaves these arguments at their defaults.
+        # slime takes the delta net from the HF config, and leaves these at their defaults.
         shown |= {key: None for key in args if key.startswith("linear_")}
     return args.with_values(shown)
 
@@ -153,14 +156,27 @@ def _switches(family: Family, args: Arguments, stored: Collection[str], has_base
     return switches
 
 
-def _contradicted(spelling: Spelling, model: Model, found: Config, stated: Config) -> list[str]:
-    """Return the arguments of a run that are not those of the model that was read from them."""
+def _as_family(
+    spelling: Spelling, args: Arguments, switches: Config, base: Model | None, given: Config
+) -> tuple[Config, list[str]]:
+    """Return a run's config as one of this family, and the arguments that such a model lacks."""
+    family = spelling.family
+    found = spelling.facts(args, args.where, (base.facts if base else {}) | given)
+    settable = {*family.defaults, *({"head_dim", "num_key_value_heads"} & family.known_facts)}
+    stated = {key: value for key, value in found.items() if key in settable}
+    for key, plain in _UNSAID.items():
+        if stated.get(key) == plain == family.defaults.get(key) and not (
+            base and key in base.config
+        ):
+            del stated[key]
+    stated |= switches | {"model_type": family.name}
+    model = Model(family, (base.config if base else {}) | given | spelled(spelling, stated))
     ours = {**PLAIN, **spelling.facts(spelling.arguments(model), "Its arguments", model.facts)}
     fixed = found.keys() - stated.keys()
     sides = ({fact: side.get(fact) or None for fact in fixed} for side in (found, ours))
     facts = {path.partition(".")[0] for path, *_ in differences(*sides)}
     keys = [key for key, row in spelling.config.rows.items() if row.fact in facts]
-    return keys or sorted(facts)
+    return stated, keys or sorted(facts)
 
 
 def _guesses(family: Family, args: Arguments) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from refold.model.layer_names import PREDICTION_COUNTS
 from refold.model.part import count
 from refold.model.parts.positions import FULL, SLIDING
 from refold.model.roles import Key
-from refold.model.traits import Trait
 
 Keys = dict[str, ConfigKey]
 MODEL = "_model"
@@ -246,10 +245,8 @@ WINDOWS: Keys = {
 
 
 def _prediction_layers(facts: Facts) -> Any:
-    model = facts[MODEL]
-    depth = model.known_family.tower.prediction_depth
-    present = not model.tensors or any(Trait.PREDICTION in model.traits(k) for k in model.tensors)
-    return ((present and facts.get(depth)) or None) if depth else ABSENT
+    depth = facts[MODEL].known_family.tower.prediction_depth
+    return (facts.get(depth) or None) if depth else ABSENT
 
 
 def _rotary_share(facts: Facts) -> Any:
@@ -265,9 +262,9 @@ OTHERS: Keys = {
     "mrope_section": ConfigKey(
         "mrope_section",
         encode=lambda facts: lookup(facts, "rope_scaling.mrope_section", ABSENT),
-        decode=lambda sizes, _: dict.fromkeys(
-            ("mrope_section", "rope_scaling.mrope_section"), list(map(int, sizes))
-        ),
+        decode=lambda sizes, _: {
+            key: list(map(int, sizes)) for key in ("mrope_section", "rope_scaling.mrope_section")
+        },
     ),
     # A table can follow these two switches, unless the family's code needs the first.
     "rotary_interleaved": ConfigKey(
@@ -283,6 +280,7 @@ OTHERS: Keys = {
     **switch("multi_latent_attention", has("kv_down", ABSENT)),
     "experimental_attention_variant": ConfigKey(
         "experimental_attention_variant",
+        nullable=True,
         encode=has("lin_q", ABSENT, "gated_delta_net"),
         decode=lambda name, _: {
             "experimental_attention_variant": "gated_delta_net" if name == "gdn" else name

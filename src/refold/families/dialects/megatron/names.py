@@ -106,7 +106,7 @@ def modules_with_state(stored: Collection[str], args: Arguments) -> Iterator[str
             continue
         if _LINEAR.fullmatch(own) or (engine and own.endswith("norm")):
             yield module
-        if engine and own == "linear_proj":
+        if engine and own == "linear_proj" and args.get("softmax_type") == "learnable":
             yield f"{parent}.core_attention"
 
 

@@ -26,9 +26,12 @@ from refold.model.parts.positions import FULL
 from refold.model.parts.recurrent import LINEAR
 
 EXPERT_COUNT: Keys = {
-    "num_moe_experts": replace(
-        whole("num_local_experts"),
+    "num_moe_experts": ConfigKey(
+        "num_moe_experts",
+        int,
+        nullable=True,
         encode=lambda f: f["num_local_experts"] if f[MODEL].known_family.sparse else None,
+        decode=lambda n, _: {"num_moe_experts": n} | ({"num_local_experts": n} if n else {}),
     )
 }
 _SHARED, _SIZE = "moe_shared_expert_intermediate_size", "moe_intermediate_size"
@@ -51,8 +54,10 @@ def _shared_size(facts: Facts) -> Any:
 
 
 def _shared(size: int | None, facts: Facts) -> Config:
-    sizes = dict.fromkeys((_SHARED, "shared_expert_intermediate_size"), size or 0)
-    return sizes | {"n_shared_experts": size // facts["_expert_size"] if size else 0}
+    if not size:
+        return {_SHARED: 0, "n_shared_experts": 0}
+    sizes = dict.fromkeys((_SHARED, "shared_expert_intermediate_size"), size)
+    return sizes | {"n_shared_experts": size // facts["_expert_size"]}
 
 
 def _or_one(fact: str, kind: type) -> ConfigKey:

@@ -59,6 +59,7 @@ class InMegatron:
         needed = {*_ALWAYS, *(gate for up, gate in _GATED.items() if up in roles)}
         return (
             roles.keys() >= needed
+            and ROTARY in family.parts
             and all(roles.get(name) == pattern for name, pattern in own)
             and all((name, p.outputs, p.inputs) in held for name, p in roles.items())
         )
@@ -236,11 +237,11 @@ OTHER_MATHS: Mapping[str, Formula] = {  # each with its test of a model's maths
     "transformers by its best two, so they may choose other experts for this model.": lambda m: (
         m.get("topk_group") != m.get("n_group") and m["num_experts_per_tok"] // m["topk_group"] != 2
     ),
-    "megatron-core does not normalise the sigmoid score of a single expert, and transformers does.": (
+    "transformers normalises the sigmoid score of a lone expert, and megatron-core does not.": (
         lambda m: m.get("scoring_func") == "sigmoid" and m["num_experts_per_tok"] == 1
     ),
     "Under YaRN megatron-core rotates the whole of a head, and transformers only a part.": (
-        lambda m: rope_type(m["rope_scaling"]) == "yarn" and m["partial_rotary_factor"] != 1
+        lambda m: rope_type(m.get("rope_scaling")) == "yarn" and m["partial_rotary_factor"] != 1
     ),
 }
 

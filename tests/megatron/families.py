@@ -1,0 +1,59 @@
+"""The families that the megatron layout holds, by what judges each, and a tiny model of any."""
+
+import json
+import re
+
+from refold.families.dialects.megatron.spellings import spelling_of
+from tests.conformance import tiny
+from tests.support import models
+from tests.support.models import torch
+
+HELD = [name for name, family in tiny.FAMILIES.items() if spelling_of(family)]
+# Megatron-Bridge builds these of modules that need a GPU, so only its mappings judge them.
+BRIDGE_NAMES_ONLY = ["gemma3_text"]
+# megatron-core loads these strictly, and gives the logits of transformers.
+MEGATRON_CORE = [name for name in HELD if name not in BRIDGE_NAMES_ONLY]
+
+# Both libraries score a group of experts alike only if two are chosen from each.
+_GROUPS = {"num_experts_per_tok": 4}
+CONFIGS = {
+    "deepseek_v3": _GROUPS,
+    "gpt_oss": {"intermediate_size": 256},  # square
+    "mistral": {"sliding_window": 5},
+}
+
+
+def save(name, folder, dtype=torch.float32, **changes):
+    """With a prediction layer as releases have it, if the family can. transformers builds none."""
+    family, config = tiny.FAMILIES[name], tiny.config_of(name, **CONFIGS.get(name, {}) | changes)
+    torch.manual_seed(0)
+    tiny.randomized(tiny.class_of(name)(config)).to(dtype).save_pretrained(folder)
+    if depth := family.tower.prediction_depth:
+        stored, last = models.tensors(folder), config.num_hidden_layers - 1
+        add = _mtp_module if depth.startswith("mtp") else _further_layer
+        models.save(folder, stored | add(stored, last, config.hidden_size))
+        (folder / "config.json").write_text(json.dumps(models.config_of(folder) | {depth: 1}))
+    return folder
+
+
+def _like_layer(stored, number, prefix, own):
+    """Random tensors in the shapes of one layer's, and of `own`."""
+    pattern = re.compile(rf"model\.layers\.{number}\.(.*)")
+    like = {prefix + m[1]: stored[m[0]] for m in map(pattern.fullmatch, stored) if m}
+    dtype = stored["model.norm.weight"].dtype
+    like |= {f"{name}.weight": torch.empty(shape, dtype=dtype) for name, shape in own.items()}
+    return {name: torch.randn(t.shape).bfloat16().to(t.dtype) for name, t in like.items()}
+
+
+def _further_layer(stored, last, hidden):
+    at = f"model.layers.{last + 1}."
+    own = {f"{at}{norm}": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    return _like_layer(stored, last, at, own | {f"{at}eh_proj": (hidden, 2 * hidden)}) | {
+        f"{at}embed_tokens.weight": stored["model.embed_tokens.weight"],
+        f"{at}shared_head.head.weight": stored["lm_head.weight"],
+    }
+
+
+def _mtp_module(stored, last, hidden):
+    own = {f"mtp.{n}": (hidden,) for n in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    return _like_layer(stored, last, "mtp.layers.0.", own | {"mtp.fc": (hidden, 2 * hidden)})

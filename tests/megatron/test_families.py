@@ -1,0 +1,83 @@
+"""megatron-core loads each family strictly, on four processes, runs it, and saves it again."""
+
+import pytest
+
+import refold
+from tests.conformance import tiny
+from tests.megatron import families
+from tests.megatron.running import on_cluster
+from tests.support import models
+from tests.support.models import assert_same_bits, tensors, torch
+
+TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
+ETP = "expert_tensor_parallel_size"
+LOCAL = {"transformer_impl": "local"}
+# name: (family, changes to its config, --set)
+CASES = {name: (name, {}, {}) for name in families.MEGATRON_CORE} | {
+    "deepseek_v3, local spec": ("deepseek_v3", {}, LOCAL),
+    "deepseek_v3, whole query": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_parameters": None, "n_group": 1, "topk_group": 1},
+        {},
+    ),
+    "qwen3_5_text, tied": ("qwen3_5_text", {"tie_word_embeddings": True}, {}),
+}
+# The sizes at which a `torch_dist` is loaded, and the flags of per-rank files. The layout names
+# tensors by parts, so each part needs these only once.
+LOADS = {name: [{TP: 2, PP: 2}] for name in CASES} | {
+    "deepseek_v3": [{TP: 2, PP: 2}, {EP: 4}],
+    "qwen3_moe": [{TP: 2, EP: 2}, {PP: 2, EP: 2}],
+    "gpt_oss": [{TP: 2, EP: 4, ETP: 1}, {PP: 2, EP: 2}],
+}
+PER_RANK = {
+    "deepseek_v3": {"tp": 2, "ep": 2},
+    "deepseek_v3, local spec": {"tp": 2, "pp": 2},
+    "qwen3_5_text, tied": {"tp": 2, "pp": 2},
+    "qwen3_next": {"tp": 2, "ep": 2},
+}
+RESULTS = [(name, n) for name in CASES for n in range(len(LOADS[name]))]
+RESULTS += [(name, "ranks") for name in PER_RANK]
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    folder, jobs = tmp_path_factory.mktemp("families"), []
+    for name, (family, changes, settings) in CASES.items():
+        source, start = families.save(family, folder / name / "hf", **changes), folder / name / "in"
+        refold.convert(source, start, to="megatron", container="torch_dist", set=settings)
+        for number, sizes in enumerate(LOADS[name]):
+            job = {"folder": start, "sizes": sizes, "result": folder / name / str(number)}
+            jobs.append(("resume", job | {"tokens": models.TOKENS}))
+        if flags := PER_RANK.get(name):
+            ranks = folder / name / "ranks"
+            refold.convert(source, ranks, to="megatron", set=settings, **flags)
+            job = {"folder": ranks, "tokens": models.TOKENS, "result": ranks / "logits.pt"}
+            jobs.append(("forward", job))
+    on_cluster(4, jobs, folder)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "result"), RESULTS)
+def test_it_gives_the_logits_of_transformers_and_returns_unchanged(work, tmp_path, name, result):
+    family, original, saved = CASES[name][0], work / name / "hf", work / name / str(result)
+    expected = models.logits(tiny.load(family, original))
+    logits = torch.load(saved / "logits.pt")[..., : expected.shape[-1]]
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+    refold.convert(saved, tmp_path / "back")
+    assert_same_bits(tensors(tmp_path / "back"), tensors(original))
+    assert torch.equal(models.logits(tiny.load(family, tmp_path / "back")), expected)
+
+
+@pytest.mark.parametrize("name", [n for n in CASES if n not in ("phi3",)])
+def test_a_run_that_names_no_family_is_read_as_the_same_model(work, tmp_path, name):
+    """Only refold's own files have `hf_config` among their arguments."""
+    saved = tmp_path / "run"
+    saved.mkdir()
+    for file in (work / name / "0").iterdir():
+        if file.name != "common.pt":
+            (saved / file.name).symlink_to(file)
+    common = torch.load(work / name / "0/common.pt", weights_only=False)
+    del common["args"].hf_config
+    torch.save(common, saved / "common.pt")
+    result = refold.diff(work / name / "hf", saved)
+    assert (result.verdict, result.config) == ("identical", [])
