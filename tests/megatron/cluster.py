@@ -185,10 +185,9 @@ def train(state, args, folder, prefix="", singleton=False):
 def forward(folder, tokens, result):
     """Each rank loads its own file, strictly, into the model that the file's `args` describe."""
     step = folder / (folder / "latest_checkpointed_iteration.txt").read_text()
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        args = vars(torch.load(min(step.glob("*/*.pt")), weights_only=True)["args"])
-        [model] = build(args)
-        model.load_state_dict(torch.load(rank_file(step), weights_only=True)["model"])
+    args = vars(torch.load(min(step.glob("*/*.pt")), weights_only=True)["args"])
+    [model] = build(args)
+    model.load_state_dict(torch.load(rank_file(step), weights_only=True)["model"])
     save_logits(model, args, tokens, result)
 
 

@@ -13,11 +13,25 @@ HELD = [name for name, family in tiny.FAMILIES.items() if spelling_of(family)]
 BRIDGE_NAMES_ONLY = ["gemma3_text"]
 # megatron-core loads these strictly, and gives the logits of transformers.
 MEGATRON_CORE = [name for name in HELD if name not in BRIDGE_NAMES_ONLY]
+# Those whose tensors are compared with Megatron-Bridge's mappings: its file, its class, its model.
+BRIDGE = {
+    "deepseek_v3": ("deepseek/deepseek_v3_bridge.py", "DeepSeekV3Bridge", "gpt"),
+    "gemma3_text": ("gemma/gemma3_bridge.py", "Gemma3ModelBridge", "gpt"),
+    "qwen3_5_moe_text": ("qwen/qwen35_bridge.py", "Qwen35MoEBridge", "hybrid"),
+    "qwen3_5_text": ("qwen/qwen35_bridge.py", "Qwen35Bridge", "hybrid"),
+    "qwen3_moe": ("qwen/qwen3_moe_bridge.py", "Qwen3MoEBridge", "gpt"),
+    "qwen3_next": ("qwen/qwen3_next_bridge.py", "Qwen3NextBridge", "gpt"),
+}
+OTHER_SPECS = [("gemma3_text", "gpt"), ("qwen3_5_moe_text", "hybrid"), ("qwen3_next", "slime")]
 
 # Both libraries score a group of experts alike only if two are chosen from each.
 _GROUPS = {"num_experts_per_tok": 4}
+_KINDS = ["linear_attention"] * 3 + ["full_attention"]
+_DELTA_NET = {"num_hidden_layers": 4, "layer_types": _KINDS, "linear_value_head_dim": 24}
 CONFIGS = {
     "deepseek_v3": _GROUPS,
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _DELTA_NET),
+    "gemma3_text": {"num_hidden_layers": 8, "query_pre_attn_scalar": 40},
     "gpt_oss": {"intermediate_size": 256},  # square
     "mistral": {"sliding_window": 5},
 }
@@ -34,6 +48,11 @@ def save(name, folder, dtype=torch.float32, **changes):
         models.save(folder, stored | add(stored, last, config.hidden_size))
         (folder / "config.json").write_text(json.dumps(models.config_of(folder) | {depth: 1}))
     return folder
+
+
+def form_of_experts(folder):
+    names = " ".join(models.tensors(folder))
+    return "split" if ".experts.0." in names else "fused" if ".experts." in names else None
 
 
 def _like_layer(stored, number, prefix, own):

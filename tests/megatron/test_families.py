@@ -21,11 +21,14 @@ CASES = {name: (name, {}, {}) for name in families.MEGATRON_CORE} | {
         {},
     ),
     "qwen3_5_text, tied": ("qwen3_5_text", {"tie_word_embeddings": True}, {}),
+    "deepseek_v3, three layers": ("deepseek_v3", {"num_hidden_layers": 3}, {}),
 }
 # The sizes at which a `torch_dist` is loaded, and the flags of per-rank files. The layout names
 # tensors by parts, so each part needs these only once.
 LOADS = {name: [{TP: 2, PP: 2}] for name in CASES} | {
     "deepseek_v3": [{TP: 2, PP: 2}, {EP: 4}],
+    "deepseek_v3, three layers": [{PP: 2, EP: 2, "num_layers_in_first_pipeline_stage": 1}],
+    "qwen3_5_text, tied": [{TP: 2}],  # megatron-core cannot save this with several stages
     "qwen3_moe": [{TP: 2, EP: 2}, {PP: 2, EP: 2}],
     "gpt_oss": [{TP: 2, EP: 4, ETP: 1}, {PP: 2, EP: 2}],
 }
@@ -33,6 +36,7 @@ PER_RANK = {
     "deepseek_v3": {"tp": 2, "ep": 2},
     "deepseek_v3, local spec": {"tp": 2, "pp": 2},
     "qwen3_5_text, tied": {"tp": 2, "pp": 2},
+    "deepseek_v3, three layers": {"tp": 2, "pp": 2, "set": {"decoder_last_pipeline_num_layers": 1}},
     "qwen3_next": {"tp": 2, "ep": 2},
 }
 RESULTS = [(name, n) for name in CASES for n in range(len(LOADS[name]))]
@@ -50,7 +54,7 @@ def work(tmp_path_factory):
             jobs.append(("resume", job | {"tokens": models.TOKENS}))
         if flags := PER_RANK.get(name):
             ranks = folder / name / "ranks"
-            refold.convert(source, ranks, to="megatron", set=settings, **flags)
+            refold.convert(source, ranks, to="megatron", **{"set": settings} | flags)
             job = {"folder": ranks, "tokens": models.TOKENS, "result": ranks / "logits.pt"}
             jobs.append(("forward", job))
     on_cluster(4, jobs, folder)
@@ -63,7 +67,7 @@ def test_it_gives_the_logits_of_transformers_and_returns_unchanged(work, tmp_pat
     expected = models.logits(tiny.load(family, original))
     logits = torch.load(saved / "logits.pt")[..., : expected.shape[-1]]
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
-    refold.convert(saved, tmp_path / "back")
+    refold.convert(saved, tmp_path / "back", experts=families.form_of_experts(original))
     assert_same_bits(tensors(tmp_path / "back"), tensors(original))
     assert torch.equal(models.logits(tiny.load(family, tmp_path / "back")), expected)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from refold.families.dialects.megatron.names import IMPLEMENTATION
 from refold.families.dialects.megatron.part_keys import DELTA_NET_SIZES
+from refold.layouts.megatron.rank_writing import UNEVEN
 from refold.notes import Notes
 
 _ROUNDS = "yarn_correction_range_round_to_int"
@@ -21,6 +22,7 @@ _NOT_RESTORED = (
     *("qk_pos_emb_head_dim", "rope_type", "mscale", "mscale_all_dim", "mtp_num_layers"),
     *("attention_output_gate", "experimental_attention_variant", "linear_attention_freq"),
     *DELTA_NET_SIZES,
+    *UNEVEN,
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "ckpt_format", IMPLEMENTATION),
 )
 _USUAL = {"softmax_type": "vanilla", "original_max_position_embeddings": 4096}

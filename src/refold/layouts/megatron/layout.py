@@ -13,7 +13,7 @@ from refold.families.dialects.megatron import hybrid, names
 from refold.families.dialects.megatron.spellings import BRIDGE, HYBRID, SLIME, spelling_of
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.common.rank_files import NEMO_FILE
+from refold.layouts.common.rank_files import NEMO_FILE, UNEVEN_STAGES
 from refold.layouts.megatron import (
     config,
     distributed_writing,
@@ -102,6 +102,7 @@ class Megatron(Layout[Model]):
         whole = {entry.name: policy.apply(entry) for entry in entries}
         if layer_spec == HYBRID:
             whole, args = hybrid.apart(whole), args | hybrid.arguments_apart(args)
+            args |= {key: 2 * args[key] for key in UNEVEN_STAGES if key in args}
         trainer = {SLIME: SLIME, HYBRID: BRIDGE}.get(layer_spec, spelling.spec.trainer)
         launching.note_launch_line(args, trainer, job.notes)
         for name in {names.EMBEDDING, names.OUTPUT} & whole.keys():

@@ -101,7 +101,9 @@ class Ranks:
         # The last stage keeps a copy of a tied embedding.
         tied = self.arguments.get("share_embeddings_and_output_weights")
         if tied and names.EMBEDDING in copies:
-            copies[names.EMBEDDING] += copies.pop(names.OUTPUT, [])
+            heads = copies.pop(names.OUTPUT, [])
+            # With prediction layers it has the embedding itself, and never uses this.
+            copies[names.EMBEDDING] += heads if len(copies[names.EMBEDDING]) == 1 else []
         return {name: replicated(_alike(held, name), name) for name, held in copies.items()}
 
     def _first_layers(self, stages: list[Tensors], layers: int | None) -> list[int]:

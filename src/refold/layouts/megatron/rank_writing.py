@@ -1,10 +1,27 @@
 """Whole tensors, shared out among the files of tensor, pipeline and expert ranks."""
 
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
 from refold.families.dialects.megatron import names
 from refold.families.dialects.megatron.cuts import cut_of
 from refold.layouts.common.rank_files import MEGATRON_FILE, Grid, Place
 from refold.layouts.megatron.arguments import Arguments
 from refold.lazy.tensor import Tensors
+
+UNEVEN = {  # Megatron-LM's name: megatron-core's
+    "decoder_first_pipeline_num_layers": "num_layers_in_first_pipeline_stage",
+    "decoder_last_pipeline_num_layers": "num_layers_in_last_pipeline_stage",
+}
+
+
+def stage_sizes(args: Mapping[str, Any], stages: int) -> list[int]:
+    """Return the number of layers in each stage. They add up only if the others share evenly."""
+    first, last = ([args[flag]] if args.get(flag) else [] for flag in UNEVEN)
+    others = stages - len(first + last)
+    return first + [(args["num_layers"] - sum(first + last)) // max(others, 1)] * others + last
 
 
 def grid_of(args: Arguments) -> Grid:
@@ -38,13 +55,14 @@ def shared_out(whole: Tensors, args: Arguments) -> dict[Place, Tensors]:
 def _homes(name: str, stages: int, args: Arguments) -> set[tuple[int, str]]:
     """Return the stages that hold a tensor, each with its name there."""
     if layer := names.LAYER.search(name):
-        stage, number = divmod(int(layer[0]), args.get("num_layers") // stages)
-        return {(stage, names.LAYER.sub(str(number), name))}
+        starts = list(accumulate(stage_sizes(args, stages), initial=0))
+        stage = bisect_right(starts, int(layer[0])) - 1
+        return {(stage, names.LAYER.sub(str(int(layer[0]) - starts[stage]), name))}
     if name != names.EMBEDDING:
         return {(stages - 1, name)}
     homes = {(0, name)}
     if args.get("mtp_num_layers"):  # these lie in the last stage, and look tokens up too
         homes.add((stages - 1, name))
-    elif stages > 1 and args.get("share_embeddings_and_output_weights"):
+    if stages > 1 and args.get("share_embeddings_and_output_weights"):
         homes.add((stages - 1, names.OUTPUT))
     return homes

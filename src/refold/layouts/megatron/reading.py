@@ -104,7 +104,7 @@ def table_tensors(checkpoint: Checkpoint, job: Job) -> Tensors:
         )
     saved: Saved = checkpoint.details
     stored = names.in_table_spelling(stored if saved.per_rank else distributed.numbered(stored))
-    return hybrid.together(stored) if hybrid.is_hybrid(stored) else stored
+    return hybrid.together(stored) if hybrid.is_hybrid(stored, saved.arguments) else stored
 
 
 def table_of(model: Model, args: Arguments, stored: Tensors) -> Table:

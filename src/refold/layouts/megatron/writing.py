@@ -12,11 +12,12 @@ from refold.layouts.common.resolve_config import require_expressible
 from refold.layouts.megatron import config
 from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
 from refold.layouts.megatron.distributed_writing import NUMBERED
+from refold.layouts.megatron.rank_writing import UNEVEN, stage_sizes
 from refold.model.model import Model
 from refold.model.roles import BIAS
 
 MULTIPLE, _EXPERT_TP = "make_vocab_size_divisible_by", "expert_tensor_parallel_size"
-SETTINGS = (IMPLEMENTATION, GROUPED, MULTIPLE, NUMBERED, _EXPERT_TP)
+SETTINGS = (IMPLEMENTATION, GROUPED, MULTIPLE, NUMBERED, _EXPERT_TP, *UNEVEN)
 _NAME = "megatron"
 
 
@@ -89,6 +90,7 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         "iteration": 0,
         "consumed_train_samples": 0,
         "consumed_valid_samples": 0,
+        **_stages(model, job),
     }
     if job.setting(NUMBERED, False, (True, False)):
         if options.container != "torch_dist":
@@ -122,7 +124,7 @@ def _check_biases(model: Model, args: dict[str, Any], job: Job) -> None:
 
 
 def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
-    tp, pp, groups = job.options.tp, job.options.pp, args["num_query_groups"]
+    tp, groups = job.options.tp, args["num_query_groups"]
     weights = {key: t for key, t in model.tensors.items() if key.part != BIAS and not key.expert}
 
     def rows_of(*held: str) -> int:
@@ -154,8 +156,20 @@ def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
         raise RefoldError(
             f"{ep} ranks cannot share {experts} experts evenly. Choose an --ep that divides them."
         )
-    if model.layers % pp:
+
+
+def _stages(model: Model, job: Job) -> dict[str, int]:
+    """Return the arguments that give the first or the last stage a number of layers of its own."""
+    pp, args = job.options.pp, {}
+    for flag, key in UNEVEN.items():
+        if (layers := job.setting(flag, None)) is not None:
+            if type(layers) is not int or layers < 1 or pp == 1:
+                raise RefoldError(f"--set {flag} needs a positive number, and a --pp above 1.")
+            args |= {flag: layers, key: layers}
+    sizes = stage_sizes(args | {"num_layers": model.layers}, pp)
+    if sum(sizes) != model.layers or min(sizes) < 1:
         raise RefoldError(
-            f"{pp} stages cannot share {model.layers} layers evenly. "
-            "Choose a --pp that divides them."
+            f"{pp} stages cannot share {model.layers} layers evenly. Choose a --pp that divides "
+            f"them, or give the last stage the rest with --set {list(UNEVEN)[1]}=N."
         )
+    return args

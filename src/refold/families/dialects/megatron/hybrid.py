@@ -17,8 +17,10 @@ _OF_THE_MLP = re.compile(r"\.(mlp|pre_mlp_layernorm)\.")
 _PREDICTING, _INNER = ".transformer_layer.", re.compile(r"(?<=\.transformer_layer\.)layers\.[01]\.")
 
 
-def is_hybrid(stored: Tensors) -> bool:
-    return _FINAL_NORMS[1] in stored
+def is_hybrid(stored: Tensors, args: Mapping[str, Any]) -> bool:
+    if args.get(PATTERN):
+        return bool(arguments_together(args))
+    return _FINAL_NORMS[1] in stored and any(n.endswith(".self_attention.A_log") for n in stored)
 
 
 def apart(whole: Tensors) -> Tensors:

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from refold.errors import RefoldError
-from refold.families.dialects.megatron.cuts import SECTIONS, cut_of
-from refold.lazy import ops
+from refold.families.dialects.megatron.cuts import ROWS, SECTIONS, cut_of
 from refold.lazy.tensor import Tensor, Tensors
 
 Arguments = Mapping[str, Any]
@@ -106,7 +105,9 @@ def modules_with_state(stored: Collection[str], args: Arguments) -> Iterator[str
             continue
         if _LINEAR.fullmatch(own) or (engine and own.endswith("norm")):
             yield module
-        if engine and own == "linear_proj" and args.get("softmax_type") == "learnable":
+        # Attention saves one with its sinks, and up to megatron-core 0.16 in a prediction layer.
+        saves = args.get("softmax_type") == "learnable" or module.startswith("mtp.")
+        if engine and own == "linear_proj" and saves:
             yield f"{parent}.core_attention"
 
 
@@ -119,7 +120,7 @@ def in_table_spelling(stored: Tensors) -> Tensors:
             name = first.removesuffix(suffixes[0])
             shapes = [tensors[name + s].shape if name + s in tensors else () for s in suffixes]
             if all(shapes) and len({shape[1:] for shape in shapes}) == 1 and name not in tensors:
-                tensors[name] = ops.concat([tensors.pop(name + s) for s in suffixes], 0)
+                tensors[name] = ROWS.concat([tensors.pop(name + s) for s in suffixes])
     return tensors
 
 

@@ -80,6 +80,8 @@ class Spelling:
         if family.sparse:
             size = "moe_intermediate_size"
             own |= part_keys.experts(size if size in family.defaults else "intermediate_size")
+        if "intermediate_size" not in family.defaults:  # Megatron wants it even with no dense MLP
+            own["ffn_hidden_size"] = written(lambda f: f.get("moe_intermediate_size", ABSENT))
         own |= keys.OTHERS
         own |= part_keys.LATENT if "kv_down" in family.roles else {}
         own |= part_keys.DELTA_NET if "lin_q" in family.roles else {}
