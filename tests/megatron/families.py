@@ -11,25 +11,32 @@ from tests.support.models import torch
 HELD = [name for name, family in tiny.FAMILIES.items() if spelling_of(family)]
 # Megatron-Bridge builds these of modules that need a GPU, so only its mappings judge them.
 BRIDGE_NAMES_ONLY = ["gemma3_text"]
-# megatron-core loads these strictly, and gives the logits of transformers.
+# megatron-core loads these strictly, and gives the logits of transformers. It builds MiniMax-M2
+# with Megatron-Bridge's norms, and GLM-4 with two more norms, under the names that slime has.
 MEGATRON_CORE = [name for name in HELD if name not in BRIDGE_NAMES_ONLY]
 # Those whose tensors are compared with Megatron-Bridge's mappings: its file, its class, its model.
 BRIDGE = {
     "deepseek_v3": ("deepseek/deepseek_v3_bridge.py", "DeepSeekV3Bridge", "gpt"),
     "gemma3_text": ("gemma/gemma3_bridge.py", "Gemma3ModelBridge", "gpt"),
+    "glm4_moe": ("glm/glm45_bridge.py", "GLM45Bridge", "gpt"),
+    "minimax_m2": ("minimax_m2/minimax_m2_bridge.py", "MiniMaxM2Bridge", "gpt"),
     "qwen3_5_moe_text": ("qwen/qwen35_bridge.py", "Qwen35MoEBridge", "hybrid"),
     "qwen3_5_text": ("qwen/qwen35_bridge.py", "Qwen35Bridge", "hybrid"),
     "qwen3_moe": ("qwen/qwen3_moe_bridge.py", "Qwen3MoEBridge", "gpt"),
     "qwen3_next": ("qwen/qwen3_next_bridge.py", "Qwen3NextBridge", "gpt"),
 }
-OTHER_SPECS = [("gemma3_text", "gpt"), ("qwen3_5_moe_text", "hybrid"), ("qwen3_next", "slime")]
+OTHER_SPECS = [
+    ("gemma3_text", "gpt"),
+    ("qwen3_5_moe_text", "hybrid"),
+    ("qwen3_next", "slime"),
+    ("minimax_m2", "slime"),
+]
 
-# Both libraries score a group of experts alike only if two are chosen from each.
-_GROUPS = {"num_experts_per_tok": 4}
+# Megatron always normalises sigmoid scores, and ranks a group alike only if it gives two experts.
+_SIGMOID = {"num_experts_per_tok": 4, "topk_group": 2, "norm_topk_prob": True}
 _KINDS = ["linear_attention"] * 3 + ["full_attention"]
 _DELTA_NET = {"num_hidden_layers": 4, "layer_types": _KINDS, "linear_value_head_dim": 24}
 CONFIGS = {
-    "deepseek_v3": _GROUPS,
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _DELTA_NET),
     "gemma3_text": {"num_hidden_layers": 8, "query_pre_attn_scalar": 40},
     "gpt_oss": {"intermediate_size": 256},  # square
@@ -39,7 +46,9 @@ CONFIGS = {
 
 def save(name, folder, dtype=torch.float32, **changes):
     """With a prediction layer as releases have it, if the family can. transformers builds none."""
-    family, config = tiny.FAMILIES[name], tiny.config_of(name, **CONFIGS.get(name, {}) | changes)
+    family = tiny.FAMILIES[name]
+    usual = _SIGMOID if "selection_bias" in family.roles and "n_group" in family.defaults else {}
+    config = tiny.config_of(name, **usual | CONFIGS.get(name, {}) | changes)
     torch.manual_seed(0)
     tiny.randomized(tiny.class_of(name)(config)).to(dtype).save_pretrained(folder)
     if depth := family.tower.prediction_depth:

@@ -3,6 +3,9 @@
 The specs decide each name, and megatron-core's modules the order of rows and how ranks cut them.
 """
 
+import runpy
+from pathlib import Path
+
 import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
@@ -11,6 +14,9 @@ from megatron.core.ssm import gated_delta_net
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.transformer_layer import TransformerLayer
+
+BRIDGE = Path(".oracles/bridge/megatron/bridge/models")
 
 
 class WithState(torch.nn.Module):
@@ -70,6 +76,17 @@ class Attention(WithState, LatentAttention):
     pass
 
 
+class WithOutputNorms(TransformerLayer):
+    """What slime's patch makes of a layer."""
+
+    def __init__(self, config, *others, **options):
+        super().__init__(config, *others, **options)
+        for name, module in (("self_attn", self.self_attention), ("mlp", self.mlp)):
+            norm = Norm(config, config.hidden_size)
+            self.add_module(f"post_{name}_layernorm", norm)
+            module.register_forward_hook(lambda _, __, out, norm=norm: (norm(out[0]), out[1]))
+
+
 class Engine(LocalSpecProvider):
     def linear(self):
         return WholeLinear
@@ -107,6 +124,16 @@ def block_specs(config, args, stage):
     if config.multi_latent_attention and not engine:
         for layer in block.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = LatentAttention
+    for layer in block.layer_specs:
+        if args.get("post_mlp_layernorm"):
+            layer.module = WithOutputNorms
+        if args.get("qk_layernorm_across_heads"):
+            norms = runpy.run_path(BRIDGE / "minimax_m2/minimax_m2_provider.py")
+            attention = layer.submodules.self_attention.submodules
+            attention.q_layernorm, attention.k_layernorm = (
+                norms["FullDimQNorm"],
+                norms["FullDimKNorm"],
+            )
     predicting = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(
         config, block, engine, stage
     )

@@ -37,6 +37,7 @@ PER_RANK = {
     "deepseek_v3, local spec": {"tp": 2, "pp": 2},
     "qwen3_5_text, tied": {"tp": 2, "pp": 2},
     "deepseek_v3, three layers": {"tp": 2, "pp": 2, "set": {"decoder_last_pipeline_num_layers": 1}},
+    "minimax_m2": {"tp": 4},  # more ranks than key/value heads
     "qwen3_next": {"tp": 2, "ep": 2},
 }
 RESULTS = [(name, n) for name in CASES for n in range(len(LOADS[name]))]

@@ -8,6 +8,7 @@ from refold.families.mixtral import SPLIT_EXPERTS
 from refold.mapping.config_map import computed
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.part import Part
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import SIGMOID_EXPERTS
@@ -25,6 +26,7 @@ _KEYS = {
 }
 # Its remote code, and vLLM, read the size.
 _IMPLIED = {"rotary_dim": lambda facts: int(facts["head_dim"] * facts[_FRACTION])}
+_MIXTURE = (SIGMOID_EXPERTS, Part(code={"norm_topk_prob": True}))
 
 
 def _rotated(facts: Config) -> Config:
@@ -35,7 +37,7 @@ def _rotated(facts: Config) -> Config:
 MINIMAX_M2 = Family(
     "minimax_m2",
     "MiniMaxM2ForCausalLM",
-    decoder(ATTN_NORM, attention(qk_norm="all heads"), MLP_NORM, SIGMOID_EXPERTS),
+    decoder(ATTN_NORM, attention(qk_norm="all heads"), MLP_NORM, _MIXTURE),
     defaults(vocab=200064, hidden=3072, ff=1536, layers=62, heads=48, kv_heads=8, head_dim=128)
     | defaults({_FRACTION: None}, context=196608, experts=256, top_k=8, rope_theta=5e6),
     (InHf(experts=_EXPERTS), InGguf("minimax-m2", {}, _KEYS, _IMPLIED, head="required")),

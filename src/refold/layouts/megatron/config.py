@@ -57,8 +57,8 @@ def read_config(
     `base` and `given`, which has the facts of `--set`, supply what the arguments leave out.
     """
     own = {key: value for key, value in args.section(HF_CONFIG).items() if key in HF_KEYS}
-    named = given.get("model_type") or (base.known_family.name if base else own.get("model_type"))
-    family = family_named(named)
+    named = given.get("model_type") or (base.config if base else own).get("model_type")
+    family = family_named(named) or (base and base.family)
     args = _as_shown(args, stored)
     if not base and "num_attention_heads" in args:  # nothing else can state these
         args = args.with_values(_DEFAULTS | args)
@@ -72,6 +72,7 @@ def read_config(
                 raise
             continue  # its arguments have other kinds of values
         if not keys:
+            stated |= {"model_type": named} if named in spelling.family.other_names else {}
             return spelling, stated, _guesses(spelling.family, args)
         misfits.append((keys, spelling.family.name))
     [key, *_], name = min(misfits, key=lambda misfit: len(misfit[0]))
@@ -176,7 +177,7 @@ def _as_family(
     sides = ({fact: side.get(fact) or None for fact in fixed} for side in (found, ours))
     facts = {path.partition(".")[0] for path, *_ in differences(*sides)}
     keys = [key for key, row in spelling.config.rows.items() if row.fact in facts]
-    return stated, keys or sorted(facts)
+    return stated | spelling.served(model.facts), keys or sorted(facts)
 
 
 def _guesses(family: Family, args: Arguments) -> dict[str, Any]:

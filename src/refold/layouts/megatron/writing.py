@@ -36,7 +36,8 @@ def core_arguments(model: Model, job: Job) -> dict[str, Any]:
         raise RefoldError(f"The {_NAME} layout cannot express this model: {'; '.join(each)}.")
     biased = {key.role for key in model.implied_keys() if key.part == BIAS}
     own = {key: facts[key] for key in config.HF_KEYS if key in facts}
-    own |= {"model_type": spelling.family.name}
+    if own.get("model_type") not in spelling.family.other_names:
+        own["model_type"] = spelling.family.name
     for roles, fact in (("o", "attention_bias"), ("down", "mlp_bias")):
         own[fact] = bool(facts.get(fact)) if fact in spelling.family.switches else roles in biased
     args = spelling.arguments(model) | {config.HF_CONFIG: own}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from refold.errors import RefoldError
-from refold.families.dialects.megatron.cuts import ROWS, SECTIONS, cut_of
+from refold.families.dialects.megatron.cuts import NORM_ACROSS_HEADS, ROWS, SECTIONS, cut_of
 from refold.lazy.tensor import Tensor, Tensors
 
 Arguments = Mapping[str, Any]
@@ -103,7 +103,8 @@ def modules_with_state(stored: Collection[str], args: Arguments) -> Iterator[str
         parent, _, own = module.rpartition(".")
         if _BORROWED in module or module.endswith("self_attention.input_layernorm"):
             continue
-        if _LINEAR.fullmatch(own) or (engine and own.endswith("norm")):
+        plain = args.get(NORM_ACROSS_HEADS) and own in ("q_layernorm", "k_layernorm")
+        if _LINEAR.fullmatch(own) or (engine and own.endswith("norm") and not plain):
             yield module
         # Attention saves one with its sinks, and up to megatron-core 0.16 in a prediction layer.
         saves = args.get("softmax_type") == "learnable" or module.startswith("mtp.")

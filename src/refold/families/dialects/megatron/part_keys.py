@@ -34,6 +34,7 @@ EXPERT_COUNT: Keys = {
         decode=lambda n, _: {"num_moe_experts": n} | ({"num_local_experts": n} if n else {}),
     )
 }
+_BIASED = "moe_router_enable_expert_bias"
 _SHARED, _SIZE = "moe_shared_expert_intermediate_size", "moe_intermediate_size"
 
 
@@ -91,7 +92,11 @@ def experts(size: str) -> Keys:
         "moe_router_group_topk": replace(
             _or_one("topk_group", int), decode=lambda n, f: {"topk_group": int(n or f["n_group"])}
         ),
-        **switch("moe_router_enable_expert_bias", has("selection_bias", ABSENT)),
+        _BIASED: ConfigKey(  # megatron-core has this bias only for sigmoid scores
+            _BIASED,
+            encode=has("selection_bias", ABSENT),
+            decode=lambda on, _: {_BIASED: on} | ({"scoring_func": "sigmoid"} if on else {}),
+        ),
         _SHARED: ConfigKey(_SHARED, int, nullable=True, encode=_shared_size, decode=_shared),
         **switch("moe_shared_expert_gate", has("shared_router", ABSENT)),
         "moe_router_load_balancing_type": only_read(

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
+from refold.errors import RefoldError
 from refold.families.common.hf import LAYER, hf_table
 from refold.families.dialects.megatron import keys, part_keys, rows
 from refold.families.dialects.megatron.cuts import NORM_ACROSS_HEADS
@@ -48,6 +50,7 @@ class InMegatron:
     keys: Keys = field(default_factory=dict)
     implied: Facts = field(default_factory=dict)
     slime_rows: Table = field(default_factory=dict)  # where slime's spec has other names
+    served: Mapping[str, Formula] = field(default_factory=dict)  # keys that only remote code reads
     trainer: str | None = None  # whose spec it is, if Megatron-LM does not have it
 
     def has_parts_of(self, family: Family) -> bool:
@@ -108,13 +111,19 @@ class Spelling:
         known = {**family.defaults, **(usual or {}), **keys.PLAIN, **family.code}
         return self.config.read(arguments, where, known)
 
+    def served(self, facts: Config) -> Config:
+        """Return the keys that transformers does without, and remote code and vLLM do not."""
+        routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+        own = {key: formula(facts) for key, formula in self.spec.served.items()}
+        return own | (routing if {"kv_down", "selection_bias"} <= self.family.roles.keys() else {})
+
     def misstated(self, model: Model) -> list[tuple[str, Any, Any]]:
         """Return (fact, its value, what Megatron would compute) wherever the two differ.
 
         So a fact that no argument states is among them, even if it has its family's default.
         """
         stated = {**keys.PLAIN, **self.facts(self.arguments(model), "The megatron layout")}
-        maths = model.maths
+        maths = {"scoring_func": keys.PLAIN["scoring_func"]} | model.maths
         needed = ("rms_norm_eps", "rope_theta", *(["norm_topk_prob"] if self.family.sparse else []))
         fixed = self.spec.implied.keys() - self.family.defaults.keys()
         compared = [
@@ -162,7 +171,7 @@ class Spelling:
 CORE = InMegatron(
     (
         *("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "gpt_oss"),
-        *("glm4_moe", "deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text"),
+        *("glm4_moe", "deepseek_v3", "deepseek_v2", "qwen3_5_text", "qwen3_5_moe_text"),
     )
 )
 
@@ -227,9 +236,10 @@ GLM4 = InMegatron(
 )
 MINIMAX_M2 = InMegatron(
     ("minimax_m2",),
-    attention(qk_norm="all heads"),
+    (attention(qk_norm="all heads"), feed_forward.SIGMOID_EXPERTS),
     keys={NORM_ACROSS_HEADS: written(True)},
     implied={"qk_norm": "all heads"},
+    served={"rotary_dim": lambda facts: int(facts["head_dim"] * facts["partial_rotary_factor"])},
     slime_rows={"self_attention.q_norm": "q_norm", "self_attention.k_norm": "k_norm"},
     trainer=BRIDGE,
 )
@@ -251,5 +261,8 @@ OTHER_MATHS: Mapping[str, Formula] = {  # each with its test of a model's maths
 @cache
 def spelling_of(family: Family) -> Spelling | None:
     """Return a family's spelling, if one has all of its parts and can state all of its facts."""
-    spellings = (Spelling(family, spec) for spec in SPECS if spec.has_parts_of(family))
-    return next((each for each in spellings if not each.misstated(Model(family, {}))), None)
+    for spelling in (Spelling(family, spec) for spec in SPECS if spec.has_parts_of(family)):
+        with suppress(RefoldError, LookupError):  # it lacks a fact that an argument needs
+            if not spelling.misstated(Model(family, {})):
+                return spelling
+    return None
