@@ -3,6 +3,7 @@
 import pytest
 
 import refold
+from refold.families.dialects.megatron.spellings import SPECS
 from tests.conformance import tiny
 from tests.megatron import families
 from tests.megatron.running import on_cluster
@@ -25,7 +26,10 @@ CASES = {name: (name, {}, {}) for name in families.MEGATRON_CORE} | {
 }
 # The sizes at which a `torch_dist` is loaded, and the flags of per-rank files. The layout names
 # tensors by parts, so each part needs these only once.
-LOADS = {name: [{TP: 2, PP: 2}] for name in CASES} | {
+LOADS = {n: [{TP: 2, EP if tiny.FAMILIES[f].sparse else PP: 2}] for n, (f, *_) in CASES.items()}
+LOADS |= {
+    "glm4_moe": [{TP: 2, PP: 2}],
+    "qwen3_next": [{TP: 2, PP: 2}],
     "deepseek_v3": [{TP: 2, PP: 2}, {EP: 4}],
     "deepseek_v3, three layers": [{PP: 2, EP: 2, "num_layers_in_first_pipeline_stage": 1}],
     "qwen3_5_text, tied": [{TP: 2}],  # megatron-core cannot save this with several stages
@@ -40,6 +44,7 @@ PER_RANK = {
     "minimax_m2": {"tp": 4},  # more ranks than key/value heads
     "qwen3_next": {"tp": 2, "ep": 2},
 }
+READ_AS = {name for spec in SPECS for name in spec.read_as}
 RESULTS = [(name, n) for name in CASES for n in range(len(LOADS[name]))]
 RESULTS += [(name, "ranks") for name in PER_RANK]
 
@@ -73,7 +78,7 @@ def test_it_gives_the_logits_of_transformers_and_returns_unchanged(work, tmp_pat
     assert torch.equal(models.logits(tiny.load(family, tmp_path / "back")), expected)
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n not in ("phi3",)])
+@pytest.mark.parametrize("name", [n for n, (family, *_) in CASES.items() if family in READ_AS])
 def test_a_run_that_names_no_family_is_read_as_the_same_model(work, tmp_path, name):
     """Only refold's own files have `hf_config` among their arguments."""
     saved = tmp_path / "run"
