@@ -10,13 +10,14 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import multiprocessing
+import multiprocessing.dummy
 import os
 import queue
 import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 warnings.simplefilter("ignore")
@@ -50,6 +51,7 @@ def stub_cuda():
     grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None
     moe_utils.te_general_gemm = None  # left undefined without Transformer Engine
     filesystem_async._results_queue = queue.Queue()  # in place of a server process
+    filesystem_async.mp = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)  # threads
 
 
 def build(args):

@@ -3,14 +3,15 @@
 import json
 import re
 
-from refold.families.dialects.megatron.spellings import spelling_of
+from refold.families.dialects.megatron.spellings import GEMMA3, spelling_of
 from tests.conformance import tiny
 from tests.support import models
 from tests.support.models import torch
 
+# The language models that exist only inside a multimodal one are in neither list below.
 HELD = [name for name, family in tiny.FAMILIES.items() if spelling_of(family)]
-# Megatron-Bridge builds these of modules that need a GPU, so only its mappings judge them.
-BRIDGE_NAMES_ONLY = ["gemma3_text"]
+# Megatron-Bridge builds this layer spec of modules that need a GPU, so only its mappings judge it.
+BRIDGE_NAMES_ONLY = [name for name in HELD if spelling_of(tiny.FAMILIES[name]).spec is GEMMA3]
 # megatron-core loads these strictly, and gives the logits of transformers. It builds MiniMax-M2
 # with Megatron-Bridge's norms, and GLM-4 with two more norms, under the names that slime has.
 MEGATRON_CORE = [name for name in HELD if name not in BRIDGE_NAMES_ONLY]
@@ -57,6 +58,17 @@ def save(name, folder, dtype=torch.float32, **changes):
         models.save(folder, stored | add(stored, last, config.hidden_size))
         (folder / "config.json").write_text(json.dumps(models.config_of(folder) | {depth: 1}))
     return folder
+
+
+def logits(name, folder):
+    """By transformers, which must miss no tensor, and leave only prediction layers unused."""
+    model, info = tiny.class_of(name).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    predicting = (f"model.layers.{model.config.num_hidden_layers}.", "mtp.")
+    assert all(key.startswith(predicting) for key in info.pop("unexpected_keys"))
+    assert not any(info.values()), info
+    return models.logits(model.eval())
 
 
 def form_of_experts(folder):

@@ -10,7 +10,7 @@ from tests.support.models import assert_same_bits, tensors, torch, transformers
 COPIES = (".embed_tokens.weight", ".shared_head.head.weight")  # in a prediction layer
 
 
-@pytest.mark.parametrize("name", families.BRIDGE)
+@pytest.mark.parametrize("name", sorted({*families.BRIDGE, *families.BRIDGE_NAMES_ONLY}))
 def test_each_tensor_is_what_the_bridge_maps_there(tmp_path, name):
     file, kind, layer_spec = families.BRIDGE[name]
     source = families.save(name, tmp_path / "hf")

@@ -23,6 +23,9 @@ CASES = {name: (name, {}, {}) for name in families.MEGATRON_CORE} | {
     ),
     "qwen3_5_text, tied": ("qwen3_5_text", {"tie_word_embeddings": True}, {}),
     "deepseek_v3, three layers": ("deepseek_v3", {"num_hidden_layers": 3}, {}),
+    "qwen2, tied": ("qwen2", {"tie_word_embeddings": True}, LOCAL),
+    "qwen3_moe, numbered": ("qwen3_moe", {}, LOCAL | {"non_homogeneous_layers": True}),
+    "qwen3_moe, mixed layers": ("qwen3_moe", {"mlp_only_layers": [0]}, LOCAL),
 }
 # The sizes at which a `torch_dist` is loaded, and the flags of per-rank files. The layout names
 # tensors by parts, so each part needs these only once.
@@ -41,6 +44,8 @@ PER_RANK = {
     "deepseek_v3, local spec": {"tp": 2, "pp": 2},
     "qwen3_5_text, tied": {"tp": 2, "pp": 2},
     "deepseek_v3, three layers": {"tp": 2, "pp": 2, "set": {"decoder_last_pipeline_num_layers": 1}},
+    "gpt_oss": {"tp": 2, "ep": 4},
+    "qwen3_moe": {"pp": 2, "ep": 2},
     "minimax_m2": {"tp": 4},  # more ranks than key/value heads
     "qwen3_next": {"tp": 2, "ep": 2},
 }
@@ -54,7 +59,8 @@ def work(tmp_path_factory):
     folder, jobs = tmp_path_factory.mktemp("families"), []
     for name, (family, changes, settings) in CASES.items():
         source, start = families.save(family, folder / name / "hf", **changes), folder / name / "in"
-        refold.convert(source, start, to="megatron", container="torch_dist", set=settings)
+        options = {"container": "torch_dist", "max_shard_size": "2MB", "set": settings}
+        refold.convert(source, start, to="megatron", **options)
         for number, sizes in enumerate(LOADS[name]):
             job = {"folder": start, "sizes": sizes, "result": folder / name / str(number)}
             jobs.append(("resume", job | {"tokens": models.TOKENS}))
@@ -70,12 +76,12 @@ def work(tmp_path_factory):
 @pytest.mark.parametrize(("name", "result"), RESULTS)
 def test_it_gives_the_logits_of_transformers_and_returns_unchanged(work, tmp_path, name, result):
     family, original, saved = CASES[name][0], work / name / "hf", work / name / str(result)
-    expected = models.logits(tiny.load(family, original))
+    expected = families.logits(family, original)
     logits = torch.load(saved / "logits.pt")[..., : expected.shape[-1]]
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
     refold.convert(saved, tmp_path / "back", experts=families.form_of_experts(original))
     assert_same_bits(tensors(tmp_path / "back"), tensors(original))
-    assert torch.equal(models.logits(tiny.load(family, tmp_path / "back")), expected)
+    assert torch.equal(families.logits(family, tmp_path / "back"), expected)
 
 
 @pytest.mark.parametrize("name", [n for n, (family, *_) in CASES.items() if family in READ_AS])

@@ -30,11 +30,13 @@ def test_the_launch_line_names_the_release_that_has_its_flags(tiny, tmp_path):
 
 
 def test_a_run_on_short_samples_does_not_shorten_the_bases_context(tiny, tmp_path):
-    model = models.make_tiny("llama")
-    for length, expected in ((64, 256), (512, 512)):
+    """slime saves a placeholder of 4,096."""
+    model, base = models.make_tiny("llama"), tiny("llama", max_position_embeddings=40960)
+    for length, expected in ((4096, 40960), (65536, 65536)):
         args = megatron_args(model.config, max_position_embeddings=length)
         source = save_distributed(tmp_path / str(length), stacked(megatron_state(model)), args)
-        refold.convert(source, tmp_path / "hf", base=tiny("llama"), force=True)
+        report = refold.convert(source, tmp_path / "hf", base=base, force=True)
+        assert ("The base's longer 40960 was kept" in repr(report)) == (length == 4096)
         assert models.config_of(tmp_path / "hf")["max_position_embeddings"] == expected
 
 

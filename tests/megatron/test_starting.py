@@ -1,72 +1,12 @@
-"""megatron-core starts from our `torch_dist` and our expert ranks' files, on four processes."""
+"""The keys of our `torch_dist` and of our expert ranks' files, and the flags that ask for them."""
 
 import pytest
 
 import refold
-from tests.megatron.running import load_rank, on_cluster
-from tests.support import models, oracles
+from tests.megatron.running import load_rank
+from tests.support import oracles
 from tests.support.cli import run
-from tests.support.models import assert_same_bits, tensors, torch
-
-TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
-ETP = "expert_tensor_parallel_size"
-LOCAL, NUMBERED = {"transformer_impl": "local"}, {"non_homogeneous_layers": True}
-# name: (family, its config, --set, the parallel sizes at which it is loaded)
-DISTRIBUTED = {
-    "qwen2, tied": ("qwen2", {"tie_word_embeddings": True}, {}, [{TP: 2, PP: 2}]),
-    "qwen3_moe": ("qwen3_moe", {}, {}, [{TP: 2, PP: 2}, {EP: 4}]),
-    "qwen3_moe, numbered": ("qwen3_moe", {}, NUMBERED, [{PP: 2, EP: 2}]),
-    "qwen3_moe, mixed layers": ("qwen3_moe", {"mlp_only_layers": [0]}, {}, [{TP: 2, EP: 2}]),
-    "gpt_oss": ("gpt_oss", {}, {}, [{TP: 2, EP: 4, ETP: 1}, {PP: 2, EP: 2}]),
-}
-LOADS = [(name, n) for name, (*_, sizes) in DISTRIBUTED.items() for n in range(len(sizes))]
-# family: the flags of its per-rank files
-PER_RANK = {
-    "mixtral": {"tp": 2, "ep": 2},
-    "gpt_oss": {"tp": 2, "ep": 4},
-    "qwen3_moe": {"pp": 2, "ep": 2},
-}
-
-
-@pytest.fixture(scope="module")
-def source(tiny):
-    return lambda family, config=None, *_: tiny(family, dtype="float32", **config or {})
-
-
-@pytest.fixture(scope="module")
-def work(tmp_path_factory, source):
-    folder, jobs = tmp_path_factory.mktemp("starting"), []
-    for name, (family, config, settings, loads) in DISTRIBUTED.items():
-        options = {"container": "torch_dist", "set": LOCAL | settings, "max_shard_size": "300KB"}
-        refold.convert(source(family, config), folder / name, to="megatron", **options)
-        for number, sizes in enumerate(loads):
-            job = {"folder": folder / name, "sizes": sizes, "result": folder / f"{name} {number}"}
-            jobs.append(("resume", job | {"tokens": models.TOKENS}))
-    for family, flags in PER_RANK.items():
-        start = folder / f"{family} ranks"
-        refold.convert(source(family), start, to="megatron", set=LOCAL, **flags)
-        job = {"folder": start, "tokens": models.TOKENS, "result": start / "logits.pt"}
-        jobs.append(("forward", job))
-    on_cluster(4, jobs, folder)
-    return folder
-
-
-def assert_same_model(saved, original, tmp_path):
-    logits = torch.load(saved / "logits.pt")
-    torch.testing.assert_close(logits[..., :200], models.logits(original), atol=2e-4, rtol=0)
-    refold.convert(saved, tmp_path / "back")
-    assert_same_bits(tensors(tmp_path / "back"), tensors(original))
-    assert torch.equal(models.logits(tmp_path / "back"), models.logits(original))
-
-
-@pytest.mark.parametrize(("name", "number"), LOADS)
-def test_torch_dist_loads_strictly_runs_and_returns(work, source, tmp_path, name, number):
-    assert_same_model(work / f"{name} {number}", source(*DISTRIBUTED[name]), tmp_path)
-
-
-@pytest.mark.parametrize("family", PER_RANK)
-def test_expert_ranks_load_strictly_run_and_return(work, source, tmp_path, family):
-    assert_same_model(work / f"{family} ranks", source(family), tmp_path)
+from tests.support.models import tensors, torch
 
 
 def test_transformer_engines_keys_and_records(tiny, tmp_path):

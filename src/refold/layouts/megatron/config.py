@@ -26,6 +26,10 @@ _SHOWN = {
     "multi_latent_attention": (("linear_kv_up_proj.weight",), True),
     "softmax_type": ((".softmax_offset",), "learnable"),
     "experimental_attention_variant": ((".A_log",), "gated_delta_net"),
+    "moe_router_enable_expert_bias": ((".router.expert_bias",), True),
+    "moe_shared_expert_gate": ((".shared_experts.gate_weight",), True),
+    "post_self_attn_layernorm": ((".post_self_attn_layernorm.weight",), True),
+    "post_mlp_layernorm": ((".post_mlp_layernorm.weight",), True),
 }
 # For each role that a switch of a config may give a bias: that bias, and its argument.
 _BIASES = {
@@ -36,7 +40,9 @@ _BIASES = {
 _DEFAULTS = {  # Megatron's own, for arguments that older releases lack
     **dict.fromkeys(("num_query_groups", "kv_channels", "num_moe_experts", "mtp_num_layers")),
     **dict.fromkeys(("experimental_attention_variant", "moe_shared_expert_intermediate_size")),
-    "multi_latent_attention": False,
+    **dict.fromkeys(("multi_latent_attention", "moe_router_enable_expert_bias"), False),
+    **dict.fromkeys(("post_self_attn_layernorm", "post_mlp_layernorm"), False),
+    "moe_shared_expert_gate": False,
 }
 # A config need not state these where they are its family's defaults too.
 _UNSAID = {"hidden_act": "silu", "swiglu_alpha": 1.702, "partial_rotary_factor": 1}

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from refold import limits
+from refold.families.dialects.megatron.cuts import NORM_ACROSS_HEADS
 from refold.mapping.config_map import ConfigKey, Facts, only_read, whole, written
 from refold.model.config import ABSENT, TIED, Config, lookup, rope_type
 from refold.model.layer_names import PREDICTION_COUNTS
@@ -296,4 +297,5 @@ OTHERS: Keys = {
     **unheld("mcore_gpt use_legacy_models megatron_legacy no_rope_freq qk_l2_norm use_mup"),
     **unheld("apply_residual_connection_post_layernorm softmax_scale mtp_use_repeated_layer"),
     **unheld("post_self_attn_layernorm post_mlp_layernorm hybrid_layer_pattern"),
+    **unheld(NORM_ACROSS_HEADS),
 }
