@@ -12,6 +12,7 @@ import numpy
 import pytest
 
 import refold
+from tests.gguf.sketches import activations, write_imatrix
 from tests.support import cli, oracles
 from tests.support.gpt_oss import save_mxfp4
 from tests.support.models import config_of, load, save, tensors
@@ -39,6 +40,8 @@ def inputs(tiny, tmp_path_factory):
     settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(load(model), settings).save_pretrained(root / "adapter")
     refold.convert(root / "adapter", root / "tuned.nemo", base=root / "model")
+    shapes = {name: tensor.shape for name, tensor in refold.open(model, to="gguf").items()}
+    write_imatrix(root / "imatrix.gguf", activations(shapes))
     return root
 
 

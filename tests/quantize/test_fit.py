@@ -53,6 +53,14 @@ def test_the_choice_depends_on_neither_threads_nor_source_layout(
     assert types_of(other) == types_of(report)
 
 
+def test_an_interrupted_job_carries_on(fitted, teacher, old_imatrix, tmp_path, interrupt):
+    path, options = tmp_path / fitted[0].name, {"fit": "5MB", "imatrix": old_imatrix}
+    with interrupt(after=12):
+        refold.convert(teacher, path, **options)
+    assert any("Carried on" in note for note in refold.convert(teacher, path, **options).notes)
+    assert path.read_bytes() == fitted[0].read_bytes()
+
+
 def test_a_dry_run_shows_the_choice(fitted, teacher, old_imatrix, tmp_path):
     path, _, report = fitted
     flags = ("--fit", "5MB", "--imatrix", old_imatrix, "--dry-run")

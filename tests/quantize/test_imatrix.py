@@ -46,6 +46,18 @@ def test_an_hf_source_gives_llama_quantizes_file(form, request, teacher, teacher
     assert cli.run("convert", teacher, ours, "--quant", "q4_k_m", "--imatrix", matrix).status == 0
     theirs = llama_cpp.quantize(teacher_gguf, tmp_path / "t.gguf", "q4_k_m", "--imatrix", matrix)
     llama_cpp.assert_same_tensors(ours, theirs)
+    our_keys, their_keys = (
+        {key: value for key, value in llama_cpp.metadata(path).items() if "imatrix" in key}
+        for path in (ours, theirs)
+    )
+    assert our_keys == their_keys and len(our_keys) == 4
+
+
+def test_the_first_layers_take_the_whole_models_matrix(teacher, imatrix, weighted, tmp_path):
+    refold.convert(teacher, tmp_path / "cut.gguf", quant="q4_k_m", imatrix=imatrix, layers="0")
+    assert llama_cpp.tensors(tmp_path / "cut.gguf")[Q] == llama_cpp.tensors(weighted)[Q]
+    with pytest.raises(refold.RefoldError, match="goes by layer numbers"):
+        refold.convert(teacher, tmp_path / "last.gguf", quant="q4_0", imatrix=imatrix, layers="1")
 
 
 def test_the_oldest_form_has_no_trailer(teacher, old_imatrix, tmp_path):

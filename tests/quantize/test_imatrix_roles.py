@@ -14,6 +14,7 @@ from tests.gguf.sketches import write_imatrix
 from tests.quantize.conftest import collect
 from tests.quantize.test_imatrix import entries_of, without
 from tests.support import libggml, llama_cpp
+from tests.support.files import contents
 
 K_B, V_B = "blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight"
 SIZES = {
@@ -88,3 +89,24 @@ def test_an_older_matrix_of_the_latent_weighs_only_what_takes_the_latent(made, t
             "Q4_0", np.asarray(plain[name], np.float32).reshape(-1, 64), weights
         )
         assert ours[name].packed.tobytes() == expected.tobytes()
+
+
+def test_a_multimodal_model_takes_its_language_models_matrix(tmp_path):
+    folder, model = tiny.listed("WRAPPED")["qwen3_5_moe"].save(tmp_path / "hf"), tmp_path / "m.gguf"
+    refold.convert(folder, model)
+    matrix, ours = collect(model, tmp_path / "imatrix.gguf"), tmp_path / "ours" / "m.gguf"
+    theirs = llama_cpp.quantize(model, tmp_path / "theirs.gguf", "q4_k_m", "--imatrix", matrix)
+    size = refold.convert(folder, ours, quant="q4_k_m", imatrix=matrix).bytes
+    llama_cpp.assert_same_tensors(ours, theirs)
+    llama_cpp.assert_same_tensors(ours.with_name("mmproj-m.gguf"), tmp_path / "mmproj-m.gguf")
+    for source in (folder, model):
+        fitted = tmp_path / f"from-{source.stem}"
+        refold.convert(source, fitted / "m.gguf", fit=size, imatrix=matrix)
+        assert len(files := contents(fitted)) == 2
+        assert 0.98 * size < sum(map(len, files.values())) <= size
+    reports = [
+        refold.convert(folder, tmp_path / f"int4-{number}", quant="int4", imatrix=given)
+        for number, given in enumerate((matrix, None))
+    ]
+    assert not [text for text in reports[0].warnings if "imatrix" in text]
+    assert contents(tmp_path / "int4-0") != contents(tmp_path / "int4-1")

@@ -59,6 +59,10 @@ def start_job(options: Options, *, reads_values: bool = True, output_name: str =
         from refold.containers.imatrix import load_imatrix
 
         imatrix = load_imatrix(options.imatrix)
+        if options.layers:
+            from refold.quantize.importance import first_layers
+
+            imatrix = first_layers(imatrix, len(options.layers))
     return Job(options, reads_values, output_name, base, precision, imatrix)
 
 

@@ -1,6 +1,7 @@
 """An importance matrix matched to one model: by GGUF names, and through them by roles."""
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -102,6 +103,12 @@ class Importance:
             raise RefoldError(
                 f"{where}: ends at layer {last}, and this model at layer {depth}. {_ANOTHER}"
             )
+
+
+def first_layers(matrix: Imatrix, count: int) -> Imatrix:
+    """Returns the matrix without the entries of later layers, for a model that `--layers` cuts."""
+    kept = {n: entry for n, entry in matrix.entries.items() if (layer_in_name(n) or 0) < count}
+    return replace(matrix, entries=kept)
 
 
 def estimated_importance(model: Model, cols: int) -> Tensor | None:

@@ -102,7 +102,8 @@ def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
     [entries] = disassemble(tower, only(spelling.rows, family.roles), "mmproj")
     for name, token in spelling.token_rows.items():
         entries.append(Entry(name, _embedding_of(token, text), role_traits=Trait.FLOAT32))
-    policy = TypePolicy(tower, job, "gguf", ggml_holds)
+    # An importance matrix is the language model's.
+    policy = TypePolicy(tower, replace(job, imatrix=None), "gguf", ggml_holds)
     tensors = {}
     for entry in entries:
         half = _holds(entry.keys, spelling.halves, WEIGHT)
