@@ -174,6 +174,12 @@ def test_other_files_are_refused(teacher, teacher_gguf, old_imatrix, tmp_path):
             refold.convert(teacher, tmp_path / "out.gguf", quant="q4_0", imatrix=file)
 
 
+@pytest.mark.parametrize("options", [{}, {"dtype": "f16"}, {"to": "mlc", "quant": "q4f16_1"}])
+def test_a_job_that_would_ignore_it_is_refused(options, teacher, imatrix, tmp_path):
+    with pytest.raises(refold.RefoldError, match=r"--imatrix (has no effect|does not apply)"):
+        refold.convert(teacher, tmp_path / "out", imatrix=imatrix, **options)
+
+
 def test_a_missing_entry_is_reported(teacher, imatrix, tmp_path):
     partial = write_imatrix(tmp_path / "partial.gguf", without(DOWN)(entries_of(imatrix)))
     report = refold.convert(

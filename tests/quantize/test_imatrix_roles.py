@@ -17,10 +17,12 @@ from tests.support import libggml, llama_cpp
 from tests.support.files import contents
 
 K_B, V_B = "blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight"
+SSM_OUT = "blk.0.ssm_out.weight"
 SIZES = {
     # Square on purpose, so that no shape tells the inputs of `attn_k_b` from the latent.
     "deepseek_v3": {"qk_nope_head_dim": 64, "num_nextn_predict_layers": 0},
     "qwen3_5_text": {},
+    "granitemoehybrid": {},  # llama.cpp has several architectures for it
 }
 
 
@@ -44,7 +46,8 @@ def importance_by_roles(folder, matrix, *keys):
 
 
 @pytest.mark.parametrize(
-    ("family", "tensor"), [("deepseek_v3", K_B), ("qwen3_5_text", "blk.0.ssm_out.weight")]
+    ("family", "tensor"),
+    [("deepseek_v3", K_B), ("qwen3_5_text", SSM_OUT), ("granitemoehybrid", SSM_OUT)],
 )
 @pytest.mark.parametrize("quant", ["q4_k_m", "iq4_nl"])
 def test_an_hf_source_gives_llama_quantizes_file(family, tensor, quant, made, tmp_path):
@@ -67,7 +70,7 @@ def test_reordered_inputs_get_the_weights_that_transformers_sees(made):
     loaded(chunks)
     expected = seen[0].square().mean((0, 1))
     assert tiny.error(importance_by_roles(folder, matrix, Key("lin_o", 0)), expected) < 0.02
-    assert tiny.error(np.divide(*entries_of(matrix)["blk.0.ssm_out.weight"]), expected) > 0.5
+    assert tiny.error(np.divide(*entries_of(matrix)[SSM_OUT]), expected) > 0.5
 
 
 def test_the_latent_gets_the_mean_of_the_heads(made):

@@ -136,7 +136,8 @@ def _gguf_slots(model: Model, matrix: Imatrix) -> list[Slot]:
     architectures = architectures_of(model.family) if model.family else []
     if not architectures:
         return []
-    table = architectures[0].table_for(matrix.entries, model)
+    architecture = next((each for each in architectures if each.suits(model)), architectures[0])
+    table = architecture.table_for(matrix.entries, model)
     return slots(table, {*model.tensors, HEAD}, model.geometry, model.layers)
 
 

@@ -61,6 +61,9 @@ class Architecture:
         keys = {key: row for key, row in every.items() if row}
         return ConfigMap(keys, implied=self.spelling.implied).of(self.family)
 
+    def suits(self, model: Model) -> bool:
+        return not self.spelling.when or bool(self.spelling.when(model.facts))
+
     def table_for(self, stored: Mapping[str, object], model: Model) -> Table:
         """Return the table that a file with these tensors follows."""
         changes: Table = {}
@@ -97,7 +100,7 @@ def architecture_of(model: Model) -> Architecture:
     """Return the one that a model is written as: the first that suits it."""
     family = model.known_family
     for architecture in architectures_of(family):
-        if not architecture.spelling.when or architecture.spelling.when(model.facts):
+        if architecture.suits(model):
             return architecture
     raise RefoldError(f"The gguf layout cannot hold a {family.name} model.")
 

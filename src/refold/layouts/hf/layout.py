@@ -28,7 +28,7 @@ from refold.storage.folder import Source
 class HuggingFace(Layout[Model]):
     name = HF
     summary = "what stock transformers loads, without remote code"
-    flags = (*hf_folder.FLAGS, "experts")
+    flags = (*hf_folder.FLAGS, "experts", "imatrix")
     quants = (*expert_types.QUANTS, *QUANTS)
     quant_settings = QUANTS
 
@@ -54,6 +54,8 @@ class HuggingFace(Layout[Model]):
         return read_hf_model(checkpoint, job)
 
     def write(self, content: Model, job: Job) -> Draft:
+        if job.imatrix and job.options.quant not in QUANTS:
+            raise RefoldError("--imatrix has no effect in hf without --quant int4 or int8.")
         job = expert_types.with_type_of_base(content, job)
         model, form = content, _expert_form(content, job.options)
         entries, release = _entries(model, form), _origin(model).release
