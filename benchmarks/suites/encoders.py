@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks import inputs
-from benchmarks.measure import Cost, figure, measure, output, refold, row
+from benchmarks.measure import Cost, Settings, figure, measure, output, refold, row
 from benchmarks.suites.gguf import QUANTIZE, require_same_tensors
 from refold.codecs.ggml.encoders import USE_IMPORTANCE, encode_blocks
 from refold.threads import default_threads
@@ -66,6 +66,13 @@ def in_cpu_seconds(cost):
     return Cost(cost.cpu_seconds, cost.memory, cost.cpu_seconds)
 
 
+def job_of(name):
+    if name not in COMMANDS:
+        return f"{name}, one weight"
+    layers, _ = COMMANDS[name]
+    return f"{name}, {layers} layer{'s' * (layers > 1)}"
+
+
 def command(name):
     layers, target = COMMANDS[name]
     source, ours, theirs = model(layers), output("ours.gguf"), output("theirs.gguf")
@@ -77,8 +84,7 @@ def command(name):
     arguments = (*options, source, theirs, PRESETS.get(name, name), default_threads())
     peer = in_cpu_seconds(measure(QUANTIZE, *arguments))
     require_same_tensors(ours, theirs)
-    job = f"{name}, {layers} layer{'s' * (layers > 1)}"
-    return row(job, cost, "`llama-quantize`", peer, faster=target)
+    return row(job_of(name), cost, "`llama-quantize`", peer, faster=target)
 
 
 def encoder(name):
@@ -94,10 +100,12 @@ def encoder(name):
         if not np.array_equal(*results):
             sys.exit(f"{name}: the bytes differ from libggml's")
     ours, theirs = seconds[1:].mean(axis=0) / 2**18 * 1e9
-    against = f"{theirs / ours:.1f} times as fast as `libggml` ({theirs:.0f} ns)"
-    return figure(f"{name}, a weight", f"{ours:.1f} ns", against)
+    against = f"the encoder alone, {theirs / ours:.1f} times as fast as `libggml`'s"
+    return figure(job_of(name), f"{ours:.1f} ns", against)
 
 
 def run():
+    if not Settings.peers:
+        return
     yield from map(command, COMMANDS)
     yield from map(encoder, (*USE_IMPORTANCE, "Q1_0"))
