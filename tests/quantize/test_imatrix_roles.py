@@ -107,7 +107,7 @@ def test_a_multimodal_model_takes_its_language_models_matrix(tmp_path):
         refold.convert(source, fitted / "m.gguf", fit=size, imatrix=matrix)
         assert len(files := contents(fitted)) == 2
         assert 0.98 * size < sum(map(len, files.values())) <= size
-    int4 = {"quant": "int4", "set": {"group_size": 32}}
+    int4 = {"quant": "int4", "experts": "split", "set": {"group_size": 32}}
     reports = [
         refold.convert(folder, tmp_path / f"int4-{number}", imatrix=given, **int4)
         for number, given in enumerate((matrix, None))
