@@ -9,7 +9,7 @@ import yaml
 
 import refold
 from refold.quantize.knapsack import Option, choose_options
-from tests.gguf.sketches import write_imatrix
+from tests.gguf.sketches import Sketch, write_imatrix
 from tests.quantize.test_imatrix import DOWN, entries_of
 from tests.support import cli, llama_cpp
 from tests.support.files import contents
@@ -137,6 +137,19 @@ def test_bits_go_where_the_weighted_error_is(fitted, teacher, old_imatrix, imatr
         out = tmp_path / "m.gguf"
         reports.append(refold.convert(teacher, out, fit="5MB", imatrix=matrix, dry_run=True))
     assert bits_of(reports[1])[UP] < bits_of(reports[0])[UP]
+
+
+def test_a_layer_that_predicts_further_tokens_gets_fewest_bits(tmp_path):
+    """It changes no logit, and the layer before it is the model's last."""
+    sketch = Sketch("olmo", 5, more={"blk.4.nextn.eh_proj.weight": (2, 512)})
+    source = sketch.write(tmp_path / "source.gguf")
+    size = refold.convert(source, tmp_path / "m.gguf", quant="q4_k_m", dry_run=True).bytes
+    bits = bits_of(refold.convert(source, tmp_path / "m.gguf", fit=size, dry_run=True))
+    middle, last, drafting = (
+        sum(bits[f"blk.{layer}.ffn_{part}.weight"] for part in ("gate", "up", "down"))
+        for layer in (2, 3, 4)
+    )
+    assert drafting < middle < last
 
 
 def test_the_knapsack_is_close_to_the_best_of_all_choices():

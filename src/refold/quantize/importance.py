@@ -1,6 +1,7 @@
 """An importance matrix matched to one model: by GGUF names, and through them by roles."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -96,13 +97,17 @@ class Importance:
             raise RefoldError(
                 f"{where}: has {listed(strange, 3)}, which this model does not. {_ANOTHER}"
             )
-        # llama-imatrix never runs the layers that predict further tokens.
-        unrun = {layer_in_name(name) for name in shapes if ".nextn." in name}
+        unrun = prediction_layers(shapes)
         last = max((layer_in_name(name) or 0 for name in names), default=0)
         if (depth := max((layer or 0 for layer in ours - unrun), default=0)) > last:
             raise RefoldError(
                 f"{where}: ends at layer {last}, and this model at layer {depth}. {_ANOTHER}"
             )
+
+
+def prediction_layers(names: Iterable[str]) -> set[int]:
+    """Returns a GGUF's layers that predict further tokens, which llama-imatrix never runs."""
+    return {layer for name in names if ".nextn." in name and (layer := layer_in_name(name))}
 
 
 def first_layers(matrix: Imatrix, count: int) -> Imatrix:

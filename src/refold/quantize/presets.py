@@ -12,6 +12,7 @@ from refold.job import Job
 from refold.lazy.codec import BF16, F16, FLOATS, BlockCodec, Codec, float_named
 from refold.mapping.assembly import Entry
 from refold.model.traits import Trait
+from refold.quantize.importance import prediction_layers
 from refold.quantize.presets_table import (
     ALWAYS_Q8_0_IN,
     DEPTH_OF_70B,
@@ -92,10 +93,17 @@ def _require_imatrix(
         and not (job.precision and job.precision.choose(entry))
     ]
     if lacking and job.imatrix:
+        remedy = "Collect it on more text, or give those tensors a type such as q4_k"
+        unrun = [f"blk.{n}." for n in sorted(prediction_layers(entry.name for entry in matrices))]
+        if all(name.startswith(tuple(unrun)) for name in lacking):
+            globs = ", ".join(f'"{prefix}*"' for prefix in unrun)
+            remedy = (
+                "llama-imatrix never runs the layers that predict further tokens. Give them a "
+                f"rule such as `{{name: [{globs}], type: q4_0}}`"
+            )
         raise RefoldError(
             f"--quant {job.options.quant} needs the importance of {listed(lacking, 3)}, which "
-            f"{job.imatrix.file} lacks. Collect it on more text, or give those tensors a type "
-            "such as q4_k with --precision."
+            f"{job.imatrix.file} lacks. {remedy} with --precision."
         )
     if lacking:
         raise RefoldError(

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from refold.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.model.traits import layer_in_name
+from refold.model.traits import Trait, layer_in_name
+from refold.quantize.importance import prediction_layers
 from refold.quantize.sampled_errors import Errors
 
 # For a relative squared error of 1 in this role of every layer.
@@ -18,6 +19,8 @@ _AT_THE_ENDS = 3.0  # a factor on those in the first and the last layer
 _USUAL_SCORE_SIGNAL = 2.0  # the mean square of a query or key that the figures above are for
 _EMBEDDING = 0.7  # for a relative squared error of 1
 _HEAD = 0.35  # for a squared error of 1 in each logit
+# A factor on layers that only draft further tokens, worth about a bit for each weight. Not fitted.
+_PREDICTION = 0.25
 
 _SAME_WORK = {"q_up": "q", "k_up": "k", "k_rope": "k", "v_up": "v"}
 _ROLES_BY_NAME = {  # for an architecture that has no family
@@ -38,13 +41,21 @@ class Sensitivity:
     def __init__(self, model: Model, entries: Sequence[Entry], has_imatrix: bool) -> None:
         self._model = model
         self._tied = not any("head" in _roles(entry) for entry in entries)
-        self._layers = 1 + max((_layer(entry) or 0 for entry in entries), default=0)
+        self._drafting = prediction_layers(entry.name for entry in entries)
+        self._layers = 1 + max(
+            {_layer(entry) or 0 for entry in entries} - self._drafting, default=0
+        )
         names = (*(key.role for key in model.tensors), *model.extras)
         self._scores_grow = has_imatrix and not any("q_norm" in name for name in names)
 
     def of(self, entry: Entry, errors: Errors) -> float:
         """Returns the divergence for each unit of `errors.noise`."""
-        relative = sum(self._of_role(role, _layer(entry), errors) for role in _roles(entry))
+        layer = _layer(entry)
+        is_table = bool(entry.keys) and Trait.LOOKUP in entry.traits and layer is None
+        roles = ["embed"] if is_table else _roles(entry)
+        relative = sum(self._of_role(role, layer, errors) for role in roles)
+        if layer in self._drafting:
+            relative *= _PREDICTION
         absolute = _HEAD * self._logit_scale() ** 2 if self.is_head(entry) else 0
         return absolute + (relative / errors.signal if errors.signal else 0)
 
