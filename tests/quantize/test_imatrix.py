@@ -195,7 +195,7 @@ def test_a_rule_whose_type_needs_a_matrix_is_refused_without_one(teacher, precis
 
 
 def test_layers_that_predict_further_tokens_need_no_entry(precision, tmp_path):
-    sketch = Sketch("olmo", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
+    sketch = Sketch("deci", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
     matrix = write_imatrix(tmp_path / "m.gguf", without("blk.2.")(activations(sketch.shapes())))
     source = sketch.write(tmp_path / "source.gguf")
     refold.convert(source, tmp_path / "ours.gguf", quant="q4_k_s", imatrix=matrix)
