@@ -22,7 +22,7 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.model.traits import Trait
 from refold.notes import Notes
-from refold.pipeline.completeness import lost_parts
+from refold.pipeline.completeness import lost_parts, lost_towers
 from refold.pipeline.prompting import impossible_ids
 from refold.pipeline.reading import Opened
 from refold.side_files import has_tokenizer
@@ -45,6 +45,7 @@ def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> l
             problems.append(f"The checkpoint holds {listed(content.strays)}, which {kind} lacks.")
         if content.family is None and content.extras:
             problems += lost_parts(content.extras, stated_config(content), notes)
+        problems += lost_towers(content)
         if has_tokenizer(content.files):
             problems += impossible_ids(content)
         else:  # the defaults of a config class, in a model that has no text yet

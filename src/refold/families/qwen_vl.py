@@ -49,7 +49,7 @@ QWEN3_VL = replace(
     name="qwen3_vl_text",
     architecture="Qwen3VLTextModel",
     defaults=defaults(_DEFAULTS_3, ff=22016, kv_heads=32, head_dim=128),
-    spellings=(InGguf("qwen3vl", {}, _KEYS_3), Alone(QWEN3, _NO_WINDOW)),
+    spellings=(InGguf("qwen3vl", {}, _KEYS_3, limits=(_TAP_AT_THE_END,)), Alone(QWEN3, _NO_WINDOW)),
     derive=lambda facts: with_sections(facts, 24, 20, 20),
 )
 QWEN3_VL_MOE = replace(

@@ -210,6 +210,8 @@ class Merge:
 
         if len(base.shape) < 3:
             return merged(base, updates)
+        if updates[0].kernel:
+            return ops.reshape(merged(ops.reshape(base, updates[0].shape), updates), base.shape)
         experts = zip(ops.unstack(base), *map(fusing.unstacked, updates), strict=True)
         return ops.stack([merged(one, own) for one, *own in experts])
 

@@ -1,15 +1,21 @@
 """Merging into tensors that have no role: telling which way round they are."""
 
+import math
 from collections.abc import Mapping
 
 from refold.errors import RefoldError
 from refold.job import Job
 from refold.lazy.codec import FLOATS
-from refold.lazy.tensor import Tensor
+from refold.lazy.tensor import Shape, Tensor
 from refold.lora.naming import are_transposed
 from refold.lora.stored_names import guessed_traits, in_a_layer
 from refold.model.adapter import FAN_IN_FAN_OUT, Adapter, Target, Update, misfit
 from refold.model.traits import Trait
+
+
+def _unrolled(shape: Shape, kernel: Shape) -> Shape:
+    """Return the shape of a convolution as a matrix, if it has this kernel."""
+    return (shape[0], math.prod(shape[1:])) if shape[2:] == kernel else shape
 
 
 def oriented(
@@ -25,7 +31,9 @@ def oriented(
     A square matrix therefore follows the oblong ones in the layers, if they agree.
     """
     shapes = {target: tensors[target].shape for target in updates}
-    by_name = {t: u for t, u in updates.items() if isinstance(t, str) and not u.by_columns}
+    shapes |= {t: _unrolled(shapes[t], u.kernel) for t, u in updates.items() if u.kernel}
+    linear = {t: u for t, u in updates.items() if not (u.by_columns or u.kernel)}
+    by_name = {t: u for t, u in linear.items() if isinstance(t, str)}
     stated = bool((adapter.origin.config or {}).get(FAN_IN_FAN_OUT))
     squares_turn = {}
     for axes, default in ((2, stated), (3, None)):

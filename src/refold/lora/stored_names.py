@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 from refold.errors import RefoldError, listed
-from refold.lazy.tensor import Tensor
 from refold.model.adapter import Target
 from refold.model.model import Prefixes, prefixed
 from refold.model.traits import Trait, is_numbered, traits_by_name
@@ -41,7 +40,7 @@ def _essential(name: str) -> str:
 class StoredNames:
     """A checkpoint and the model that was trained on it may differ in the start of every name."""
 
-    def __init__(self, tensors: Mapping[Target, Tensor], renamed: Prefixes = ()) -> None:
+    def __init__(self, tensors: Collection[Target], renamed: Prefixes = ()) -> None:
         self.tensors, self.renamed = tensors, renamed
         self.by_essential: dict[str, list[str]] = defaultdict(list)
         for name in (name for name in tensors if isinstance(name, str)):

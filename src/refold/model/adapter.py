@@ -42,6 +42,7 @@ class Update:
     bias: Tensor | None = None  # [outputs], added to the base's bias with the same scale
     # The layer's outputs are W's columns, as in an embedding. `magnitude` and `bias` follow them.
     by_columns: bool = False
+    kernel: Shape = ()  # a convolution's, whose inputs are its channels at each of these places
 
     @property
     def rank(self) -> int:
@@ -78,6 +79,9 @@ def _transposed(factor: Tensor) -> Tensor:
 
 def checked_update(name: str, a: Tensor, b: Tensor, alpha: float, axes: int = 2) -> Update:
     """An update from stored factors, which may be anything."""
+    kernel = a.shape[axes:]
+    if kernel and b.shape[axes:] == (1,) * len(kernel) and a.size and b.size:
+        a, b = (ops.reshape(t, (t.shape[0], t.size // t.shape[0])) for t in (a, b))
     shaped = len(a.shape) == len(b.shape) == axes and a.size and b.size
     if not shaped or a.shape[:-2] != b.shape[:-2] or a.shape[-2] != b.cols:
         cause = "The adapter may be one rank's share." if shaped else UNGATHERED
@@ -87,7 +91,7 @@ def checked_update(name: str, a: Tensor, b: Tensor, alpha: float, axes: int = 2)
         )
     for factor in (a, b):
         require_weights(name, factor)
-    return Update(a, b, alpha)
+    return Update(a, b, alpha, kernel=kernel)
 
 
 def misfit(name: object, shape: Shape, own: Shape, is_an_end: bool) -> str:

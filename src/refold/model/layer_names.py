@@ -63,6 +63,11 @@ def text_config(config: Config) -> Config:
     return config | next(inner, {})
 
 
+def tower_sections(config: Config) -> list[str]:
+    """Return the keys under which a config declares a vision or an audio tower."""
+    return [key for key in ("vision_config", "audio_config") if isinstance(config.get(key), dict)]
+
+
 def stated_count(config: Config, keys: Iterable[str]) -> int | None:
     """Return the first of these keys that holds a plausible count."""
     values = (config.get(key) for key in keys)

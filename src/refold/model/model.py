@@ -45,6 +45,7 @@ class Wrapper:
     text_key: str | None  # where the language model's config lies in it
     prefixes: Prefixes
     layout: str = "hf"  # whose names and config it has
+    from_base: bool = False  # the source had the language model alone
 
 
 def prefixed(name: str, prefixes: Prefixes) -> str:
@@ -67,6 +68,8 @@ class Model:
     strays: tuple[str, ...] = ()  # those of the extras that the config does not explain
     buffers: dict[str, Tensor] = field(default_factory=dict)  # derivable: only a copy keeps them
     widened: frozenset[Key] = frozenset()  # F32 only because the source's format demands it
+    kept_in_f32: frozenset[Key | str] | None = None  # by its base, if the source has F32 alone
+    supplied: frozenset[str] = frozenset()  # prediction layers among the extras, from its base
     files: dict[str, Blob] = field(default_factory=dict)  # the tokenizer and other side files
     wrapper: Wrapper | None = None
     refusal: str | None = None  # why these tensors can only be copied, if that is so

@@ -16,12 +16,17 @@ from refold.model.layer_names import (
     stated_count,
     stated_layers,
     text_config,
+    tower_sections,
 )
 from refold.model.model import Model
 from refold.notes import Notes
 
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 _EXPERT = re.compile(r"(?<!shared_)experts\.(\d{1,6})\.")
+_TOWER_NAMES = {
+    "vision_config": re.compile(r"vis|vit|vpm|image|img|patch|projector"),
+    "audio_config": re.compile(r"audio|speech|sound|apm|encoder|projector"),
+}
 _LEAST_IN_A_LAYER = 3  # tensors; a module list that skips numbers has fewer in each entry
 
 
@@ -30,6 +35,19 @@ def warn_if_incomplete(model: Model, notes: Notes) -> None:
     if model.family is None:
         for text in lost_parts(model.extras, model.config, notes):
             notes.add("warning", text)
+
+
+def lost_towers(model: Model) -> list[str]:
+    """Return a sentence for each tower that a config declares, and of which no tensor is there."""
+    outer = model.wrapper.config if model.wrapper else {} if model.family else model.config
+    # With no language model's section, the tensors that are there may be the tower's.
+    sections = tower_sections(outer) if model.wrapper or text_config(outer) != outer else []
+    return [
+        f"The config has a{'n' * (key[0] == 'a')} {key}, and the checkpoint has no tensor of that "
+        "tower. If a run froze it, give the model that it began from with --base."
+        for key in sections
+        if not any(map(_TOWER_NAMES[key].search, model.extras))
+    ]
 
 
 def lost_parts(tensors: Mapping[str, Tensor], config: Config, notes: Notes) -> list[str]:

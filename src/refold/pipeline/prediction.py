@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from refold.layouts.common.hf_model import HF
 from refold.model.layer_names import PREDICTION_COUNTS, stated_count
 from refold.model.model import Model
 from refold.model.traits import Trait, layer_in_name
@@ -23,20 +24,26 @@ def note_absent(count: int, notes: Notes) -> None:
     )
 
 
-def with_prediction_settled(model: Model, new_layout: str | None, notes: Notes) -> Model:
-    """Warn of absent prediction layers. For a new layout, keep only those that have roles."""
-    declared = stated_count(model.config, PREDICTION_COUNTS)
-    strays = set(model.strays)
-    by_name = {
+def prediction_by_name(model: Model) -> list[str]:
+    """Return the tensors of prediction layers that have no roles."""
+    strays = set(model.strays) if stated_count(model.config, PREDICTION_COUNTS) else set()
+    return [
         name
         for name in model.extras
         if _MODULE.search(name)
-        or (declared and name in strays and (layer_in_name(name) or 0) >= model.layers)
-    }
+        or name in model.supplied
+        or (name in strays and (layer_in_name(name) or 0) >= model.layers)
+    ]
+
+
+def with_prediction_settled(model: Model, new_layout: str | None, notes: Notes) -> Model:
+    """Warn of absent prediction layers. For a new layout, keep only those that have roles."""
+    declared = stated_count(model.config, PREDICTION_COUNTS)
+    by_name = set(prediction_by_name(model))
     with_roles = any(Trait.PREDICTION in model.geometry[k].traits for k in reversed(model.tensors))
     if declared and not (by_name or with_roles):
         note_absent(declared, notes)
-    if new_layout is None:
+    if new_layout is None or (model.supplied and new_layout == HF):
         return model
     if by_name:
         note_dropped(new_layout, notes)

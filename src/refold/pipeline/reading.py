@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from refold.containers.weight_set import WeightSource
 from refold.errors import RefoldError
 from refold.job import Base, Job, Options
+from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint, Layout
 from refold.layouts.common.rank_files import whole_grid
 from refold.layouts.common.trainer import Gathered
+from refold.mapping.assembly import MisfitError
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.model import Model
 from refold.pipeline.cards import with_source_card
@@ -116,18 +118,40 @@ def _holds_an_adapter(layout: Layout[Any], checkpoint: Checkpoint) -> bool:
     return one_model and any(map(_PEFT_FACTOR.search, checkpoint.ranks[0]))
 
 
-def read_content(opened: Opened) -> Model | Adapter:
+def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter:
     """What a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
     job = opened.job
-    content = _read(opened.layout, opened.checkpoint, job)
+    content = _read_whole(opened.layout, opened.checkpoint, job)
     content = replace(content, files=without(content.files, [*LAYOUT_FILES, *TRAINER_FILES]))
     report_findings(opened.checkpoint.source, job.notes)
     if job.base:
         report_findings(job.base.source, job.notes)
     if isinstance(content, Model):
         content = with_source_card(content, opened.checkpoint.source, job.notes)
-        return with_ties_and_narrowing(with_base_tokenizer(content, job), job)
+        content = with_ties_and_narrowing(with_base_tokenizer(content, job), job)
+        if job.base:
+            from refold.pipeline.supplying import with_base_parts
+
+            towers = base_towers and not job.options.text_only
+            return with_base_parts(content, opened.checkpoint, job, towers=towers)
     return content
+
+
+def _read_whole(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adapter:
+    """Where no family accounts for the tensors of an `hf` checkpoint, its base's names do."""
+    if not job.base or layout.name != HF or _holds_an_adapter(layout, checkpoint):
+        return _read(layout, checkpoint, job)
+    from refold.pipeline.frozen import completed
+
+    try:
+        content = _read(layout, checkpoint, job)
+    except MisfitError:
+        if (whole := completed(checkpoint, job)) is None:
+            raise
+        return _read(layout, whole, job)
+    by_name = isinstance(content, Model) and not content.family and not content.refusal
+    whole = completed(checkpoint, job) if by_name else None
+    return _read(layout, whole, job) if whole else content
 
 
 def _read(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adapter:

@@ -14,7 +14,7 @@ from refold.model import adapter
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.pipeline.cards import with_own_readme
-from refold.pipeline.completeness import warn_if_incomplete
+from refold.pipeline.completeness import lost_towers, warn_if_incomplete
 from refold.pipeline.edits import edited
 from refold.pipeline.prediction import with_prediction_settled
 from refold.pipeline.reading import Opened, open_source, read_content
@@ -59,9 +59,11 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
         raise RefoldError(f"The source is {what}, which the {name} layout cannot hold. {remedy}")
     _check_flags(target, options)
     with advising_flags(options.selection):
-        content = read_content(opened)
+        content = read_content(opened, base_towers=target.holds_towers)
     if isinstance(content, Model):
         warn_if_incomplete(content, job.notes)
+        for text in () if options.text_only else lost_towers(content):
+            job.notes.add("warning", text)
         prepared = edited(_prepared(content, target, job), job)
         content = with_own_readme(prepared, content.card, job)
     elif options.layers:
@@ -101,7 +103,8 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
             "are the language model's. Leave the others out with --drop."
         )
     if model.family:
-        model = with_prediction_settled(model, target.name if renames else None, job.notes)
+        moves = renames or (model.supplied and target.names != HF)
+        model = with_prediction_settled(model, target.name if moves else None, job.notes)
     if options.text_only or (renames and not model.extras):
         model = wrappers.text_only(model, job.notes)
     if model.family is None:

@@ -64,9 +64,14 @@ class TypePolicy:
         codec, dtype = entry.tensor.codec, self.job.options.dtype
         if not codec.quantized and codec not in FLOATS:
             return codec
-        deliberate = codec == F32 and self.f32_is_deliberate and self.widened.isdisjoint(entry.keys)
-        if dtype and deliberate and dtype != F32:
-            self.job.notes.add("info", "Kept in F32, as the source keeps them", entry.name)
+        kept = self._model.kept_in_f32
+        if kept is None:
+            keeper, deliberate = "source", self.f32_is_deliberate
+            deliberate = deliberate and self.widened.isdisjoint(entry.keys)
+        else:
+            keeper, deliberate = "base", not kept.isdisjoint((entry.name, *entry.keys))
+        if dtype and deliberate and codec == F32 != dtype:
+            self.job.notes.add("info", f"Kept in F32, as the {keeper} keeps them", entry.name)
         elif dtype:
             return dtype
         return codec if self._takes(codec) and _as_stored(entry.tensor) else BF16

@@ -69,6 +69,13 @@ def _with_class(name):
     return rename
 
 
+def _as_paddle_released(folder):
+    _with_class("PaddleOCRVisionModel")(folder)
+    path = folder / "preprocessor_config.json"
+    areas = {key: _QWEN_PROCESSOR[1][key] for key in ("min_pixels", "max_pixels")}
+    path.write_text(json.dumps(json.loads(path.read_text()) | areas))
+
+
 def _idefics(kind, processor):
     tiles = {"size": {"longest_edge": 42}, "max_image_size": {"longest_edge": 42}}
     config = {"vision_config": _VIT, "scale_factor": 3, "pad_token_id": 0}
@@ -224,14 +231,14 @@ WRAPPED = {
         ("PaddleOCRVLImageProcessorPil", _QWEN_PROCESSOR[1]),
         (42, 42),
         text_changes=_sections(6, 9, 9),
-        converter=_with_class("PaddleOCRVisionModel"),
+        converter=_as_paddle_released,
     ),
     "kimi_k25": Setup(
         "kimi_k25",
         "deepseek_v3",
-        {"vision_config": _KIMI_EYES | {"pos_emb_height": 6, "pos_emb_width": 10}}
+        {"vision_config": _KIMI_EYES | {"pos_emb_height": 6, "pos_emb_width": 6}}
         | {"projection_hidden_size": 48},
-        size=(42, 70),
+        size=(42, 42),
         embed=_kimi,
         targets=r".*(mm_projector\.(in|out)_proj|self_attn\.o_proj)",
         converter=None,  # it needs the names and keys of the release's own code
@@ -300,7 +307,7 @@ WRAPPED = {
     **{
         kind: Setup(kind, f"{kind}_text", config, _QWEN_PROCESSOR, (42, 42), text_changes=text)
         for kind, config, text in (
-            ("qwen3_vl", _TAPPED, _INTERLEAVED),
+            ("qwen3_vl", _TAPPED, _INTERLEAVED | {"num_hidden_layers": 3}),
             ("qwen3_vl_moe", _TAPPED, _INTERLEAVED | {"head_dim": 48, "num_hidden_layers": 3}),
             ("qwen3_5", {"vision_config": _QWEN_3}, {}),
             ("qwen3_5_moe", {"vision_config": _QWEN_3}, {}),

@@ -59,6 +59,7 @@ class Layout(ABC, Generic[Content]):
     quant_settings: Mapping[str, Collection[str]] = MappingProxyType({})  # `--set` keys, by type
     settings: Collection[str] = ()  # globs of its own `--set` keys
     companion_files: Collection[str] = ()  # its own files that `open` does not need
+    holds_towers: bool = False  # those of a multimodal model
     normalizes_head: bool = False  # whether it can state that a head is normalised at run time
 
     @abstractmethod

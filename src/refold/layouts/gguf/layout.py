@@ -33,6 +33,7 @@ class GgufLayout(Layout[Model]):
     fit_candidates = staticmethod(presets.fit_candidates)
     quant_in_names = staticmethod(str.upper)
     settings = SETTINGS
+    holds_towers = True
 
     def holds(self, family: Family) -> bool:
         return bool(architectures_of(family))

@@ -19,6 +19,8 @@ def copied_config(model: Model) -> Document | None:
         return model.config or None
     if source is not None and (model.wrapper or _says_the_same(source, model)):
         return _with_changes(source, model)
+    if model.wrapper and model.wrapper.from_base:
+        return _with_changes(model.wrapper.config, model)
     if model.wrapper:
         return around(model, _fresh(model))
     return _fresh(model)

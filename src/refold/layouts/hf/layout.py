@@ -31,6 +31,7 @@ class HuggingFace(Layout[Model]):
     flags = (*hf_folder.FLAGS, "experts", "imatrix")
     quants = (*expert_types.QUANTS, *QUANTS)
     quant_settings = QUANTS
+    holds_towers = True
 
     def holds(self, family: Family) -> bool:
         return not in_hf(family).unloadable

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from refold.layouts.peft.config import (
     token_ids,
 )
 from refold.lazy import ops
-from refold.lazy.tensor import Tensor, Tensors
+from refold.lazy.tensor import Shape, Tensor, Tensors
 from refold.mapping.assembly import DERIVED_BUFFERS
 from refold.model.adapter import (
     ALPHA,
@@ -188,6 +189,16 @@ def _side_by_side(update: Update) -> Update:
     return replace(update, a=ops.matrix(update.a), b=ops.take(b, 1, order))
 
 
+def _with_kernel(factors: Mapping[str, Tensor | None], kernel: Shape) -> dict[str, Tensor | None]:
+    """Return the factors in the shapes that PEFT has for a convolution."""
+    ones = (1,) * len(kernel)
+    result = dict(factors)
+    for name, places in ((_A, kernel), (_B, ones), (_MAGNITUDE, ones)):
+        if tensor := factors[name]:
+            result[name] = ops.reshape(tensor, (tensor.rows, tensor.cols // prod(places), *places))
+    return result
+
+
 def write_keys(
     updates: Mapping[str, Update],
     saved: Mapping[str, Tensor],
@@ -206,6 +217,7 @@ def write_keys(
         names = (_EMBEDDING_A, _EMBEDDING_B) if update.by_columns else (_A, _B)
         own = update.transposed() if update.by_columns else update
         factors = {names[0]: own.a, names[1]: own.b, _BIAS: own.bias, _MAGNITUDE: own.magnitude}
+        factors = _with_kernel(factors, update.kernel) if update.kernel else factors
         stored |= {f"{PREFIX}{wrapper}.{end}": t for end, t in factors.items() if t}
     holder = ".token_adapter" if updates else ""  # which only LoRA puts around trained tokens
     for name, trained in tokens.items():

@@ -1,0 +1,148 @@
+"""Tensors that a run did not save, found by their names in `--base`, for any architecture."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from refold.containers.shards import find_weights
+from refold.errors import RefoldError, TransientError
+from refold.families.common.hf import hf_table
+from refold.job import Job
+from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
+from refold.layouts.common.hf_model import HF, HfOrigin
+from refold.layouts.common.layout import Checkpoint
+from refold.lazy.tensor import Tensors
+from refold.lora.stored_names import StoredNames
+from refold.mapping.assembly import DERIVED_BUFFERS, disassemble, with_the_rest
+from refold.model.config import TIED, Config
+from refold.model.layer_names import (
+    PREDICTION_COUNTS,
+    PREDICTION_NAME,
+    TEXT_SECTIONS,
+    stated_layers,
+    text_config,
+)
+from refold.model.model import Model
+from refold.model.traits import Trait, layer_in_name, traits_by_name
+from refold.notes import Notes
+from refold.schemes.scheme import settings_in
+
+_TABLE = re.compile(r"(head|decoder|output|shared|wte|embed_tokens|word_embeddings)\.weight$")
+_COUNT = re.compile(r"(n|num)_\w*(layers?|experts)")
+
+
+def base_with_weights(job: Job) -> Model | None:
+    """Return the base with its tensors. It need not have any."""
+    try:
+        return job.base.load() if job.base else None
+    except TransientError:
+        raise
+    except RefoldError as error:
+        if job.base and job.base.source.once(find_weights):
+            job.notes.add("warning", f"--base gives no tensors: {str(error).splitlines()[0]}")
+        return None
+
+
+def note_copied(names: Iterable[str], notes: Notes) -> None:
+    for name in names:
+        notes.add("warning", "Copied from the base, as the run did not save them", name)
+
+
+def completed(saved: Checkpoint, job: Job) -> Checkpoint | None:
+    """Return an `hf` checkpoint with its base's other tensors and class, or None if it has all."""
+    described = job.base.described if job.base else None
+    if not described or described.origin.layout != HF or not described.origin.config:
+        return None
+    config = _config_within(saved.config, described.origin.config)
+    base = base_with_weights(job) if config else None
+    if config is None or base is None or drops_from(base, saved):
+        return None
+    state = saved.weights.training_state if saved.weights else ()
+    own = {name: tensor for name, tensor in saved.ranks[0].items() if name not in state}
+    offered = _stored(base)
+    places = _places(own, offered)
+    frozen = lacking(own, offered, partial(_part_of, stated_layers(text_config(config))))
+    frozen = _without_ties(frozen, own, text_config(config) | config)
+    if not places or not (frozen or (saved.config is None and len(places) == len(own))):
+        return None
+    note_copied(frozen, job.notes)
+    renamed = {places.get(name, name): tensor for name, tensor in saved.ranks[0].items()}
+    return replace(saved, ranks=[renamed | frozen], config=config)
+
+
+def lacking(own: Tensors, offered: Tensors, part_of: Callable[[str], str | None]) -> Tensors:
+    """Return the offered tensors that a run lacks.
+
+    A tensor of the run that is not offered may hold offered ones in another form, as fused experts
+    do. Then only whole parts are returned, such as a tower, of which the run has nothing.
+    """
+    places = _places(own, offered)
+    if any(own[name].shape[1:] != offered[place].shape[1:] for name, place in places.items()):
+        return {}
+    held = set(places.values())
+    absent = {name: tensor for name, tensor in offered.items() if name not in held}
+    if all(name in places or name.endswith(DERIVED_BUFFERS) for name in own):
+        return absent
+    begun = {None, *map(part_of, held), *(_part_of(None, name) for name in own)}
+    return {name: tensor for name, tensor in absent.items() if part_of(name) not in begun}
+
+
+def drops_from(base: Model, saved: Checkpoint) -> bool:
+    """Return whether `--drop` named tensors of the base, which must not bring them back."""
+    dropped = saved.weights.dropped if saved.weights else []
+    return bool(dropped and _places(dropped, _stored(base)))
+
+
+def _places(names: Iterable[str], offered: Tensors) -> dict[str, str]:
+    """Map names to those of the offered tensors, which another transformers may have saved."""
+    stored = StoredNames(offered)
+    places = {name: str(stored.find(name)) for name in names}
+    return {name: place for name, place in places.items() if place in offered}
+
+
+def _part_of(layers: int | None, name: str) -> str | None:
+    if Trait.OTHER_TOWER in traits_by_name(name, ()):
+        return "tower"
+    beyond = layers and (layer_in_name(name) or 0) >= layers
+    return "prediction" if beyond or PREDICTION_NAME.search(name) else None
+
+
+def _stored(base: Model) -> Tensors:
+    """Return the base's tensors, decoded, under the names that transformers saves."""
+    if base.family is None or not isinstance(base.origin, HfOrigin):
+        return base.extras
+    [entries] = disassemble(base, hf_table(base.family, base.origin.expert_form), HF)
+    return {entry.name: entry.tensor for entry in with_the_rest(entries, base, False)}
+
+
+def _config_within(own: Config | None, base: Config) -> Config | None:
+    """Return the config of a run that has its base's tensors, or None if it is another model."""
+    whole = {key: value for key, value in restated(base, None).items() if key not in DTYPE_KEYS}
+    if own is None:
+        return whole
+    ours, theirs = text_config(own), text_config(base)
+    counts = (key for key in ours if _COUNT.fullmatch(key) and key not in PREDICTION_COUNTS)
+    if settings_in(own) or any(ours[key] != theirs.get(key, ours[key]) for key in counts):
+        return None
+    if own.get("model_type") == base.get("model_type"):
+        other_class = own.get("architectures") not in (None, base.get("architectures"))
+        return None if other_class else own
+    sections = [key for key in TEXT_SECTIONS if isinstance(base.get(key), dict)]
+    if not sections or own.get("model_type") != theirs.get("model_type"):
+        return None
+    shared = {key: own[key] for key in (TIED, *DTYPE_KEYS) if key in own}
+    return whole | shared | {sections[0]: {k: v for k, v in own.items() if k != "architectures"}}
+
+
+def _without_ties(frozen: Tensors, own: Tensors, config: Config) -> Tensors:
+    """Leave out what may be the base's second copy of an embedding that the run has trained."""
+    if config.get(TIED) is False:
+        return frozen
+    layers = stated_layers(config)
+
+    def is_table(name: str) -> bool:
+        return bool(_TABLE.search(name)) and not _part_of(layers, name)
+
+    widths = {tensor.shape[1:] for name, tensor in own.items() if is_table(name)}
+    return {n: t for n, t in frozen.items() if not (is_table(n) and t.shape[1:] in widths)}
