@@ -101,6 +101,8 @@ def test_the_scope_is_one_line(source, tmp_path):
     done = cli.run("convert", source, gguf := tmp_path / "model.gguf", "--verify")
     scope = "compared: tensors, config, tokenizer; not compared: "
     assert f"--verify {scope}the tables" in " ".join((done.stdout + done.stderr).split())
+    done = cli.run("convert", source, tmp_path / "q.gguf", "--verify", "--quant", "q8_0")
+    assert "B is the quantization of A" in " ".join(done.stdout.split())
     assert f"{scope}outputs in real engines (--run)" in cli.run("diff", source, gguf).stdout
     assert "not compared: config, tokenizer" in cli.run("diff", gguf, gguf, "--bytes").stdout
     only = refold.diff(source, gguf, only=EMBED)

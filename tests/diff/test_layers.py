@@ -52,6 +52,20 @@ def test_losing_a_kind_of_layer_is_a_warning(tmp_path):
     assert "keeps no full_attention layer" in warning
 
 
+def test_a_scale_that_depends_on_the_depth_is_a_warning(tmp_path):
+    source = tiny.save("minicpm3", tmp_path / "hf")
+    [warning] = refold.convert(source, tmp_path / "cut", layers="0").warnings
+    assert "scale_depth" in warning
+
+
+def test_only_lists_of_the_decoders_layers_are_cut(tmp_path):
+    tensors, _ = random_llama(num_hidden_layers=2)
+    text = {"block_kinds": ["a", "b"]}
+    config = {"model_type": "novel", "image_grid": [7, 9], "text_config": text}
+    refold.convert(save(tmp_path / "a", tensors, config), tmp_path / "b", layers="1")
+    assert load(tmp_path / "b")[1] == config | {"text_config": text | {"block_kinds": ["b"]}}
+
+
 def test_an_unknown_architecture_is_cut_by_its_names(tmp_path):
     tensors, config = random_llama(num_hidden_layers=4)
     config |= {"model_type": "novel", "layer_types": list("abcd"), "first_k_dense_replace": 2}

@@ -10,8 +10,8 @@ import pytest
 import refold
 from refold.comparison.engines import processes
 from refold.families.common.gguf_architectures import architectures_of
-from tests.conformance import tiny
-from tests.support import cli, oracles
+from tests.conformance import prediction, tiny
+from tests.support import cli, models, oracles
 
 
 @pytest.fixture(autouse=True)
@@ -52,9 +52,10 @@ def test_the_command(llama, tmp_path):
     assert "token ids, logits; not compared: nothing" in result.stdout
 
 
-def test_a_real_model_passes_against_its_quantization(smollm, tmp_path, warm):
+@pytest.mark.parametrize("quant", ["q8_0", "q4_k_m"])
+def test_a_real_model_passes_against_its_quantization(smollm, tmp_path, warm, quant):
     (text := tmp_path / "text").write_text("The ferry left the harbour at dawn, 1987. " * 4)
-    refold.convert(smollm, gguf := tmp_path / "model.gguf", quant="q4_k_m")
+    refold.convert(smollm, gguf := tmp_path / "model.gguf", quant=quant)
     report = refold.diff(smollm, gguf, run=True, text=text)
     assert report.verdict == "close" and report.run["same_ids"] and report.run["kl"] > 0
 
@@ -82,6 +83,9 @@ def test_a_window_that_llama_cpp_ignores(tmp_path, warm):
     assert report.passed and "llama.cpp does not run B with its" in report.warnings[-1]
     report = refold.diff(source, gguf, run=True)
     assert report.verdict == "different" and report.run["positions"] > 600
+    (text := tmp_path / "text").write_text("the quick brown fox")
+    report = refold.diff(source, gguf, run=True, text=text)
+    assert report.passed and "logits beyond the sliding window of 600" in report.not_compared
 
 
 def test_other_token_ids(llama, tmp_path, warm):
@@ -95,6 +99,39 @@ def test_layers_are_cut_on_both_sides(llama, tmp_path, warm):
     refold.convert(llama, cut := tmp_path / "cut.gguf", layers="0,2")
     assert refold.diff(llama, cut, run=True, layers="0,2").passed
     assert not refold.diff(llama, cut, run=True, layers="1,2").run["passed"]
+
+
+def with_prediction_layers(folder):
+    tensors = models.tensors(tiny.save("nemotron_h", folder))
+    config = models.config_of(folder) | {"num_nextn_predict_layers": 1}
+    assert "num_hidden_layers" not in config  # only the length of a list states it
+    return models.save(folder, tensors | prediction.of_nemotron(tensors), config)
+
+
+_ALONE = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+LAYERED = {
+    "a hybrid with prediction layers": (with_prediction_layers, "0-2"),
+    "sizes by layer": (lambda folder: tiny.save("gemma4_text", folder, **_ALONE), "0,3"),
+    "in the GGUF of its kin": (lambda folder: tiny.save("mistral", folder), "1"),
+    "a wrapper with a list of its own": (tiny.listed("WRAPPED")["llava-siglip"].save, "1"),
+}
+
+
+@pytest.mark.parametrize("case", LAYERED)
+def test_each_way_of_cutting_gives_one_model(case, tmp_path, warm):
+    save, layers = LAYERED[case]
+    gguf = to_gguf(source := save(tmp_path / "hf"), tmp_path, dtype="f32")
+    report = refold.diff(source, gguf, run=True, layers=layers)
+    assert report.passed and report.run["kl"] < 1e-5
+    refold.convert(source, tmp_path / "cut", layers=layers)
+    refold.convert(gguf, tmp_path / "cut.gguf", layers=layers)
+    assert refold.diff(tmp_path / "cut", tmp_path / "cut.gguf").passed
+
+
+def test_a_cut_that_llama_cpp_would_abort_on(tmp_path):
+    source = tiny.listed("WRAPPED")["qwen3_vl_moe"].save(tmp_path / "hf")
+    with pytest.raises(refold.RefoldError, match=r"features of the vision tower.*Keep more layers"):
+        refold.diff(source, to_gguf(source, tmp_path), run=True, layers="0")
 
 
 def test_a_missing_engine_says_how_to_install_it(llama, tmp_path, monkeypatch):

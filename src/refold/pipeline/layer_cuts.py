@@ -79,6 +79,12 @@ def require_layers(kept: Layers, count: int | None) -> int:
     return count
 
 
+def numbered_layers(tensors: Mapping[str, Tensor]) -> int | None:
+    """Return how many layers the decoder has, going by the stored names."""
+    stacks = decoder_stacks(stacks_of(tensors))
+    return max((max(stack.layers) + 1 for stack in stacks), default=None)
+
+
 def cut_tensors(tensors: Mapping[str, Tensor], kept: Layers) -> Tensors:
     """Return the tensors with the decoder's layers cut, and without prediction layers."""
     return renumbered(tensors, _decoder_prefix(tensors), kept)
@@ -112,14 +118,19 @@ def renumbered(tensors: Mapping[str, Tensor], prefix: str, kept: Layers) -> Tens
     return result
 
 
-def cut_config(config: Config, kept: Layers) -> Config:
-    """Return the config of the model that has only these layers. Other towers keep theirs."""
-    count = require_layers(kept, stated_layers(text_config(config)))
+def cut_config(config: Config, kept: Layers, count: int | None) -> Config:
+    """Return the config of the model that has only these layers. Other towers keep theirs.
+
+    `count` is the number of layers, for a config that states it only by the length of a list.
+    """
+    count = require_layers(kept, stated_layers(text_config(config)) or count)
     changes = {}
     for key in TEXT_SECTIONS:
         if isinstance(config.get(key), dict):
             changes[key] = config[key] | changed_keys(config[key], count, kept)
-    return config | changed_keys(config, count, kept) | changes
+    wraps = bool(changes) and not stated_layers(config)  # then its own lists are of other things
+    own = {key: v for key, v in config.items() if not (wraps and isinstance(v, list))}
+    return config | changed_keys(own, count, kept) | changes
 
 
 def changed_keys(config: Config, count: int, kept: Layers) -> Config:
@@ -192,9 +203,10 @@ def cut_gguf(gguf: Gguf, kept: Layers) -> Gguf:
     count = require_layers(kept, gguf_layers(gguf.metadata))
     prefix = f"{scalar(gguf.metadata, ARCHITECTURE)}."
     blocks = scalar(gguf.metadata, prefix + "block_count")
+    stored = ((key, gguf.metadata[prefix + key].plain) for key in own_keys(gguf.metadata))
     own = {  # a list has items for the prediction layers too
         key: value[:count] if isinstance(value, list) and len(value) == blocks else value
-        for key, value in own_keys(gguf.metadata).items()
+        for key, value in stored
     }
     metadata = dict(gguf.metadata)
     for key, plain in changed_keys(own, count, kept).items():

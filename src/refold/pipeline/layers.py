@@ -22,11 +22,13 @@ from refold.pipeline.layer_cuts import (
     cut_gguf,
     cut_tensors,
     gguf_layers,
+    numbered_layers,
     renumbered,
     require_layers,
 )
 
 _Value = TypeVar("_Value")
+_OVER_THE_DEPTH = ("scale_depth",)  # factors that the model divides by the root of its depth
 
 
 def layer_count(model: Model) -> int | None:
@@ -34,15 +36,16 @@ def layer_count(model: Model) -> int | None:
         return model.layers
     if model.origin.metadata is not None:
         return gguf_layers(model.origin.metadata)
-    stacks = decoder_stacks(stacks_of(model.extras))
-    numbered = max((max(stack.layers) + 1 for stack in stacks), default=None)
-    return stated_layers(text_config(model.config)) or numbered
+    return stated_layers(text_config(model.config)) or numbered_layers(model.extras)
 
 
 def keep_layers(model: Model, kept: Layers, notes: Notes) -> Model:
     """Return the model with these layers, no prediction layers, and a config to match."""
     count = require_layers(kept, layer_count(model))
     notes.add("lossy", f"Kept {len(kept)} of {count} layers, so this is a model for debugging.")
+    if key := next((key for key in _OVER_THE_DEPTH if model.config.get(key)), None):
+        text = f"With {key}, what each layer adds grows as the layers get fewer."
+        notes.add("warning", text)
     if model.family:
         cut = _by_roles(model, kept, count)
         if lost := _lost_kinds(model, cut):
@@ -55,9 +58,8 @@ def keep_layers(model: Model, kept: Layers, notes: Notes) -> Model:
             "refold does not know this architecture. If its code treats a layer by its number, "
             "the renumbered layers will compute something else.",
         )
-    config = _cut_if_counted(model.config, kept) or {}
-    extras = cut_tensors(model.extras, kept)
-    return replace(model, config=config, extras=extras, origin=_origin(model.origin, kept))
+    config, extras = cut_config(model.config, kept, count), cut_tensors(model.extras, kept)
+    return replace(model, config=config, extras=extras, origin=_origin(model.origin, kept, count))
 
 
 def _lost_kinds(model: Model, cut: Model) -> str:
@@ -81,6 +83,8 @@ def _by_roles(model: Model, kept: Layers, count: int) -> Model:
     changes = {key: value for key, value in changes.items() if value != model.facts.get(key)}
     extras = _by_names(model.extras, kept)
     wrapper = model.wrapper
+    if wrapper and stated_layers(text_config(wrapper.config)):
+        wrapper = replace(wrapper, config=cut_config(wrapper.config, kept, count))
     cut = replace(
         model.with_facts(**changes),
         tensors=keep_roles(model.tensors, kept),
@@ -89,8 +93,8 @@ def _by_roles(model: Model, kept: Layers, count: int) -> Model:
         strays=tuple(name for name in extras if name not in model.towers),
         buffers=_by_names(model.buffers, kept),
         untranslated=model.untranslated | changed_keys(model.untranslated, count, kept),
-        wrapper=wrapper and replace(wrapper, config=_cut_if_counted(wrapper.config, kept) or {}),
-        origin=_origin(model.origin, kept),
+        wrapper=wrapper,
+        origin=_origin(model.origin, kept, count),
     )
     for new, old in enumerate(kept):
         same_roles = cut.geometry.by_layer[new] == model.geometry.by_layer[old]
@@ -117,11 +121,7 @@ def _by_names(tensors: Tensors, kept: Layers) -> Tensors:
     return renumbered(tensors, stacks[0].prefix if stacks else "\0", kept)
 
 
-def _cut_if_counted(config: Config | None, kept: Layers) -> Config | None:
-    return cut_config(config, kept) if config and stated_layers(text_config(config)) else config
-
-
-def _origin(origin: Origin, kept: Layers) -> Origin:
+def _origin(origin: Origin, kept: Layers, count: int) -> Origin:
     """What a copy would take over from the source, cut likewise."""
     if isinstance(origin, GgufOrigin) and origin.gguf:
         gguf = cut_gguf(origin.gguf, kept)
@@ -129,8 +129,6 @@ def _origin(origin: Origin, kept: Layers) -> Origin:
     if isinstance(origin, HfOrigin) and (release := origin.release):
         stored, unpacked = (cut_tensors(t, kept) for t in (release.stored, release.unpacked))
         origin = replace(origin, release=replace(release, stored=stored, unpacked=unpacked))
-    return (
-        replace(origin, config=_cut_if_counted(origin.config, kept))
-        if origin.layout == HF
-        else origin
-    )
+    if origin.layout == HF and origin.config:
+        return replace(origin, config=cut_config(origin.config, kept, count))
+    return origin

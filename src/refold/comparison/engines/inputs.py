@@ -18,13 +18,13 @@ from refold.containers.gguf.writer import write_file
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import find_weights, write_weights
 from refold.errors import RefoldError, listed
-from refold.families.common.gguf_architectures import own_keys
+from refold.families.common.gguf_architectures import architecture_of, own_keys
 from refold.lazy.tensor import tiles
 from refold.model.config import Config
 from refold.model.facts import differences
 from refold.model.layer_names import text_config
 from refold.notes import Notes
-from refold.pipeline.layer_cuts import Layers, cut_config, cut_gguf, cut_tensors
+from refold.pipeline.layer_cuts import Layers, cut_config, cut_gguf, cut_tensors, numbered_layers
 from refold.pipeline.layers import keep_layers
 from refold.pipeline.reading import Opened
 from refold.side_files import has_tokenizer, is_tokenizer_file
@@ -88,7 +88,8 @@ def engine_path(side: Runnable, kept: Layers | None, work: Path) -> Path:
         return path.parent
     tensors, config = side.opened.checkpoint.ranks[0], side.opened.checkpoint.config or {}
     if kept:
-        tensors, config = cut_tensors(tensors, kept), cut_config(config, kept)
+        config = cut_config(config, kept, numbered_layers(tensors))
+        tensors = cut_tensors(tensors, kept)
     files = [plain_file(name, blob) for name, blob in blobs.items() if not name.endswith(".py")]
     _write(
         [*write_weights("model.safetensors", tensors, None), json_file(_CONFIG, config), *files],
@@ -107,6 +108,13 @@ def _cut_for_llama_cpp(gguf: Gguf, kept: Layers) -> Gguf:
                 f"--layers: llama.cpp would give these layers another {listed(keys, 3)} than they "
                 "have in the whole model. Layers from 0 on keep their kinds."
             )
+        architecture = architecture_of(ran)
+        for limit in architecture.spelling.limits:
+            if limit.refuses and limit.exceeded(ran.facts) and not limit.exceeded(whole.facts):
+                raise RefoldError(
+                    f"--layers: llama.cpp's {architecture.name} architecture {limit.text}. "
+                    "Keep more layers."
+                )
     return cut
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -112,7 +113,10 @@ def _output(command: Sequence[object], engine: str, label: str) -> str:
         return done.stdout
     lines = [line.strip()[:300] for line in done.stderr.splitlines() if line.strip()]
     errors = [line for line in lines if _FAILURE.search(line) and not line.startswith("raise ")]
-    said = (errors or lines)[-_LAST_LINES:]
-    if done.returncode == -9:
+    others = [line for line in lines if not line.startswith("warning:")]
+    said = (errors or others)[-_LAST_LINES:] or [f"It exited with status {done.returncode}."]
+    if done.returncode == -signal.SIGKILL:
         said = ["It was killed, as happens when memory runs out. --layers makes a smaller model."]
+    elif done.returncode < 0 and not errors:
+        said = [f"It crashed ({signal.strsignal(-done.returncode)}), and did not say why."]
     raise RefoldError("\n".join([f"--run: {engine} could not run {label}.", *said]))

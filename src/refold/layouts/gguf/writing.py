@@ -172,6 +172,8 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
         model = as_wide_as_stored(model)
         stored = model.with_head() if model.origin.stored_head else model
         if job.fact_overrides or job.options.layers or _is_resized(model, source):
+            if architecture.family is not model.family:  # the file is that of a close kin
+                architecture = architecture_of(model)
             entries, keys = _restated(architecture, model, layout, job)
             metadata, keeps_buffers = _without_scaling(metadata, architecture, keys) | keys, False
         else:
