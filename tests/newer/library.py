@@ -1,7 +1,11 @@
 """The newer llama.cpp that scripts/setup-newer builds: its library and its converter."""
 
+import importlib
+import multiprocessing
+import runpy
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
@@ -9,15 +13,6 @@ from tests.support import oracles
 
 NEWER = oracles.ROOT / ".oracles" / "llama.cpp-newer"
 JUDGE = NEWER / "build" / "bin" / "judge"
-# The converter knows a tokenizer by a hash, and has its own gguf-py, so it gets its own process.
-_CONVERT = """
-import runpy, sys
-root = sys.argv.pop(1)
-sys.path[:0] = [root, root + "/gguf-py"]
-import conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda *_: "llama-bpe"
-runpy.run_path(root + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
 
 
 def _run(*command):
@@ -37,6 +32,24 @@ def quantize(source, path):
 
 
 def convert(folder, path, *arguments):
-    options = ("--outfile", path, "--outtype", "bf16", *arguments)
-    _run(sys.executable, "-c", _CONVERT, NEWER, folder, *options)
+    """The converter has a gguf-py of its own, so it runs in a fork, which has torch already."""
+    words = [folder, "--outfile", path, "--outtype", "bf16", *arguments]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        pool.submit(_convert_here, list(map(str, words))).result()
     return path
+
+
+def _convert_here(words):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+        del sys.modules[name]
+    sys.path[:0] = [str(NEWER), str(NEWER / "gguf-py")]
+    sys.argv[1:] = words
+    text_model = importlib.import_module("conversion.base").TextModel
+    prepare = text_model.prepare_metadata
+
+    def without_tokenizer(model, vocab_only):  # each class expects that of its release
+        model.set_vocab = lambda: None
+        prepare(model, vocab_only)
+
+    text_model.prepare_metadata = without_tokenizer
+    runpy.run_path(str(NEWER / "convert_hf_to_gguf.py"), run_name="__main__")

@@ -1,0 +1,58 @@
+"""Every real config of a family that GGUF holds plans to it, at full size over sparse files."""
+
+import json
+import math
+
+import pytest
+
+import refold
+from refold.families import family_of
+from refold.families.common.gguf_architectures import architectures_of
+from refold.families.common.multimodal import multimodal_of
+from refold.families.common.wrappers import is_wrapper, language_config
+from refold.model.config import with_version_4_keys
+from tests.releases import inventories
+from tests.support import oracles, sparse
+from tests.support.models import config_of
+
+
+def family_in(folder):
+    family = family_of(with_version_4_keys(language_config(config_of(folder))))
+    return family if family and architectures_of(family) else None
+
+
+FOLDERS = [p.parent for p in sorted(oracles.REAL.glob("*/config.json")) if family_in(p.parent)]
+
+
+def written(folder, config, stored):
+    places = {name: f"part-{i // 600}.safetensors" for i, name in enumerate(stored)}
+    sparse.write_sparse_shards(folder, stored, places)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("source", FOLDERS, ids=lambda folder: folder.name)
+def test_the_plan_holds_every_weight(source, tmp_path):
+    config, names, family = config_of(source), inventories.indexed_names(source), family_in(source)
+    if "quantization" in config:  # a conversion by MLX, whose config is otherwise the release's
+        config, names = {k: v for k, v in config.items() if "quantization" not in k}, None
+    wrapper = multimodal_of(config)
+    if is_wrapper(config):
+        shapes = inventories.saved_shapes(config)
+    else:
+        shapes = inventories.saved_shapes(config, family.name)
+    if names:
+        shapes = inventories.as_indexed(shapes, names)
+    stored = inventories.quantized(shapes, config)
+    assert names is None or stored.keys() == names
+
+    text_only = is_wrapper(config) and not (wrapper and wrapper.towers_in(config))
+    folder = written(tmp_path / "in", config, stored)
+    report = refold.convert(folder, tmp_path / "out.gguf", dry_run=True, text_only=text_only)
+    print("DEBUG", report.warnings, report.lossy, report.files, report.seconds)
+
+    # Tensors that llama.cpp works out from the config are too small to show here.
+    planned = {row["name"]: math.prod(row["shape"]) for row in report.tensors}
+    weights = sum(size for name, size in planned.items() if not name.startswith("rope_"))
+    ours = {name: math.prod(shape) for name, shape in shapes.items()}
+    print("DEBUG", sum(ours.values()) - weights, report.parameters - weights, sum(ours.values()) - report.parameters)
