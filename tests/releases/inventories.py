@@ -12,12 +12,12 @@ _SCHEMES["bitsandbytes"] = real_releases.int8
 _PROJECTIONS = ("proj", "proj_with_mqa", "w1", "w2", "w3", "wq_b", "wk", "wq_a", "wkv", "wo_a", "wo_b")
 
 
-def saved_shapes(config, model_type=None):
+def saved_shapes(config, model_type=None, architecture=None):
     """Return name: shape for all that `save_pretrained` would write."""
     settings = {k: v for k, v in config.items() if k not in ("model_type", "quantization_config")}
     loaded = transformers.AutoConfig.for_model(model_type or config["model_type"], **settings)
     with torch.device("meta"):
-        model = getattr(transformers, config["architectures"][0].replace("LLaMA", "Llama"))(loaded)
+        model = getattr(transformers, architecture or config["architectures"][0])(loaded)
     state = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
     saved = oracles.module("transformers.core_model_loading").revert_weight_conversion(model, state)
     return {name: tuple(tensor.shape) for name, tensor in saved.items()}
@@ -46,7 +46,8 @@ def quantized(shapes, config):
 
 
 def as_indexed(shapes, names):
-    """Add a tied head, if the index has one."""
+    """Add the rotary buffers and the tied head, if the index has them."""
+    shapes = shapes | {name: (1,) for name in names if name.endswith("inv_freq")}
     if "lm_head.weight" in names and "lm_head.weight" not in shapes:
         [embedding] = [shape for name, shape in shapes.items() if "embed" in name]
         return shapes | {"lm_head.weight": embedding}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 
@@ -21,6 +22,7 @@ def family_in(folder):
     return family if family and architectures_of(family) else None
 
 
+TOWER = re.compile("vision|visual|audio|multi_modal")
 FOLDERS = [p.parent for p in sorted(oracles.REAL.glob("*/config.json")) if family_in(p.parent)]
 
 
@@ -40,7 +42,7 @@ def test_the_plan_holds_every_weight(source, tmp_path):
     if is_wrapper(config):
         shapes = inventories.saved_shapes(config)
     else:
-        shapes = inventories.saved_shapes(config, family.name)
+        shapes = inventories.saved_shapes(config, family.name, family.architecture)
     if names:
         shapes = inventories.as_indexed(shapes, names)
     stored = inventories.quantized(shapes, config)
@@ -49,10 +51,14 @@ def test_the_plan_holds_every_weight(source, tmp_path):
     text_only = is_wrapper(config) and not (wrapper and wrapper.towers_in(config))
     folder = written(tmp_path / "in", config, stored)
     report = refold.convert(folder, tmp_path / "out.gguf", dry_run=True, text_only=text_only)
-    print("DEBUG", report.warnings, report.lossy, report.files, report.seconds)
 
-    # Tensors that llama.cpp works out from the config are too small to show here.
+    sizes = {name: math.prod(shape) for name, shape in shapes.items() if "inv_freq" not in name}
+    towers = sum(size for name, size in sizes.items() if TOWER.search(name))
     planned = {row["name"]: math.prod(row["shape"]) for row in report.tensors}
+    if not any(name.endswith("lm_head.weight") for name in sizes):
+        planned.pop("output.weight", None)  # some architectures store a tied head
     weights = sum(size for name, size in planned.items() if not name.startswith("rope_"))
-    ours = {name: math.prod(shape) for name, shape in shapes.items()}
-    print("DEBUG", sum(ours.values()) - weights, report.parameters - weights, sum(ours.values()) - report.parameters)
+    assert weights == sum(sizes.values()) - towers
+    if towers and not text_only:
+        [mmproj] = [file for file in report.files if file["name"].startswith("mmproj")]
+        assert mmproj["bytes"] > 1.9 * towers  # in 16 bits, less any pooling head
