@@ -1,6 +1,7 @@
 """Families with recurrent layers, in the shapes that their conformance cases do not have."""
 
 import json
+import re
 
 import pytest
 
@@ -130,6 +131,46 @@ def test_multipliers_go_into_the_weights_and_come_out_again(tmp_path):
     refold.convert(theirs, tmp_path / "back")
     back, original = (models.logits(tiny.load("falcon_h1", f)) for f in (tmp_path / "back", folder))
     assert tiny.error(back, original) < 1e-4
+
+
+def test_a_language_model_that_kept_its_wrappers_names_and_class_converts(tmp_path):
+    plain = tiny.save("qwen3_5_moe_text", tmp_path / "plain")
+    stored = models.tensors(plain).items()
+    tensors = {
+        re.sub(r"^model\.(language_model\.)?", "model.language_model.", n): t for n, t in stored
+    }
+    config = models.config_of(plain) | {"architectures": ["Qwen3_5MoeForConditionalGeneration"]}
+    pruned = models.save(tmp_path / "pruned", tensors, config)
+    for folder in (plain, pruned):
+        refold.convert(folder, folder.with_suffix(".gguf"))
+    llama_cpp.assert_same_tensors(pruned.with_suffix(".gguf"), plain.with_suffix(".gguf"))
+
+
+def test_kimi_k3_is_not_taken_for_kimi_linear(tmp_path):
+    folder = restated(tiny.save("kimi_linear", tmp_path / "hf"), attn_res_block_size=12)
+    assert refold.convert(folder, tmp_path / "copy").family is None
+
+
+def test_hash_numbers_that_the_config_does_not_give_are_only_copied(tmp_path):
+    folder = restated(tiny.save("qwen4_exp_text", tmp_path / "hf"), seed=7)
+    refold.convert(folder, tmp_path / "copy", experts="split")
+    torch.testing.assert_close(models.tensors(tmp_path / "copy"), models.tensors(folder))
+    with pytest.raises(refold.RefoldError, match="layer_multipliers does not hold the numbers"):
+        refold.convert(folder, tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "has", "kept"),
+    [
+        ("falcon_h1", {}, {"mlp_multipliers": [2.0, 0.5]}),
+        ("qwen4_exp_text", {}, {"ple_layer_ids": [1]}),
+        ("kimi_linear", _KIMI | {"layer_types": None}, {"layer_types": ["full_attention"]}),
+    ],
+)
+def test_one_layer_is_cut_out(tmp_path, name, has, kept):
+    folder = restated(tiny.save(name, tmp_path / "hf"), **has)
+    refold.convert(folder, tmp_path / "cut", layers="1")
+    assert tiny.load(name, tmp_path / "cut").config.to_dict().items() >= kept.items()
 
 
 def test_an_adapter_is_not_written_for_multiplied_weights(tmp_path):

@@ -157,7 +157,7 @@ def test_an_unknown_architecture_is_still_resharded(real, tmp_path):
     source = write_sparse_shards(
         tmp_path / "source", dict.fromkeys(places, ("F16", (512, 2048))), places
     )
-    shutil.copyfile(folder / "config.json", source / "config.json")
+    (source / "config.json").write_text(json.dumps(config_of(folder) | {"model_type": "novel"}))
     report = refold.convert(source, tmp_path / "out", dry_run=True, max_shard_size="2GiB")
     assert report.family is None
     assert {tensor["name"] for tensor in report.tensors} == places.keys()

@@ -1,15 +1,16 @@
 """The stored tensors of any real config, by transformers on the meta device and the real index."""
 
 import json
+import re
 
 from tests.releases import real_releases
 from tests.support import oracles
-from tests.support.models import config_of, torch, transformers
+from tests.support.models import torch, transformers
 
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _SCHEMES = {"fp8": real_releases.fp8, "gptq": real_releases.gptq3}
 _SCHEMES["bitsandbytes"] = real_releases.int8
-_PROJECTIONS = ("proj", "proj_with_mqa", "w1", "w2", "w3", "wq_b", "wk", "wq_a", "wkv", "wo_a", "wo_b")
+_PROJECTION = re.compile(r"(proj|proj_with_mqa|\.w[123k]|\.wkv|\.w[qo]_[ab])$")
 
 
 def saved_shapes(config, model_type=None, architecture=None):
@@ -34,7 +35,7 @@ def quantized(shapes, config):
     scheme, stored = _SCHEMES.get(settings.get("quant_method")), {}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
-        linear = len(shape) == 2 and module.endswith(_PROJECTIONS) and "weights_proj" not in name
+        linear = len(shape) == 2 and _PROJECTION.search(module) and "weights_proj" not in name
         if scheme and linear and module not in settings.get("ignored_layers", ()):
             stored |= {f"{module}.{leaf}": part for leaf, part in scheme(*shape).items()}
         elif settings.get("quant_method") == "mxfp4" and len(shape) == 3:

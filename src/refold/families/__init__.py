@@ -50,6 +50,8 @@ def family_of(config: Config) -> Family | None:
     """Find a config's family by its `model_type`, since others reuse its names with other maths."""
     family, classes = family_named(config.get("model_type")), config.get("architectures")
     stated = str(classes[0]) if isinstance(classes, list) and classes else None
+    if family and stated and family.name.endswith("_text"):  # saved without its wrapper's config
+        stated = stated.replace("ForConditionalGeneration", "ForCausalLM")
     if family and stated and stated != family.architecture and not _TASK_ENDING.search(stated):
         return None  # a classifier or a bare decoder has other tensors
     if family and any(config.get(key) for key in family.foreign):

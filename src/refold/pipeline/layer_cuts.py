@@ -37,6 +37,7 @@ _NUMBERS = (
     *("mlp_only_layers", "moe_layers", "full_attn_idxs", "cross_attention_layers"),
     *("attn_layer_indices", "attn_layer_idx", "hybrid_layer_ids", "global_attn_idx"),
 )
+_NUMBERS_FROM_1 = ("full_attn_layers", "kda_layers", "ple_layer_ids")
 _PERIODS = (
     *("decoder_sparse_step", "moe_layer_freq", "interleave_moe_layer_step", "expert_layer_period"),
     "attn_layer_period",
@@ -48,7 +49,9 @@ _PERIODS_OF_A_LIST = {  # these count only if the list is not stated
     "global_attn_every_n_layers": "layer_types",
     "no_rope_layer_interval": "no_rope_layers",
 }
-_NOT_BY_LAYER = re.compile(r"token|architectures|rope_?section|rope\.|factor|_size$|ratios$")
+_NOT_BY_LAYER = re.compile(
+    r"token|architectures|rope_?section|rope\.|factor|_size$|ratios$|multipliers$|step_limit$"
+)
 _ENTANGLING = (  # layers that depend on each other, or on their own number
     *("num_kv_shared_layers", "hidden_size_per_layer_input", "scale_attn_by_inverse_layer_idx"),
     *("attention.shared_kv_layers", "embedding_length_per_layer_input"),
@@ -157,6 +160,10 @@ def changed_keys(config: Config, count: int, kept: Layers) -> Config:
             changes[key] = {str(new): own[str(n)] for new, n in enumerate(kept) if str(n) in own}
         elif key in _NUMBERS and isinstance(value, list):
             changes[key] = [new for new, old in enumerate(kept) if old in value]
+        elif key in _NUMBERS_FROM_1 and isinstance(value, list):
+            changes[key] = [new for new, old in enumerate(kept, 1) if old + 1 in value]
+        elif key == "linear_attn_config" and isinstance(value, dict):
+            changes[key] = value | changed_keys(value, count, kept)
         elif isinstance(value, str) and key.endswith("_pattern") and len(value) == count:
             changes[key] = "".join(value[layer] for layer in kept)
         elif isinstance(value, list) and len(value) == count and not _NOT_BY_LAYER.search(key):
