@@ -1,5 +1,6 @@
 """Real configs and indexes over sparse files. transformers gives the shapes that indexes lack."""
 
+import json
 import shutil
 
 import pytest

@@ -47,7 +47,10 @@ def quantized(shapes, config):
 
 
 def as_indexed(shapes, names):
-    """Add the rotary buffers and the tied head, if the index has them."""
+    """Add the rotary buffers, the tied head and a lost wrapper's prefix, if the index has them."""
+    if "model.embed_tokens.weight" in shapes.keys() - names:
+        inside = re.compile(r"^model\.")
+        shapes = {inside.sub("model.language_model.", name): s for name, s in shapes.items()}
     shapes = shapes | {name: (1,) for name in names if name.endswith("inv_freq")}
     if "lm_head.weight" in names and "lm_head.weight" not in shapes:
         [embedding] = [shape for name, shape in shapes.items() if "embed" in name]

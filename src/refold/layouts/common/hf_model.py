@@ -10,7 +10,7 @@ from refold.layouts.common import hf_folder, hf_forms
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import MisfitError, assemble, best_table
+from refold.mapping.assembly import DERIVED_BUFFERS, MisfitError, assemble, best_table
 from refold.model.config import Config
 from refold.model.model import Model, Origin
 from refold.model.roles import HEAD
@@ -36,6 +36,11 @@ def describe_hf_model(source: Source, config: Config | None, job: Job) -> Model:
     model = describe(wrappers.language_config(config or {}), job, complete=config is not None)
     if model.family is None:
         model = _without_family(model, config, job)
+    elif "auto_map" in (config or {}) and not job.fact_overrides:
+        try:
+            _ = model.facts
+        except RefoldError as error:
+            model = _by_name(model, config, error, job)
     files = side_files(source, configured=hf_folder.config_of(source) is not None)
     return replace(model, files=files, origin=HfOrigin(HF, config))
 
@@ -68,9 +73,9 @@ def read_hf_model(checkpoint: Checkpoint, job: Job) -> Model:
     try:
         model, form = _assembled(model, weights, job)
     except MisfitError as misfit:
-        if any(slot.name in misfit.ranks[0] for slot in misfit.found if slot.keys[0].layer == 0):
+        if "auto_map" not in (config or {}) or _is_damage(misfit):
             raise
-        return _in_strange_names(replace(model, extras=weights, origin=origin), misfit, job)
+        return _by_name(replace(model, extras=weights, origin=origin), config, misfit, job)
     # A training checkpoint, which has no shards, stores a tied head only by accident.
     head = bool(checkpoint.weights and checkpoint.weights.shards) and HEAD in model.tensors
     return replace(model, origin=replace(origin, stored_head=head, expert_form=form))
@@ -102,12 +107,27 @@ def _assembled(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | N
     return (replace(model, buffers=model.buffers | numbers) if numbers else model), form
 
 
-def _in_strange_names(model: Model, misfit: MisfitError, job: Job) -> Model:
-    """Remote code may use a stock `model_type` with names of its own."""
-    if "auto_map" not in (model.origin.config or {}):
-        raise misfit
-    job.notes.add("warning", f"{misfit}".partition("\n")[0] + " Its tensors travel by name.")
-    return replace(_without_family(model, model.origin.config, job), refusal=str(misfit))
+def _is_damage(misfit: MisfitError) -> bool:
+    """Return whether some tensors are lost or spoilt. Other code would differ in every layer."""
+    stored = misfit.ranks[0]
+    missing = [slot for slot in misfit.found if slot.name not in stored]
+    expected = {slot.name for slot in misfit.found}
+    if missing and any(n not in expected and not n.endswith(DERIVED_BUFFERS) for n in stored):
+        return False
+    kinds: dict[tuple[str, str], bool] = {}  # whether any tensor of a kind fits
+    for slot in misfit.found:
+        if slot.keys[0].layer is not None or slot.name in stored:
+            kind = slot.keys[0].role, slot.part
+            fits = slot.name in stored and stored[slot.name].shape == slot.shape
+            kinds[kind] = fits or kinds.get(kind, False)
+    return all(kinds.values())
+
+
+def _by_name(model: Model, stated: Config | None, error: RefoldError, job: Job) -> Model:
+    """Remote code may use a stock `model_type` with a config or tensors of its own."""
+    text = "The config names code of its own, so the tensors travel by name."
+    job.notes.add("warning", f"{error}".partition("\n")[0] + f" {text}")
+    return replace(_without_family(model, stated, job), refusal=str(error))
 
 
 def _without_family(model: Model, stated: Config | None, job: Job) -> Model:
