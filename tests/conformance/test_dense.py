@@ -1,8 +1,9 @@
-"""Every family without experts."""
+"""Every decoder without experts."""
 
 from tests.conformance import checks, tiny
 
-case = checks.cases([name for name, family in tiny.FAMILIES.items() if not family.sparse])
+DENSE = [name for name, family in tiny.FAMILIES.items() if not family.sparse]
+case = checks.cases([name for name in DENSE if name not in tiny.ENCODERS])
 
 
 class TestFamily(checks.Conformance):

@@ -43,6 +43,7 @@ PROMPT = "the quick brown fox jumps over 333 lazy dogs, then thinks of other thi
 LOADABLE = {name: f for name, f in sorted(all_families().items()) if not in_hf(f).unloadable}
 # Those that exist only inside a multimodal model are judged there, by test_towers.py.
 FAMILIES = {n: f for n, f in LOADABLE.items() if not (f.spelling(Alone) or in_hf(f).only_wrapped)}
+ENCODERS = [name for name, family in FAMILIES.items() if in_hf(family).heads]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from refold.comparison.adapters import effects
 from refold.comparison.finding import Finding
+from refold.comparison.heads import module_tensors
 from refold.comparison.naming import Named, name_of
 from refold.comparison.pair import Pair
 from refold.comparison.side import Side
@@ -71,8 +72,9 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
         {**{names[key]: (t, key) for key, t in _in_order(tensors, model)}, **_extras(model, ours)}
         for tensors, model in zip(keyed, (ours, theirs), strict=True)
     )
+    of_a, of_b = module_tensors(ours, theirs)
     offset = max(ours.known_family.norm_offset, theirs.known_family.norm_offset)
-    alignment = paired(named_a, named_b, tolerate, ours, offset)
+    alignment = paired({**named_a, **of_a}, {**named_b, **of_b}, tolerate, ours, offset)
     alignment.left_out = left_out
     for label, side, model, other in (("A", a, ours, b), ("B", b, theirs, a)):
         for key in side.misshapen.keys() - other.misshapen.keys():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from refold.comparison.heads import differing_labels, differing_modules
 from refold.comparison.settings import (
     Difference,
     differing_facts,
@@ -45,6 +46,7 @@ def compare_configs(a: Model, b: Model) -> Behaviour:
     known = bool(a.family and b.family)
     if known:
         found.differences += differing_facts(a, b)
+        found.differences += [*differing_labels(a, b), *differing_modules(a, b)]
         guessed = sorted((a.guessed | b.guessed) & _dotted(a.maths | b.maths).keys())
         found.not_compared += [f"inferred facts ({listed(guessed, 3)})"] if guessed else []
     found.warnings += [*_ignored_by_llama_cpp("A", a), *_ignored_by_llama_cpp("B", b)]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from refold.comparison.alignment import Alignment, Tolerate, align, paired
 from refold.comparison.behaviour import Behaviour, compare_configs, compare_tokens
 from refold.comparison.chosen_layers import is_cut_to, with_only_layers
+from refold.comparison.heads import with_same_head
 from refold.comparison.judging import Outcome, judge_bytes, judge_values
 from refold.comparison.naming import Named
 from refold.comparison.pair import Workers
@@ -133,7 +134,9 @@ def _require_pairs(alignment: Alignment) -> None:
 
 
 def compare_sides(a: Side, b: Side, request: Request, tolerate: Tolerate) -> DiffReport:
+    a, b, of_heads = with_same_head(a, b)
     alignment = align(a, b, tolerate)
+    alignment.left_out |= of_heads
     ours, theirs = a.content, b.content
     if isinstance(ours, Model):
         _require_pairs(alignment)

@@ -9,10 +9,9 @@ import re
 from collections import Counter
 from functools import cache
 
+from refold.families.common.heads import variant_of_class
 from refold.model.config import Config
 from refold.model.family import Family
-
-_TASK_ENDING = re.compile(r"(ForCausalLM|LMHeadModel)$")
 
 
 @cache
@@ -52,8 +51,8 @@ def family_of(config: Config) -> Family | None:
     stated = str(classes[0]) if isinstance(classes, list) and classes else None
     if family and stated and family.name.endswith("_text"):  # saved without its wrapper's config
         stated = stated.replace("ForConditionalGeneration", "ForCausalLM")
-    if family and stated and stated != family.architecture and not _TASK_ENDING.search(stated):
-        return None  # a classifier or a bare decoder has other tensors
+    if family and stated:
+        family = variant_of_class(family, stated)
     if family and any(config.get(key) for key in family.foreign):
         return None
     kinds = config.get("layer_types")

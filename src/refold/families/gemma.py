@@ -4,9 +4,10 @@ from refold.families.common import mlc
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_keys import windows
+from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
 from refold.families.common.rtp_llm import InRtpLlm
-from refold.mapping.config_map import Facts, real, zero_is
+from refold.mapping.config_map import Facts, computed, real, zero_is
 from refold.model.config import Config, with_local_scaling
 from refold.model.family import Family
 from refold.model.part import Parts, Tower
@@ -90,16 +91,30 @@ _KEYS_3 = {  # the older names are Ollama's
     "rope.freq_base_swa": real("rope_local_base_freq", 10000.0, older=("rope.local.freq_base",)),
     _FINAL_CAP: zero_is(None, real(_FINAL_CAP)),
 }
+_BOTH_WAYS = "use_bidirectional_attention"
+_GGUF_3 = InGguf(
+    "gemma3", {}, _KEYS_3, _query_scale(62), tolerated=(_SCALAR,), when=lambda f: not f[_BOTH_WAYS]
+)
+_EMBEDDER = InGguf(
+    "gemma-embedding",
+    keys={**_KEYS_3, "attention.causal": computed(False, bool)},
+    implied={_BOTH_WAYS: True, _SCALAR: lambda facts: facts["head_dim"]},
+    head="none",
+    dense_modules=True,
+    limits=(NEEDS_WINDOW,),
+    tolerated=(_SCALAR,),
+)
 GEMMA3 = Family(
     "gemma3_text",
     "Gemma3ForCausalLM",
     _tower(ATTN_NORM, attention(qk_norm="shared"), ATTN_OUT_NORM, MLP_NORM, mlp(), MLP_OUT_NORM),
     defaults(GEMMA2.defaults, vocab=262208, context=131072, rope_theta=1e6)
     | {"rope_local_base_freq": 10000.0, "sliding_window_pattern": 6, **dict.fromkeys(_CAPS)}
-    | {"use_bidirectional_attention": False, "rope_local_scaling": None},
+    | {_BOTH_WAYS: False, "rope_local_scaling": None},
     (
         InHf(OUTPUT_NORMS, saved=with_local_scaling),
-        InGguf("gemma3", {}, _KEYS_3, _query_scale(62), tolerated=(_SCALAR,)),
+        _GGUF_3,
+        _EMBEDDER,
     ),
     biases=ATTENTION_BIAS,
     derive=_derived,

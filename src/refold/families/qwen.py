@@ -5,6 +5,7 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.gguf_keys import EXPERTS
 from refold.families.common.hf import ATTENTION_BIAS
+from refold.families.common.rerankers import QWEN3_RANKING
 from refold.families.common.rtp_llm import UNSCALED, InRtpLlm
 from refold.families.llama import LLAMA
 from refold.model.config import Config
@@ -57,7 +58,7 @@ QWEN3 = Family(
     "Qwen3ForCausalLM",
     decoder(ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, mlp()),
     defaults(QWEN2.defaults, head_dim=128),
-    (InGguf("qwen3"), _MLC_3, InRtpLlm("qwen_3", keys=UNSCALED)),
+    (InGguf("qwen3", ranking=QWEN3_RANKING), _MLC_3, InRtpLlm("qwen_3", keys=UNSCALED)),
     biases=ATTENTION_BIAS,
     derive=windows,
 )

@@ -18,7 +18,7 @@ from refold.model.config import ABSENT, Config
 from refold.model.part import Part, Tower, When, roles
 from refold.model.parts import ngrams
 from refold.model.parts.attention import attention
-from refold.model.parts.decoder import EMBEDDING, HEAD
+from refold.model.parts.decoder import DIRECTION, EMBEDDING, HEAD
 from refold.model.parts.feed_forward import experts
 from refold.model.parts.hyper_connections import gated_connection
 from refold.model.parts.norms import norm, rms_norms
@@ -45,7 +45,7 @@ _JOINING = Part(
 )
 _NEXT = (norm("next_embed_norm"), _JOINING, gated_connection("next_hc", writes=False))
 TOWER = Tower(
-    (EMBEDDING, rms_norms(offset=1.0)),
+    (EMBEDDING, rms_norms(offset=1.0), DIRECTION),
     (When(ngrams.has_ngrams, ngrams.NGRAMS), When(recurs, GATED_DELTA_NET, _ATTENTION), _AROUND),
     (gated_connection("hc_final", writes=False), HEAD),
     prediction=(_NEXT, _ATTENTION, _AROUND),

@@ -14,7 +14,7 @@ from refold.lazy.codec import BF16, F32, F64, FLOATS, Codec, Scalar, float_named
 from refold.lazy.computed import Cast, LateCast, same_values
 from refold.lazy.tally import Tally
 from refold.lazy.tensor import Tensor
-from refold.lora import fusing, naming, vocabulary
+from refold.lora import fusing, heads, naming, vocabulary
 from refold.lora.merge_by_name import oriented
 from refold.lora.merge_config import with_new_head, with_new_size, with_text_facts
 from refold.lora.merge_tokenizer import with_adapters_tokenizer
@@ -41,11 +41,13 @@ class Merge:
         quantizes = options.precision or (options.quant and not float_named(options.quant))
         # Rounding to 16 bits on the way to a quantizer would lose a small update.
         self.rounds_late = bool(quantizes) and not options.dtype
-        if model.family and HEAD not in self.tensors:
+        if self._is_tied():
             self.tensors[HEAD] = self.tensors[EMBED]
 
     def add(self, adapter: Adapter, where: str, weight: float = 1.0) -> None:
         """Add an adapter, with its low-rank updates multiplied by `weight`."""
+        if trained := heads.with_head_of(self.model, adapter, where):
+            self._change_head(trained)
         names = StoredNames(self.tensors, loaded_as(self.model))
         adapter = replace(
             adapter,
@@ -72,6 +74,14 @@ class Merge:
                 self.updates[self._bias_of(target, where)].append(bias_update(update, update.bias))
         self._warn_of_a_hidden_head([*adapter.saved, *updates])
         self.model = with_adapters_tokenizer(self.model, adapter.files, where, self.job.notes)
+
+    def _change_head(self, trained: Model) -> None:
+        for key in [t for t in self.tensors if isinstance(t, Key) and t not in trained.tensors]:
+            del self.tensors[key]
+            self.updates.pop(key, None)
+            if key in self.model.tensors:
+                self.job.notes.add("lossy", "Left out, since the adapter brings a head", str(key))
+        self.model = trained
 
     def _with_both_ends(self, adapter: Adapter) -> Adapter:
         """Return the adapter with what PEFT saves once for a tied embedding and head, twice."""
@@ -153,7 +163,8 @@ class Merge:
         return (LateCast if self.rounds_late else Cast)(new, codec, name)
 
     def _is_tied(self) -> bool:
-        return self.model.family is not None and HEAD not in self.model.tensors
+        model = self.model
+        return bool(model.family and model.geometry.get(HEAD)) and HEAD not in model.tensors
 
     def _warn_of_a_hidden_head(self, changed: list[Target]) -> None:
         """Without roles, a head that is not stored cannot be untied."""
@@ -169,7 +180,8 @@ class Merge:
         if old is None:
             if in_a_layer(name) or _sibling(target, WEIGHT) not in adapter.saved:
                 raise RefoldError(f"{where}: replaces {name}, which this model does not have.")
-            note("warning", "Added from the adapter, since the base has no such tensor", name)
+            text = "Added from the adapter, since the base has no such tensor"
+            note("warning", text, heads.hf_name(self.model, target))
             self.tensors[target] = new
             self.model = with_new_head(self.model, name, new, adapter)
             return

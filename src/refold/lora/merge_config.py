@@ -4,6 +4,7 @@ import re
 
 from refold.errors import RefoldError
 from refold.lazy.tensor import Tensor
+from refold.lora.heads import CLASS_ENDINGS
 from refold.lora.stored_names import in_a_layer
 from refold.model.adapter import UNGATHERED, Adapter, Target
 from refold.model.config import Config
@@ -11,11 +12,6 @@ from refold.model.layer_names import TEXT_SECTIONS
 from refold.model.model import Model
 from refold.model.text_facts import vocabulary_size
 
-_CLASS_ENDINGS = {  # by PEFT's task_type
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
 _TASK_HEADS = ("score", "classifier", "classifier.out_proj", "qa_outputs")
 
 
@@ -48,7 +44,7 @@ def with_text_facts(model: Model, **changes: object) -> Model:
 
 
 def with_new_head(model: Model, name: str, tensor: Tensor, adapter: Adapter) -> Model:
-    ending = _CLASS_ENDINGS.get(str(adapter.description.get("task_type")))
+    ending = CLASS_ENDINGS.get(str(adapter.description.get("task_type")))
     if model.config and name.endswith("lm_head.weight"):
         return model.with_facts(tie_word_embeddings=False)
     if not (model.config and ending and name.removesuffix(".weight").endswith(_TASK_HEADS)):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from refold.errors import RefoldError, listed
-from refold.families.common.hf import hf_table, hf_tables
+from refold.families.common.hf import hf_table, hf_tables, in_hf, root_of
 from refold.families.common.wrappers import language_config
 from refold.families.dialects import DIALECTS
 from refold.job import Job
@@ -19,13 +19,10 @@ from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
 
 # Where a decoder lies in the model that an adapter was trained on: in a multimodal model as
-# transformers 5 and 4 name it, or alone and without a head.
+# transformers 5 and 4 name it.
 INSIDE_WRAPPER: Prefixes = (("model.", "model.language_model."),)
 _INSIDE_IDEFICS: Prefixes = (("model.", "model.text_model."),)
-_PLACES: tuple[Prefixes, ...] = (
-    *((), INSIDE_WRAPPER, (("", "language_model."),), _INSIDE_IDEFICS),
-    (("model.", ""), ("transformer.", "")),
-)
+_PLACES: tuple[Prefixes, ...] = ((), INSIDE_WRAPPER, (("", "language_model."),), _INSIDE_IDEFICS)
 
 
 @dataclass(frozen=True)
@@ -74,13 +71,21 @@ def _tables(base: Model) -> Iterator[Table]:
     yield from dialects(base).values()
 
 
+def _places(base: Model) -> tuple[Prefixes, ...]:
+    """An adapter may have been trained with a head that the model lacks, or without its own."""
+    root = root_of(base.known_family)
+    if in_hf(base.known_family).left_off:
+        return (*_PLACES, (("", root),))
+    return (*_PLACES, ((root, ""), ("model.", ""), ("transformer.", "")))
+
+
 def spelling_of(adapter: Adapter, base: Model) -> Spelling:
     """The first that has all the adapter's names, or else the one that has the most."""
     names = {*adapter.updates, *adapter.tokens}
     best, most = hf_spelling(base), 0
     for table in _tables(base):
         found = fusing.model_slots(table, base)
-        for spelling in (Spelling(table, prefixes) for prefixes in _PLACES):
+        for spelling in (Spelling(table, prefixes) for prefixes in _places(base)):
             count = sum(spelling.name(slot) in names for slot in found)
             if count == len(names):
                 return spelling

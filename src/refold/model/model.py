@@ -15,6 +15,7 @@ from refold.lazy.tensor import Tensor
 from refold.model.config import TIED, Config, updated
 from refold.model.facts import Resolved, resolve
 from refold.model.family import Family
+from refold.model.modules import Modules
 from refold.model.roles import EMBED, HEAD, Geometry, Key
 from refold.model.traits import Trait
 from refold.storage.blob import Blob
@@ -72,6 +73,7 @@ class Model:
     supplied: frozenset[str] = frozenset()  # prediction layers among the extras, from its base
     files: dict[str, Blob] = field(default_factory=dict)  # the tokenizer and other side files
     wrapper: Wrapper | None = None
+    modules: Modules | None = None  # an embedder's, where `files` do not describe them
     refusal: str | None = None  # why these tensors can only be copied, if that is so
     untranslated: Config = field(default_factory=dict)  # the source's keys that no fact stands for
     origin: Origin = Origin()

@@ -8,6 +8,7 @@ from itertools import takewhile
 from refold.containers.selection import Selection
 from refold.containers.wrapper_names import renamed
 from refold.errors import RefoldError
+from refold.families.common.hf import in_hf
 from refold.families.common.wrappers import is_wrapper
 from refold.layouts.common.layout import Checkpoint
 from refold.mapping.assembly import DERIVED_BUFFERS, MisfitError
@@ -63,6 +64,8 @@ def require_loadable_prefix(model: Model, entry: str | None) -> None:
         return
     stock = [model.family.architecture]
     prefix = next((new for old, new in wrapper.prefixes if not old), None)
+    if prefix == in_hf(model.family).left_off:  # a base model loads from under its usual name
+        return
     if prefix and (wrapper.config.get("architectures") or stock) == stock:
         outer = f"{entry}." if entry else ""
         flag = (

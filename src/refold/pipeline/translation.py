@@ -120,7 +120,8 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         _require_translated(model, target.name)
         for name in model.buffers:
             job.notes.add("info", "Left out, since a loader works them out", name)
-        held = target.auxiliary_roles(model.family)
+        model = target.as_held(model, job.notes)
+        held = target.auxiliary_roles(model.known_family)
         model = without_auxiliary(model, held, target.name, job.notes)
     elif model.strays:
         text = (

@@ -47,6 +47,7 @@ USUAL_ROWS: Table = {
     "blk.{layer}.post_ffw_norm": "mlp_out_norm",
     "output_norm": "final_norm",
     "output": "head",
+    "cls.output": "score",
 }
 PAIRS: Table = {"blk.{layer}.attn_q": interleaved("q"), "blk.{layer}.attn_k": interleaved("k")}
 FUSED_QKV: Table = {"blk.{layer}.attn_qkv": join("q k v")}
@@ -88,6 +89,25 @@ class Constant:
     where: Formula = lambda _: True  # a test of the layer
 
 
+@dataclass(frozen=True)
+class Question:
+    """How a language model that was trained as a reranker is asked, and how it answers."""
+
+    title: str  # what its name holds
+    answers: tuple[str, ...]  # the tokens that are its labels
+    template: str
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How an architecture runs a sequence classifier."""
+
+    implied: Facts = field(default_factory=dict)
+    limits: tuple[Limit, ...] = ()
+    softmax: bool = False  # it returns the probabilities of the labels, and not their scores
+    question: Question | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class InGguf:
     name: str  # general.architecture
@@ -97,7 +117,9 @@ class InGguf:
     older: tuple[Table, ...] = ()  # rows of other files that llama.cpp wrote or loads
     lacks: str = ""  # optional roles that llama.cpp does not load
     biases: str = "q k v"  # roles whose bias llama.cpp loads, besides those that always have one
-    head: Literal["optional", "required", "tied"] = "optional"
+    head: Literal["optional", "required", "tied", "none"] = "optional"
+    ranking: Ranking | None = None  # None if llama.cpp runs no classifier of this architecture
+    dense_modules: bool = False  # whether it loads those of sentence-transformers
     rope_factors: tuple[str, ...] = ()  # the kinds of rope scaling that it takes as tensors
     limits: tuple[Limit, ...] = ()
     # Facts that llama.cpp gets wrong for real releases. A difference warns, and is kept.

@@ -11,16 +11,19 @@ from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import Metadata, scalar
 from refold.errors import RefoldError
 from refold.families import mentioning
+from refold.families.common import heads
 from refold.families.common.gguf import PREDICTION_ROWS, USUAL_ROWS, InGguf
-from refold.families.common.gguf_keys import USUAL_KEYS, Keys
+from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT, USUAL_KEYS, Keys
+from refold.lazy.tensor import Tensors
 from refold.mapping.assembly import best_table
 from refold.mapping.config_map import ConfigMap, whole
-from refold.mapping.table import Table, norms_plus, only, overlay
+from refold.mapping.table import Table, as_row, norms_plus, only, overlay
 from refold.model.config import ABSENT
 from refold.model.family import Family
 from refold.model.model import Model
 
-_CAUSAL = "attention.causal"
+HEADLESS = "refold.headless"  # without this key, a file that has no head is a tied model
+_CAUSAL, _TOKEN_TYPES = "attention.causal", "token_types.weight"
 # Any architecture may give these for each layer. If all layers agree, that is one number.
 _BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
@@ -79,11 +82,26 @@ class Architecture:
         held = self.family.roles.keys() - set(self.spelling.lacks.split())
         return norms_plus(only(rows, held), self.family)
 
+    def looks_ahead(self, window: object) -> bool:
+        """Whether llama.cpp attends to later tokens as transformers does, when it is told to."""
+        usual = _CAUSAL in self.config.rows and not (window or self.family.code.get("alibi"))
+        return usual or _CAUSAL in self.spelling.keys
+
+    def with_head(self, ending: str | None) -> Architecture | None:
+        """Return the same one with another head; None if llama.cpp runs no such thing."""
+        family = heads.variant(self.family, ending)
+        if family is self.family:
+            return self
+        others = architectures_of(family) if family else ()
+        return next((other for other in others if other.name == self.name), None)
+
     def claims(self, keys: Document) -> bool:
         """Whether llama.cpp runs a file with these keys as this family."""
         rows = self.config.rows
         by_layer = any(r.kind is int and isinstance(keys.get(k), list) for k, r in rows.items())
-        if self.spelling.borrowed or by_layer or not (_CAUSAL in rows or keys.get(_CAUSAL, True)):
+        if self.spelling.borrowed or by_layer:
+            return False
+        if not (keys.get(_CAUSAL, True) or self.looks_ahead(keys.get("attention.sliding_window"))):
             return False
         if self.spelling.claims:
             return self.spelling.claims(keys)
@@ -102,6 +120,12 @@ def architecture_of(model: Model) -> Architecture:
     for architecture in architectures_of(family):
         if architecture.suits(model):
             return architecture
+    plain = heads.variant(family, None)
+    if plain and plain is not family and architectures_of(plain):
+        raise RefoldError(
+            f"The gguf layout cannot hold a {family.architecture}: llama.cpp has no such head for "
+            f"a {family.name} model."
+        )
     raise RefoldError(f"The gguf layout cannot hold a {family.name} model.")
 
 
@@ -113,8 +137,25 @@ def own_keys(metadata: Metadata, section: str | None = None) -> Document:
     return keys | {key: sizes[0] for key, sizes in arrays if len(set(sizes)) == 1}
 
 
-def stored_architecture(metadata: Metadata) -> Architecture | None:
+def shown_keys(tensors: Tensors) -> Document:
+    """Return the keys whose values llama.cpp checks against the shapes of these tensors."""
+    return {TOKEN_TYPE_COUNT: tensors[_TOKEN_TYPES].rows} if _TOKEN_TYPES in tensors else {}
+
+
+def stored_architecture(metadata: Metadata, tensors: Tensors) -> Architecture | None:
     """Return the one that llama.cpp runs a file as; None if refold knows no such family."""
-    name, keys = str(scalar(metadata, ARCHITECTURE)), own_keys(metadata)
+    name, keys = str(scalar(metadata, ARCHITECTURE)), own_keys(metadata) | shown_keys(tensors)
     named = (a for family in mentioning(name) for a in architectures_of(family) if a.name == name)
-    return next((architecture for architecture in named if architecture.claims(keys)), None)
+    found = next((architecture for architecture in named if architecture.claims(keys)), None)
+    return found and _with_stored_head(found, metadata, tensors)
+
+
+def _with_stored_head(
+    plain: Architecture, metadata: Metadata, tensors: Tensors
+) -> Architecture | None:
+    if "cls.output.weight" in tensors and (ranking := plain.with_head(heads.SEQUENCE)):
+        needed = heads.head_roles(ranking.family) & ranking.family.required_roles
+        names = (name for name, row in ranking.table.items() if as_row(row).roles[0] in needed)
+        return ranking if all(f"{name}.weight" in tensors for name in names) else None
+    headless = plain.spelling.head == "none" or scalar(metadata, HEADLESS)
+    return plain.with_head(heads.NONE) if headless else plain

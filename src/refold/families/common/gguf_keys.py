@@ -9,9 +9,12 @@ from refold.errors import RefoldError
 from refold.mapping.config_map import ConfigKey, Facts, computed, flag, real, whole, zero_is
 from refold.model.config import ABSENT, Config
 from refold.model.part import count
+from refold.model.parts.decoder import CAUSAL
 from refold.model.parts.positions import FULL, SLIDING, full_every, rotary_fraction
 
 Keys = Mapping[str, ConfigKey | None]
+# Unlike the others, this key does not follow the architecture's name.
+TOKEN_TYPE_COUNT = "tokenizer.ggml.token_type_count"
 _LAYERS, _WINDOW = "num_hidden_layers", "sliding_window"
 
 
@@ -63,6 +66,12 @@ USUAL_KEYS: Keys = {
         decode=_rotated,
     ),
     "rope.freq_base": real("rope_theta", 10000.0),
+    "attention.causal": ConfigKey(
+        CAUSAL,
+        bool,
+        encode=lambda facts: False if facts.get(CAUSAL) is False else ABSENT,
+        decode=lambda causal, _: {} if causal else {CAUSAL: False},
+    ),
 }
 EXPERT_COUNTS: Keys = {
     "expert_count": whole("num_local_experts", required=True),

@@ -7,7 +7,7 @@ from functools import cache
 from refold.mapping.table import Rows, Table, join, only, overlay, roles_in, stack, under
 from refold.model.config import Config
 from refold.model.family import Family, Switches
-from refold.model.part import Formula
+from refold.model.part import Formula, Parts
 
 LAYER = "model.layers.{layer}."
 ATTENTION, MLP = f"{LAYER}self_attn.", f"{LAYER}mlp."
@@ -73,6 +73,17 @@ def experts_under(module: str, names: str = "gate_proj up_proj down_proj") -> Ma
 
 
 @dataclass(frozen=True, eq=False)
+class Head:
+    """What another class of a family has in place of the language head."""
+
+    ending: str  # of that class's name
+    parts: Parts = ()
+    rows: Table = field(default_factory=dict)
+    biases: Switches = field(default_factory=dict)
+    defaults: Config = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
 class InHf:
     rows: Table = field(default_factory=dict)  # where they differ from the usual ones
     # The forms of its experts, the released one first. One named as a `--quant` holds that type.
@@ -89,10 +100,22 @@ class InHf:
     numbers: Callable[[Config], Mapping[str, list[int]]] | None = None
     # Given a config and its facts, respells what the class would not read under the flat keys.
     saved: Callable[[Config, Config], Config] = lambda config, _: config
+    heads: tuple[Head, ...] = ()  # its other heads, if they are not those that decoders share
+    classes: tuple[str, ...] = ()  # other classes that have the language head
+    # These three are set in a family that was made from the `plain` one, with another head.
+    head: Head | None = None
+    plain: Family | None = None
+    left_off: str = ""  # the start of the plain family's names, which a base model lacks
 
 
 def in_hf(family: Family) -> InHf:
     return family.spelling(InHf) or InHf()
+
+
+def root_of(family: Family) -> str:
+    """Return the start of the names of the base model inside a class that has a head."""
+    rows = only(overlay(USUAL_ROWS, in_hf(family).rows), ["embed"])
+    return next(iter(rows)).partition(".")[0] + "."
 
 
 def expert_forms(family: Family) -> list[str]:
@@ -112,7 +135,8 @@ def hf_table(family: Family, form: str | None = None, older: int | None = None) 
         in_layers = {n.removeprefix(LAYER): row for n, row in rows.items() if n.startswith(LAYER)}
         own = roles_in({name: row for name, row in rows.items() if "{prediction" in name})
         rows = under(prefix, only(in_layers, family.layer_roles - own)) | rows
-    return only(rows, family.roles)
+    rows = only(overlay(rows, spelling.head.rows if spelling.head else {}), family.roles)
+    return {name.removeprefix(spelling.left_off): row for name, row in rows.items()}
 
 
 def hf_tables(family: Family) -> list[tuple[str | None, Table]]:

@@ -46,6 +46,7 @@ class Codebook(Layout[Model]):
     companion_files = (METADATA,)
     flags = ("max_shard_size", "imatrix")
     quants, settings = GGUF.quants, GGUF.settings
+    as_held = staticmethod(GGUF.as_held)
     quant_in_names = staticmethod(str.upper)
 
     @property

@@ -62,11 +62,12 @@ def _in_chunks(model: Model, entries: Sequence[Entry]) -> Iterator[Entry]:
 
 def _stated_numbers(model: Model) -> Tensors:
     """Return the lists of whole numbers that the config determines and a checkpoint stores."""
-    formula = in_hf(model.known_family).numbers
+    spelling = in_hf(model.known_family)
+    formula, root = spelling.numbers, spelling.left_off
     if formula is None:
         return {}
     return {
-        name.format(layer=layer): InMemory(np.array(numbers, np.int64))
+        name.format(layer=layer).removeprefix(root): InMemory(np.array(numbers, np.int64))
         for layer in range(model.layers)
         for name, numbers in formula(model.facts | {LAYER: layer}).items()
     }

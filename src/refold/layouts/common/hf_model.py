@@ -6,7 +6,7 @@ from refold.errors import RefoldError
 from refold.families.common import wrappers
 from refold.families.common.hf import hf_table, hf_tables
 from refold.job import Job
-from refold.layouts.common import hf_folder, hf_forms
+from refold.layouts.common import hf_folder, hf_forms, hf_heads
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.lazy.tensor import Tensors
@@ -71,9 +71,10 @@ def read_hf_model(checkpoint: Checkpoint, job: Job) -> Model:
     if model.family is None:
         return replace(model, extras=weights, origin=origin)
     try:
-        model, form = _assembled(model, weights, job)
+        model, form = _with_stored_head(model, weights, job)
     except MisfitError as misfit:
-        if "auto_map" not in (config or {}) or _is_damage(misfit):
+        own_code = "auto_map" in (config or {}) and not _is_damage(misfit)
+        if not (own_code or hf_heads.may_be_other_code(misfit)):
             raise
         return _by_name(replace(model, extras=weights, origin=origin), config, misfit, job)
     # A training checkpoint, which has no shards, stores a tied head only by accident.
@@ -93,6 +94,16 @@ def _wrapper_of_base(stored: Tensors, job: Job) -> Config | None:
         inside = wrappers.prefixes_in(base, hf_table(base.family), stored)
         return base.origin.config if inside else None
     return None
+
+
+def _with_stored_head(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | None]:
+    try:
+        assembled, form = _assembled(model, weights, job)
+    except MisfitError as misfit:
+        if headless := hf_heads.headless_family(misfit):
+            return _assembled(replace(model, family=headless), weights, job)
+        raise
+    return hf_heads.with_config_as_stated(assembled, model), form
 
 
 def _assembled(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | None]:
@@ -125,8 +136,7 @@ def _is_damage(misfit: MisfitError) -> bool:
 
 def _by_name(model: Model, stated: Config | None, error: RefoldError, job: Job) -> Model:
     """Remote code may use a stock `model_type` with a config or tensors of its own."""
-    text = "The config names code of its own, so the tensors travel by name."
-    job.notes.add("warning", f"{error}".partition("\n")[0] + f" {text}")
+    job.notes.add("warning", f"{error}".partition("\n")[0] + " Its tensors travel by name.")
     return replace(_without_family(model, stated, job), refusal=str(error))
 
 

@@ -19,6 +19,7 @@ from refold.mapping.assembly import Entry
 from refold.model.adapter import Adapter
 from refold.model.family import Family
 from refold.model.model import Model
+from refold.notes import Notes
 from refold.storage.folder import Source
 
 Content = TypeVar("Content", Model, Adapter)
@@ -83,6 +84,10 @@ class Layout(ABC, Generic[Content]):
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         """The roles that it has a place for, among those that change no logit."""
         return ()
+
+    def as_held(self, model: Model, notes: Notes) -> Model:
+        """Return a model of a known family with the head that this layout stores it with."""
+        return model
 
     @property
     def names(self) -> str:

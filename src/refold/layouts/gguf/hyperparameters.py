@@ -9,10 +9,13 @@ from refold.containers.gguf.keys import ARCHITECTURE, Section, all_typed, as_jso
 from refold.containers.gguf.values import Metadata
 from refold.errors import RefoldError
 from refold.families import family_named
+from refold.families.common import heads
 from refold.families.common.gguf_architectures import (
+    HEADLESS,
     Architecture,
     architectures_of,
     own_keys,
+    shown_keys,
     stored_architecture,
 )
 from refold.job import Job
@@ -23,6 +26,7 @@ from refold.lazy.tensor import Tensors
 from refold.mapping.table import as_row, fill
 from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import differences, resolve
+from refold.model.family import Family
 from refold.model.model import Model
 from refold.model.parts.positions import SLIDING, WINDOW_FACTS
 from refold.model.roles import BIAS, WEIGHT, Key
@@ -43,7 +47,7 @@ _HARMLESS = (
     *("vocab_size", "tensor_data_layout", "use_parallel_residual", "attention.causal"),
     *("attention.sliding_window", "attention.sliding_window_pattern", "attention.layer_norm_"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "attn_logit_softcapping"),
-    "ssm.",
+    *("ssm.", "pooling_type", "dense_2_feat_", "dense_3_feat_", "classifier.output_labels"),
     *("attention.key_length", "attention.head_count_kv", "rope.freq_base", "rope.dimension_count"),
 )
 
@@ -60,15 +64,23 @@ def read_config(
     kept, base = from_json(metadata, KEPT), job.base.described if job.base else None
     name = kept.get("model_type") or (base and base.family and base.family.name)
     kin = family_named(name) if name else None
+    kin = kin and heads.variant(kin, heads.ending_of(architecture.family))
     config = dict(run)
     keepable = {key for keys in _tolerated(architecture).values() for key in keys}
     keepable.update(architecture.spelling.kept)
     for borrower in architectures_of(kin) if kin else ():
         if borrower.spelling.borrowed and borrower.name == architecture.name:
-            config["model_type"] = borrower.family.name
+            config |= _identity(borrower.family)
+            if base and "model_type" not in kept:
+                config |= {key: base.facts[key] for key in borrower.spelling.kept}
             keepable.update(borrower.spelling.kept)
     config |= {key: value for key, value in kept.items() if key in keepable}
     return config, _untranslated(architecture, metadata, run)
+
+
+def _identity(family: Family) -> Config:
+    classes = {"architectures": [family.architecture]} if heads.ending_of(family) else {}
+    return {"model_type": family.name, **classes}
 
 
 def _untranslated(architecture: Architecture, metadata: Metadata, run: Config) -> Config:
@@ -84,11 +96,11 @@ def _as_run(
     architecture: Architecture, metadata: Metadata, tensors: Tensors, reads_values: bool
 ) -> Config:
     """The config of the model that llama.cpp runs."""
-    family, keys = architecture.family, own_keys(metadata)
+    family, keys = architecture.family, own_keys(metadata) | shown_keys(tensors)
     keys |= {"vocab_size": tensors[EMBEDDING].rows} if EMBEDDING in tensors else {}
     stated = architecture.config.read(keys, "The GGUF", family.defaults, f"{architecture.name}.")
     shown = architecture.spelling.shown(tensors) if architecture.spelling.shown else {}
-    config = {"model_type": family.name, **stated, **shown}
+    config = {**_identity(family), **stated, **shown}
     config |= facts_in_constants(architecture.spelling, tensors) if reads_values else {}
     if depth := family.tower.prediction_depth:
         config.setdefault(depth, 0)
@@ -130,7 +142,9 @@ def write_config(
     keys |= {rope.PREFIX + key: value for key, value in scaling.items()}
     metadata = all_typed({ARCHITECTURE: architecture.name})
     metadata |= all_typed(keys, f"{architecture.name}.")
-    read_as = stored_architecture(metadata)
+    if heads.ending_of(architecture.family) == heads.NONE and architecture.spelling.head != "none":
+        metadata |= all_typed({HEADLESS: True})
+    read_as = stored_architecture(metadata, tensors)
     if read_as is None or not (read_as.family is model.family or architecture.spelling.borrowed):
         raise RefoldError(
             f"llama.cpp would not take a {architecture.name} GGUF of {model.layers} layers to be "
@@ -143,7 +157,9 @@ def write_config(
     if "model_type" in kept:  # what llama.cpp runs must be this model too, and not only come back
         beyond = {fact for fact, keys in _tolerated(read_as).items() if tolerated.keys() & keys}
         require_expressible(model, run, {TIED: False}, layout, notes, beyond)
-    require_expressible(model, run | kept, {TIED: False}, layout, notes)
+    require_expressible(
+        model, run | kept | _identity(model.known_family), {TIED: False}, layout, notes
+    )
     return metadata | all_typed({KEPT: as_json(kept)}), derived
 
 

@@ -13,6 +13,7 @@ from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.families.common.gguf_architectures import architectures_of
 from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.gguf.heads import as_held
 from refold.layouts.gguf.metadata import SETTINGS
 from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
@@ -31,6 +32,7 @@ class GgufLayout(Layout[Model]):
     flags = ("max_shard_size", "imatrix", "fit")
     quants = presets.QUANTS
     fit_candidates = staticmethod(presets.fit_candidates)
+    as_held = staticmethod(as_held)
     quant_in_names = staticmethod(str.upper)
     settings = SETTINGS
     holds_towers = True

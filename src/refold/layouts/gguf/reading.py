@@ -11,7 +11,7 @@ from refold.errors import RefoldError
 from refold.families.common.gguf_architectures import stored_architecture
 from refold.job import Job
 from refold.layouts.common.resolve_config import describe
-from refold.layouts.gguf import rope
+from refold.layouts.gguf import heads, pooling, rope
 from refold.layouts.gguf.constants import stored_constants
 from refold.layouts.gguf.folding import unfolded
 from refold.layouts.gguf.hyperparameters import read_config
@@ -46,7 +46,7 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     metadata, stored = gguf.metadata, gguf.tensors
     files = tokenizer_files(metadata, job.notes)
     origin = GgufOrigin(layout, metadata=metadata, gguf=gguf, files=files)
-    architecture = stored_architecture(metadata) if stored else None
+    architecture = stored_architecture(metadata, stored) if stored else None
     if architecture is None:
         name = scalar(metadata, ARCHITECTURE)
         if facts := [key for key in job.fact_overrides if not key.endswith("_token_id")]:
@@ -67,11 +67,15 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     config = dict.fromkeys(SPECIAL_TOKENS) | model.config
     model = replace(model, config=config, guessed=guessed, files=files, origin=origin)
     derived = divisors | stored_constants(architecture.spelling, model, stored, job.reads_values)
+    derived |= heads.stored_stand_ins(architecture, stored)
+    modules = pooling.read_modules(architecture, metadata, stored)
+    others = {*derived, *pooling.DENSE[: len(modules.dense) if modules else 0]}
     in_table = as_in_table(architecture, model, gguf, job.reads_values)
-    weights = {name: tensor for name, tensor in in_table.items() if name not in derived}
+    weights = {name: tensor for name, tensor in in_table.items() if name not in others}
     model = assemble(model, architecture.table_for(stored, model), [weights], carry=True)
     return replace(
-        unfolded(with_widened(model), architecture),
+        heads.without_second_label(unfolded(with_widened(model), architecture), metadata),
+        modules=modules,
         buffers=derived | model.buffers,
         untranslated=untranslated,
         origin=replace(origin, stored_head=HEAD in model.tensors),

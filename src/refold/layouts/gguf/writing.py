@@ -11,12 +11,15 @@ from refold.containers.gguf.keys import ARCHITECTURE, FILE_TYPE, NAME, TYPE, all
 from refold.containers.gguf.values import Metadata, scalar
 from refold.errors import RefoldError, listed
 from refold.families.common.gguf_architectures import (
+    HEADLESS,
     Architecture,
     architecture_of,
     stored_architecture,
 )
+from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT
+from refold.families.common.heads import ending_of
 from refold.job import Job
-from refold.layouts.gguf import rope
+from refold.layouts.gguf import heads, pooling, rope
 from refold.layouts.gguf.folding import folded, multipliers
 from refold.layouts.gguf.hyperparameters import EMBEDDING, KEPT, write_config
 from refold.layouts.gguf.metadata import with_settings
@@ -33,6 +36,8 @@ from refold.mapping.assembly import (
 )
 from refold.mapping.widening import as_wide_as_stored
 from refold.model.model import Model
+from refold.model.parts.decoder import CAUSAL
+from refold.model.parts.heads import SCORE
 from refold.model.roles import BIAS, HEAD
 from refold.quantize import presets
 from refold.quantize.policy import Holds, TypePolicy
@@ -52,8 +57,14 @@ def weights_and_config(
     model: Model, job: Job, layout: str = "gguf", holds: Holds = ggml_holds
 ) -> Gguf:
     source = _origin(model).gguf
+    one_label = heads.needs_second_label(model)
+    if one_label:
+        model = heads.with_second_label(model, source)
     gguf, entries = _copy(model, source, layout, job) if source else _fresh(model, layout, job)
-    if architecture := model.family and stored_architecture(gguf.metadata):
+    if one_label:
+        gguf = replace(gguf, metadata=gguf.metadata | all_typed({heads.ONE_LABEL: True}))
+    named = {entry.name: entry.tensor for entry in entries}
+    if architecture := model.family and stored_architecture(gguf.metadata, named):
         gguf, entries = as_stored(architecture, model, gguf, entries, job.reads_values)
     policy = TypePolicy(model, job, layout, holds)
     chosen = presets.choose_types(entries, gguf.metadata, job)
@@ -86,6 +97,8 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
             pre,
             scalar(metadata, NAME, ""),
         )
+        if TOKEN_TYPE_COUNT in architecture_of(model).spelling.keys:
+            metadata |= all_typed({TOKEN_TYPE_COUNT: model.facts.get("type_vocab_size", 1)})
     metadata = metadata | all_typed(overridden_ids(job.options.set))
     result = replace(gguf, metadata=with_settings(metadata, job))
     if job.options.set:
@@ -126,7 +139,8 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
         text = "the config's multipliers, as llama.cpp needs. In 16 bits that rounds them"
         job.notes.add("lossy", f"Multiplied the weights by {text}")
     general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model"})
-    return Gguf(general | keys, {}), entries
+    keys |= pooling.pooling_keys(model, architecture)
+    return Gguf(general | keys, {}), [*entries, *pooling.module_entries(model)]
 
 
 def _restated(
@@ -139,6 +153,7 @@ def _restated(
     tensors = {entry.name: entry.tensor for entry in entries}
     translated = replace(model, untranslated={})  # a copy keeps those keys as they are
     keys, derived = write_config(architecture, translated, tensors, layout, job.notes)
+    entries += heads.stand_in_head(model, architecture)
     return [*(Entry(name, tensor) for name, tensor in derived.items()), *entries], keys
 
 
@@ -152,6 +167,12 @@ def _require_loadable(architecture: Architecture, model: Model, job: Job) -> Non
         raise RefoldError(
             f"{kind} always uses the embedding as its head, and this model's differs."
         )
+    if model.maths.get(CAUSAL) is False and not architecture.looks_ahead(
+        model.maths.get("sliding_window")
+    ):
+        raise RefoldError(
+            f"{kind} does not attend to later tokens as this model does, whose {CAUSAL} is false."
+        )
     for limit in spelling.limits:
         if limit.exceeded(model.facts):
             if limit.refuses:
@@ -163,7 +184,12 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
     """The source's keys, names and order, with whatever `--set` and `--lora` changed."""
     entries: list[Entry] = []
     metadata, keeps_buffers = source.metadata, True
-    if architecture := model.family and stored_architecture(metadata):
+    if architecture := model.family and stored_architecture(metadata, source.tensors):
+        if new_head := _has_new_head(model, architecture, source):
+            architecture = architecture_of(model)
+            stale = (HEADLESS, heads.ONE_LABEL, pooling.KEPT)
+            metadata = {key: value for key, value in metadata.items() if key not in stale}
+            metadata |= pooling.pooling_keys(model, architecture)
         if model.towers:
             require_roles_only(model, layout)
         if job.options.lora:  # what a merge adds has transformers' names
@@ -171,7 +197,7 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
             _require_loadable(architecture, model, job)
         model = as_wide_as_stored(model)
         stored = model.with_head() if model.origin.stored_head else model
-        if job.fact_overrides or job.options.layers or _is_resized(model, source):
+        if new_head or job.fact_overrides or job.options.layers or _is_resized(model, source):
             if architecture.family is not model.family:  # the file is that of a close kin
                 architecture = architecture_of(model)
             entries, keys = _restated(architecture, model, layout, job)
@@ -180,9 +206,18 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
             table = architecture.table_for(source.tensors, model)
             [entries] = disassemble(folded(stored, architecture), table, layout)
     places = {name: place for place, name in enumerate(source.tensors)}
-    entries = with_the_rest(entries, model, keeps_buffers)
+    entries = with_the_rest([*entries, *pooling.module_entries(model)], model, keeps_buffers)
     entries.sort(key=lambda entry: places.get(entry.name, -1))
     return replace(source, metadata=metadata), entries
+
+
+def _has_new_head(model: Model, stored_as: Architecture, source: Gguf) -> bool:
+    """Whether an adapter brought a classifier, or one with another number of labels."""
+    if SCORE not in model.tensors:
+        return False
+    scores = source.tensors.get(heads.SCORES)
+    same_kind = ending_of(stored_as.family) == ending_of(model.known_family)
+    return not (same_kind and scores and scores.rows == model.tensors[SCORE].rows)
 
 
 def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metadata) -> Metadata:

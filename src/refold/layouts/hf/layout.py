@@ -17,6 +17,7 @@ from refold.mapping.assembly import Entry, disassemble, require_roles_only, with
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.model import Model
+from refold.module_files import written_modules
 from refold.quantize.policy import TypePolicy
 from refold.schemes import expert_types
 from refold.schemes.copying import changes_types
@@ -89,6 +90,8 @@ class HuggingFace(Layout[Model]):
         def files() -> list[OutputFile]:
             configs = [] if config is None else [json_file(hf_folder.CONFIG, config)]
             weights = hf_folder.weight_files(tensors, job)
+            if model.modules:
+                configs += written_modules(model.modules, model.facts["hidden_size"])
             return [*weights, *configs, *settings, *carried_files(model, self.name, job)]
 
         return Draft([tensors], files, typed=typed)

@@ -30,7 +30,7 @@ from refold.layouts.peft.config import (
     TOKEN_IDS,
     TOKENS_ALONE,
 )
-from refold.lora import fusing, naming
+from refold.lora import fusing, heads, naming
 from refold.lora.naming import Spelling
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, SETTINGS, Adapter, TrainedTokens, Update
@@ -102,6 +102,8 @@ class Peft(Layout[Adapter]):
         adapter = Adapter(base, updates, saved, description, files, origin, tokens=tokens)
         if base.family is None:
             return adapter
+        if not naming.is_multimodal(base):
+            base = heads.as_trained(base, adapter)
         spelling = naming.spelling_of(adapter, base)
         adapter = naming.with_roles(adapter, base, spelling)
         if not naming.is_multimodal(base):  # whose other towers have no roles

@@ -6,6 +6,7 @@ from refold.model.parts.norms import FINAL_NORM, RMS_NORMS, norm
 from refold.model.traits import Trait
 
 NORMALIZED_HEAD = "normalize_head"  # each row of the head is divided by its length at run time
+CAUSAL = "is_causal"  # if it is false, every token attends to those after it too
 _TOKENS = {"hidden": "hidden_size", "vocab": "vocab_size"}
 
 EMBEDDING = Part(roles(Trait.LOOKUP, embed="vocab* | hidden"), _TOKENS)
@@ -19,6 +20,9 @@ HEAD = Part(
     _TOKENS,
     restate=lambda facts: {NORMALIZED_HEAD: True} if facts.get(NORMALIZED_HEAD) else {},
     restated=(NORMALIZED_HEAD, TIED),  # a tie shows in the tensors
+)
+DIRECTION = Part(
+    restate=lambda facts: {CAUSAL: False} if facts.get(CAUSAL) is False else {}, restated=(CAUSAL,)
 )
 PARALLEL = Part(code={"parallel_block": True})  # attention and the MLP both take the layer's input
 # Older code shares the hidden size out among the heads, and reads no other word of a config on it.
@@ -50,4 +54,5 @@ def decoder(
     """A language model. `prediction` is the fact that counts such layers, and their block."""
     depth, block = prediction or (None, ())
     predicting = (PREDICTION_INPUT, block, PREDICTION_OUTPUT) if depth else ()
-    return Tower((embedding, norms), layer, head, prediction=predicting, prediction_depth=depth)
+    first = (embedding, norms, DIRECTION)
+    return Tower(first, layer, head, prediction=predicting, prediction_depth=depth)
