@@ -210,23 +210,25 @@ def split_into_shards(tensors: Mapping[str, Tensor], limit: int | None) -> list[
     return shards
 
 
-def write_weight_file(name: str, tensors: Mapping[str, Tensor]) -> OutputFile:
+def write_weight_file(name: str, tensors: Mapping[str, Tensor], library: str = "pt") -> OutputFile:
     if name.endswith(".safetensors"):
-        return write_safetensors(name, tensors, {"format": "pt"})
+        return write_safetensors(name, tensors, {"format": library})
     return write_torch(name, dict(tensors))
 
 
-def write_weights(name: str, tensors: Mapping[str, Tensor], limit: int | None) -> list[OutputFile]:
+def write_weights(
+    name: str, tensors: Mapping[str, Tensor], limit: int | None, library: str = "pt"
+) -> list[OutputFile]:
     """`name` if one file is enough, and otherwise numbered shards of it with their index."""
     shards = split_into_shards(tensors, limit)
     if len(shards) == 1:
-        return [write_weight_file(name, tensors)]
+        return [write_weight_file(name, tensors, library)]
     stem, _, suffix = name.rpartition(".")
     files = []
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05d}-of-{len(shards):05d}.{suffix}"
-        files.append(write_weight_file(file, shard))
+        files.append(write_weight_file(file, shard, library))
         places |= dict.fromkeys(shard, file)
     total = sum(stored_bytes(tensor.shape, tensor.codec) for tensor in tensors.values())
     index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}

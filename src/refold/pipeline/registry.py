@@ -51,6 +51,7 @@ _LAYOUTS = (
     _Listing("baichuan", "dialects.layout:BAICHUAN"),
     _Listing("phi-msft", "dialects.layout:PHI_MSFT"),
     _Listing("mixformer", "dialects.layout:MIXFORMER"),
+    _Listing("mlx", "mlx.layout", "config.json"),
     _Listing("hf", "hf.layout", files="config.json quant*_config.json hf_quant_config.json"),
 )
 LAYOUT_NAMES = sorted({listing.name for listing in _LAYOUTS})

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from refold import limits
 from refold.codecs.fp8 import BLOCK_FP8
 from refold.codecs.ggml.types import BY_NAME
+from refold.codecs.mlx.types import WIDTHS, form_named
 from refold.codecs.ternary import METHODS, TQ_BLOCK, TQ_TYPES, ternary
 from refold.errors import RefoldError, listed
 from refold.families import all_roles
@@ -24,6 +25,7 @@ _TYPES: dict[str, Codec | None] = {
     "fp8": BLOCK_FP8,
     **{name.lower(): codec for name, codec in BY_NAME.items() if codec.quantized},
 }
+_OF_MLX = (*(f"q{bits}" for bits in WIDTHS), "mxfp8")  # that layout gives these their scales' type
 _LAYERS = re.compile(r"(\d{1,9})(-(\d{1,9})?)?")
 _Item = TypeVar("_Item")
 
@@ -90,10 +92,10 @@ def _layers(text: str) -> range | None:
 
 def _choice(written: dict[str, Any], where: str) -> Choice:
     name = written["type"].lower() if isinstance(written["type"], str) else ""
-    codec = _TYPES.get(name) or float_named(name)
+    codec = _TYPES.get(name) or float_named(name) or (form_named(name) and Codec(name.upper(), 0))
     if codec is None and name != KEEP:
         raise RefoldError(
-            f"{where}: {name or 'that':.60} is not a type. Choose from {listed(_TYPES, 40)}. "
+            f"{where}: {name or 'that':.60} is not a type. Choose from {listed([*_TYPES, *_OF_MLX], 50)}. "
             "A mix such as q4_k_m goes in --quant."
         )
     if written.get("importance", ESTIMATED) != ESTIMATED:
@@ -101,7 +103,10 @@ def _choice(written: dict[str, Any], where: str) -> Choice:
     if "method" not in written and "group_size" not in written:
         return Choice(codec, estimates_importance="importance" in written)
     if codec not in TQ_TYPES:
-        raise RefoldError(f"{where}: `method` and `group_size` go with the type tq1_0 or tq2_0.")
+        raise RefoldError(
+            f"{where}: `method` and `group_size` go with the type tq1_0 or tq2_0. "
+            "An MLX type has its group size in its name, as in q4g32."
+        )
     method, size = written.get("method", METHODS[0]), written.get("group_size", TQ_BLOCK)
     if method not in METHODS:
         raise RefoldError(f"{where}: `method` is {' or '.join(METHODS)}.")

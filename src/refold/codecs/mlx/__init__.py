@@ -1,0 +1,1 @@
+"""MLX's types: affine integers, and small floats with a scale for each group."""

@@ -1,0 +1,1 @@
+"""`mlx`: what mlx-lm loads, and its adapters."""

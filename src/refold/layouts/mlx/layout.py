@@ -1,0 +1,73 @@
+"""`mlx`: what mlx-lm loads. Every folder with a config is asked, so the rest is imported late."""
+
+from collections.abc import Collection, Sequence
+
+from refold.containers.safetensors import looks_like_safetensors, safetensors_metadata
+from refold.containers.shards import find_weights, read_weights
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.mlx.names import GROUP_SIZE, MLX, QUANTIZATION, QUANTS
+from refold.lazy.codec import Codec
+from refold.mapping.assembly import Entry
+from refold.model.family import Family
+from refold.model.model import Model
+from refold.storage.folder import Source
+
+
+class Mlx(Layout[Model]):
+    name = MLX
+    summary = "what mlx-lm loads, on Apple silicon and elsewhere"
+    flags = ("max_shard_size", "imatrix", "fit")
+    quants = QUANTS
+    settings = (GROUP_SIZE,)
+
+    def holds(self, family: Family) -> bool:
+        from refold.families.mlx import in_mlx
+
+        return in_mlx(family) is not None
+
+    def auxiliary_roles(self, family: Family) -> Collection[str]:
+        return family.roles.keys() - family.prediction_roles
+
+    def fit_candidates(self, entry: Entry, has_importance: bool) -> Sequence[Codec]:
+        from refold.layouts.mlx.choosing import candidates
+
+        return candidates(entry)
+
+    def detect(self, source: Source) -> str | None:
+        config = hf_folder.config_of(source)
+        if config is None:
+            return None
+        settings = config.get(QUANTIZATION)
+        if isinstance(settings, dict) and {"bits", GROUP_SIZE} <= settings.keys():
+            return "config.json has MLX's quantization"
+        if not source.once(find_weights):
+            return None
+        for name in list(source.once(read_weights).shards)[:1]:
+            blob = source.folder.open(name)
+            metadata = safetensors_metadata(blob) if looks_like_safetensors(blob) else None
+            if isinstance(metadata, dict) and metadata.get("format") == MLX:
+                return f"{name} says that MLX saved it"
+        return None
+
+    def open(self, source: Source, job: Job) -> Checkpoint:
+        return hf_folder.open_folder(source, job)
+
+    def describe(self, source: Source, job: Job) -> Model:
+        from refold.layouts.mlx.reading import describe_model
+
+        return describe_model(source, job)
+
+    def read(self, checkpoint: Checkpoint, job: Job) -> Model:
+        from refold.layouts.mlx.reading import read_model
+
+        return read_model(checkpoint, job)
+
+    def write(self, content: Model, job: Job) -> Draft:
+        from refold.layouts.mlx.writing import draft_model
+
+        return draft_model(content, job)
+
+
+LAYOUT = Mlx()

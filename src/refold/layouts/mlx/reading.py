@@ -1,0 +1,94 @@
+"""Reading a model that mlx-lm or mlx-vlm saved."""
+
+from dataclasses import replace
+
+from refold.containers.documents import Document
+from refold.errors import RefoldError
+from refold.families.common import wrappers
+from refold.families.common.multimodal import Alone, multimodal_of
+from refold.families.mlx import SPELLINGS, family_name, in_mlx, mlx_table, why_not
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.resolve_config import describe, overridden_in_place
+from refold.layouts.mlx import modules
+from refold.layouts.mlx.names import LANGUAGE_MODEL, MLX, QUANTIZATION
+from refold.mapping.assembly import assemble
+from refold.mapping.slots import slots
+from refold.model.config import TIED
+from refold.model.family import Family
+from refold.model.model import Model, Origin, Wrapper
+from refold.side_files import side_files
+from refold.storage.folder import Source
+
+
+def without_types(config: Document) -> Document:
+    plain = hf_folder.restated(config, None)
+    return {key: value for key, value in plain.items() if key != QUANTIZATION}
+
+
+def describe_model(source: Source, job: Job) -> Model:
+    """Return the model of a config.json, without tensors."""
+    stated = hf_folder.config_of(source)
+    if stated is None:
+        raise RefoldError(f"{source.name}: has no config.json, which an MLX model needs.")
+    config = without_types(stated)
+    inner = _language_config(config)
+    model = describe(inner, job, {TIED: False}, complete=True)
+    if (reason := _why_unknown(model, config | inner)) or not model.family:
+        config = overridden_in_place(config, job.fact_overrides)
+        model = replace(model, family=None, config=config, refusal=reason)
+    return replace(model, files=side_files(source), origin=Origin(MLX, without_types(stated)))
+
+
+def _language_config(config: Document) -> Document:
+    if multimodal_of(config):  # mlx-lm drops the section by which a wrapper is known
+        return wrappers.language_config({"vision_config": {}} | config)
+    inner = wrappers.language_config(config)
+    name = family_name(inner.get("model_type"))
+    if name == inner.get("model_type"):
+        return inner
+    return {k: v for k, v in inner.items() if k != "architectures"} | {"model_type": name}
+
+
+def _why_unknown(model: Model, config: Document) -> str | None:
+    if model.family is None:
+        return None
+    spelling = in_mlx(stored_family(model))
+    if spelling is None:
+        cause = why_not(model.family)
+    elif config.get("model_file"):
+        cause = "its config names code of its own"
+    elif config.get("rope_traditional") and "rope_traditional" not in spelling.keys:
+        cause = "its config sets rope_traditional, which transformers does not have"
+    else:
+        return None
+    return f"refold can only reshard, decode and cast this {model.family.name} model: {cause}."
+
+
+def stored_family(model: Model) -> Family:
+    """mlx-lm runs the language model of some multimodal ones as a family that stands alone."""
+    family = model.known_family
+    alone = family.spelling(Alone)
+    return alone.family if alone and alone.family and family.name not in SPELLINGS else family
+
+
+def read_model(checkpoint: Checkpoint, job: Job) -> Model:
+    model, [stored] = describe_model(checkpoint.source, job), checkpoint.ranks
+    settings = (checkpoint.config or {}).get(QUANTIZATION)
+    settings = settings if isinstance(settings, dict) else {}
+    if model.family is None:
+        return replace(model, extras=modules.joined(stored, settings, {}))
+    table = mlx_table(stored_family(model))
+    prefix = LANGUAGE_MODEL if any(name.startswith(LANGUAGE_MODEL) for name in stored) else ""
+    found = slots(table, model.possible_keys(), model.geometry, model.layers) if settings else []
+    tensors = modules.joined(
+        stored, settings, {prefix + s.name: s.shape[-1] for s in found if s.shape}
+    )
+    if prefix:
+        config = model.origin.config or {}
+        key = "text_config" if "text_config" in config else None
+        towers = {name: t for name, t in tensors.items() if not name.startswith(prefix)}
+        tensors = {n.removeprefix(prefix): t for n, t in tensors.items() if n not in towers}
+        model = replace(model, wrapper=Wrapper(config, key, (("", prefix),), MLX), extras=towers)
+    return assemble(model, table, [tensors], carry=True)

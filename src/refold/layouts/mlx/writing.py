@@ -1,0 +1,106 @@
+"""Writing a model for mlx-lm."""
+
+from dataclasses import replace
+
+from refold.codecs.mlx import types
+from refold.containers.documents import Document, json_file
+from refold.containers.output import OutputFile
+from refold.containers.shards import write_weights
+from refold.errors import RefoldError
+from refold.families.mlx import in_mlx, mlx_table, why_not
+from refold.families.mlx.spelling import InMlx
+from refold.job import Job
+from refold.layouts.common import hf_folder
+from refold.layouts.common.layout import Draft
+from refold.layouts.mlx import modules
+from refold.layouts.mlx.choosing import MlxPolicy
+from refold.layouts.mlx.config import fresh_config, require_same_run
+from refold.layouts.mlx.moving import as_affine
+from refold.layouts.mlx.names import GROUP_SIZE, LANGUAGE_MODEL, MLX, QUANTIZATION
+from refold.layouts.mlx.reading import stored_family
+from refold.lazy.codec import F32, F64, Scalar
+from refold.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
+from refold.model.model import Model
+from refold.schemes.scheme import KEY
+from refold.side_files import carried_files
+
+
+def draft_model(model: Model, job: Job) -> Draft:
+    _check_options(model, job)
+    model = _with_codes_moved(model, job)
+    spelling, entries, config = _spelled(model, job)
+    precision = _precision(model, job)
+    policy = MlxPolicy(model, spelling, precision, job)
+    typed = {entry.name: policy.typed(entry) for entry in entries}
+    if job.imatrix and not policy.searched:
+        raise RefoldError("--imatrix has no effect here: only new affine codes are searched.")
+    tensors, settings = modules.apart(typed), modules.settings_of(typed)
+    config = hf_folder.restated(config, precision) | {"torch_dtype": precision.dtype.name}
+    config |= {QUANTIZATION: settings, KEY: settings} if settings else {}
+
+    def files() -> list[OutputFile]:
+        weights = write_weights("model.safetensors", tensors, job.options.max_shard_size, MLX)
+        described = json_file(hf_folder.CONFIG, dict(sorted(config.items())))
+        return [*weights, described, *carried_files(model, MLX, job)]
+
+    return Draft([tensors], files, typed=typed)
+
+
+def _check_options(model: Model, job: Job) -> None:
+    options = job.options
+    if model.family is None and model.origin.layout == MLX and (options.quant or options.fit):
+        raise RefoldError(
+            "refold does not know this architecture, so it cannot tell which of its modules "
+            "mlx-lm can run quantized."
+        )
+    own = types.FLOAT_FORMS.get(options.quant or "")
+    if own and GROUP_SIZE in options.set and not options.precision:
+        raise RefoldError(f"--set {GROUP_SIZE}: {options.quant} has groups of {own.group_size}.")
+
+
+def _spelled(model: Model, job: Job) -> tuple[InMlx, list[Entry], Document]:
+    """Return the tensors under mlx-lm's names, with the config. A copy keeps what it can."""
+    copying = model.origin.layout == MLX
+    if copying and model.family is None:
+        return InMlx(), with_the_rest([], model, True), model.config
+    keeps_wrapper = model.wrapper is not None and model.wrapper.layout == MLX
+    if not keeps_wrapper and not copying:
+        require_roles_only(model, MLX)
+    family = stored_family(model) if keeps_wrapper else model.known_family
+    spelling = in_mlx(family)
+    if spelling is None:
+        raise RefoldError(f"The {MLX} layout cannot hold a {family.name} model: {why_not(family)}.")
+    if not copying or job.fact_overrides:
+        require_same_run(model, spelling, job.notes)
+    if spelling.head == "stored":
+        model = model.with_head().with_facts(tie_word_embeddings=False)
+    [entries] = disassemble(model, mlx_table(family), MLX)
+    config = fresh_config(model, spelling)
+    if model.wrapper and keeps_wrapper:
+        key, inner = model.wrapper.text_key, config.get("text_config", config)
+        changed = (
+            {key: inner} if key else inner | {"model_type": model.wrapper.config["model_type"]}
+        )
+        config = model.wrapper.config | changed
+    elif spelling.wrapped:
+        entries = [replace(entry, name=LANGUAGE_MODEL + entry.name) for entry in entries]
+    return spelling, with_the_rest(entries, model, False), config
+
+
+def _with_codes_moved(model: Model, job: Job) -> Model:
+    if job.options.dtype:
+        return model
+    moved = {k: new for k, t in model.tensors.items() if (new := as_affine(t, job.reads_values))}
+    for key, tensor in moved.items():
+        step = f"{model.tensors[key].codec.name} as {tensor.codec.name}"
+        text = f"Kept the codes and scales of {step}. Each group's offset is rounded"
+        job.notes.add("lossy", text, str(key))
+    return replace(model, tensors=model.tensors | moved) if moved else model
+
+
+def _precision(model: Model, job: Job) -> Scalar:
+    """Return the model's float type, which is that of any scales that it has."""
+    main = model.main_codec
+    scaled = isinstance(main, types.MlxCodec) and main.form.mode == types.AFFINE
+    own = main.precision if scaled and isinstance(main, types.MlxCodec) else model.dtype
+    return job.options.dtype or (F32 if own == F64 else own)

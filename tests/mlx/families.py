@@ -1,0 +1,44 @@
+"""Which families mlx-lm judges, why not the others, and the tiny models that it can run."""
+
+from refold.families import all_families
+from refold.families.common.multimodal import Alone
+from refold.families.mlx import SPELLINGS, why_not
+
+
+def _reason(family):
+    kin = (alone := family.spelling(Alone)) and alone.family
+    if kin and kin.name in SPELLINGS:
+        return f"its language model is written as {kin.name}"
+    return why_not(family)
+
+
+JUDGED = sorted(SPELLINGS)
+UNJUDGED = {n: _reason(f) for n, f in sorted(all_families().items()) if n not in SPELLINGS}
+
+_EVEN = {"head_dim": 32}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_FACTORS = [1.0 + i / 3 for i in range(8)]
+_LONG = {"rope_type": "longrope", "rope_theta": 300.0, "original_max_position_embeddings": 384}
+_LONG |= {"short_factor": _FACTORS, "long_factor": _FACTORS}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+_BASE = {"rope_type": "default", "rope_theta": 300.0}
+# Where mlx-lm cannot run the tiny model of tests/conformance, which refold then refuses or warns of.
+CONFIGS = {
+    **dict.fromkeys(("mixtral", "phimoe"), _EVEN),
+    **{name: {"layer_norm_epsilon": 1e-5} for name in ("mamba", "falcon_mamba")},
+    "cohere2": {"layer_types": [_SLIDING, _FULL], "head_dim": 32},
+    "gemma2": {"sliding_window": 384},
+    "glm": {"rope_parameters": _BASE | {"partial_rotary_factor": 1.0}},
+    "gpt2": {"n_inner": None},
+    "gpt_neox": {"intermediate_size": 1024},
+    "gpt_oss": {"rope_parameters": _BASE | _YARN},
+    "jamba": {"num_experts_per_tok": 12},
+    "minicpm3": {"rope_parameters": _LONG, "v_head_dim": 32},
+    "olmo3": {"rope_parameters": {_SLIDING: _BASE, _FULL: _BASE | _YARN}},
+}
+# mlx-lm converts only the names of these families' releases.
+RELEASED_NAMES = {
+    "gpt2": lambda name: name.removeprefix("transformer."),
+    "llama4_text": lambda name: "language_model." + name,
+}
+ONLY_FROM_MXFP4 = ("gpt_oss",)  # test_moving.py gives mlx-lm such a release

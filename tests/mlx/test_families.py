@@ -1,0 +1,58 @@
+"""Each family in mlx-lm against transformers, and against mlx-lm's own conversion."""
+
+import json
+
+import pytest
+
+import refold
+from refold.families import all_families
+from tests.conformance import tiny
+from tests.mlx import engine, families
+from tests.support import models
+from tests.support.models import torch
+
+IDS = list(range(3, 300, 23))
+
+
+def as_released(name, original, ours, folder):
+    """transformers' tensors with refold's config, since mlx-lm cannot read most of version 5's."""
+    if name in families.ONLY_FROM_MXFP4:
+        return ours
+    rename = families.RELEASED_NAMES.get(name, str)
+    folder.mkdir()
+    tensors = {rename(name): tensor for name, tensor in engine.tensors_in(original).items()}
+    engine.mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+    (folder / "config.json").write_text(json.dumps(engine.config_in(ours)))
+    return folder
+
+
+@pytest.mark.parametrize("name", families.JUDGED)
+def test_a_family_both_ways(name, tmp_path):
+    original = tiny.save(name, tmp_path / "hf", **families.CONFIGS.get(name, {}))
+    expected = models.logits(tiny.load(name, original), [IDS])[0]
+    report = refold.convert(original, tmp_path / "f32", to="mlx", dtype="f32")
+    doubts = [text for text in report.warnings if "mlx-lm" in text]
+    assert all("GELU" in text for text in doubts), doubts
+    actual = engine.logits(engine.load(tmp_path / "f32"), IDS)
+    assert tiny.error(actual, expected) < (2e-3 if doubts else 1e-4)
+
+    refold.convert(original, tmp_path / "q4", to="mlx", quant="q4", set={"group_size": 32})
+    refold.convert(original, tmp_path / "bf16", to="mlx")
+    source = as_released(name, original, tmp_path / "bf16", tmp_path / "released")
+    engine.assert_same_tensors(
+        tmp_path / "q4", engine.convert(source, tmp_path / "their-q4", 4, 32)
+    )
+    engine.utils.load_model(tmp_path / "q4", lazy=True)
+
+    theirs = engine.convert(source, tmp_path / "theirs")
+    assert refold.convert(theirs, tmp_path / "back").source_layout == "mlx"
+    back = models.logits(tiny.load(name, tmp_path / "back"), [IDS])[0]
+    if families.SPELLINGS[name].shifts_norms:  # 1 + w has lost bits in BF16
+        assert tiny.error(back, expected) < 0.1
+        assert refold.diff(original, theirs).passed
+    else:
+        torch.testing.assert_close(back, expected)
+
+
+def test_every_family_is_judged_or_has_a_reason():
+    assert sorted([*families.JUDGED, *families.UNJUDGED]) == sorted(all_families())
