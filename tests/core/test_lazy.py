@@ -102,6 +102,17 @@ def test_the_transpose_kernel_handles_ragged_edges(dtype):
 FLOATS = [np.dtype(t) for t in (ml_dtypes.bfloat16, np.float16, np.float32)]
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("size", [2**16 + 5, 2**22 + 37])
+def test_zeros_and_values_that_are_not_finite_are_counted_to_the_end(dtype, size):
+    least = ml_dtypes.finfo(dtype).smallest_subnormal
+    kinds = np.array([0, -0.0, np.inf, -np.inf, np.nan, least, -1], dtype)
+    chosen = np.random.default_rng(0).integers(0, len(kinds), size)
+    expected = ((chosen < 2).sum(), ((chosen >= 2) & (chosen < 5)).sum())
+    assert arrays.zeros_and_not_finite(kinds[chosen]) == expected
+    assert arrays.zeros_and_not_finite(np.zeros(size, dtype)) == (size, 0)
+
+
 @pytest.mark.parametrize("target", FLOATS)
 @pytest.mark.parametrize("source", FLOATS)
 def test_cast_kernels_round_as_numpy_does(source, target):

@@ -1,4 +1,4 @@
-"""The loops of the MXFP4 codec. Every array has one row for each block."""
+"""The loops that encode MXFP4. Every array has one row for each block."""
 
 from typing import Any
 
@@ -6,14 +6,6 @@ import numpy as np
 
 from refold.jit import inline, kernel
 from refold.lazy.index import Array
-
-
-@kernel
-def look_up(codes: Array, scales: Array, table: Array, out: Array) -> None:
-    for block in range(len(scales)):
-        scale = scales[block]
-        for i in range(16):
-            out[block, i] = table[scale, codes[block, i]]
 
 
 @kernel

@@ -7,9 +7,8 @@ memory and numba is not loaded. Other types come to it decoded.
 import math
 import operator
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import pairwise
-from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from llvmlite import ir
 from refold.codecs.ggml.formats import Field, Format, format_of
 from refold.codecs.ggml.meanings import Halves, Integers
 from refold.lazy.index import Array
-from refold.simd.compiler import Kernel, host
+from refold.simd.compiler import Kernel, host, once
 from refold.simd.memory import BYTE, Pointer, Rows, float_rows, one_row
 from refold.simd.values import (
     FLOAT,
@@ -40,7 +39,6 @@ from refold.simd.values import (
 
 _SHORT = ir.IntType(16)
 _OF_A_ROW, _OF_A_STRETCH = 4, 5
-_compiling = Lock()
 
 
 class _Block(NamedTuple):
@@ -69,13 +67,12 @@ def sum_up(
     assert source.flags.c_contiguous and other.flags.c_contiguous
     of_rows = np.empty((_OF_A_ROW, rows), np.float32)
     of_stretches = np.empty((_OF_A_STRETCH, rows, stretches), np.float32)
-    with _compiling:
-        kernel = _kernel(source.itemsize, ggml_type)
+    kernel = _kernel(source.itemsize, ggml_type)
     kernel(source, other, terms, of_rows, of_stretches, rows, stretches, width // values)
     return of_rows, of_stretches
 
 
-@cache
+@once
 def _kernel(source_bytes: int, ggml_type: str | None) -> Kernel:
     source = FLOAT if source_bytes == 4 else _SHORT
     pointers = [kind.as_pointer() for kind in (source, BYTE, FLOAT, FLOAT, FLOAT)]

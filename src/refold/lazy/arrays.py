@@ -1,13 +1,12 @@
 """Casts and transposes of arrays in memory, on the fastest path that there is."""
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from refold.lazy.codec import BF16, F16, F32, DType
 from refold.lazy.index import Array
 
 _KERNEL_FLOATS = {BF16.dtype: "bf16", F16.dtype: "f16", F32.dtype: "f32"}
-_EXPONENT_MASKS = {BF16.dtype: 0x7F80, F16.dtype: 0x7C00, F32.dtype: 0x7F800000}
+_INFINITIES = {BF16.dtype: 0x7F80, F16.dtype: 0x7C00, F32.dtype: 0x7F800000}
 _SMALL = 2**16  # below this many elements, loading a kernel costs more than it saves
 
 
@@ -34,15 +33,22 @@ def cast(values: Array, dtype: DType) -> Array:
 
 
 def count_non_finite(values: Array) -> int:
-    mask = _EXPONENT_MASKS.get(values.dtype)
-    if mask is None:
-        return values.size - int(np.count_nonzero(np.isfinite(values)))
-    words = bits(values)
-    if values.size < _SMALL:
-        return int(np.count_nonzero(words & mask == mask))
-    from refold.lazy.cast_kernels import count_masked
+    infinity = _INFINITIES.get(values.dtype)
+    if infinity is not None and values.size < _SMALL:
+        return int(np.count_nonzero(bits(values) & infinity == infinity))
+    return zeros_and_not_finite(values)[1]
 
-    return int(count_masked(np.ascontiguousarray(words).ravel(), words.dtype.type(mask)))
+
+def zeros_and_not_finite(values: Array) -> tuple[int, int]:
+    """Count both in one pass."""
+    infinity = _INFINITIES.get(values.dtype)
+    if infinity is None or values.size < _SMALL:
+        with np.errstate(invalid="ignore"):
+            zeros, finite = np.count_nonzero(values == 0), np.count_nonzero(np.isfinite(values))
+        return int(zeros), values.size - int(finite)
+    from refold.lazy.count_kernels import count_zeros_and_not_finite
+
+    return count_zeros_and_not_finite(bits(values).ravel("K"), infinity)
 
 
 def transpose(values: Array) -> Array:
@@ -60,17 +66,10 @@ def copy_transposed(values: Array, out: Array) -> None:
         return
     from refold.lazy.transpose_kernel import transpose_into
 
-    if values.strides[1] != values.itemsize or values.strides[0] < 0 or not values.flags.aligned:
+    if values.strides[1] != values.itemsize or values.strides[0] % values.itemsize:
         values = np.ascontiguousarray(values)
-    transpose_into(*_with_pitch(values), *_with_pitch(out), *values.shape)
+    transpose_into(bits(values), bits(out))
 
 
 def _worth_a_kernel(values: Array) -> bool:
     return values.size >= _SMALL and min(values.shape) >= 8 and values.itemsize <= 8
-
-
-def _with_pitch(matrix: Array) -> tuple[Array, int]:
-    """The memory that a matrix spans, as a vector, and the elements from one row to the next."""
-    pitch = matrix.strides[0] // matrix.itemsize
-    length = (len(matrix) - 1) * pitch + matrix.shape[1]
-    return as_strided(bits(matrix), (length,), (matrix.itemsize,)), pitch

@@ -75,15 +75,6 @@ def _f16_to_bf16(source: Array, out: Array) -> None:
         out[i] = f32_to_bf16_bits(f16_to_f32_bits(source[i]))
 
 
-@kernel
-def count_masked(words: Array, mask: Any) -> int:
-    """How many words have every bit of `mask` set."""
-    count = 0
-    for i in range(len(words)):
-        count += (words[i] & mask) == mask
-    return count
-
-
 CASTS = {
     ("f32", "bf16"): _f32_to_bf16,
     ("f16", "f32"): _f16_to_f32,

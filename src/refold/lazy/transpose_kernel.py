@@ -1,63 +1,52 @@
 """A transpose that moves 8 x 8 squares through vector registers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from refold.jit import kernel
 from refold.lazy.index import Array
+from refold.simd.compiler import Kernel, host, once
+from refold.simd.memory import Pointer
+from refold.simd.values import INDEX, Value, loop, shuffled, where
 
 _SIDE = 8
 _STRIP = 32  # output rows in hand: few enough for the processor to fetch ahead in each
 _BAND = 32  # source rows per pass: their cache lines fill one line of each output row
+_HALVES = ([0, 8, 1, 9, 2, 10, 3, 11], [4, 12, 5, 13, 6, 14, 7, 15])
 
 
-def _square_signature(
-    context: Any, source: Any, start: Any, pitch: Any, out: Any, out_start: Any, out_pitch: Any
-) -> Any:
-    """Transpose the square that begins at `start` into `out`, which numba would leave scalar."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(context.get_data_type(source.dtype), _SIDE)
-
-        def line(which: int, step: int) -> Any:
-            memory, start, pitch = arguments[which : which + 3]
-            array = context.make_array(signature.args[which])(context, builder, memory)
-            place = builder.add(start, builder.mul(pitch, pitch.type(step)))
-            return builder.bitcast(builder.gep(array.data, [place]), vector.as_pointer())
-
-        lines = [builder.load(line(0, step), align=1) for step in range(_SIDE)]
-        lanes = ir.VectorType(ir.IntType(32), _SIDE)
-        halves = [lanes([0, 8, 1, 9, 2, 10, 3, 11]), lanes([4, 12, 5, 13, 6, 14, 7, 15])]
-        for _ in range(3):  # three perfect shuffles of eight lines are a transpose
-            lines = [
-                builder.shuffle_vector(lines[i], lines[i + 4], half)
-                for i in range(4)
-                for half in halves
-            ]
-        for step, values in enumerate(lines):
-            builder.store(values, line(3, step), align=1)
-
-    return types.void(source, types.intp, types.intp, out, types.intp, types.intp), generate
+def transpose_into(values: Array, out: Array) -> None:
+    """`out[:] = values.T`. In each, a row is contiguous and rows lie whole elements apart."""
+    item = values.itemsize
+    # The kernel checks no bounds.
+    assert out.shape == values.shape[::-1] and out.itemsize == item
+    assert all(array.strides[1] == item and array.strides[0] % item == 0 for array in (values, out))
+    rows, cols = (size - size % _SIDE for size in values.shape)
+    _kernel(item)(values, out, values.strides[0] // item, out.strides[0] // item, rows, cols)
+    out[cols:], out[:cols, rows:] = values[:, cols:].T, values[rows:, :cols].T
 
 
-_transpose_square: Any = intrinsic(_square_signature)
+@once
+def _kernel(itemsize: int) -> Kernel:
+    return Kernel(_emit, [ir.IntType(8 * itemsize).as_pointer()] * 2 + [INDEX] * 4, host())
 
 
-@kernel
-def transpose_into(
-    source: Array, pitch: int, out: Array, out_pitch: int, rows: int, cols: int
-) -> None:
-    """Each array is a vector that holds a matrix, whose rows lie a pitch apart."""
-    whole_rows, whole_cols = rows - rows % _SIDE, cols - cols % _SIDE
-    for strip in range(0, whole_cols, _STRIP):
-        for band in range(0, whole_rows, _BAND):
-            for col in range(strip, min(strip + _STRIP, whole_cols), _SIDE):
-                for row in range(band, min(band + _BAND, whole_rows), _SIDE):
-                    start, out_start = row * pitch + col, col * out_pitch + row
-                    _transpose_square(source, start, pitch, out, out_start, out_pitch)
-    for row in range(rows):
-        for col in range(whole_cols if row < whole_rows else 0, cols):
-            out[col * out_pitch + row] = source[row * pitch + col]
+def _emit(*arguments: Any) -> None:
+    source, out = map(Pointer, arguments[:2])
+    pitch, out_pitch, rows, cols = map(Value, arguments[2:])
+    for strip in loop(0, cols, _STRIP):
+        for band in loop(0, rows, _BAND):
+            for col in _squares(strip, strip + _STRIP, cols):
+                for row in _squares(band, band + _BAND, rows):
+                    places = (source + ((row + i) * pitch + col) for i in range(_SIDE))
+                    lines = [place.of(source.type, _SIDE)[0].code for place in places]
+                    for _ in range(3):  # three perfect shuffles of eight lines are a transpose
+                        pairs = zip(lines[:4], lines[4:], strict=True)
+                        lines = [shuffled(*pair, half) for pair in pairs for half in _HALVES]
+                    for i, line in enumerate(lines):
+                        (out + ((col + i) * out_pitch + row)).of(out.type, _SIDE)[0] = Value(line)
+
+
+def _squares(start: Value, stop: Value, end: Value) -> Iterator[Value]:
+    return loop(start, where(stop < end, stop, end), _SIDE)

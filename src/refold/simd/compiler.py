@@ -1,9 +1,10 @@
 """Turns a traced function into machine code that Python can call without the GIL."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,18 @@ class Kernel:
     def __call__(self, *arguments: NDArray[Any] | int) -> None:
         """Run the code. Arrays must be contiguous, and nothing checks their bounds."""
         self._call(*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
+
+
+def once(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    """Keep each kernel that `build` returns. Of threads that ask together, only one compiles."""
+    kept, compiling = cache(build), Lock()
+
+    @wraps(build)
+    def kernel(*key: Hashable) -> Kernel:
+        with compiling:
+            return kept(*key)
+
+    return kernel
 
 
 def _compiled(source: Any, processor: Processor) -> Any:

@@ -1,8 +1,7 @@
 """Wraps an encoder in a kernel that loads blocks into lanes and packs the fields that it gives."""
 
 from collections.abc import Callable
-from functools import cache, partial
-from threading import Lock
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from refold.codecs.ggml.encoders.signed_grids import signed_grid
 from refold.codecs.ggml.encoders.steps import Block, Fields
 from refold.codecs.ggml.formats import Format, format_of
 from refold.lazy.index import Array
-from refold.simd.compiler import Kernel, Processor
+from refold.simd.compiler import Kernel, Processor, once
 from refold.simd.memory import (
     BYTE,
     Pointer,
@@ -59,7 +58,6 @@ _ENCODERS: dict[str, Callable[[Block], Fields]] = {
 }
 _WEIGH_BY_ROW = ("Q4_0", "Q4_1", "Q5_0", "Q5_1")
 _FLOATS = FLOAT.as_pointer()
-_compiling = Lock()  # so that threads which start together compile a kernel once
 
 
 def run_encoder(name: str, values: Array, importance: Array | None, processor: Processor) -> Array:
@@ -70,8 +68,7 @@ def run_encoder(name: str, values: Array, importance: Array | None, processor: P
     assert values.shape[1] % form.values == 0
     assert importance is None or importance.dtype == np.float32
     blocks, per_row = values.reshape(-1, form.values), values.shape[1] // form.values
-    with _compiling:
-        kernel = _encoder(name, importance is not None, processor)
+    kernel = _encoder(name, importance is not None, processor)
     weights = variances = np.empty(0, np.float32)
     if importance is not None:  # repeated, so that the lanes can start at any block of a row
         weights = np.resize(importance, (per_row + LANES, form.values))
@@ -90,7 +87,7 @@ def _in_whole_lanes(rows: Array) -> list[tuple[int, Array]]:
     return [(0, rows[:whole]), *rest]
 
 
-@cache
+@once
 def _encoder(name: str, weighted: bool, processor: Processor) -> Kernel:
     form = format_of(name)
     size = form.values
@@ -136,15 +133,14 @@ def _moves(places: Array) -> Array:
 
 def _row_variances(values: Array, processor: Processor) -> Array:
     """Each row's mean square, added up from left to right as ggml does."""
-    with _compiling:
-        kernel = _variance_kernel(processor)
+    kernel = _variance_kernel(processor)
     variances = np.empty(len(values) + LANES, np.float32)
     for start, batch in _in_whole_lanes(values):
         kernel(batch, variances[start:], *batch.shape)
     return variances[: len(values)]
 
 
-@cache
+@once
 def _variance_kernel(processor: Processor) -> Kernel:
     def emit(*arguments: Any) -> None:
         values, out = map(Pointer, arguments[:2])
