@@ -84,7 +84,9 @@ class Conformance:
         llama_cpp.assert_same_tensors(case.root / "ours.gguf", theirs)
 
     def test_transformers_loads_each_form_of_experts(self, case):
-        for form in set(expert_forms(case.family)) & set(in_hf(case.family).loadable_forms):
+        spelling = in_hf(case.family)
+        loadable = [spelling.bare_form] if spelling.bare_form else spelling.loadable_forms
+        for form in set(expert_forms(case.family)) & set(loadable):
             if form in ("fused", "split"):
                 refold.convert(case.folder, case.root / form, experts=form)
                 assert torch.equal(case.logits_of(case.root / form), case.logits)

@@ -92,7 +92,7 @@ def test_a_tensor_under_another_name_is_not_replaced_by_the_bases(tmp_path):
     base = tiny.save("llama", tmp_path / "base")
     own = trained(models.tensors(base))
     own["model.layers.1.mlp.w2.weight"] = own.pop("model.layers.1.mlp.down_proj.weight")
-    with pytest.raises(refold.RefoldError, match="lacks model.layers.1.mlp.down_proj"):
+    with pytest.raises(refold.RefoldError, match=r"lacks model\.layers\.1\.mlp\.down_proj"):
         refold.convert(run_of(tmp_path / "run", own), tmp_path / "out", base=base)
 
 

@@ -72,7 +72,10 @@ def class_of(name):
 def randomized(model, seed=0):
     """Vectors keep their usual size, so that a norm is near 1 or 0 as its family has it."""
     generator = torch.Generator().manual_seed(seed)
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):  # distinct experts for each token
+            scores = torch.rand(len(tensor), model.config.num_local_experts, generator=generator)
+            tensor.copy_(scores.topk(tensor.shape[1]).indices)
         if tensor.is_floating_point():
             noise = torch.randn(tensor.shape, generator=generator)
             tensor.copy_(noise * 0.06 if tensor.ndim > 1 else tensor.nan_to_num() + noise * 0.1)

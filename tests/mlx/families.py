@@ -22,7 +22,7 @@ _LONG = {"rope_type": "longrope", "rope_theta": 300.0, "original_max_position_em
 _LONG |= {"short_factor": _FACTORS, "long_factor": _FACTORS}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 _BASE = {"rope_type": "default", "rope_theta": 300.0}
-# Where mlx-lm cannot run the tiny model of tests/conformance, which refold then refuses or warns of.
+# Where mlx-lm cannot run the tiny model of tests/conformance. refold refuses that, or warns.
 CONFIGS = {
     **dict.fromkeys(("mixtral", "phimoe"), _EVEN),
     **{name: {"layer_norm_epsilon": 1e-5} for name in ("mamba", "falcon_mamba")},

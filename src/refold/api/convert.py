@@ -7,10 +7,10 @@ from refold.api.keywords import (
     Locations,
     Ranges,
     Renames,
-    Settings,
     make_options,
     thread_count,
 )
+from refold.api.settings import Settings
 from refold.conversion import convert as conversion
 from refold.conversion.report import ConvertReport
 from refold.storage.locate import Location

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from refold.api.keywords import Ranges, Settings, layer_numbers, make_options
+from refold.api.keywords import Ranges, layer_numbers, make_options
+from refold.api.settings import Settings
 from refold.comparison.compare import Request, compare
 from refold.comparison.pair import Workers
 from refold.comparison.report import DiffReport

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from refold.api import dlpack
-from refold.api.keywords import Globs, Locations, Ranges, Renames, Settings, make_options
+from refold.api.keywords import Globs, Locations, Ranges, Renames, make_options
+from refold.api.settings import Settings
 from refold.codecs import ggml
 from refold.containers.documents import Document, read_json
 from refold.errors import RefoldError

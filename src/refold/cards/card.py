@@ -49,12 +49,13 @@ def read_card(blob: Blob, notes: Notes) -> Card:
     stated = _front_matter(blob, notes)
 
     def values(keys: str) -> tuple[str, ...]:
-        value = next((stated[key] for key in keys.split() if stated.get(key)), [])
+        value: object = next((stated[key] for key in keys.split() if stated.get(key)), [])
         items = value if isinstance(value, list) else [value]
         return tuple(item for item in items if isinstance(item, str) and item not in ("", "null"))
 
     fields: dict[str, Any] = {field: ", ".join(values(keys)) for field, keys in _TEXTS.items()}
-    return Card(**fields | {field: values(keys) for field, keys in _LISTS.items()})
+    fields |= {field: values(keys) for field, keys in _LISTS.items()}
+    return Card(**fields)
 
 
 def _front_matter(blob: Blob, notes: Notes) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from refold.containers.output import OutputFile, nested, plain_file
 from refold.containers.torch_writer import pickled, write_torch
 from refold.containers.unpickler import Instance, Symbol
 from refold.lazy import ops
-from refold.lazy.codec import common_codec
+from refold.lazy.codec import Scalar, common_codec
 from refold.lazy.computed import Cast
 from refold.lazy.tensor import Shape, Tensor
 
@@ -59,7 +59,8 @@ def write_distributed(folder: str, values: Mapping[str, Any], file_size: int) ->
 
     A file takes chunks up to `file_size`, and at least one.
     """
-    data, entries, places = _DataFiles(file_size), {}, {}
+    data, entries = _DataFiles(file_size), {}
+    places: dict[Instance, Instance] = {}
     written: dict[int, Instance] = {}  # a plain value that has many names is written once
     for name, value in values.items():
         if isinstance(value, Tensor | Stack):
@@ -85,6 +86,7 @@ def _chunked(name: str, stack: Stack) -> tuple[Instance, dict[Shape, Tensor]]:
     first = next(iter(stack.parts.values()))
     shape = (1,) * len(stack.counts) + first.shape
     codec = common_codec(part.codec for part in stack.parts.values())  # a tensor has one type
+    assert isinstance(codec, Scalar)
     chunks = {
         index + (0,) * len(first.shape): ops.reshape(
             part if part.codec == codec else Cast(part, codec, name), shape

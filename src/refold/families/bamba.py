@@ -26,9 +26,14 @@ _INDICES, _FRACTION = "attn_layer_indices", "partial_rotary_factor"
 # as queries and keys share it.
 _SECTIONS = Part(
     roles(q="group* head* section half freq | hidden", k="group* section half freq | hidden"),
-    {"hidden": "hidden_size", "group": "num_key_value_heads", "section": 2, "half": 2}
-    | {"head": lambda f: f["num_attention_heads"] // f["num_key_value_heads"]}
-    | {"freq": lambda facts: facts["head_dim"] // 4},
+    {
+        "hidden": "hidden_size",
+        "group": "num_key_value_heads",
+        "section": 2,
+        "half": 2,
+        "head": lambda f: f["num_attention_heads"] // f["num_key_value_heads"],
+        "freq": lambda facts: facts["head_dim"] // 4,
+    },
 )
 
 

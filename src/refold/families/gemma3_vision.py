@@ -31,8 +31,12 @@ _IN_WRAPPER = InWrapper(
     under("vision_tower.vision_model.", vision.CLIP_ROWS)
     | {"multi_modal_projector.mm_soft_emb_norm": "project_norm"}
     | {"multi_modal_projector.mm_input_projection_weight{|}": transposed("project")},
-    {**vision.PIXEL_KEYS, _TOKENS: _TOKENS, f"{PROCESSOR}.size": vision.square("height", "width")}
-    | {f"{PROCESSOR}.image_seq_length": vision.repeated(_TOKENS)},
+    {
+        **vision.PIXEL_KEYS,
+        _TOKENS: _TOKENS,
+        f"{PROCESSOR}.size": vision.square("height", "width"),
+        f"{PROCESSOR}.image_seq_length": vision.repeated(_TOKENS),
+    },
     {f"{PROCESSOR}.image_processor_type": "Gemma3ImageProcessor"},
     unused=("vision_tower.head.",),
     without_unused={"vision_config.vision_use_head": False},

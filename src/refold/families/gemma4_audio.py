@@ -9,7 +9,7 @@ from refold.mapping.config_map import written
 from refold.mapping.table import Table, mapped, shaped, under
 from refold.mapping.value_maps import value_map
 from refold.model.family import Family
-from refold.model.part import Part, Tower, roles
+from refold.model.part import Part, Size, Tower, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import norm
@@ -96,7 +96,7 @@ _IN_MMPROJ = InMmproj(
 
 def _stem(number: int) -> tuple[Part, Part]:
     """A convolution that halves time and frequency, and its norm."""
-    axes = {"outputs": lambda f: f[_CHANNELS][number], "row": 3, "col": 3}
+    axes: dict[str, Size] = {"outputs": lambda f: f[_CHANNELS][number], "row": 3, "col": 3}
     axes["inputs"] = lambda f: [1, *f[_CHANNELS]][number]
     kernel = roles(Trait.FLOAT32, **{f"stem_{number}": "outputs | inputs row col"})
     return Part(kernel, axes), norm_over(f"stem_{number}_norm", axes["outputs"])

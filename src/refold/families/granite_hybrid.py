@@ -10,7 +10,7 @@ from refold.families.common.gguf_keys import Keys
 from refold.families.common.gguf_layers import attention_layers, has_one_size
 from refold.families.common.hf import ATTENTION_BIAS, LAYER
 from refold.mapping.config_map import ConfigKey, Facts, whole
-from refold.mapping.table import join, under
+from refold.mapping.table import Table, join, under
 from refold.model import part
 from refold.model.config import Config
 from refold.model.family import Family
@@ -26,8 +26,8 @@ from refold.model.parts.recurrent import LINEAR, recurs
 _SHARED, _POSITIONS = "shared_intermediate_size", "position_embedding_type"
 _EXPERTS = "num_local_experts"
 # Without experts the shared MLP is the only one, under the same names.
-_ROWS = {"input_linear.{weight|bias}": join("gate up"), "output_linear.{weight|bias}": "down"}
-_ROWS = under(f"{LAYER}shared_mlp.", _ROWS) | under(f"{LAYER}mamba.", mamba.MIXER_2)
+_MLP: Table = {"input_linear.{weight|bias}": join("gate up"), "output_linear.{weight|bias}": "down"}
+_ROWS = under(f"{LAYER}shared_mlp.", _MLP) | under(f"{LAYER}mamba.", mamba.MIXER_2)
 
 
 def _rotates(facts: Facts) -> bool:

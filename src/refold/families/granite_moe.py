@@ -8,7 +8,7 @@ from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
 from refold.families.granite import GRANITE, KEYS
 from refold.families.llama import GGUF
 from refold.mapping.config_map import whole
-from refold.mapping.table import join, stack, under
+from refold.mapping.table import Table, join, stack, under
 from refold.model.family import Family
 from refold.model.part import When
 from refold.model.parts.attention import attention
@@ -19,13 +19,16 @@ from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 _SHARED, _SHARED_KEY = "shared_intermediate_size", "expert_shared_feed_forward_length"
 _MOE = f"{LAYER}block_sparse_moe."
 _GATE_UP, _DOWN = stack(join("expert_gate expert_up")), stack("expert_down")
-_RELEASED = {"router.layer": "router", "input_linear": _GATE_UP, "output_linear": _DOWN}
-_IN_MEMORY = {
+_RELEASED: Table = {"router.layer": "router", "input_linear": _GATE_UP, "output_linear": _DOWN}
+_IN_MEMORY: Table = {
     "router": "router",
     "experts.gate_up_proj{|}": _GATE_UP,
     "experts.down_proj{|}": _DOWN,
 }
-_SHARED_ROWS = {"input_linear": join("shared_gate shared_up"), "output_linear": "shared_down"}
+_SHARED_ROWS: Table = {
+    "input_linear": join("shared_gate shared_up"),
+    "output_linear": "shared_down",
+}
 HF = InHf(
     under(f"{LAYER}shared_mlp.", _SHARED_ROWS),
     {"fused": under(_MOE, _RELEASED)},

@@ -23,12 +23,14 @@ _SCALE, _EDGE = "scale_factor", "longest_edge"  # an image is cut into tiles onc
 _IN_WRAPPER = InWrapper(
     under("model.vision_model.", vision.CLIP_ROWS)
     | {"model.connector.modality_projection.proj": "project"},
-    {**vision.PIXEL_KEYS, _SCALE: _SCALE, f"{PROCESSOR}.size.{_EDGE}": _EDGE}
-    | {f"{PROCESSOR}.max_image_size": vision.square(_EDGE)}
-    | {
+    {
+        **vision.PIXEL_KEYS,
+        _SCALE: _SCALE,
+        f"{PROCESSOR}.size.{_EDGE}": _EDGE,
+        f"{PROCESSOR}.max_image_size": vision.square(_EDGE),
         f"{WHOLE_PROCESSOR}.image_seq_len": written(
             lambda f: patch_count(dict(f)) // f[_SCALE] ** 2
-        )
+        ),
     },
 )
 _IN_MMPROJ = InMmproj(

@@ -13,7 +13,7 @@ from refold.families.common.multimodal import (
 from refold.mapping.config_map import written
 from refold.mapping.table import Table, join, order, overlay, shaped, under
 from refold.model.family import Family
-from refold.model.part import Part, Tower, roles
+from refold.model.part import Part, Size, Tower, roles
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, FINAL_NORM, MLP_NORM, norm
 from refold.model.parts.vision import PATCHES, attention_with_axes, projector
@@ -60,7 +60,7 @@ _IN_MMPROJ = InMmproj(
         "v.position_embd.weight": vision.dimensions(_HEIGHT, _WIDTH),
     },
 )
-_AXES = {"freq": lambda facts: facts["head_dim"] // 4, "direction": 2}
+_AXES: dict[str, Size] = {"freq": lambda facts: facts["head_dim"] // 4, "direction": 2}
 
 
 def _merged(facts: dict[str, int]) -> int:

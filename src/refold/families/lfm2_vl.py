@@ -30,9 +30,12 @@ _PROJECTOR = {"layer_norm": "project_norm", "linear_1": "project_up", "linear_2"
 _IN_WRAPPER = InWrapper(
     under("model.vision_tower.vision_model.", _ROWS)
     | under("model.multi_modal_projector.", _PROJECTOR),
-    {**vision.PIXEL_KEYS, **{key: key for key in _OF_THE_PROJECTOR}}
-    | {f"{PROCESSOR}.{_SIDE}": vision.repeated(_SIDE)}
-    | {f"{PROCESSOR}.encoder_patch_size": vision.repeated("patch_size")},
+    {
+        **vision.PIXEL_KEYS,
+        **{key: key for key in _OF_THE_PROJECTOR},
+        f"{PROCESSOR}.{_SIDE}": vision.repeated(_SIDE),
+        f"{PROCESSOR}.encoder_patch_size": vision.repeated("patch_size"),
+    },
     {f"{PROCESSOR}.image_processor_type": "Lfm2VlImageProcessor"},
     unused=("vision_tower.head.",),
     without_unused={"vision_config.vision_use_head": False},

@@ -17,7 +17,7 @@ from refold.families.llama import LLAMA
 from refold.mapping.config_map import ConfigKey, Facts, written
 from refold.mapping.table import overlay, under
 from refold.model.config import ABSENT, Config
-from refold.model.family import Family
+from refold.model.family import Family, Switches
 from refold.model.part import Part, Parts, Tower
 from refold.model.parts.norms import LAYER_NORMS, norm
 from refold.model.parts.vision import CLASS_TOKEN, PATCHES, patch_count, patch_positions, projector
@@ -50,12 +50,17 @@ _ROWS = {**vision.CLIP_ROWS, "embeddings.class_embedding{|}": "class_token"}
 _IN_WRAPPER = InWrapper(
     under("vision_tower.vision_model.", _ROWS | {"pre_layrnorm": "first_norm"})
     | under("multi_modal_projector.", {"linear_1": "project_up", "linear_2": "project"}),
-    {**vision.PIXEL_KEYS, _TAKEN: _TAKEN, _BIAS: _BIAS, _ACTIVATION: _ACTIVATION}
-    | {_STRATEGY: ConfigKey(_STRATEGY, default="default", encode=lambda facts: facts[_STRATEGY])}
-    | {"image_seq_length": written(lambda facts: patch_count(dict(facts)))}
-    | {f"{PROCESSOR}.crop_size": vision.square("height", "width")}
-    | {f"{PROCESSOR}.size": vision.square("shortest_edge")}
-    | {f"{WHOLE_PROCESSOR}.{k}": vision.repeated(k) for k in ("patch_size", _STRATEGY)},
+    {
+        **vision.PIXEL_KEYS,
+        _TAKEN: _TAKEN,
+        _BIAS: _BIAS,
+        _ACTIVATION: _ACTIVATION,
+        _STRATEGY: ConfigKey(_STRATEGY, default="default", encode=lambda facts: facts[_STRATEGY]),
+        "image_seq_length": written(lambda facts: patch_count(dict(facts))),
+        f"{PROCESSOR}.crop_size": vision.square("height", "width"),
+        f"{PROCESSOR}.size": vision.square("shortest_edge"),
+        **{f"{WHOLE_PROCESSOR}.{k}": vision.repeated(k) for k in ("patch_size", _STRATEGY)},
+    },
     {f"{PROCESSOR}.image_processor_type": "CLIPImageProcessor"}
     | {f"{WHOLE_PROCESSOR}.num_additional_image_tokens": 1},
     claims=lambda own: own.get("model_type", "clip_vision_model") == "clip_vision_model",
@@ -80,7 +85,10 @@ _CLASS_LAST = Limit(
     refuses=False,
 )
 _DEFAULTS = {"image_size": 224, _BIAS: True, _ACTIVATION: "gelu"}
-_BIASES = {"project_up project": _BIAS, f"{vision.LAYER_BIASES} first_norm final_norm": True}
+_BIASES: Switches = {
+    "project_up project": _BIAS,
+    f"{vision.LAYER_BIASES} first_norm final_norm": True,
+}
 
 CLIP = Family(
     "clip_vision_model",

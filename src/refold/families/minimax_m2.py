@@ -6,6 +6,7 @@ from refold.families.common.gguf_keys import EXPERT_COUNTS, SIGMOID
 from refold.families.common.hf import FUSED_EXPERTS, LAYER, InHf
 from refold.families.mixtral import SPLIT_EXPERTS
 from refold.mapping.config_map import computed
+from refold.mapping.table import Table
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.part import Part
@@ -15,7 +16,7 @@ from refold.model.parts.feed_forward import SIGMOID_EXPERTS
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 
 _FRACTION, _BIAS = "partial_rotary_factor", "e_score_correction_bias{|}"
-_EXPERTS = {
+_EXPERTS: dict[str, Table] = {
     "split": {**SPLIT_EXPERTS, f"{LAYER}block_sparse_moe.{_BIAS}": "selection_bias"},
     "fused": {**FUSED_EXPERTS, f"{LAYER}mlp.{_BIAS}": "selection_bias"},
 }

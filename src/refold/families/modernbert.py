@@ -11,7 +11,7 @@ from refold.families.common.hf import ATTENTION_BIAS, Head, InHf
 from refold.mapping.config_map import ConfigKey, Facts, real, whole
 from refold.mapping.table import Table, join
 from refold.model.config import Config, with_local_scaling
-from refold.model.family import Family
+from refold.model.family import Family, Switches
 from refold.model.part import LAYER, Part, Tower, When
 from refold.model.parts import heads
 from refold.model.parts.attention import attention
@@ -44,7 +44,7 @@ _TRANSFORM_BIASES = {"head_dense": "classifier_bias", "head_norm": "norm_bias"}
 
 
 def _head(ending: str, scores: Part, **own: str) -> Head:
-    biases = {**_TRANSFORM_BIASES, "score": True}
+    biases: Switches = {**_TRANSFORM_BIASES, "score": True}
     return Head(ending, (_TRANSFORM, scores), {"classifier": "score"}, biases, own)
 
 

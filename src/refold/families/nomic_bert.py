@@ -6,6 +6,7 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_QKV, HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.hf import InHf
 from refold.mapping.table import Table, join, under
+from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.parts.attention import attention
 from refold.model.parts.encoder import ATTN_SUM_NORM, MLP_SUM_NORM, TOKEN_TYPES
@@ -41,7 +42,7 @@ _GGUF = InGguf(
     limits=(HEADS_FILL_HIDDEN,),
 )
 # Only the release's own code reads these.
-_REMOTE = {"prenorm": False, "causal": False, "activation_function": "swiglu"}
+_REMOTE: Config = {"prenorm": False, "causal": False, "activation_function": "swiglu"}
 _REMOTE |= {"rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False}
 _LAYER = (attention(), encoders.OWN_KEYS, ATTN_SUM_NORM, mlp(), MLP_SUM_NORM)
 

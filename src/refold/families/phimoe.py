@@ -3,6 +3,7 @@
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import ATTENTION_BIAS, FUSED_EXPERTS, MLP, InHf
 from refold.families.mixtral import MIXTRAL, SPLIT_EXPERTS
+from refold.mapping.table import Table
 from refold.model.family import Family
 from refold.model.part import Part
 from refold.model.parts.attention import attention
@@ -11,7 +12,10 @@ from refold.model.parts.feed_forward import experts
 from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
 
 _NORMS = Part(facts=("rms_norm_eps",), code=LAYER_NORMS.code)
-_EXPERTS = {"split": SPLIT_EXPERTS, "fused": {**FUSED_EXPERTS, f"{MLP}router": "router"}}
+_EXPERTS: dict[str, Table] = {
+    "split": SPLIT_EXPERTS,
+    "fused": {**FUSED_EXPERTS, f"{MLP}router": "router"},
+}
 
 PHIMOE = Family(
     "phimoe",

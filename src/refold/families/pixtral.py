@@ -42,7 +42,7 @@ _MMPROJ_ROWS: Table = {
     "mm.1": "project_up",
     "mm.2": "project",
 }
-_KEYS = {**vision.PIXEL_KEYS, _BIAS: _BIAS, _LAYER: _LAYER}
+_KEYS: dict[str, ConfigKey | str] = {**vision.PIXEL_KEYS, _BIAS: _BIAS, _LAYER: _LAYER}
 _KEYS |= {"projector_hidden_act": "projector_hidden_act"}
 _KEYS |= {f"{PROCESSOR}.size": vision.square("longest_edge")}
 _KEYS |= {

@@ -16,7 +16,7 @@ _KEYS_2 = {"rope.dimension_sections": rope_sections(interleaved=False)}
 _KEYS_3 = {"rope.dimension_sections": rope_sections(interleaved=True)}
 _KEYS_3 |= {"n_deepstack_layers": whole(TAPS, 0)}
 _GGUF_2 = InGguf("qwen2vl", {}, _KEYS_2, limits=(HEADS_FILL_HIDDEN,))
-_DEFAULTS_3 = defaults(vocab=151936, context=128000, rope_theta=5e5, **{TAPS: 0})
+_DEFAULTS_3 = defaults(vocab=151936, context=128000, rope_theta=5e5) | {TAPS: 0}
 _TAP_AT_THE_END = Limit(
     lambda facts: facts[TAPS] >= facts["num_hidden_layers"],
     "fails where the last layer takes features of the vision tower, as it does here",

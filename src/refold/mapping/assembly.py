@@ -92,7 +92,7 @@ def assemble(
         raise MisfitError(str(error), model, found, ranks, sharding) from None
     for slot, stored in product(found, ranks):
         codec = stored[slot.name].codec
-        if not codec.quantized and codec not in FLOATS:
+        if not (codec.quantized or codec in FLOATS or Trait.INDICES in slot.traits):
             raise RefoldError(
                 f"{slot.name} is {codec.name}, which needs scales, but the config names no "
                 "quantization that refold knows."

@@ -6,7 +6,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from refold.lazy.computed import shift
+from refold.lazy.codec import I32, I64, Scalar
+from refold.lazy.computed import Computed, shift
 from refold.lazy.mapped import Function, mapped
 from refold.lazy.tensor import Tensor
 
@@ -28,4 +29,10 @@ def offset(amount: float) -> ValueMap:
     return ValueMap(f"{amount:+g}", partial(shift, amount=amount), partial(shift, amount=-amount))
 
 
+def _whole(tensor: Tensor, codec: Scalar) -> Tensor:
+    own = tensor.codec.value_type
+    return Computed(tensor.shape, codec, lambda rows, cols, _: tensor.read(rows, cols, own))
+
+
+INT32 = ValueMap("int32", partial(_whole, codec=I32), partial(_whole, codec=I64))
 NEGATIVE_EXP = value_map("-exp", lambda x: -np.exp(x), lambda x: np.log(-x))

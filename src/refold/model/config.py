@@ -52,6 +52,8 @@ def with_version_4_keys(config: Mapping[str, Any]) -> Config:
     sliding = None
     if isinstance(rope.get("full_attention"), dict):  # one set of parameters for each layer type
         rope, sliding = rope["full_attention"], rope.get("sliding_attention")
+    elif rope and all(isinstance(each, dict) for each in rope.values()):
+        return result | {"rope_parameters": rope}  # only its family knows what these sets are for
     flat = _flat_rope(rope)
     if isinstance(sliding, dict):
         result |= _local_rope(_flat_rope(sliding), flat)

@@ -13,6 +13,7 @@ class Trait(Flag):
     ROUTER = auto()
     EXPERT = auto()  # each routed expert has its own
     NUMBERED = auto()  # it has copies that are numbered and stacked as experts are, and no router
+    INDICES = auto()  # it holds whole numbers that pick among experts, and no weights
     LOOKUP = auto()  # a table whose rows are looked up, such as the embedding
     HEAD = auto()
     ROTARY = auto()  # its outputs are rotated by position

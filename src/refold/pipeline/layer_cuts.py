@@ -55,6 +55,7 @@ _NOT_BY_LAYER = re.compile(
 _ENTANGLING = (  # layers that depend on each other, or on their own number
     *("num_kv_shared_layers", "hidden_size_per_layer_input", "scale_attn_by_inverse_layer_idx"),
     *("attention.shared_kv_layers", "embedding_length_per_layer_input"),
+    "partial_rotary_factors",
 )
 _SCHEMES = ("quantization_config", "quantization")  # they name modules
 _MODULE = re.compile(r"((?:\w+\.)*?layers\.)(\d{1,6})(\..*)?")

@@ -111,7 +111,6 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         return model
     if (renames or options.text_only) and (target.names == HF or not target.holds(model.family)):
         model = wrappers.standing_alone(model, job.notes)
-        assert model.family
     require_loadable_prefix(model, options.selection.entry)
     if renames:
         if job.reads_values:
@@ -124,9 +123,8 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         held = target.auxiliary_roles(model.known_family)
         model = without_auxiliary(model, held, target.name, job.notes)
     elif model.strays:
-        text = (
-            f"Carried along, though a {model.family.name} model of this config does not have them"
-        )
+        kind = model.known_family.name
+        text = f"Carried along, though a {kind} model of this config does not have them"
         for name in model.strays:
             job.notes.add("warning", text, name)
     return model if target.normalizes_head else bake_head(model, job.notes)

@@ -47,7 +47,7 @@ class PrecisionMap:
         if not tensor.codec.quantized and tensor.codec not in FLOATS:
             return None
         firsts = {subject: self._first(entry.name, subject) for subject in _subjects(entry)}
-        choices = {rule and rule.choice for rule in firsts.values()}
+        choices = {rule.choice if rule else None for rule in firsts.values()}
         if len(choices) > 1:
             roles = [subject.role for subject in firsts]
             raise RefoldError(

@@ -92,11 +92,15 @@ def _layers(text: str) -> range | None:
 
 def _choice(written: dict[str, Any], where: str) -> Choice:
     name = written["type"].lower() if isinstance(written["type"], str) else ""
-    codec = _TYPES.get(name) or float_named(name) or (form_named(name) and Codec(name.upper(), 0))
+    codec = (
+        _TYPES.get(name)
+        or float_named(name)
+        or (Codec(name.upper(), 0) if form_named(name) else None)
+    )
     if codec is None and name != KEEP:
         raise RefoldError(
-            f"{where}: {name or 'that':.60} is not a type. Choose from {listed([*_TYPES, *_OF_MLX], 50)}. "
-            "A mix such as q4_k_m goes in --quant."
+            f"{where}: {name or 'that':.60} is not a type. "
+            f"Choose from {listed([*_TYPES, *_OF_MLX], 50)}. A mix such as q4_k_m goes in --quant."
         )
     if written.get("importance", ESTIMATED) != ESTIMATED:
         raise RefoldError(f"{where}: `importance` can only be `{ESTIMATED}`.")

@@ -55,7 +55,8 @@ def _spread(rows: int, count: int) -> Array:
     if rows <= count:
         return np.arange(rows)
     edges = np.arange(count + 1) * rows // count
-    return edges[:-1] + (np.arange(count) * _GOLDEN_RATIO % 1 * np.diff(edges)).astype(np.int64)
+    steps: Array = np.arange(count) * _GOLDEN_RATIO % 1 * np.diff(edges)
+    return np.asarray(edges[:-1] + steps.astype(np.int64))
 
 
 def _as_stored(values: Array, codec: Codec, importance: Array | None) -> Array | None:

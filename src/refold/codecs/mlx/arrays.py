@@ -72,7 +72,7 @@ def searched_affine(
     plain = kernels.spanning_grids(lows, highs, top)
     found = search_grids(groups, weights, lows, highs, top)
     grids = [[rounded(numbers, precision) for numbers in grid] for grid in (plain, found)]
-    errors = [weighted_errors(groups, weights, *grid, top) for grid in grids]
+    errors = [weighted_errors(groups, weights, scales, offsets, top) for scales, offsets in grids]
     scales, offsets = np.where(errors[1] < errors[0], grids[1], grids[0])
     return kernels.affine_codes(groups, scales, offsets, top), scales, offsets
 

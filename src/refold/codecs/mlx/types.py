@@ -73,7 +73,9 @@ class MlxCodec(BlockCodec):
         from refold.codecs.mlx import arrays
 
         if RECORDS in planes:
-            planes = {name: _field(self, planes[RECORDS], name) for name in _record(self).fields}
+            planes = {
+                name: _field(self, planes[RECORDS], name) for name in _record(self).names or ()
+            }
         codes = arrays.unpacked(planes[CODES], self.form.bits).reshape(-1, self.block(1))
         if self.form.mode == AFFINE:
             values = arrays.affine_values(codes, planes[SCALES], planes[OFFSETS])

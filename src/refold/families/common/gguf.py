@@ -1,10 +1,11 @@
 """A family's spelling in `gguf`, and the tensor names that llama.cpp's architectures share."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from refold.containers.documents import Document
+from refold.lazy.tensor import Tensors
 from refold.mapping.config_map import ConfigKey, Facts
 from refold.mapping.table import Table, interleaved, join, stack, stored
 from refold.model.part import Formula
@@ -121,6 +122,8 @@ class InGguf:
     ranking: Ranking | None = None  # None if llama.cpp runs no classifier of this architecture
     dense_modules: bool = False  # whether it loads those of sentence-transformers
     rope_factors: tuple[str, ...] = ()  # the kinds of rope scaling that it takes as tensors
+    yarn_betas: bool = False  # whether it reads them. Other architectures use the defaults
+    rotates: float = 1.0  # the share of `rope.dimension_count` that its rope factors apply to
     limits: tuple[Limit, ...] = ()
     # Facts that llama.cpp gets wrong for real releases. A difference warns, and is kept.
     tolerated: tuple[str, ...] = ()
@@ -129,7 +132,7 @@ class InGguf:
     claims: Callable[[Document], bool] | None = None
     borrowed: bool = False  # llama.cpp runs it as the family that claims the file
     when: Formula | None = None  # of a family's several spellings, the models written in this one
-    shown: Callable[[Collection[str]], Facts] | None = None  # facts that the tensors' names show
+    shown: Callable[[Tensors], Facts] | None = None  # facts that only the tensors show
     predicts: bool = False  # llama.cpp loads prediction layers. Otherwise they are only read
     # The multiplier of each role, where llama.cpp expects the config's to be in the weights.
     folded: Callable[[Facts], Mapping[str, float]] | None = None

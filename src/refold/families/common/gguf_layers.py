@@ -1,6 +1,7 @@
 """Metadata keys that llama.cpp takes as one number, or as one for each layer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from refold.containers.documents import Document
@@ -67,3 +68,13 @@ SLIDING_LAYERS = ConfigKey(  # a flag for each layer, where other architectures 
     encode=lambda facts: [kind == SLIDING for kind in facts["layer_types"]],
     decode=_layer_types,
 )
+
+
+def _full_first(pattern: list[bool] | int, facts: Facts) -> Config:
+    if isinstance(pattern, int):
+        pattern = [not pattern or layer % pattern > 0 for layer in range(facts[_LAYERS])]
+    return _layer_types(pattern, facts)
+
+
+# The same, where a file may give a period instead, whose first layer has full attention.
+SLIDING_AFTER_FULL = replace(SLIDING_LAYERS, required=False, default=4, decode=_full_first)

@@ -89,6 +89,7 @@ class InHf:
     # The forms of its experts, the released one first. One named as a `--quant` holds that type.
     experts: Mapping[str, Table] = field(default_factory=lambda: USUAL_EXPERTS)
     loadable_forms: tuple[str, ...] = ("fused", "split")  # those that transformers reads
+    bare_form: str | None = None  # the only one that it reads outside a multimodal model
     older: tuple[Table, ...] = ()  # rows that transformers once wrote in place of others
     prediction_prefix: str | None = None  # of its prediction layers, if not that of other layers
     warnings: Mapping[str, Formula] = field(default_factory=dict)  # each with its test of the facts

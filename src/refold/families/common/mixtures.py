@@ -15,6 +15,15 @@ N_ROUTED = {"n_routed_experts": "num_local_experts"}
 NUM_EXPERTS = {"num_experts": "num_local_experts"}
 SIGMOID_ROUTING: Keys = {**EXPERTS, **ROUTING, "expert_gating_func": computed(SIGMOID)}
 
+# For a family that has no groups of experts, and always makes the weights add up to one.
+PLAIN_SIGMOID_ROUTING: Keys = {
+    **EXPERTS,
+    "expert_gating_func": computed(SIGMOID),
+    "expert_weights_scale": ROUTING["expert_weights_scale"],
+    "expert_weights_norm": computed(True, bool),
+}
+SHARED_SIZE = "expert_shared_feed_forward_length"
+
 
 def _leading(leading: int, facts: Facts) -> Config:
     counted = {LEADING_DENSE: leading} if LEADING_DENSE in facts else {}

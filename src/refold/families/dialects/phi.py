@@ -86,8 +86,12 @@ PHI_MSFT = Dialect(
     mlc=replace(
         MLC,
         name="phi-msft",
-        keys={**_SIZES, **{key: only_read(row) for key, row in _OTHERS.items()}, **mlc.BASE}
-        | mlc.HEAD_DIM,
+        keys={
+            **_SIZES,
+            **{key: only_read(row) for key, row in _OTHERS.items()},
+            **mlc.BASE,
+            **mlc.HEAD_DIM,
+        },
         constants={"model_type": "phi-msft"},
         implied=_IMPLIED,
     ),

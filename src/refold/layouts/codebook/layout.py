@@ -47,11 +47,13 @@ class Codebook(Layout[Model]):
     flags = ("max_shard_size", "imatrix")
     quants, settings = GGUF.quants, GGUF.settings
     as_held = staticmethod(GGUF.as_held)
-    quant_in_names = staticmethod(str.upper)
 
     @property
     def names(self) -> str:
         return GGUF.name
+
+    def quant_in_names(self, quant: str) -> str:
+        return quant.upper()
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         return GGUF.auxiliary_roles(family)

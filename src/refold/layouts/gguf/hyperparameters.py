@@ -108,6 +108,8 @@ def _as_run(
         size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         pairs = (keys.get("rope.dimension_count") or size) // 2
         divisors = rope.read_divisors(tensors, pairs, reads_values)
+        used = max(int(pairs * architecture.spelling.rotates), 1)
+        divisors = {name: values[:used] for name, values in divisors.items()}
         scaling = rope.read_scaling(family, Section(metadata, architecture.name), divisors, config)
         more = config.get("rope_scaling")
         config["rope_scaling"] = (

@@ -33,12 +33,14 @@ class GgufLayout(Layout[Model]):
     quants = presets.QUANTS
     fit_candidates = staticmethod(presets.fit_candidates)
     as_held = staticmethod(as_held)
-    quant_in_names = staticmethod(str.upper)
     settings = SETTINGS
     holds_towers = True
 
     def holds(self, family: Family) -> bool:
         return bool(architectures_of(family))
+
+    def quant_in_names(self, quant: str) -> str:
+        return quant.upper()
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         return roles_in(architectures_of(family)[0].table) if self.holds(family) else ()

@@ -19,7 +19,7 @@ from refold.notes import Notes
 KEPT = "refold.modules"  # what sentence-transformers needs and llama.cpp has no key for, as JSON
 POOLING, RANK = "pooling_type", 4
 DENSE = ("dense_2.weight", "dense_3.weight")
-_CODES = {("mean",): 1, ("cls",): 2, ("lasttoken",): 3}
+_CODES: dict[tuple[str, ...], int] = {("mean",): 1, ("cls",): 2, ("lasttoken",): 3}
 
 
 def with_held_modules(model: Model, notes: Notes) -> Model:

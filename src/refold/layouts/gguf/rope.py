@@ -56,9 +56,10 @@ def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, T
     pairs = architecture.config.rows["rope.dimension_count"].value(facts) // 2
     try:
         if kind in _KEYS:
-            return _plain_keys(kind, scaling), {}
+            return _plain_keys(kind, scaling, architecture.spelling.yarn_betas), {}
         if kind == "llama3":
-            divisors = _llama_3_divisors(_LLAMA_3 | scaling, facts["rope_theta"], pairs)
+            divisors, used = np.ones(pairs, np.float32), int(pairs * architecture.spelling.rotates)
+            divisors[:used] = _llama_3_divisors(_LLAMA_3 | scaling, facts["rope_theta"], used)
             return {}, {FREQUENCIES: InMemory(divisors)}
         if kind == _PROPORTIONAL:
             return {}, {FREQUENCIES: InMemory(_proportional_divisors(scaling, pairs))}
@@ -70,9 +71,9 @@ def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, T
         ) from error
 
 
-def _plain_keys(kind: str, scaling: Config) -> Document:
+def _plain_keys(kind: str, scaling: Config, betas: bool) -> Document:
     """A value that llama.cpp would ignore is left out, so that the difference is noticed."""
-    obeyed = {fact: v for fact, v in scaling.items() if _YARN_AS_RUN.get(fact, v) == v}
+    obeyed = {fact: v for fact, v in scaling.items() if betas or _YARN_AS_RUN.get(fact, v) == v}
     keys = {"type": kind, **{key: obeyed.get(fact) for key, fact in _KEYS[kind].items()}}
     if kind == "yarn" and scaling.get("attention_factor"):
         keys["attn_factor"] = scaling["attention_factor"] / _yarn_attention(scaling["factor"])

@@ -79,7 +79,8 @@ def warn_if_unloadable(model: Model, form: str | None, notes: Notes) -> None:
     family = model.family
     if family is None:
         return
-    if form and form not in in_hf(family).loadable_forms:
+    bare = None if model.wrapper else in_hf(family).bare_form
+    if form and form not in ((bare,) if bare else in_hf(family).loadable_forms):
         notes.add(
             "warning",
             f"transformers cannot load {family.name} with {form} experts: it would give them "

@@ -7,6 +7,7 @@ from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, write_weight_file
 from refold.errors import RefoldError
 from refold.families.common.hf import expert_forms, hf_table, in_hf
+from refold.families.common.wrappers import is_wrapper
 from refold.job import Job, Options
 from refold.layouts.common import hf_folder, hf_forms
 from refold.layouts.common.hf_model import HF, HfOrigin, describe_hf_model, read_hf_model
@@ -108,7 +109,8 @@ def _entries(model: Model, form: str | None) -> list[Entry]:
                 f"{reason}, and stock transformers has no class for it. "
                 f"It can go to --to {model.origin.layout} or --to rtp-llm."
             )
-        if in_hf(family).only_wrapped and not model.wrapper:
+        came_bare = copying and not is_wrapper(model.origin.config)  # its own code loads it
+        if in_hf(family).only_wrapped and not (model.wrapper or came_bare):
             raise RefoldError(
                 f"transformers loads a {family.name} model only inside its multimodal model, "
                 "and the source lacks the other towers."
@@ -134,7 +136,8 @@ def _expert_form(model: Model, options: Options) -> str | None:
     source = _origin(model)
     copied = source.expert_form if source.release and not changes_types(options) else None
     typed = expert_types.form_for(model, options)
-    return typed or options.experts or copied or next(iter(forms), None)
+    bare = in_hf(model.family).bare_form if model.family and not model.wrapper else None
+    return typed or options.experts or copied or bare or next(iter(forms), None)
 
 
 LAYOUT = HuggingFace()

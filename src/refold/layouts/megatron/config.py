@@ -64,7 +64,7 @@ def read_config(
     """
     own = {key: value for key, value in args.section(HF_CONFIG).items() if key in HF_KEYS}
     named = given.get("model_type") or (base.config if base else own).get("model_type")
-    family = family_named(named) or (base and base.family)
+    family = family_named(named) or (base.family if base else None)
     args = _as_shown(args, stored)
     if not base and "num_attention_heads" in args:  # nothing else can state these
         args = args.with_values(_DEFAULTS | args)
@@ -126,7 +126,7 @@ def _candidates(named: Family | None, stored: Collection[str]) -> Iterator[Spell
         return
     families = (family_named(name) for spec in SPECS for name in spec.read_as)
     others = []
-    for spelling in filter(None, (family and spelling_of(family) for family in families)):
+    for spelling in filter(None, map(spelling_of, filter(None, families))):
         others.append((_strangers(spelling, kinds), spelling))
         if not others[-1][0]:
             yield spelling

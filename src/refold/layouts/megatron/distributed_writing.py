@@ -51,10 +51,10 @@ def _key(name: str, args: Arguments) -> tuple[str, Shape, Shape]:
     counts: Shape = ()
     if (layer := names.LAYER.search(name)) and stacks_layers(args):
         name = name[: layer.start()] + name[layer.end() + 1 :]
-        index, counts = (int(layer[0]),), (args.get("num_layers"),)
+        index, counts = (int(layer[0]),), (args["num_layers"],)
     if expert := names.EXPERT.search(name):
         name = name.replace(f".local_experts.{expert[0]}.", ".experts.")
-        index, counts = (*index, int(expert[0])), (*counts, args.get("num_moe_experts"))
+        index, counts = (*index, int(expert[0])), (*counts, args["num_moe_experts"])
     return name, index, counts
 
 

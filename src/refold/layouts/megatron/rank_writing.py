@@ -25,8 +25,8 @@ def stage_sizes(args: Mapping[str, Any], stages: int) -> list[int]:
 
 
 def grid_of(args: Arguments) -> Grid:
-    sizes = Place(*(args.get(f"{kind}_model_parallel_size") for kind in Place._fields))
-    return Grid(sizes, MEGATRON_FILE, args.get("expert_tensor_parallel_size"))
+    sizes = Place(*(args[f"{kind}_model_parallel_size"] for kind in Place._fields))
+    return Grid(sizes, MEGATRON_FILE, args["expert_tensor_parallel_size"])
 
 
 def shared_out(whole: Tensors, args: Arguments) -> dict[Place, Tensors]:
@@ -41,8 +41,8 @@ def shared_out(whole: Tensors, args: Arguments) -> dict[Place, Tensors]:
     experts_each = (args.get("num_moe_experts") or 0) // expert_ranks
     for name, tensor in spelled.items():
         owner, sharers, own_name = None, tp, name
-        if expert := names.EXPERT.search(name):
-            owner, number = divmod(int(expert[0]), experts_each)
+        if numbered := names.EXPERT.search(name):
+            owner, number = divmod(int(numbered[0]), experts_each)
             sharers, own_name = grid.expert_tp, names.EXPERT.sub(str(number), name)
         cut = cut_of(name, args, sharers) if sharers > 1 else None
         shares = [cut.share(tensor, n, sharers) if cut else tensor for n in range(sharers)]

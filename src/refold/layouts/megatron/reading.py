@@ -148,7 +148,7 @@ def described(saved: Saved, stored: Tensors, job: Job) -> Model:
             "Give the HF model that the run began from, or a folder with its config, with --base."
         )
     spelling, stated, guesses = config.read_config(args, stored, base, given)
-    stated = special_tokens(files) | stated | _vocabulary(args, stored, job)
+    stated = {**special_tokens(files), **stated, **_vocabulary(args, stored, job)}
     if base and _CONTEXT not in job.fact_overrides:
         stated |= _longer_context(stated.get(_CONTEXT), base.facts[_CONTEXT], job.notes)
     model = describe(config.spelled(spelling, stated), job, guesses)

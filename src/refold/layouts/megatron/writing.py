@@ -161,7 +161,8 @@ def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
 
 def _stages(model: Model, job: Job) -> dict[str, int]:
     """Return the arguments that give the first or the last stage a number of layers of its own."""
-    pp, args = job.options.pp, {}
+    pp = job.options.pp
+    args: dict[str, int] = {}
     for flag, key in UNEVEN.items():
         if (layers := job.setting(flag, None)) is not None:
             if type(layers) is not int or layers < 1 or pp == 1:

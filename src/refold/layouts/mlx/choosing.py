@@ -69,9 +69,10 @@ class MlxPolicy(TypePolicy):
             return found
         is_head = entry.keys == ((EMBED if self._model.facts.get(TIED) else HEAD),)
         estimate = estimated_importance(self._model, entry.tensor.cols) if is_head else None
-        kind = "warning" if entry.keys[0].layer is not None else "info"
+        in_layer = entry.keys[0].layer is not None
         weights = "equal weights" if estimate is None else "the weights of the last norm"
-        self.job.notes.add(kind, f"Not in --imatrix, and so searched with {weights}", entry.name)
+        text = f"Not in --imatrix, and so searched with {weights}"
+        self.job.notes.add("warning" if in_layer else "info", text, entry.name)
         return estimate or InMemory(np.ones((1, entry.tensor.cols), np.float32))
 
     def _is_packed(self, entry: Entry) -> bool:
@@ -123,7 +124,7 @@ class MlxPolicy(TypePolicy):
         return form
 
     def _stays(self, entry: Entry, own: Form, asked: Form) -> bool:
-        """Whether a second rounding would only lose: the bits are the same, or experts have fewer."""
+        """Whether a second rounding would only lose: it has these bits, or experts have fewer."""
         if not self._is_packed(entry) or asked.mode != AFFINE:
             return False
         if own.mode == AFFINE:

@@ -1,4 +1,4 @@
-"""GPTQ's and AWQ's codes as MLX's affine ones: `(code - zero) * scale` is `code * scale + offset`."""
+"""GPTQ's and AWQ's codes in MLX's form: `(code - zero) * scale` is `code * scale + offset`."""
 
 from functools import partial
 

@@ -66,6 +66,12 @@ def attention(
     return Part(held, axes, ("num_attention_heads",), code, derive=_heads), WINDOW, positions
 
 
+def head_gate(function: str, size: Size = 1, *restated: str) -> Part:
+    """Multiplies each head's output by a function of `size` numbers that come from the input."""
+    held = roles(head_gate="group* head* gate_dim | hidden")
+    return Part(held, {**_AXES, "gate_dim": size}, code={"head_gate": function}, restated=restated)
+
+
 _LATENT_AXES: Mapping[str, Size] = {
     "hidden": "hidden_size",
     "head": "num_attention_heads",

@@ -46,7 +46,7 @@ PREDICTION_OUTPUT = (
 
 def decoder(
     *layer: Parts,
-    norms: Part = RMS_NORMS,
+    norms: Parts = RMS_NORMS,
     embedding: Parts = EMBEDDING,
     head: Parts = (FINAL_NORM, HEAD),
     prediction: tuple[str, Parts] | None = None,

@@ -4,9 +4,9 @@ from refold.model.part import Part, roles
 from refold.model.traits import Trait
 
 
-def sinkhorn_connection(name: str) -> Part:
+def sinkhorn_connection(name: str, traits: Trait = Trait.FLOAT32) -> Part:
     """The kind that also mixes the streams, by a matrix that Sinkhorn's iteration balances."""
-    matrix = roles(Trait.FLOAT32, **{f"{name}_mix": "weight | stream hidden"})
+    matrix = roles(traits, **{f"{name}_mix": "weight | stream hidden"})
     return Part(
         matrix | roles(**{f"{name}_base": "weight", f"{name}_scale": "kind"}),
         {
@@ -17,6 +17,14 @@ def sinkhorn_connection(name: str) -> Part:
         },
         ("hc_sinkhorn_iters", "hc_eps"),
     )
+
+
+# After the last layer, it joins the streams into one.
+LAST_CONNECTION = Part(
+    roles(Trait.SENSITIVE, hc_last_mix="weight | stream hidden")
+    | roles(hc_last_base="weight", hc_last_scale="one"),
+    {"hidden": "hidden_size", "stream": "hc_mult", "weight": "hc_mult", "one": 1},
+)
 
 
 def gated_connection(name: str, *, writes: bool = True) -> Part:

@@ -21,8 +21,8 @@ def has_ngrams(facts: Config) -> bool:
 
 def heads(facts: Config) -> int:
     """Each length of n-gram from 2 upwards has several heads, each with a hash of its own."""
-    total = {"number of n-gram heads": (facts["ngram_size"] - 1) * facts["heads_per_ngram"]}
-    return count(total, *total, _MOST_HEADS)
+    name, total = "number of n-gram heads", (facts["ngram_size"] - 1) * facts["heads_per_ngram"]
+    return count({name: total}, name, _MOST_HEADS)
 
 
 def _ordinal(facts: Config) -> int:

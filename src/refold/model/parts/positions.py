@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from refold.model.config import Config, rope_type
-from refold.model.part import Formula, Part, Parts
+from refold.model.config import LOCAL_ROPE, Config, rope_type
+from refold.model.part import Formula, Part, Parts, When, of_kind
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
@@ -23,6 +23,12 @@ def rotary_fraction(part: int, whole: int) -> float:
     """Return a fraction that gives `part` back as `int(whole * fraction)`. 44 * (30 / 44) < 30."""
     fraction = part / whole
     return fraction if int(whole * fraction) == part else math.nextafter(fraction, 1)
+
+
+def local_rope(facts: Config) -> Config:
+    """Return the base and the fraction of the sliding layers, which default to the others'."""
+    shared = ("rope_theta", "partial_rotary_factor")
+    return {LOCAL_ROPE[key]: facts[LOCAL_ROPE[key]] or facts[key] for key in shared}
 
 
 def _layer_types(facts: Config) -> Config:
@@ -81,6 +87,8 @@ ROTARY = Part(
     restate=_rotary,
     restated=("rope_scaling", "partial_rotary_factor", _ORIGINAL),
 )
+# With it, the facts of `ROTARY` are those of the other layers.
+LOCAL_ROTARY = When(of_kind(SLIDING), Part(facts=tuple(LOCAL_ROPE.values())))
 ALIBI = Part(code={"alibi": True})
 QUERY_TEMPERATURE = Part(restate=_query_temperature)  # queries grow with the log of the position
 

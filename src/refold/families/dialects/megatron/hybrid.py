@@ -41,7 +41,7 @@ def _apart(name: str) -> str:
 
 def _together(name: str) -> str:
     name = LAYER.sub(lambda layer: str(int(layer[0]) // 2), _INNER.sub("", name))
-    return name.replace(*reversed(_FINAL_NORMS))
+    return name.replace(_FINAL_NORMS[1], _FINAL_NORMS[0])
 
 
 def arguments_apart(args: Mapping[str, Any]) -> dict[str, Any]:
