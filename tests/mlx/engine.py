@@ -9,6 +9,7 @@ from tests.support import oracles
 
 mx = oracles.module("mlx.core")
 utils = oracles.module("mlx_lm.utils")
+flattened = oracles.module("mlx.utils").tree_flatten
 mx.disable_compile()  # on a CPU it would start a C++ compiler for each formula
 
 
@@ -30,10 +31,10 @@ def tensors_in(folder):
 
 def assert_same_tensors(ours, theirs):
     ours, theirs = tensors_in(ours), tensors_in(theirs)
-    assert sorted(ours.keys() ^ theirs.keys())[:6] == []
-    forms = {n: [(side[n].shape, side[n].dtype) for side in (ours, theirs)] for n in ours}
-    assert [(name, a, b) for name, (a, b) in forms.items() if a != b][:3] == []
-    assert [name for name in ours if (raw(ours[name]) != raw(theirs[name])).any()][:3] == []
+    assert ours.keys() == theirs.keys(), sorted(ours.keys() ^ theirs.keys())[:6]
+    for name, tensor in theirs.items():
+        assert (ours[name].shape, ours[name].dtype) == (tensor.shape, tensor.dtype), name
+        assert (raw(ours[name]) == raw(tensor)).all(), name
 
 
 def config_in(folder):

@@ -1,5 +1,7 @@
 """Which families mlx-lm judges, why not the others, and the tiny models that it can run."""
 
+import re
+
 from refold.families import all_families
 from refold.families.common.multimodal import Alone
 from refold.families.mlx import SPELLINGS, why_not
@@ -24,7 +26,9 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 _BASE = {"rope_type": "default", "rope_theta": 300.0}
 # Where mlx-lm cannot run the tiny model of tests/conformance. refold refuses that, or warns.
 CONFIGS = {
-    **dict.fromkeys(("mixtral", "phimoe"), _EVEN),
+    "mixtral": _EVEN,
+    "phimoe": _EVEN | {"sliding_window": None},
+    "granitemoe": {"intermediate_size": 192},
     **{name: {"layer_norm_epsilon": 1e-5} for name in ("mamba", "falcon_mamba")},
     "cohere2": {"layer_types": [_SLIDING, _FULL], "head_dim": 32},
     "gemma2": {"sliding_window": 384},
@@ -33,12 +37,17 @@ CONFIGS = {
     "gpt_neox": {"intermediate_size": 1024},
     "gpt_oss": {"rope_parameters": _BASE | _YARN},
     "jamba": {"num_experts_per_tok": 12},
+    "granitemoehybrid": {"mamba_n_groups": 1},
+    "llama4_text": {"num_experts_per_tok": 1},
+    "mamba2": {"n_groups": 1, "layer_norm_epsilon": 1e-5},
     "minicpm3": {"rope_parameters": _LONG, "v_head_dim": 32},
     "olmo3": {"rope_parameters": {_SLIDING: _BASE, _FULL: _BASE | _YARN}},
 }
 # mlx-lm converts only the names of these families' releases.
 RELEASED_NAMES = {
     "gpt2": lambda name: name.removeprefix("transformer."),
+    "kimi_linear": lambda name: re.sub(r"block_sparse_moe(?=\.\w+_proj)", "mlp", name),
     "llama4_text": lambda name: "language_model." + name,
 }
+RELEASED_FUSED = ("qwen3_5_moe_text",)
 ONLY_FROM_MXFP4 = ("gpt_oss",)  # test_moving.py gives mlx-lm such a release

@@ -8,7 +8,7 @@ import refold
 from refold.families import all_families
 from tests.conformance import tiny
 from tests.mlx import engine, families
-from tests.support import models
+from tests.support import cli, models
 from tests.support.models import torch
 
 IDS = list(range(3, 300, 23))
@@ -18,6 +18,9 @@ def as_released(name, original, ours, folder):
     """transformers' tensors with refold's config, since mlx-lm cannot read most of version 5's."""
     if name in families.ONLY_FROM_MXFP4:
         return ours
+    if name in families.RELEASED_FUSED:
+        model, original = tiny.load(name, original), original.with_name("fused")
+        model.to(torch.bfloat16).save_pretrained(original, save_original_format=False)
     rename = families.RELEASED_NAMES.get(name, str)
     folder.mkdir()
     tensors = {rename(name): tensor for name, tensor in engine.tensors_in(original).items()}
@@ -45,10 +48,11 @@ def test_a_family_both_ways(name, tmp_path):
     engine.utils.load_model(tmp_path / "q4", lazy=True)
 
     theirs = engine.convert(source, tmp_path / "theirs")
-    assert refold.convert(theirs, tmp_path / "back").source_layout == "mlx"
+    assert cli.run("inspect", theirs, "--json").json["layout"] == "mlx"
+    refold.convert(theirs, tmp_path / "back")
     back = models.logits(tiny.load(name, tmp_path / "back"), [IDS])[0]
     if families.SPELLINGS[name].shifts_norms:  # 1 + w has lost bits in BF16
-        assert tiny.error(back, expected) < 0.1
+        assert tiny.error(engine.logits(engine.load(theirs), IDS), back) < 1e-4
         assert refold.diff(original, theirs).passed
     else:
         torch.testing.assert_close(back, expected)

@@ -80,12 +80,12 @@ def generate(path, prompt, count=16):
     return run("llama-completion", "-m", path, "-p", prompt, *flags).stdout
 
 
-def logits(path, prompt):
+def logits(path, prompt, *arguments):
     """The prompt's ids, and the logits after each of them."""
     results = path.with_suffix(".results")
     precise = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     flags = ["-c", 256, "-t", 1, "-ngl", 0, "-fit", "off", *precise]
-    run("llama-results", "-m", path, "-p", prompt, "-o", results, *flags)
+    run("llama-results", "-m", path, "-p", prompt, "-o", results, *flags, *arguments)
     found = {tensor.name: tensor.data for tensor in _reader(results).tensors}
     return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1).copy()
 

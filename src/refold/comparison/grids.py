@@ -12,6 +12,7 @@ from refold.codecs.ggml.formats import DESCRIBED, format_of
 from refold.codecs.ggml.meanings import Integers, SignedBytes
 from refold.codecs.ggml.types import BLOCKS, GgmlCodec
 from refold.codecs.mlc_groups import SCALES, WORDS, GroupCodec
+from refold.codecs.mlx.types import AFFINE, OFFSETS, MlxCodec
 from refold.codecs.mxfp4 import MXFP4
 from refold.codecs.scaled import Scaled
 from refold.lazy import ops
@@ -73,7 +74,8 @@ def compensated_beyond(codec: Codec) -> float:
     """
     if codec.name.startswith("FP8"):  # small values have small steps, which any change crosses
         return 0.15
-    return 0.01 if codec.name.startswith(("INT", "NVFP4")) else 1.0
+    learned = isinstance(codec, MlxCodec) and codec.form.mode == AFFINE  # mlx-lm has GPTQ and DWQ
+    return 0.01 if learned or codec.name.startswith(("INT", "NVFP4")) else 1.0
 
 
 def coded_tile(tensor: Tensor, rows: range, cols: range) -> Coded | None:
@@ -89,6 +91,9 @@ def coded_tile(tensor: Tensor, rows: range, cols: range) -> Coded | None:
         grid = ggml_grid(codec.name)
         planes = planes_of(tensor, rows, cols) if grid else None
         return _of_ggml(codec, grid, planes[BLOCKS]) if planes and grid else None
+    if isinstance(codec, MlxCodec):
+        planes = planes_of(tensor, rows, cols)
+        return _of_mlx(codec, planes, len(rows)) if planes else None
     if codec == BLOCK_FP8:
         return _of_block_fp8(tensor, rows, cols)
     if codec == MXFP4 and (planes := planes_of(tensor, rows, cols)):
@@ -168,6 +173,20 @@ def _of_ggml(codec: GgmlCodec, grid: Grid, stored: Array) -> Coded:
 @cache
 def _mxfp4_grid() -> Grid:
     return Grid(_by_code(np.arange(16), np.outer([1, -1], _E2M1).ravel()), 0.0)
+
+
+def _of_mlx(codec: MlxCodec, planes: Mapping[str, Array], rows: int) -> Coded:
+    from refold.codecs.mlx.arrays import levels_of, scale_values
+
+    (codes, planes), mode = codec.unpacked(planes), codec.form.mode
+    if mode != AFFINE:
+        grid = Grid(_by_code(np.arange(2**codec.form.bits), levels_of(mode)), 0.0)
+        scales = scale_values(planes["scales"], mode).reshape(rows, -1)
+        return Coded(grid, codes.reshape(rows, -1), codec.block(1), scales)
+    levels, underflow = np.arange(2**codec.form.bits), _HALF_UNDERFLOW * (codec.precision == F16)
+    grid = Grid(_by_code(levels, levels), codec.precision.error, underflow)
+    scales, offsets = (planes[name].astype(np.float32) for name in ("scales", OFFSETS))
+    return Coded(grid, codes.reshape(rows, -1), codec.block(1), scales, offsets)
 
 
 @cache

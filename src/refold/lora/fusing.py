@@ -211,6 +211,17 @@ def with_one_rank(
     return even
 
 
+def without_frozen_copies(adapter: Adapter, job: Job) -> Adapter:
+    """PEFT saves the base's own embedding and head beside their factors."""
+    base = job.base.described if job.base else None
+    if not base or not base.family or base.facts["vocab_size"] != adapter.base.facts["vocab_size"]:
+        return adapter
+    frozen = [key for key in (EMBED, HEAD) if key in adapter.saved and key in adapter.updates]
+    for key in frozen:
+        job.notes.add("warning", "Left out, taken to be the base's own frozen copy", str(key))
+    return replace(adapter, saved={k: t for k, t in adapter.saved.items() if k not in frozen})
+
+
 def require_plain(adapter: Adapter, layout: str) -> None:
     """For a format that holds only A and B, and addresses them by role."""
     updates = adapter.updates

@@ -38,6 +38,7 @@ _LAYOUTS = (
     _Listing("torchtitan", "torchtitan", "step-*/ *.distcp"),
     _Listing("nemo", "nemo.layout:FUSED", "model_config.yaml"),
     _Listing("nemo-canonical", "nemo.layout:CANONICAL", "model_config.yaml"),
+    _Listing("mlx", "mlx.adapter", "adapters.safetensors"),
     _Listing(
         "peft", "peft.layout", "adapter_model.safetensors *adapter* *lora*", "adapter_config.json"
     ),

@@ -10,7 +10,7 @@ from refold.lazy.index import Array
 
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6.0]).astype(np.float32).ravel()
 _E4M3 = np.arange(256, dtype=np.uint8).view(F8_E4M3.dtype).astype(np.float32)
-_LARGEST_E4M3 = np.float32(448)
+_LARGEST_E4M3, _TOP_E2M1 = np.float32(448), np.float32(6)
 _EXPONENT_BIAS = 127
 
 
@@ -41,10 +41,15 @@ def affine_values(codes: Array, scales: Array, offsets: Array) -> Array:
 
 
 def float_values(codes: Array, scales: Array, mode: str) -> Array:
-    return kernels.level_values(codes, _E4M3 if mode == "mxfp8" else _E2M1, _factors(scales, mode))
+    return kernels.level_values(codes, levels_of(mode), scale_values(scales, mode))
 
 
-def _factors(scales: Array, mode: str) -> Array:
+def levels_of(mode: str) -> Array:
+    """Return the value of each code of a small float."""
+    return _E4M3 if mode == "mxfp8" else _E2M1
+
+
+def scale_values(scales: Array, mode: str) -> Array:
     if mode == "nvfp4":
         return np.asarray(_E4M3[scales.ravel()])
     with np.errstate(over="ignore"):
@@ -78,17 +83,17 @@ def searched_affine(
 
 
 def rounded_floats(groups: Array, mode: str, precision: Scalar) -> tuple[Array, Array]:
-    """Return codes and scales. MLX works in the model's float type."""
+    """Return codes and scales. A power of two is rounded up, so that no value is clipped."""
     lows, highs = kernels.extremes(groups.view(np.int32))
-    reach = _LARGEST_E4M3 if mode == "mxfp8" else _E2M1.max()
-    wanted = rounded(np.maximum(-lows, highs) / reach, precision)
+    peaks, reach = np.abs(np.maximum(-lows, highs)), _LARGEST_E4M3 if mode == "mxfp8" else _TOP_E2M1
     if mode == "nvfp4":
-        scales = _to_e4m3(np.abs(wanted))
+        scales = _to_e4m3(peaks / reach)
     else:
-        exponents = np.rint(rounded(np.log2(np.where(wanted == 0, 1, wanted)), precision))
-        scales = (exponents.clip(-_EXPONENT_BIAS, _EXPONENT_BIAS) + _EXPONENT_BIAS).astype(np.uint8)
-    factors = _factors(scales, mode)
-    steps = rounded(groups / np.where(factors == 0, np.inf, factors)[:, None], precision)
+        fractions, exponents = np.frexp(rounded(peaks / reach, precision))
+        exponents += _EXPONENT_BIAS - (fractions == 0.5)
+        scales = np.where(fractions, exponents.clip(0, 2 * _EXPONENT_BIAS), 0).astype(np.uint8)
+    factors = scale_values(scales, mode)
+    steps = groups / np.where(factors == 0, np.float32(np.inf), factors)[:, None]
     return _to_e4m3(steps) if mode == "mxfp8" else kernels.e2m1_codes(steps.ravel()), scales
 
 

@@ -62,13 +62,13 @@ def affine_codes(groups: Array, scales: Array, offsets: Array, top: Any) -> Arra
 
 @kernel
 def e2m1_codes(steps: Array) -> Array:
-    """A tie goes to the smaller magnitude, and zero has no sign."""
+    """A tie goes to the even code, and a negative value that rounds to zero keeps its sign."""
     codes = np.empty(len(steps), np.uint8)
     for i in range(len(steps)):
         size = abs(steps[i])
-        code = _i32(size > _f32(0.25)) + _i32(size > _f32(0.75)) + _i32(size > _f32(1.25))
-        code += _i32(size > _f32(1.75)) + _i32(size > _f32(2.5)) + _i32(size > _f32(3.5))
-        codes[i] = code + _i32(size > _f32(5)) + 8 * _i32(steps[i] < _f32(-0.25))
+        code = _i32(size > _f32(0.25)) + _i32(size >= _f32(0.75)) + _i32(size > _f32(1.25))
+        code += _i32(size >= _f32(1.75)) + _i32(size > _f32(2.5)) + _i32(size >= _f32(3.5))
+        codes[i] = code + _i32(size > _f32(5)) + 8 * _i32(steps[i] < _f32(0))
     return codes
 
 

@@ -69,14 +69,19 @@ class MlxCodec(BlockCodec):
     def exact_in(self, other: Codec) -> bool:
         return (self.form.mode != AFFINE and other == BF16) or super().exact_in(other)
 
+    def unpacked(self, planes: Mapping[str, Array]) -> tuple[Array, Mapping[str, Array]]:
+        """Return a byte for each code, in a row for each group, and the planes apart."""
+        from refold.codecs.mlx.arrays import unpacked
+
+        if RECORDS in planes:
+            names = _record(self).names or ()
+            planes = {name: _field(self, planes[RECORDS], name) for name in names}
+        return unpacked(planes[CODES], self.form.bits).reshape(-1, self.block(1)), planes
+
     def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
         from refold.codecs.mlx import arrays
 
-        if RECORDS in planes:
-            planes = {
-                name: _field(self, planes[RECORDS], name) for name in _record(self).names or ()
-            }
-        codes = arrays.unpacked(planes[CODES], self.form.bits).reshape(-1, self.block(1))
+        codes, planes = self.unpacked(planes)
         if self.form.mode == AFFINE:
             values = arrays.affine_values(codes, planes[SCALES], planes[OFFSETS])
         else:

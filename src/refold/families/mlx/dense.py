@@ -3,9 +3,9 @@
 from dataclasses import replace
 from operator import itemgetter
 
-from refold.families.common.hf import ATTENTION, MLP
+from refold.families.common.hf import MLP
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx, usual
-from refold.mapping.table import scalar, stack
+from refold.mapping.table import scalar
 from refold.model.config import Config, rope_type
 from refold.model.parts.positions import FULL, SLIDING, full_every
 
@@ -93,7 +93,11 @@ SPELLINGS = {
         },
     ),
     "gemma3_text": InMlx(
-        NO_BIAS | _GEMMA_3 | _ONE_WAY | periodic(), _PERIODIC, ANY_SCALING, True, limits=BOTH_KINDS
+        NO_BIAS | _GEMMA_3 | _ONE_WAY | periodic(),
+        _PERIODIC,
+        scalings=ANY_SCALING,
+        windows=True,
+        limits=BOTH_KINDS,
     ),
     "glm": InMlx({"partial_rotary_factor": 1.0}),
     "glm4": InMlx(head="stored"),
@@ -123,13 +127,7 @@ SPELLINGS = {
     "nemotron": InMlx(scalings=("linear",)),
     "phi": InMlx(EVEN_HEADS | usual("qk_layernorm"), head="stored"),
     "phi3": InMlx(EVEN_HEADS, scalings=("linear", "longrope")),
-    "stablelm": InMlx(
-        head="stored",
-        rows={
-            ATTENTION + "q_layernorm": stack("q_head_norm"),
-            ATTENTION + "k_layernorm": stack("k_head_norm"),
-        },
-    ),
+    "stablelm": InMlx(head="stored"),
     "starcoder2": InMlx(EVEN_HEADS | usual("use_bias"), warnings=_ALWAYS),
     "youtu": replace(
         LLAMA,

@@ -8,7 +8,7 @@ from refold.families.mlx.dense import period, periodic, rope_parameters
 from refold.families.mlx.mixtures import COUNTED_DENSE, DENSE_FIRST
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx
 from refold.mapping.table import Table
-from refold.model.config import Config
+from refold.model.config import ABSENT, Config
 from refold.model.parts.positions import FULL
 
 _LINEAR = "linear_attention"
@@ -33,11 +33,14 @@ def _kda(facts: Config) -> Config:
     }
 
 
+_ONE_GROUP = {
+    "it normalises all groups of a Mamba layer together": lambda facts: facts["mamba_n_groups"] > 1
+}
 _MAMBA = InMlx({"rms_norm_eps": 1e-5})
 _DELTA_NET = InMlx(
     periodic(_LINEAR),
     {"full_attention_interval": period},
-    ANY_SCALING,
+    scalings=ANY_SCALING,
     shifts_norms=True,
     eight_bits="router shared_router",
 )
@@ -51,18 +54,21 @@ _QWEN_3_5 = replace(
 SPELLINGS = {
     "mamba": _MAMBA,
     "falcon_mamba": _MAMBA,
-    "mamba2": InMlx(
+    "mamba2": replace(
+        _MAMBA,
         keys={
             **_NO_LIMIT,
             "intermediate_size": lambda facts: facts["mamba_n_heads"] * facts["mamba_d_head"],
             "time_step_rank": lambda facts: math.ceil(facts["hidden_size"] / 16),
-        }
+        },
+        limits=_ONE_GROUP,
     ),
     "jamba": InMlx(
         {
             **EVEN_HEADS,
             "expert_layer_offset": lambda f: -f["expert_layer_offset"] % f["expert_layer_period"],
         },
+        {"layer_types": ABSENT},
         eight_bits="router",
         warnings={
             "mlx-lm scales the weights of the chosen experts to a sum of one, and transformers "
@@ -82,6 +88,7 @@ SPELLINGS = {
             "position_embedding_type": lambda facts: facts["position_embedding_type"] or "nope",
         },
         rows=_DENSE_GRANITE,
+        limits=_ONE_GROUP,
         eight_bits="router",
     ),
     "nemotron_h": InMlx(

@@ -5,7 +5,8 @@ from operator import itemgetter
 
 from refold.families.mlx.dense import BOTH_KINDS, LLAMA, NO_BIAS, rope_parameters
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx, usual
-from refold.model.config import Config
+from refold.model.config import ABSENT, Config
+from refold.model.part import Formula
 from refold.model.parts.feed_forward import LEADING_DENSE, MLP_KINDS, mlp_kinds
 from refold.model.parts.positions import SLIDING
 
@@ -18,10 +19,20 @@ def _sparse_layers(facts: Config) -> list[int]:
     return [int(kind == "sparse") for kind in facts[MLP_KINDS]]
 
 
+def _of_the_last_layer(key: str) -> Formula:
+    return lambda facts: facts["per_layer_config"][facts["num_hidden_layers"] - 1][key]
+
+
+_FULL_LAYERS = {
+    "global_head_dim": _of_the_last_layer("head_dim"),
+    "num_global_key_value_heads": _of_the_last_layer("num_key_value_heads"),
+}
 DENSE_FIRST = {MLP_KINDS: lambda f: mlp_kinds(f | {MLP_KINDS: None}, _leading_dense(f))[MLP_KINDS]}
 COUNTED_DENSE = {LEADING_DENSE: _leading_dense}
 _SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-_DEEPSEEK = InMlx(usual("rope_interleave"), _SIGMOID, ANY_SCALING, head="stored", floats="router")
+_DEEPSEEK = InMlx(
+    usual("rope_interleave"), _SIGMOID, scalings=ANY_SCALING, head="stored", floats="router"
+)
 _LISTED = replace(
     _DEEPSEEK,
     fixed=usual("rope_interleave mlp_bias") | DENSE_FIRST,
@@ -53,7 +64,7 @@ SPELLINGS = {
         head="stored",
     ),
     "qwen3_moe": InMlx(NO_BIAS, eight_bits="router"),
-    "granitemoe": replace(LLAMA, fixed=EVEN_HEADS, eight_bits="router o head"),
+    "granitemoe": replace(LLAMA, fixed=EVEN_HEADS, eight_bits="router o expert_down head"),
     "gpt_oss": InMlx(
         usual("attention_bias swiglu_limit swiglu_alpha"),
         scalings=ANY_SCALING,
@@ -103,19 +114,19 @@ SPELLINGS = {
             )
         },
     ),
-    "mistral4": replace(
-        LLAMA, keys={"rope_parameters": rope_parameters}, head="stored", floats="router"
-    ),
+    "mistral4": replace(LLAMA, keys={"rope_parameters": rope_parameters}, head="stored"),
     "mimo_v2_flash": InMlx(
         NO_BIAS | usual("rope_local_scaling rope_local_rotary_factor"),
         _MIMO_KEYS,
+        {"sliding_window_size": "sliding_window"},  # transformers would add one to it
         windows=True,
         head="stored",
         floats="router",
         limits=BOTH_KINDS,
     ),
     "gemma4_text": InMlx(
-        NO_BIAS | usual("use_bidirectional_attention"),
+        NO_BIAS | usual("use_bidirectional_attention per_layer_config") | _FULL_LAYERS,
+        {"per_layer_config": ABSENT, **_FULL_LAYERS},
         scalings=(*ANY_SCALING, "proportional"),
         windows=True,
         experts="experts.switch_glu",
@@ -127,6 +138,7 @@ SPELLINGS = {
         head="stored",
         experts="experts",
         model_type="llama4",
+        limits={"it gives a token only one expert": lambda f: f["num_experts_per_tok"] != 1},
         wrapped=True,
     ),
 }

@@ -15,6 +15,7 @@ from refold.mapping.table import Rows, Table, as_row, norms_plus, only, overlay,
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.part import Formula
+from refold.model.roles import Pattern
 from refold.model.traits import Trait
 
 KERNEL = "kernel"
@@ -34,7 +35,8 @@ class InMlx:
 
     # Facts that it does not read, with the values that it assumes. It never reads the activation.
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    keys: Mapping[str, Any] = field(default_factory=dict)  # those that it needs besides the facts
+    keys: Mapping[str, Any] = field(default_factory=dict)  # its own; ABSENT leaves one out
+    read_as: Mapping[str, str] = field(default_factory=dict)  # its keys that replace a fact
     scalings: tuple[str, ...] = ()  # the types of `rope_scaling` that it obeys
     windows: bool = False  # whether it obeys `sliding_window`
     head: Literal["either", "tied", "stored"] = "either"
@@ -54,6 +56,11 @@ class InMlx:
         activations = (key for key in family.defaults if re.search(r"hidden_act", key))
         fixed = evaluated({**dict.fromkeys(activations, USUAL), **self.fixed}, facts)
         return {k: family.defaults.get(k) if v is USUAL else v for k, v in fixed.items()}
+
+    def is_module(self, role: str, pattern: Pattern) -> bool:
+        """Return whether a role is the weight of a module that mlx-lm can quantize and adapt."""
+        is_matrix = bool(pattern.inputs) and KERNEL not in pattern.inputs
+        return is_matrix and role not in self.floats.split()
 
     def table(self, family: Family) -> Rows:
         rows = only(hf_table(family), family.roles.keys() - family.prediction_roles)

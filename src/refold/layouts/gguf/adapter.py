@@ -91,7 +91,7 @@ class GgufAdapter(Layout[Adapter]):
     def write(self, content: Adapter, job: Job) -> Draft:
         metadata = dict(content.origin.metadata or {})
         if content.hf_names:
-            content = _without_frozen_copies(content, job)
+            content = fusing.without_frozen_copies(content, job)
             fusing.require_plain(content, self.name)
             architecture = architecture_of(content.base)
             _require_unfolded(architecture, content.base)
@@ -154,17 +154,6 @@ def _updates(stored: Tensors, alpha: float, where: str) -> tuple[dict[Target, Up
         else:
             updates[weight] = checked_update(weight, a, b, alpha, 3 if len(a.shape) == 3 else 2)
     return updates, norms
-
-
-def _without_frozen_copies(adapter: Adapter, job: Job) -> Adapter:
-    """PEFT saves the base's own embedding and head beside their factors."""
-    base = job.base.described if job.base else None
-    if not base or not base.family or base.facts["vocab_size"] != adapter.base.facts["vocab_size"]:
-        return adapter
-    frozen = [key for key in (EMBED, HEAD) if key in adapter.saved and key in adapter.updates]
-    for key in frozen:
-        job.notes.add("warning", "Left out, taken to be the base's own frozen copy", str(key))
-    return replace(adapter, saved={k: t for k, t in adapter.saved.items() if k not in frozen})
 
 
 def _require_loadable(adapter: Adapter, head: str) -> None:

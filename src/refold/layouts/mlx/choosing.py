@@ -7,7 +7,7 @@ import numpy as np
 from refold.codecs.mlx import types
 from refold.codecs.mlx.types import AFFINE, Form
 from refold.errors import RefoldError
-from refold.families.mlx.spelling import KERNEL, InMlx
+from refold.families.mlx.spelling import InMlx
 from refold.job import Job
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, RECIPES
 from refold.lazy.codec import BF16, FLOATS, Codec, Scalar
@@ -93,8 +93,7 @@ class MlxPolicy(TypePolicy):
         if not (entry.keys and entry.name.endswith(".weight")):
             return False
         role = entry.keys[0].role
-        inputs = self._model.known_family.roles[role].inputs
-        return bool(inputs) and KERNEL not in inputs and role not in self.spelling.floats.split()
+        return self.spelling.is_module(role, self._model.known_family.roles[role])
 
     def _ruled(self, entry: Entry, ruled: Codec) -> Form | None:
         if ruled is entry.tensor.codec and self._is_packed(entry):

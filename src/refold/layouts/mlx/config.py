@@ -14,7 +14,7 @@ from refold.families.mlx.spelling import InMlx, evaluated
 from refold.layouts.common.hf_folder import DTYPE_KEYS
 from refold.layouts.mlx.names import MLX
 from refold.layouts.mlx.reading import without_types
-from refold.model.config import TIED, Config, rope_type
+from refold.model.config import ABSENT, TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.model import Model
 from refold.notes import Notes
@@ -31,6 +31,7 @@ def fresh_config(model: Model, spelling: InMlx) -> Document:
     stated |= {key: facts[key] for key in family.switches if key in facts}
     config = model.with_facts(**stated).config_as_saved()
     config |= in_hf(family).saved(config, facts) | evaluated(spelling.keys, facts)
+    config = {key: value for key, value in config.items() if value is not ABSENT}
     if "layer_types" not in family.defaults:  # mlx-lm's Llama would act on it
         config.pop("layer_types", None)
     config = {key: value for key, value in without_types(config).items() if key != "auto_map"}

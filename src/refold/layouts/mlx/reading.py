@@ -7,6 +7,7 @@ from refold.errors import RefoldError
 from refold.families.common import wrappers
 from refold.families.common.multimodal import Alone, multimodal_of
 from refold.families.mlx import SPELLINGS, family_name, in_mlx, mlx_table, why_not
+from refold.families.mlx.spelling import InMlx
 from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
@@ -46,6 +47,9 @@ def _language_config(config: Document) -> Document:
         return wrappers.language_config({"vision_config": {}} | config)
     inner = wrappers.language_config(config)
     name = family_name(inner.get("model_type"))
+    for key, fact in SPELLINGS.get(str(name), InMlx()).read_as.items():
+        if key in inner:
+            inner = {k: v for k, v in inner.items() if k != key} | {fact: inner[key]}
     if name == inner.get("model_type"):
         return inner
     return {k: v for k, v in inner.items() if k != "architectures"} | {"model_type": name}

@@ -186,6 +186,8 @@ def _description(adapter: Adapter, job: Job) -> Document:
 
 
 def _of_tokens_alone(adapter: Adapter, tokens: Mapping[str, TrainedTokens], job: Job) -> Document:
+    if not tokens:
+        raise RefoldError("The adapter holds only whole tensors. Merge it with --lora instead.")
     fields = {k: v for k, v in _description(adapter, job).items() if k != "lora_dropout"}
     return fields | {
         "peft_type": TOKENS_ALONE,
