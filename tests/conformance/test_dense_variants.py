@@ -63,7 +63,7 @@ REFUSED = {
         {"rope_parameters": {SLIDING: LLAMA_3, FULL: {"rope_theta": 70.0}}},
         "rope_local_scaling",
     ),
-    "gemma-4-encoder": ("gemma4_text", {"use_bidirectional_attention": "all"}, "is causal"),
+    "gemma-4-encoder": ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal"),
     "gemma-3n-less-sparse": (
         "gemma3n_text",
         {"activation_sparsity_pattern": [0.5, 0.0]},

@@ -1,5 +1,9 @@
 """SmolVLM's released weights, in llama.cpp and back in transformers."""
 
+import json
+import os
+import shutil
+
 import pytest
 
 import refold
@@ -7,6 +11,7 @@ from tests.conformance import wrapped
 from tests.support import llama_cpp, models, oracles
 from tests.support.models import torch, transformers
 
+PREPROCESSOR = "preprocessor_config.json"
 Image = oracles.module("PIL.Image")
 
 
@@ -22,7 +27,13 @@ def released(tmp_path_factory):
 
 
 def test_llama_mtmd_cli_names_the_colour_of_an_image(released, tmp_path):
-    _, path = released
+    source, path = tmp_path / "hf", tmp_path / "model.gguf"
+    shutil.copytree(released[0], source, copy_function=os.symlink)
+    # The release cuts an image into up to 17 tiles, which take seconds each.
+    settings = models.config_of(source, PREPROCESSOR) | {"size": {"longest_edge": 512}}
+    (source / PREPROCESSOR).unlink()
+    (source / PREPROCESSOR).write_text(json.dumps(settings))
+    refold.convert(source, path)
     Image.new("RGB", (512, 64), (20, 40, 220)).save(tmp_path / "image.png")
     inputs = ["--mmproj", path.with_name("mmproj-model.gguf"), "--image", tmp_path / "image.png"]
     flags = ["-n", 8, "-t", 2, "-c", 1024, "--temp", 0, "--no-warmup", "-fit", "off"]

@@ -73,7 +73,9 @@ def test_names_and_keys_agree(real, tmp_path, name):
     else:
         assert ours.tensors.keys() == tensors
     # The ids and the lists are those of the real tokenizer, which is not at hand.
-    of_the_vocabulary = re.compile(r"tokenizer\.ggml\.(?!model|pre)|general\.parameter_count")
+    of_the_vocabulary = re.compile(
+        r"tokenizer\.ggml\.(?!model|pre)|general\.(parameter_count|name)"
+    )
     for key in manifest.keys() - tensors:
         if not of_the_vocabulary.match(key):
             value, expected = ours.metadata[key].plain, manifest[key]

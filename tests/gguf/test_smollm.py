@@ -36,7 +36,12 @@ def test_q4_k_m_is_llama_cpps_and_gives_its_text(root):
 def test_the_metadata_is_llama_cpps(root):
     ours, theirs = (open_gguf(locate(root / f"{n}-q4.gguf")).metadata for n in ("ours", "theirs"))
     described = {key for key in theirs if key.startswith("general.")} - ours.keys()
-    for key in theirs.keys() - described - {"general.name", "tokenizer.ggml.add_space_prefix"}:
+    described |= {
+        "general.name",
+        "general.finetune",
+        "general.basename",
+    }  # it reads a folder's name
+    for key in theirs.keys() - described - {"tokenizer.ggml.add_space_prefix"}:
         assert ours[key] == theirs[key], key
 
 

@@ -69,8 +69,10 @@ def test_the_plan_holds_every_weight(source, tmp_path):
     sizes = {name: math.prod(shape) for name, shape in shapes.items() if "inv_freq" not in name}
     towers = sum(size for name, size in sizes.items() if TOWER.search(name))
     planned = {row["name"]: math.prod(row["shape"]) for row in report.tensors}
-    if not any(name.endswith("lm_head.weight") for name in sizes):
+    if not any(name.endswith("head.weight") for name in sizes):
         planned.pop("output.weight", None)  # some architectures store a tied head
     weights = sum(size for name, size in planned.items() if not name.startswith("rope_"))
     expected = sum(sizes.values()) - (towers if text_only else 0)
+    if "roberta" in family.name:  # llama.cpp holds no positions before the first real one
+        expected -= (config["pad_token_id"] + 1) * config["hidden_size"]
     assert weights == expected

@@ -111,7 +111,7 @@ def test_a_hostile_pickle(tmp_path, pickled, cause):
 
 def test_names_stay_plain_text_in_the_terminal(tiny, tmp_path):
     name = "\x1b[2J[red]x\r\u202e"
-    save(tmp_path / "bare", {name: torch.ones(2)})
+    save(tmp_path / "bare", {name: torch.full((2,), 1e9)})  # which a cast reports
     save(
         tmp_path / "llama", tensors(tiny("llama")) | {name: torch.ones(2)}, config_of(tiny("llama"))
     )

@@ -62,13 +62,15 @@ MISNAMED = {
 @pytest.mark.parametrize("flag", MISNAMED)
 @pytest.mark.parametrize("has_config", [True, False])
 def test_the_flag_that_an_error_advises_solves_it(tiny, tmp_path, flag, has_config):
-    stock = tiny("llama")
+    stock, tuned = tiny("llama"), tiny("llama", seed=1)
     config = models.config_of(stock) if has_config else None
-    run = models.save(tmp_path / "run", MISNAMED[flag](tensors(stock)), config)
+    run = models.save(tmp_path / "run", MISNAMED[flag](tensors(tuned)), config)
     command = ("convert", run, tmp_path / "out", "--base", stock)
-    assert cli.run(*command).stderr.endswith(f" {flag}\n")
-    assert cli.run(*command, *shlex.split(flag)).status == 0
-    assert_same_bits(tensors(tmp_path / "out"), tensors(stock))
+    if has_config or "policy" not in flag:
+        assert cli.run(*command).stderr.endswith(f" {flag}\n")
+        command = (*command, *shlex.split(flag))
+    assert cli.run(*command).status == 0  # otherwise the base's names show the prefix
+    assert_same_bits(tensors(tmp_path / "out"), tensors(tuned))
 
 
 def test_an_error_about_unknown_tensors_gives_the_glob_that_drops_them(tiny, tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from refold.cards.card import Card
-from refold.cards.names import HUB, is_hub_name, last_part, name_parts, title
+from refold.cards.names import HUB, Size, is_hub_name, last_part, name_parts, title
 from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.values import Kind, Metadata, scalar
 
@@ -22,14 +22,14 @@ _OF_THE_NAME = ("organization", "basename", "finetune", "version", "size_label",
 _MOST_SOURCES = 1000
 
 
-def with_card_keys(metadata: Metadata, card: Card, parameters: int) -> Metadata:
+def with_card_keys(metadata: Metadata, card: Card, size: Size) -> Metadata:
     """Return the metadata with this card's keys in place of any that described another model."""
     organization, _, name = card.identifier.rpartition("/")
     plain: dict[str, Any] = {key: getattr(card, field) for key, field in _TEXTS.items()}
     plain |= {key: list(getattr(card, field)) for key, field in _LISTS.items()}
     plain["name"] = card.name or title(name)
     plain["tags"] += [card.task] if card.task and card.task not in card.tags else []
-    plain |= name_parts(name, parameters)._asdict() | {"organization": title(organization)}
+    plain |= name_parts(name, size)._asdict() | {"organization": title(organization)}
     plain["source.repo_url"] = is_hub_name(card.identifier) and HUB + card.identifier
     for key, (field, place) in _SOURCES.items():
         plain |= _source_keys(key, getattr(card, field), place)

@@ -12,6 +12,20 @@ _STORAGE_TYPE = re.compile(r"i?q\d\w*|b?fp?(16|32)", re.IGNORECASE)
 _UNITS = {"T": 1e12, "B": 1e9, "M": 1e6, "K": 1e3}
 
 
+class Size(NamedTuple):
+    parameters: int
+    experts: int = 0
+    in_experts: int = 0  # the parameters of all routed experts together
+
+    @property
+    def label(self) -> str:
+        """As llama.cpp has it: a mixture's is its experts times the size with one of them."""
+        if not self.experts:
+            return _rounded(self.parameters)
+        with_one = self.parameters - self.in_experts + self.in_experts // self.experts
+        return f"{self.experts}x{_rounded(with_one)}"
+
+
 class NameParts(NamedTuple):
     size_label: str
     basename: str = ""
@@ -35,12 +49,12 @@ def title(name: str) -> str:
     )
 
 
-def name_parts(name: str, parameters: int) -> NameParts:
-    """Split a name at its size. Without one that suits `parameters`, they give the label."""
+def name_parts(name: str, size: Size) -> NameParts:
+    """Split a name at its size. Without one that suits the model, its own gives the label."""
     words = name.split("-")
-    at = next((n for n, word in enumerate(words) if n and _is_size(word, parameters)), None)
+    at = next((n for n, word in enumerate(words) if n and _is_size(word, size.parameters)), None)
     if at is None:
-        return NameParts(_rounded(parameters))
+        return NameParts(size.label)
     end = at + 1 + any(map(_ACTIVE_SIZE.fullmatch, words[at + 1 : at + 2]))
     after = [word for word in words[end:] if not _STORAGE_TYPE.fullmatch(word)]
     return NameParts(

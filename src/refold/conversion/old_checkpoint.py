@@ -28,8 +28,6 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
         detected = detect(path, job)
         if detected.gathered:  # its files hold an optimizer's state too, which no output replaces
             return CheckpointFiles(set(), _paths(tried))
-        if detected.gathered:  # a trainer's files hold the state of its run too
-            return CheckpointFiles(set(), set())
         with recording() as parsed:  # afresh, without the files that other layouts looked at
             try:
                 opened = open_source(detected._replace(source=locate(path)), job)

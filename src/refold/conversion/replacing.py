@@ -104,7 +104,9 @@ class Replacement:
 def _is_own_mmproj(path: Path) -> bool:
     """Whether refold wrote it, as the second file of a model."""
     try:
-        return path.is_file() and "refold.config" in read_file(Blob.of(LocalFile(path))).metadata
+        return (
+            os.path.isfile(path) and "refold.config" in read_file(Blob.of(LocalFile(path))).metadata
+        )
     except RefoldError:
         return False
 

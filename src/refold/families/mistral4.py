@@ -37,7 +37,7 @@ def _saved(config: Config, facts: Config) -> Config:
     """Its class finds the rotary part of a head only if the config has `rope_parameters`."""
     scaling = {_ORIGINAL: facts["max_position_embeddings"], **facts["rope_scaling"]}
     rope = scaling | {"rope_type": rope_type(scaling), "rope_theta": facts["rope_theta"]}
-    flat = ("rope_scaling", "rope_theta", "partial_rotary_factor")
+    flat = ("rope_scaling", "rope_theta", "partial_rotary_factor", "head_dim")
     return {k: v for k, v in config.items() if k not in flat} | {"rope_parameters": rope}
 
 

@@ -70,6 +70,8 @@ class _Resolver:
         for key, fact in family.synonyms.items():
             if (value := lookup(config, key)) is not None:
                 facts[fact] = value
+            elif key in family.renamed and key in config and family.defaults.get(fact, 0) is None:
+                facts[fact] = None  # its class works this out, whatever the other key says
         count(facts, family.tower.depth, limits.LAYERS)
         _check_kinds(family, facts)
         for part in family.parts:  # a config may carry keys that this family's code never reads

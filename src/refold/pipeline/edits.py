@@ -13,13 +13,13 @@ from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model
 from refold.pipeline.prompting import ID_ENDINGS, token_count, why_impossible
 from refold.storage.blob import Blob
-from refold.tokenizers.hf_settings import document
+from refold.tokenizers.hf_settings import TEMPLATE_FILE, document
 from refold.tokenizers.keys import HF_TEMPLATE
 
 _POSITIVE = ("max_position_embeddings", "context_length", "rope_theta", "freq_base")
 _NOT_NEGATIVE = ("_eps", "_epsilon")
 _LIKE_A_FILE = re.compile(r"@[^@\n]*(/[^\n]*|\.\w+)")
-_TEMPLATE_FILE, _GENERATION = "chat_template.jinja", "generation_config.json"
+_GENERATION = "generation_config.json"
 
 
 def edited(model: Model, job: Job) -> Model:
@@ -57,12 +57,12 @@ def _why_impossible(key: str, value: Any, model: Model) -> str | None:
 
 def _with_template(files: dict[str, Blob], template: str | None) -> dict[str, Blob]:
     """Put it in a file of its own, and wherever older readers find one."""
-    files = {name: blob for name, blob in files.items() if name != _TEMPLATE_FILE}
+    files = {name: blob for name, blob in files.items() if name != TEMPLATE_FILE}
     for name in ("tokenizer_config.json", "chat_template.json"):
         if HF_TEMPLATE in (settings := document(files, name)):
             files[name] = _json(settings | {HF_TEMPLATE: template}, name)
     if template is not None:
-        files[_TEMPLATE_FILE] = Blob.holding(template.encode(errors="replace"), _TEMPLATE_FILE)
+        files[TEMPLATE_FILE] = Blob.holding(template.encode(errors="replace"), TEMPLATE_FILE)
     return files
 
 

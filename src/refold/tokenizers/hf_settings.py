@@ -8,6 +8,7 @@ from refold.containers.documents import Document, read_json, read_whole
 from refold.storage.blob import Blob
 
 EDGES = ("single_word", "lstrip", "rstrip")
+TEMPLATE_FILE = "chat_template.jinja"
 _EXTRA_TEMPLATES = "additional_chat_templates/"
 
 
@@ -56,7 +57,7 @@ def chat_templates(files: Mapping[str, Blob], settings: Document) -> dict[str, s
     templates = {"default": stated} if isinstance(stated, str) else {}
     templates = templates or {entry["name"]: entry["template"] for entry in stated}
     for name, blob in files.items():
-        if name == "chat_template.jinja":
+        if name == TEMPLATE_FILE:
             templates["default"] = read_whole(blob).decode()
         elif name.startswith(_EXTRA_TEMPLATES) and name.endswith(".jinja"):
             templates[name[len(_EXTRA_TEMPLATES) : -len(".jinja")]] = read_whole(blob).decode()

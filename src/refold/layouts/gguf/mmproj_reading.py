@@ -43,6 +43,7 @@ from refold.model.model import Model
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.tokenizers.added_ids import added_ids
+from refold.tokenizers.hf_settings import TEMPLATE_FILE, chat_templates, document
 
 
 def with_towers_from(source: Source, model: Model, job: Job) -> Model:
@@ -71,7 +72,7 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     keys, text = own_keys(gguf.metadata), model.known_family.name
     projectors = {str(value) for key, value in keys.items() if key.endswith("projector_type")}
     outer, files = _stated(gguf, job)
-    model = replace(model, files=model.files | files)
+    model = replace(model, files=_with_template_file(model.files) | files)
     stated = multimodal_of(outer)
     kinds = sorted(
         (kind for name in projectors for kind in wrappers_mentioning(name)),
@@ -90,6 +91,14 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     named = listed(sorted(projectors)) or "that has no name"
     errors.append(RefoldError(f"refold knows no projector {named:.80} for a {text} model."))
     raise errors[0]
+
+
+def _with_template_file(files: dict[str, Blob]) -> dict[str, Blob]:
+    """A processor does not look for its chat template in the tokenizer's settings."""
+    template = chat_templates(files, document(files, "tokenizer_config.json")).get("default")
+    if template is None:
+        return files
+    return {TEMPLATE_FILE: Blob.holding(template.encode(errors="replace"), TEMPLATE_FILE)} | files
 
 
 def _as_text_of(kind: Multimodal, model: Model) -> Model | None:

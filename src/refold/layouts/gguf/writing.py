@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from refold.cards.gguf_keys import with_card_keys
+from refold.cards.names import Size
 from refold.codecs import ggml
 from refold.codecs.mxfp4 import MXFP4
 from refold.containers.gguf.file import Gguf
@@ -39,6 +40,7 @@ from refold.model.model import Model
 from refold.model.parts.decoder import CAUSAL
 from refold.model.parts.heads import SCORE
 from refold.model.roles import BIAS, HEAD
+from refold.model.traits import Trait
 from refold.quantize import presets
 from refold.quantize.policy import Holds, TypePolicy
 from refold.side_files import has_tokenizer
@@ -71,7 +73,7 @@ def weights_and_config(
     tensors = {e.name: _typed(e, chosen.get(e.name), policy, source is not None) for e in entries}
     metadata = gguf.metadata
     if not source or job.options.lora:
-        metadata = with_card_keys(metadata, model.card, model.parameters)
+        metadata = with_card_keys(metadata, model.card, _size(model))
     if not source or any(tensors[e.name].codec != e.tensor.codec for e in entries):
         metadata = metadata | all_typed(
             _QUANTIZATION_VERSION | {FILE_TYPE: _file_type(tensors, job)}
@@ -106,6 +108,13 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
 
         check_edits(result, metadata, job)
     return result
+
+
+def _size(model: Model) -> Size:
+    routed = model.family.roles_with(Trait.EXPERT) if model.family else set()
+    keys = [key for key in model.tensors if key.role in routed]
+    experts = len({key.expert for key in keys})
+    return Size(model.parameters, experts, sum(model.tensors[key].size for key in keys))
 
 
 def _origin(model: Model) -> GgufOrigin:

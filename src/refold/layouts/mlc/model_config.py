@@ -91,7 +91,8 @@ def _candidates(model: Model) -> Iterator[ModelType]:
     spellings = (dialect.mlc if dialect else None, family.spelling(InMlc))
     names = (stored, *(spelling.name for spelling in spellings if spelling))
     roles = {key.role for key in model.tensors}
-    others = (kind.name for kind in model_types() if roles_in(kind.table) >= roles)
+    kinds = model_types() if spellings[1] else ()
+    others = (kind.name for kind in kinds if roles_in(kind.table) >= roles)
     tried = set()
     for kind in filter(None, map(type_named, chain(filter(None, names), others))):
         if kind.name not in tried and same_code(kind.family, family):

@@ -20,7 +20,7 @@ from refold.model.model import Model
 from refold.notes import Notes
 
 _ORIGINAL = "original_max_position_embeddings"
-_DERIVED = ("head_dim", "num_key_value_heads", "partial_rotary_factor", TIED)
+_DERIVED = ("head_dim", "num_key_value_heads", TIED)
 _OF_THE_WHOLE = (*SPECIAL_TOKENS, *DTYPE_KEYS, TIED)
 
 
