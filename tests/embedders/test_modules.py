@@ -7,15 +7,19 @@ import pytest
 import refold
 from refold.families.common.heads import NONE
 from tests.conformance import heads, tiny
+from tests.gguf import home_made
 from tests.support import llama_cpp, models
 from tests.support.models import torch
 
 GEMMA = {"use_bidirectional_attention": True, "sliding_window": 6}
 
 
-def save(sbert, root, name, mode, widths=(), activation=None, **changes):
+def save(sbert, root, name, mode, widths=(), activation=None, chat=False, **changes):
     modules = sbert.sentence_transformer.modules
-    first = modules.Transformer(str(heads.save(name, NONE, root / "base", **changes)))
+    base = heads.save(name, NONE, root / "base", **changes)
+    if not chat:
+        home_made.save_bpe(base, chat_template=None)
+    first = modules.Transformer(str(base))
     first.tokenizer.pad_token = first.tokenizer.eos_token
     sizes = zip((256, *widths), widths, strict=False)
     dense = [modules.Dense(a, b, bias=False, activation_function=activation) for a, b in sizes]
@@ -95,3 +99,9 @@ def test_what_llama_cpp_cannot_do_warns(sbert, tmp_path, mode, widths, activatio
     if not widths:
         refold.convert(gguf, tmp_path / "back")
         torch.testing.assert_close(encode(sbert, tmp_path / "back"), encode(sbert, folder))
+
+
+def test_a_chat_template_that_only_sentence_transformers_applies_warns(sbert, tmp_path):
+    folder = save(sbert, tmp_path, "qwen3", "lasttoken", chat=True)
+    [warning] = refold.convert(folder, tmp_path / "model.gguf").warnings
+    assert "chat template" in warning

@@ -9,6 +9,7 @@ from refold.errors import listed
 from refold.families.common.gguf_architectures import Architecture, architecture_of, own_keys
 from refold.lazy.tensor import Tensors
 from refold.mapping.assembly import Entry
+from refold.model.config import lookup
 from refold.model.model import Model
 from refold.model.modules import Modules
 from refold.model.parts.heads import SCORE
@@ -38,6 +39,8 @@ def with_held_modules(model: Model, notes: Notes) -> Model:
         notes.add("warning", f"{lost}. The GGUF lacks it too, {differs}.")
     if not modules.pools_prompt:
         notes.add("warning", f"llama.cpp pools the tokens of a prompt too, {differs}.")
+    if lookup(modules.settings.get(SETTINGS[0], {}), "modality_config.message"):
+        notes.add("warning", f"llama.cpp does not put a text into the chat template, {differs}.")
     if modules.others or not _loads_dense(architecture, modules, model.facts["hidden_size"]):
         folders = [*(name.partition("/")[0] for name in modules.tensors), *modules.others]
         kind = f"llama.cpp's {architecture.name} architecture"
