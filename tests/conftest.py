@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import oracles
+pytest.register_assert_rewrite("tests.support", "tests.conformance.checks")
+
+from tests.support import oracles  # noqa: E402
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel already
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -30,7 +32,7 @@ def smollm():
 def real():
     """The folder of real configs, indexes and small checkpoints."""
     if not oracles.REAL.is_dir():
-        pytest.skip("../shared/real is absent")
+        oracles.unavailable("../shared/real")
     return oracles.REAL
 
 

@@ -1,5 +1,8 @@
 """Language models that transformers has only beside a tower, which a GGUF of refold's lacks."""
 
+import copy
+import json
+
 import pytest
 
 import refold
@@ -40,6 +43,29 @@ def save_muse_glimmer(folder):
     return _saved(folder, transformers.MuseGlimmerForConditionalGeneration(config))
 
 
+def save_step3(folder):
+    """With the keys of the release, which llama.cpp's converter needs too."""
+    text = {key: tiny.SIZES[key] for key in ("hidden_size", "intermediate_size", "vocab_size")}
+    text |= {"num_hidden_layers": 3, "num_attention_heads": 8, "num_attention_groups": 2}
+    text |= {"head_dim": 48, "moe_num_experts": 12, "moe_top_k": 3, "moe_intermediate_size": 96}
+    text |= {"share_expert_dim": 160, "moe_layers_enum": "1,2", "moe_router_scaling_factor": 1.7}
+    text |= {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    text |= {"rope_theta": [300.0, 40.0, 300.0], "partial_rotary_factors": [0.5, 1.0, 0.5]}
+    text |= {"attention_other_setting": {"num_attention_heads": 10}, "sliding_window": 5}
+    text |= {"swiglu_limits": [0, 0.7, 0], "swiglu_limits_shared": [0, 0, 0.9], **tiny.TOKENS}
+    text |= {"norm_expert_weight": True, "pad_token_id": 1}
+    vision = {"width": 32, "layers": 1, "heads": 2, "image_size": 56, "mlp_ratio": 1.5}
+    config = transformers.Step3p7Config(text_config=copy.deepcopy(text), vision_config=vision)
+    _saved(folder, transformers.Step3p7ForConditionalGeneration(config))
+    released = models.config_of(folder) | {"text_config": text | {"model_type": "step3p5"}}
+    (folder / "config.json").write_text(json.dumps(released))
+    return folder
+
+
+PINNED = {"chameleon": save_chameleon}
+NEWER = {"muse_glimmer_text": save_muse_glimmer, "step3p5": save_step3}  # tests/newer runs these
+
+
 @pytest.mark.parametrize("swin_norm", [False, True])
 def test_llama_cpp_computes_chameleons_logits_of_text_or_refold_warns(tmp_path, swin_norm):
     folder = save_chameleon(tmp_path / "hf", swin_norm=swin_norm)
@@ -50,7 +76,7 @@ def test_llama_cpp_computes_chameleons_logits_of_text_or_refold_warns(tmp_path, 
     assert any("swin_norm" in text for text in report.warnings) == swin_norm
 
 
-@pytest.mark.parametrize("save", [save_chameleon, save_muse_glimmer])
+@pytest.mark.parametrize("save", [*PINNED.values(), *NEWER.values()])
 def test_it_is_copied_whole_and_leaves_a_gguf_only_with_its_tower(tmp_path, save):
     folder, path = save(tmp_path / "hf"), tmp_path / "model.gguf"
     assert refold.convert(folder, tmp_path / "copy", max_shard_size="1MB").warnings == []
@@ -60,5 +86,5 @@ def test_it_is_copied_whole_and_leaves_a_gguf_only_with_its_tower(tmp_path, save
     refold.convert(folder, path, text_only=True, verify=True)
     refold.convert(path, tmp_path / "copy.gguf")
     assert (tmp_path / "copy.gguf").read_bytes() == path.read_bytes()
-    with pytest.raises(refold.RefoldError, match="without its towers"):
+    with pytest.raises(refold.RefoldError, match=r"without its towers|lacks the other towers"):
         refold.convert(path, tmp_path / "back")

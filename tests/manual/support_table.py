@@ -1,92 +1,119 @@
-"""Writes docs/support.md from the layouts' tables: `python -m tests.manual.support_table`."""
+"""Writes docs/support.md from the tests' own lists: `python -m tests.manual.support_table`."""
 
 from refold.families import all_families
-from refold.pipeline.registry import all_layouts
+from refold.families.common.gguf_architectures import architectures_of
+from refold.families.common.multimodal import in_mmproj, wrappers_mentioning
+from refold.families.dialects.megatron.spellings import spelling_of
+from tests.conformance import consumers, glm5_next, test_dense_wrapped, tiny
+from tests.conformance.consumers import OWN_CODE, STAND_IN, WAY_BACK
+from tests.megatron import families as megatron
+from tests.mlx import families as mlx
 from tests.support.oracles import ROOT
 
 PAGE = ROOT / "docs/support.md"
-
-_STOCK = (
-    "cohere gemma gemma2 gemma3_text gpt_oss llama mistral mixtral phi phi3 qwen2 qwen3 qwen3_moe"
-)
-_MEGATRON = "llama mistral qwen2 qwen3 mixtral qwen3_moe gpt_oss"
-_MLC = "gemma gemma2 llama mistral phi phi3 qwen2 qwen3"
-_RTP = "cohere gemma llama mistral phi3 qwen2 qwen3"
-# layout: (families that its own loader ran, families checked against a stand-in, by what)
-EVIDENCE = {
-    "hf": (_STOCK, "", "transformers' logits"),
-    "gguf": (_STOCK, "", "llama.cpp's logits, and its converter's and quantizer's bytes"),
-    "codebook": ("", "llama qwen3_moe", "its formulas in torch, against gguf-py's decoding"),
-    "megatron": (
-        _MEGATRON,
-        "",
-        "megatron-core's saver, loader and logits, with the local layer spec",
-    ),
-    "meta": ("llama", "", "the logits of Meta's `llama-models`"),
-    "mlc": ("", _MLC, "TVM's readers and writer, and a published Phi-3 index"),
-    "rtp-llm": ("", _RTP, "a NumPy forward pass, rank by rank, against transformers' logits"),
-    "gpt-oss": ("", "gpt_oss", "the release's names and config keys, and transformers' logits"),
-    "torchtitan": ("", "llama qwen3 qwen3_moe", "the export of torchtitan's own models"),
-    "mistral": (
-        "",
-        "mistral",
-        "files made with torch, a real params.json, and transformers' logits",
-    ),
-    **dict.fromkeys(
-        ("baichuan", "internlm", "internlm2", "smoothquant", "yi"),
-        ("", "llama", "files made with torch, and transformers' logits"),
-    ),
-    **dict.fromkeys(
-        ("mixformer", "phi-msft"), ("", "phi", "files made with torch, and transformers' logits")
-    ),
-}
+NEWER_BUILD = "◆"
+COLUMNS = ("hf", "gguf", "codebook", "mlx", "megatron")
 
 TEXT = """\
 # Support table
 
-Which family each layout of models can hold. Every layout is read and written, except `smoothquant`
-and `torchtitan`, which are only read. `deepspeed` and `verl` hold whatever `hf` does.
-A model may still be refused for a fact that the layout cannot state, such as
-grouped-query heads in `baichuan`. Any other architecture can be inspected, compared by name,
-resharded, cast, decoded and merged, in `hf` and in `gguf`.
+Which layouts hold each family, by transformers' `model_type`. [What was checked](checked.md)
+explains the tests behind the marks.
 
-- **●** The layout's own loader or model code has run refold's output, and agrees.
-- **◐** Checked against a stand-in, because that code is not run here.
-- **○** Follows from the same tables, and only refold has checked it.
+- **●** The layout's own engine has run refold's output, and agrees with transformers.
+- **◆** The same, with a newer llama.cpp than build 9222, in tests that CI does not run.
+- **◐** Checked against a stand-in, because that engine is not run here.
+- **○** Follows from the same tables, and only refold has read it back.
 
-{table}
+A model may still be refused for a fact that the layout cannot state. `codebook` holds whatever
+`gguf` does, and the [trainers' checkpoints](trainers.md) whatever `hf` does, except torchtitan's.
+Any other architecture can be inspected, compared by name, resharded, cast, decoded and merged.
 
-| Layout | Checked against |
-|---|---|
-{evidence}
+## Families
 
-Layouts of adapters have [a table of their own](adapters.md).
-`python -m tests.manual.support_table` writes this page from the layouts' tables.
+{families}
+
+{notes}
+
+## Multimodal models
+
+Each projector below is run in llama.cpp, and comes back from its [mmproj file](multimodal.md).
+A model with none goes to `gguf` only with `--text-only`.
+
+{wrappers}
+
+## Not supported
+
+transformers and llama.cpp both know these too.
+
+{others}
+
+`python -m tests.manual.support_table` writes this page from the lists that the tests run.
 """
 
 
-def model_layouts():
-    layouts = (layout for layout in all_layouts() if layout.kind == "model")
-    return sorted(layouts, key=lambda layout: list(EVIDENCE).index(layout.name))
+def gguf_mark(name):
+    newer = (*tiny.listed("NEWER"), *test_dense_wrapped.NEWER, glm5_next.NAME)
+    wrapped = (setup.text for setup in tiny.listed("WRAPPED").values())
+    run = name in (*tiny.FAMILIES, *wrapped, *test_dense_wrapped.PINNED)
+    return NEWER_BUILD if name in newer else OWN_CODE if run else WAY_BACK
 
 
-def mark(layout, family):
-    run, stood_in, _ = EVIDENCE[layout.name]
-    if not layout.holds(family) or not (layout.writable or family.name in stood_in.split()):
-        return ""
-    return "●" if family.name in run.split() else "◐" if family.name in stood_in.split() else "○"
+def megatron_mark(name):
+    bridged = name in megatron.BRIDGE_NAMES_ONLY
+    return OWN_CODE if name in megatron.MEGATRON_CORE else STAND_IN if bridged else WAY_BACK
+
+
+def other_layouts(family):
+    for layout in consumers.WRITTEN:
+        if layout.name not in COLUMNS and layout.holds(family):
+            judge = (family.name, layout.name) in consumers.PAIRS and consumers.JUDGES.get(
+                layout.name
+            )
+            yield f"`{layout.name}` {judge.mark if judge else WAY_BACK}"
+
+
+def family_row(name, family):
+    architectures = dict.fromkeys(f"`{each.name}`" for each in architectures_of(family))
+    return [
+        f"`{name}`",
+        OWN_CODE if name in tiny.LOADABLE else "",
+        f"{gguf_mark(name)} {', '.join(architectures)}" if architectures else "",
+        OWN_CODE if name in mlx.JUDGED else "",
+        megatron_mark(name) if spelling_of(family) else "",
+        ", ".join(other_layouts(family)),
+    ]
+
+
+def wrapper_rows():
+    rows = {}
+    for kind in wrappers_mentioning():
+        text = f"`{kind.text}`" + ", or another" * kind.any_text
+        projectors = rows.setdefault(kind.name, (text, {}))[1]
+        projectors |= dict.fromkeys(f"`{in_mmproj(tower).projector}`" for tower in kind.towers)
+    return [[f"`{name}`", text, ", ".join(each)] for name, (text, each) in sorted(rows.items())]
+
+
+def unsupported_rows():
+    by_reason = {}
+    for name, reason in tiny.listed("UNSUPPORTED").items():
+        by_reason.setdefault(reason, []).append(f"`{name}`")
+    return [[", ".join(names), reason] for reason, names in by_reason.items()]
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
 def page():
-    families = [family for _, family in sorted(all_families().items())]
-    rows = [["", *(family.name for family in families)], ["---", *(":-:" for _ in families)]]
-    rows += [[f"`{each.name}`", *(mark(each, f) for f in families)] for each in model_layouts()]
-    by_evidence = {}
-    for name, (_, _, how) in EVIDENCE.items():
-        by_evidence.setdefault(how, []).append(f"`{name}`")
+    families = [family_row(*each) for each in sorted(all_families().items())]
+    notes = [f"- `{name}` in `gguf`: {why}." for name, why in tiny.listed("UNJUDGED").items()]
+    notes += [f"- `{name}` in `mlx`: {why}." for name, why in mlx.KNOWN_TO_MLX_LM.items()]
     return TEXT.format(
-        table="\n".join(f"| {' | '.join(row)} |" for row in rows),
-        evidence="\n".join(f"| {', '.join(names)} | {how} |" for how, names in by_evidence.items()),
+        families=table(["Family", "`hf`", "`gguf`", "`mlx`", "`megatron`", "Others"], families),
+        notes="\n".join(notes),
+        wrappers=table(["Model", "Language model", "Projectors"], wrapper_rows()),
+        others=table(["Types", "Why"], unsupported_rows()),
     )
 
 

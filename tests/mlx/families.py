@@ -4,7 +4,7 @@ import re
 
 from refold.families import all_families
 from refold.families.common.multimodal import Alone
-from refold.families.mlx import SPELLINGS, why_not
+from refold.families.mlx import REASONS, SPELLINGS, why_not
 
 
 def _reason(family):
@@ -15,6 +15,7 @@ def _reason(family):
 
 
 JUDGED = sorted(SPELLINGS)
+KNOWN_TO_MLX_LM = dict(sorted(REASONS.items()))
 UNJUDGED = {n: _reason(f) for n, f in sorted(all_families().items()) if n not in SPELLINGS}
 
 _EVEN = {"head_dim": 32}

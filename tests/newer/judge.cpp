@@ -1,5 +1,6 @@
 // Runs the newer llama.cpp's library, whose own programs take long to compile.
 //   judge logits MODEL OUTPUT ID...   writes the logits after each token, as float32
+//   judge flash MODEL OUTPUT ID...    the same, with flash attention
 //   judge quantize MODEL OUTPUT       quantizes to Q4_K_M
 #include <fstream>
 #include <string>
@@ -14,14 +15,15 @@ static int quantize(const char *source, const char *output) {
     return llama_model_quantize(source, output, &params);
 }
 
-static int logits(const char *source, const char *output, const std::vector<llama_token> &ids) {
+static int logits(const char *source, const char *output, const std::vector<llama_token> &ids,
+                  bool flash) {
     auto *model = llama_model_load_from_file(source, llama_model_default_params());
     if (!model) return 1;
     auto params = llama_context_default_params();
     params.n_ctx = 256;
     params.n_threads = params.n_threads_batch = 1;
     params.type_k = params.type_v = GGML_TYPE_F32;
-    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.flash_attn_type = flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     auto *context = llama_init_from_model(model, params);
     if (!context) return 1;
 
@@ -49,5 +51,5 @@ int main(int count, char **words) {
     if (std::string(words[1]) == "quantize") return quantize(words[2], words[3]);
     std::vector<llama_token> ids;
     for (int i = 4; i < count; i++) ids.push_back(std::stoi(words[i]));
-    return logits(words[2], words[3], ids);
+    return logits(words[2], words[3], ids, std::string(words[1]) == "flash");
 }

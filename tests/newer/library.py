@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from tests.support import oracles
+from tests.support import llama_cpp, oracles
 
 NEWER = oracles.ROOT / ".oracles" / "llama.cpp-newer"
 JUDGE = NEWER / "build" / "bin" / "judge"
@@ -20,9 +20,9 @@ def _run(*command):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def logits(path, ids):
+def logits(path, ids, flash=False):
     results = path.with_suffix(".logits")
-    _run(JUDGE, "logits", path, results, *ids)
+    _run(JUDGE, "flash" if flash else "logits", path, results, *ids)
     return np.fromfile(results, np.float32).reshape(len(ids), -1)
 
 
@@ -31,20 +31,36 @@ def quantize(source, path):
     return path
 
 
-def convert(folder, path, *arguments):
-    """The converter has a gguf-py of its own, so it runs in a fork, which has torch already."""
+def assert_same_tensors(ours, theirs):
+    """It keeps a few small matrices in F32 where the pinned converter does not, and one in BF16."""
+    sides = [llama_cpp.tensors(path) for path in (ours, theirs)]
+    assert sides[0].keys() == sides[1].keys()
+    for name in (name for name in sides[0] if sides[0][name] != sides[1][name]):
+        assert name.endswith(("indexer.proj.weight", "ffn_gate_inp.weight")), name
+        narrow, wide = sorted(side[name] for side in sides)
+        assert (narrow[0], wide[0], narrow[1]) == ("BF16", "F32", wide[1]), name
+        widened = np.frombuffer(narrow[2], np.uint16).astype(np.uint32) << 16
+        assert widened.tobytes() == wide[2], name
+
+
+def convert(folder, path, *arguments, raw_config=False):
+    """The converter has a gguf-py of its own, so it runs in a fork, which has torch already.
+
+    `raw_config` makes it read config.json itself, as it does where a release has remote code.
+    """
     words = [folder, "--outfile", path, "--outtype", "bf16", *arguments]
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(_convert_here, list(map(str, words))).result()
+        pool.submit(_convert_here, list(map(str, words)), raw_config).result()
     return path
 
 
-def _convert_here(words):
+def _convert_here(words, raw_config):
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]
     sys.path[:0] = [str(NEWER), str(NEWER / "gguf-py")]
     sys.argv[1:] = words
-    text_model = importlib.import_module("conversion.base").TextModel
+    base = importlib.import_module("conversion.base")
+    base.AutoConfig, text_model = None if raw_config else base.AutoConfig, base.TextModel
     prepare = text_model.prepare_metadata
 
     def without_tokenizer(model, vocab_only):  # each class expects that of its release

@@ -27,7 +27,7 @@ def test_it_computes_the_logits_of_transformers(saved, tmp_path):
     name, folder = saved
     refold.convert(folder, tmp_path / "f32.gguf", dtype="f32")
     model = tiny.load(name, folder, **tiny.listed("AS_RUN").get(name, {}))
-    actual = library.logits(tmp_path / "f32.gguf", IDS)
+    actual = library.logits(tmp_path / "f32.gguf", IDS, flash=name in tiny.listed("NEEDS_FLASH"))
     assert tiny.error(actual, models.logits(model, [IDS])[0]) < checks.BOUND
 
 
@@ -45,5 +45,5 @@ def test_its_converter_writes_the_same_tensors(saved, tmp_path):
     tiny.listed("AS_RELEASED").get(name, lambda _: None)(folder)
     refold.convert(folder, tmp_path / "ours.gguf")
     theirs = library.convert(folder, tmp_path / "theirs.gguf")
-    llama_cpp.assert_same_tensors(tmp_path / "ours.gguf", theirs)
+    library.assert_same_tensors(tmp_path / "ours.gguf", theirs)
     assert refold.diff(folder, theirs).passed

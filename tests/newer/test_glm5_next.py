@@ -18,7 +18,7 @@ def test_its_converter_and_its_quantizer_write_the_same_tensors(tmp_path):
     folder = glm5_next.with_prediction_layer(glm5_next.save(tmp_path / "hf"))
     ours, theirs = tmp_path / "ours.gguf", library.convert(folder, tmp_path / "theirs.gguf")
     refold.convert(folder, ours, text_only=True)
-    llama_cpp.assert_same_tensors(ours, theirs)
+    library.assert_same_tensors(ours, theirs)
     assert refold.diff(ours, theirs).mismatches == []
 
     refold.convert(folder, tmp_path / "q4.gguf", quant="q4_k_m", text_only=True)

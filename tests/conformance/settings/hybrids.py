@@ -81,4 +81,3 @@ IGNORED = dict.fromkeys(_RECURRENT, (*_TRAINING, *_KERNELS)) | {
     "kimi_linear": ("qk_head_dim",),
     "lfm2": ("full_attn_idxs",),
 }
-UNJUDGED = {"kimi_k3": "transformers has no class for it, so nothing can judge a conversion"}

@@ -2,6 +2,7 @@
 
 import re
 
+import refold
 from tests.conformance import prediction
 from tests.support import models
 from tests.support.models import torch
@@ -30,7 +31,7 @@ CONFIGS = {
     | {"layer_types": [_FULL, "indexed_attention"], "mlp_layer_types": ["dense", "sparse"]}
     | {"index_n_heads": 2, "index_head_dim": 32, "index_block_size": 8, "index_topk_blocks": 3},
     "deepseek_v4": {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
-    | {"num_key_value_heads": 1, "head_dim": 128, "qk_rope_head_dim": 64, "swiglu_limit": 1.5}
+    | {"num_key_value_heads": 1, "head_dim": 192, "qk_rope_head_dim": 64, "swiglu_limit": 1.5}
     | {"o_groups": 2, "o_lora_rank": 80, "index_n_heads": 20, "index_topk": 6, "hc_eps": 1e-4}
     | {"rope_theta": 40.0, "compress_rope_theta": 300.0, "rope_parameters": _YARN},
 }
@@ -39,6 +40,7 @@ IGNORED = {
     "minimax_m3_vl_text": ("rotary_dim",),
     "deepseek_v4": ("qk_rope_head_dim", "attention_bias", "num_nextn_predict_layers"),
 }
+NEEDS_FLASH = {"minimax_m3_vl_text": "without flash attention, llama.cpp ignores the indexer"}
 NEWER = {name: {} for name in CONFIGS}
 
 
@@ -70,4 +72,19 @@ def _v4_as_released(folder):
     models.save(folder, tensors, {k: v for k, v in config.items() if k not in saved_only})
 
 
-AS_RELEASED = {"hy_v3": _hy_v3_as_released, "deepseek_v4": _v4_as_released}
+def _m3_as_released(folder):
+    """With the release's class and keys."""
+    config = models.config_of(folder) | {"n_shared_experts": 2, "moe_layer_freq": [0, 1]}
+    sparse = {"num_index_heads": 2, "index_dim": 32, "topk_blocks": 3, "block_size": 8}
+    sparse |= {"local_block": 1, "attention_freq": [0, 1]}
+    config["sparse_attention_config"] = {f"sparse_{key}": value for key, value in sparse.items()}
+    config |= {"architectures": ["MiniMaxM3SparseForCausalLM"], "rotary_dim": 24}
+    refold.convert(folder, folder.with_name("split"), experts="split")
+    models.save(folder, models.tensors(folder.with_name("split")), config)
+
+
+AS_RELEASED = {
+    "minimax_m3_vl_text": _m3_as_released,
+    "hy_v3": _hy_v3_as_released,
+    "deepseek_v4": _v4_as_released,
+}

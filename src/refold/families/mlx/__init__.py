@@ -8,7 +8,7 @@ from refold.mapping.table import Table
 from refold.model.family import Family
 
 SPELLINGS = dense.SPELLINGS | mixtures.SPELLINGS | hybrids.SPELLINGS
-_REASONS = {
+REASONS = {
     "bitnet": "mlx-lm runs it only from the packed ternary release",
     "falcon_h1": "mlx-lm folds its multipliers into the weights, and leaves out that of the keys",
     "ernie4_5_moe": "mlx-lm leaves out the bias by which its router chooses experts",
@@ -26,7 +26,7 @@ def in_mlx(family: Family | None) -> InMlx | None:
 
 def why_not(family: Family) -> str:
     """Return the reason why a family has no spelling."""
-    return _REASONS.get(family.name, "refold knows of no code for it in mlx-lm")
+    return REASONS.get(family.name, "refold knows of no code for it in mlx-lm")
 
 
 def family_name(model_type: object) -> object:

@@ -1,18 +1,18 @@
-"""Muse Glimmer's language model, which transformers has only beside its vision tower."""
+"""Language models that transformers has only beside a vision tower."""
 
 import pytest
 
 import refold
 from tests.conformance import checks, tiny, wrapped
-from tests.conformance.test_dense_wrapped import save_muse_glimmer
+from tests.conformance.test_dense_wrapped import NEWER
 from tests.newer import library
 from tests.newer.test_families import IDS
-from tests.support import llama_cpp, models
+from tests.support import models
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_muse_glimmer(tmp_path_factory.mktemp("muse") / "hf")
+@pytest.fixture(scope="module", params=NEWER.values())
+def folder(request, tmp_path_factory):
+    return request.param(tmp_path_factory.mktemp("wrapped") / "hf")
 
 
 def test_it_computes_the_logits_of_transformers(folder, tmp_path):
@@ -23,6 +23,7 @@ def test_it_computes_the_logits_of_transformers(folder, tmp_path):
 
 def test_its_converter_writes_the_same_tensors(folder, tmp_path):
     refold.convert(folder, tmp_path / "ours.gguf", text_only=True)
-    theirs = library.convert(folder, tmp_path / "theirs.gguf")
-    llama_cpp.assert_same_tensors(tmp_path / "ours.gguf", theirs)
+    is_step = models.config_of(folder)["model_type"] == "step3p7"
+    theirs = library.convert(folder, tmp_path / "theirs.gguf", raw_config=is_step)
+    library.assert_same_tensors(tmp_path / "ours.gguf", theirs)
     assert refold.diff(tmp_path / "ours.gguf", theirs).config == []
