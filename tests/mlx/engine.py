@@ -9,6 +9,7 @@ from tests.support import oracles
 
 mx = oracles.module("mlx.core")
 utils = oracles.module("mlx_lm.utils")
+caches = oracles.module("mlx_lm.models.cache")
 flattened = oracles.module("mlx.utils").tree_flatten
 mx.disable_compile()  # on a CPU it would start a C++ compiler for each formula
 
@@ -49,7 +50,9 @@ def load(folder):
 
 
 def logits(model, ids):
-    return np.array(model(mx.array([ids]))[0].astype(mx.float32))
+    return np.array(
+        model(mx.array([ids]), cache=caches.make_prompt_cache(model))[0].astype(mx.float32)
+    )
 
 
 def convert(source, target, bits=None, group_size=None, mode="affine", recipe=None):

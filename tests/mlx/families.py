@@ -33,6 +33,9 @@ CONFIGS = {
     **{name: {"layer_norm_epsilon": 1e-5} for name in ("mamba", "falcon_mamba")},
     "cohere2": {"layer_types": [_SLIDING, _FULL], "head_dim": 32},
     "gemma2": {"sliding_window": 384},
+    "gemma3n_text": {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2}
+    | {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
+    "laguna": {"rope_parameters": {_SLIDING: _BASE | {"rope_theta": 40.0}, _FULL: _BASE | _YARN}},
     "glm": {"rope_parameters": _BASE | {"partial_rotary_factor": 1.0}},
     "gpt2": {"n_inner": None},
     "gpt_neox": {"intermediate_size": 1024},
@@ -51,4 +54,5 @@ RELEASED_NAMES = {
     "llama4_text": lambda name: "language_model." + name,
 }
 RELEASED_FUSED = ("qwen3_5_moe_text",)
-ONLY_FROM_MXFP4 = ("gpt_oss",)  # test_moving.py gives mlx-lm such a release
+# mlx-lm needs GPT-OSS in MXFP4, as test_moving.py gives it, and weights that Gemma 3n never runs.
+NOT_AS_SAVED = ("gpt_oss", "gemma3n_text")

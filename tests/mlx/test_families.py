@@ -16,7 +16,7 @@ IDS = list(range(3, 300, 23))
 
 def as_released(name, original, ours, folder):
     """transformers' tensors with refold's config, since mlx-lm cannot read most of version 5's."""
-    if name in families.ONLY_FROM_MXFP4:
+    if name in families.NOT_AS_SAVED:
         return ours
     if name in families.RELEASED_FUSED:
         model, original = tiny.load(name, original), original.with_name("fused")

@@ -34,7 +34,12 @@ PARSERS = {
     "sentencepiece": "tokenizer.model",
     "gguf-tokenizer": "model.gguf",
     "card": "README.md",
+    "mlx": "model.safetensors",
+    "mlx-config": "config.json",
+    "mlx-adapter": "adapters.safetensors",
 }
+_SMALL_LLAMA = {"model_type": "llama", "hidden_size": 32, "num_hidden_layers": 1}
+_SMALL_LLAMA |= {"num_attention_heads": 4}
 _READ_FOR_GGUF = ("tokenizer.json", "tokenizer.model", "README.md")  # other targets copy these
 
 
@@ -59,6 +64,8 @@ class Sample:
         """Plans a conversion, and reads the first tile of each tensor. True if all went well."""
         named = self.victim if len(self.files) == 1 else None
         job = Job(Options(to="gguf" if self.victim in _READ_FOR_GGUF else None))
+        if self.victim == "adapters.safetensors":  # its files do not describe its model
+            job = Job(Options(set=_SMALL_LLAMA))
         with contextlib.suppress(RefoldError):
             source = Source(MemoryFolder(self.files | {self.victim: data}), named)
             if self.victim.startswith("imatrix"):

@@ -119,6 +119,9 @@ def build(root):
     settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["o_proj"]}
     (peft / "adapter_config.json").write_text(json.dumps(settings))
     refold.convert(peft, root / "tar/adapter.nemo", base=hf)
+    refold.convert(peft, root / "mlx-adapter", to="mlx", base=hf)
+    for name in ("mlx", "mlx-config"):
+        refold.convert(hf, root / name, to="mlx", quant="q3", set={"group_size": 32})
     (root / "gzip").mkdir()
     (root / "gzip/adapter.nemo").write_bytes(
         gzip.compress((root / "tar/adapter.nemo").read_bytes())

@@ -39,7 +39,9 @@ def _by_mlx_lm(folder: Path, ids: list[int]) -> tuple[Any, list[str]]:
     core = import_module("mlx.core")
     model, _ = import_module("mlx_lm.utils").load_model(folder)
     model.set_dtype(core.float32)
-    return import_module("numpy").array(model(core.array([ids]))[0].astype(core.float32)), []
+    cache = import_module("mlx_lm.models.cache").make_prompt_cache(model)  # layers may share it
+    logits = model(core.array([ids]), cache=cache)[0]
+    return import_module("numpy").array(logits.astype(core.float32)), []
 
 
 def _run(engine: str, folder: Path, request: dict[str, Any], logits_file: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ REASONS = {
     "ernie4_5_moe": "mlx-lm leaves out the bias by which its router chooses experts",
     "olmo": "mlx-lm knows only its original form, with other names",
     **dict.fromkeys(
-        ("gemma3n_text", "hunyuan_v1_moe", "muse_glimmer_text"),
+        ("minimax_m3_vl_text", "muse_glimmer_text", "step3p5"),
         "refold has no spelling of it for mlx-lm",
     ),
 }

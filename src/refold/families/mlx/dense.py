@@ -4,6 +4,7 @@ from dataclasses import replace
 from operator import itemgetter
 
 from refold.families.common.hf import MLP
+from refold.families.common.multimodal import INSIDE
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx, usual
 from refold.mapping.table import scalar
 from refold.model.config import Config, rope_type
@@ -97,6 +98,16 @@ SPELLINGS = {
         _PERIODIC,
         scalings=ANY_SCALING,
         windows=True,
+        limits=BOTH_KINDS,
+    ),
+    "gemma3n_text": InMlx(
+        NO_BIAS | usual("rope_scaling rope_local_scaling"),
+        {"altup_coef_clip": None},  # transformers clips only in training
+        windows=True,
+        head="tied",
+        model_type="gemma3n",
+        wrapped=INSIDE,
+        needs_unused=True,
         limits=BOTH_KINDS,
     ),
     "glm": InMlx({"partial_rotary_factor": 1.0}),

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from operator import itemgetter
 
+from refold.families.common.multimodal import OUTSIDE
 from refold.families.mlx.dense import period, periodic, rope_parameters
 from refold.families.mlx.mixtures import COUNTED_DENSE, DENSE_FIRST
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx
@@ -48,7 +49,7 @@ _QWEN_3_5 = replace(
     _DELTA_NET,
     keys={**_DELTA_NET.keys, "rope_parameters": rope_parameters},
     model_type="qwen3_5",
-    wrapped=True,
+    wrapped=OUTSIDE,
 )
 
 SPELLINGS = {

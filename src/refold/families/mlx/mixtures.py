@@ -3,12 +3,13 @@
 from dataclasses import replace
 from operator import itemgetter
 
+from refold.families.common.multimodal import OUTSIDE
 from refold.families.mlx.dense import BOTH_KINDS, LLAMA, NO_BIAS, rope_parameters
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx, usual
 from refold.model.config import ABSENT, Config
 from refold.model.part import Formula
 from refold.model.parts.feed_forward import LEADING_DENSE, MLP_KINDS, mlp_kinds
-from refold.model.parts.positions import SLIDING
+from refold.model.parts.positions import FULL, SLIDING
 
 
 def _leading_dense(facts: Config) -> int:
@@ -85,6 +86,15 @@ SPELLINGS = {
         renamed={"mlp.e_score": "mlp.gate.e_score"},
         floats="router",
     ),
+    "laguna": InMlx(
+        NO_BIAS | usual("moe_apply_router_weight_on_input") | {"gating": True},
+        scalings=ANY_SCALING,
+        windows=True,
+        renamed={"mlp.experts.e_score": "mlp.gate.e_score"},
+        rows={"model.layers.{layer}.mlp.gate.proj": "router"},
+        eight_bits="router",
+        limits={"it needs a layer with full attention": lambda f: FULL not in f["layer_types"]},
+    ),
     "glm4_moe": _GLM,
     "solar_open": replace(_GLM, keys={LEADING_DENSE: 0, "intermediate_size": 1}),
     "minimax_m2": InMlx(
@@ -139,6 +149,6 @@ SPELLINGS = {
         experts="experts",
         model_type="llama4",
         limits={"it gives a token only one expert": lambda f: f["num_experts_per_tok"] != 1},
-        wrapped=True,
+        wrapped=OUTSIDE,
     ),
 }

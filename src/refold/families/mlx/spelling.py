@@ -14,6 +14,7 @@ from refold.mapping import table
 from refold.mapping.table import Rows, Table, as_row, norms_plus, only, overlay, stack
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.model import Prefixes
 from refold.model.part import Formula
 from refold.model.roles import Pattern
 from refold.model.traits import Trait
@@ -48,7 +49,8 @@ class InMlx:
     floats: str = ""  # roles of matrices that it cannot quantize
     eight_bits: str = ""  # roles that its converter gives 8 bits
     model_type: str | None = None  # if it is not transformers'
-    wrapped: bool = False  # it is known only as the language model of a multimodal one
+    wrapped: Prefixes = ()  # its place, if it is known only inside a multimodal model
+    needs_unused: bool = False  # whether it loads the optional roles, which nothing runs
     limits: Mapping[str, Formula] = field(default_factory=dict)  # each with its test of the facts
     warnings: Mapping[str, Formula] = field(default_factory=dict)  # the same
 

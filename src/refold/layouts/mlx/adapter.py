@@ -7,14 +7,15 @@ from dataclasses import replace
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.shards import read_set, write_weight_file
 from refold.errors import RefoldError, listed
+from refold.families.common.multimodal import OUTSIDE
 from refold.families.common.wrappers import is_wrapper
 from refold.families.mlx import in_mlx, mlx_table, why_not
 from refold.families.mlx.spelling import InMlx
 from refold.job import Job
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.mlx.names import LANGUAGE_MODEL, MLX
-from refold.layouts.mlx.reading import stored_family
+from refold.layouts.mlx.names import MLX
+from refold.layouts.mlx.reading import prefixes_among, stored_family
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 from refold.lora import fusing, naming
@@ -23,14 +24,13 @@ from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
 from refold.model.config import TIED
 from refold.model.family import Family
-from refold.model.model import Model, Origin, Prefixes
+from refold.model.model import Model, Origin
 from refold.model.roles import EMBED, HEAD, Key
 from refold.storage.folder import Source
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapters.safetensors"
 _A, _B, _MAGNITUDE = "lora_a", "lora_b", "m"
 _METHOD, _PARAMETERS = "fine_tune_type", "lora_parameters"
-_WRAPPED: Prefixes = (("", LANGUAGE_MODEL),)
 _EMBEDDING = re.compile(r"\.(embed_(tokens|in)\w*|embeddings|w[tp]e)$")  # `with_roles` checks this
 _UP_TO_THE_LAYER = re.compile(r"^.*?\.\d+\.")
 
@@ -69,8 +69,7 @@ class MlxAdapter(Layout[Adapter]):
             named = {"base_model_name_or_path": config.get("model")}
             return replace(adapter, description=named, hf_names=False)
         in_family = _in_mlx(base)
-        wrapped = any(name.startswith(LANGUAGE_MODEL) for name in stored)
-        spelling = Spelling(mlx_table(stored_family(base)), _WRAPPED if wrapped else ())
+        spelling = Spelling(mlx_table(stored_family(base)), prefixes_among(stored, base))
         adapter = naming.with_roles(adapter, base, spelling)
         strangers = [t for t in (*adapter.updates, *adapter.saved) if isinstance(t, str)]
         require_found(strangers, naming.stored_names(base, spelling), where)
@@ -86,7 +85,7 @@ class MlxAdapter(Layout[Adapter]):
         base, in_family = content.base, _in_mlx(content.base)
         by_role = _loadable(content, in_family)
         is_own_wrapper = base.origin.layout == MLX and is_wrapper(base.origin.config)
-        prefixes = _WRAPPED if in_family.wrapped or is_own_wrapper else ()
+        prefixes = in_family.wrapped or (OUTSIDE if is_own_wrapper else ())
         spelling = Spelling(mlx_table(stored_family(base)), prefixes)
         found = fusing.touched_slots(spelling.table, base, by_role, MLX)
         fused = {_module(spelling.name(slot)): fusing.fuse(slot, by_role, job) for slot in found}

@@ -1,6 +1,5 @@
 """The words of the `mlx` layout."""
 
 MLX, QUANTIZATION, GROUP_SIZE = "mlx", "quantization", "group_size"
-LANGUAGE_MODEL = "language_model."  # the start of its names, in a multimodal model
 RECIPES = {"mixed_2_6": (2, 6), "mixed_3_4": (3, 4), "mixed_3_6": (3, 6), "mixed_4_6": (4, 6)}
 QUANTS = ("q2", "q3", "q4", "q5", "q6", "q8", "mxfp4", "nvfp4", "mxfp8", *RECIPES)

@@ -1,11 +1,12 @@
 """Reading a model that mlx-lm or mlx-vlm saved."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from refold.containers.documents import Document
 from refold.errors import RefoldError
 from refold.families.common import wrappers
-from refold.families.common.multimodal import Alone, multimodal_of
+from refold.families.common.multimodal import OUTSIDE, Alone, multimodal_of
 from refold.families.mlx import SPELLINGS, family_name, in_mlx, mlx_table, why_not
 from refold.families.mlx.spelling import InMlx
 from refold.job import Job
@@ -13,12 +14,12 @@ from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.layouts.mlx import modules
-from refold.layouts.mlx.names import LANGUAGE_MODEL, MLX, QUANTIZATION
+from refold.layouts.mlx.names import MLX, QUANTIZATION
 from refold.mapping.assembly import assemble
 from refold.mapping.slots import slots
 from refold.model.config import TIED
 from refold.model.family import Family
-from refold.model.model import Model, Origin, Wrapper
+from refold.model.model import Model, Origin, Prefixes, Wrapper, prefixed
 from refold.side_files import side_files
 from refold.storage.folder import Source
 
@@ -84,15 +85,20 @@ def read_model(checkpoint: Checkpoint, job: Job) -> Model:
     if model.family is None:
         return replace(model, extras=modules.joined(stored, settings, {}))
     table = mlx_table(stored_family(model))
-    prefix = LANGUAGE_MODEL if any(name.startswith(LANGUAGE_MODEL) for name in stored) else ""
+    prefixes = prefixes_among(stored, model)
     found = slots(table, model.possible_keys(), model.geometry, model.layers) if settings else []
-    tensors = modules.joined(
-        stored, settings, {prefix + s.name: s.shape[-1] for s in found if s.shape}
-    )
-    if prefix:
+    widths = {prefixed(slot.name, prefixes): slot.shape[-1] for slot in found if slot.shape}
+    tensors = modules.joined(stored, settings, widths)
+    for plain, inside in prefixes:
         config = model.origin.config or {}
         key = "text_config" if "text_config" in config else None
-        towers = {name: t for name, t in tensors.items() if not name.startswith(prefix)}
-        tensors = {n.removeprefix(prefix): t for n, t in tensors.items() if n not in towers}
-        model = replace(model, wrapper=Wrapper(config, key, (("", prefix),), MLX), extras=towers)
+        towers = {name: t for name, t in tensors.items() if not name.startswith(inside)}
+        tensors = {plain + n.removeprefix(inside): t for n, t in tensors.items() if n not in towers}
+        model = replace(model, wrapper=Wrapper(config, key, prefixes, MLX), extras=towers)
     return assemble(model, table, [tensors], carry=True)
+
+
+def prefixes_among(names: Collection[str], model: Model) -> Prefixes:
+    """Return where these names have the language model, if it lies in a multimodal one."""
+    [(plain, inside)] = SPELLINGS[stored_family(model).name].wrapped or OUTSIDE
+    return ((plain, inside),) if any(name.startswith(inside) for name in names) else ()

@@ -16,11 +16,13 @@ from refold.layouts.mlx import modules
 from refold.layouts.mlx.choosing import MlxPolicy
 from refold.layouts.mlx.config import fresh_config, require_same_run
 from refold.layouts.mlx.moving import as_affine
-from refold.layouts.mlx.names import GROUP_SIZE, LANGUAGE_MODEL, MLX, QUANTIZATION
+from refold.layouts.mlx.names import GROUP_SIZE, MLX, QUANTIZATION
 from refold.layouts.mlx.reading import stored_family
 from refold.lazy.codec import F32, F64, Scalar
+from refold.lazy.leaves import Zeros
 from refold.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
-from refold.model.model import Model
+from refold.model.model import Model, prefixed
+from refold.model.traits import Trait
 from refold.schemes.scheme import KEY
 from refold.side_files import carried_files
 
@@ -74,6 +76,8 @@ def _spelled(model: Model, job: Job) -> tuple[InMlx, list[Entry], Document]:
         require_same_run(model, spelling, job.notes)
     if spelling.head == "stored":
         model = model.with_head().with_facts(tie_word_embeddings=False)
+    if spelling.needs_unused:
+        model = _with_unused(model)
     [entries] = disassemble(model, mlx_table(family), MLX)
     config = fresh_config(model, spelling)
     if model.wrapper and keeps_wrapper:
@@ -83,8 +87,15 @@ def _spelled(model: Model, job: Job) -> tuple[InMlx, list[Entry], Document]:
         )
         config = model.wrapper.config | changed
     elif spelling.wrapped:
-        entries = [replace(entry, name=LANGUAGE_MODEL + entry.name) for entry in entries]
+        entries = [replace(entry, name=prefixed(entry.name, spelling.wrapped)) for entry in entries]
     return spelling, with_the_rest(entries, model, False), config
+
+
+def _with_unused(model: Model) -> Model:
+    """Return the model with zeros for the optional roles that it lacks."""
+    keys = (key for key in model.possible_keys() if Trait.OPTIONAL in model.traits(key))
+    zeros = {key: Zeros(model.geometry.shape(key), model.dtype) for key in keys}
+    return replace(model, tensors=zeros | model.tensors)
 
 
 def _with_codes_moved(model: Model, job: Job) -> Model:
