@@ -74,6 +74,16 @@ def test_a_wrong_table_fails_only_in_the_engines(llama, tmp_path, warm, monkeypa
         assert report.run["problems"][0].startswith("logits: KL")
 
 
+def test_mlx_lm_runs_an_mlx_folder(llama, tmp_path, warm):
+    oracles.module("mlx_lm")
+    refold.convert(llama, folder := tmp_path / "mlx", to="mlx", quant="q8", set={"group_size": 32})
+    report = refold.diff(llama, folder, run=True)
+    assert report.passed and report.run["same_ids"] and report.run["kl"] > 0
+    config = models.config_of(folder) | {"rope_traditional": True}  # only mlx-lm reads it
+    (folder / "config.json").write_text(json.dumps(config))
+    assert refold.diff(llama, folder, run=True).run["problems"][0].startswith("logits: KL")
+
+
 def test_a_window_that_llama_cpp_ignores(tmp_path, warm):
     """The text must reach beyond the window, which is longer than the usual text."""
     sizes = {"sliding_window": 600, "max_position_embeddings": 2048}
