@@ -102,7 +102,6 @@ SPELLINGS = {
     ),
     "gemma3n_text": InMlx(
         NO_BIAS | usual("rope_scaling rope_local_scaling"),
-        {"altup_coef_clip": None},  # transformers clips only in training
         windows=True,
         head="tied",
         model_type="gemma3n",
