@@ -7,6 +7,7 @@ from refold.families.common.gguf_layers import by_layer
 from refold.families.common.hf import FUSED_EXPERTS, LAYER, USUAL_ROWS, InHf
 from refold.families.common.latent import GGUF_INDEXER, INDEXER_KEYS
 from refold.families.common.mixtures import N_ROUTED, NO_MLP, PLAIN_SIGMOID_ROUTING
+from refold.families.common.sinkhorn import CONNECTION_KEYS, SWIGLU_LIMIT, clamp_keys
 from refold.mapping.config_map import ConfigKey, Facts, coded, computed, real, whole
 from refold.mapping.table import Rows, Table, mapped, overlay, under
 from refold.mapping.value_maps import INT32
@@ -29,7 +30,7 @@ from refold.model.parts.norms import ATTN_NORM, FINAL_NORM, MLP_NORM
 from refold.model.parts.positions import ROTARY, SLIDING
 from refold.model.traits import Trait
 
-_LAYERS, _FRACTION, _LIMIT = "num_hidden_layers", "partial_rotary_factor", "swiglu_limit"
+_LAYERS, _FRACTION = "num_hidden_layers", "partial_rotary_factor"
 _BASE, _ATTENTION_FACTOR = "compress_rope_theta", "attention_factor"
 _KINDS, _RATES = {0: SLIDING, 4: SPARSE, 128: HEAVY}, {SPARSE: 4, HEAVY: 128}
 _BY_TOKEN = Part(
@@ -136,10 +137,6 @@ _HF = InHf(
 )
 
 
-def _limits(facts: Facts) -> list[float]:
-    return [float(facts[_LIMIT])] * int(facts[_LAYERS])
-
-
 _KEYS: Keys = {
     **PLAIN_SIGMOID_ROUTING,
     **NO_MLP,
@@ -159,13 +156,8 @@ _KEYS: Keys = {
         lambda f: _RATES.get(f["layer_types"][f[part.LAYER]], 0),
         lambda ratios, _: {"layer_types": [_KINDS[ratio] for ratio in ratios]},
     ),
-    "hyper_connection.count": whole("hc_mult", required=True),
-    "hyper_connection.sinkhorn_iterations": whole("hc_sinkhorn_iters", required=True),
-    "hyper_connection.epsilon": real("hc_eps"),
-    "swiglu_clamp_exp": ConfigKey(
-        _LIMIT, list, required=True, encode=_limits, decode=lambda each, _: {_LIMIT: each[0]}
-    ),
-    "swiglu_clamp_shexp": computed(_limits, list),
+    **CONNECTION_KEYS,
+    **clamp_keys(lambda facts: facts[_LAYERS]),
 }
 _GGUF_LAYER: Table = {
     **_three("hc_attn_*", "hc_attn"),
@@ -200,7 +192,13 @@ DEEPSEEK_V4 = Family(
     | defaults({}, head_dim=512, context=2**20, expert_ff=2048, experts=256, top_k=6)
     | {"q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128}
     | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, _BASE: 160000.0}
-    | {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, _LIMIT: 10.0, "n_shared_experts": 1}
+    | {
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+        SWIGLU_LIMIT: 10.0,
+        "n_shared_experts": 1,
+    }
     | {"scoring_func": "sqrtsoftplus", "routed_scaling_factor": 1.5, "norm_topk_prob": True}
     | dict.fromkeys(("layer_types", MLP_KINDS, RATES, _FRACTION, "rope_parameters")),
     (_HF, _GGUF),

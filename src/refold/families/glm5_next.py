@@ -10,7 +10,8 @@ from refold.families.common.gguf_keys import Keys
 from refold.families.common.hf import ATTENTION, FUSED_EXPERTS, LAYER, InHf
 from refold.families.common.latent import GGUF_INDEXER, HF_INDEXER, INDEXER_KEYS, latent_sizes
 from refold.families.common.mixtures import LISTED_DENSE, N_ROUTED, ROUTING_LIMITS, SIGMOID_ROUTING
-from refold.mapping.config_map import ConfigKey, Facts, computed, flag, real, whole
+from refold.families.common.sinkhorn import CONNECTION_KEYS, SWIGLU_LIMIT, clamp_keys
+from refold.mapping.config_map import ConfigKey, computed, flag, whole
 from refold.mapping.table import Rows, under
 from refold.model.config import Config, lookup
 from refold.model.family import Family
@@ -25,7 +26,7 @@ from refold.model.parts.positions import full_every
 from refold.model.parts.recurrent import KIMI_DELTA, LINEAR, recurs
 from refold.model.traits import Trait
 
-_BOUND, _LIMIT, _TAIL = "linear_lower_bound", "swiglu_limit", "index_kpool_always_select_tail"
+_BOUND, _TAIL = "linear_lower_bound", "index_kpool_always_select_tail"
 _PREDICTING, _INDEXERS = "num_nextn_predict_layers", "indexer_types"
 
 
@@ -69,10 +70,6 @@ _HF = InHf(
 )
 
 
-def _limits(facts: Facts) -> list[float]:
-    return [float(facts[_LIMIT])] * int(facts["num_hidden_layers"] + facts[_PREDICTING])
-
-
 _KEYS: Keys = {
     **kda.GGUF_KEYS,
     **SIGMOID_ROUTING,
@@ -84,13 +81,8 @@ _KEYS: Keys = {
     "attention.indexer.kpool": whole("index_kpool", required=True),
     "attention.indexer.kpool_select_tail": flag(_TAIL, True),
     "attention.layer_norm_epsilon": computed(1e-6, float),
-    "hyper_connection.count": whole("hc_mult", required=True),
-    "hyper_connection.sinkhorn_iterations": whole("hc_sinkhorn_iters", required=True),
-    "hyper_connection.epsilon": real("hc_eps"),
-    "swiglu_clamp_exp": ConfigKey(
-        _LIMIT, list, required=True, encode=_limits, decode=lambda each, _: {_LIMIT: each[0]}
-    ),
-    "swiglu_clamp_shexp": computed(_limits, list),
+    **CONNECTION_KEYS,
+    **clamp_keys(lambda facts: facts["num_hidden_layers"] + facts[_PREDICTING]),
 }
 _GGUF = InGguf(
     "glm5-next",
@@ -135,7 +127,7 @@ GLM5_NEXT = Family(
     | {"routed_scaling_factor": 2.5, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 3}
     | {kda.HEADS: 64, kda.SIZE: 128, kda.KERNEL: 4, _BOUND: -5.0, "rms_norm_eps": 1e-5}
     | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32, "index_kpool": 16}
-    | {"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, _LIMIT: 10.0, _TAIL: True}
+    | {"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, SWIGLU_LIMIT: 10.0, _TAIL: True}
     | {"layer_types": None, MLP_KINDS: None, _INDEXERS: None, _PREDICTING: 0},
     (_HF, _GGUF),
     biases={"q_down kv_down o": "attention_bias", "index_k_norm": True},

@@ -146,6 +146,11 @@ def encoder(form: Form, precision: Scalar) -> MlxCodec:
     return MlxCodec(stored.name, stored.error, {RECORDS: plane}, form, precision)
 
 
+def precision_of(codec: Codec) -> Scalar | None:
+    """Return the same type, if MLX can keep scales in it."""
+    return next((precision for precision in PRECISIONS if precision == codec), None)
+
+
 def form_of(codec: Codec) -> Form | None:
     """Return the form of a type that MLX stores as it is."""
     if isinstance(codec, MlxCodec):

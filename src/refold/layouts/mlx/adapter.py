@@ -9,13 +9,13 @@ from refold.containers.shards import read_set, write_weight_file
 from refold.errors import RefoldError, listed
 from refold.families.common.multimodal import OUTSIDE
 from refold.families.common.wrappers import is_wrapper
-from refold.families.mlx import in_mlx, mlx_table, why_not
+from refold.families.mlx import in_mlx, mlx_table
 from refold.families.mlx.spelling import InMlx
 from refold.job import Job
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.mlx.names import MLX
-from refold.layouts.mlx.reading import prefixes_among, stored_family
+from refold.layouts.mlx.reading import prefixes_among, required_spelling, stored_family
 from refold.lazy import ops
 from refold.lazy.tensor import Tensor, Tensors
 from refold.lora import fusing, naming
@@ -68,7 +68,7 @@ class MlxAdapter(Layout[Adapter]):
         if base.family is None:
             named = {"base_model_name_or_path": config.get("model")}
             return replace(adapter, description=named, hf_names=False)
-        in_family = _in_mlx(base)
+        in_family = required_spelling(stored_family(base))
         spelling = Spelling(mlx_table(stored_family(base)), prefixes_among(stored, base))
         adapter = naming.with_roles(adapter, base, spelling)
         strangers = [t for t in (*adapter.updates, *adapter.saved) if isinstance(t, str)]
@@ -82,7 +82,7 @@ class MlxAdapter(Layout[Adapter]):
         content = fusing.without_frozen_copies(content, job)
         undirected = {t: replace(u, magnitude=None) for t, u in content.updates.items()}
         fusing.require_plain(replace(content, updates=undirected), MLX)
-        base, in_family = content.base, _in_mlx(content.base)
+        base, in_family = content.base, required_spelling(stored_family(content.base))
         by_role = _loadable(content, in_family)
         is_own_wrapper = base.origin.layout == MLX and is_wrapper(base.origin.config)
         prefixes = in_family.wrapped or (OUTSIDE if is_own_wrapper else ())
@@ -101,13 +101,6 @@ class MlxAdapter(Layout[Adapter]):
             lambda: [write_weight_file(WEIGHTS, tensors, MLX), json_file(CONFIG, config)],
             content=content,
         )
-
-
-def _in_mlx(base: Model) -> InMlx:
-    family = stored_family(base)
-    if (spelling := in_mlx(family)) is None:
-        raise RefoldError(f"The {MLX} layout cannot hold a {family.name} model: {why_not(family)}.")
-    return spelling
 
 
 def _shares_its_head(base: Model, spelling: InMlx) -> bool:

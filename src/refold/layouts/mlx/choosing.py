@@ -30,7 +30,7 @@ def candidates(entry: Entry) -> list[Codec]:
     """Return the types among which `--fit` chooses, the widest last."""
     if Trait.FLOAT32 in entry.traits or not (entry.keys and entry.name.endswith(".weight")):
         return []
-    precision = next((codec for codec in types.PRECISIONS if codec == entry.tensor.codec), BF16)
+    precision = types.precision_of(entry.tensor.codec) or BF16
     sizes = [size for size in reversed(types.GROUP_SIZES) if entry.tensor.cols % size == 0]
     return [types.encoder(Form(bits, size), precision) for bits in types.WIDTHS for size in sizes]
 

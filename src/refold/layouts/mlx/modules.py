@@ -91,7 +91,7 @@ def _form(
 def _packed(
     module: str, form: Form, words: Tensor, scales: Tensor, offsets: Tensor | None
 ) -> Tensor:
-    precision = next((codec for codec in types.PRECISIONS if codec == scales.codec), BF16)
+    precision = types.precision_of(scales.codec) or BF16
     codec = MXFP4 if form.mode == "mxfp4" else types.stored_type(form, precision)
     shape = (*scales.shape[:-1], scales.cols * codec.block(1))
     numbers = {SCALES: scales} | ({} if offsets is None else {OFFSETS: offsets})

@@ -34,7 +34,7 @@ def _moved(tensor: Scaled, reads_values: bool) -> Tensor | None:
     scales, zeros, groups = tensor.scaling.scales, tensor.scaling.zeros, tensor.scaling.groups
     group = tensor.cols // scales.cols if groups else tensor.scaling.block[1]
     sizes = [size for size in types.GROUP_SIZES if not (group % size or tensor.cols % size)]
-    precision = next((codec for codec in types.PRECISIONS if codec == scales.codec), None)
+    precision = types.precision_of(scales.codec)
     if not (group and sizes and zeros and precision):
         return None
     in_order = np.arange(tensor.cols) // group

@@ -78,6 +78,12 @@ def stored_family(model: Model) -> Family:
     return alone.family if alone and alone.family and family.name not in SPELLINGS else family
 
 
+def required_spelling(family: Family) -> InMlx:
+    if (spelling := in_mlx(family)) is None:
+        raise RefoldError(f"The {MLX} layout cannot hold a {family.name} model: {why_not(family)}.")
+    return spelling
+
+
 def read_model(checkpoint: Checkpoint, job: Job) -> Model:
     model, [stored] = describe_model(checkpoint.source, job), checkpoint.ranks
     settings = (checkpoint.config or {}).get(QUANTIZATION)

@@ -7,7 +7,7 @@ from refold.containers.documents import Document, json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import write_weights
 from refold.errors import RefoldError
-from refold.families.mlx import in_mlx, mlx_table, why_not
+from refold.families.mlx import mlx_table
 from refold.families.mlx.spelling import InMlx
 from refold.job import Job
 from refold.layouts.common import hf_folder
@@ -17,7 +17,7 @@ from refold.layouts.mlx.choosing import MlxPolicy
 from refold.layouts.mlx.config import fresh_config, require_same_run
 from refold.layouts.mlx.moving import as_affine
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, QUANTIZATION
-from refold.layouts.mlx.reading import stored_family
+from refold.layouts.mlx.reading import required_spelling, stored_family
 from refold.lazy.codec import F32, F64, Scalar
 from refold.lazy.leaves import Zeros
 from refold.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
@@ -69,9 +69,7 @@ def _spelled(model: Model, job: Job) -> tuple[InMlx, list[Entry], Document]:
     if not keeps_wrapper and not copying:
         require_roles_only(model, MLX)
     family = stored_family(model) if keeps_wrapper else model.known_family
-    spelling = in_mlx(family)
-    if spelling is None:
-        raise RefoldError(f"The {MLX} layout cannot hold a {family.name} model: {why_not(family)}.")
+    spelling = required_spelling(family)
     if not copying or job.fact_overrides:
         require_same_run(model, spelling, job.notes)
     if spelling.head == "stored":
@@ -111,7 +109,7 @@ def _with_codes_moved(model: Model, job: Job) -> Model:
 
 def _precision(model: Model, job: Job) -> Scalar:
     """Return the model's float type, which is that of any scales that it has."""
-    main = model.main_codec
-    scaled = isinstance(main, types.MlxCodec) and main.form.mode == types.AFFINE
-    own = main.precision if scaled and isinstance(main, types.MlxCodec) else model.dtype
+    main, own = model.main_codec, model.dtype
+    if isinstance(main, types.MlxCodec) and main.form.mode == types.AFFINE:
+        own = main.precision
     return job.options.dtype or (F32 if own == F64 else own)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from refold.model.part import Part, Size, roles
+from refold.model.parts.indexer import INDEXER_AXES
 from refold.model.traits import Trait
 
 RATES = "compress_rates"
@@ -51,12 +52,7 @@ SUMMARY_INDEXER = (
     Part(
         roles(index_q="index_head index_dim | q_rank")
         | roles(Trait.SENSITIVE, index_weights="index_head | hidden"),
-        {
-            "hidden": "hidden_size",
-            "q_rank": "q_lora_rank",
-            "index_head": "index_n_heads",
-            "index_dim": "index_head_dim",
-        },
+        INDEXER_AXES,
         ("index_topk",),
     ),
     compressor("index_summary", SPARSE, "index_head_dim"),

@@ -3,6 +3,13 @@
 from refold.model.part import Part, roles
 from refold.model.traits import Trait
 
+INDEXER_AXES = {
+    "hidden": "hidden_size",
+    "q_rank": "q_lora_rank",
+    "index_head": "index_n_heads",
+    "index_dim": "index_head_dim",
+}
+
 
 def indexer(*, interleaved: bool) -> Part:
     """Its queries come from latent attention's low rank. Its norm is a LayerNorm, with a bias."""
@@ -10,12 +17,7 @@ def indexer(*, interleaved: bool) -> Part:
         roles(index_q="index_head index_dim | q_rank", index_k="index_dim | hidden")
         | roles(Trait.NORM, index_k_norm="index_dim")
         | roles(Trait.SENSITIVE, index_weights="index_head | hidden"),
-        {
-            "hidden": "hidden_size",
-            "q_rank": "q_lora_rank",
-            "index_head": "index_n_heads",
-            "index_dim": "index_head_dim",
-        },
+        INDEXER_AXES,
         ("index_topk",),
         {"indexer_rope_interleave": interleaved},
     )
