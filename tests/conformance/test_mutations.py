@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import refold
-from refold.families import llama
+from refold.families import llama, mentioning, mistral
 from refold.families.common.gguf_architectures import architectures_of
 from refold.mapping.table import as_row
 from tests.conformance import checks, tiny
@@ -39,10 +39,17 @@ def test_two_swapped_roles_of_one_shape_fail(monkeypatch, tmp_path, name, one, o
 def test_a_family_copied_from_llama_cannot_lose_its_own_facts(monkeypatch, tmp_path, layout):
     """Even when the fact has its default, and the spellings were copied with the rest."""
     copied = replace(llama.LLAMA, name="mistral", defaults={**llama.LLAMA.defaults, "gain": 2.0})
-    monkeypatch.setattr(llama, "FAMILIES", [llama.LLAMA, copied])
+    monkeypatch.setattr(mistral, "FAMILIES", [copied])
     original = tiny.save("llama", tmp_path / "llama")
     config = models.config_of(original) | {"model_type": "mistral"}
     source = models.save(tmp_path / "copied", models.tensors(original), config)
     with pytest.raises(refold.RefoldError, match=r"cannot|would not"):
         refold.convert(source, tmp_path / "out", to=layout)
     assert {"key": "gain", "a": 2.0, "b": None} in refold.diff(source, original).config
+
+
+@pytest.mark.parametrize("family", mentioning(), ids=lambda family: family.name)
+def test_a_family_is_found_by_each_name_that_a_file_may_state(family):
+    own = [spelling for spelling in family.spellings if not getattr(spelling, "borrowed", False)]
+    names = {getattr(spelling, field, None) for spelling in own for field in ("name", "model_type")}
+    assert [name for name in {family.name, *names} - {None} if family not in mentioning(name)] == []

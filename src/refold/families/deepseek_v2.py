@@ -13,7 +13,7 @@ from refold.families.common.latent import (
     latent_sizes,
 )
 from refold.families.common.mixtures import N_ROUTED
-from refold.families.deepseek import gating_of
+from refold.families.deepseek_v3 import gating_of
 from refold.mapping.config_map import computed
 from refold.model.config import Config
 from refold.model.family import Family

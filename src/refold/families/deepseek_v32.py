@@ -6,7 +6,7 @@ from refold.families.common import latent
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import InHf
 from refold.families.common.mixtures import LISTED_DENSE, N_ROUTED
-from refold.families.deepseek import DEEPSEEK_V3
+from refold.families.deepseek_v3 import DEEPSEEK_V3
 from refold.model.family import Family
 from refold.model.part import Parts, Tower
 from refold.model.parts import feed_forward

@@ -9,13 +9,13 @@ from refold.families.common.mixtures import (
     SIGMOID_ROUTING,
     UNGROUPED_HEADS,
 )
-from refold.families.qwen import windows
 from refold.model.family import Family
 from refold.model.part import When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import SIGMOID_MIXTURE, dense_first, mlp
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.model.parts.positions import windows_from
 
 _FEED_FORWARD = When("num_local_experts", dense_first(SIGMOID_MIXTURE), mlp())
 _LIMITS = (*ROUTING_LIMITS, UNGROUPED_HEADS)
@@ -32,7 +32,7 @@ DOTS1 = Family(
     (InGguf("dots1", {}, SIGMOID_ROUTING, _NO_WINDOW, head="required", limits=_LIMITS),),
     biases=ATTENTION_BIAS,
     renamed=N_ROUTED,
-    derive=lambda facts: windows(facts | {"use_sliding_window": True}),
+    derive=lambda facts: windows_from(facts | {"use_sliding_window": True}),
 )
 
 FAMILIES = [DOTS1]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from refold.families.common.defaults import defaults
 from refold.families.common.latent import LATENT_BIASES, LATENT_BLOCK, LATENT_MIXTURE, latent_sizes
 from refold.families.common.mixtures import LISTED_DENSE, N_ROUTED
-from refold.families.deepseek import DEEPSEEK_V3, PREDICTION
+from refold.families.deepseek_v3 import DEEPSEEK_V3, PREDICTION
 from refold.model.family import Family
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import (

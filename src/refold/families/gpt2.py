@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm, biases everywhere, and matrices stored [inputs, outputs]."""
 
-from refold.families.common.defaults import defaults
+from refold.families.common.defaults import GPT2_KEYS, defaults
 from refold.families.common.gguf import FUSED_QKV, InGguf
 from refold.families.common.hf import InHf
 from refold.mapping.table import Table, join, transposed
@@ -21,15 +21,6 @@ _ROWS: Table = {
     "transformer.h.{layer}.mlp.c_proj": transposed("down"),
     "transformer.ln_f": "final_norm",
 }
-RENAMED = {
-    "n_embd": "hidden_size",
-    "n_inner": "intermediate_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_positions": "max_position_embeddings",
-    "layer_norm_epsilon": "layer_norm_eps",
-    "activation_function": "hidden_act",
-}
 _LAYER = (ATTN_NORM, attention(positions=()), EVEN_HEADS, MLP_NORM, mlp(gated=False))
 
 GPT2 = Family(
@@ -41,7 +32,8 @@ GPT2 = Family(
     | {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     (InHf(_ROWS), InGguf("gpt2", FUSED_QKV, pre_tokenizer="gpt-2")),
     biases={"attn_norm q k v o mlp_norm up down final_norm": True},
-    renamed=RENAMED,
+    renamed={**GPT2_KEYS, "n_positions": "max_position_embeddings"}
+    | {"activation_function": "hidden_act"},
     derive=lambda f: {"intermediate_size": f["intermediate_size"] or 4 * f["hidden_size"]},
 )
 

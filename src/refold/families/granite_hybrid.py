@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from refold.families import granite, granite_moe
+from refold.families import granite_moe
 from refold.families.bamba import is_bamba
-from refold.families.common import mamba
+from refold.families.common import mamba, multipliers
 from refold.families.common.gguf import PAIRS, InGguf
 from refold.families.common.gguf_keys import Keys
 from refold.families.common.gguf_layers import attention_layers, has_one_size
@@ -42,7 +42,7 @@ def _is_granite_3(facts: Config) -> bool:
 _WIDTH = replace(
     whole(_SHARED, required=True), decode=lambda n, _: {_SHARED: n, "intermediate_size": n}
 )
-_DENSE_KEYS: Keys = {**granite.KEYS, "feed_forward_length": _WIDTH}
+_DENSE_KEYS: Keys = {**multipliers.GGUF_KEYS, "feed_forward_length": _WIDTH}
 _KEYS: Keys = {
     **mamba.GGUF_2.keys,
     **attention_layers(lambda x, _: {"layer_types": ["attention" if a else "mamba" for a in x]}),

@@ -4,7 +4,7 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_keys import EXPERT_COUNTS
 from refold.families.common.hf import ATTENTION_BIAS, MLP, InHf
-from refold.families.common.mixtures import NUM_EXPERTS, projections
+from refold.families.common.mixtures import NUM_EXPERTS, SHARED_SIZE, projections
 from refold.families.hunyuan_dense import ATTENTION, HF_ROWS, HUNYUAN_DENSE, stretched_base
 from refold.mapping.config_map import computed
 from refold.model.config import Config
@@ -15,9 +15,8 @@ from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 
 _SIZE, _COUNTS = "intermediate_size", ("num_local_experts", "num_experts_per_tok")
 _ROWS = {**HF_ROWS, f"{MLP}gate.wg": "router", **projections(f"{MLP}shared_mlp.", "shared_")}
-_SIZES = ("expert_feed_forward_length", "expert_shared_feed_forward_length")
-_KEYS = {**EXPERT_COUNTS, **dict.fromkeys(_SIZES, computed(lambda facts: facts[_SIZE]))}
-_KEYS["expert_shared_count"] = computed(1)
+_SIZES = dict.fromkeys(("expert_feed_forward_length", SHARED_SIZE), computed(lambda f: f[_SIZE]))
+_KEYS = {**EXPERT_COUNTS, **_SIZES, "expert_shared_count": computed(1)}
 
 
 def _derived(facts: Config) -> Config:

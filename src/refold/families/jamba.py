@@ -9,7 +9,7 @@ from refold.families.common.gguf import HEADS_FILL_HIDDEN
 from refold.families.common.gguf_keys import EXPERT_COUNTS
 from refold.families.common.gguf_layers import attention_layers, has_one_size
 from refold.families.common.hf import LAYER, InHf, experts_under
-from refold.families.qwen import NUM_EXPERTS
+from refold.families.common.mixtures import LOCAL_OR_NUM_EXPERTS
 from refold.mapping.table import under
 from refold.model import part
 from refold.model.config import Config
@@ -72,7 +72,7 @@ JAMBA = Family(
     | {"attn_layer_period": 8, "attn_layer_offset": 4, "layer_types": None},
     (_HF, _GGUF),
     biases=mamba.biases("mamba_proj_bias"),
-    renamed=NUM_EXPERTS,
+    renamed=LOCAL_OR_NUM_EXPERTS,
     derive=_layer_types,
 )
 

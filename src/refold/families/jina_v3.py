@@ -7,24 +7,13 @@ from refold.families.common import encoders
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import InHf
 from refold.families.roberta import HEAD_ROWS, HEADS
-from refold.mapping.table import Table, join, under
+from refold.mapping.table import under
 from refold.model.family import Family
 from refold.model.parts.attention import attention
 from refold.model.parts.encoder import ATTN_SUM_NORM, MLP_SUM_NORM, TOKEN_TYPES
 from refold.model.parts.feed_forward import mlp
 
-_RELEASED: Table = {
-    "embeddings.word_embeddings": "embed",
-    "embeddings.token_type_embeddings": "token_types",
-    "emb_ln": "embed_norm",
-    "encoder.layers.{layer}.mixer.Wqkv": join("q k v"),
-    "encoder.layers.{layer}.mixer.out_proj": "o",
-    "encoder.layers.{layer}.norm1": "attn_sum_norm",
-    "encoder.layers.{layer}.mlp.fc1": "up",
-    "encoder.layers.{layer}.mlp.fc2": "down",
-    "encoder.layers.{layer}.norm2": "mlp_sum_norm",
-    "pooler.dense": "pooler",
-}
+_RELEASED = encoders.flash_rows("mixer", {"fc1": "up"})
 _IN_MEMORY = {"layers.{layer}.mlp.fc1": "up", "layers.{layer}.mlp.fc2": "down"}
 _OLDER = under("roberta.", {**encoders.ROTARY_MODULES, **_IN_MEMORY})
 _LAYER = (attention(), encoders.OWN_KEYS, ATTN_SUM_NORM, mlp(gated=False), MLP_SUM_NORM)

@@ -1,22 +1,20 @@
-"""LFM2, dense and with experts: short convolutions in most layers, and attention in the others."""
+"""LFM2: short convolutions in most layers, and attention in the others."""
 
 import math
 from dataclasses import replace
 
 from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf, Limit
-from refold.families.common.gguf_keys import EXPERTS, SIGMOID
+from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.gguf_layers import attention_layers, has_one_size
 from refold.families.common.hf import LAYER, InHf, experts_under
-from refold.families.qwen import NUM_EXPERTS
-from refold.mapping.config_map import computed, whole
+from refold.mapping.config_map import whole
 from refold.mapping.table import Table, join, shaped, under
 from refold.model.config import TIED, Config
 from refold.model.family import Family
-from refold.model.part import Varying, When, first
+from refold.model.part import Varying, When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import experts, mlp
+from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 from refold.model.parts.positions import FULL
 from refold.model.parts.recurrent import SHORT_CONVOLUTION, recurs
@@ -38,11 +36,11 @@ _ROWS: Table = {
     "feed_forward.gate": "router",
     "feed_forward.expert_bias{|}": "selection_bias",
 }
-_HF = InHf(
+HF = InHf(
     under(LAYER, _ROWS) | {"model.embedding_norm": "final_norm"},
     experts_under("feed_forward", "w1 w3 w2"),
 )
-_GGUF = InGguf(
+GGUF = InGguf(
     "lfm2",
     under("blk.{layer}.shortconv.", {"in_proj": _IN, "conv": "conv", "out_proj": "conv_out"})
     | {"token_embd_norm": "final_norm"},
@@ -62,15 +60,15 @@ def _width(facts: Config) -> int:
     return width
 
 
-def _layer_types(facts: Config) -> Config:
+def layer_types(facts: Config) -> Config:
     attending, layers = facts.get("full_attn_idxs"), range(facts["num_hidden_layers"])
     kinds = [FULL if attending is None or layer in attending else "conv" for layer in layers]
     return {"layer_types": facts["layer_types"] or kinds}
 
 
-_MIXER = (ATTN_NORM, When(recurs, SHORT_CONVOLUTION, attention(qk_norm="shared")), MLP_NORM)
-_DEFAULTS = defaults(vocab=65536, kv_heads=8, context=128000, rms_norm_eps=1e-5, rope_theta=1e6)
-_DEFAULTS |= {TIED: True, "conv_L_cache": 3, "layer_types": None}
+MIXER = (ATTN_NORM, When(recurs, SHORT_CONVOLUTION, attention(qk_norm="shared")), MLP_NORM)
+DEFAULTS = defaults(vocab=65536, kv_heads=8, context=128000, rms_norm_eps=1e-5, rope_theta=1e6)
+DEFAULTS |= {TIED: True, "conv_L_cache": 3, "layer_types": None}
 _WIDTH_KEY = replace(
     whole(_WIDTH, required=True),
     encode=lambda facts: _width(dict(facts)),
@@ -80,39 +78,14 @@ _WIDTH_KEY = replace(
 LFM2 = Family(
     "lfm2",
     "Lfm2ForCausalLM",
-    decoder(_MIXER, Varying(mlp(), {_WIDTH: _width})),
-    defaults(_DEFAULTS, hidden=2560, ff=12288, block_multiple_of=256, block_ffn_dim_multiplier=1.0)
+    decoder(MIXER, Varying(mlp(), {_WIDTH: _width})),
+    defaults(DEFAULTS, hidden=2560, ff=12288, block_multiple_of=256, block_ffn_dim_multiplier=1.0)
     | {_ADJUSTS: True},
-    (_HF, replace(_GGUF, keys={**_GGUF.keys, "feed_forward_length": _WIDTH_KEY})),
+    (HF, replace(GGUF, keys={**GGUF.keys, "feed_forward_length": _WIDTH_KEY})),
     biases={" ".join((*_IN.roles, "conv", "conv_out")): "conv_bias"},
     renamed={"norm_eps": "rms_norm_eps"},
     aliases={"tie_embedding": TIED, "block_ff_dim": _WIDTH},
-    derive=_layer_types,
-)
-_MOE_GGUF = replace(
-    _GGUF,
-    name="lfm2moe",
-    keys={**_GGUF.keys, **EXPERTS, "expert_gating_func": computed(SIGMOID)}
-    | {"leading_dense_block_count": whole("num_dense_layers", 0)},
-    limits=(
-        HEADS_FILL_HIDDEN,
-        Limit(lambda f: not f["use_expert_bias"], "needs an expert bias, and this model has none"),
-    ),
-)
-_MIXTURE = experts(selection_bias=True, scoring_func="sigmoid")
-LFM2_MOE = Family(
-    "lfm2_moe",
-    "Lfm2MoeForCausalLM",
-    decoder(_MIXER, When(first("num_dense_layers"), mlp(), _MIXTURE)),
-    defaults(_DEFAULTS, hidden=2048, ff=7168, expert_ff=1792, experts=32, top_k=4)
-    | {"num_dense_layers": 2, "use_expert_bias": True}
-    | {"routed_scaling_factor": 1.0, "norm_topk_prob": True},
-    (_HF, _MOE_GGUF),
-    biases=LFM2.biases,
-    optional={"selection_bias": "use_expert_bias"},
-    renamed={**LFM2.renamed, **NUM_EXPERTS},
-    aliases={"tie_embedding": TIED},
-    derive=_layer_types,
+    derive=layer_types,
 )
 
-FAMILIES = [LFM2, LFM2_MOE]
+FAMILIES = [LFM2]

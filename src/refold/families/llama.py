@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it only in their config or their positions."""
+"""Llama, and Baichuan-13B, which is a Llama with ALiBi."""
 
 from dataclasses import replace
 
@@ -7,24 +7,18 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
 from refold.families.common.hf import LLAMA_BIASES, InHf
 from refold.families.common.rtp_llm import UNSCALED, InRtpLlm
-from refold.mapping.config_map import ConfigKey, written
+from refold.mapping.config_map import written
 from refold.model.family import Family
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import NORMALIZED_HEAD, decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import ALIBI, WINDOW
+from refold.model.parts.positions import ALIBI
 
 ALIBI_LAYERS = 40  # how engines tell Baichuan-13B from 7B
 TOWER = decoder(ATTN_NORM, attention(), MLP_NORM, mlp())
 GGUF = InGguf("llama", PAIRS, biases="q k v o gate up down", rope_factors=("llama3", "longrope"))
 _BAICHUAN = InGguf("baichuan", PAIRS, head="required", limits=(HEADS_FILL_HIDDEN,))
-_MISTRAL_3 = replace(  # llama.cpp's name for a Mistral that came with a vision tower
-    GGUF,
-    name="mistral3",
-    implied={"sliding_window": None},
-    claims=lambda keys: not keys.keys() & {"attention.temperature_scale", "expert_count"},
-)
 _UNEVEN_HEADS = (
     "transformers will not load a Llama whose head count does not divide its hidden size. "
     "Use --set model_type=mistral --set sliding_window=null for the same maths."
@@ -35,20 +29,6 @@ _MLC = mlc.InMlc(
     mlc.keys("num_key_value_heads head_dim rms_norm_eps tie_word_embeddings")
     | {**mlc.BASE, **mlc.one_scaling("llama3", "rope_type")},
     {"pipeline_parallel_stages": 1, "disaggregation": False},
-)
-_MLC_WINDOW = ConfigKey(
-    "sliding_window",
-    default=-1,
-    encode=lambda facts: WINDOW.maths(dict(facts))["sliding_window"] or -1,
-    decode=lambda size, _: {"sliding_window": None if size in (0, -1) else size},
-)
-_MLC_MISTRAL = mlc.InMlc(
-    "mistral",
-    _MLC.rows,
-    mlc.keys("num_key_value_heads head_dim rms_norm_eps")
-    | {**mlc.BASE, "sliding_window_size": _MLC_WINDOW},
-    {"attention_sink_size": 4},
-    head="stored",
 )
 _RTP_BAICHUAN = InRtpLlm(
     "baichuan",
@@ -87,14 +67,6 @@ LLAMA = Family(
     biases=LLAMA_BIASES,
     aliases={"max_sequence_length": "max_position_embeddings"},
 )
-MISTRAL = Family(
-    "mistral",
-    "MistralForCausalLM",
-    TOWER,
-    defaults(ff=14336, kv_heads=8, context=131072, sliding_window=4096),
-    (GGUF.for_kin(), _MISTRAL_3, _MLC_MISTRAL, InRtpLlm("mistral")),
-    aliases=LLAMA.aliases,
-)
 BAICHUAN_ALIBI = Family(
     "baichuan-alibi",
     "BaichuanForCausalLM",
@@ -109,4 +81,4 @@ BAICHUAN_ALIBI = Family(
     aliases=LLAMA.aliases,
 )
 
-FAMILIES = [LLAMA, MISTRAL, BAICHUAN_ALIBI]
+FAMILIES = [LLAMA, BAICHUAN_ALIBI]

@@ -7,7 +7,7 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf_keys import SOFTMAX
 from refold.families.common.hf import FUSED_EXPERTS, SPLIT_EXPERTS, InHf
 from refold.families.common.mixtures import N_ROUTED
-from refold.families.deepseek import DEEPSEEK_V3
+from refold.families.deepseek_v3 import DEEPSEEK_V3
 from refold.mapping.config_map import computed, real, whole
 from refold.model.config import Config, rope_type
 from refold.model.family import Family

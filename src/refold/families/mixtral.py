@@ -4,7 +4,8 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import PAIRS, InGguf
 from refold.families.common.gguf_keys import EXPERT_COUNTS
 from refold.families.common.hf import FUSED_EXPERTS, InHf
-from refold.families.llama import GGUF, MISTRAL
+from refold.families.llama import GGUF
+from refold.families.mistral import MISTRAL
 from refold.model.family import Family
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
@@ -22,7 +23,6 @@ _UNSTACKED = {
     "blk.{layer}.ffn_up.{expert}": "expert_up",
     "blk.{layer}.ffn_down.{expert}": "expert_down",
 }
-_CONTEXT = "max_position_embeddings"
 _DEFAULTS = defaults(MISTRAL.defaults, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
 
 MIXTRAL = Family(
@@ -34,7 +34,7 @@ MIXTRAL = Family(
         InHf(experts={"split": SPLIT_EXPERTS, "fused": FUSED_EXPERTS}),
         InGguf("llama", PAIRS, EXPERT_COUNTS, older=(_UNSTACKED,), rope_factors=GGUF.rope_factors),
     ),
-    renamed={_CONTEXT: _CONTEXT, "max_sequence_length": _CONTEXT},
+    renamed={"max_position_embeddings": "max_position_embeddings", **MISTRAL.aliases},
 )
 
 FAMILIES = [MIXTRAL]

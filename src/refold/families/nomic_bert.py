@@ -2,29 +2,17 @@
 
 from refold.families.bert import CLASSIFIER
 from refold.families.common import encoders
-from refold.families.common.defaults import defaults
+from refold.families.common.defaults import GPT2_KEYS, defaults
 from refold.families.common.gguf import FUSED_QKV, HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.hf import InHf
-from refold.mapping.table import Table, join, under
+from refold.mapping.table import under
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.parts.attention import attention
 from refold.model.parts.encoder import ATTN_SUM_NORM, MLP_SUM_NORM, TOKEN_TYPES
 from refold.model.parts.feed_forward import mlp
 
-_RELEASED: Table = {
-    "embeddings.word_embeddings": "embed",
-    "embeddings.token_type_embeddings": "token_types",
-    "emb_ln": "embed_norm",
-    "encoder.layers.{layer}.attn.Wqkv": join("q k v"),
-    "encoder.layers.{layer}.attn.out_proj": "o",
-    "encoder.layers.{layer}.norm1": "attn_sum_norm",
-    "encoder.layers.{layer}.mlp.fc11": "up",
-    "encoder.layers.{layer}.mlp.fc12": "gate",
-    "encoder.layers.{layer}.mlp.fc2": "down",
-    "encoder.layers.{layer}.norm2": "mlp_sum_norm",
-    "pooler.dense": "pooler",
-}
+_RELEASED = encoders.flash_rows("attn", {"fc11": "up", "fc12": "gate"})
 _IN_MEMORY = {f"layers.{{layer}}.mlp.{role}_proj": role for role in ("gate", "up", "down")}
 _HF = InHf(
     under("nomic_bert.", _RELEASED)
@@ -54,9 +42,7 @@ NOMIC_BERT = Family(
     | {"type_vocab_size": 2, "rope_theta": 1000.0, "rope_scaling": None},
     (_HF, _GGUF),
     biases={f"{encoders.NORM_BIASES} {encoders.MASKED_LM_BIASES}": True},
-    aliases={"n_embd": "hidden_size", "n_inner": "intermediate_size"}
-    | {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
-    | {"layer_norm_epsilon": "layer_norm_eps", "rotary_emb_base": "rope_theta"},
+    aliases={**GPT2_KEYS, "rotary_emb_base": "rope_theta"},
     foreign=("moe_every_n_layers",),
 )
 

@@ -14,8 +14,9 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.families.llama import LLAMA, MISTRAL
-from refold.families.qwen import QWEN3
+from refold.families.llama import LLAMA
+from refold.families.mistral import MISTRAL
+from refold.families.qwen3 import QWEN3
 from refold.mapping.config_map import ConfigKey, whole, written
 from refold.mapping.table import Table, interleaved, overlay, under
 from refold.model.family import Family

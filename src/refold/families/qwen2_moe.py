@@ -4,16 +4,15 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, JOINED_EXPERTS, InGguf
 from refold.families.common.gguf_keys import EXPERTS, Keys
 from refold.families.common.hf import MLP, InHf
-from refold.families.common.mixtures import projections
-from refold.families.qwen import NUM_EXPERTS, QWEN2, has_experts
+from refold.families.common.mixtures import LOCAL_OR_NUM_EXPERTS, projections
+from refold.families.qwen2 import QWEN2
 from refold.mapping.config_map import whole
 from refold.mapping.table import Table, shaped, under
 from refold.model.config import Config
 from refold.model.family import Family
-from refold.model.part import When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import SHARED_WEIGHT, experts, mlp, shared_expert
+from refold.model.parts.feed_forward import SHARED_WEIGHT, dense_between, experts, shared_expert
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 from refold.model.parts.positions import FULL, SLIDING
 
@@ -38,7 +37,7 @@ def _windows(facts: Config) -> Config:
 QWEN2_MOE = Family(
     "qwen2_moe",
     "Qwen2MoeForCausalLM",
-    decoder(ATTN_NORM, attention(), MLP_NORM, When(has_experts, (experts(), SHARED_EXPERT), mlp())),
+    decoder(ATTN_NORM, attention(), MLP_NORM, dense_between((experts(), SHARED_EXPERT))),
     defaults(QWEN2.defaults, hidden=2048, ff=5632, layers=24, heads=16, kv_heads=16, qkv_bias=True)
     | defaults({_SHARED: 5632}, expert_ff=1408, experts=60, top_k=4, norm_topk_prob=False)
     | {"decoder_sparse_step": 1, "mlp_only_layers": []},
@@ -54,7 +53,7 @@ QWEN2_MOE = Family(
         ),
     ),
     biases={"q k v": "qkv_bias"},
-    renamed=NUM_EXPERTS,
+    renamed=LOCAL_OR_NUM_EXPERTS,
     derive=_windows,
 )
 

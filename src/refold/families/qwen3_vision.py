@@ -7,7 +7,7 @@ from refold.containers.documents import Document
 from refold.families.common import qwen_vision as qwen
 from refold.families.common import vision
 from refold.families.common.multimodal import INSIDE, WIDTH, InMmproj, InWrapper, Multimodal
-from refold.families.qwen_vl import TAPS
+from refold.families.qwen3_vl import TAPS
 from refold.mapping.config_map import ConfigKey, Facts, written
 from refold.mapping.table import overlay, under
 from refold.model.config import lookup

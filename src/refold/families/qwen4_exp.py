@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from refold.families import qwen2_moe, qwen3_5
+from refold.families import qwen2_moe, qwen3_5, qwen3_5_moe
 from refold.families.common import delta_net
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import BLOCK, JOINED_EXPERTS, Limit
@@ -73,9 +73,9 @@ def _hash_buffers(facts: Config) -> dict[str, list[int]]:
 
 
 _HF = replace(
-    qwen3_5.MOE_HF,
+    qwen3_5_moe.HF,
     rows={
-        **qwen3_5.MOE_HF.rows,
+        **qwen3_5_moe.HF.rows,
         **_hf_connection(f"{LAYER}attn_hyper_connection", "hc_attn"),
         **_hf_connection(f"{LAYER}mlp_hyper_connection", "hc_mlp"),
         **_hf_connection("model.hyper_connection_mixer", "hc_final"),
@@ -154,7 +154,7 @@ _APART = {
     **_gguf_connection(f"{BLOCK}hc_ffn", "hc_mlp", "down inject"),
 }
 _ROWS: Rows = {
-    **qwen3_5.JOINED,
+    **delta_net.TILED_AND_JOINED,
     **_gguf_connection(f"{BLOCK}hc_attn", "hc_attn", "norm up"),
     **_gguf_connection(f"{BLOCK}hc_ffn", "hc_mlp", "norm up"),
     f"{BLOCK}hc_attn_down_inject": join("hc_attn_down hc_attn_inject"),
@@ -174,13 +174,13 @@ _LIMITS = (
     Limit(lambda f: len(f[ngrams.LAYERS] or ()) > 1, "has n-grams in one layer at most"),
 )
 _GGUF = replace(
-    qwen3_5.MOE_GGUF,
+    qwen3_5_moe.GGUF,
     name="qwen4exp",
-    rows=overlay(qwen3_5.MOE_GGUF.rows, _ROWS),
-    keys={**qwen3_5.MOE_GGUF.keys, **_KEYS},
+    rows=overlay(qwen3_5_moe.GGUF.rows, _ROWS),
+    keys={**qwen3_5_moe.GGUF.keys, **_KEYS},
     implied={_GATE: "sigmoid", "indexer_kv_heads": 1},
-    older=(_APART, delta_net.gguf_rows(qwen3_5.tiled), qwen2_moe.GGUF_ROWS, JOINED_EXPERTS),
-    limits=(*qwen3_5.MOE_GGUF.limits, *_LIMITS),
+    older=(_APART, delta_net.gguf_rows(delta_net.tiled), qwen2_moe.GGUF_ROWS, JOINED_EXPERTS),
+    limits=(*qwen3_5_moe.GGUF.limits, *_LIMITS),
     predicts=True,
     kept=("seed", ngrams.MULTIPLE, "split_ngram_parts"),
 )
@@ -193,11 +193,11 @@ def _derived(facts: Config) -> Config:
 
 
 QWEN4_EXP = replace(
-    qwen3_5.QWEN3_5_MOE,
+    qwen3_5_moe.QWEN3_5_MOE,
     name="qwen4_exp_text",
     architecture="Qwen4ExpForCausalLM",
     tower=TOWER,
-    defaults=defaults(qwen3_5.QWEN3_5_MOE.defaults, experts=512, top_k=10, norm_topk_prob=True)
+    defaults=defaults(qwen3_5_moe.QWEN3_5_MOE.defaults, experts=512, top_k=10, norm_topk_prob=True)
     | {"partial_rotary_factor": 1.0, "hc_count": 4, "hc_lowrank": 320, _GATE: None}
     | dict.fromkeys((*_INDEXER.compared[1:], "ple_embed_dim"))
     | {ngrams.LAYERS: []}

@@ -14,7 +14,7 @@ from refold.families.common.multimodal import (
     Multimodal,
 )
 from refold.families.llama import LLAMA
-from refold.families.qwen import QWEN2
+from refold.families.qwen2 import QWEN2
 from refold.mapping.config_map import ConfigKey
 from refold.mapping.table import Table, shaped, under
 from refold.model.family import Family

@@ -18,6 +18,13 @@ LLAMA_DEFAULTS: Mapping[str, Any] = {
     "rope_scaling": None,
     "tie_word_embeddings": False,
 }
+GPT2_KEYS: Mapping[str, str] = {  # which other classes took over, each with the fact that it states
+    "n_embd": "hidden_size",
+    "n_inner": "intermediate_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "layer_norm_epsilon": "layer_norm_eps",
+}
 _SHORT_NAMES = {
     "vocab": "vocab_size",
     "hidden": "hidden_size",

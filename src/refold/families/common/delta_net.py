@@ -6,8 +6,9 @@ from typing import Any
 
 from refold.families.common.gguf import MLP_NORM_AFTER_ATTENTION, Limit
 from refold.families.common.gguf_keys import Keys
+from refold.families.common.hf import FUSED_EXPERTS, LAYER, SPLIT_EXPERTS
 from refold.mapping.config_map import ConfigKey, Facts, only_read, whole
-from refold.mapping.table import Row, Rows, Table, as_row, join, mapped, shaped
+from refold.mapping.table import Row, Rows, Table, as_row, join, mapped, order, shaped
 from refold.mapping.value_maps import NEGATIVE_EXP
 from refold.model.config import Config
 from refold.model.part import Parts, Tower, When, of_kind
@@ -52,6 +53,12 @@ HF_ROWS: Table = {
 }
 
 
+# The first releases fuse the experts of every layer but the prediction layer.
+HALF_FUSED_EXPERTS = {**FUSED_EXPERTS} | {
+    name.replace(LAYER, PREDICTION_PREFIX): row for name, row in SPLIT_EXPERTS.items()
+}
+
+
 def gguf_rows(arranged: Callable[[Row | str], Row] = as_row) -> Rows:
     """Return llama.cpp's rows, with `arranged` applied to each that has value heads."""
     return {
@@ -67,6 +74,17 @@ def gguf_rows(arranged: Callable[[Row | str], Row] = as_row) -> Rows:
         "blk.{layer}.ssm_norm": "lin_norm",
         "blk.{layer}.ssm_out": arranged("lin_o"),
     }
+
+
+def tiled(row: Row | str) -> Row:
+    """llama.cpp repeats the whole run of key heads, where transformers repeats each in place."""
+    return order(row, "repeat key_head")
+
+
+TILED_AND_JOINED: Table = {
+    "blk.{layer}.attn_qkv_gate": tiled(join("lin_q lin_k lin_v lin_gate")),
+    "blk.{layer}.ssm_beta_alpha": tiled(join("lin_beta lin_alpha")),
+}
 
 
 def _listed_layers(recurrent: Any, facts: Facts) -> Config:

@@ -4,10 +4,10 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf, Limit, Ranking
 from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT, Keys
 from refold.families.common.gguf_limits import ANY_GELU
-from refold.families.common.heads import NONE, TOKEN
+from refold.families.common.heads import NONE, SEQUENCE, TOKEN
 from refold.families.common.hf import Head
 from refold.mapping.config_map import computed, only_read, whole
-from refold.mapping.table import Rows, Table, shaped
+from refold.mapping.table import Rows, Table, join, shaped, under
 from refold.model.part import Part, Parts, Tower
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import EMBEDDING, EVEN_HEADS, HEAD
@@ -16,9 +16,12 @@ from refold.model.parts.feed_forward import mlp
 from refold.model.parts.heads import (
     ANSWER_SCORES,
     HEAD_TRANSFORM,
+    POOLER,
     PRETRAINING_LEFTOVERS,
+    SEQUENCE_SCORES,
     SPARE_POOLER,
     TOKEN_SCORES,
+    square,
 )
 from refold.model.parts.norms import LAYER_NORMS
 
@@ -63,6 +66,20 @@ def gamma_and_beta(rows: Table) -> Rows:
     return {f"{n}.{{gamma|beta}}": row for n, row in rows.items() if n.endswith("LayerNorm")}
 
 
+def flash_rows(attention: str, inward: Table) -> Rows:
+    """Return the rows of flash-attention's BERT, with these names for attention and MLP inputs."""
+    return {
+        "embeddings.word_embeddings": "embed",
+        "embeddings.token_type_embeddings": "token_types",
+        "emb_ln": "embed_norm",
+        **under(f"encoder.layers.{{layer}}.{attention}.", {"Wqkv": join("q k v"), "out_proj": "o"}),
+        "encoder.layers.{layer}.norm1": "attn_sum_norm",
+        **under("encoder.layers.{layer}.mlp.", {**inward, "fc2": "down"}),
+        "encoder.layers.{layer}.norm2": "mlp_sum_norm",
+        "pooler.dense": "pooler",
+    }
+
+
 # transformers renames the modules of the encoders with rotary positions as it loads them.
 ROTARY_MODULES: Table = {
     "embeddings.LayerNorm": "embed_norm",
@@ -99,4 +116,14 @@ GGUF_BERT = InGguf(
     kept=("hidden_act",),
     ranking=Ranking(limits=(_SECOND_TEXT,)),
     claims=lambda keys: TOKEN_TYPE_COUNT in keys,
+)
+
+
+# It has a pooler of its own. Older checkpoints hold that of the base model too.
+ROBERTA_CLASSIFIER = Head(
+    SEQUENCE,
+    (square("base_pooler", used=False), POOLER, SEQUENCE_SCORES),
+    {"roberta.pooler.dense": "base_pooler", "classifier.dense": "pooler"}
+    | {"classifier.out_proj": "score"},
+    {"base_pooler pooler score": True},
 )

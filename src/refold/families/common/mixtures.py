@@ -13,6 +13,8 @@ from refold.model.parts.feed_forward import LEADING_DENSE, MLP_KINDS, mlp_kinds
 
 N_ROUTED = {"n_routed_experts": "num_local_experts"}
 NUM_EXPERTS = {"num_experts": "num_local_experts"}
+# For a class that reads both keys, and saves the first.
+LOCAL_OR_NUM_EXPERTS = {"num_local_experts": "num_local_experts", **NUM_EXPERTS}
 SIGMOID_ROUTING: Keys = {**EXPERTS, **ROUTING, "expert_gating_func": computed(SIGMOID)}
 
 # For a family that has no groups of experts, and always makes the weights add up to one.

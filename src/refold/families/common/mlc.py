@@ -10,11 +10,17 @@ from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, written
 from refold.mapping.table import Table, join, norms_plus, overlay, without
 from refold.model.config import rope_type
 from refold.model.family import Family
-from refold.model.parts.positions import ROTARY
+from refold.model.parts.positions import ROTARY, WINDOW
 
 DEFAULT_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 BASE: Keys = {"position_embedding_base": "rope_theta"}
 HEAD_DIM: Keys = {"head_dim": written(lambda facts: facts["head_dim"])}  # most types work it out
+WINDOW_SIZE = ConfigKey(
+    "sliding_window",
+    default=-1,
+    encode=lambda facts: WINDOW.maths(dict(facts))["sliding_window"] or -1,
+    decode=lambda size, _: {"sliding_window": None if size in (0, -1) else size},
+)
 _SIZES = "hidden_size intermediate_size vocab_size num_hidden_layers num_attention_heads"
 
 

@@ -3,7 +3,7 @@
 import json
 
 from refold.containers.documents import Document
-from refold.families import llama
+from refold.families import llama, mistral
 from refold.families.dialects.dialect import Dialect
 from refold.lazy.tensor import Tensors
 from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, only_read, whole
@@ -184,7 +184,7 @@ _MISTRAL_KEYS: Keys = {
 MISTRAL = Dialect(
     name="mistral",
     summary="Mistral's releases: params.json and consolidated.safetensors",
-    family=llama.MISTRAL,
+    family=mistral.MISTRAL,
     table=TABLE,
     config=ConfigMap(
         _MISTRAL_KEYS,

@@ -4,7 +4,18 @@ from typing import Any
 
 from refold import limits
 from refold.model.config import Config
-from refold.model.part import EXPERT_AXIS, Part, Parts, Size, When, count, first, of_kind, roles
+from refold.model.part import (
+    EXPERT_AXIS,
+    LAYER,
+    Part,
+    Parts,
+    Size,
+    When,
+    count,
+    first,
+    of_kind,
+    roles,
+)
 from refold.model.traits import Trait
 
 MLP_KINDS, LEADING_DENSE = "mlp_layer_types", "first_k_dense_replace"
@@ -84,9 +95,19 @@ SIGMOID_EXPERTS = experts(selection_bias=True, scoring_func="sigmoid")
 SIGMOID_MIXTURE = (SIGMOID_EXPERTS, shared_experts())
 
 
-def dense_first(mixture: Parts) -> When:
+def dense_first(mixture: Parts, count_key: str = LEADING_DENSE) -> When:
     """An MLP in the leading layers, of which the config gives the number, and then a mixture."""
-    return When(first(LEADING_DENSE), mlp(), mixture)
+    return When(first(count_key), mlp(), mixture)
+
+
+def _on_a_sparse_step(facts: Config) -> bool:
+    step, dense = facts["decoder_sparse_step"] or 1, facts["mlp_only_layers"] or ()
+    return facts[LAYER] not in dense and (facts[LAYER] + 1) % step == 0
+
+
+def dense_between(mixture: Parts) -> When:
+    """A mixture at every `decoder_sparse_step` but the `mlp_only_layers`, and otherwise an MLP."""
+    return When(_on_a_sparse_step, mixture, mlp())
 
 
 def dense_where_listed(mixture: Parts) -> When:

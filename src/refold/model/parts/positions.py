@@ -19,6 +19,14 @@ def full_every(period: int, facts: Config, others: str = SLIDING) -> list[str]:
     return facts.get("layer_types") or [others if (i + 1) % period else FULL for i in layers]
 
 
+def windows_from(facts: Config, first: int | None = None) -> Config:
+    """Return the window and the layer types, where those from `max_window_layers` on slide."""
+    window = facts["sliding_window"] if facts["use_sliding_window"] else None
+    first = facts["max_window_layers"] or 0 if first is None else first
+    kinds = [SLIDING if window and i >= first else FULL for i in range(facts["num_hidden_layers"])]
+    return {"sliding_window": window, "layer_types": facts["layer_types"] or kinds}
+
+
 def rotary_fraction(part: int, whole: int) -> float:
     """Return a fraction that gives `part` back as `int(whole * fraction)`. 44 * (30 / 44) < 30."""
     fraction = part / whole
@@ -89,6 +97,7 @@ ROTARY = Part(
 )
 # With it, the facts of `ROTARY` are those of the other layers.
 LOCAL_ROTARY = When(of_kind(SLIDING), Part(facts=tuple(LOCAL_ROPE.values())))
+INTERLEAVED_PAIRS = Part(code={"rope_interleave": True})  # its code rotates neighbours
 ALIBI = Part(code={"alibi": True})
 QUERY_TEMPERATURE = Part(restate=_query_temperature)  # queries grow with the log of the position
 

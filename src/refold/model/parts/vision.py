@@ -6,6 +6,7 @@ from dataclasses import replace
 from refold.model.config import Config
 from refold.model.part import Part, Parts, Size, every, roles
 from refold.model.parts.attention import attention
+from refold.model.parts.positions import INTERLEAVED_PAIRS, ROTARY
 from refold.model.traits import Trait
 
 _PATCH = "hidden | color row col"
@@ -26,6 +27,13 @@ def attention_with_axes(head: str, sizes: Mapping[str, Size], positions: Parts =
     usual, *rest = every(attention(positions=positions))
     own = roles(q=f"group* head* {head} | hidden", k=f"group* {head} | hidden")
     return replace(usual, roles={**usual.roles, **own}, axes={**usual.axes, **sizes}), *rest
+
+
+_SPANS = {  # only the first span of a head rotates
+    "span": lambda facts: round(1 / facts["partial_rotary_factor"]),
+    "freq": lambda facts: int(facts["head_dim"] * facts["partial_rotary_factor"]) // 2,
+}
+ATTENTION_IN_SPANS = attention_with_axes("span freq half", _SPANS, ROTARY), INTERLEAVED_PAIRS
 
 
 def patch_count(facts: Config) -> int:
