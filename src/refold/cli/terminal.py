@@ -50,13 +50,12 @@ def show_table(
     rows: Iterable[Sequence[object]], indent: str = "", *, right: Collection[int] = ()
 ) -> None:
     """`right` has the numbers of the columns that are aligned to the right."""
-    cells = [[plain(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    pads = [str.rjust if number in right else str.ljust for number in range(len(widths))]
-    lines = (
-        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
-        for row in cells
+    columns = [list(map(plain, map(str, column))) for column in zip(*rows, strict=True)]
+    form = "  ".join(
+        f"%{'' if number in right else '-'}{max(map(len, column))}s"
+        for number, column in enumerate(columns)
     )
+    lines = (form % row for row in zip(*columns, strict=True))
     _write(sys.stdout, "".join(f"{indent}{line.rstrip()}\n" for line in lines))
 
 

@@ -102,7 +102,7 @@ def _checked(document: object, origin: Blob) -> Document:
             child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
+            if isinstance(child, (dict, list))
         ]
         if not level:
             return document

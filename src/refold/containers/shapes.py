@@ -11,7 +11,7 @@ from refold.lazy.tensor import Shape
 
 def checked_shape(sizes: object, where: str) -> Shape:
     if (
-        isinstance(sizes, list | tuple)
+        isinstance(sizes, (list, tuple))
         and len(sizes) <= limits.DIMENSIONS
         and all(type(size) is int and size >= 0 for size in sizes)
         and math.prod(size or 1 for size in sizes) < 2**56

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from refold.conversion.plan import Plan
 from refold.conversion.saved_map import save_map
 from refold.errors import RefoldError
 from refold.job import Job
@@ -15,8 +14,11 @@ from refold.lazy.tensor import Tensor
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.notes import Level, Notes
-from refold.pipeline.translation import Translation
 from refold.storage.locate import Location
+
+if TYPE_CHECKING:  # `inspect` needs this module, and no conversion
+    from refold.conversion.plan import Plan
+    from refold.pipeline.translation import Translation
 
 
 def tensor_rows(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
@@ -61,9 +63,9 @@ class ConvertReport:
 
 
 def build_report(
-    translation: Translation,
+    translation: "Translation",
     destination: str,
-    plan: Plan,
+    plan: "Plan",
     job: Job,
     tally: Tally,
     seconds: float,

@@ -144,10 +144,8 @@ def fill(template: str, key: Key, layers: int) -> str:
         "layers": layers,
         "prediction": layer - layers,
     }
-    return "".join(
-        text + (str(values[field] + step) if field else "")
-        for text, field, step in _pieces(template, key.part)
-    )
+    text, fields = _format(template, key.part)
+    return text % tuple([values[field] + step for field, step in fields])
 
 
 def for_layer(templates: Sequence[str], predicts: bool) -> list[str]:
@@ -157,9 +155,10 @@ def for_layer(templates: Sequence[str], predicts: bool) -> list[str]:
 
 
 @cache
-def _pieces(template: str, part: str) -> list[tuple[str, str | None, int]]:
-    """(text, the field after it, that field's offset), for one part's spelling."""
+def _format(template: str, part: str) -> tuple[str, list[tuple[str, int]]]:
+    """Return one part's spelling with `%d` for each field, and the fields with their offsets."""
     if not SPELLINGS.search(template):
         template += f".{{{WEIGHT}|{BIAS}}}"
-    split = [*FIELD.split(SPELLINGS.sub(r"\2" if part == BIAS else r"\1", template)), None, None]
-    return [(split[i] or "", split[i + 1], int(split[i + 2] or 0)) for i in range(0, len(split), 3)]
+    spelled = SPELLINGS.sub(r"\2" if part == BIAS else r"\1", template)
+    fields = [(field, int(step or 0)) for field, step in FIELD.findall(spelled)]
+    return FIELD.sub("%d", spelled.replace("%", "%%")), fields
