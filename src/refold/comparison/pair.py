@@ -45,8 +45,9 @@ def tiles_of(*tensors: Tensor) -> Iterator[tuple[range, range]]:
 
 
 def _tile_size(tensors: tuple[Tensor, ...]) -> int:
-    """A quantized tile takes one pass but more calls, so a larger one is faster."""
+    """A tile that is quantized, or compared as bytes, takes one pass, so a larger one is faster."""
     quantized = [tensor.codec.name for tensor in tensors if tensor.codec.quantized]
     if len(quantized) == 1 < len(tensors) and quantized[0] in NEVER_DECODED:
         return 4 * TILE
-    return 2 * TILE if quantized else TILE
+    one_type = len({tensor.codec for tensor in tensors}) < len(tensors)
+    return 2 * TILE if quantized or one_type else TILE
