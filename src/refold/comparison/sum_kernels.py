@@ -69,7 +69,8 @@ def sum_up(
     of_stretches = np.empty((_OF_A_STRETCH, rows, stretches), np.float32)
     kernel = _kernel(source.itemsize, ggml_type)
     kernel(source, other, terms, of_rows, of_stretches, rows, stretches, width // values)
-    return of_rows, of_stretches
+    # NumPy reduces short rows ten times as fast when they are stored by columns.
+    return of_rows, of_stretches.mT.copy().mT
 
 
 @once
