@@ -57,7 +57,7 @@ def release(name, parts, scheme):
     return inputs.cached(name, build)
 
 
-def deepseek_plan(config):
+def deepseek_plans(config):
     def build(folder):
         layer, scheme, _ = real_releases.RELEASES[config.parent.name]
         stored, _ = real_releases.inventory(json.loads(config.read_text()), layer, scheme)
@@ -65,13 +65,17 @@ def deepseek_plan(config):
 
     # As text, so that 690 GB of holes are not read to warm the cache.
     source = str(inputs.cached("deepseek-v3", build))
-    cost = measure.refold("convert", source, measure.output("plan"), "--dtype", "bf16", "--dry-run")
-    return measure.row("DeepSeek-V3, the plan for BF16", cost, seconds=10)
+    for name, out, flags in (
+        ("BF16", "plan", ("--dtype", "bf16")),
+        ("GGUF Q4_K_M", "plan.gguf", ("--quant", "q4_k_m")),
+    ):
+        cost = measure.refold("convert", source, measure.output(out), *flags, "--dry-run")
+        yield measure.row(f"DeepSeek-V3, the plan for {name}", cost, seconds=10)
 
 
 def run():
     if (config := REAL / "deepseek-v3-fp8" / "config.json").exists():
-        yield deepseek_plan(config)
+        yield from deepseek_plans(config)
     fp8 = {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]}
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
     sources = {

@@ -52,7 +52,8 @@ RELEASED_NAMES = {
     "gpt2": lambda name: name.removeprefix("transformer."),
     "kimi_linear": lambda name: re.sub(r"block_sparse_moe(?=\.\w+_proj)", "mlp", name),
     "llama4_text": lambda name: "language_model." + name,
+    "minimax_m3_vl_text": lambda name: "language_model." + name,
 }
-RELEASED_FUSED = ("qwen3_5_moe_text",)
+RELEASED_FUSED, RELEASED_SPLIT = ("qwen3_5_moe_text",), ("minimax_m3_vl_text",)
 # mlx-lm needs GPT-OSS in MXFP4, as test_moving.py gives it, and weights that Gemma 3n never runs.
 NOT_AS_SAVED = ("gpt_oss", "gemma3n_text")

@@ -1,12 +1,13 @@
 """Each family in mlx-lm against transformers, and against mlx-lm's own conversion."""
 
 import json
+import re
 
 import pytest
 
 import refold
 from refold.families import all_families
-from tests.conformance import tiny
+from tests.conformance import only_wrapped, tiny, wrapped
 from tests.mlx import engine, families
 from tests.support import cli, models
 from tests.support.models import torch
@@ -21,6 +22,8 @@ def as_released(name, original, ours, folder):
     if name in families.RELEASED_FUSED:
         model, original = tiny.load(name, original), original.with_name("fused")
         model.to(torch.bfloat16).save_pretrained(original, save_original_format=False)
+    if name in families.RELEASED_SPLIT:
+        refold.convert(original, original := original.with_name("split"), experts="split")
     rename = families.RELEASED_NAMES.get(name, str)
     folder.mkdir()
     tensors = {rename(name): tensor for name, tensor in engine.tensors_in(original).items()}
@@ -29,7 +32,7 @@ def as_released(name, original, ours, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", families.JUDGED)
+@pytest.mark.parametrize("name", [name for name in families.JUDGED if name in tiny.FAMILIES])
 def test_a_family_both_ways(name, tmp_path):
     original = tiny.save(name, tmp_path / "hf", **families.CONFIGS.get(name, {}))
     expected = models.logits(tiny.load(name, original), [IDS])[0]
@@ -56,6 +59,47 @@ def test_a_family_both_ways(name, tmp_path):
         assert refold.diff(original, theirs).passed
     else:
         torch.testing.assert_close(back, expected)
+
+
+def without_towers(original, folder):
+    """With the config as released, which for Step 3.5 is that of the language model."""
+    config = models.config_of(original)
+    config = config["text_config"] if config["model_type"] == "step3p7" else config
+    config.pop("vision_config", None)
+    tensors = {n: t for n, t in models.tensors(original).items() if not re.search("vision|vit", n)}
+    return models.save(folder, tensors, config)
+
+
+@pytest.mark.parametrize("name", [name for name in families.JUDGED if name not in tiny.FAMILIES])
+def test_a_family_that_transformers_has_only_beside_a_tower(name, tmp_path):
+    original = only_wrapped.NEWER[name](tmp_path / "hf")
+    expected = models.logits(wrapped.load(original), [IDS])[0]
+    refold.convert(original, tmp_path / "f32", to="mlx", dtype="f32", text_only=True, verify=True)
+    assert tiny.error(engine.logits(engine.load(tmp_path / "f32"), IDS), expected) < 1e-4
+
+    options = {"to": "mlx", "text_only": True}
+    refold.convert(original, tmp_path / "q4", quant="q4", set={"group_size": 32}, **options)
+    source = without_towers(original, tmp_path / "released")
+    engine.assert_same_tensors(
+        tmp_path / "q4", engine.convert(source, tmp_path / "their-q4", 4, 32)
+    )
+
+    theirs = engine.convert(source, tmp_path / "theirs")
+    with pytest.raises(refold.RefoldError, match="towers"):
+        refold.convert(theirs, tmp_path / "back")
+    refold.convert(theirs, tmp_path / "back", base=original)
+    back = models.logits(wrapped.load(tmp_path / "back"), [IDS])[0]
+    assert tiny.error(engine.logits(engine.load(theirs), IDS), back) < 1e-4
+
+
+def test_step_3_5_scales_the_positions_of_its_full_layers_only(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 4.0, "original_max_position_embeddings": 16}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    original = only_wrapped.save_step3(tmp_path / "hf", rope_scaling=scaling)
+    expected = models.logits(wrapped.load(original), [IDS])[0]
+    refold.convert(original, tmp_path / "f32", to="mlx", dtype="f32", text_only=True, verify=True)
+    assert tiny.error(engine.logits(engine.load(tmp_path / "f32"), IDS), expected) < 1e-4
+    assert engine.config_in(tmp_path / "f32")["rope_scaling"]["factor"] == 4
 
 
 def test_every_family_is_judged_or_has_a_reason():

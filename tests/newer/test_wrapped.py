@@ -4,7 +4,7 @@ import pytest
 
 import refold
 from tests.conformance import checks, tiny, wrapped
-from tests.conformance.test_dense_wrapped import NEWER
+from tests.conformance.only_wrapped import NEWER
 from tests.newer import library
 from tests.newer.test_families import IDS
 from tests.support import models

@@ -13,10 +13,6 @@ REASONS = {
     "falcon_h1": "mlx-lm folds its multipliers into the weights, and leaves out that of the keys",
     "ernie4_5_moe": "mlx-lm leaves out the bias by which its router chooses experts",
     "olmo": "mlx-lm knows only its original form, with other names",
-    **dict.fromkeys(
-        ("minimax_m3_vl_text", "muse_glimmer_text", "step3p5"),
-        "refold has no spelling of it for mlx-lm",
-    ),
 }
 
 

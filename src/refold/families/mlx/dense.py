@@ -134,6 +134,12 @@ SPELLINGS = {
         splits_latent=False,
         limits={"it needs LongRoPE": lambda facts: not facts["rope_scaling"]},
     ),
+    "muse_glimmer_text": InMlx(
+        NO_BIAS,
+        windows=True,
+        model_type="muse_glimmer",
+        limits={"it always caps the logits": lambda facts: not facts["final_logit_softcapping"]},
+    ),
     "nemotron": InMlx(scalings=("linear",)),
     "phi": InMlx(EVEN_HEADS | usual("qk_layernorm"), head="stored"),
     "phi3": InMlx(EVEN_HEADS, scalings=("linear", "longrope")),

@@ -3,10 +3,13 @@
 from dataclasses import replace
 from operator import itemgetter
 
+from refold.families.common.hf import MLP
+from refold.families.common.mixtures import projections
 from refold.families.common.multimodal import OUTSIDE
 from refold.families.mlx.dense import BOTH_KINDS, LLAMA, NO_BIAS, rope_parameters
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx, usual
-from refold.model.config import ABSENT, Config
+from refold.mapping.table import stack, under
+from refold.model.config import ABSENT, LOCAL_ROPE, Config
 from refold.model.part import Formula
 from refold.model.parts.feed_forward import LEADING_DENSE, MLP_KINDS, mlp_kinds
 from refold.model.parts.positions import FULL, SLIDING
@@ -22,6 +25,10 @@ def _sparse_layers(facts: Config) -> list[int]:
 
 def _of_the_last_layer(key: str) -> Formula:
     return lambda facts: facts["per_layer_config"][facts["num_hidden_layers"] - 1][key]
+
+
+def _rope_of_each_layer(key: str) -> Formula:
+    return lambda f: [f[LOCAL_ROPE[key] if kind == SLIDING else key] for kind in f["layer_types"]]
 
 
 _FULL_LAYERS = {
@@ -54,6 +61,30 @@ _MIMO_KEYS = {
     "swa_num_key_value_heads": lambda facts: 2 * facts["num_key_value_heads"],
     "swa_head_dim": itemgetter("head_dim"),
     "swa_v_head_dim": itemgetter("v_head_dim"),
+}
+_ROTARY_SIZE = {"rotary_dim": lambda facts: int(facts["head_dim"] * facts["partial_rotary_factor"])}
+_STEP_KEYS = {  # those of the release
+    "num_attention_groups": itemgetter("num_key_value_heads"),
+    "attention_other_setting": lambda facts: {
+        "num_attention_heads": facts["num_sliding_attention_heads"],
+        "num_attention_groups": facts["num_key_value_heads"],
+    },
+    "rope_parameters": ABSENT,
+    "rope_theta": _rope_of_each_layer("rope_theta"),
+    "partial_rotary_factors": _rope_of_each_layer("partial_rotary_factor"),
+    "rope_scaling": itemgetter("rope_scaling"),
+    "yarn_only_types": [FULL],
+    "moe_num_experts": itemgetter("num_local_experts"),
+    "moe_top_k": itemgetter("num_experts_per_tok"),
+    "moe_layers_enum": lambda f: ",".join(str(i) for i, on in enumerate(_sparse_layers(f)) if on),
+    "norm_expert_weight": True,
+    "use_head_wise_attn_gate": True,
+}
+_STEP_ROWS = {
+    "gate.gate": "router",
+    "gate.router_bias{|}": "selection_bias",
+    **{name: stack(role) for name, role in projections("switch_mlp.", "expert_").items()},
+    **projections("share_expert.", "shared_"),
 }
 
 SPELLINGS = {
@@ -97,12 +128,26 @@ SPELLINGS = {
     ),
     "glm4_moe": _GLM,
     "solar_open": replace(_GLM, keys={LEADING_DENSE: 0, "intermediate_size": 1}),
-    "minimax_m2": InMlx(
-        keys={
-            "shared_intermediate_size": 0,
-            "rotary_dim": lambda facts: int(facts["head_dim"] * facts["partial_rotary_factor"]),
-        },
+    "minimax_m2": InMlx(keys={"shared_intermediate_size": 0, **_ROTARY_SIZE}, eight_bits="router"),
+    "minimax_m3_vl_text": InMlx(
+        keys={"rope_parameters": rope_parameters, **_ROTARY_SIZE}
+        | {"use_qk_norm": True, "use_gemma_norm": True},
+        scalings=ANY_SCALING,
         eight_bits="router",
+        model_type="minimax_m3_vl",
+        wrapped=OUTSIDE,
+    ),
+    "step3p5": InMlx(
+        usual("attention_bias mlp_bias rope_local_scaling")
+        | {"query_pre_attn_scalar": itemgetter("head_dim")},
+        _STEP_KEYS,
+        scalings=ANY_SCALING,
+        windows=True,
+        head="stored",
+        rows=under(MLP, _STEP_ROWS),
+        shifts_norms=True,
+        eight_bits="router",
+        limits={"it needs a layer with experts": lambda facts: "sparse" not in facts[MLP_KINDS]},
     ),
     "deepseek_v2": InMlx(
         usual("norm_topk_prob mlp_bias"),
