@@ -72,8 +72,11 @@ def _as_bytes(name: str, tensor: Tensor) -> Tensor:
 
 def _tensor(blob: Blob, data_start: int, name: str, entry: object) -> Stored | BitPacked:
     where = f"{blob.name}: {name}"
-    match entry:
-        case {"dtype": str(dtype), "shape": sizes, "data_offsets": [int(start), int(stop)]}:
+    fields = entry if isinstance(entry, dict) else {}
+    match fields.get("dtype"), fields.get("shape"), fields.get("data_offsets"):
+        case dtype, sizes, [start, stop] if (
+            type(dtype) is str and type(start) is type(stop) is int and sizes is not None
+        ):
             if dtype not in _TYPES:
                 raise RefoldError(f"{where} has the type {dtype[:40]}, which refold cannot read.")
             shape, codec = checked_shape(sizes, where), _TYPES[dtype]

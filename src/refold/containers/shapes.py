@@ -14,7 +14,7 @@ def checked_shape(sizes: object, where: str) -> Shape:
         isinstance(sizes, (list, tuple))
         and len(sizes) <= limits.DIMENSIONS
         and all(type(size) is int and size >= 0 for size in sizes)
-        and math.prod(size or 1 for size in sizes) < 2**56
+        and math.prod(filter(None, sizes)) < 2**56
     ):
         return tuple(sizes)
     raise RefoldError(f"{where}: its shape is damaged.")

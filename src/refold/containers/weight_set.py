@@ -48,6 +48,8 @@ class WeightSet:
 
     def _keeping(self, names: Mapping[str, str], origin: str) -> WeightSet:
         """Return the set with only the tensors in `names`, under their new names."""
+        if all(names.get(name) == name for name in self.tensors):
+            return self
 
         def kept(held: Mapping[str, Tensor]) -> dict[str, Tensor]:
             stay = {n: t for n, t in held.items() if n in names or n not in self.tensors}

@@ -134,7 +134,7 @@ def _encode_plane(
     span = _rounded(range(blocks.start * across, blocks.stop * across), wide, tensor.cols)
     values = tensor.read(simplified(band[band < tensor.rows]), span, F32.dtype)
     values = np.ascontiguousarray(values)
-    size = float(np.maximum(-values.min(), values.max()))
+    size = _bound(values, codec.largest)
     if not math.isfinite(size):
         raise RefoldError(f"{name}: holds a NaN or an infinity, which {codec.name} cannot store.")
     if importance is None:
@@ -145,6 +145,13 @@ def _encode_plane(
     if size > codec.largest or codec.overflows(encoded, plane_name):
         raise RefoldError(f"{name}: holds values too large for {codec.name}. Choose a wider type.")
     return pick(pick(encoded, 0, where, 0), 1, cols, span.start // across * plane.width)
+
+
+def _bound(values: Array, enough: float) -> float:
+    """Return the largest size of a value, or any bound on it that is well below `enough`."""
+    with np.errstate(all="ignore"):
+        length = math.sqrt(np.vdot(values, values))  # one pass, where the extremes take two
+    return length if 2 * length < enough else float(np.maximum(-values.min(), values.max()))
 
 
 def _encode_bands(
