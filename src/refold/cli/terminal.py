@@ -11,6 +11,7 @@ from typing import TextIO
 
 from refold.errors import RefoldError
 
+_LINES_AT_ONCE = 1000  # the text of a large plan would be a tenth of its memory
 _NARROWEST = 40  # columns; a terminal that reports fewer has not been given a size
 
 
@@ -50,13 +51,14 @@ def show_table(
     rows: Iterable[Sequence[object]], indent: str = "", *, right: Collection[int] = ()
 ) -> None:
     """`right` has the numbers of the columns that are aligned to the right."""
-    columns = [list(map(plain, map(str, column))) for column in zip(*rows, strict=True)]
+    cells = [tuple(map(plain, map(str, row))) for row in rows]
     form = "  ".join(
         f"%{'' if number in right else '-'}{max(map(len, column))}s"
-        for number, column in enumerate(columns)
+        for number, column in enumerate(zip(*cells, strict=True))
     )
-    lines = (form % row for row in zip(*columns, strict=True))
-    _write(sys.stdout, "".join(f"{indent}{line.rstrip()}\n" for line in lines))
+    for start in range(0, len(cells), _LINES_AT_ONCE):
+        lines = (form % row for row in cells[start : start + _LINES_AT_ONCE])
+        _write(sys.stdout, "".join(f"{indent}{line.rstrip()}\n" for line in lines))
 
 
 def _wrapped(line: str, stream: TextIO | None) -> str:
