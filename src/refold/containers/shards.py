@@ -185,7 +185,11 @@ def _read_indexed(folder: Folder, name: str) -> WeightSet:
             f"{folder.name}: {name} lists {listed(missing)}, which is missing. "
             "Download or copy it again."
         )
-    shards = {file: _read_shard(folder.open(file))[0] for file in files}
+    names = {key: key for key in places}  # a mixture's names take 10 MB, so one copy is kept
+    shards = {
+        file: {names.get(key, key): t for key, t in _read_shard(folder.open(file))[0].items()}
+        for file in files
+    }
     if absent := [f"{key} in {file}" for key, file in places.items() if key not in shards[file]]:
         raise RefoldError(f"{folder.name}: {name} lists {listed(absent)}, but it is not there.")
     weights = WeightSet(
