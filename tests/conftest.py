@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support", "tests.conformance.checks")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.conformance.checks", "tests.vocabularies.suite"
+)
 
 from tests.support import oracles  # noqa: E402
 

@@ -102,5 +102,17 @@ def test_step_3_5_scales_the_positions_of_its_full_layers_only(tmp_path):
     assert engine.config_in(tmp_path / "f32")["rope_scaling"]["factor"] == 4
 
 
+def test_gemma_4_runs_with_the_keys_and_values_that_its_releases_never_use(tmp_path):
+    original = tiny.save("gemma4_text", tmp_path / "hf")
+    expected = models.logits(tiny.load("gemma4_text", original), [IDS])[0]
+    tensors = models.tensors(original)
+    owned = [name for name in tensors if re.search(r"layers\.0\.self_attn\.[kv]_", name)]
+    unused = {name.replace("layers.0", "layers.2"): tensors[name] + 1 for name in owned}
+    assert unused and not unused.keys() & tensors.keys()
+    released = models.save(tmp_path / "released", tensors | unused, models.config_of(original))
+    refold.convert(released, tmp_path / "f32", to="mlx", dtype="f32", verify=True)
+    assert tiny.error(engine.logits(engine.load(tmp_path / "f32"), IDS), expected) < 1e-4
+
+
 def test_every_family_is_judged_or_has_a_reason():
     assert sorted([*families.JUDGED, *families.UNJUDGED]) == sorted(all_families())

@@ -3,10 +3,10 @@
 import pytest
 
 from refold.notes import Notes
-from refold.tokenizers.pre_tokenizers import named
 from tests.gguf.home_made import AWKWARD
 from tests.support import llama_cpp, oracles
 from tests.vocabularies import bare
+from tests.vocabularies.suite import assert_recorded_ids_and_way_back
 
 SUITE = [
     *("bert-bge", "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2"),
@@ -34,33 +34,7 @@ def test_no_vocabulary_with_recorded_ids_is_left_out():
 
 @pytest.mark.parametrize("name", SUITE)
 def test_llama_cpps_suite_gives_its_recorded_ids_and_goes_back(name, tmp_path):
-    path = suite_file(name)
-    original = bare.keys_in(path)
-    files = bare.to_files(original)
-    tokenizer = bare.loaded(files)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    recorded = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(recorded) > 40
-    for text, ids in zip(texts, recorded, strict=False):
-        assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, ids.split()))
-
-    again = bare.to_keys(files, original["tokenizer.ggml.tokens"].items[1])
-    assert again["tokenizer.ggml.model"] == original["tokenizer.ggml.model"]
-    assert again.get("tokenizer.ggml.merges") == original.get("tokenizer.ggml.merges")
-    if name in (
-        "command-r",
-        "llama-bpe",
-        "qwen2",
-    ):  # too big to load again, and equal bytes will do
-        assert again["tokenizer.ggml.tokens"] == original["tokenizer.ggml.tokens"]
-        cut, same = (named(keys["tokenizer.ggml.pre"].plain) for keys in (original, again))
-        assert cut == same
-        return
-    if name != "gemma-4":
-        assert bare.compare(original, again).differences == []
-    longest = max(texts, key=len)
-    found = llama_cpp.tokenize(bare.save_keys(again, tmp_path / "v.gguf"), longest, add_bos=False)
-    assert found == list(map(int, recorded[texts.index(longest)].split()))
+    assert_recorded_ids_and_way_back(suite_file(name), tmp_path)
 
 
 def test_xlm_roberta_from_either_file_is_the_converters_vocabulary(tmp_path):

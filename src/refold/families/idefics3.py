@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from refold.families.common import vision
 from refold.families.common.multimodal import (
+    INSIDE_AS_TEXT,
     PROCESSOR,
     WHOLE_PROCESSOR,
     WIDTH,
@@ -61,7 +62,7 @@ WRAPPERS = [
         name,
         f"{kind}ForConditionalGeneration",
         LLAMA.name,
-        (("model.", "model.text_model."),),
+        INSIDE_AS_TEXT,
         (replace(TOWER, name=f"{name}_vision"),),
         {"image_token_id": "<image>"},
         any_text=True,

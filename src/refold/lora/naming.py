@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from refold.errors import RefoldError, listed
 from refold.families.common.hf import hf_table, hf_tables, in_hf, root_of
+from refold.families.common.multimodal import INSIDE, INSIDE_AS_TEXT, OUTSIDE
 from refold.families.common.wrappers import language_config
 from refold.families.dialects import DIALECTS
 from refold.job import Job
@@ -18,11 +19,8 @@ from refold.model.model import Model, Prefixes, prefixed
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
 
-# Where a decoder lies in the model that an adapter was trained on: in a multimodal model as
-# transformers 5 and 4 name it.
-INSIDE_WRAPPER: Prefixes = (("model.", "model.language_model."),)
-_INSIDE_IDEFICS: Prefixes = (("model.", "model.text_model."),)
-_PLACES: tuple[Prefixes, ...] = ((), INSIDE_WRAPPER, (("", "language_model."),), _INSIDE_IDEFICS)
+# Where a decoder may lie in the model that an adapter was trained on.
+_PLACES: tuple[Prefixes, ...] = ((), INSIDE, OUTSIDE, INSIDE_AS_TEXT)
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,9 @@ def is_multimodal(base: Model) -> bool:
 
 def hf_spelling(base: Model, form: str | None = None) -> Spelling:
     table = hf_table(base.known_family, form)
-    if base.wrapper and base.wrapper.prefixes == _INSIDE_IDEFICS:
-        return Spelling(table, _INSIDE_IDEFICS)
-    return Spelling(table, INSIDE_WRAPPER if is_multimodal(base) else ())
+    if base.wrapper and base.wrapper.prefixes == INSIDE_AS_TEXT:
+        return Spelling(table, INSIDE_AS_TEXT)
+    return Spelling(table, INSIDE if is_multimodal(base) else ())
 
 
 def stored_names(base: Model, spelling: Spelling) -> Iterator[str]:

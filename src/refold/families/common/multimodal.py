@@ -25,6 +25,7 @@ WIDTH = "text_hidden_size"  # of what a tower hands to the language model
 # Where releases put the language model.
 OUTSIDE: Prefixes = (("", "language_model."),)
 INSIDE: Prefixes = (("model.", "model.language_model."),)
+INSIDE_AS_TEXT: Prefixes = (("model.", "model.text_model."),)
 
 
 @dataclass(frozen=True, eq=False)
