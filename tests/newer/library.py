@@ -36,6 +36,11 @@ def assert_same_tensors(ours, theirs):
     sides = [llama_cpp.tensors(path) for path in (ours, theirs)]
     assert sides[0].keys() == sides[1].keys()
     for name in (name for name in sides[0] if sides[0][name] != sides[1][name]):
+        if name.endswith("ssm_a"):  # refold rounds exp correctly, and torch may be one bit off
+            assert sides[0][name][:2] == sides[1][name][:2], name
+            values = (np.frombuffer(side[name][2], np.float32) for side in sides)
+            np.testing.assert_array_max_ulp(*values, maxulp=1)
+            continue
         assert name.endswith(("indexer.proj.weight", "ffn_gate_inp.weight")), name
         narrow, wide = sorted(side[name] for side in sides)
         assert (narrow[0], wide[0], narrow[1]) == ("BF16", "F32", wide[1]), name
