@@ -10,7 +10,7 @@ from benchmarks.measure import measure, output, refold, remove, row, warm
 from benchmarks.suites.core import gpt_oss
 
 
-def killed_and_rerun(title, source, out, *flags, runs, at_most=None):
+def killed_and_rerun(title, source, out, *flags, runs):
     whole = refold("convert", source, out, *flags, runs=runs)
     remove(out)
     warm(source)
@@ -23,16 +23,14 @@ def killed_and_rerun(title, source, out, *flags, runs, at_most=None):
         sys.exit("The job ended before it was killed. Run this again on a quiet machine.")
     rest = measure(*command)
     remove(out)
-    return row(f"{title}, rerun after a kill at 90%", rest, "the whole job", whole, at_most=at_most)
+    return row(f"{title}, rerun after a kill at 90%", rest, "the whole job", whole, at_most=0.33)
 
 
 def run():
     """A rerun checks what was written, which shows most where the disk is the limit."""
     flags = ("--quant", "q4_k_m", "--threads", "1")
     short, long = "Llama 1B to Q4_K_M, one thread", "GPT-OSS, 4 layers, to BF16, one thread"
-    yield killed_and_rerun(
-        short, inputs.llama_1b(), output("out.gguf"), *flags, runs=2, at_most=0.33
-    )
+    yield killed_and_rerun(short, inputs.llama_1b(), output("out.gguf"), *flags, runs=2)
     yield killed_and_rerun(
         long, gpt_oss(4), output("out"), "--dtype", "bf16", "--threads", "1", runs=1
     )

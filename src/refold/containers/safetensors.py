@@ -72,6 +72,7 @@ def _as_bytes(name: str, tensor: Tensor) -> Tensor:
 
 def _tensor(blob: Blob, data_start: int, name: str, entry: object) -> Stored | BitPacked:
     where = f"{blob.name}: {name}"
+    # A mapping pattern is slower, and a mixture has 100,000 entries.
     fields = entry if isinstance(entry, dict) else {}
     match fields.get("dtype"), fields.get("shape"), fields.get("data_offsets"):
         case dtype, sizes, [start, stop] if (

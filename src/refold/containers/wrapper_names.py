@@ -19,6 +19,7 @@ _WHOLE_MODEL = "module."
 
 def plain_names(names: Collection[str]) -> dict[str, str]:
     """Map each name of one whole state dict to the name that the unwrapped model gives it."""
+    # Every wrapper has `_mod` in its name, and looking for that spares most names the search.
     plain = {name: _WRAPPER.sub("", name) if "_mod" in name else name for name in names}
     while plain and all(name.startswith(_WHOLE_MODEL) for name in plain.values()):
         plain = {stored: name.removeprefix(_WHOLE_MODEL) for stored, name in plain.items()}

@@ -5,14 +5,14 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_keys import rope_sections
 from refold.families.common.hf import InHf
+from refold.families.common.multimodal import with_sections
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.parts.feed_forward import mlp
 
 
 def derived(facts: Config) -> Config:
-    scaling = {"mrope_section": [11, 11, 10], **(facts["rope_scaling"] or {})}
-    return delta_net.layer_types(facts) | {"rope_scaling": scaling}
+    return delta_net.layer_types(facts) | with_sections(facts, 11, 11, 10)
 
 
 HF = InHf(delta_net.HF_ROWS, prediction_prefix=delta_net.PREDICTION_PREFIX)
