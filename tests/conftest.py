@@ -3,9 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite(
-    "tests.support", "tests.conformance.checks", "tests.vocabularies.suite"
-)
+pytest.register_assert_rewrite("tests.support", "tests.families.checks", "tests.tokenizers.suite")
 
 from tests.support import oracles  # noqa: E402
 

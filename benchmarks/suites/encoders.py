@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks import inputs
 from benchmarks.measure import Cost, Settings, figure, measure, output, refold, row
 from benchmarks.suites.gguf import QUANTIZE, require_same_tensors
-from refold.codecs.ggml.encoders import USE_IMPORTANCE, encode_blocks
-from refold.threads import default_threads
+from refold.basics.threads import default_threads
+from refold.tensors.codecs.ggml.encoders import USE_IMPORTANCE, encode_blocks
 from tests.support import libggml
 
 # The layers of each type's model, which keep llama-quantize busy for ten seconds, and its target.

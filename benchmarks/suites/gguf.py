@@ -4,7 +4,7 @@ import sys
 
 from benchmarks import inputs
 from benchmarks.measure import ROOT, copy_floor, output, peer, python, refold, remove, row
-from refold.threads import default_threads
+from refold.basics.threads import default_threads
 
 SCRIPT = ROOT / ".oracles" / "llama.cpp-scripts" / "convert_hf_to_gguf.py"
 QUANTIZE = ROOT / ".oracles" / "llama.cpp" / "bin" / "llama-quantize"

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from benchmarks import inputs, measure
-from tests.releases import real_releases
+from tests.quantize.releases import real_releases
 from tests.support.oracles import REAL
 
 # Llama 3 8B's layers, so that tensors have real widths: 1.9B parameters, 3.9 GB in BF16.

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from refold.api.convert import convert
     from refold.api.diff import diff
     from refold.api.open import LazyTensor, Weights, open  # noqa: A004
-    from refold.comparison.report import DiffReport
-    from refold.conversion.report import ConvertReport
-    from refold.errors import RefoldError
+    from refold.basics.errors import RefoldError
+    from refold.compare.report import DiffReport
+    from refold.write.report import ConvertReport
 
 __all__ = [
     "ConvertReport",
@@ -26,14 +26,14 @@ __all__ = [
 
 # Imported on first use, so that the command line can prepare NumPy and start fast.
 _HOMES = {
-    "RefoldError": "errors",
+    "RefoldError": "basics.errors",
     "convert": "api.convert",
     "diff": "api.diff",
     "open": "api.open",
     "LazyTensor": "api.open",
     "Weights": "api.open",
-    "ConvertReport": "conversion.report",
-    "DiffReport": "comparison.report",
+    "ConvertReport": "write.report",
+    "DiffReport": "compare.report",
 }
 
 if not TYPE_CHECKING:

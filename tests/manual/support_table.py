@@ -4,10 +4,10 @@ from refold.families import all_families
 from refold.families.common.gguf_architectures import architectures_of
 from refold.families.common.multimodal import in_mmproj, wrappers_mentioning
 from refold.families.dialects.megatron.spellings import spelling_of
-from tests.conformance import consumers, glm5_next, test_dense_wrapped, tiny
-from tests.conformance.consumers import OWN_CODE, STAND_IN, WAY_BACK
-from tests.megatron import families as megatron
-from tests.mlx import families as mlx
+from tests.families import consumers, glm5_next, test_dense_wrapped, tiny
+from tests.families.consumers import OWN_CODE, STAND_IN, WAY_BACK
+from tests.layouts.megatron import families as megatron
+from tests.layouts.mlx import families as mlx
 from tests.support.oracles import ROOT
 
 PAGE = ROOT / "docs/support.md"

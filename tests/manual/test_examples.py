@@ -12,7 +12,7 @@ import numpy
 import pytest
 
 import refold
-from tests.gguf.sketches import activations, write_imatrix
+from tests.layouts.gguf.sketches import activations, write_imatrix
 from tests.support import cli, oracles
 from tests.support.gpt_oss import save_mxfp4
 from tests.support.models import config_of, load, save, tensors

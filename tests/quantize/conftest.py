@@ -6,7 +6,7 @@ import os
 import pytest
 
 import refold
-from tests.codebook.conftest import precision, teacher, teacher_gguf  # noqa: F401
+from tests.layouts.codebook.conftest import precision, teacher, teacher_gguf  # noqa: F401
 from tests.support import llama_cpp, oracles
 
 

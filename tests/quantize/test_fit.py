@@ -9,7 +9,7 @@ import yaml
 
 import refold
 from refold.quantize.knapsack import Option, choose_options
-from tests.gguf.sketches import Sketch, write_imatrix
+from tests.layouts.gguf.sketches import Sketch, write_imatrix
 from tests.quantize.test_imatrix import DOWN, entries_of
 from tests.support import cli, llama_cpp
 from tests.support.files import contents

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import refold
-from refold.job import Options
-from refold.mapping.assembly import Entry
+from refold.model.job import Options
+from refold.model.mapping.assembly import Entry
 from refold.model.roles import Key
 from refold.pipeline.reading import open_source, read_content, start_job
 from refold.quantize.policy import TypePolicy
-from tests.gguf.sketches import Sketch, activations, write_imatrix
+from tests.layouts.gguf.sketches import Sketch, activations, write_imatrix
 from tests.support import cli, libggml, llama_cpp, web
 
 DOWN, Q = "blk.1.ffn_down_exps.weight", "blk.0.attn_q.weight"

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import refold
-from refold.job import Options
-from refold.mapping.assembly import Entry
+from refold.model.job import Options
+from refold.model.mapping.assembly import Entry
 from refold.model.roles import Key
 from refold.pipeline.reading import open_source, read_content, start_job
 from refold.quantize.policy import TypePolicy
-from tests.conformance import tiny
-from tests.gguf.sketches import write_imatrix
+from tests.families import tiny
+from tests.layouts.gguf.sketches import write_imatrix
 from tests.quantize.conftest import collect
 from tests.quantize.test_imatrix import entries_of, without
 from tests.support import libggml, llama_cpp

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 import refold
-from refold.lazy import packed
+from refold.tensors import packed
 from tests.support import cli, oracles
 from tests.support.files import contents
 

@@ -11,9 +11,9 @@ from refold.api.keywords import (
     thread_count,
 )
 from refold.api.settings import Settings
-from refold.conversion import convert as conversion
-from refold.conversion.report import ConvertReport
 from refold.storage.locate import Location
+from refold.write import convert as conversion
+from refold.write.report import ConvertReport
 
 
 def convert(

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from refold.api.keywords import Ranges, layer_numbers, make_options
 from refold.api.settings import Settings
-from refold.comparison.compare import Request, compare
-from refold.comparison.pair import Workers
-from refold.comparison.report import DiffReport
-from refold.comparison.selection import Selection
-from refold.errors import RefoldError
-from refold.job import Options
+from refold.basics.errors import RefoldError
+from refold.basics.threads import default_threads
+from refold.compare.compare import Request, compare
+from refold.compare.pair import Workers
+from refold.compare.report import DiffReport
+from refold.compare.selection import Selection
+from refold.model.job import Options
 from refold.storage.locate import Location
-from refold.threads import default_threads
 
 Globs = str | Iterable[str] | None
 Groups = Mapping[str, Globs] | Globs
@@ -56,7 +56,7 @@ def with_layers_and_engines(
         return request
     if request.stored_bytes:
         raise RefoldError("--bytes compares what is stored, and --run what it does. Give one.")
-    from refold.comparison.engines.asking import Engines
+    from refold.engines.asking import Engines
 
     return replace(request, engines=Engines(python, text))
 

@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-from refold.lazy.index import Array
+from refold.tensors.index import Array
 
 CPU = (1, 0)  # DLPack's device type and number
 # DLPack's codes for the types of ml_dtypes.

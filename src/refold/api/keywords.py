@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterable, Mapping
 
 from refold.api.settings import Settings, parse_settings
+from refold.basics.errors import RefoldError
+from refold.basics.sizes import parse_limit, parse_size
+from refold.basics.threads import default_threads
 from refold.containers.selection import Selection, parse_renames
-from refold.errors import RefoldError
-from refold.job import Options
-from refold.lazy.codec import BF16, F16, F32, float_named
-from refold.sizes import parse_limit, parse_size
+from refold.model.job import Options
 from refold.storage.locate import Location
-from refold.threads import default_threads
+from refold.tensors.codec import BF16, F16, F32, float_named
 
 Globs = str | Iterable[str] | None
 Renames = Mapping[str, str] | Iterable[str] | None

@@ -11,24 +11,24 @@ import numpy as np
 from refold.api import dlpack
 from refold.api.keywords import Globs, Locations, Ranges, Renames, make_options
 from refold.api.settings import Settings
-from refold.codecs import ggml
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_json
-from refold.errors import RefoldError
-from refold.job import Options
 from refold.layouts.common import hf_folder
 from refold.layouts.hf.config import copied_config
 from refold.layouts.peft import config as peft_config
-from refold.lazy import ops
-from refold.lazy.codec import DType
-from refold.lazy.index import Array, simplified
-from refold.lazy.tensor import Shape, Tensor
-from refold.lazy.views import Take
 from refold.model.adapter import Adapter
+from refold.model.job import Options
 from refold.model.model import Model
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.translation import Translation, translate
 from refold.storage.blob import Blob
 from refold.storage.locate import Location
+from refold.tensors import ops
+from refold.tensors.codec import DType
+from refold.tensors.codecs import ggml
+from refold.tensors.index import Array, simplified
+from refold.tensors.tensor import Shape, Tensor
+from refold.tensors.views import Take
 
 _CONFIG_FILES = {"hf": hf_folder.CONFIG, "peft": peft_config.CONFIG}
 

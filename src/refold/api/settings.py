@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from refold import limits
-from refold.errors import RefoldError
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.storage.locate import local_path
 
 Settings = Mapping[str, Any] | Iterable[str] | None

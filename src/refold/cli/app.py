@@ -3,9 +3,9 @@
 import os
 import sys
 
+from refold.basics.errors import RefoldError, VerificationError
 from refold.cli.interrupts import STATUS_INTERRUPTED, quiet_interrupts
 from refold.cli.tuning import tune_process
-from refold.errors import RefoldError, VerificationError
 
 
 def main() -> None:

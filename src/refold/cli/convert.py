@@ -102,7 +102,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint in another layout, type or sharding."""
-    from refold.conversion.convert import Run, convert
+    from refold.write.convert import Run, convert
 
     options = make_options(
         from_=from_,

@@ -3,9 +3,9 @@
 import re
 from collections import Counter, defaultdict
 
+from refold.basics.sizes import format_size
 from refold.cli.terminal import show, show_table
-from refold.conversion.report import ConvertReport
-from refold.sizes import format_size
+from refold.write.report import ConvertReport
 
 # The notes that say no more than which type became which. The table of types takes their place.
 _TYPE_CHANGE = re.compile(

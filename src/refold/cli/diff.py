@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from refold.basics.threads import default_threads
 from refold.cli import flags
 from refold.cli.flags import option
 from refold.cli.terminal import print_json, progress_bar, show, show_table, warn
-from refold.comparison.report import DiffReport
-from refold.threads import default_threads
+from refold.compare.report import DiffReport
 
 EXAMPLES = """\b
 Examples:
@@ -59,8 +59,8 @@ def command(
 ) -> None:
     """Show that two checkpoints are the same model, or name the mistake."""
     from refold.api.diff import make_selection, options_of_sides, with_layers_and_engines
-    from refold.comparison.compare import Request, compare
-    from refold.comparison.pair import Workers
+    from refold.compare.compare import Request, compare
+    from refold.compare.pair import Workers
 
     options = options_of_sides(from_a, from_b, base, settings)
     selection = make_selection(only, group)
@@ -77,8 +77,8 @@ def command(
 
 
 def _summarise(report: DiffReport, stored_bytes: bool, *, by_group: bool) -> None:
-    from refold.comparison.summary import LEGEND, differences_in_words, error_map, ranking
-    from refold.comparison.verdict_words import engine_figures, reason, scope
+    from refold.compare.summary import LEGEND, differences_in_words, error_map, ranking
+    from refold.compare.verdict_words import engine_figures, reason, scope
 
     layouts = f"{report.layout_a} against {report.layout_b}"
     show(f"{report.verdict}: {reason(report, stored_bytes=stored_bytes)} ({layouts})")

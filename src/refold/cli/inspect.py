@@ -7,24 +7,24 @@ from typing import Annotated, Any
 import typer
 
 from refold.api.keywords import make_options
-from refold.cards.names import last_part, title
+from refold.basics.errors import RefoldError, TransientError
+from refold.basics.sizes import format_size
 from refold.cli import flags
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
 from refold.containers.documents import Document
 from refold.containers.weight_set import WeightSource
-from refold.conversion.report import family_name, tensor_rows
-from refold.errors import RefoldError, TransientError
-from refold.job import Job
 from refold.model.adapter import Adapter
+from refold.model.cards.names import last_part, title
+from refold.model.job import Job
 from refold.model.model import Model
-from refold.notes import Notes
 from refold.pipeline import prompting
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.registry import all_layouts
 from refold.pipeline.trainers import gather
-from refold.sizes import format_size
 from refold.storage.folder import Source
 from refold.storage.locate import locate
+from refold.tensors.notes import Notes
+from refold.write.report import family_name, tensor_rows
 
 _WIDEST = 80  # characters of a value
 EXAMPLES = """\b
@@ -118,10 +118,10 @@ def _stored_keys(content: Model | Adapter, config: Document | None) -> Document:
 
 def _checked(src: str, job: Job, metadata: bool) -> dict[str, Any]:
     """Once a checkpoint is found, whatever stops its reading is one of its problems."""
-    from refold.comparison.health import problems_of, problems_of_unreadable
-    from refold.comparison.pair import Workers
-    from refold.comparison.side import read_side
-    from refold.threads import default_threads
+    from refold.basics.threads import default_threads
+    from refold.compare.health import problems_of, problems_of_unreadable
+    from refold.compare.pair import Workers
+    from refold.compare.side import read_side
 
     source = locate(src)
     summary: dict[str, Any] = {"layout": None, "family": None, "parameters": None, "tensors": []}

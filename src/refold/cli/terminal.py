@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 
 _LINES_AT_ONCE = 1000  # the text of a large plan would be a tenth of its memory
 _NARROWEST = 40  # columns; a terminal that reports fewer has not been given a size

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refold.basics.errors import RefoldError
 from refold.containers.torch_reader import read_torch
-from refold.errors import RefoldError
-from refold.lazy.codec import DType, Scalar
-from refold.lazy.index import Array, Index, cover, positions, simplified, subscript
-from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
+from refold.tensors.codec import DType, Scalar
+from refold.tensors.index import Array, Index, cover, positions, simplified, subscript
+from refold.tensors.tensor import Shape, Tensor
 
 _CELLS_FOR_EACH_CHUNK = 64  # savers cut along a grid, which has one cell for each chunk
 

@@ -3,17 +3,17 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.chunked import Chunk, Chunked
 from refold.containers.documents import read_whole, refuse_impostor
 from refold.containers.shapes import checked_shape, trusting
 from refold.containers.torch_reader import read_torch
 from refold.containers.torch_types import DTYPES
 from refold.containers.unpickler import Instance, unpickle
-from refold.errors import RefoldError
-from refold.lazy.leaves import Zeros, stored_bytes
-from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
+from refold.tensors.leaves import Zeros, stored_bytes
+from refold.tensors.tensor import Shape, Tensor
 
 METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"

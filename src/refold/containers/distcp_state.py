@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.distcp import DistributedCheckpoint
 from refold.containers.selection import entry_names
 from refold.containers.state_dict import (
@@ -12,7 +13,6 @@ from refold.containers.state_dict import (
 )
 from refold.containers.torch_reader import read_torch
 from refold.containers.weight_set import WeightSet
-from refold.errors import RefoldError, listed
 
 _LIGHTNING_STATE = "meta.pt"  # all of a checkpoint but its tensors
 

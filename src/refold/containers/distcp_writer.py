@@ -7,10 +7,10 @@ from refold.containers.distcp import DATA_SUFFIX, METADATA
 from refold.containers.output import OutputFile, nested, plain_file
 from refold.containers.torch_writer import pickled, write_torch
 from refold.containers.unpickler import Instance, Symbol
-from refold.lazy import ops
-from refold.lazy.codec import Scalar, common_codec
-from refold.lazy.computed import Cast
-from refold.lazy.tensor import Shape, Tensor
+from refold.tensors import ops
+from refold.tensors.codec import Scalar, common_codec
+from refold.tensors.computed import Cast
+from refold.tensors.tensor import Shape, Tensor
 
 _PACKAGE = "torch.distributed.checkpoint"
 # Its layout, requires_grad, memory format and pin_memory.

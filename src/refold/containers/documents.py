@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.containers.output import OutputFile, plain_file
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 Document = dict[str, Any]

@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError, listed
 from refold.containers.gguf.file import MAGIC
 from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.reader import read_file
 from refold.containers.gguf.values import Metadata, scalar
-from refold.errors import RefoldError, listed
-from refold.lazy import ops
-from refold.lazy.codec import F32, DType
-from refold.lazy.computed import CHUNK, Computed
-from refold.lazy.index import Array, Index, positions
-from refold.lazy.leaves import Stored
-from refold.lazy.tensor import Tensor, tiles
 from refold.storage.blob import Blob
 from refold.storage.locate import Location, local_path, locate
+from refold.tensors import ops
+from refold.tensors.codec import F32, DType
+from refold.tensors.computed import CHUNK, Computed
+from refold.tensors.index import Array, Index, positions
+from refold.tensors.leaves import Stored
+from refold.tensors.tensor import Tensor, tiles
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _MARKS = "quantize.imatrix."

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from refold.basics.errors import RefoldError
+from refold.basics.threads import default_threads, ordered_map
 from refold.containers.documents import Document, read_json, refuse_impostor
 from refold.containers.output import OutputFile, Segment, raw
 from refold.containers.shapes import checked_shape
-from refold.errors import RefoldError
-from refold.lazy.codec import BF16, F32, SCALARS
-from refold.lazy.leaves import Stored, stored_bytes
-from refold.lazy.tensor import Tensor
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder
 from refold.storage.local import LocalFile
-from refold.threads import default_threads, ordered_map
+from refold.tensors.codec import BF16, F32, SCALARS
+from refold.tensors.leaves import Stored, stored_bytes
+from refold.tensors.tensor import Tensor
 
 INDEXES = ("tensor-cache.json", "ndarray-cache.json")  # runtimes before late 2025 open the second
 SHARD = "params_shard_{}.bin"

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from refold.lazy.codec import U8
-from refold.lazy.leaves import Stored, stored_bytes
-from refold.lazy.tensor import Tensor
 from refold.storage.blob import Blob
+from refold.tensors.codec import U8
+from refold.tensors.leaves import Stored, stored_bytes
+from refold.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True, slots=True)

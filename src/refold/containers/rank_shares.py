@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.chunked import Chunk, Chunked
 from refold.containers.shapes import checked_shape, trusting
 from refold.containers.torch_reader import Wrapper
 from refold.containers.unpickler import Instance
-from refold.errors import RefoldError, listed
-from refold.lazy.codec import Scalar
-from refold.lazy.leaves import Zeros
-from refold.lazy.tensor import Shape, Tensor
+from refold.tensors.codec import Scalar
+from refold.tensors.leaves import Zeros
+from refold.tensors.tensor import Shape, Tensor
 
 _SAMPLE = 256  # values that are compared between copies
 

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, parse_json, refuse_impostor
 from refold.containers.output import OutputFile, Segment, raw
 from refold.containers.shapes import checked_shape
 from refold.containers.sub_byte import SUB_BYTE, BitPacked, SubByte
-from refold.errors import RefoldError
-from refold.lazy.codec import SCALARS
-from refold.lazy.leaves import Stored, stored_bytes
-from refold.lazy.tensor import Tensor
 from refold.storage.blob import Blob
+from refold.tensors.codec import SCALARS
+from refold.tensors.leaves import Stored, stored_bytes
+from refold.tensors.tensor import Tensor
 
 _TYPES = SCALARS | SUB_BYTE
 _METADATA = "__metadata__"

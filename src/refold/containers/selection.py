@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.state_dict import is_training_state
-from refold.errors import RefoldError, listed
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from refold import limits
-from refold.errors import RefoldError
-from refold.lazy.tensor import Shape
+from refold.basics import limits
+from refold.basics.errors import RefoldError
+from refold.tensors.tensor import Shape
 
 
 def checked_shape(sizes: object, where: str) -> Shape:

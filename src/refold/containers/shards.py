@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError, listed
 from refold.containers import distcp
 from refold.containers.distcp_state import model_state
 from refold.containers.documents import Document, json_file, read_json
@@ -17,14 +18,12 @@ from refold.containers.state_dict import flatten, weights_and_rest
 from refold.containers.torch_reader import looks_like_torch
 from refold.containers.torch_state import read_whole_state
 from refold.containers.torch_writer import write_torch
-from refold.containers.weight_set import WeightSet as WeightSet
-from refold.containers.weight_set import WeightSource
+from refold.containers.weight_set import WeightSet, WeightSource
 from refold.containers.wrapper_names import without_wrapper_names
-from refold.errors import RefoldError, listed
-from refold.lazy.leaves import stored_bytes
-from refold.lazy.tensor import Tensor
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
+from refold.tensors.leaves import stored_bytes
+from refold.tensors.tensor import Tensor
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
 INDEX_SUFFIX = ".index.json"

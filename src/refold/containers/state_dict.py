@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.containers.wrapper_names import without_wrapper_names
-from refold.errors import RefoldError
-from refold.lazy.tensor import Tensor
+from refold.tensors.tensor import Tensor
 
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state")
 # A key, among those that lead to a tensor, under which a trainer keeps state of its own.

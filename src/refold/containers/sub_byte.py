@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from refold.lazy.arrays import cast
-from refold.lazy.codec import DType, Scalar
-from refold.lazy.index import Array, Index, cover, pick, positions
-from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
+from refold.tensors.arrays import cast
+from refold.tensors.codec import DType, Scalar
+from refold.tensors.index import Array, Index, cover, pick, positions
+from refold.tensors.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True, eq=False)

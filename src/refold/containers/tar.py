@@ -8,11 +8,11 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.containers import tar_gzip
 from refold.containers.documents import refuse_impostor
 from refold.containers.output import OutputFile, nested, plain_file
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob, File
 
 MAGIC = b"\x1f\x8b\x08"

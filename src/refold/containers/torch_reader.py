@@ -7,16 +7,16 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.containers.documents import refuse_impostor
 from refold.containers.shapes import checked_shape
 from refold.containers.torch_types import DTYPES, STORAGES, UNTYPED_STORAGE
 from refold.containers.unpickler import Symbol, unpickle
-from refold.errors import RefoldError
-from refold.lazy.codec import U8, Scalar
-from refold.lazy.ops import strided
-from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
+from refold.tensors.codec import U8, Scalar
+from refold.tensors.ops import strided
+from refold.tensors.tensor import Shape, Tensor
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MOST_EXPANSION = 10  # of a compressed pickle, against the size of the whole file

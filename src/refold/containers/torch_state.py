@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.state_dict import is_lightning, values_in, weights_and_rest
 from refold.containers.torch_reader import Wrapper, read_torch
 from refold.containers.unpickler import ForeignClassError, Instance
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 

@@ -1,6 +1,6 @@
 """torch's names for scalar types."""
 
-from refold.lazy.codec import SCALARS, Scalar
+from refold.tensors.codec import SCALARS, Scalar
 
 STORAGES: dict[str, Scalar] = {
     f"torch.{prefix}Storage": SCALARS[name]

@@ -4,13 +4,13 @@ import pickle
 import struct
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.output import OutputFile
 from refold.containers.torch_types import STORAGES, UNTYPED_STORAGE
 from refold.containers.unpickler import Instance, Symbol
 from refold.containers.zip_writer import write_zip
-from refold.errors import RefoldError
-from refold.lazy.leaves import stored_bytes
-from refold.lazy.tensor import Tensor
+from refold.tensors.leaves import stored_bytes
+from refold.tensors.tensor import Tensor
 
 _STORAGE_NAMES = {codec.name: name for name, codec in STORAGES.items()}
 

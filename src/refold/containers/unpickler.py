@@ -10,8 +10,8 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from refold import limits
-from refold.errors import RefoldError
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob
 
 

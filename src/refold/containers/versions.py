@@ -1,7 +1,7 @@
 """The version number that each of refold's own formats starts with."""
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 
 
 def require_version(document: Document, newest: int, file: str, what: str) -> None:

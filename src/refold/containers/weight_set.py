@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from refold.containers.documents import Document
 from refold.containers.selection import Selection, entry_names
 from refold.containers.wrapper_names import plain_names, renamed
-from refold.lazy.tensor import Tensor
 from refold.storage.folder import Source
+from refold.tensors.tensor import Tensor
 
 
 @dataclass

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 
 _Value = TypeVar("_Value")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refold.containers.output import OutputFile, Segment, raw
-from refold.lazy.tensor import Tensor
+from refold.tensors.tensor import Tensor
 
 ALIGNMENT = 64  # as torch aligns its storages, so that they can be mapped
 _ZIP64_FROM = 0xFFFFFFFF

@@ -6,9 +6,9 @@ from refold.families.common.gguf_keys import WINDOW
 from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
 from refold.families.common.mixtures import NUM_EXPERTS, SIGMOID_ROUTING
-from refold.mapping.config_map import computed
-from refold.mapping.table import under
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed
+from refold.model.mapping.table import under
 from refold.model.part import of_kind
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

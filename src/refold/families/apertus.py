@@ -3,9 +3,9 @@
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import IN_KEY, InGguf
 from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
-from refold.mapping.table import Table, scalar, under
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.table import Table, scalar, under
 from refold.model.part import Part, When, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

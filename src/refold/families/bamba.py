@@ -8,10 +8,10 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import PAIRS, Limit
 from refold.families.common.gguf_layers import attention_layers, has_one_size
 from refold.families.common.hf import LAYER, LLAMA_BIASES, InHf
-from refold.mapping.config_map import computed
-from refold.mapping.table import under
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed
+from refold.model.mapping.table import under
 from refold.model.part import Part, When, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -3,8 +3,8 @@
 from refold.families.common import encoders
 from refold.families.common.heads import SEQUENCE
 from refold.families.common.hf import Head, InHf
-from refold.mapping.table import Table, under
 from refold.model.family import Family
+from refold.model.mapping.table import Table, under
 from refold.model.parts.decoder import POSITIONS
 from refold.model.parts.encoder import TOKEN_TYPES
 from refold.model.parts.heads import POOLER, SEQUENCE_SCORES

@@ -4,8 +4,8 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_QKV, InGguf
 from refold.families.common.hf import InHf
 from refold.families.falcon import HF_ROWS
-from refold.mapping.config_map import computed, written
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed, written
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import EMBEDDING, EVEN_HEADS, decoder
 from refold.model.parts.feed_forward import mlp

@@ -4,9 +4,9 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import BLOCK, HEADS_FILL_HIDDEN, PAIRS, InGguf, Limit
 from refold.families.common.hf import ATTENTION, LLAMA_BIASES, InHf
 from refold.families.common.multimodal import Alone, Multimodal
-from refold.mapping.config_map import flag
-from refold.mapping.table import stored
 from refold.model.family import Family
+from refold.model.mapping.config_map import flag
+from refold.model.mapping.table import stored
 from refold.model.part import Part
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

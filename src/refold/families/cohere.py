@@ -4,10 +4,10 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import BLOCK, HEADS_FILL_HIDDEN, PAIRS, InGguf, Limit
 from refold.families.common.hf import ATTENTION, ATTENTION_BIAS, InHf
 from refold.families.common.rtp_llm import SCALED, InRtpLlm
-from refold.mapping.config_map import ConfigKey, real, written, zero_is
-from refold.mapping.table import interleaved, join, stored, under
 from refold.model.config import ABSENT, rope_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, real, written, zero_is
+from refold.model.mapping.table import interleaved, join, stored, under
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import PARALLEL, decoder
 from refold.model.parts.feed_forward import mlp

@@ -8,9 +8,9 @@ from refold.families.common.gguf_keys import EXPERT_COUNTS, ROUTING, SIGMOID, SO
 from refold.families.common.gguf_layers import SLIDING_AFTER_FULL
 from refold.families.common.hf import ATTENTION_BIAS, InHf
 from refold.families.common.mixtures import LISTED_DENSE, NUM_EXPERTS
-from refold.mapping.config_map import coded, whole
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import coded, whole
 from refold.model.part import LAYER, Part, When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import PARALLEL, decoder

@@ -14,9 +14,9 @@ from refold.families.common.latent import (
 )
 from refold.families.common.mixtures import N_ROUTED
 from refold.families.deepseek_v3 import gating_of
-from refold.mapping.config_map import computed
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import dense_first, experts, shared_experts
 

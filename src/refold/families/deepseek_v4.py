@@ -8,12 +8,12 @@ from refold.families.common.hf import FUSED_EXPERTS, LAYER, USUAL_ROWS, InHf
 from refold.families.common.latent import GGUF_INDEXER, INDEXER_KEYS
 from refold.families.common.mixtures import N_ROUTED, NO_MLP, PLAIN_SIGMOID_ROUTING
 from refold.families.common.sinkhorn import CONNECTION_KEYS, SWIGLU_LIMIT, clamp_keys
-from refold.mapping.config_map import ConfigKey, Facts, coded, computed, real, whole
-from refold.mapping.table import Rows, Table, mapped, overlay, under
-from refold.mapping.value_maps import INT32
 from refold.model import part
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, coded, computed, real, whole
+from refold.model.mapping.table import Rows, Table, mapped, overlay, under
+from refold.model.mapping.value_maps import INT32
 from refold.model.part import Part, When, of_kind, roles
 from refold.model.parts.compressed_attention import (
     HEAVY,

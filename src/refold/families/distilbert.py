@@ -9,8 +9,8 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT
 from refold.families.common.heads import SEQUENCE
 from refold.families.common.hf import Head, InHf
-from refold.mapping.table import Table
 from refold.model.family import Family
+from refold.model.mapping.table import Table
 from refold.model.parts.decoder import HEAD, POSITIONS
 from refold.model.parts.heads import HEAD_TRANSFORM, SEQUENCE_SCORES, square
 

@@ -5,10 +5,10 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import PAIRS, InGguf
 from refold.families.common.gguf_keys import EXPERTS, Keys
 from refold.families.common.hf import MLP, InHf
-from refold.mapping.config_map import ConfigKey, computed, whole, written
-from refold.mapping.table import shaped
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, computed, whole, written
+from refold.model.mapping.table import shaped
 from refold.model.part import LAYER, When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

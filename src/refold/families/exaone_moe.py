@@ -13,8 +13,8 @@ from refold.families.common.mixtures import (
     SIGMOID_ROUTING,
 )
 from refold.families.exaone4 import POSITIONS, layer_types
-from refold.mapping.config_map import computed
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed
 from refold.model.parts import feed_forward
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -6,10 +6,10 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_QKV, InGguf
 from refold.families.common.gguf_limits import ANY_GELU
 from refold.families.common.hf import InHf
-from refold.mapping.config_map import ConfigKey, Facts
-from refold.mapping.table import Table, join
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts
+from refold.model.mapping.table import Table, join
 from refold.model.part import When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import PARALLEL, decoder

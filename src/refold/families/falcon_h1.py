@@ -5,10 +5,10 @@ from dataclasses import replace
 from refold.families.common import mamba
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import LAYER, LLAMA_BIASES, InHf
-from refold.mapping.config_map import Facts
-from refold.mapping.table import under
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import Facts
+from refold.model.mapping.table import under
 from refold.model.part import Part, When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from refold.families.mamba import GGUF, HF, MAMBA, NORMED
-from refold.mapping.config_map import computed
+from refold.model.mapping.config_map import computed
 
 _EPSILON = "mixer_rms_eps"
 _GGUF = replace(

@@ -5,9 +5,9 @@ from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_keys import windows
 from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
 from refold.families.gemma import GEMMA, TANH_GELU, in_mlc, tower
-from refold.mapping.config_map import Facts, real, zero_is
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import Facts, real, zero_is
 from refold.model.parts.attention import attention
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM

@@ -7,9 +7,9 @@ from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
 from refold.families.gemma import tower
 from refold.families.gemma2 import CAPS, FINAL_CAP, GEMMA2, SCALAR, derived, query_scale
-from refold.mapping.config_map import computed, real, zero_is
 from refold.model.config import with_local_scaling
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed, real, zero_is
 from refold.model.parts.attention import attention
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM

@@ -11,9 +11,9 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.mapping.config_map import ConfigKey
-from refold.mapping.table import plus, transposed, under
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey
+from refold.model.mapping.table import plus, transposed, under
 from refold.model.part import Tower
 from refold.model.parts.norms import FINAL_NORM, LAYER_NORMS, norm
 from refold.model.parts.vision import PATCHES, linear, patch_count, patch_positions

@@ -10,10 +10,10 @@ from refold.families.common.gguf_layers import by_layer
 from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
 from refold.families.common.per_layer import PER_LAYER_GGUF, PER_LAYER_HF, SHARES_LAST_TWO
-from refold.mapping.config_map import Facts, computed, real, written
-from refold.mapping.table import Table, stack
 from refold.model.config import Config, with_local_scaling
 from refold.model.family import Family
+from refold.model.mapping.config_map import Facts, computed, real, written
+from refold.model.mapping.table import Table, stack
 from refold.model.part import EXPERT_AXIS, LAYER, Part, Varying, roles
 from refold.model.parts.decoder import SCALED_EMBEDDING, decoder
 from refold.model.parts.feed_forward import mlp

@@ -10,11 +10,11 @@ from refold.families.common.gguf_layers import SLIDING_LAYERS, by_layer
 from refold.families.common.gguf_limits import NEEDS_WINDOW
 from refold.families.common.hf import ATTENTION_BIAS, LAYER, OUTPUT_NORMS, InHf
 from refold.families.common.per_layer import PER_LAYER_GGUF, PER_LAYER_HF, SHARES_LAST_TWO
-from refold.mapping.config_map import ConfigKey, Facts, computed, real, whole
-from refold.mapping.table import Table, join, only, stack, under
 from refold.model import part
 from refold.model.config import ABSENT, Config, rope_type, with_rope_by_layer_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, computed, real, whole
+from refold.model.mapping.table import Table, join, only, stack, under
 from refold.model.part import EXPERT_AXIS, Formula, Part, Varying, When, of_kind, roles
 from refold.model.parts.decoder import SCALED_EMBEDDING, decoder
 from refold.model.parts.feed_forward import experts, mlp

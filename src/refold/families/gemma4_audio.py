@@ -5,10 +5,10 @@ import numpy as np
 from refold.families.common import audio, vision
 from refold.families.common.clamps import CLAMPED, clamps, inside_modules, with_bounds
 from refold.families.common.multimodal import WHOLE_PROCESSOR, WIDTH, InMmproj, InWrapper
-from refold.mapping.config_map import written
-from refold.mapping.table import Table, mapped, shaped, under
-from refold.mapping.value_maps import value_map
 from refold.model.family import Family
+from refold.model.mapping.config_map import written
+from refold.model.mapping.table import Table, mapped, shaped, under
+from refold.model.mapping.value_maps import value_map
 from refold.model.part import Part, Size, Tower, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.feed_forward import mlp

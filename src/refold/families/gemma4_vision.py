@@ -12,10 +12,10 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.mapping.config_map import ConfigKey, Facts, real, whole, written
-from refold.mapping.table import only, order, overlay, shaped, under
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, real, whole, written
+from refold.model.mapping.table import only, order, overlay, shaped, under
 from refold.model.part import Part, Tower, When, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.feed_forward import mlp

@@ -5,8 +5,8 @@ from dataclasses import replace
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_GATE_UP, FUSED_QKV, InGguf
 from refold.families.common.hf import LAYER, MLP, InHf
-from refold.mapping.table import join, under
 from refold.model.family import Family
+from refold.model.mapping.table import join, under
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import mlp

@@ -8,7 +8,7 @@ from refold.families.common.gguf_keys import rope_sections
 from refold.families.common.hf import in_hf
 from refold.families.common.multimodal import Alone, with_sections
 from refold.families.glm4 import GLM4
-from refold.mapping.table import order
+from refold.model.mapping.table import order
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM

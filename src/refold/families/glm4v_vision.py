@@ -12,9 +12,9 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.mapping.config_map import real
-from refold.mapping.table import Table, overlay, shaped, under
 from refold.model.family import Family
+from refold.model.mapping.config_map import real
+from refold.model.mapping.table import Table, overlay, shaped, under
 from refold.model.part import Part, Parts, Size, Tower, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.feed_forward import mlp

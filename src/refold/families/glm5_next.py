@@ -11,10 +11,10 @@ from refold.families.common.hf import ATTENTION, FUSED_EXPERTS, LAYER, InHf
 from refold.families.common.latent import GGUF_INDEXER, HF_INDEXER, INDEXER_KEYS, latent_sizes
 from refold.families.common.mixtures import LISTED_DENSE, N_ROUTED, ROUTING_LIMITS, SIGMOID_ROUTING
 from refold.families.common.sinkhorn import CONNECTION_KEYS, SWIGLU_LIMIT, clamp_keys
-from refold.mapping.config_map import ConfigKey, computed, flag, whole
-from refold.mapping.table import Rows, under
 from refold.model.config import Config, lookup
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, computed, flag, whole
+from refold.model.mapping.table import Rows, under
 from refold.model.part import Part, Parts, When, every, of_kind, roles
 from refold.model.parts.attention import latent_attention
 from refold.model.parts.decoder import decoder

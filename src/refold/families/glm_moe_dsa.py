@@ -6,8 +6,8 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import Limit
 from refold.families.common.latent import latent_sizes
 from refold.families.deepseek_v32 import DEEPSEEK_V32, GGUF, tower
-from refold.mapping.config_map import ConfigKey
 from refold.model.config import Config
+from refold.model.mapping.config_map import ConfigKey
 from refold.model.part import When, of_kind
 from refold.model.parts.feed_forward import mlp_kinds
 from refold.model.parts.indexer import indexer

@@ -3,8 +3,8 @@
 from refold.families.common.defaults import GPT2_KEYS, defaults
 from refold.families.common.gguf import FUSED_QKV, InGguf
 from refold.families.common.hf import InHf
-from refold.mapping.table import Table, join, transposed
 from refold.model.family import Family
+from refold.model.mapping.table import Table, join, transposed
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import EMBEDDING, EVEN_HEADS, POSITIONS, decoder
 from refold.model.parts.feed_forward import mlp

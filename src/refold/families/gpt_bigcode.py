@@ -7,9 +7,9 @@ from refold.families.common.gguf import FUSED_QKV, InGguf
 from refold.families.common.gguf_limits import ANY_GELU
 from refold.families.common.hf import InHf, in_hf
 from refold.families.gpt2 import GPT2
-from refold.mapping.config_map import ConfigKey
-from refold.mapping.table import as_row, join
 from refold.model.config import Config
+from refold.model.mapping.config_map import ConfigKey
+from refold.model.mapping.table import as_row, join
 
 _ROWS = {name: replace(as_row(row), transposed=False) for name, row in in_hf(GPT2).rows.items()}
 _ROWS["transformer.h.{layer}.attn.c_attn"] = join("q k v", per="group")

@@ -4,9 +4,9 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_QKV, InGguf
 from refold.families.common.gguf_limits import ANY_GELU, needs_biases
 from refold.families.common.hf import InHf
-from refold.mapping.config_map import flag
-from refold.mapping.table import Table, join
 from refold.model.family import Family
+from refold.model.mapping.config_map import flag
+from refold.model.mapping.table import Table, join
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import EVEN_HEADS, decoder
 from refold.model.parts.feed_forward import mlp

@@ -4,9 +4,9 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import MLP_NORM_AFTER_ATTENTION, InGguf
 from refold.families.common.gguf_keys import EXPERT_COUNTS, windows
 from refold.families.common.hf import ATTENTION, ATTENTION_BIAS, MLP, SPLIT_EXPERTS, InHf
-from refold.mapping.config_map import whole
-from refold.mapping.table import Table, join, stack, transposed
 from refold.model.family import Family
+from refold.model.mapping.config_map import whole
+from refold.model.mapping.table import Table, join, stack, transposed
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import experts

@@ -9,11 +9,11 @@ from refold.families.common.gguf import PAIRS, InGguf
 from refold.families.common.gguf_keys import Keys
 from refold.families.common.gguf_layers import attention_layers, has_one_size
 from refold.families.common.hf import ATTENTION_BIAS, LAYER
-from refold.mapping.config_map import ConfigKey, Facts, whole
-from refold.mapping.table import Table, join, under
 from refold.model import part
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, whole
+from refold.model.mapping.table import Table, join, under
 from refold.model.part import Varying, When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -8,9 +8,9 @@ from refold.families.common.gguf_keys import EXPERT_COUNTS
 from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
 from refold.families.granite import GRANITE
 from refold.families.llama import GGUF
-from refold.mapping.config_map import whole
-from refold.mapping.table import Table, join, stack, under
 from refold.model.family import Family
+from refold.model.mapping.config_map import whole
+from refold.model.mapping.table import Table, join, stack, under
 from refold.model.part import When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

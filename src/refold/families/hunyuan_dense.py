@@ -4,9 +4,9 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import InGguf
 from refold.families.common.hf import ATTENTION as ATTENTION_NAME
 from refold.families.common.hf import ATTENTION_BIAS, InHf
-from refold.mapping.table import under
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
+from refold.model.mapping.table import under
 from refold.model.part import Part
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -6,9 +6,9 @@ from refold.families.common.gguf_keys import EXPERT_COUNTS
 from refold.families.common.hf import ATTENTION_BIAS, MLP, InHf
 from refold.families.common.mixtures import NUM_EXPERTS, SHARED_SIZE, projections
 from refold.families.hunyuan_dense import ATTENTION, HF_ROWS, HUNYUAN_DENSE, stretched_base
-from refold.mapping.config_map import computed
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import experts, shared_expert
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM

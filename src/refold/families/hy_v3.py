@@ -10,9 +10,9 @@ from refold.families.common.mixtures import (
     dense_layers_shown,
     projections,
 )
-from refold.mapping.config_map import ConfigKey
-from refold.mapping.table import under
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey
+from refold.model.mapping.table import under
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import (

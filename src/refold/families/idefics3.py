@@ -13,9 +13,9 @@ from refold.families.common.multimodal import (
     Multimodal,
 )
 from refold.families.llama import LLAMA
-from refold.mapping.config_map import whole, written
-from refold.mapping.table import under
 from refold.model.family import Family
+from refold.model.mapping.config_map import whole, written
+from refold.model.mapping.table import under
 from refold.model.part import Tower
 from refold.model.parts.norms import FINAL_NORM, LAYER_NORMS
 from refold.model.parts.vision import PATCHES, linear, merged, patch_count, patch_positions

@@ -10,10 +10,10 @@ from refold.families.common.gguf_keys import EXPERT_COUNTS
 from refold.families.common.gguf_layers import attention_layers, has_one_size
 from refold.families.common.hf import LAYER, InHf, experts_under
 from refold.families.common.mixtures import LOCAL_OR_NUM_EXPERTS
-from refold.mapping.table import under
 from refold.model import part
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.table import under
 from refold.model.part import When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

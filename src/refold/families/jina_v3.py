@@ -7,8 +7,8 @@ from refold.families.common import encoders
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import InHf
 from refold.families.roberta import HEAD_ROWS, HEADS
-from refold.mapping.table import under
 from refold.model.family import Family
+from refold.model.mapping.table import under
 from refold.model.parts.attention import attention
 from refold.model.parts.encoder import ATTN_SUM_NORM, MLP_SUM_NORM, TOKEN_TYPES
 from refold.model.parts.feed_forward import mlp

@@ -11,9 +11,9 @@ from refold.families.common.mixtures import (
     SIGMOID_ROUTING,
     projections,
 )
-from refold.mapping.table import Rows, shaped
 from refold.model.config import Config, lookup
 from refold.model.family import Family
+from refold.model.mapping.table import Rows, shaped
 from refold.model.part import When
 from refold.model.parts.attention import latent_attention
 from refold.model.parts.decoder import decoder

@@ -10,9 +10,9 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.mapping.config_map import written
-from refold.mapping.table import Table, join, order, overlay, shaped, under
 from refold.model.family import Family
+from refold.model.mapping.config_map import written
+from refold.model.mapping.table import Table, join, order, overlay, shaped, under
 from refold.model.part import Part, Size, Tower, roles
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, FINAL_NORM, MLP_NORM, norm

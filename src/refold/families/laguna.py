@@ -12,11 +12,10 @@ from refold.families.common.mixtures import (
     SHARED_SIZE,
     projections,
 )
-from refold.lazy.tensor import Tensors
-from refold.mapping.config_map import ConfigKey, Facts, real, whole
-from refold.mapping.table import under
 from refold.model.config import ABSENT, LOCAL_ROPE, Config, with_rope_by_layer_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, real, whole
+from refold.model.mapping.table import under
 from refold.model.part import LAYER, Varying
 from refold.model.parts.attention import attention, head_gate
 from refold.model.parts.decoder import decoder
@@ -35,6 +34,7 @@ from refold.model.parts.positions import (
     local_rope,
     rotary_fraction,
 )
+from refold.tensors.tensor import Tensors
 
 _HEADS, _EACH = "num_attention_heads", "num_attention_heads_per_layer"
 _SHARED, _FRACTION = "shared_expert_intermediate_size", "partial_rotary_factor"

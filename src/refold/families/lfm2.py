@@ -7,10 +7,10 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.gguf_layers import attention_layers, has_one_size
 from refold.families.common.hf import LAYER, InHf, experts_under
-from refold.mapping.config_map import whole
-from refold.mapping.table import Table, join, shaped, under
 from refold.model.config import TIED, Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import whole
+from refold.model.mapping.table import Table, join, shaped, under
 from refold.model.part import Varying, When
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -7,9 +7,9 @@ from refold.families.common.gguf import Limit
 from refold.families.common.gguf_keys import EXPERTS, SIGMOID
 from refold.families.common.mixtures import LOCAL_OR_NUM_EXPERTS
 from refold.families.lfm2 import DEFAULTS, GGUF, HF, LFM2, MIXER, layer_types
-from refold.mapping.config_map import computed, whole
 from refold.model.config import TIED
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed, whole
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import dense_first, experts
 

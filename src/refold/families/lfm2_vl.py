@@ -9,9 +9,9 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.mapping.config_map import whole, written
-from refold.mapping.table import order, under
 from refold.model.family import Family
+from refold.model.mapping.config_map import whole, written
+from refold.model.mapping.table import order, under
 from refold.model.part import Tower, When
 from refold.model.parts.norms import FINAL_NORM, LAYER_NORMS
 from refold.model.parts.vision import PATCHES, merged, norm_over, patch_positions, projector

@@ -7,8 +7,8 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
 from refold.families.common.hf import LLAMA_BIASES, InHf
 from refold.families.common.rtp_llm import UNSCALED, InRtpLlm
-from refold.mapping.config_map import written
 from refold.model.family import Family
+from refold.model.mapping.config_map import written
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import NORMALIZED_HEAD, decoder
 from refold.model.parts.feed_forward import mlp

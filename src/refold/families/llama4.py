@@ -6,11 +6,11 @@ from refold.families.common.gguf import PAIRS, InGguf
 from refold.families.common.gguf_keys import EXPERT_COUNTS, Keys
 from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
 from refold.families.common.mixtures import projections
-from refold.mapping.config_map import ConfigKey, computed, whole
-from refold.mapping.table import join, stack, transposed, under
 from refold.model import part
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, computed, whole
+from refold.model.mapping.table import join, stack, transposed, under
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import experts, mlp, shared_expert

@@ -12,10 +12,10 @@ from refold.families.common.multimodal import (
     InWrapper,
     Multimodal,
 )
-from refold.mapping.config_map import ConfigKey, written
-from refold.mapping.table import Table, under
 from refold.model.config import ABSENT
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, written
+from refold.model.mapping.table import Table, under
 from refold.model.part import Tower
 from refold.model.parts.norms import FINAL_NORM, norm
 from refold.model.parts.vision import (

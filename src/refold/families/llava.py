@@ -14,10 +14,10 @@ from refold.families.common.multimodal import (
     Multimodal,
 )
 from refold.families.llama import LLAMA
-from refold.mapping.config_map import ConfigKey, Facts, written
-from refold.mapping.table import overlay, under
 from refold.model.config import ABSENT, Config
 from refold.model.family import Family, Switches
+from refold.model.mapping.config_map import ConfigKey, Facts, written
+from refold.model.mapping.table import overlay, under
 from refold.model.part import Part, Parts, Tower
 from refold.model.parts.norms import LAYER_NORMS, norm
 from refold.model.parts.vision import CLASS_TOKEN, PATCHES, patch_count, patch_positions, projector

@@ -5,8 +5,8 @@ from dataclasses import replace
 from refold.families.common import mamba
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import InHf
-from refold.mapping.config_map import written
 from refold.model.family import Family
+from refold.model.mapping.config_map import written
 from refold.model.parts import mamba as parts
 from refold.model.parts.decoder import decoder
 from refold.model.parts.norms import ATTN_NORM

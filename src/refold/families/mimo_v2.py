@@ -5,10 +5,10 @@ from refold.families.common.gguf import InGguf, Limit
 from refold.families.common.gguf_keys import EXPERTS, ROUTING, SIGMOID, Keys
 from refold.families.common.hf import ATTENTION, InHf
 from refold.families.common.mixtures import N_ROUTED, SOME_GROUPS, by_block, dense_layers_shown
-from refold.mapping.config_map import Facts, real, whole, written, zero_is
-from refold.mapping.table import under
 from refold.model.config import LOCAL_ROPE, Config, rope_type, with_rope_by_layer_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import Facts, real, whole, written, zero_is
+from refold.model.mapping.table import under
 from refold.model.part import Varying, When, of_kind
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -6,9 +6,9 @@ from refold.families.common import latent
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import InGguf, Limit
 from refold.families.common.gguf_keys import Keys
-from refold.mapping.config_map import computed, whole
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed, whole
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import mlp
 

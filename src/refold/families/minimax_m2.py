@@ -5,10 +5,10 @@ from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_keys import EXPERT_COUNTS, SIGMOID
 from refold.families.common.hf import FUSED_EXPERTS, LAYER, InHf
 from refold.families.mixtral import SPLIT_EXPERTS
-from refold.mapping.config_map import computed
-from refold.mapping.table import Table
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed
+from refold.model.mapping.table import Table
 from refold.model.part import Part
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -7,10 +7,10 @@ from refold.families.common.hf import ATTENTION, FUSED_EXPERTS, LAYER, MLP, InHf
 from refold.families.common.latent import INDEXER_KEYS
 from refold.families.common.mixtures import LISTED_DENSE, PLAIN_SIGMOID_ROUTING, projections
 from refold.families.common.multimodal import OUTSIDE, Multimodal
-from refold.mapping.config_map import ConfigKey, Facts, whole
-from refold.mapping.table import Rows, join, under
 from refold.model.config import Config, lookup
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, whole
+from refold.model.mapping.table import Rows, join, under
 from refold.model.part import Part, When, of_kind, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from refold.families.common.defaults import defaults
 from refold.families.llama import GGUF, TOWER
-from refold.mapping.config_map import ConfigKey, real, whole
 from refold.model.config import ABSENT, lookup
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, real, whole
 from refold.model.parts.positions import QUERY_TEMPERATURE
 
 _ALL_DIM, _BETA = "rope_scaling.mscale_all_dim", "rope_scaling.llama_4_scaling_beta"

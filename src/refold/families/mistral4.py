@@ -8,9 +8,9 @@ from refold.families.common.gguf_keys import SOFTMAX
 from refold.families.common.hf import FUSED_EXPERTS, SPLIT_EXPERTS, InHf
 from refold.families.common.mixtures import N_ROUTED
 from refold.families.deepseek_v3 import DEEPSEEK_V3
-from refold.mapping.config_map import computed, real, whole
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed, real, whole
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import dense_first, experts, shared_experts
 from refold.model.parts.positions import QUERY_TEMPERATURE

@@ -8,10 +8,10 @@ from refold.families.common.gguf import FUSED_GATE_UP, FUSED_QKV, InGguf, Limit,
 from refold.families.common.gguf_limits import ANY_GELU
 from refold.families.common.heads import NONE, SEQUENCE, TOKEN
 from refold.families.common.hf import ATTENTION_BIAS, Head, InHf
-from refold.mapping.config_map import ConfigKey, Facts, real, whole
-from refold.mapping.table import Table, join
 from refold.model.config import Config, with_local_scaling
 from refold.model.family import Family, Switches
+from refold.model.mapping.config_map import ConfigKey, Facts, real, whole
+from refold.model.mapping.table import Table, join
 from refold.model.part import LAYER, Part, Tower, When
 from refold.model.parts import heads
 from refold.model.parts.attention import attention

@@ -4,9 +4,9 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_QKV, InGguf
 from refold.families.common.hf import InHf
 from refold.families.olmo import CLAMP
-from refold.mapping.config_map import ConfigKey
-from refold.mapping.table import Table, join
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey
+from refold.model.mapping.table import Table, join
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import EVEN_HEADS, decoder
 from refold.model.parts.feed_forward import mlp

@@ -7,9 +7,9 @@ from refold.families.common.gguf import PAIRS, Constant, InGguf
 from refold.families.common.gguf_layers import SLIDING_LAYERS
 from refold.families.common.hf import ATTENTION, ATTENTION_BIAS, OUTPUT_NORMS, InHf
 from refold.families.common.multimodal import INSIDE, Alone, Multimodal
-from refold.mapping.config_map import Facts, real, whole
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import Facts, real, whole
 from refold.model.part import LAYER, Part
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import HEAD, decoder

@@ -8,10 +8,10 @@ from refold.families.common.gguf import MLP_NORM_AFTER_ATTENTION, PAIRS, InGguf,
 from refold.families.common.gguf_keys import EXPERTS, ROUTING, Keys
 from refold.families.common.gguf_layers import KV_HEADS, by_layer, has_one_size
 from refold.families.common.hf import InHf
-from refold.mapping.config_map import Facts, whole, written, zero_is
-from refold.mapping.table import Rows, Table, stack, under
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import Facts, whole, written, zero_is
+from refold.model.mapping.table import Rows, Table, stack, under
 from refold.model.part import When, of_kind
 from refold.model.parts import mamba as parts
 from refold.model.parts.attention import attention

@@ -5,9 +5,9 @@ from refold.families.common import encoders
 from refold.families.common.defaults import GPT2_KEYS, defaults
 from refold.families.common.gguf import FUSED_QKV, HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.hf import InHf
-from refold.mapping.table import under
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.table import under
 from refold.model.parts.attention import attention
 from refold.model.parts.encoder import ATTN_SUM_NORM, MLP_SUM_NORM, TOKEN_TYPES
 from refold.model.parts.feed_forward import mlp

@@ -5,9 +5,9 @@ from dataclasses import replace
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
 from refold.families.common.hf import ATTENTION_BIAS
-from refold.mapping.config_map import computed, real, zero_is
 from refold.model.config import ABSENT
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed, real, zero_is
 from refold.model.part import Part
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import HEAD, decoder

@@ -14,9 +14,9 @@ from refold.families.common.multimodal import (
     with_sections,
 )
 from refold.families.llama import LLAMA
-from refold.mapping.config_map import ConfigKey, whole, written
-from refold.mapping.table import under
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, whole, written
+from refold.model.mapping.table import under
 from refold.model.part import Tower
 from refold.model.parts.norms import FINAL_NORM, LAYER_NORMS, norm
 from refold.model.parts.vision import PATCHES, patch_positions

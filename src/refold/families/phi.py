@@ -4,8 +4,8 @@ from refold.families.common import mlc
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import FUSED_QKV, HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.hf import ATTENTION, InHf
-from refold.mapping.table import Table, join
 from refold.model.family import Family
+from refold.model.mapping.table import Table, join
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import PARALLEL, decoder
 from refold.model.parts.feed_forward import mlp

@@ -7,9 +7,9 @@ from refold.families.common.gguf_keys import WINDOW
 from refold.families.common.hf import ATTENTION, MLP, InHf
 from refold.families.common.rtp_llm import InRtpLlm, has_window
 from refold.families.llama import LLAMA
-from refold.mapping.config_map import ConfigKey, whole, zero_is
-from refold.mapping.table import join
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, whole, zero_is
+from refold.model.mapping.table import join
 
 _ORIGINAL = "original_max_position_embeddings"
 GGUF = InGguf(

@@ -3,8 +3,8 @@
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import ATTENTION_BIAS, FUSED_EXPERTS, MLP, InHf
 from refold.families.mixtral import MIXTRAL, SPLIT_EXPERTS
-from refold.mapping.table import Table
 from refold.model.family import Family
+from refold.model.mapping.table import Table
 from refold.model.part import Part
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

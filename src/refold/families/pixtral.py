@@ -17,9 +17,9 @@ from refold.families.common.multimodal import (
 from refold.families.llama import LLAMA
 from refold.families.mistral import MISTRAL
 from refold.families.qwen3 import QWEN3
-from refold.mapping.config_map import ConfigKey, whole, written
-from refold.mapping.table import Table, interleaved, overlay, under
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, whole, written
+from refold.model.mapping.table import Table, interleaved, overlay, under
 from refold.model.part import Parts, Tower
 from refold.model.parts.norms import norm
 from refold.model.parts.vision import PATCHES, linear, merged, projector

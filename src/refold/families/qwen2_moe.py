@@ -6,10 +6,10 @@ from refold.families.common.gguf_keys import EXPERTS, Keys
 from refold.families.common.hf import MLP, InHf
 from refold.families.common.mixtures import LOCAL_OR_NUM_EXPERTS, projections
 from refold.families.qwen2 import QWEN2
-from refold.mapping.config_map import whole
-from refold.mapping.table import Table, shaped, under
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import whole
+from refold.model.mapping.table import Table, shaped, under
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import SHARED_WEIGHT, dense_between, experts, shared_expert

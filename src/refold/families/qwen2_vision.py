@@ -5,9 +5,9 @@ from dataclasses import replace
 from refold.families.common import qwen_vision as qwen
 from refold.families.common import vision
 from refold.families.common.multimodal import WIDTH, InMmproj, InWrapper, Multimodal
-from refold.mapping.config_map import ConfigKey, whole, written
-from refold.mapping.table import under
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, whole, written
+from refold.model.mapping.table import under
 from refold.model.part import Tower
 from refold.model.parts.norms import FINAL_NORM
 from refold.model.parts.vision import FRAME_PATCHES

@@ -6,8 +6,8 @@ from refold.families.common.defaults import defaults
 from refold.families.common.gguf import InGguf
 from refold.families.common.hf import LAYER, InHf
 from refold.families.common.mixtures import LOCAL_OR_NUM_EXPERTS
-from refold.mapping.table import join, overlay, under
 from refold.model.family import Family
+from refold.model.mapping.table import join, overlay, under
 from refold.model.parts.feed_forward import dense_between, experts
 
 _QKVZ = join("lin_q lin_k lin_v lin_gate", per="key_head")

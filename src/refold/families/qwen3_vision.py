@@ -8,10 +8,10 @@ from refold.families.common import qwen_vision as qwen
 from refold.families.common import vision
 from refold.families.common.multimodal import INSIDE, WIDTH, InMmproj, InWrapper, Multimodal
 from refold.families.qwen3_vl import TAPS
-from refold.mapping.config_map import ConfigKey, Facts, written
-from refold.mapping.table import overlay, under
 from refold.model.config import lookup
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, written
+from refold.model.mapping.table import overlay, under
 from refold.model.model import Prefixes
 from refold.model.part import LAYER, Tower, When
 from refold.model.parts.norms import FINAL_NORM

@@ -7,7 +7,7 @@ from refold.families.common.gguf import InGguf, Limit
 from refold.families.common.gguf_keys import rope_sections
 from refold.families.common.multimodal import Alone, with_sections
 from refold.families.qwen3 import QWEN3
-from refold.mapping.config_map import whole
+from refold.model.mapping.config_map import whole
 
 TAPS = "num_deepstack_layers"  # so many of the first layers add features of the vision tower
 KEYS = {"rope.dimension_sections": rope_sections(interleaved=True)}

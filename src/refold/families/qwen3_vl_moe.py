@@ -9,7 +9,7 @@ from refold.families.common.hf import FUSED_EXPERTS, InHf
 from refold.families.common.multimodal import Alone
 from refold.families.qwen3_moe import QWEN3_MOE
 from refold.families.qwen3_vl import DEFAULTS, KEYS, NO_WINDOW, QWEN3_VL, TAP_AT_THE_END
-from refold.mapping.table import transposed
+from refold.model.mapping.table import transposed
 
 _SQUARE_EXPERTS = {
     "transformers 5 takes square experts to be [outputs, inputs], and these are stored the other "

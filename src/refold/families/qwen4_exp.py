@@ -11,10 +11,10 @@ from refold.families.common.gguf import BLOCK, JOINED_EXPERTS, Limit
 from refold.families.common.gguf_keys import Keys
 from refold.families.common.hf import ATTENTION, LAYER
 from refold.families.common.mixtures import by_block
-from refold.mapping.config_map import ConfigKey, Facts, computed, only_read, whole, written
-from refold.mapping.table import Rows, join, overlay, shaped, under
 from refold.model import part
 from refold.model.config import ABSENT, Config
+from refold.model.mapping.config_map import ConfigKey, Facts, computed, only_read, whole, written
+from refold.model.mapping.table import Rows, join, overlay, shaped, under
 from refold.model.part import Part, Tower, When, roles
 from refold.model.parts import ngrams
 from refold.model.parts.attention import attention

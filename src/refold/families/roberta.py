@@ -6,8 +6,8 @@ from refold.families.bert import BASE_ROWS, BERT
 from refold.families.common import encoders
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import InHf
-from refold.mapping.config_map import ConfigKey
-from refold.mapping.table import join, under
+from refold.model.mapping.config_map import ConfigKey
+from refold.model.mapping.table import join, under
 from refold.model.parts.encoder import POSITIONS_AFTER_PADDING, TOKEN_TYPES, usable_positions
 
 _CONTEXT = "max_position_embeddings"

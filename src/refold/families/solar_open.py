@@ -5,8 +5,8 @@ from dataclasses import replace
 from refold.families.common.defaults import defaults
 from refold.families.common.mixtures import N_ROUTED, NO_MLP, SIGMOID_ROUTING
 from refold.families.glm4_moe import GGUF, GLM4_MOE, PREDICTION
-from refold.mapping.config_map import written
 from refold.model.family import Family
+from refold.model.mapping.config_map import written
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import SIGMOID_MIXTURE

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import BLOCK, HEADS_FILL_HIDDEN, InGguf
 from refold.families.common.hf import ATTENTION, InHf
-from refold.mapping.config_map import Facts
-from refold.mapping.table import stack
 from refold.model.family import Family
+from refold.model.mapping.config_map import Facts
+from refold.model.mapping.table import stack
 from refold.model.part import EXPERT_AXIS, Part, When, roles
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import EVEN_HEADS, PARALLEL, decoder

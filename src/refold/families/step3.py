@@ -15,11 +15,11 @@ from refold.families.common.mixtures import (
     projections,
 )
 from refold.families.common.multimodal import Multimodal
-from refold.mapping.config_map import ConfigKey, Facts, computed, real, whole, written
-from refold.mapping.table import stack, under
 from refold.model import part
 from refold.model.config import LOCAL_ROPE, Config, lookup, rope_type, with_rope_by_layer_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, Facts, computed, real, whole, written
+from refold.model.mapping.table import stack, under
 from refold.model.parts.attention import attention, head_gate
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import (

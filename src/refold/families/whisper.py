@@ -15,9 +15,9 @@ from refold.families.common.multimodal import (
 )
 from refold.families.llama import LLAMA
 from refold.families.qwen2 import QWEN2
-from refold.mapping.config_map import ConfigKey
-from refold.mapping.table import Table, shaped, under
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey
+from refold.model.mapping.table import Table, shaped, under
 from refold.model.part import Part, Parts, Tower, roles
 from refold.model.parts.norms import FINAL_NORM
 from refold.model.parts.vision import linear, patch_positions, projector

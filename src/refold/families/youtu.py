@@ -5,8 +5,8 @@ from dataclasses import replace
 from refold.families.common import latent
 from refold.families.common.defaults import defaults
 from refold.families.common.hf import InHf
-from refold.mapping.config_map import computed, written
 from refold.model.family import Family
+from refold.model.mapping.config_map import computed, written
 from refold.model.parts.decoder import decoder
 from refold.model.parts.feed_forward import mlp
 

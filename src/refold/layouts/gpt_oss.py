@@ -1,19 +1,19 @@
 """`gpt-oss`: OpenAI's own release, the `original/` folder."""
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import read_files, split_into_shards, write_weight_file
-from refold.errors import RefoldError
 from refold.families.dialects.openai import OPENAI
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.table_layout import TableLayout
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import Entry
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.schemes import mxfp4_pairs
+from refold.quantize.releases import mxfp4_pairs
 from refold.storage.folder import Source
+from refold.tensors.tensor import Tensors
 
 
 class OpenAI(TableLayout):

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, read_yaml
 from refold.containers.versions import require_version
-from refold.errors import RefoldError, listed
 from refold.families import all_families, family_named
 from refold.layouts.common.table_layout import TableLayout
-from refold.mapping.config_map import ConfigMap
-from refold.mapping.table import FIELD, REST, SPELLINGS, Row, in_order, plus
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigMap
+from refold.model.mapping.table import FIELD, REST, SPELLINGS, Row, in_order, plus
 from refold.model.traits import Trait
 from refold.storage.blob import Blob
 from refold.storage.local import LocalFile

@@ -4,23 +4,23 @@ import ast
 import configparser
 from dataclasses import replace
 
-from refold.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_whole
-from refold.errors import RefoldError
 from refold.families.common.hf import hf_table
 from refold.families.llama import LLAMA
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.table_layout import TableLayout
-from refold.lazy import ops
-from refold.lazy.codec import F32, I8
-from refold.lazy.packed import Packed
-from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.config_map import ConfigMap
-from refold.mapping.table import join, overlay
+from refold.model.job import Job
+from refold.model.mapping.config_map import ConfigMap
+from refold.model.mapping.table import join, overlay
 from refold.model.model import Model
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.codec import F32, I8
+from refold.tensors.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
+from refold.tensors.packed import Packed
+from refold.tensors.tensor import Tensor, Tensors
 
 _INI, _WEIGHTS = "smoothquant.ini", "llama2.pt"
 _CODES, _SCALE, _SMOOTHER = ".weight.int8.col", ".scale_w_quant_orig.col", ".smoother"

@@ -4,21 +4,21 @@ import re
 from dataclasses import replace
 from itertools import product
 
+from refold.basics.errors import RefoldError
 from refold.containers import distcp
 from refold.containers.selection import Selection
 from refold.containers.weight_set import WeightSource
-from refold.errors import RefoldError
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.hf_model import describe_hf_model, read_hf_model
 from refold.layouts.common.layout import Checkpoint, Layout
-from refold.lazy import ops
-from refold.lazy.tensor import Tensor
-from refold.mapping.assembly import assemble, best_table
-from refold.mapping.table import Row, Table, as_row, interleaved, join, only, stack
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import assemble, best_table
+from refold.model.mapping.table import Row, Table, as_row, interleaved, join, only, stack
 from refold.model.model import Model, Origin
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.tensor import Tensor
 
 _COMMON: Table = {
     "tok_embeddings": "embed",

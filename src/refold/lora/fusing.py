@@ -12,21 +12,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from refold.errors import RefoldError, listed
-from refold.job import Job
-from refold.lazy import ops
-from refold.lazy.codec import BF16, F32, F64, FLOATS, DType
-from refold.lazy.computed import Computed, same_values
-from refold.lazy.index import Array, Index
-from refold.lazy.leaves import Zeros
-from refold.lazy.tensor import Shape, Tensor
-from refold.mapping.assembly import Entry
-from refold.mapping.slots import Slot, slots
-from refold.mapping.table import Table
+from refold.basics.errors import RefoldError, listed
 from refold.model.adapter import Adapter, Target, Update, misfit
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
+from refold.model.mapping.slots import Slot, slots
+from refold.model.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key, length
 from refold.quantize.policy import TypePolicy
+from refold.tensors import ops
+from refold.tensors.codec import BF16, F32, F64, FLOATS, DType
+from refold.tensors.computed import Computed, same_values
+from refold.tensors.index import Array, Index
+from refold.tensors.leaves import Zeros
+from refold.tensors.tensor import Shape, Tensor
 
 _Name = TypeVar("_Name")
 

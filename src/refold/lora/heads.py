@@ -1,10 +1,10 @@
 """Adapters that bring a classifier to a model that has another head, or other labels."""
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.families.common import heads
 from refold.families.common.hf import hf_table
-from refold.mapping.slots import slots
 from refold.model.adapter import Adapter, Target
+from refold.model.mapping.slots import slots
 from refold.model.model import Model
 from refold.model.parts.heads import LABELS, SCORE, label_names
 

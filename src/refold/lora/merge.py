@@ -5,15 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.families.common.wrappers import loaded_as
-from refold.job import Job
-from refold.lazy import ops
-from refold.lazy.arrays import count_non_finite
-from refold.lazy.codec import BF16, F32, F64, FLOATS, Codec, Scalar, float_named
-from refold.lazy.computed import Cast, LateCast, same_values
-from refold.lazy.tally import Tally
-from refold.lazy.tensor import Tensor
 from refold.lora import fusing, heads, naming, vocabulary
 from refold.lora.merge_by_name import oriented
 from refold.lora.merge_config import with_new_head, with_new_size, with_text_facts
@@ -22,12 +15,19 @@ from refold.lora.merged import CHANGED, SEEN, UPDATED, Merged, bias_update
 from refold.lora.stored_names import StoredNames, guessed_traits, in_a_layer, require_found
 from refold.model.adapter import Adapter, Target, TrainedTokens, Update, misfit, require_weights
 from refold.model.config import TIED
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.roles import BIAS, EMBED, HEAD, WEIGHT, Key
 from refold.model.text_facts import vocabulary_size
 from refold.model.traits import Trait
-from refold.notes import Notes
-from refold.side_files import has_tokenizer
+from refold.tensors import ops
+from refold.tensors.arrays import count_non_finite
+from refold.tensors.codec import BF16, F32, F64, FLOATS, Codec, Scalar, float_named
+from refold.tensors.computed import Cast, LateCast, same_values
+from refold.tensors.notes import Notes
+from refold.tensors.tally import Tally
+from refold.tensors.tensor import Tensor
+from refold.tokenizers.side_files import has_tokenizer
 
 
 class Merge:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from refold.errors import RefoldError
-from refold.job import Job
-from refold.lazy.codec import FLOATS
-from refold.lazy.tensor import Shape, Tensor
+from refold.basics.errors import RefoldError
 from refold.lora.naming import are_transposed
 from refold.lora.stored_names import guessed_traits, in_a_layer
 from refold.model.adapter import FAN_IN_FAN_OUT, Adapter, Target, Update, misfit
+from refold.model.job import Job
 from refold.model.traits import Trait
+from refold.tensors.codec import FLOATS
+from refold.tensors.tensor import Shape, Tensor
 
 
 def _unrolled(shape: Shape, kernel: Shape) -> Shape:

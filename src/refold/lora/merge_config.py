@@ -2,8 +2,7 @@
 
 import re
 
-from refold.errors import RefoldError
-from refold.lazy.tensor import Tensor
+from refold.basics.errors import RefoldError
 from refold.lora.heads import CLASS_ENDINGS
 from refold.lora.stored_names import in_a_layer
 from refold.model.adapter import UNGATHERED, Adapter, Target
@@ -11,6 +10,7 @@ from refold.model.config import Config
 from refold.model.layer_names import TEXT_SECTIONS
 from refold.model.model import Model
 from refold.model.text_facts import vocabulary_size
+from refold.tensors.tensor import Tensor
 
 _TASK_HEADS = ("score", "classifier", "classifier.out_proj", "qa_outputs")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from refold.jit import inline, kernel
-from refold.lazy.cast_kernels import bf16_to_f32_bits, f32_to_bf16_bits
-from refold.lazy.index import Array
+from refold.kernels.jit import inline, kernel
+from refold.tensors.cast_kernels import bf16_to_f32_bits, f32_to_bf16_bits
+from refold.tensors.index import Array
 
 STEP = 8  # the rank is padded to a multiple of this
 _WIDTH = 256  # columns at a time, so that their part of A stays in the cache

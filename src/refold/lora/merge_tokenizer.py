@@ -12,9 +12,9 @@ from refold.model.config import Config, lookup
 from refold.model.layer_names import text_config
 from refold.model.model import Model
 from refold.model.text_facts import vocabulary_size
-from refold.notes import Notes
-from refold.side_files import has_tokenizer, is_tokenizer_file, with_tokenizer
 from refold.storage.blob import Blob
+from refold.tensors.notes import Notes
+from refold.tokenizers.side_files import has_tokenizer, is_tokenizer_file, with_tokenizer
 
 _GENERATION, _DECODER = "generation_config.json", "added_tokens_decoder"
 _TEMPLATES = ("chat_template.", "additional_chat_templates/")

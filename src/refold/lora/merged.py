@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from refold.errors import RefoldError
-from refold.lazy import ops, tally
-from refold.lazy.arrays import bits, cast, count_non_finite
-from refold.lazy.cast_losses import OVERFLOW
-from refold.lazy.codec import BF16, F32, F64, Codec, DType
-from refold.lazy.computed import CHUNK
-from refold.lazy.index import Array, Index, pick
-from refold.lazy.leaves import InMemory
-from refold.lazy.tensor import Tensor, tiles
+from refold.basics.errors import RefoldError
 from refold.model.adapter import Update
+from refold.tensors import ops, tally
+from refold.tensors.arrays import bits, cast, count_non_finite
+from refold.tensors.cast_losses import OVERFLOW
+from refold.tensors.codec import BF16, F32, F64, Codec, DType
+from refold.tensors.computed import CHUNK
+from refold.tensors.index import Array, Index, pick
+from refold.tensors.leaves import InMemory
+from refold.tensors.tensor import Tensor, tiles
 
 # Counted for each tensor: values read, those with an update, and those that ended up different.
 SEEN, UPDATED, CHANGED = "merge: seen", "merge: updated", "merge: changed"

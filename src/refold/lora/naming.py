@@ -3,21 +3,21 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.families.common.hf import hf_table, hf_tables, in_hf, root_of
 from refold.families.common.multimodal import INSIDE, INSIDE_AS_TEXT, OUTSIDE
 from refold.families.common.wrappers import language_config
 from refold.families.dialects import DIALECTS
-from refold.job import Job
-from refold.lazy.tensor import Shape, Tensor
 from refold.lora import fusing
 from refold.lora.vocabulary import implied_size
-from refold.mapping.slots import Slot, slots
-from refold.mapping.table import Table
 from refold.model.adapter import Adapter, Target, Update
+from refold.model.job import Job
+from refold.model.mapping.slots import Slot, slots
+from refold.model.mapping.table import Table
 from refold.model.model import Model, Prefixes, prefixed
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
+from refold.tensors.tensor import Shape, Tensor
 
 # Where a decoder may lie in the model that an adapter was trained on.
 _PLACES: tuple[Prefixes, ...] = ((), INSIDE, OUTSIDE, INSIDE_AS_TEXT)

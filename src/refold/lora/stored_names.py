@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.model.adapter import Target
 from refold.model.model import Prefixes, prefixed
 from refold.model.traits import Trait, is_numbered, traits_by_name

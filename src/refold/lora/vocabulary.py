@@ -4,17 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from refold.lazy import ops
-from refold.lazy.arrays import cast
-from refold.lazy.codec import F64
-from refold.lazy.computed import CHUNK
-from refold.lazy.leaves import InMemory
-from refold.lazy.tensor import Tensor, tiles
 from refold.lora.stored_names import guessed_traits
 from refold.model.adapter import Adapter, Target, TrainedTokens
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
+from refold.tensors import ops
+from refold.tensors.arrays import cast
+from refold.tensors.codec import F64
+from refold.tensors.computed import CHUNK
+from refold.tensors.leaves import InMemory
+from refold.tensors.tensor import Tensor, tiles
 
 
 def vocabulary_tensors(model: Model, tensors: Mapping[Target, Tensor], size: int) -> list[Target]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from refold.errors import RefoldError
-from refold.lazy import ops
-from refold.lazy.codec import FLOATS
-from refold.lazy.tensor import Shape, Tensor
+from refold.basics.errors import RefoldError
 from refold.model.config import Config
 from refold.model.model import Model, Origin
 from refold.model.roles import Key
 from refold.storage.blob import Blob
+from refold.tensors import ops
+from refold.tensors.codec import FLOATS
+from refold.tensors.tensor import Shape, Tensor
 
 Target = Key | str  # a role, or the HF name of a tensor that has none
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from refold import limits
-from refold.errors import RefoldError
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.model.config import Config, lookup
 from refold.model.family import Family, Switches
 from refold.model.part import EXPERT_AXIS, LAYER, Parts, chosen, count

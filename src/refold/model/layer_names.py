@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from refold import limits
-from refold.lazy.tensor import Tensor
+from refold.basics import limits
 from refold.model.config import Config
+from refold.tensors.tensor import Tensor
 
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "block_count")
 PREDICTION_COUNTS = (

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from refold.cards.card import Card
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.values import Metadata
-from refold.errors import RefoldError
-from refold.lazy.codec import BF16, FLOATS, Codec, Scalar, float_named
-from refold.lazy.tensor import Tensor
+from refold.model.cards.card import Card
 from refold.model.config import TIED, Config, updated
 from refold.model.facts import Resolved, resolve
 from refold.model.family import Family
@@ -19,6 +17,8 @@ from refold.model.modules import Modules
 from refold.model.roles import EMBED, HEAD, Geometry, Key
 from refold.model.traits import Trait
 from refold.storage.blob import Blob
+from refold.tensors.codec import BF16, FLOATS, Codec, Scalar, float_named
+from refold.tensors.tensor import Tensor
 
 Prefixes = tuple[tuple[str, str], ...]  # (start of a plain name, what a wrapper makes of it)
 

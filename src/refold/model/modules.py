@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from refold.lazy.tensor import Tensor
 from refold.model.config import Config
+from refold.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.model.config import Config
 from refold.model.roles import Pattern
 from refold.model.traits import Trait

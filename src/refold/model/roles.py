@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from refold.lazy.tensor import Shape
 from refold.model.traits import Trait
+from refold.tensors.tensor import Shape
 
 WEIGHT, BIAS = "weight", "bias"
 

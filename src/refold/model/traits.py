@@ -3,7 +3,7 @@
 import re
 from enum import Flag, auto
 
-from refold.lazy.tensor import Shape
+from refold.tensors.tensor import Shape
 
 
 class Trait(Flag):

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from refold.cards.card import README, Card, card_file, read_card
-from refold.cards.gguf_keys import card_in
-from refold.cards.names import HUB, is_hub_name, last_part, title
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
-from refold.job import Job, Options
-from refold.lazy.codec import float_named
+from refold.model.cards.card import README, Card, card_file, read_card
+from refold.model.cards.gguf_keys import card_in
+from refold.model.cards.names import HUB, is_hub_name, last_part, title
+from refold.model.job import Job, Options
 from refold.model.model import Model
-from refold.notes import Notes
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
+from refold.tensors.codec import float_named
+from refold.tensors.notes import Notes
 
 
 def source_card(source: Source, files: Mapping[str, Blob], notes: Notes) -> Card:

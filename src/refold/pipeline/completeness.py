@@ -4,8 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from refold.errors import listed
-from refold.lazy.tensor import Tensor
+from refold.basics.errors import listed
 from refold.model.config import TIED, Config
 from refold.model.layer_names import (
     PREDICTION_COUNTS,
@@ -19,7 +18,8 @@ from refold.model.layer_names import (
     tower_sections,
 )
 from refold.model.model import Model
-from refold.notes import Notes
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensor
 
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 _EXPERT = re.compile(r"(?<!shared_)experts\.(\d{1,6})\.")

@@ -6,10 +6,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
-from refold.job import Job
 from refold.model.facts import SPECIAL_TOKENS
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.pipeline.prompting import ID_ENDINGS, token_count, why_impossible
 from refold.storage.blob import Blob

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from refold.errors import RefoldError
-from refold.job import Job
+from refold.basics.errors import RefoldError
+from refold.basics.sizes import SizeLimit, format_size
 from refold.layouts.common.layout import Layout
+from refold.model.job import Job
 from refold.model.model import Model
-from refold.notes import Notes
 from refold.quantize.fit import FitRules
 from refold.quantize.knapsack import choose_options
-from refold.sizes import SizeLimit, format_size
+from refold.tensors.notes import Notes
 
 
 def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) -> FitRules:

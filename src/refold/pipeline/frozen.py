@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from refold.basics.errors import RefoldError, TransientError
 from refold.containers.shards import find_weights
-from refold.errors import RefoldError, TransientError
 from refold.families.common.hf import hf_table
-from refold.job import Job
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
 from refold.layouts.common.hf_model import HF, HfOrigin
 from refold.layouts.common.layout import Checkpoint
-from refold.lazy.tensor import Tensors
 from refold.lora.stored_names import StoredNames
-from refold.mapping.assembly import DERIVED_BUFFERS, disassemble, with_the_rest
 from refold.model.config import TIED, Config
+from refold.model.job import Job
 from refold.model.layer_names import (
     PREDICTION_COUNTS,
     PREDICTION_NAME,
@@ -23,10 +21,12 @@ from refold.model.layer_names import (
     stated_layers,
     text_config,
 )
+from refold.model.mapping.assembly import DERIVED_BUFFERS, disassemble, with_the_rest
 from refold.model.model import Model
 from refold.model.traits import Trait, layer_in_name, traits_by_name
-from refold.notes import Notes
-from refold.schemes.scheme import settings_in
+from refold.quantize.releases.scheme import settings_in
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 
 _TABLE = re.compile(r"(head|decoder|output|shared|wte|embed_tokens|word_embeddings)\.weight$")
 _COUNT = re.compile(r"(n|num)_\w*(layers?|experts)")

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, all_typed, as_json, from_json
 from refold.containers.gguf.values import Metadata, Value, scalar
-from refold.errors import RefoldError
 from refold.families.common.gguf_architectures import own_keys
 from refold.layouts.gguf.hyperparameters import KEPT as KEPT_FACTS
-from refold.lazy.tensor import Tensor, Tensors
 from refold.model.config import Config
 from refold.model.layer_names import (
     LAYER_COUNTS,
@@ -24,6 +23,7 @@ from refold.model.layer_names import (
     stated_layers,
     text_config,
 )
+from refold.tensors.tensor import Tensor, Tensors
 
 Layers = tuple[int, ...]  # rising
 

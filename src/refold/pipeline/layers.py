@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.layouts.common.hf_model import HF, HfOrigin
 from refold.layouts.gguf.reading import GgufOrigin
-from refold.lazy.tensor import Tensors
 from refold.model.config import Config
 from refold.model.facts import differences
 from refold.model.layer_names import decoder_stacks, stacks_of, stated_layers, text_config
 from refold.model.model import Model, Origin
 from refold.model.part import LAYER, chosen
 from refold.model.roles import Key
-from refold.notes import Notes
 from refold.pipeline.layer_cuts import (
     Layers,
     changed_keys,
@@ -26,6 +24,8 @@ from refold.pipeline.layer_cuts import (
     renumbered,
     require_layers,
 )
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 
 _Value = TypeVar("_Value")
 _OVER_THE_DEPTH = ("scale_depth",)  # factors that the model divides by the root of its depth

@@ -4,19 +4,19 @@ import os
 import re
 from dataclasses import replace
 
-from refold.errors import RefoldError, TransientError
-from refold.job import Base, Job, Options
+from refold.basics.errors import RefoldError, TransientError
 from refold.layouts.common.rank_files import whole_grid
 from refold.layouts.peft.config import CONFIG
 from refold.lora import fusing, naming
 from refold.lora.merge import Merge
 from refold.model.adapter import SETTINGS, Adapter
+from refold.model.job import Base, Job, Options
 from refold.model.model import Model
 from refold.pipeline.cards import merged_card, source_card
 from refold.pipeline.registry import all_layouts
-from refold.side_files import report_findings
 from refold.storage.folder import Source
 from refold.storage.locate import Location, local_path, locate
+from refold.tokenizers.side_files import report_findings
 
 _WEIGHTED = re.compile(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", re.ASCII | re.DOTALL)
 _HOST = re.compile(r".*://[^/]*")  # a number after this is a port

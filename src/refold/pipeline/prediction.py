@@ -7,7 +7,7 @@ from refold.layouts.common.hf_model import HF
 from refold.model.layer_names import PREDICTION_COUNTS, stated_count
 from refold.model.model import Model
 from refold.model.traits import Trait, layer_in_name
-from refold.notes import Notes
+from refold.tensors.notes import Notes
 
 _MODULE = re.compile(r"(^|\.)mtp[._]")
 

@@ -6,9 +6,9 @@ from typing import Any
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model
 from refold.model.text_facts import text_facts, vocabulary_size
-from refold.side_files import special_tokens
 from refold.tokenizers import keys
 from refold.tokenizers.hf_settings import read_settings
+from refold.tokenizers.side_files import special_tokens
 from refold.tokenizers.special_ids import end_ids, valid_ids
 
 ID_ENDINGS = ("_token_id", "_token_ids")

@@ -5,24 +5,24 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from refold.basics.errors import RefoldError
 from refold.containers.weight_set import WeightSource
-from refold.errors import RefoldError
-from refold.job import Base, Job, Options
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint, Layout
 from refold.layouts.common.rank_files import whole_grid
 from refold.layouts.common.trainer import Gathered
-from refold.mapping.assembly import MisfitError
 from refold.model.adapter import SETTINGS, Adapter
+from refold.model.job import Base, Job, Options
+from refold.model.mapping.assembly import MisfitError
 from refold.model.model import Model
 from refold.pipeline.cards import with_source_card
 from refold.pipeline.registry import LAYOUT_FILES, source_layout
 from refold.pipeline.selecting import apply_selection
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 from refold.pipeline.trainers import TRAINER_FILES, gather
-from refold.side_files import report_findings, with_base_tokenizer, without
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
+from refold.tokenizers.side_files import report_findings, with_base_tokenizer, without
 
 _PEFT_FACTOR = re.compile(r"\.(lora_A|lora_embedding_A|trainable_tokens_delta)\.")
 

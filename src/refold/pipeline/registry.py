@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from refold.basics.errors import RefoldError
 from refold.containers.shards import STANDARD_NAMES
 from refold.containers.weight_set import WeightSource
-from refold.errors import RefoldError
 from refold.layouts.common.layout import Layout
 from refold.pipeline.trainers import TRAINER_NAMES
 from refold.storage.folder import Source

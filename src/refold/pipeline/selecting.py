@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 
+from refold.basics.errors import RefoldError
 from refold.containers.selection import Selection
 from refold.containers.wrapper_names import renamed
-from refold.errors import RefoldError
 from refold.families.common.hf import in_hf
 from refold.families.common.wrappers import is_wrapper
 from refold.layouts.common.layout import Checkpoint
-from refold.mapping.assembly import DERIVED_BUFFERS, MisfitError
+from refold.model.mapping.assembly import DERIVED_BUFFERS, MisfitError
 from refold.model.model import Model
-from refold.notes import Notes
+from refold.tensors.notes import Notes
 
 
 def apply_selection(checkpoint: Checkpoint, selection: Selection, notes: Notes) -> None:

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from refold.lazy.codec import F32, DType
-from refold.lazy.computed import Computed
-from refold.lazy.index import Array, Index, pick
-from refold.lazy.tensor import Tensor
 from refold.model.config import TIED
 from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.model.roles import HEAD
 from refold.model.traits import Trait
-from refold.notes import Notes
 from refold.pipeline.prediction import note_dropped
+from refold.tensors.codec import F32, DType
+from refold.tensors.computed import Computed
+from refold.tensors.index import Array, Index, pick
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensor
 
 
 def without_auxiliary(model: Model, held: Collection[str], layout: str, notes: Notes) -> Model:

@@ -5,20 +5,20 @@ from dataclasses import replace
 
 from refold.families.common.multimodal import Alone
 from refold.families.common.wrappers import standing_alone
-from refold.job import Job
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint
-from refold.lazy.codec import F32, F64
-from refold.lazy.tensor import Shape, Tensors
 from refold.lora.stored_names import StoredNames
+from refold.model.job import Job
 from refold.model.layer_names import PREDICTION_COUNTS, stated_count, tower_sections
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
-from refold.notes import Notes
 from refold.pipeline.frozen import base_with_weights, drops_from, lacking, note_copied
 from refold.pipeline.prediction import prediction_by_name
-from refold.schemes.scheme import settings_in
+from refold.quantize.releases.scheme import settings_in
+from refold.tensors.codec import F32, F64
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Shape, Tensors
 
 _PROCESSOR_FILE = re.compile(r"[^/]*processor[^/]*\.json")
 

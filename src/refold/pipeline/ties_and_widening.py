@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from refold.job import Job
-from refold.lazy.computed import same_values
-from refold.mapping.widening import narrowed
 from refold.model.config import TIED
+from refold.model.job import Job
+from refold.model.mapping.widening import narrowed
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD
+from refold.tensors.computed import same_values
 
 
 def with_ties_and_narrowing(model: Model, job: Job) -> Model:

@@ -5,8 +5,8 @@ import importlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from refold.basics.errors import RefoldError
 from refold.containers.weight_set import WeightSource
-from refold.errors import RefoldError
 from refold.layouts.common.trainer import Gathered, Trainer
 
 

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.families.common import wrappers
-from refold.job import Job, Options
 from refold.layouts.common.hf_forms import require_stated_numbers
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Draft, Layout
-from refold.mapping.assembly import require_no_strays
 from refold.model import adapter
 from refold.model.adapter import Adapter
+from refold.model.job import Job, Options
+from refold.model.mapping.assembly import require_no_strays
 from refold.model.model import Model
 from refold.pipeline.cards import with_own_readme
 from refold.pipeline.completeness import lost_towers, warn_if_incomplete
@@ -21,10 +21,10 @@ from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
 from refold.pipeline.selecting import advising_flags, require_loadable_prefix
 from refold.pipeline.steps import bake_head, without_auxiliary
-from refold.side_files import report_lost_folders
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 from refold.tokenizers.keys import HF_TEMPLATE
+from refold.tokenizers.side_files import report_lost_folders
 
 _OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size", "imatrix", "fit")
 

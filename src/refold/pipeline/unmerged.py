@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from refold.errors import RefoldError
-from refold.job import Job
+from refold.basics.errors import RefoldError
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Layout
 from refold.layouts.peft import state_dict
@@ -12,6 +11,7 @@ from refold.layouts.peft.layout import LAYOUT as PEFT
 from refold.layouts.peft.layout import stated_config
 from refold.lora.merge import Merge
 from refold.model.adapter import ALPHA, INITIALIZATION
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.text_facts import vocabulary_size
 from refold.pipeline.merging import adapter_job

@@ -7,20 +7,20 @@ import glob
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from refold.job import Job, TypeRules
-from refold.lazy.codec import BlockCodec, Codec
-from refold.lazy.leaves import stored_bytes
-from refold.lazy.tensor import Tensor
-from refold.mapping.assembly import Entry
+from refold.basics.threads import ordered_map
+from refold.model.job import Job, TypeRules
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.notes import Notes
 from refold.quantize.importance import Importance, estimated_importance
 from refold.quantize.knapsack import Option
 from refold.quantize.precision import VERSION
 from refold.quantize.precision_rules import ESTIMATED, KEEP
 from refold.quantize.sampled_errors import sampled_errors
 from refold.quantize.sensitivity import Sensitivity
-from refold.threads import ordered_map
+from refold.tensors.codec import BlockCodec, Codec
+from refold.tensors.leaves import stored_bytes
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensor
 
 # The types that an entry may have, given whether it has an importance. With none it is left alone.
 Candidates = Callable[[Entry, bool], Sequence[Codec]]

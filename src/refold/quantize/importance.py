@@ -7,19 +7,19 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.imatrix import Imatrix
-from refold.errors import RefoldError, listed
 from refold.families.common.gguf_architectures import architectures_of
-from refold.lazy import ops
-from refold.lazy.codec import F32, DType
-from refold.lazy.computed import Computed, shift
-from refold.lazy.index import Array, Index, positions, simplified
-from refold.lazy.tensor import Shape, Tensor
-from refold.mapping.assembly import Entry
-from refold.mapping.slots import Slot, slots
+from refold.model.mapping.assembly import Entry
+from refold.model.mapping.slots import Slot, slots
 from refold.model.model import Model
 from refold.model.roles import BIAS, HEAD, WEIGHT, Key
 from refold.model.traits import layer_in_name
+from refold.tensors import ops
+from refold.tensors.codec import F32, DType
+from refold.tensors.computed import Computed, shift
+from refold.tensors.index import Array, Index, positions, simplified
+from refold.tensors.tensor import Shape, Tensor
 
 # Early matrices have a misshapen entry for the embedding, and a tied head is not always stored.
 _ENDS = ("token_embd.weight", "output.weight")

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from refold.codecs.ggml.encoders import ENCODABLE
-from refold.codecs.ggml.types import GgmlCodec
-from refold.codecs.ternary import TQ_BLOCK, TQ_TYPES, Ternary
-from refold.errors import RefoldError, listed
-from refold.job import Job
-from refold.lazy.codec import BF16, F32, F64, FLOATS, BlockCodec, Codec, Scalar
-from refold.lazy.computed import Cast, Shifted
-from refold.lazy.packed import encode
-from refold.lazy.tensor import Tensor
-from refold.lazy.views import Concat, Reshaped, Take
-from refold.mapping.assembly import Entry
+from refold.basics.errors import RefoldError, listed
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.traits import Trait
 from refold.quantize.importance import Importance, estimated_importance
+from refold.tensors.codec import BF16, F32, F64, FLOATS, BlockCodec, Codec, Scalar
+from refold.tensors.codecs.ggml.encoders import ENCODABLE
+from refold.tensors.codecs.ggml.types import GgmlCodec
+from refold.tensors.codecs.ternary import TQ_BLOCK, TQ_TYPES, Ternary
+from refold.tensors.computed import Cast, Shifted
+from refold.tensors.packed import encode
+from refold.tensors.tensor import Tensor
+from refold.tensors.views import Concat, Reshaped, Take
 
 Holds = Callable[[Codec], bool]
 
@@ -88,7 +88,7 @@ class TypePolicy:
         return self.holds(codec) or (isinstance(codec, Ternary) and self.holds(codec.container))
 
     def _exported(self, name: str, student: Tensor, container: Codec) -> Tensor:
-        from refold.codecs.ternary_arrays import export
+        from refold.tensors.codecs.ternary_arrays import export
 
         step = f"{student.codec.name} as {container.name}"
         self.job.notes.add("info", f"Packed {step}, which is exact", name)

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, read_yaml
 from refold.containers.versions import require_version
-from refold.errors import RefoldError, listed
-from refold.lazy.codec import FLOATS, Codec
-from refold.mapping.assembly import Entry
+from refold.model.mapping.assembly import Entry
 from refold.model.roles import WEIGHT
 from refold.model.traits import Trait, layer_in_name
-from refold.notes import Notes
 from refold.quantize.precision_rules import EXPERTS, OTHER, Choice, Rule, parse_rule
 from refold.storage.locate import Location, locate
+from refold.tensors.codec import FLOATS, Codec
+from refold.tensors.notes import Notes
 
 VERSION = 1
 _MOST_RULES = 10_000

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from refold import limits
-from refold.codecs.fp8 import BLOCK_FP8
-from refold.codecs.ggml.types import BY_NAME
-from refold.codecs.mlx.types import WIDTHS, form_named
-from refold.codecs.ternary import METHODS, TQ_BLOCK, TQ_TYPES, ternary
-from refold.errors import RefoldError, listed
+from refold.basics import limits
+from refold.basics.errors import RefoldError, listed
 from refold.families import all_roles
-from refold.lazy.codec import FLOATS, Codec, float_named
-from refold.lazy.tensor import Tensor
+from refold.tensors.codec import FLOATS, Codec, float_named
+from refold.tensors.codecs.fp8 import BLOCK_FP8
+from refold.tensors.codecs.ggml.types import BY_NAME
+from refold.tensors.codecs.mlx.types import WIDTHS, form_named
+from refold.tensors.codecs.ternary import METHODS, TQ_BLOCK, TQ_TYPES, ternary
+from refold.tensors.tensor import Tensor
 
 EXPERTS, OTHER = "experts", "other"
 KEEP, ESTIMATED, _ROW = "keep", "estimated", "row"

@@ -4,13 +4,10 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from refold.codecs.ggml import block_size, codec_named, type_id
-from refold.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
+from refold.basics.errors import RefoldError, listed
 from refold.containers.gguf.values import Metadata, scalar
-from refold.errors import RefoldError, listed
-from refold.job import Job
-from refold.lazy.codec import BF16, F16, FLOATS, BlockCodec, Codec, float_named
-from refold.mapping.assembly import Entry
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
 from refold.model.traits import Trait
 from refold.quantize.importance import prediction_layers
 from refold.quantize.presets_table import (
@@ -26,6 +23,9 @@ from refold.quantize.presets_table import (
     Place,
     Preset,
 )
+from refold.tensors.codec import BF16, F16, FLOATS, BlockCodec, Codec, float_named
+from refold.tensors.codecs.ggml import block_size, codec_named, type_id
+from refold.tensors.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
 
 QUANTS = tuple(PRESETS)
 

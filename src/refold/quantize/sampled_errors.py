@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refold.errors import RefoldError
-from refold.lazy.arrays import cast, count_non_finite
-from refold.lazy.codec import F32, BlockCodec, Codec
-from refold.lazy.index import Array, simplified
-from refold.lazy.leaves import InMemory
-from refold.lazy.packed import encode
-from refold.lazy.tensor import Tensor
-from refold.mapping.assembly import Entry
+from refold.basics.errors import RefoldError
+from refold.model.mapping.assembly import Entry
+from refold.tensors.arrays import cast, count_non_finite
+from refold.tensors.codec import F32, BlockCodec, Codec
+from refold.tensors.index import Array, simplified
+from refold.tensors.leaves import InMemory
+from refold.tensors.packed import encode
+from refold.tensors.tensor import Tensor
 
 _VALUES, _LEAST_ROWS = 2**15, 12
 _GOLDEN_RATIO = 0.6180339887  # its multiples fall in step with no head or expert

@@ -6,7 +6,7 @@ The constants were fitted to the Fisher information of SmolLM2-135M, DistilGPT-2
 import re
 from collections.abc import Sequence
 
-from refold.mapping.assembly import Entry
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.traits import Trait, layer_in_name
 from refold.quantize.importance import prediction_layers

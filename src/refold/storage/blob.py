@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 
 
 class File(ABC):

@@ -4,7 +4,7 @@ from typing import Any
 
 import fsspec
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 from refold.storage.remote import UNVERSIONED, RemoteFile, public_name

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, TypeVar, cast
 
-from refold import limits
-from refold.errors import RefoldError
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob
 
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, parse_hf_uri  # type: ignore[attr-defined]
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source, entries_under
 from refold.storage.local import LocalFile, LocalFolder

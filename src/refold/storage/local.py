@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.storage import provenance
 from refold.storage.blob import Blob, File
 from refold.storage.folder import Folder

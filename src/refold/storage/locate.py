@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.storage.folder import Source
 from refold.storage.local import LocalFolder, require_target
 

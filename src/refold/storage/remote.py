@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.storage import provenance
 from refold.storage.blob import File
 from refold.storage.block_cache import BLOCK, read_blocks

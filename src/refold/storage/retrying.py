@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from refold.errors import RefoldError, TransientError
-from refold.threads import pause
+from refold.basics.errors import RefoldError, TransientError
+from refold.basics.threads import pause
 
 _Result = TypeVar("_Result")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.errors import listed
+from refold.basics.errors import listed
 from refold.tokenizers import keys, pre_tokenizers, stages
 from refold.tokenizers.from_files import LOOKS_SPECIAL
 from refold.tokenizers.special_ids import IDS, stops_by_name

@@ -4,17 +4,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import NAME
 from refold.containers.gguf.values import Metadata
-from refold.errors import RefoldError, listed
 from refold.model.model import Model
-from refold.notes import Notes
-from refold.side_files import has_tokenizer, is_tokenizer_file
 from refold.storage.blob import Blob
+from refold.tensors.notes import Notes
 from refold.tokenizers import aspects, keys
 from refold.tokenizers.from_files import read_files, refusing_damage
 from refold.tokenizers.from_gguf import read_gguf
+from refold.tokenizers.side_files import has_tokenizer, is_tokenizer_file
 from refold.tokenizers.special_ids import IDS
 from refold.tokenizers.tokenizer import Tokenizer
 

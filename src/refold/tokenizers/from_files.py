@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
-from refold.errors import RefoldError, listed
-from refold.notes import Notes
 from refold.storage.blob import Blob
+from refold.tensors.notes import Notes
 from refold.tokenizers import hf_files, hf_settings, keys, rank_files, sentencepiece_file, stages
 from refold.tokenizers.hf_settings import AddedToken, document, token_text
 from refold.tokenizers.special_ids import IDS, valid_ids

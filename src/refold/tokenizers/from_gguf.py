@@ -2,10 +2,10 @@
 
 from functools import partial
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import NAME, from_json
 from refold.containers.gguf.values import Kind, Metadata, scalar
-from refold.errors import RefoldError
 from refold.tokenizers import cuts, keys, pre_tokenizers
 from refold.tokenizers.special_ids import ALL_ENDS, IDS, end_ids, stored_ids, valid_ids
 from refold.tokenizers.stages import TEXT_STAGES

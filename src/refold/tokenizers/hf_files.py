@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_json, read_whole, refuse_impostor
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 from refold.tokenizers import pre_tokenizers, stages
 from refold.tokenizers.keys import BYTE, CONTROL, MODEL, NONE, NORMAL, UNKNOWN, UNUSED

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.values import Kind, Metadata
-from refold.errors import RefoldError
 
 MODEL, PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import read_whole, refuse_impostor
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 from refold.tokenizers.keys import BYTE, CONTROL, SPACE, UNKNOWN, USER_DEFINED
 from refold.tokenizers.tokenizer import Algorithm, Tokenizer

@@ -8,8 +8,8 @@ from typing import Any
 
 from refold.containers.documents import Document
 from refold.containers.gguf.values import Metadata, scalar
-from refold.notes import Notes
 from refold.storage.blob import Blob, MemoryFile
+from refold.tensors.notes import Notes
 from refold.tokenizers import keys, pre_tokenizers, stages
 from refold.tokenizers.from_gguf import ADDED, algorithm_of, kept_stages, read_gguf
 from refold.tokenizers.hf_settings import EDGES

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import NAME, all_typed, as_json
 from refold.containers.gguf.values import Kind, Metadata, Value
-from refold.errors import RefoldError, listed
-from refold.notes import Notes
 from refold.storage.blob import Blob
+from refold.tensors.notes import Notes
 from refold.tokenizers import cuts, keys, pre_tokenizers, stages
 from refold.tokenizers.from_files import read_files, read_stops, refusing_damage
 from refold.tokenizers.from_gguf import edges_by_name

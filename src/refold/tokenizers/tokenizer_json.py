@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, parse_json, read_whole
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 _BATCH_ITEMS = 2048

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.values import Kind, Metadata
-from refold.errors import RefoldError
-from refold.lazy.tensor import Tensor
+from refold.tensors.tensor import Tensor
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"

@@ -6,9 +6,9 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_json
 from refold.containers.gguf.values import Kind, Metadata, Value, scalar
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 ARCHITECTURE, TYPE, NAME = "general.architecture", "general.type", "general.name"

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
-from refold import limits
-from refold.codecs import ggml
+from refold.basics import limits
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import refuse_impostor
 from refold.containers.gguf.file import (
     MAGIC,
@@ -22,12 +22,12 @@ from refold.containers.gguf.file import (
 )
 from refold.containers.gguf.values import Cursor, Metadata, scalar
 from refold.containers.shapes import checked_shape
-from refold.errors import RefoldError, listed
-from refold.lazy.codec import U8, Scalar
-from refold.lazy.leaves import Stored
-from refold.lazy.tensor import Shape, Tensor
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
+from refold.tensors.codec import U8, Scalar
+from refold.tensors.codecs import ggml
+from refold.tensors.leaves import Stored
+from refold.tensors.tensor import Shape, Tensor
 
 _MOST_KEYS = 2**16
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refold import limits
-from refold.errors import RefoldError
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob
 
 

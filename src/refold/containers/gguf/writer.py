@@ -3,7 +3,7 @@
 import struct
 from dataclasses import replace
 
-from refold.codecs import ggml
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import (
     ALIGNMENT,
     MAGIC,
@@ -19,9 +19,9 @@ from refold.containers.gguf.file import (
 from refold.containers.gguf.values import Kind, Value, encode_string
 from refold.containers.output import OutputFile, Segment, raw
 from refold.containers.shards import split_into_shards
-from refold.errors import RefoldError
-from refold.lazy.codec import Scalar
-from refold.lazy.tensor import Tensor
+from refold.tensors.codec import Scalar
+from refold.tensors.codecs import ggml
+from refold.tensors.tensor import Tensor
 
 _MOST_PARTS = 2**16 - 1
 

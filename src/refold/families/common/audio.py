@@ -2,8 +2,8 @@
 
 from refold.families.common import vision
 from refold.families.common.multimodal import WIDTH
-from refold.mapping.config_map import computed, whole, written
-from refold.mapping.table import Table
+from refold.model.mapping.config_map import computed, whole, written
+from refold.model.mapping.table import Table
 
 MMPROJ_ROWS: Table = {f"a{name[1:]}": row for name, row in vision.MMPROJ_ROWS.items()}
 MMPROJ_KEYS: vision.Keys = {

@@ -1,6 +1,6 @@
 """Linear layers whose inputs and outputs are clamped, each bound being a tensor of one value."""
 
-from refold.mapping.table import Rows, Table, scalar
+from refold.model.mapping.table import Rows, Table, scalar
 from refold.model.part import Part, Parts, When, roles
 
 CLAMPED = "use_clipped_linears"

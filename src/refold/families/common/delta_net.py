@@ -7,10 +7,10 @@ from typing import Any
 from refold.families.common.gguf import MLP_NORM_AFTER_ATTENTION, Limit
 from refold.families.common.gguf_keys import Keys
 from refold.families.common.hf import FUSED_EXPERTS, LAYER, SPLIT_EXPERTS
-from refold.mapping.config_map import ConfigKey, Facts, only_read, whole
-from refold.mapping.table import Row, Rows, Table, as_row, join, mapped, order, shaped
-from refold.mapping.value_maps import NEGATIVE_EXP
 from refold.model.config import Config
+from refold.model.mapping.config_map import ConfigKey, Facts, only_read, whole
+from refold.model.mapping.table import Row, Rows, Table, as_row, join, mapped, order, shaped
+from refold.model.mapping.value_maps import NEGATIVE_EXP
 from refold.model.part import Parts, Tower, When, of_kind
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -6,8 +6,8 @@ from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT, Keys
 from refold.families.common.gguf_limits import ANY_GELU
 from refold.families.common.heads import NONE, SEQUENCE, TOKEN
 from refold.families.common.hf import Head
-from refold.mapping.config_map import computed, only_read, whole
-from refold.mapping.table import Rows, Table, join, shaped, under
+from refold.model.mapping.config_map import computed, only_read, whole
+from refold.model.mapping.table import Rows, Table, join, shaped, under
 from refold.model.part import Part, Parts, Tower
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import EMBEDDING, EVEN_HEADS, HEAD

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from refold.containers.documents import Document
-from refold.lazy.tensor import Tensors
-from refold.mapping.config_map import ConfigKey, Facts
-from refold.mapping.table import Table, interleaved, join, stack, stored
+from refold.model.mapping.config_map import ConfigKey, Facts
+from refold.model.mapping.table import Table, interleaved, join, stack, stored
 from refold.model.part import Formula
+from refold.tensors.tensor import Tensors
 
 BLOCK = "blk.{layer}."
 IN_KEY = "[{layer}]{|}"  # ends the name of a role that is one number in a key's array

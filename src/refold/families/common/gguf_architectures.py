@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import Metadata, scalar
-from refold.errors import RefoldError
 from refold.families import mentioning
 from refold.families.common import heads
 from refold.families.common.gguf import PREDICTION_ROWS, USUAL_ROWS, InGguf
 from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT, USUAL_KEYS, Keys
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import best_table
-from refold.mapping.config_map import ConfigMap, whole
-from refold.mapping.table import Table, as_row, norms_plus, only, overlay
 from refold.model.config import ABSENT
 from refold.model.family import Family
+from refold.model.mapping.assembly import best_table
+from refold.model.mapping.config_map import ConfigMap, whole
+from refold.model.mapping.table import Table, as_row, norms_plus, only, overlay
 from refold.model.model import Model
+from refold.tensors.tensor import Tensors
 
 HEADLESS = "refold.headless"  # without this key, a file that has no head is a tied model
 _CAUSAL, _TOKEN_TYPES = "attention.causal", "token_types.weight"

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from refold import limits
-from refold.errors import RefoldError
-from refold.mapping.config_map import ConfigKey, Facts, computed, flag, real, whole, zero_is
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.model.config import ABSENT, Config
+from refold.model.mapping.config_map import ConfigKey, Facts, computed, flag, real, whole, zero_is
 from refold.model.part import count
 from refold.model.parts.decoder import CAUSAL
 from refold.model.parts.positions import FULL, SLIDING, full_every, rotary_fraction

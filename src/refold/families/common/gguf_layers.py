@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from refold.containers.documents import Document
-from refold.mapping.config_map import ConfigKey, Facts
 from refold.model.config import Config
+from refold.model.mapping.config_map import ConfigKey, Facts
 from refold.model.part import LAYER, Formula
 from refold.model.parts.positions import FULL, SLIDING
 from refold.model.parts.recurrent import recurs

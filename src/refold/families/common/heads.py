@@ -7,9 +7,9 @@ from functools import cache
 
 from refold.families.common.gguf import InGguf
 from refold.families.common.hf import Head, InHf, in_hf, root_of
-from refold.mapping.config_map import ConfigKey
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey
 from refold.model.model import Model
 from refold.model.part import Part, Parts, Varying, When, every
 from refold.model.parts.heads import (

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from refold.mapping.table import Rows, Table, join, only, overlay, roles_in, stack, under
 from refold.model.config import Config
 from refold.model.family import Family, Switches
+from refold.model.mapping.table import Rows, Table, join, only, overlay, roles_in, stack, under
 from refold.model.part import Formula, Parts
 
 LAYER = "model.layers.{layer}."

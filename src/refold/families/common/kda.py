@@ -8,10 +8,10 @@ from refold.families.common.gguf_layers import KV_HEADS
 from refold.families.common.hf import ATTENTION
 from refold.families.common.latent import LATENT_KEYS
 from refold.families.common.mixtures import by_block
-from refold.mapping.config_map import Facts, whole
-from refold.mapping.table import Row, Rows, Table, join, mapped, shaped, under
-from refold.mapping.value_maps import NEGATIVE_EXP
 from refold.model.config import Config
+from refold.model.mapping.config_map import Facts, whole
+from refold.model.mapping.table import Row, Rows, Table, join, mapped, shaped, under
+from refold.model.mapping.value_maps import NEGATIVE_EXP
 from refold.model.parts.positions import FULL
 from refold.model.parts.recurrent import LINEAR
 

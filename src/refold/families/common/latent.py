@@ -6,10 +6,10 @@ from refold.families.common.gguf import BLOCK, JOINED_EXPERTS, InGguf, Limit
 from refold.families.common.gguf_keys import Keys
 from refold.families.common.hf import ATTENTION
 from refold.families.common.mixtures import ROUTING_LIMITS, SIGMOID_ROUTING
-from refold.mapping.config_map import ConfigKey, Facts, whole, written, zero_is
-from refold.mapping.table import Table, join, under
 from refold.model.config import ABSENT, Config, lookup, rope_type
 from refold.model.family import Switches
+from refold.model.mapping.config_map import ConfigKey, Facts, whole, written, zero_is
+from refold.model.mapping.table import Table, join, under
 from refold.model.parts.attention import latent_attention
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from refold.families.common.gguf import InGguf, Limit
 from refold.families.common.gguf_keys import Keys
-from refold.mapping.config_map import ConfigKey, Facts, whole
-from refold.mapping.table import Table, join, mapped, shaped, under
-from refold.mapping.value_maps import NEGATIVE_EXP
 from refold.model.family import Switches
+from refold.model.mapping.config_map import ConfigKey, Facts, whole
+from refold.model.mapping.table import Table, join, mapped, shaped, under
+from refold.model.mapping.value_maps import NEGATIVE_EXP
 from refold.model.parts.mamba import CONV_BIAS, GROUPS, HEAD_SIZE, HEADS, INNER, KERNEL, RANK, STATE
 
 DEFAULTS: Facts = {STATE: 16, KERNEL: 4, "mamba_expand": 2, CONV_BIAS: True, RANK: None}

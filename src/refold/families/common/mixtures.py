@@ -6,9 +6,9 @@ from dataclasses import replace
 from refold.families.common.gguf import Limit
 from refold.families.common.gguf_keys import EXPERTS, ROUTING, SIGMOID, Keys
 from refold.families.common.gguf_layers import by_layer
-from refold.mapping.config_map import ConfigKey, Facts, computed, whole
-from refold.mapping.table import Rows
 from refold.model.config import Config
+from refold.model.mapping.config_map import ConfigKey, Facts, computed, whole
+from refold.model.mapping.table import Rows
 from refold.model.parts.feed_forward import LEADING_DENSE, MLP_KINDS, mlp_kinds
 
 N_ROUTED = {"n_routed_experts": "num_local_experts"}

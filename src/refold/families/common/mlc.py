@@ -6,10 +6,10 @@ from typing import Literal
 
 from refold.containers.documents import Document
 from refold.families.common.hf import ATTENTION, MLP, hf_table
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, written
-from refold.mapping.table import Table, join, norms_plus, overlay, without
 from refold.model.config import rope_type
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, written
+from refold.model.mapping.table import Table, join, norms_plus, overlay, without
 from refold.model.parts.positions import ROTARY, WINDOW
 
 DEFAULT_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -11,10 +11,10 @@ from typing import cast
 from refold.containers.documents import Document
 from refold.families import mentioning
 from refold.families.common.gguf import Limit
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts
-from refold.mapping.table import Table
 from refold.model.config import Config, lookup
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, ConfigMap, Facts
+from refold.model.mapping.table import Table
 from refold.model.model import Prefixes
 
 # A tower's keys find the language model's facts and the processor's settings in these sections.

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from refold.mapping.config_map import Facts, computed, real, zero_is
 from refold.model.config import Config
+from refold.model.mapping.config_map import Facts, computed, real, zero_is
 
 _NAMES = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
 DEFAULTS = dict.fromkeys(_NAMES, 1.0)

@@ -1,7 +1,7 @@
 """How Gemma 3n and 4 spell their per-layer embeddings, and how llama.cpp shares their keys."""
 
 from refold.families.common.gguf import Limit
-from refold.mapping.table import Table
+from refold.model.mapping.table import Table
 from refold.model.parts.per_layer import SHARED_LAYERS
 from refold.model.parts.positions import FULL, SLIDING
 

@@ -2,8 +2,8 @@
 
 from refold.families.common import vision
 from refold.families.common.multimodal import PROCESSOR, WIDTH
-from refold.mapping.config_map import written
-from refold.mapping.table import Table, join, shaped
+from refold.model.mapping.config_map import written
+from refold.model.mapping.table import Table, join, shaped
 from refold.model.parts.vision import merged, projector
 
 MERGED = merged("spatial_merge_size")

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
-from refold.mapping.config_map import Facts, Keys, written
-from refold.mapping.table import Table
 from refold.model.config import rope_type
+from refold.model.mapping.config_map import Facts, Keys, written
+from refold.model.mapping.table import Table
 from refold.model.part import Formula
 from refold.model.parts.positions import WINDOW
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from refold.families.common.gguf_keys import Keys
-from refold.mapping.config_map import ConfigKey, Facts, computed, real, whole
+from refold.model.mapping.config_map import ConfigKey, Facts, computed, real, whole
 
 SWIGLU_LIMIT = "swiglu_limit"
 CONNECTION_KEYS: Keys = {

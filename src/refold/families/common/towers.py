@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, read_json
-from refold.errors import RefoldError, listed
 from refold.families.common.multimodal import (
     PROCESSOR,
     TEXT,
@@ -20,14 +20,14 @@ from refold.families.common.multimodal import (
     in_wrapper,
     multimodal_of,
 )
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import DERIVED_BUFFERS, assemble, disassemble
-from refold.mapping.slots import slots
-from refold.mapping.table import only
 from refold.model.config import lookup, updated, with_version_4_keys
 from refold.model.family import Family
+from refold.model.mapping.assembly import DERIVED_BUFFERS, assemble, disassemble
+from refold.model.mapping.slots import slots
+from refold.model.mapping.table import only
 from refold.model.model import Model, Wrapper, prefixed
 from refold.storage.blob import Blob
+from refold.tensors.tensor import Tensors
 
 PREPROCESSOR = "preprocessor_config.json"
 _WHOLE = "processor_config.json"

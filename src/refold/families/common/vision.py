@@ -7,9 +7,9 @@ from typing import Any
 from refold.families.common.defaults import defaults
 from refold.families.common.gguf import Limit
 from refold.families.common.multimodal import PROCESSOR, WIDTH
-from refold.mapping.config_map import ConfigKey, Facts, computed, real, whole, written
-from refold.mapping.table import Table, shaped
 from refold.model.config import ABSENT, Config
+from refold.model.mapping.config_map import ConfigKey, Facts, computed, real, whole, written
+from refold.model.mapping.table import Table, shaped
 from refold.model.parts.attention import attention
 from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM

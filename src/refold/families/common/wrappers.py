@@ -4,17 +4,17 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.families.common.multimodal import OUTSIDE, Alone, Multimodal, multimodal_of
-from refold.lazy.tensor import Tensor
-from refold.mapping.slots import slots
-from refold.mapping.table import Table
 from refold.model.config import TIED, rope_type, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS
+from refold.model.mapping.slots import slots
+from refold.model.mapping.table import Table
 from refold.model.model import Model, Prefixes, Wrapper
 from refold.model.roles import EMBED
-from refold.notes import Notes
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensor
 
 _TEXT_KEYS = ("text_config", "llm_config")
 # Wrappers whose config is the language model's own, with more keys.

@@ -5,11 +5,11 @@ import json
 from refold.containers.documents import Document
 from refold.families import llama, mistral
 from refold.families.dialects.dialect import Dialect
-from refold.lazy.tensor import Tensors
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, only_read, whole
-from refold.mapping.table import Table, interleaved
 from refold.model.config import ABSENT, TIED, Config, rope_type
+from refold.model.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, only_read, whole
+from refold.model.mapping.table import Table, interleaved
 from refold.model.parts.positions import WINDOW
+from refold.tensors.tensor import Tensors
 
 EMBEDDING = "tok_embeddings.weight"
 TABLE: Table = {

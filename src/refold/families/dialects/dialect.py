@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from refold.containers.documents import Document
 from refold.families.common.mlc import InMlc
-from refold.lazy.tensor import Tensors
-from refold.mapping.config_map import ConfigMap, Facts
-from refold.mapping.table import Table, roles_in
 from refold.model.config import Config
 from refold.model.facts import same_code
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigMap, Facts
+from refold.model.mapping.table import Table, roles_in
 from refold.model.part import Formula
+from refold.tensors.tensor import Tensors
 
 
 @dataclass(eq=False)

@@ -7,11 +7,11 @@ from refold.families.common import mlc
 from refold.families.common.hf import hf_table
 from refold.families.dialects.dialect import Dialect
 from refold.families.llama import ALIBI_LAYERS, BAICHUAN_ALIBI, LLAMA
-from refold.lazy.tensor import Tensors
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, only_read
-from refold.mapping.table import Table, join, overlay
 from refold.model.config import ABSENT, Config, rope_type
+from refold.model.mapping.config_map import ConfigKey, ConfigMap, Facts, only_read
+from refold.model.mapping.table import Table, join, overlay
 from refold.model.parts.decoder import NORMALIZED_HEAD
+from refold.tensors.tensor import Tensors
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 _CONTEXT = "max_position_embeddings"

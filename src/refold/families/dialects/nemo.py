@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from refold.families.llama import LLAMA
-from refold.mapping.config_map import ConfigKey, ConfigMap, only_read, whole
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, ConfigMap, only_read, whole
 from refold.model.part import Formula
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder

@@ -2,9 +2,9 @@
 
 from refold.families.dialects.dialect import Dialect
 from refold.families.gpt_oss import GATE_UP, GPT_OSS
-from refold.mapping.config_map import ConfigMap, Facts
-from refold.mapping.table import Table, join, stack
 from refold.model.config import ABSENT, TIED
+from refold.model.mapping.config_map import ConfigMap, Facts
+from refold.model.mapping.table import Table, join, stack
 from refold.model.part import Formula
 
 _TABLE: Table = {

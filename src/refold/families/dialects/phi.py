@@ -6,11 +6,11 @@ from refold.containers.documents import Document
 from refold.families.common import mlc
 from refold.families.dialects.dialect import Dialect
 from refold.families.phi import MLC, MSFT_ROWS, PHI
-from refold.lazy.tensor import Tensors
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, only_read, whole
-from refold.mapping.table import join
 from refold.model.config import ABSENT, Config
+from refold.model.mapping.config_map import ConfigKey, ConfigMap, Facts, Keys, only_read, whole
+from refold.model.mapping.table import join
 from refold.model.parts.positions import rotary_fraction
+from refold.tensors.tensor import Tensors
 
 _PADDING, _USUAL_PADDING = "pad_vocab_size_multiple", 64
 _EMBEDDINGS = ("wte.weight", "embed_tokens.weight")

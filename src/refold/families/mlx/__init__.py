@@ -4,8 +4,8 @@ from functools import cache
 
 from refold.families.mlx import dense, hybrids, mixtures
 from refold.families.mlx.spelling import InMlx
-from refold.mapping.table import Table
 from refold.model.family import Family
+from refold.model.mapping.table import Table
 
 SPELLINGS = dense.SPELLINGS | mixtures.SPELLINGS | hybrids.SPELLINGS
 REASONS = {

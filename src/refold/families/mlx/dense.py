@@ -6,8 +6,8 @@ from operator import itemgetter
 from refold.families.common.hf import MLP
 from refold.families.common.multimodal import INSIDE
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx, usual
-from refold.mapping.table import scalar
 from refold.model.config import Config, rope_type
+from refold.model.mapping.table import scalar
 from refold.model.parts.positions import FULL, SLIDING, full_every
 
 

@@ -8,8 +8,8 @@ from refold.families.common.multimodal import OUTSIDE
 from refold.families.mlx.dense import period, periodic, rope_parameters
 from refold.families.mlx.mixtures import COUNTED_DENSE, DENSE_FIRST
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx
-from refold.mapping.table import Table
 from refold.model.config import ABSENT, Config
+from refold.model.mapping.table import Table
 from refold.model.parts.positions import FULL
 
 _LINEAR = "linear_attention"

@@ -8,8 +8,8 @@ from refold.families.common.mixtures import projections
 from refold.families.common.multimodal import OUTSIDE
 from refold.families.mlx.dense import BOTH_KINDS, LLAMA, NO_BIAS, rope_parameters
 from refold.families.mlx.spelling import ANY_SCALING, EVEN_HEADS, InMlx, usual
-from refold.mapping.table import stack, under
 from refold.model.config import ABSENT, LOCAL_ROPE, Config
+from refold.model.mapping.table import stack, under
 from refold.model.part import Formula
 from refold.model.parts.feed_forward import LEADING_DENSE, MLP_KINDS, mlp_kinds
 from refold.model.parts.positions import FULL, SLIDING

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from refold.families.common.hf import ATTENTION, hf_table
-from refold.mapping import table
-from refold.mapping.table import Rows, Table, as_row, norms_plus, only, overlay, stack
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.mapping import table
+from refold.model.mapping.table import Rows, Table, as_row, norms_plus, only, overlay, stack
 from refold.model.model import Prefixes
 from refold.model.part import Formula
 from refold.model.roles import Pattern

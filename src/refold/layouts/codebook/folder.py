@@ -4,21 +4,21 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from refold.codecs import ternary_arrays
-from refold.codecs.ggml import arrays as ggml_arrays
-from refold.codecs.ternary import Ternary
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import json_file, read_json
 from refold.containers.gguf.file import Gguf
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.safetensors import read_safetensors, write_safetensors
 from refold.containers.shards import DEFAULT_SHARD_SIZE
-from refold.errors import RefoldError, listed
 from refold.layouts.codebook import metadata
 from refold.layouts.codebook.manifest import Manifest, Record, read_manifest
-from refold.lazy.codec import FLOATS
-from refold.lazy.leaves import stored_bytes
-from refold.lazy.tensor import Tensor, Tensors
 from refold.storage.folder import Folder
+from refold.tensors.codec import FLOATS
+from refold.tensors.codecs import ternary_arrays
+from refold.tensors.codecs.ggml import arrays as ggml_arrays
+from refold.tensors.codecs.ternary import Ternary
+from refold.tensors.leaves import stored_bytes
+from refold.tensors.tensor import Tensor, Tensors
 
 MANIFEST, METADATA, ARRAYS = "codebook.json", "metadata.json", "arrays"
 

@@ -4,11 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 from functools import partial
 
-from refold.codecs.ggml.arrays import RESPELLED, ROUNDED
-from refold.codecs.ternary import Ternary
+from refold.basics.errors import RefoldError, listed
 from refold.containers.output import OutputFile
-from refold.errors import RefoldError, listed
-from refold.job import Job
 from refold.layouts.codebook.folder import (
     ARRAYS,
     MANIFEST,
@@ -22,13 +19,16 @@ from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.layout import LAYOUT as GGUF
 from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import ggml_holds, weights_and_config, with_tokenizer
-from refold.lazy.codec import Codec
-from refold.lazy.tally import Tally
-from refold.lazy.tensor import Tensors
 from refold.model.family import Family
+from refold.model.job import Job
 from refold.model.model import Model
-from refold.notes import Level, Notes
 from refold.storage.folder import Source
+from refold.tensors.codec import Codec
+from refold.tensors.codecs.ggml.arrays import RESPELLED, ROUNDED
+from refold.tensors.codecs.ternary import Ternary
+from refold.tensors.notes import Level, Notes
+from refold.tensors.tally import Tally
+from refold.tensors.tensor import Tensors
 
 _COUNTED: dict[str, tuple[Level, str]] = {
     ROUNDED: ("lossy", "Rounded edited scales or offsets to F16, in which ggml stores them"),

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refold.codecs.ggml.types import BY_NAME, block_size
-from refold.codecs.ternary import TQ_TYPES, Ternary, ternary
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_json
 from refold.containers.shapes import checked_shape
 from refold.containers.versions import require_version
-from refold.errors import RefoldError
-from refold.lazy.codec import Codec
-from refold.lazy.tensor import Shape
 from refold.storage.blob import Blob
+from refold.tensors.codec import Codec
+from refold.tensors.codecs.ggml.types import BY_NAME, block_size
+from refold.tensors.codecs.ternary import TQ_TYPES, Ternary, ternary
+from refold.tensors.tensor import Shape
 
 FORMAT = "refold-codebook"
 VERSION = 1

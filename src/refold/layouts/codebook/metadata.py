@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.gguf.values import Cursor, Kind, Metadata, Value
-from refold.errors import RefoldError
 from refold.storage.blob import Blob
 
 _KINDS = {kind.name.lower(): kind for kind in Kind}

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from refold.errors import RefoldError, listed
-from refold.job import Job
+from refold.basics.errors import RefoldError, listed
 from refold.layouts.common.resolve_config import describe
 from refold.model.adapter import ALPHA, Adapter, checked_alpha
 from refold.model.config import updated
+from refold.model.job import Job
 from refold.model.model import Model
 
 # Shapes do not show these, so a family's default could reorder rows wrongly without an error.

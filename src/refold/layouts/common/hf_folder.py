@@ -3,12 +3,12 @@
 from refold.containers.documents import Document, read_json
 from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, read_weights, write_weights
-from refold.job import Job
 from refold.layouts.common.layout import Checkpoint
-from refold.lazy.codec import Scalar
-from refold.lazy.tensor import Tensors
-from refold.schemes.scheme import KEY
+from refold.model.job import Job
+from refold.quantize.releases.scheme import KEY
 from refold.storage.folder import Source
+from refold.tensors.codec import Scalar
+from refold.tensors.tensor import Tensors
 
 CONFIG = "config.json"
 DTYPE_KEYS = ("torch_dtype", "dtype")

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.families.common.hf import in_hf
-from refold.lazy import ops
-from refold.lazy.leaves import InMemory
-from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.assembly import Entry
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.part import LAYER, count
+from refold.tensors import ops
+from refold.tensors.leaves import InMemory
+from refold.tensors.tensor import Tensor, Tensors
 
 _CHUNK = re.compile(r"(.*\.(\w+))\.shard_(\d{1,6})\.weight")
 

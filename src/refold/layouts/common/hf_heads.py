@@ -5,8 +5,8 @@ from dataclasses import replace
 from refold.families.common import heads
 from refold.families.common.hf import in_hf
 from refold.families.common.wrappers import is_wrapper
-from refold.mapping.assembly import MisfitError
 from refold.model.family import Family
+from refold.model.mapping.assembly import MisfitError
 from refold.model.model import Model
 from refold.model.traits import Trait
 

@@ -2,25 +2,25 @@
 
 from dataclasses import dataclass, replace
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.families.common import wrappers
 from refold.families.common.hf import hf_table, hf_tables
-from refold.job import Job
 from refold.layouts.common import hf_folder, hf_forms, hf_heads
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe, overridden_in_place
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import DERIVED_BUFFERS, MisfitError, assemble, best_table
 from refold.model.config import Config
+from refold.model.job import Job
+from refold.model.mapping.assembly import DERIVED_BUFFERS, MisfitError, assemble, best_table
 from refold.model.model import Model, Origin
 from refold.model.roles import HEAD
-from refold.schemes import expert_types
-from refold.schemes.copying import Release, changes_types
-from refold.schemes.reading import unpacked, without_zero_biases
-from refold.schemes.scheme import UnknownSchemeError, scheme_files, settings_in
-from refold.schemes.undecodable import undecodable
-from refold.side_files import side_files
+from refold.quantize.releases import expert_types
+from refold.quantize.releases.copying import Release, changes_types
+from refold.quantize.releases.reading import unpacked, without_zero_biases
+from refold.quantize.releases.scheme import UnknownSchemeError, scheme_files, settings_in
+from refold.quantize.releases.undecodable import undecodable
 from refold.storage.folder import Source
+from refold.tensors.tensor import Tensors
+from refold.tokenizers.side_files import side_files
 
 HF = "hf"
 

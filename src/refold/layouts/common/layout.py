@@ -8,19 +8,19 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeVar
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile
 from refold.containers.shards import WeightSet
-from refold.errors import RefoldError
-from refold.job import Job, Options
-from refold.lazy.codec import Codec
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import Entry
 from refold.model.adapter import Adapter
 from refold.model.family import Family
+from refold.model.job import Job, Options
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.notes import Notes
 from refold.storage.folder import Source
+from refold.tensors.codec import Codec
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 
 Content = TypeVar("Content", Model, Adapter)
 

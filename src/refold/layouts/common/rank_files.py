@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.storage.folder import Folder, Source
 
 MEGATRON_FILE, NEMO_FILE = "model_optim_rng.pt", "model_weights.ckpt"

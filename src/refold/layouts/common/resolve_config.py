@@ -4,17 +4,17 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.families import family_of
-from refold.job import Job
-from refold.lazy.tensor import Shape
 from refold.model.config import ABSENT, TIED, Config, lookup, updated, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS, differences, same_code
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.model.roles import Key
 from refold.model.traits import Trait
-from refold.notes import Notes
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Shape
 
 _OF_THE_BASE_ALONE = ("architectures", "auto_map", "quantization_config", "torch_dtype")
 _ALWAYS_SETTABLE = {

@@ -4,20 +4,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile
-from refold.errors import RefoldError
 from refold.families.common import wrappers
 from refold.families.common.hf import hf_table
 from refold.families.dialects.dialect import Dialect
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.hf_folder import restated
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.resolve_config import describe, require_expressible
-from refold.lazy.codec import BF16
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import (
+from refold.model.job import Job
+from refold.model.mapping.assembly import (
     USUAL_SPLIT,
     Entry,
     assemble,
@@ -25,13 +23,15 @@ from refold.mapping.assembly import (
     require_roles_only,
     with_the_rest,
 )
-from refold.mapping.config_map import ConfigMap
-from refold.mapping.ranks import Split
+from refold.model.mapping.config_map import ConfigMap
+from refold.model.mapping.ranks import Split
 from refold.model.model import Model, Origin
 from refold.quantize.policy import TypePolicy
-from refold.schemes.reading import decoded
-from refold.side_files import carried_files, side_files, special_tokens
+from refold.quantize.releases.reading import decoded
 from refold.storage.folder import Source
+from refold.tensors.codec import BF16
+from refold.tensors.tensor import Tensors
+from refold.tokenizers.side_files import carried_files, side_files, special_tokens
 
 _STOCK_SIGNS = ("self_attn.q_proj.weight", "self_attn.q_proj.qweight")
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError, listed
 from refold.containers.weight_set import WeightSource
-from refold.errors import RefoldError, listed
 from refold.storage.folder import Folder
 
 

@@ -3,19 +3,19 @@
 import re
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, read_files, write_weight_file
-from refold.errors import RefoldError, listed
 from refold.families.dialects.consolidated import EMBEDDING, META
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.table_layout import TableLayout
-from refold.lazy.tensor import Tensors
-from refold.mapping.ranks import Split
+from refold.model.job import Job
+from refold.model.mapping.ranks import Split
 from refold.model.model import Model
 from refold.storage.folder import Source
+from refold.tensors.tensor import Tensors
 
 PARAMS = "params.json"
 EMBEDDING_AXIS = "embedding_shard_axis"

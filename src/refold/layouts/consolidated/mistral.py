@@ -6,11 +6,11 @@ from dataclasses import replace
 from refold.containers.output import OutputFile
 from refold.containers.shards import write_weight_file
 from refold.families.dialects.consolidated import MISTRAL
-from refold.job import Job
 from refold.layouts.common.layout import Draft
 from refold.layouts.consolidated.meta import PARAMS, Consolidated
-from refold.lazy.tensor import Tensors
+from refold.model.job import Job
 from refold.model.model import Model
+from refold.tensors.tensor import Tensors
 
 # What mistral-inference takes for a tokenizer. It stops if it finds two.
 _TOKENIZER = re.compile(r"(?P<tekken>[^/]*tekken[^/]*\.json)|[^/]*\.model(\.v(?P<version>\d+)\w*)?")

@@ -3,32 +3,32 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.gguf.file import SUFFIX, Gguf
 from refold.containers.gguf.reader import find_gguf, open_gguf
 from refold.containers.gguf.values import Kind, Value, scalar
 from refold.containers.gguf.writer import write_gguf
 from refold.containers.shards import WEIGHT_SUFFIXES
-from refold.errors import RefoldError, listed
 from refold.families.common.gguf_architectures import (
     Architecture,
     architecture_of,
     architectures_of,
 )
-from refold.job import Job
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.folding import multipliers
-from refold.lazy import ops
-from refold.lazy.codec import float_named
-from refold.lazy.tensor import Tensors
 from refold.lora import fusing, naming
 from refold.lora.naming import Spelling
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
 from refold.model.family import Family
+from refold.model.job import Job
 from refold.model.model import Model, Origin
 from refold.model.roles import EMBED, HEAD
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.codec import float_named
+from refold.tensors.tensor import Tensors
 
 _TYPE, _ARCHITECTURE = "general.type", "general.architecture"
 _METHOD, _ALPHA = "adapter.type", "adapter.lora.alpha"

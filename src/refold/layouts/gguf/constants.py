@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from refold.families.common.gguf import InGguf
-from refold.lazy.codec import F32
-from refold.lazy.leaves import InMemory, Zeros
-from refold.lazy.tensor import Shape, Tensor, Tensors, tiles
 from refold.model.config import Config
 from refold.model.model import Model
 from refold.model.part import LAYER
+from refold.tensors.codec import F32
+from refold.tensors.leaves import InMemory, Zeros
+from refold.tensors.tensor import Shape, Tensor, Tensors, tiles
 
 _TILE = 2**16
 

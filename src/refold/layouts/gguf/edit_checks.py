@@ -2,13 +2,13 @@
 
 import gguf as ggml_names
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import Metadata, scalar
-from refold.errors import RefoldError, listed
-from refold.job import Job
 from refold.layouts.gguf.hyperparameters import EMBEDDING
 from refold.layouts.gguf.reading import to_model
+from refold.model.job import Job
 from refold.tokenizers import cuts, keys
 from refold.tokenizers.special_ids import ALL_ENDS
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from refold.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, listed
 from refold.families.common.gguf_architectures import Architecture
-from refold.lazy.scaled import scaled
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD
+from refold.tensors.scaled import scaled
 
 
 def multipliers(architecture: Architecture, model: Model) -> Mapping[str, float]:

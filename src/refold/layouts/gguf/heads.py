@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.values import Metadata, scalar
-from refold.errors import RefoldError
 from refold.families.common import heads
 from refold.families.common.gguf_architectures import (
     Architecture,
@@ -13,16 +13,16 @@ from refold.families.common.gguf_architectures import (
     architectures_of,
 )
 from refold.layouts.gguf.pooling import with_held_modules
-from refold.lazy import ops
-from refold.lazy.leaves import Zeros
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import Entry
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.parts.heads import LABELS, SCORE, label_names
 from refold.model.roles import EMBED, HEAD
 from refold.model.traits import Trait
-from refold.notes import Notes
 from refold.storage.blob import Blob
+from refold.tensors import ops
+from refold.tensors.leaves import Zeros
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 from refold.tokenizers.from_files import read_files, refusing_damage
 
 SCORES = "cls.output.weight"

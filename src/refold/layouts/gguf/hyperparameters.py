@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.keys import ARCHITECTURE, Section, all_typed, as_json, from_json
 from refold.containers.gguf.values import Metadata
-from refold.errors import RefoldError
 from refold.families import family_named
 from refold.families.common import heads
 from refold.families.common.gguf_architectures import (
@@ -18,19 +18,19 @@ from refold.families.common.gguf_architectures import (
     shown_keys,
     stored_architecture,
 )
-from refold.job import Job
 from refold.layouts.common.resolve_config import describe, require_expressible
 from refold.layouts.gguf import rope
 from refold.layouts.gguf.constants import facts_in_constants, missing_constants
-from refold.lazy.tensor import Tensors
-from refold.mapping.table import as_row, fill
 from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import differences, resolve
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.table import as_row, fill
 from refold.model.model import Model
 from refold.model.parts.positions import SLIDING, WINDOW_FACTS
 from refold.model.roles import BIAS, WEIGHT, Key
-from refold.notes import Notes
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 
 KEPT = "refold.config"  # the facts that llama.cpp has no key for, as JSON
 EMBEDDING = "token_embd.weight"

@@ -11,19 +11,19 @@ from refold.containers.gguf.writer import write_gguf
 from refold.containers.output import OutputFile
 from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.families.common.gguf_architectures import architectures_of
-from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.heads import as_held
 from refold.layouts.gguf.metadata import SETTINGS
 from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
-from refold.lazy.tensor import Tensors
-from refold.mapping.table import roles_in
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.table import roles_in
 from refold.model.model import Model
 from refold.quantize import presets
 from refold.storage.folder import Source
 from refold.storage.locate import locate
+from refold.tensors.tensor import Tensors
 
 
 class GgufLayout(Layout[Model]):

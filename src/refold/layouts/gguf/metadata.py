@@ -2,7 +2,7 @@
 
 from refold.containers.gguf.keys import typed
 from refold.containers.gguf.values import Metadata
-from refold.job import Job, is_among
+from refold.model.job import Job, is_among
 from refold.tokenizers.keys import HF_TEMPLATE, TEMPLATE
 
 # Any dotted key but those of an HF config. To list the architectures would import every family.

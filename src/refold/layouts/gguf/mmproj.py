@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_json
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, TYPE, all_typed, as_json
 from refold.containers.gguf.values import Kind, Value
-from refold.errors import RefoldError
 from refold.families.common.multimodal import WIDTH, InMmproj, in_mmproj
 from refold.families.common.towers import (
     PREPROCESSOR,
@@ -17,21 +17,21 @@ from refold.families.common.towers import (
     without_unused,
 )
 from refold.families.common.wrappers import without_language
-from refold.job import Job
 from refold.layouts.common.resolve_config import require_same_model
 from refold.layouts.gguf.hyperparameters import KEPT
 from refold.layouts.gguf.writing import ggml_holds
-from refold.lazy import ops
-from refold.lazy.codec import BF16, F16, F32, F64, Codec
-from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.assembly import Entry, disassemble
-from refold.mapping.config_map import Facts
-from refold.mapping.table import only
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry, disassemble
+from refold.model.mapping.config_map import Facts
+from refold.model.mapping.table import only
 from refold.model.model import Model
 from refold.model.roles import BIAS, EMBED, WEIGHT, Key
 from refold.model.traits import Trait
 from refold.quantize.policy import TypePolicy
+from refold.tensors import ops
+from refold.tensors.codec import BF16, F16, F32, F64, Codec
+from refold.tensors.tensor import Tensor, Tensors
 from refold.tokenizers.added_ids import added_ids
 
 CLIP = "clip"

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError, TransientError, listed
 from refold.containers.documents import Document
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, from_json
 from refold.containers.gguf.reader import open_gguf
 from refold.containers.gguf.values import scalar
-from refold.errors import RefoldError, TransientError, listed
 from refold.families import family_named
 from refold.families.common.gguf import InGguf
 from refold.families.common.gguf_architectures import architecture_of, own_keys
@@ -28,20 +28,20 @@ from refold.families.common.towers import (
     wrapper_for,
 )
 from refold.families.common.wrappers import without_language, wrapper_in
-from refold.job import Job
 from refold.layouts.gguf.hyperparameters import KEPT
 from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, is_column, tower_as_run
-from refold.lazy import ops
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import assemble, best_table
-from refold.mapping.slots import slots
-from refold.mapping.table import only, overlay
-from refold.mapping.widening import narrowed, with_widened
 from refold.model.facts import differences
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import assemble, best_table
+from refold.model.mapping.slots import slots
+from refold.model.mapping.table import only, overlay
+from refold.model.mapping.widening import narrowed, with_widened
 from refold.model.model import Model
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.tensor import Tensors
 from refold.tokenizers.added_ids import added_ids
 from refold.tokenizers.hf_settings import TEMPLATE_FILE, chat_templates, document
 

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
+from refold.basics.errors import listed
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import all_typed, as_json, from_json
 from refold.containers.gguf.values import Metadata
-from refold.errors import listed
 from refold.families.common.gguf_architectures import Architecture, architecture_of, own_keys
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import Entry
 from refold.model.config import lookup
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
+from refold.model.module_files import SETTINGS, modules_of, with_modules
 from refold.model.modules import Modules
 from refold.model.parts.heads import SCORE
 from refold.model.traits import Trait
-from refold.module_files import SETTINGS, modules_of, with_modules
-from refold.notes import Notes
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 
 KEPT = "refold.modules"  # what sentence-transformers needs and llama.cpp has no key for, as JSON
 POOLING, RANK = "pooling_type", 4

@@ -4,23 +4,23 @@ import glob
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
-from refold.errors import RefoldError
 from refold.families.common.gguf_architectures import stored_architecture
-from refold.job import Job
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.gguf import heads, pooling, rope
 from refold.layouts.gguf.constants import stored_constants
 from refold.layouts.gguf.folding import unfolded
-from refold.layouts.gguf.hyperparameters import read_config
+from refold.layouts.gguf.hyperparameters import KEPT, read_config
 from refold.layouts.gguf.metadata import with_settings
 from refold.layouts.gguf.stored_forms import as_in_table
-from refold.mapping.assembly import assemble
-from refold.mapping.widening import with_widened
 from refold.model.config import TIED
 from refold.model.facts import SPECIAL_TOKENS
+from refold.model.job import Job
+from refold.model.mapping.assembly import MisfitError, assemble
+from refold.model.mapping.widening import with_widened
 from refold.model.model import Model, Origin
 from refold.model.roles import HEAD
 from refold.storage.blob import Blob
@@ -80,3 +80,12 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
         untranslated=untranslated,
         origin=replace(origin, stored_head=HEAD in model.tensors),
     )
+
+
+def as_llama_cpp_runs(gguf: Gguf) -> Model:
+    """Return the model that llama.cpp runs, without the facts that only refold reads."""
+    metadata = {k: v for k, v in gguf.metadata.items() if k != KEPT and "tokenizer" not in k}
+    try:
+        return to_model(replace(gguf, metadata=metadata), Job())
+    except MisfitError as misfit:
+        return misfit.model

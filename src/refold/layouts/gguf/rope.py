@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import Section
-from refold.errors import RefoldError
 from refold.families.common.gguf_architectures import Architecture
-from refold.lazy.codec import F32
-from refold.lazy.index import Array
-from refold.lazy.leaves import InMemory
-from refold.lazy.tensor import Tensors
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
 from refold.model.model import Model
 from refold.model.parts.positions import rotary_fraction
+from refold.tensors.codec import F32
+from refold.tensors.index import Array
+from refold.tensors.leaves import InMemory
+from refold.tensors.tensor import Tensors
 
 FREQUENCIES = "rope_freqs.weight"
 LONG_AND_SHORT = {

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.values import Metadata
-from refold.errors import RefoldError
 from refold.families.common.gguf import IN_KEY
 from refold.families.common.gguf_architectures import Architecture
 from refold.layouts.gguf.constants import holds_only
-from refold.lazy import ops
-from refold.lazy.codec import F32
-from refold.lazy.leaves import InMemory
-from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.assembly import Entry
-from refold.mapping.table import fill
+from refold.model.mapping.assembly import Entry
+from refold.model.mapping.table import fill
 from refold.model.model import Model
 from refold.model.roles import Key
+from refold.tensors import ops
+from refold.tensors.codec import F32
+from refold.tensors.leaves import InMemory
+from refold.tensors.tensor import Tensor, Tensors
 
 
 def as_stored(

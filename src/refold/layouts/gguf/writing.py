@@ -3,14 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from refold.cards.gguf_keys import with_card_keys
-from refold.cards.names import Size
-from refold.codecs import ggml
-from refold.codecs.mxfp4 import MXFP4
+from refold.basics.errors import RefoldError, listed
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, FILE_TYPE, NAME, TYPE, all_typed
 from refold.containers.gguf.values import Metadata, scalar
-from refold.errors import RefoldError, listed
 from refold.families.common.gguf_architectures import (
     HEADLESS,
     Architecture,
@@ -19,23 +15,23 @@ from refold.families.common.gguf_architectures import (
 )
 from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT
 from refold.families.common.heads import ending_of
-from refold.job import Job
 from refold.layouts.gguf import heads, pooling, rope
 from refold.layouts.gguf.folding import folded, multipliers
 from refold.layouts.gguf.hyperparameters import EMBEDDING, KEPT, write_config
 from refold.layouts.gguf.metadata import with_settings
 from refold.layouts.gguf.reading import GgufOrigin
 from refold.layouts.gguf.stored_forms import as_stored
-from refold.lazy.codec import F32, F64, Codec
-from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.assembly import (
+from refold.model.cards.gguf_keys import with_card_keys
+from refold.model.cards.names import Size
+from refold.model.job import Job
+from refold.model.mapping.assembly import (
     Entry,
     disassemble,
     require_no_strays,
     require_roles_only,
     with_the_rest,
 )
-from refold.mapping.widening import as_wide_as_stored
+from refold.model.mapping.widening import as_wide_as_stored
 from refold.model.model import Model
 from refold.model.parts.decoder import CAUSAL
 from refold.model.parts.heads import SCORE
@@ -43,8 +39,12 @@ from refold.model.roles import BIAS, HEAD
 from refold.model.traits import Trait
 from refold.quantize import presets
 from refold.quantize.policy import Holds, TypePolicy
-from refold.side_files import has_tokenizer
+from refold.tensors.codec import F32, F64, Codec
+from refold.tensors.codecs import ggml
+from refold.tensors.codecs.mxfp4 import MXFP4
+from refold.tensors.tensor import Tensor, Tensors
 from refold.tokenizers.keys import TOKENS
+from refold.tokenizers.side_files import has_tokenizer
 from refold.tokenizers.special_ids import overridden_ids
 from refold.tokenizers.to_gguf import tokenizer_metadata
 

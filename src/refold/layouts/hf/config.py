@@ -3,13 +3,13 @@
 from refold.containers.documents import Document, read_json
 from refold.families.common.hf import in_hf
 from refold.families.common.wrappers import around, language_config
-from refold.job import Job
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
-from refold.lazy.codec import BF16
 from refold.model.config import Config, with_version_4_keys
+from refold.model.job import Job
 from refold.model.model import Model
-from refold.notes import Notes
-from refold.schemes.scheme import KEY, settings_in
+from refold.quantize.releases.scheme import KEY, settings_in
+from refold.tensors.codec import BF16
+from refold.tensors.notes import Notes
 
 
 def copied_config(model: Model) -> Document | None:

@@ -2,29 +2,29 @@
 
 from collections.abc import Collection
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, write_weight_file
-from refold.errors import RefoldError
 from refold.families.common.hf import expert_forms, hf_table, in_hf
 from refold.families.common.wrappers import is_wrapper
-from refold.job import Job, Options
 from refold.layouts.common import hf_folder, hf_forms
 from refold.layouts.common.hf_model import HF, HfOrigin, describe_hf_model, read_hf_model
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.hf.config import copied_config, stock_config, warn_if_unloadable
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
 from refold.model.config import Config
 from refold.model.family import Family
+from refold.model.job import Job, Options
+from refold.model.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
 from refold.model.model import Model
-from refold.module_files import written_modules
+from refold.model.module_files import written_modules
 from refold.quantize.policy import TypePolicy
-from refold.schemes import expert_types
-from refold.schemes.copying import changes_types
-from refold.schemes.quant_names import QUANTS
-from refold.side_files import carried_files
+from refold.quantize.releases import expert_types
+from refold.quantize.releases.copying import changes_types
+from refold.quantize.releases.quant_names import QUANTS
 from refold.storage.folder import Source
+from refold.tensors.tensor import Tensors
+from refold.tokenizers.side_files import carried_files
 
 
 class HuggingFace(Layout[Model]):
@@ -71,7 +71,7 @@ class HuggingFace(Layout[Model]):
             if form in expert_types.QUANTS:
                 tensors, typed, scheme = expert_types.encoded(entries, model, job)
             elif job.options.quant:
-                from refold.schemes.writers import writer_for
+                from refold.quantize.releases.writers import writer_for
 
                 writer = writer_for(entries, model, job, release)
                 (tensors, scheme), settings = writer.write(), writer.files()

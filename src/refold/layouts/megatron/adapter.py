@@ -4,27 +4,27 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
-from refold.errors import RefoldError, listed
 from refold.families.dialects.megatron import names
 from refold.families.dialects.megatron.spellings import spelling_of
-from refold.job import Job
 from refold.layouts.common.adapter_base import stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.megatron import finding, reading, writing
 from refold.layouts.megatron.distributed_writing import stacks_layers, step_files
-from refold.lazy import ops
-from refold.lazy.tensor import Tensor, Tensors
 from refold.lora import fusing
-from refold.mapping.slots import Slot
-from refold.mapping.table import Row, Table, as_row, only
 from refold.model.adapter import SETTINGS, Adapter, Target, Update
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.slots import Slot
+from refold.model.mapping.table import Row, Table, as_row, only
 from refold.model.model import Model, Origin
 from refold.model.roles import WEIGHT
 from refold.model.traits import Trait
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.tensor import Tensor, Tensors
 
 A, B, MAGNITUDE = "linear_in.weight", "linear_out.weight", "weight_magnitude"
 _FACTOR = re.compile(

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.unpickler import Instance, Symbol
-from refold.errors import RefoldError
 
 MEGATRON_LM_NAMES = {
     "num_experts": "num_moe_experts",

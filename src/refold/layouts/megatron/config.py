@@ -4,18 +4,18 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.families import family_named
 from refold.families.dialects.megatron.keys import CONTEXT, PLAIN
 from refold.families.dialects.megatron.spellings import OTHER_MATHS, SPECS, Spelling, spelling_of
 from refold.layouts.megatron.arguments import Arguments
-from refold.mapping.table import fill
 from refold.model.config import TIED, Config
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.family import Family
+from refold.model.mapping.table import fill
 from refold.model.model import Model
 from refold.model.roles import BIAS, WEIGHT, Key
-from refold.notes import Notes
+from refold.tensors.notes import Notes
 
 # What refold adds to the arguments that it writes, since Megatron has no place for it.
 HF_CONFIG, HF_KEYS = "hf_config", ("model_type", "attention_bias", "mlp_bias", *SPECIAL_TOKENS)

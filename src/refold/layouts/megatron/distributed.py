@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError
 from refold.containers.distcp import DistributedCheckpoint
 from refold.containers.state_dict import is_training_state
-from refold.errors import RefoldError
 from refold.families.dialects.megatron import names
-from refold.lazy import ops
-from refold.lazy.tensor import Tensor, Tensors
+from refold.tensors import ops
+from refold.tensors.tensor import Tensor, Tensors
 
 # Where a number would stand in a name, if the first axis did not stand for it; and its limit.
 _STACKED = (

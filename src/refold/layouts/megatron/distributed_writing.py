@@ -11,7 +11,7 @@ from refold.containers.torch_writer import write_torch
 from refold.families.dialects.megatron import names
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import BACKEND, COMMON
-from refold.lazy.tensor import Shape, Tensor, Tensors
+from refold.tensors.tensor import Shape, Tensor, Tensors
 
 NUMBERED = "non_homogeneous_layers"
 _NO_STATE = (None,)  # what megatron-core saves for a module that has no FP8 history

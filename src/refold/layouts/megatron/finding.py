@@ -4,20 +4,20 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers import distcp
 from refold.containers.distcp import DistributedCheckpoint
 from refold.containers.documents import Document, read_json, read_yaml
 from refold.containers.tar import unpacked_folder
 from refold.containers.torch_reader import read_torch
-from refold.errors import RefoldError
 from refold.families.dialects.megatron import names
 from refold.layouts.common import hf_folder
 from refold.layouts.common.rank_files import MEGATRON_FILE, NEMO_FILE, rank_files
 from refold.layouts.megatron import arguments
 from refold.layouts.megatron.arguments import Arguments
-from refold.side_files import side_files
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
+from refold.tokenizers.side_files import side_files
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BACKEND, COMMON = "metadata.json", "common.pt"

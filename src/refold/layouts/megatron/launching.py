@@ -6,7 +6,7 @@ from typing import Any
 from refold.families.dialects.megatron.names import IMPLEMENTATION
 from refold.families.dialects.megatron.part_keys import DELTA_NET_SIZES
 from refold.layouts.megatron.rank_writing import UNEVEN
-from refold.notes import Notes
+from refold.tensors.notes import Notes
 
 _ROUNDS = "yarn_correction_range_round_to_int"
 # Arguments that change the maths, and that some release of Megatron-LM does not restore.

@@ -3,15 +3,14 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import DEFAULT_SHARD_SIZE
 from refold.containers.torch_writer import write_torch
 from refold.containers.unpickler import Instance
-from refold.errors import RefoldError
 from refold.families.dialects.megatron import hybrid, names
 from refold.families.dialects.megatron.spellings import BRIDGE, HYBRID, SLIME, spelling_of
-from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.rank_files import NEMO_FILE, UNEVEN_STAGES
 from refold.layouts.megatron import (
@@ -27,14 +26,15 @@ from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.distributed_writing import NUMBERED
 from refold.layouts.megatron.finding import TRACKER, find
 from refold.layouts.megatron.per_rank import read_rank
-from refold.lazy import ops
-from refold.lazy.tensor import Tensors
-from refold.mapping.assembly import assemble, disassemble, require_roles_only
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import assemble, disassemble, require_roles_only
 from refold.model.model import Model, Origin
 from refold.quantize.policy import TypePolicy
-from refold.side_files import carried_files
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.tensor import Tensors
+from refold.tokenizers.side_files import carried_files
 
 LAYER_SPEC = "layer_spec"
 _RELEASE = "release"  # in place of an iteration: Megatron then looks for no optimizer state

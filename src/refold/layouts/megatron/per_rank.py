@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
+from refold.basics.errors import RefoldError, listed
 from refold.containers.state_dict import flatten
 from refold.containers.torch_reader import read_torch
-from refold.errors import RefoldError, listed
 from refold.families.dialects.megatron import names
 from refold.families.dialects.megatron.cuts import cut_of
 from refold.families.dialects.megatron.names import EXPERT
 from refold.layouts.common.rank_files import UNEVEN_STAGES, Place, complete_grid
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import Found
-from refold.lazy import ops
-from refold.lazy.computed import replicated
-from refold.lazy.tensor import Tensor, Tensors
+from refold.tensors import ops
+from refold.tensors.computed import replicated
+from refold.tensors.tensor import Tensor, Tensors
 
 _VIRTUAL_STAGE = re.compile(r"model_?(\d{1,3})")
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from refold.families.common.hf import in_hf
-from refold.job import Job
-from refold.lazy.computed import same_values
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
+from refold.tensors.computed import same_values
 
 COPIES = "prediction_copies"  # among refold's own arguments: the roles that the source had
 _ORIGINALS = {"next_embed": EMBED, "next_head": HEAD}

@@ -9,7 +9,7 @@ from refold.families.dialects.megatron import names
 from refold.families.dialects.megatron.cuts import cut_of
 from refold.layouts.common.rank_files import MEGATRON_FILE, Grid, Place
 from refold.layouts.megatron.arguments import Arguments
-from refold.lazy.tensor import Tensors
+from refold.tensors.tensor import Tensors
 
 UNEVEN = {  # Megatron-LM's name: megatron-core's
     "decoder_first_pipeline_num_layers": "num_layers_in_first_pipeline_stage",

@@ -3,12 +3,11 @@
 import json
 from dataclasses import dataclass, replace
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import read_json
-from refold.errors import RefoldError, listed
 from refold.families.common import wrappers
 from refold.families.dialects.megatron import hybrid, names
 from refold.families.dialects.megatron.spellings import spelling_of
-from refold.job import Base, Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe
@@ -16,17 +15,18 @@ from refold.layouts.megatron import config, distributed
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import BRIDGE_CONFIG, TRACKER, Found, find
 from refold.layouts.megatron.per_rank import Ranks
-from refold.lazy import ops
-from refold.lazy.tensor import Tensors
-from refold.mapping.slots import slots
-from refold.mapping.table import Table
 from refold.model.config import TIED
 from refold.model.facts import differences
+from refold.model.job import Base, Job
+from refold.model.mapping.slots import slots
+from refold.model.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import HEAD
-from refold.notes import Notes
-from refold.side_files import special_tokens
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
+from refold.tokenizers.side_files import special_tokens
 
 # Arguments that `--set` may supply or correct, because HF has no name for them.
 SETTINGS = ("rotary_interleaved", "layernorm_zero_centered_gamma", "moe_router_pre_softmax")

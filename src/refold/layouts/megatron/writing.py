@@ -3,16 +3,16 @@
 import json
 from typing import Any
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.unpickler import Symbol
-from refold.errors import RefoldError, listed
 from refold.families.dialects.megatron.names import ENGINE, GROUPED, IMPLEMENTATION
 from refold.families.dialects.megatron.spellings import Spelling, spelling_of
-from refold.job import Job
 from refold.layouts.common.resolve_config import require_expressible
 from refold.layouts.megatron import config
 from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
 from refold.layouts.megatron.distributed_writing import NUMBERED
 from refold.layouts.megatron.rank_writing import UNEVEN, stage_sizes
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.roles import BIAS
 

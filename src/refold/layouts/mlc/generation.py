@@ -2,9 +2,9 @@
 
 from refold.containers.documents import Document, read_json
 from refold.families.common.mlc import DEFAULT_TOKENS
-from refold.job import Job
 from refold.layouts.mlc.conversations import CONVERSATIONS, PLAIN
 from refold.layouts.mlc.model_config import NAME
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.tokenizers.mlc import Tokenizer
 

@@ -3,28 +3,28 @@
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.mlc_cache import INDEXES, SHARD, altered_shards, read_cache, write_cache
 from refold.containers.output import OutputFile
-from refold.errors import RefoldError, listed
 from refold.families.common.mlc import InMlc
-from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.mlc import generation
 from refold.layouts.mlc.model_config import CHAT_CONFIG, NAME, read_config, write_config
 from refold.layouts.mlc.model_types import ModelType, model_types, type_named
 from refold.layouts.mlc.schemes import SCHEMES, Scheme
-from refold.lazy.codec import BF16
-from refold.lazy.packed import size_in_bytes
-from refold.mapping.assembly import assemble, disassemble, require_roles_only
-from refold.mapping.slots import Slot, slots
 from refold.model.facts import same_code
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import assemble, disassemble, require_roles_only
+from refold.model.mapping.slots import Slot, slots
 from refold.model.model import Model, Origin
 from refold.quantize.policy import TypePolicy
-from refold.side_files import carried_files, side_files
 from refold.storage.folder import Source
+from refold.tensors.codec import BF16
+from refold.tensors.packed import size_in_bytes
+from refold.tokenizers.side_files import carried_files, side_files
 
 _OWN_FILES = (CHAT_CONFIG, "tensor-cache*.json", "ndarray-cache*.json")
 _SHARDS = SHARD.format("*")

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.families.common.mlc import InMlc
 from refold.families.dialects import DIALECTS
-from refold.job import Job
 from refold.layouts.common.resolve_config import require_expressible
 from refold.layouts.mlc.model_types import ModelType, model_types, type_named
-from refold.mapping.table import roles_in
 from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS, same_code
+from refold.model.job import Job
+from refold.model.mapping.table import roles_in
 from refold.model.model import Model
 from refold.model.parts.positions import WINDOW_FACTS
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from refold.families import mentioning
 from refold.families.common.mlc import InMlc
 from refold.families.dialects import DIALECTS
-from refold.mapping.table import Table
 from refold.model.family import Family
+from refold.model.mapping.table import Table
 
 
 class ModelType(NamedTuple):

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refold.codecs.mlc_groups import Q3F16, Q4BF16, Q4F16, Q4F32, SCALES, GroupCodec
-from refold.errors import RefoldError
-from refold.lazy import ops
-from refold.lazy.codec import BF16, F16, F32, Scalar
-from refold.lazy.computed import Cast
-from refold.lazy.packed import Packed
-from refold.lazy.tensor import Planes, Tensors
-from refold.mapping.assembly import Entry
-from refold.mapping.slots import Slot
+from refold.basics.errors import RefoldError
+from refold.model.mapping.assembly import Entry
+from refold.model.mapping.slots import Slot
 from refold.model.roles import EMBED, Key
 from refold.quantize.policy import TypePolicy
+from refold.tensors import ops
+from refold.tensors.codec import BF16, F16, F32, Scalar
+from refold.tensors.codecs.mlc_groups import Q3F16, Q4BF16, Q4F16, Q4F32, SCALES, GroupCodec
+from refold.tensors.computed import Cast
+from refold.tensors.packed import Packed
+from refold.tensors.tensor import Planes, Tensors
 
 # MLC knows a head by its name, so it quantizes one that is called `output` as any other matrix.
 _HEAD_NAMES = ("lm_head.weight", "lm_head.linear.weight")

@@ -4,29 +4,29 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.shards import read_set, write_weight_file
-from refold.errors import RefoldError, listed
 from refold.families.common.multimodal import OUTSIDE
 from refold.families.common.wrappers import is_wrapper
 from refold.families.mlx import in_mlx, mlx_table
 from refold.families.mlx.spelling import InMlx
-from refold.job import Job
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.mlx.names import MLX
 from refold.layouts.mlx.reading import prefixes_among, required_spelling, stored_family
-from refold.lazy import ops
-from refold.lazy.tensor import Tensor, Tensors
 from refold.lora import fusing, naming
 from refold.lora.naming import Spelling
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
 from refold.model.config import TIED
 from refold.model.family import Family
+from refold.model.job import Job
 from refold.model.model import Model, Origin
 from refold.model.roles import EMBED, HEAD, Key
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.tensor import Tensor, Tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapters.safetensors"
 _A, _B, _MAGNITUDE = "lora_a", "lora_b", "m"

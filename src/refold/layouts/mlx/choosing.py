@@ -4,23 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from refold.codecs.mlx import types
-from refold.codecs.mlx.types import AFFINE, Form
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.families.mlx.spelling import InMlx
-from refold.job import Job
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, RECIPES
-from refold.lazy.codec import BF16, FLOATS, Codec, Scalar
-from refold.lazy.computed import Cast
-from refold.lazy.leaves import InMemory
-from refold.lazy.tensor import Tensor
-from refold.mapping.assembly import Entry
 from refold.model.config import TIED
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD
 from refold.model.traits import Trait
 from refold.quantize.importance import estimated_importance
 from refold.quantize.policy import TypePolicy
+from refold.tensors.codec import BF16, FLOATS, Codec, Scalar
+from refold.tensors.codecs.mlx import types
+from refold.tensors.codecs.mlx.types import AFFINE, Form
+from refold.tensors.computed import Cast
+from refold.tensors.leaves import InMemory
+from refold.tensors.tensor import Tensor
 
 _EIGHT_BITS = Form(8, 64)
 _FAVOURED = ("v_proj", "v_a_proj", "v_b_proj", "down_proj")  # by a recipe, in some layers

@@ -7,8 +7,8 @@ stated, under the keys of transformers 4.
 import json
 import math
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.families.common.hf import in_hf
 from refold.families.mlx.spelling import InMlx, evaluated
 from refold.layouts.common.hf_folder import DTYPE_KEYS
@@ -17,7 +17,7 @@ from refold.layouts.mlx.reading import without_types
 from refold.model.config import ABSENT, TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.model import Model
-from refold.notes import Notes
+from refold.tensors.notes import Notes
 
 _ORIGINAL = "original_max_position_embeddings"
 _DERIVED = ("head_dim", "num_key_value_heads", TIED)

@@ -4,15 +4,15 @@ from collections.abc import Collection, Sequence
 
 from refold.containers.safetensors import looks_like_safetensors, safetensors_metadata
 from refold.containers.shards import find_weights, read_weights
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, QUANTIZATION, QUANTS
-from refold.lazy.codec import Codec
-from refold.mapping.assembly import Entry
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.storage.folder import Source
+from refold.tensors.codec import Codec
 
 
 class Mlx(Layout[Model]):

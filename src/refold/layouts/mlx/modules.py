@@ -5,20 +5,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from refold.codecs.mlx import types
-from refold.codecs.mlx.types import AFFINE, CODES, FLOAT_FORMS, OFFSETS, SCALES, Form
-from refold.codecs.mxfp4 import MXFP4
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.layouts.mlx.names import GROUP_SIZE
-from refold.lazy import ops
-from refold.lazy.arrays import cast
-from refold.lazy.codec import BF16, U8, U32, DType, Scalar
-from refold.lazy.index import Array, Index, cover, is_run, pick
-from refold.lazy.packed import Packed
-from refold.lazy.sharing import Sharer
-from refold.lazy.tensor import Tensor, Tensors
 from refold.storage.blob import Blob
+from refold.tensors import ops
+from refold.tensors.arrays import cast
+from refold.tensors.codec import BF16, U8, U32, DType, Scalar
+from refold.tensors.codecs.mlx import types
+from refold.tensors.codecs.mlx.types import AFFINE, CODES, FLOAT_FORMS, OFFSETS, SCALES, Form
+from refold.tensors.codecs.mxfp4 import MXFP4
+from refold.tensors.index import Array, Index, cover, is_run, pick
+from refold.tensors.packed import Packed
+from refold.tensors.sharing import Sharer
+from refold.tensors.tensor import Tensor, Tensors
 
 _WEIGHT = ".weight"
 

@@ -4,15 +4,15 @@ from functools import partial
 
 import numpy as np
 
-from refold.codecs.mlx import types
-from refold.codecs.scaled import Scaled
-from refold.lazy import ops
-from refold.lazy.codec import F32, I64, U8, DType
-from refold.lazy.computed import Computed
-from refold.lazy.index import Array, Index, cover, pick, positions, simplified
-from refold.lazy.packed import Packed
-from refold.lazy.tensor import Tensor
-from refold.lazy.views import ROWS, Reshaped, Take
+from refold.tensors import ops
+from refold.tensors.codec import F32, I64, U8, DType
+from refold.tensors.codecs.mlx import types
+from refold.tensors.codecs.scaled import Scaled
+from refold.tensors.computed import Computed
+from refold.tensors.index import Array, Index, cover, pick, positions, simplified
+from refold.tensors.packed import Packed
+from refold.tensors.tensor import Tensor
+from refold.tensors.views import ROWS, Reshaped, Take
 
 _RELEASES = {f"{name}{bits}": bits for name in ("AWQ", "GPTQ") for bits in types.WIDTHS}
 
@@ -55,7 +55,7 @@ def _moved(tensor: Scaled, reads_values: bool) -> Tensor | None:
 
 
 def _stream(codes: Tensor, width: int, rows: Index, cols: Index, dtype: DType) -> Array:
-    from refold.codecs.mlx.arrays import packed
+    from refold.tensors.codecs.mlx.arrays import packed
 
     span = cover(cols)
     octets = range(span.start // width, -(-span.stop // width))

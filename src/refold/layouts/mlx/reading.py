@@ -3,25 +3,25 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.families.common import wrappers
 from refold.families.common.multimodal import OUTSIDE, Alone, multimodal_of
 from refold.families.mlx import SPELLINGS, family_name, in_mlx, mlx_table, why_not
 from refold.families.mlx.spelling import InMlx
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.layouts.mlx import modules
 from refold.layouts.mlx.names import MLX, QUANTIZATION
-from refold.mapping.assembly import assemble
-from refold.mapping.slots import slots
 from refold.model.config import TIED
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import assemble
+from refold.model.mapping.slots import slots
 from refold.model.model import Model, Origin, Prefixes, Wrapper, prefixed
-from refold.side_files import side_files
 from refold.storage.folder import Source
+from refold.tokenizers.side_files import side_files
 
 
 def without_types(config: Document) -> Document:

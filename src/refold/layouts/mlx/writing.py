@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from refold.codecs.mlx import types
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import write_weights
-from refold.errors import RefoldError
 from refold.families.mlx import mlx_table
 from refold.families.mlx.spelling import InMlx
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Draft
 from refold.layouts.mlx import modules
@@ -18,13 +16,15 @@ from refold.layouts.mlx.config import fresh_config, require_same_run
 from refold.layouts.mlx.moving import as_affine
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, QUANTIZATION
 from refold.layouts.mlx.reading import required_spelling, stored_family
-from refold.lazy.codec import F32, F64, Scalar
-from refold.lazy.leaves import Zeros
-from refold.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
 from refold.model.model import Model, prefixed
 from refold.model.traits import Trait
-from refold.schemes.scheme import KEY
-from refold.side_files import carried_files
+from refold.quantize.releases.scheme import KEY
+from refold.tensors.codec import F32, F64, Scalar
+from refold.tensors.codecs.mlx import types
+from refold.tensors.leaves import Zeros
+from refold.tokenizers.side_files import carried_files
 
 
 def draft_model(model: Model, job: Job) -> Draft:

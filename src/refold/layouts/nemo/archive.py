@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
-from refold.errors import RefoldError, listed
-from refold.job import Job
 from refold.layouts.common.rank_files import (
     NEMO_FILE,
     UNEVEN_STAGES,
@@ -15,9 +14,10 @@ from refold.layouts.common.rank_files import (
     complete_grid,
     rank_files,
 )
-from refold.lazy.tensor import Tensor, Tensors
 from refold.model.config import lookup
+from refold.model.job import Job
 from refold.storage.folder import Folder
+from refold.tensors.tensor import Tensor, Tensors
 
 CONFIG, WEIGHTS = "model_config.yaml", NEMO_FILE
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"

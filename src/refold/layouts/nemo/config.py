@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.families import family_of
 from refold.families.dialects.nemo import OTHER_KEYS, SIZES, assumed_family
-from refold.job import Job
 from refold.layouts.common.rank_files import Grid
 from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL
 from refold.model.adapter import Update
 from refold.model.config import Config, lookup, updated
+from refold.model.job import Job
 from refold.model.model import Model
 
 _GATED_ACTIVATIONS = {"silu": "fast-swiglu", "swish": "fast-swiglu", "relu": "fast-reglu"}

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, read_yaml
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import read_weight_file
 from refold.containers.tar import unpacked_folder, write_tar
 from refold.containers.torch_writer import write_torch
-from refold.errors import RefoldError, listed
-from refold.job import Job
 from refold.layouts.common.adapter_base import leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.rank_files import Grid
@@ -17,15 +16,16 @@ from refold.layouts.nemo import config as nemo_config
 from refold.layouts.nemo import modules as nemo_modules
 from refold.layouts.nemo.archive import CONFIG, MCORE, TUNING, WEIGHTS, A, B
 from refold.layouts.nemo.modules import CANONICAL_TABLE, FUSED_TABLE, target_module
-from refold.lazy.tensor import Tensors
 from refold.lora import fusing
-from refold.mapping.slots import Slot
-from refold.mapping.table import Table
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
 from refold.model.config import lookup
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.slots import Slot
+from refold.model.mapping.table import Table
 from refold.model.model import Origin
 from refold.storage.folder import Source
+from refold.tensors.tensor import Tensors
 
 
 @dataclass(frozen=True)

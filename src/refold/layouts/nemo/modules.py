@@ -4,17 +4,17 @@ No rank repeats another. Each has some rows of B, and of A either some rows (so 
 is divided) or, where the module's input is divided, some columns.
 """
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.layouts.nemo.archive import LEGACY, B, Shares
-from refold.lazy.tensor import Tensor
 from refold.lora import fusing
-from refold.mapping.cuts import Cut
-from refold.mapping.slots import Slot
-from refold.mapping.table import Row, Table, as_row, interleaved, join, without
 from refold.model.adapter import Update
+from refold.model.mapping.cuts import Cut
+from refold.model.mapping.slots import Slot
+from refold.model.mapping.table import Row, Table, as_row, interleaved, join, without
 from refold.model.model import Model
 from refold.model.roles import WEIGHT
+from refold.tensors.tensor import Tensor
 
 _FC1 = "mlp.adapter_layer.lora_hto4h_adapter"
 _BOTH: Table = {

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.errors import RefoldError
 from refold.model.adapter import ALPHA, FAN_IN_FAN_OUT, INITIALIZATION, Update
 
 CONFIG = "adapter_config.json"

@@ -8,8 +8,8 @@ from math import prod
 
 import numpy as np
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
-from refold.errors import RefoldError, listed
 from refold.layouts.peft.config import (
     TOKEN_IDS,
     TOKENS_ALONE,
@@ -18,9 +18,6 @@ from refold.layouts.peft.config import (
     suffixes,
     token_ids,
 )
-from refold.lazy import ops
-from refold.lazy.tensor import Shape, Tensor, Tensors
-from refold.mapping.assembly import DERIVED_BUFFERS
 from refold.model.adapter import (
     ALPHA,
     RSLORA,
@@ -32,7 +29,10 @@ from refold.model.adapter import (
     checked_update,
     require_weights,
 )
-from refold.notes import Notes
+from refold.model.mapping.assembly import DERIVED_BUFFERS
+from refold.tensors import ops
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Shape, Tensor, Tensors
 
 PREFIX, _WRAPPED = "base_model.model.", ".base_layer"
 _A, _B, _BIAS = "lora_A.weight", "lora_B.weight", "lora_B.bias"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from refold.basics.errors import RefoldError
 from refold.containers.distcp import is_distributed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
@@ -14,9 +15,7 @@ from refold.containers.shards import (
     read_weights,
     write_weight_file,
 )
-from refold.errors import RefoldError
 from refold.families.common.hf import expert_forms, hf_table
-from refold.job import Job
 from refold.layouts.common import hf_folder
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
@@ -35,10 +34,11 @@ from refold.lora.naming import Spelling
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, SETTINGS, Adapter, TrainedTokens, Update
 from refold.model.family import Family
+from refold.model.job import Job
 from refold.model.model import Origin
 from refold.model.roles import BIAS, WEIGHT
-from refold.side_files import side_files
 from refold.storage.folder import Source
+from refold.tokenizers.side_files import side_files
 
 MODULE_NAMES = "module_names"  # the layout whose names the written adapter has
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")

@@ -4,7 +4,7 @@ import re
 
 from refold.containers.documents import Document
 from refold.layouts.peft.keys import PREFIX, without_wrappers
-from refold.lazy.tensor import Tensors
+from refold.tensors.tensor import Tensors
 
 _OF_THE_ADAPTER = re.compile(
     r"\.(lora_([AB]|embedding_[AB]|magnitude_vector)|modules_to_save|trainable_tokens_delta)(\.|$)"

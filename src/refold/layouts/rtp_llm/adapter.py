@@ -3,22 +3,22 @@
 from dataclasses import replace
 from typing import NoReturn
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.families.common.rtp_llm import InRtpLlm
-from refold.job import Job
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.rtp_llm import config, names
-from refold.lazy import ops
-from refold.lazy.codec import common_codec
-from refold.lazy.tensor import Tensors
 from refold.lora import fusing
-from refold.mapping.assembly import Entry
-from refold.mapping.ranks import Sharding
-from refold.mapping.slots import Slot
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.family import Family
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
+from refold.model.mapping.ranks import Sharding
+from refold.model.mapping.slots import Slot
 from refold.quantize.policy import TypePolicy
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.codec import common_codec
+from refold.tensors.tensor import Tensors
 
 
 def _no_files() -> NoReturn:

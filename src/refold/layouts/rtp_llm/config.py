@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_json
-from refold.errors import RefoldError
 from refold.families import family_named, mentioning
 from refold.families.common import wrappers
 from refold.families.common.rtp_llm import InRtpLlm
@@ -12,15 +12,15 @@ from refold.families.dialects import DIALECTS, dialect_of
 from refold.layouts.common import hf_folder
 from refold.layouts.common.resolve_config import require_expressible
 from refold.layouts.rtp_llm.names import EMBEDDING, NAME, QKV, SLOPES
-from refold.lazy.codec import Scalar
-from refold.lazy.tensor import Tensors
-from refold.mapping.config_map import ConfigMap, Facts
 from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS, same_code
+from refold.model.mapping.config_map import ConfigMap, Facts
 from refold.model.model import Model
 from refold.model.parts.positions import ALIBI, WINDOW_FACTS
-from refold.notes import Notes
 from refold.storage.folder import Source
+from refold.tensors.codec import Scalar
+from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 
 _FACTS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "head_dim"),

@@ -2,15 +2,15 @@
 
 import re
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.safetensors import write_safetensors
 from refold.containers.shards import WeightSet, split_into_shards
-from refold.errors import RefoldError, listed
 from refold.layouts.rtp_llm.names import parse_key
-from refold.lazy.computed import replicated
-from refold.lazy.tensor import Tensor, Tensors
 from refold.storage.folder import Source
+from refold.tensors.computed import replicated
+from refold.tensors.tensor import Tensor, Tensors
 
 INDEX, DONE = "model.safetensors.index.json", "done"
 PART = re.compile(r"model-\d+-\d+-part-\d+\.safetensors")

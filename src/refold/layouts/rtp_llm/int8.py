@@ -5,14 +5,14 @@ A kernel has the shape [inputs, outputs] of a float one, but the bytes of [outpu
 
 from collections.abc import Sequence
 
-from refold.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
-from refold.errors import RefoldError
-from refold.lazy import ops
-from refold.lazy.codec import F32, FLOATS, I8
-from refold.lazy.computed import Cast, replicated
-from refold.lazy.packed import Packed
-from refold.lazy.tensor import Tensor, Tensors
+from refold.basics.errors import RefoldError
 from refold.model.model import Model
+from refold.tensors import ops
+from refold.tensors.codec import F32, FLOATS, I8
+from refold.tensors.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
+from refold.tensors.computed import Cast, replicated
+from refold.tensors.packed import Packed
+from refold.tensors.tensor import Tensor, Tensors
 
 MARKER_FILE = "smoothquant.ini"  # its presence selects the engine's int8 kernels
 KERNEL = ".kernel"

@@ -4,32 +4,32 @@ from dataclasses import replace
 
 import numpy as np
 
+from refold.basics.errors import RefoldError
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import read_set
-from refold.errors import RefoldError
 from refold.families.common.rtp_llm import InRtpLlm
-from refold.job import Job, Options
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.rtp_llm import config, files, int8, names
 from refold.layouts.rtp_llm.names import EMBEDDING, FINAL_BIAS, LM_HEAD, NAME, QK_NORM, QKV, SLOPES
-from refold.lazy import ops
-from refold.lazy.codec import BF16, F16, F32, FLOATS, Scalar, common_codec, float_named
-from refold.lazy.computed import Cast
-from refold.lazy.leaves import InMemory, Zeros
-from refold.lazy.tensor import Tensor, Tensors
-from refold.mapping.assembly import Entry, assemble, disassemble, require_roles_only
-from refold.mapping.ranks import Split
 from refold.model.config import TIED
 from refold.model.family import Family
+from refold.model.job import Job, Options
+from refold.model.mapping.assembly import Entry, assemble, disassemble, require_roles_only
+from refold.model.mapping.ranks import Split
 from refold.model.model import Model, Origin
 from refold.model.parts.positions import ALIBI
 from refold.model.roles import HEAD
 from refold.quantize.policy import TypePolicy
-from refold.side_files import carried_files, side_files
 from refold.storage.folder import Source
+from refold.tensors import ops
+from refold.tensors.codec import BF16, F16, F32, FLOATS, Scalar, common_codec, float_named
+from refold.tensors.computed import Cast
+from refold.tensors.leaves import InMemory, Zeros
+from refold.tensors.tensor import Tensor, Tensors
+from refold.tokenizers.side_files import carried_files, side_files
 
 FUSE_W13, FP32_HEAD = "fuse_w13", "enable_fp32_lm_head"
 _ACT_TYPES = {BF16: "BF16", F16: "FP16", F32: "FP32"}

@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
-from refold.errors import RefoldError
-from refold.lazy.tensor import Tensors
-from refold.mapping.ranks import Split
-from refold.mapping.table import Table, join, norms_plus, overlay, transposed
+from refold.basics.errors import RefoldError
 from refold.model.family import Family
+from refold.model.mapping.ranks import Split
+from refold.model.mapping.table import Table, join, norms_plus, overlay, transposed
+from refold.tensors.tensor import Tensors
 
 NAME = "rtp-llm"
 EMBEDDING, LM_HEAD = "global.embedding", "global.lm_head"

@@ -3,19 +3,19 @@
 import re
 from typing import Any
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers.shapes import checked_shape, trusting
 from refold.containers.shards import STANDARD_NAMES
 from refold.containers.state_dict import flatten, is_lightning, out_of_lightning_module
 from refold.containers.torch_reader import read_torch
 from refold.containers.unpickler import Instance
 from refold.containers.weight_set import WeightSet, WeightSource
-from refold.errors import RefoldError, listed
 from refold.layouts.common.trainer import Gathered, Trainer, pointed_step, rank_files
 from refold.layouts.trainers.zero_partitions import Shapes, from_cut_groups, from_cut_parameters
-from refold.lazy.codec import F32, FLOATS
-from refold.lazy.computed import Cast
-from refold.lazy.tensor import Tensors
 from refold.storage.folder import Folder
+from refold.tensors.codec import F32, FLOATS
+from refold.tensors.computed import Cast
+from refold.tensors.tensor import Tensors
 
 _LATEST = "latest"
 _WHOLE_MODULE = "mp_rank_00_model_states.pt"  # of stages 0 to 2

@@ -3,18 +3,18 @@
 import re
 from collections import defaultdict
 
+from refold.basics.errors import RefoldError
 from refold.containers.chunked import Chunk, Chunked
 from refold.containers.documents import parse_json, read_json
 from refold.containers.safetensors import read_safetensors, safetensors_metadata
 from refold.containers.shapes import checked_shape, trusting
 from refold.containers.shards import STANDARD_NAMES
 from refold.containers.weight_set import WeightSet, WeightSource
-from refold.errors import RefoldError
 from refold.layouts.common.trainer import Gathered, Trainer, missing_ranks
-from refold.lazy.codec import Scalar
-from refold.lazy.tensor import Tensor, Tensors
 from refold.model.config import lookup
 from refold.storage.folder import Folder
+from refold.tensors.codec import Scalar
+from refold.tensors.tensor import Tensor, Tensors
 
 # A shard's number is one more than its rank.
 _FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError, listed
 from refold.containers import distcp
 from refold.containers.documents import Document, read_json
 from refold.containers.rank_shares import join_ranks
@@ -10,7 +11,6 @@ from refold.containers.selection import Selection
 from refold.containers.shards import find_weights
 from refold.containers.torch_reader import read_torch
 from refold.containers.weight_set import WeightSet, WeightSource
-from refold.errors import RefoldError, listed
 from refold.layouts.common.trainer import Gathered, Trainer, pointed_step, rank_files
 from refold.model.adapter import ALPHA
 from refold.storage.folder import Folder, Source

@@ -5,10 +5,10 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from refold.errors import RefoldError
-from refold.lazy.leaves import Stored, Zeros
-from refold.lazy.tensor import Shape, Tensor
+from refold.basics.errors import RefoldError
 from refold.storage.joined import joined
+from refold.tensors.leaves import Stored, Zeros
+from refold.tensors.tensor import Shape, Tensor
 
 Shapes = Mapping[str, Shape]
 

@@ -7,7 +7,7 @@ head, and `half` and `freq` are its rotary factors: a pair lies half a head apar
 from collections.abc import Mapping
 from typing import Literal
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.model.config import Config
 from refold.model.part import Part, Parts, Size, When, count, roles
 from refold.model.parts.positions import ROTARY, WINDOW

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
 from refold.model.config import Config
 from refold.model.part import (
     EXPERT_AXIS,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.model.config import Config
 from refold.model.part import Part, Size, count, roles
 from refold.model.traits import Trait

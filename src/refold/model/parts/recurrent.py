@@ -1,6 +1,6 @@
 """Mixers that keep a state in place of attention."""
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.model.config import Config
 from refold.model.part import Part, count, of_kind, roles
 from refold.model.traits import Trait

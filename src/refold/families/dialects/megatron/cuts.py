@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from refold.errors import RefoldError
-from refold.mapping.cuts import Cut
+from refold.basics.errors import RefoldError
+from refold.model.mapping.cuts import Cut
 
 ROWS, COLUMNS, GATE_AND_UP = Cut(0), Cut(1), Cut(0, (1, 1))
 NORM_ACROSS_HEADS = "qk_layernorm_across_heads"  # refold's own argument, as no trainer has one

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from refold.families.dialects.megatron.names import LAYER, unique
-from refold.lazy.tensor import Tensors
+from refold.tensors.tensor import Tensors
 
 PATTERN = "hybrid_layer_pattern"
 _FINAL_NORMS = ("decoder.final_layernorm.weight", "decoder.final_norm.weight")

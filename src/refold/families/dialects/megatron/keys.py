@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from refold import limits
+from refold.basics import limits
 from refold.families.dialects.megatron.cuts import NORM_ACROSS_HEADS
-from refold.mapping.config_map import ConfigKey, Facts, only_read, whole, written
 from refold.model.config import ABSENT, TIED, Config, lookup, rope_type
 from refold.model.layer_names import PREDICTION_COUNTS
+from refold.model.mapping.config_map import ConfigKey, Facts, only_read, whole, written
 from refold.model.part import count
 from refold.model.parts.positions import FULL, SLIDING
 from refold.model.roles import Key

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.families.dialects.megatron.cuts import NORM_ACROSS_HEADS, ROWS, SECTIONS, cut_of
-from refold.lazy.tensor import Tensor, Tensors
+from refold.tensors.tensor import Tensor, Tensors
 
 Arguments = Mapping[str, Any]
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"

@@ -20,8 +20,8 @@ from refold.families.dialects.megatron.keys import (
     switch,
     unheld,
 )
-from refold.mapping.config_map import ConfigKey, Facts, only_read, whole, written
 from refold.model.config import ABSENT, Config
+from refold.model.mapping.config_map import ConfigKey, Facts, only_read, whole, written
 from refold.model.parts.positions import FULL
 from refold.model.parts.recurrent import LINEAR
 

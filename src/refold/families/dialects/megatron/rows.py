@@ -6,7 +6,7 @@ numbered over the whole model, and tensors are whole. `names` has the other spel
 
 from collections.abc import Mapping
 
-from refold.mapping.table import Rows, Table, join, shaped, under
+from refold.model.mapping.table import Rows, Table, join, shaped, under
 
 LAYER, PREDICTION_LAYER = "decoder.layers.{layer}.", "mtp.layers.{prediction}.transformer_layer."
 

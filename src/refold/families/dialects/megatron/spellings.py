@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
-from refold.errors import RefoldError
+from refold.basics.errors import RefoldError
 from refold.families.common.hf import LAYER, hf_table
 from refold.families.dialects.megatron import keys, part_keys, rows
 from refold.families.dialects.megatron.cuts import NORM_ACROSS_HEADS
 from refold.families.dialects.megatron.keys import MODEL, Keys, has, switch, unheld
-from refold.mapping.config_map import ConfigKey, ConfigMap, Facts, whole, written
-from refold.mapping.table import Rows, Table, as_row, interleaved, only, overlay, plus
 from refold.model.config import ABSENT, Config, rope_type
 from refold.model.facts import differences
 from refold.model.family import Family
+from refold.model.mapping.config_map import ConfigKey, ConfigMap, Facts, whole, written
+from refold.model.mapping.table import Rows, Table, as_row, interleaved, only, overlay, plus
 from refold.model.model import Model
 from refold.model.part import Formula, Parts, chosen, every
 from refold.model.parts import decoder, feed_forward, norms

@@ -1,0 +1,1 @@
+"""Errors, limits, sizes and threads, which every other folder may use."""

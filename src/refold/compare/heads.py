@@ -1,0 +1,82 @@
+"""Heads and sentence-transformers' modules, which a GGUF may hold otherwise than its source."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from refold.compare.naming import Named
+from refold.compare.side import Side
+from refold.families.common.heads import ending_of
+from refold.layouts.gguf.heads import with_held_head
+from refold.model.facts import differences
+from refold.model.model import Model
+from refold.model.module_files import modules_of, other_tensors
+from refold.model.parts.heads import LABELS, SCORE, label_names
+from refold.model.roles import EMBED
+from refold.model.traits import Trait
+from refold.tensors.notes import Notes
+
+
+def with_same_head(a: Side, b: Side) -> tuple[Side, Side, dict[str, str]]:
+    """Return both with the head that a GGUF among them has, and what that leaves out, with why."""
+    ours, theirs = _like_its_gguf(a, b), _like_its_gguf(b, a)
+    left_out = {}
+    for label, before, after in (("A", a.content, ours.content), ("B", b.content, theirs.content)):
+        if isinstance(before, Model) and isinstance(after, Model) and _lost_head(before, after):
+            text = f"{label}'s language head was not compared, since the GGUF holds none."
+            left_out["language head"] = text
+    models = [side.content for side in (a, b) if isinstance(side.content, Model)]
+    embedders = [bool(model.family and modules_of(model)) for model in models]
+    if embedders.count(True) == 1 and all(model.family for model in models):
+        label = "AB"[embedders.index(True)]
+        left_out["pooling and Dense modules"] = f"Only {label} states how its vectors are pooled."
+    return ours, theirs, left_out
+
+
+def _lost_head(before: Model, after: Model) -> bool:
+    lost = before.tensors.keys() - after.tensors.keys()
+    return before.family is not after.family and any(Trait.HEAD in before.traits(k) for k in lost)
+
+
+def _like_its_gguf(side: Side, other: Side) -> Side:
+    model, gguf = side.content, other.content
+    if not (isinstance(model, Model) and isinstance(gguf, Model) and model.family and gguf.family):
+        return side
+    if model.origin.metadata or not gguf.origin.metadata or not ending_of(gguf.family):
+        return side
+    held = with_held_head(model, Notes()) if EMBED in model.tensors else model
+    if ending_of(held.known_family) != ending_of(gguf.family):
+        return side
+    # llama.cpp's converter leaves out a pooler that nothing uses.
+    kept = {
+        key: tensor
+        for key, tensor in held.tensors.items()
+        if key in gguf.tensors or Trait.AUXILIARY not in held.traits(key)
+    }
+    return replace(side, content=replace(held, tensors=kept))
+
+
+def differing_labels(a: Model, b: Model) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the names of the labels, if both classifiers have names of their own that differ."""
+    if SCORE in a.tensors and SCORE in b.tensors:
+        ours, theirs = label_names(a.facts), label_names(b.facts)
+        if ours != theirs and label_names({LABELS: len(ours)}) not in (ours, theirs):
+            yield "id2label", ours, theirs
+
+
+def module_tensors(a: Model, b: Model) -> tuple[Named, Named]:
+    """Return the weights of each side's modules, if both are embedders."""
+    ours, theirs = modules_of(a), modules_of(b)
+    if not (ours and theirs):
+        return {}, {}
+    both = (ours.tensors | other_tensors(a, ours), theirs.tensors | other_tensors(b, theirs))
+    named_a, named_b = ({name: (t, None) for name, t in each.items()} for each in both)
+    return named_a, named_b
+
+
+def differing_modules(a: Model, b: Model) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the differences in how two embedders make one vector of a text."""
+    both = [modules_of(a), modules_of(b)]
+    stated = [{"pooling": [*m.pooling], "modules": [*m.others]} for m in both if m]
+    if len(stated) == 2:
+        yield from differences(*stated)

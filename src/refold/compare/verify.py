@@ -1,0 +1,110 @@
+"""`convert --verify`: the written files, read back and compared with what went into them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from refold.basics.errors import RefoldError, VerificationError
+from refold.compare.compare import Request, compare_sides
+from refold.compare.pair import Progress, Workers
+from refold.compare.side import Side, read_side
+from refold.compare.summary import differences_in_words
+from refold.compare.tolerance import Tolerance
+from refold.compare.verdict_words import reason, scope
+from refold.containers.gguf.keys import ARCHITECTURE
+from refold.containers.gguf.values import scalar
+from refold.model.adapter import SETTINGS, Adapter
+from refold.model.config import ABSENT, TIED, lookup
+from refold.model.job import Base, Job, Options, is_among
+from refold.model.model import Model
+from refold.pipeline.reading import Opened
+from refold.pipeline.translation import Translation
+from refold.storage.locate import locate
+from refold.tensors.notes import Notes
+from refold.tokenizers.aspects import ASPECTS
+
+_MOST_LINES = 8
+_IDS = ("special tokens", "stop tokens", "BOS and EOS", "added tokens")
+# What a `--set` key changes as the output is written. The first glob that fits decides.
+_CHANGED_BY: Mapping[str, Iterable[str]] = {
+    "tokenizer.chat_template*": ["chat template"],
+    "conv_template": ["chat template"],
+    "*_token_id*": _IDS,
+    "tokenizer.ggml.add_*_token": ["BOS and EOS"],
+    "tokenizer.ggml.pre": ["pre-tokenizer", "merges", "added tokens"],
+    "tokenizer.ggml.add_space_prefix": ["pre-tokenizer"],
+    "tokenizer.*": ASPECTS,
+}
+
+
+def verify_output(
+    translation: Translation, written: Path, job: Job, threads: int, progress: Progress | None
+) -> str:
+    """The verdict, `identical` or `close`. Anything else raises VerificationError."""
+    source = Side(translation.content, translation.opened.layout.name)
+    # A target takes its special tokens from the tokenizer, which may disagree with the config.
+    request = Request(Workers(threads, progress), config_ids=False)
+    rules = translation.fitted or (job.precision.document() if job.precision else {"rules": []})
+    weighted = job.imatrix is not None or any("importance" in rule for rule in rules["rules"])
+    tolerate = partial(Tolerance.of_writing, weighted=weighted)
+    reading = Notes()
+    try:
+        result = _read_back(translation, written, job, reading)
+        request = replace(request, excused=frozenset(_asked_for(job, source, result)))
+        report = compare_sides(source, result, request, tolerate)
+    except RefoldError as error:
+        raise VerificationError(f"--verify could not read the output back.\n{error}") from error
+    if not report.passed:
+        heading = "--verify: the output (B) differs from its source (A), and was not kept."
+        lines = [*differences_in_words(report)[:_MOST_LINES], *reading.texts("warning")[:1]]
+        raise VerificationError("\n".join([heading, *lines]))
+    tables = "the tables that both wrote and read it (`refold diff --run` asks real engines)"
+    report = replace(report, not_compared=[*report.not_compared, tables])
+    if report.verdict == "close":
+        job.notes.add("info", f"--verify, of the source (A) and the output (B): {reason(report)}")
+    job.notes.add("info", f"--verify {scope(report)}")
+    return report.verdict
+
+
+def _asked_for(job: Job, source: Side, result: Side) -> Iterator[str]:
+    """Yield what `--set` changes in the output alone, so that the source cannot vouch for it."""
+    before, after = (getattr(side.content.origin, "metadata", None) for side in (source, result))
+    for key in job.options.set:
+        yield from next((what for glob, what in _CHANGED_BY.items() if fnmatchcase(key, glob)), ())
+        if after and not before and key.startswith(f"{scalar(after, ARCHITECTURE)}."):
+            yield "config"
+
+
+def _read_back(translation: Translation, written: Path, job: Job, notes: Notes) -> Side:
+    """Only what the target cannot store is supplied, so that a fact it lost is still seen."""
+    target, content, source = translation.target, translation.content, locate(written)
+    own = {
+        key: value
+        for key, value in job.options.set.items()
+        if is_among(key, target.settings) and key not in SETTINGS
+    }
+    base = None
+    if isinstance(content, Adapter) and content.base.config:
+        described = content.base
+        base = Base(source, described, job.base.load if job.base else lambda: described)
+
+    def read(settings: dict[str, object]) -> Side:
+        reading = Job(
+            Options(set=settings), base=base, notes=notes, layout_keys=(*target.settings,)
+        )
+        return read_side(Opened(target, "", target.open(source, reading), reading))
+
+    side = read(own)
+    if isinstance(content, Model) and isinstance(side.content, Model) and content.family:
+        guesses = side.content
+        truths = {key: lookup(content.facts, key, ABSENT) for key in guesses.guessed - {TIED}}
+        wrong = {
+            key: truth
+            for key, truth in truths.items()
+            if truth is not ABSENT and truth != lookup(guesses.config, key)
+        }
+        if wrong:
+            return read(own | wrong)
+    return side

@@ -1,0 +1,108 @@
+"""What the user asked for, parsed once, with a sink for notes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, Protocol
+
+from refold.basics.errors import RefoldError
+from refold.basics.sizes import SizeLimit
+from refold.containers.selection import Selection
+from refold.model.mapping.assembly import Entry
+from refold.model.model import Model
+from refold.storage.folder import Source
+from refold.storage.locate import Location
+from refold.tensors.codec import Codec, Scalar
+from refold.tensors.notes import Notes
+
+if TYPE_CHECKING:
+    from refold.containers.imatrix import Imatrix
+
+
+def is_among(key: str, globs: Iterable[str]) -> bool:
+    """Whether a `--set` key matches one of these globs, and none of those that start with `!`."""
+    signs = {glob.startswith("!") for glob in globs if fnmatchcase(key, glob.removeprefix("!"))}
+    return signs == {False}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that shape a result, checked and parsed."""
+
+    from_: str | None = None
+    to: str | None = None
+    dtype: Scalar | None = None
+    quant: str | None = None  # in lower case
+    precision: Location | None = None
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    experts: str | None = None
+    lora: tuple[Location, ...] = ()
+    base: Location | None = None
+    set: Mapping[str, Any] = field(default_factory=dict)
+    container: str | None = None
+    max_shard_size: int | None = None
+    text_only: bool = False
+    layers: tuple[int, ...] | None = None
+    mmproj: Location | None = None
+    selection: Selection = field(default_factory=Selection)
+    imatrix: Location | None = None
+    fit: SizeLimit | None = None
+
+
+@dataclass(frozen=True)
+class Base:
+    """What `--base` offers."""
+
+    source: Source
+    described: Model | None  # its config and side files, without tensors; None if it has no config
+    load: Callable[[], Model]  # with tensors
+
+
+class TypeRules(Protocol):
+    """What a job needs of a precision map."""
+
+    def choose(self, entry: Entry) -> Codec | None: ...
+
+    def estimates_importance(self, entry: Entry) -> bool: ...
+
+    def require_all_used(self, notes: Notes) -> None: ...
+
+    def document(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options = field(default_factory=Options)
+    reads_values: bool = True  # false for a dry run and for `inspect`
+    output_name: str = "model"  # the last part of DST
+    base: Base | None = None
+    precision: TypeRules | None = None
+    imatrix: Imatrix | None = None
+    threads: int = 1  # for what is worked out before there is a plan
+    notes: Notes = field(default_factory=Notes)
+    # Globs of the `--set` keys that belong to the job's layouts. The rest are facts of the model.
+    layout_keys: tuple[str, ...] = ()
+
+    def claiming(self, layout_keys: Iterable[str]) -> Job:
+        """This job, with more `--set` keys taken to be a layout's own."""
+        return replace(self, layout_keys=(*self.layout_keys, *layout_keys))
+
+    @property
+    def fact_overrides(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in self.options.set.items()
+            if not is_among(key, self.layout_keys)
+        }
+
+    def setting(self, key: str, default: Any, choices: tuple[Any, ...] | None = None) -> Any:
+        """A `--set` key of a layout's own."""
+        value = self.options.set.get(key, default)
+        if choices is not None and value not in choices:
+            allowed = ", ".join(str(choice).lower() for choice in choices)
+            raise RefoldError(f"--set {key}={value} is not possible. Choose from: {allowed}.")
+        return value

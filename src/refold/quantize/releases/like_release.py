@@ -1,0 +1,188 @@
+"""`--quant base`: each weight in the type that a release has it in, under that release's config."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from refold.basics.errors import RefoldError, listed
+from refold.containers.output import OutputFile
+from refold.containers.shards import find_weights, read_weights
+from refold.model.config import Config, lookup
+from refold.model.job import Job
+from refold.model.mapping.assembly import Entry
+from refold.model.model import Model
+from refold.quantize.releases import vllm
+from refold.quantize.releases.copying import Release
+from refold.quantize.releases.projections import is_projection
+from refold.quantize.releases.reading import OF_ACTIVATIONS, unpacked
+from refold.quantize.releases.scheme import scheme_files, settings_in
+from refold.quantize.releases.writing import Writer
+from refold.tensors import ops
+from refold.tensors.codec import F8_E4M3, F32, FLOATS, I8, I32, WHOLE, BlockCodec, Codec, Scalar
+from refold.tensors.codecs import nvfp4
+from refold.tensors.codecs.fp8 import BLOCK_FP8
+from refold.tensors.codecs.nearest import (
+    CODES,
+    FP8,
+    INT8,
+    PACKED_INT4,
+    PACKED_INT8,
+    SCALES,
+    Levels,
+    SharedPeak,
+    nearest,
+)
+from refold.tensors.codecs.scaled import Scaled
+from refold.tensors.tensor import Tensor, Tensors
+
+_LEVELS: dict[tuple[str, Codec], Levels] = {
+    ("INT4", I32): PACKED_INT4,
+    ("INT8", I32): PACKED_INT8,
+    ("INT8", I8): INT8,
+    (FP8.name, F8_E4M3): FP8,
+    (BLOCK_FP8.name, F8_E4M3): FP8,
+}
+_OVERALL_SCALES = ("_global_scale", "_scale_2")  # the first divides, and the second multiplies
+_LISTS_OF_FLOATS = ("ignore", "modules_to_not_convert", "ignored_layers")
+_OTHER_TYPES = "Choose fp8, fp8-channel, int4, int8 or nvfp4 instead."
+
+
+def _release(model: Model, own: Release | None, job: Job) -> tuple[Release, Config]:
+    """Return the release to imitate and its `quantization_config`: `--base`, or else the source."""
+    source, base = (job.base.source, job.base.described) if job.base else (None, None)
+    if not (source and base and (settings_in(base.config) or scheme_files(source))):
+        if own is None:
+            raise RefoldError(
+                "--quant base: neither --base nor the source is a quantized release in the hf "
+                "layout. Give the release to imitate with --base."
+            )
+        return own, settings_in(model.config)
+    if not source.once(find_weights):
+        raise RefoldError(
+            f"--quant base: {source.name} has no weights, and only their headers show which are "
+            "quantized, and how. Give the release itself. Its hub name will do."
+        )
+    stored = source.once(read_weights).tensors
+    weights = unpacked(stored, base, source, Job(reads_values=False))
+    return Release(stored, weights, scheme_files(source)), settings_in(base.config)
+
+
+class LikeReleaseWriter(Writer):
+    """`own` is the source's release, if it is one. Its weights that nothing changed are copied."""
+
+    def __init__(self, entries: Sequence[Entry], model: Model, job: Job, own: Release | None):
+        super().__init__(entries, model, job)
+        if job.precision:
+            raise RefoldError(f"{self.flag} takes every type from the release. Omit --precision.")
+        self.release, self.stated = _release(model, own, job)
+        if lookup(self.stated, "transform_config.config_groups"):
+            raise RefoldError(f"{self.flag}: the release's weights were rotated. {_OTHER_TYPES}")
+        self.is_compressed_tensors = self.stated.get("quant_method") == "compressed-tensors"
+        self.peaks, self.modules = self.joined_peaks(), defaultdict[str, Tensors](dict)
+        for name, tensor in self.release.stored.items():
+            self.modules[name.rpartition(".")[0]][name] = tensor
+        weights = self.release.unpacked
+        self.changed = {
+            n for n, entry in self.entries.items() if entry.tensor is not weights.get(n)
+        }
+        for names in vllm.joined_weights(self.entries):
+            if not self.changed.isdisjoint(names):  # they must go on sharing one scale
+                self.changed.update(name for name in names if self._shares_a_scale(name))
+
+    def _parts(self, name: str) -> Tensors:
+        """The release's tensors of one weight, by what follows the weight's name."""
+        held = self.modules[name.rpartition(".")[0]].items()
+        return {part.removeprefix(name): t for part, t in held if part.startswith(name)}
+
+    def _shares_a_scale(self, name: str) -> bool:
+        return not self._parts(name).keys().isdisjoint(_OVERALL_SCALES)
+
+    def quantized(self, entry: Entry) -> Tensors | None:
+        name, theirs = entry.name, self.release.unpacked.get(entry.name)
+        if theirs is None and is_projection(entry, self.model):
+            raise RefoldError(
+                f"{self.flag}: the release has no {name}, so it is of another model or names its "
+                f"tensors in another way. {_OTHER_TYPES}"
+            )
+        if theirs is None or not theirs.codec.quantized:
+            return None
+        if theirs.shape != entry.tensor.shape:
+            raise RefoldError(
+                f"{self.flag}: {name} is {list(entry.tensor.shape)}, but in the release it is "
+                f"{list(theirs.shape)}. {_OTHER_TYPES}"
+            )
+        parts = {end: t for end, t in self._parts(name).items() if not end.endswith("bias")}
+        if name in self.changed or not isinstance(theirs, Scaled) or len(parts) < 2:
+            parts = self._encoded(entry, theirs, parts)
+        return {name + end: tensor for end, tensor in parts.items()}
+
+    def _encoded(self, entry: Entry, theirs: Tensor, parts: Tensors) -> Tensors:
+        codes = "_packed" if "_packed" in parts else ""
+        scales = "_scale" if "_scale" in parts else "_scale_inv"
+        codec = None
+        if isinstance(theirs, Scaled) and {codes, scales} <= parts.keys():
+            codec = self._codec_like(entry.name, theirs, parts[codes], parts[scales])
+        unknown = parts.keys() - {codes, scales, "_shape", *_OVERALL_SCALES}
+        if codec is None or unknown:
+            extra = f" with {listed(f'weight{end}' for end in sorted(unknown))}" if unknown else ""
+            raise RefoldError(
+                f"{self.flag}: the release has {entry.name} in a form of {theirs.codec.name}"
+                f"{extra} that refold cannot write. {_OTHER_TYPES}"
+            )
+        planes = self.planes(entry, codec)
+        made = {codes: planes[CODES], scales: planes[SCALES]}
+        if isinstance(codec, nvfp4.Nvfp4):
+            made |= {end: codec.overall_tensor() for end in _OVERALL_SCALES if end in parts}
+        elif parts[scales].size == 1:
+            made[scales] = ops.take(ops.matrix(planes[SCALES]), 0, range(1))
+        return parts | {end: ops.reshape(tensor, parts[end].shape) for end, tensor in made.items()}
+
+    def _codec_like(
+        self, name: str, theirs: Scaled, codes: Tensor, scales: Tensor
+    ) -> BlockCodec | None:
+        (down, across), stored = theirs.scaling.block, scales.codec
+        if theirs.codec == nvfp4.NVFP4 and stored == F8_E4M3:
+            arithmetic = self.model.dtype if self.is_compressed_tensors else None
+            return nvfp4.encoder(self.peaks[name], arithmetic, across)
+        levels = _LEVELS.get((theirs.codec.name, codes.codec))
+        if levels is None or not isinstance(stored, Scalar) or stored not in FLOATS:
+            return None
+        powers_of_two = self.stated.get("scale_fmt") == "ue8m0"
+        plainly = stored == F32 and not (powers_of_two or self.is_compressed_tensors)
+        if theirs.codec == BLOCK_FP8 and plainly:
+            return BLOCK_FP8
+        whole_matrix = theirs.codec != BLOCK_FP8 and down >= theirs.shape[-2]
+        if whole_matrix and scales.size > 1:
+            return None
+        return nearest(
+            levels,
+            (down, WHOLE if down == 1 and across >= theirs.cols else across),
+            stored,
+            arithmetic=stored if self.is_compressed_tensors else F32,
+            peak=SharedPeak(self.entries[name].tensor) if whole_matrix else None,
+            powers_of_two=powers_of_two,
+        )
+
+    def write(self) -> tuple[Tensors, Config]:
+        stored, settings = super().write()
+        weights = {name.rpartition(".")[0] for name in self.entries}
+        owners = weights | {module.rpartition(".")[0] for module in weights}
+        for name, tensor in self.release.stored.items():
+            module, _, leaf = name.rpartition(".")
+            if OF_ACTIVATIONS.fullmatch(leaf) and module in owners:
+                stored[name] = tensor
+                text = "Kept the release's activation scales, which were calibrated on its weights"
+                self.job.notes.add("warning", text, name)
+        return stored, settings
+
+    def settings(self, left_out: list[str], quantized: Collection[str]) -> Config:
+        """A head that the fine-tune added must be listed too."""
+        key = next(
+            (key for key in _LISTS_OF_FLOATS if isinstance(self.stated.get(key), list)), None
+        )
+        if key is None:
+            return self.stated
+        own = (m for m in left_out if f"{m}.weight" in self.entries and not self.modules.get(m))
+        return self.stated | {key: list(dict.fromkeys([*self.stated[key], *own]))}
+
+    def files(self) -> list[OutputFile]:
+        return self.release.output_files(self.job)

@@ -1,0 +1,152 @@
+"""The K types, whose sub-blocks have scales that are themselves quantized."""
+
+from refold.kernels.memory import Rows, float_rows, int_rows
+from refold.kernels.values import Value, floats, loop, sqrt, to_floats, where
+from refold.tensors.codecs.ggml.encoders.searches import (
+    WEIGHTED_TRIES,
+    Tries,
+    Weighted,
+    fit_centred,
+    fit_centred_by_moves,
+    fit_positive,
+    fit_with_offset,
+)
+from refold.tensors.codecs.ggml.encoders.steps import (
+    NEGLIGIBLE,
+    Block,
+    Fields,
+    Half,
+    at_least,
+    at_most,
+    each,
+    extreme,
+    half,
+    nearest,
+    nearest_within,
+    sum_of_squares,
+    total,
+)
+
+# By the bits of a level, for blocks with no importance.
+_TRIES = {2: Tries(-0.5, 0.1, 16, squared=False), 4: Tries(-1, 0.1, 21), 5: Tries(-0.5, 0.1, 16)}
+
+
+def with_offsets(block: Block, bits: int) -> Fields:
+    """Q2_K, Q4_K and Q5_K, in which each sub-block has a scale and an offset."""
+    size, top_code = (16, 15) if bits == 2 else (32, 63)
+    count, top, weighted = 256 // size, (1 << bits) - 1, block.importance is not None
+    levels = int_rows(256)
+    scales, offsets, shares = float_rows(count), float_rows(count), float_rows(count)
+    variance = block.variance(1 if bits == 2 else 2) if weighted else None
+    for j in loop(count):
+        x = block.x.part(j, size)
+        if variance is None:
+            weights, tries = _weights_by_size(x), _TRIES[bits]
+        else:
+            weights, tries = block.weights(j, size, variance), WEIGHTED_TRIES
+            shares[j] = _sum(weights)
+        scales[j], low = fit_with_offset(x, weights, top, tries, levels.part(j, size))
+        offsets[j] = 0 - low
+    scale_step, scale_codes = _as_multiples(scales, top_code, shares if weighted else None)
+    offset_step, offset_codes = _as_multiples(offsets, top_code, shares if weighted else None)
+    _keep_stored_bits(scale_codes, offset_codes, bits, clamped=bits == 5 or not weighted)
+    for j in loop(count):
+        scale = scale_step.value * to_floats(scale_codes[j])
+        offset = offset_step.value * to_floats(offset_codes[j])
+        for i in loop(j * size, (j + 1) * size):
+            level = nearest_within((block.x[i] + offset) / scale, 0, top)
+            levels[i] = where(scale != 0, level, levels[i])
+    return {
+        "codes": levels,
+        "scales": scale_step.bits,
+        "subscales": scale_codes,
+        "offsets": offset_step.bits,
+        "suboffsets": offset_codes,
+    }
+
+
+def _sum(rows: Rows) -> Value:
+    return total(rows.count, lambda i: rows[i])
+
+
+def _weights_by_size(x: Rows) -> Rows:
+    typical = sqrt(sum_of_squares(x) / 32) if x.count == 32 else floats(0)
+    return each(x.count, lambda i: typical + abs(x[i]))
+
+
+def _as_multiples(numbers: Rows, top: int, weights: Rows | None) -> tuple[Half, Rows]:
+    """Scales or offsets as one step, and a byte for each that is meant to be at most `top`."""
+    if weights is not None:
+        step, codes = fit_positive(Weighted(numbers, weights), top)
+        return half(step), codes
+    most = floats(0)
+    for j in range(numbers.count):
+        most = at_least(most, numbers[j])
+    inverse = where(most > 0, top / most, 0)
+    return half(most / top), each(numbers.count, lambda j: nearest(inverse * numbers[j]) & 0xFF)
+
+
+def _keep_stored_bits(scale_codes: Rows, offset_codes: Rows, bits: int, clamped: bool) -> None:
+    """Leave the codes that ggml reads back, where a byte too large spills into its neighbour."""
+    if bits == 2:
+        for j in loop(16):
+            offset_codes[j] = (offset_codes[j] | scale_codes[j] >> 4) & 15
+            scale_codes[j] &= 15
+        return
+    for codes in (scale_codes, offset_codes):
+        for j in loop(4):
+            first, second = (at_most(codes[k], 63) if clamped else codes[k] for k in (j, j + 4))
+            codes[j], codes[j + 4] = first & 63, second & 63 | first >> 6 << 4
+
+
+def _choose_again(x: Rows, levels: Rows, middle: int, step: Value, codes: Rows) -> None:
+    """The levels for the scales as they are stored. A scale of 0 leaves them alone."""
+    for j in loop(16):
+        scale = step * to_floats(codes[j])
+        for i in loop(16 * j, 16 * j + 16):
+            level = nearest_within(x[i] / scale, -middle, middle - 1) + middle
+            levels[i] = where(scale != 0, level, levels[i])
+
+
+def _as_signed_byte(number: Value) -> Value:
+    return (number + 128 & 0xFF) - 128
+
+
+def q3_k(block: Block) -> Fields:
+    levels, scales, shares = int_rows(256), float_rows(16), float_rows(16)
+    fit = fit_centred_by_moves if block.importance is None else fit_centred
+    variance = block.variance(2)
+    for j in loop(16):
+        weights = block.weights(j, 16, variance)
+        shares[j] = _sum(weights)
+        scales[j] = fit(Weighted(block.x.part(j, 16), weights), 4, levels.part(j, 16))
+    if block.importance is None:
+        most = extreme(scales)
+        inverse = -32 / most
+        step = half(where(most != 0, 1 / inverse, 0))
+        signed = each(16, lambda j: _as_signed_byte(nearest(inverse * scales[j])))
+        codes = each(16, lambda j: where(most != 0, at_most(at_least(signed[j], -32), 31) + 32, 0))
+    else:
+        codes = int_rows(16)
+        step = half(fit_centred(Weighted(scales, shares), 32, codes, finite=False))
+    _choose_again(block.x, levels, 4, step.value, each(16, lambda j: codes[j] - 32))
+    return {"codes": levels, "scales": step.bits, "subscales": codes}
+
+
+def q6_k(block: Block) -> Fields:
+    levels, scales = int_rows(256), float_rows(16)
+    for j in loop(16):
+        if block.importance is None:
+            weights = block.weights(j, 16, floats(0))
+        else:  # alone among the types, with no regard to a value's size
+            weights = block.importance.part(j, 16)
+        scales[j] = fit_centred(Weighted(block.x.part(j, 16), weights), 32, levels.part(j, 16))
+    most = extreme(scales)
+    inverse, empty = -128 / most, abs(most) < NEGLIGIBLE
+    step = half(where(empty, 0, 1 / inverse))
+    codes = each(16, lambda j: _as_signed_byte(at_most(nearest(inverse * scales[j]), 127)))
+    _choose_again(block.x, levels, 32, step.value, codes)
+    for rows in (levels, codes):
+        for i in loop(rows.count):
+            rows[i] = where(empty, 0, rows[i])
+    return {"codes": levels, "scales": step.bits, "subscales": codes}

@@ -1,0 +1,104 @@
+"""The types with one scale for a block. Without an importance, it follows from the extremes."""
+
+from refold.kernels.memory import Rows, int_rows, one_row
+from refold.kernels.values import Value, float_function, from_bits, ints, loop, where
+from refold.tensors.codecs.ggml.encoders.searches import (
+    WEIGHTED_TRIES,
+    Weighted,
+    fit_centred,
+    fit_with_offset,
+)
+from refold.tensors.codecs.ggml.encoders.steps import (
+    Block,
+    Fields,
+    at_most,
+    bounds,
+    each,
+    extreme,
+    half,
+    inverse_or_zero,
+    largest_size,
+    total,
+    truncated,
+)
+
+_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12)
+
+
+def centred(block: Block, bits: int) -> Fields:
+    """Q4_0 and Q5_0."""
+    x, middle = block.x, 1 << bits - 1
+    if block.row_variance is not None:
+        levels = int_rows(32)
+        scale = fit_centred(Weighted(x, block.weights(0, 32, block.row_variance)), middle, levels)
+    else:
+        scale = extreme(x) / -middle
+        inverse, top = inverse_or_zero(scale), 2 * middle - 1
+        levels = each(32, lambda i: at_most(truncated(x[i] * inverse + (middle + 0.5)), top))
+    return {"codes": levels, "scales": half(scale).bits}
+
+
+def with_offset(block: Block, bits: int) -> Fields:
+    """Q4_1 and Q5_1."""
+    x, top = block.x, (1 << bits) - 1
+    if block.row_variance is not None:
+        levels, weights = int_rows(32), block.weights(0, 32, block.row_variance)
+        scale, low = fit_with_offset(x, weights, top, WEIGHTED_TRIES, levels)
+    else:
+        low, high = bounds(x)
+        scale = (high - low) / top
+        inverse = inverse_or_zero(scale)
+        levels = each(32, lambda i: at_most(truncated((x[i] - low) * inverse + 0.5), top))
+    return {"codes": levels, "scales": half(scale).bits, "offsets": half(low).bits}
+
+
+def _rounded(x: Rows, scale: Value, zero: int) -> Rows:
+    inverse = inverse_or_zero(scale)
+    return each(x.count, lambda i: truncated(float_function("round", x[i] * inverse)) + zero)
+
+
+def q8_0(block: Block) -> Fields:
+    scale = largest_size(block.x) / 127
+    return {"codes": _rounded(block.x, scale, zero=0), "scales": half(scale).bits}
+
+
+def q1_0(block: Block) -> Fields:
+    x = block.x
+    scale = total(x.count, lambda i: abs(x[i])) / x.count
+    return {"codes": each(x.count, lambda i: where(x[i] >= 0, 1, 0)), "scales": half(scale).bits}
+
+
+def _e2m1_code(value: Value, half_scale: Value) -> Value:
+    """Unlike the MX specification, ggml rounds ties toward zero and never writes -0."""
+    code, least = ints(0), abs(value)
+    for candidate in range(1, 8):
+        error = abs(_DOUBLED_E2M1[candidate] * half_scale - abs(value))
+        code, least = where(error < least, candidate, code), at_most(least, error)
+    return where((value < 0) & (code > 0), code | 8, code)
+
+
+def mxfp4(block: Block) -> Fields:
+    # Not the exponent bits: just below a power of two, the logarithm rounds up to it.
+    logarithm = float_function("floor", float_function("log2", largest_size(block.x)))
+    exponent = truncated(logarithm - 2 + 127) & 0xFF
+    half_scale = from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
+    codes = each(32, lambda i: _e2m1_code(block.x[i], half_scale))
+    return {"codes": codes, "scales": one_row(exponent)}
+
+
+def tq1_0(block: Block) -> Fields:
+    """Each byte is a fraction in base 3, rounded up, of up to five trits that lie a run apart."""
+    scale = largest_size(block.x)
+    trits, codes = _rounded(block.x, scale, zero=1), int_rows(52)
+    for start, run, digits in ((0, 32, 5), (32, 16, 5), (48, 4, 4)):
+        for i in loop(run):
+            number = ints(0)
+            for digit in range(digits):
+                number += trits[5 * start + digit * run + i] * 3 ** (4 - digit)
+            codes[start + i] = (number * 256 + 242) // 243
+    return {"codes": codes, "scales": half(scale).bits}
+
+
+def tq2_0(block: Block) -> Fields:
+    scale = largest_size(block.x)
+    return {"codes": _rounded(block.x, scale, zero=1), "scales": half(scale).bits}

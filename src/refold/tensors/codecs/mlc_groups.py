@@ -1,0 +1,71 @@
+"""MLC's group quantization: symmetric codes packed into 32-bit words, and a scale per group."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from refold.tensors.arrays import bits, cast
+from refold.tensors.codec import BF16, F16, F32, U32, BlockCodec, Codec, DType, Plane, Scalar
+from refold.tensors.index import Array
+
+WORDS, SCALES = "q_weight", "q_scale"
+_WORDS_IN_A_GROUP = 4
+
+
+@dataclass(frozen=True, eq=False)
+class GroupCodec(BlockCodec):
+    """It rounds to `precision` wherever MLC does. A row's last group may be short."""
+
+    code_bits: int
+    precision: Scalar
+
+    @property
+    def zero_code(self) -> int:
+        return (1 << self.code_bits - 1) - 1
+
+    def fits(self, cols: int) -> bool:
+        return True
+
+    def exact_in(self, other: Codec) -> bool:
+        return self.precision.exact_in(other)
+
+    def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
+        from refold.tensors.codecs.mlc_kernels import UNPACK
+
+        scales = cast(planes[SCALES], F32.dtype).ravel()
+        values = np.empty(len(scales) * self.block(1), np.float32)
+        UNPACK[self.code_bits](planes[WORDS].ravel(), scales, values)
+        return cast(values.reshape(shape[0], -1), self.precision.dtype)[:, : shape[1]]
+
+    def encode(self, values: Array, plane: str) -> Array:
+        from refold.tensors.codecs.mlc_kernels import PACK, choose_codes, choose_scales
+
+        values, terms = self._to_bf16(values), (np.float32(self.zero_code), self.precision == F16)
+        scales = self._to_bf16(choose_scales(bits(self._grouped(values, 0)), *terms))
+        if plane == SCALES:
+            return cast(scales, self.precision.dtype).reshape(len(values), -1)
+        codes = choose_codes(self._grouped(values, -np.inf), scales, *terms)  # padding is code 0
+        return PACK[self.code_bits](codes.ravel()).reshape(len(values), -1)
+
+    def _to_bf16(self, values: Array) -> Array:
+        """With bfloat16, MLC rounds only weights and scales. The kernels round for float16."""
+        return cast(cast(values, BF16.dtype), F32.dtype) if self.precision == BF16 else values
+
+    def _grouped(self, values: Array, padding: float) -> Array:
+        group = self.block(1)
+        if short := -values.shape[1] % group:
+            values = np.pad(values, ((0, 0), (0, short)), constant_values=padding)
+        return values.reshape(-1, group)
+
+
+def _codec(code_bits: int, precision: Scalar, error: float) -> GroupCodec:
+    block = (1, 32 // code_bits * _WORDS_IN_A_GROUP)
+    planes = {WORDS: Plane(U32, block, _WORDS_IN_A_GROUP), SCALES: Plane(precision, block)}
+    return GroupCodec(f"Q{code_bits}{precision.name}", error, planes, code_bits, precision)
+
+
+Q4F16 = _codec(4, F16, 0.15)
+Q4BF16 = _codec(4, BF16, 0.15)
+Q4F32 = _codec(4, F32, 0.15)
+Q3F16 = _codec(3, F16, 0.33)

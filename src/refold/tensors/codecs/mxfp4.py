@@ -1,0 +1,38 @@
+"""MXFP4: 32 E2M1 codes, two to a byte with the first in the low nibble, and one E8M0 scale."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from refold.tensors.arrays import bits
+from refold.tensors.codec import BF16, F32, U8, BlockCodec, Codec, DType, Plane
+from refold.tensors.index import Array
+
+BLOCK = 32
+
+
+class _Mxfp4(BlockCodec):
+    def exact_in(self, other: Codec) -> bool:
+        return other == BF16 or super().exact_in(other)
+
+    def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
+        from refold.tensors.codecs.mxfp4_decoder import decode_into
+
+        out = np.empty(shape, dtype if dtype == BF16.dtype else F32.dtype)
+        decode_into(planes["blocks"], planes["scales"], out)
+        return out
+
+    def encode(self, values: Array, plane: str) -> Array:
+        from refold.tensors.codecs.mxfp4_kernels import choose_codes, choose_scales
+
+        blocks = values.reshape(-1, BLOCK)
+        scales = choose_scales(bits(blocks))
+        encoded = scales if plane == "scales" else choose_codes(blocks, scales)
+        return encoded.reshape(len(values), -1)
+
+
+MXFP4 = _Mxfp4(
+    "MXFP4",
+    error=0.2,
+    planes={"blocks": Plane(U8, (1, BLOCK), BLOCK // 2), "scales": Plane(U8, (1, BLOCK))},
+)

@@ -1,0 +1,99 @@
+"""Where a result goes, and whether it can be put there."""
+
+import hashlib
+import os
+import re
+import shutil
+import stat
+from pathlib import Path
+
+from refold.basics.errors import RefoldError
+from refold.basics.sizes import format_size
+from refold.storage.locate import Location, local_path
+from refold.write.plan import Plan
+
+WORK_SUFFIX = ".refold-partial"
+_LONGEST_NAME_KEPT = 120  # bytes; some filesystems end at 143
+_MOUNTS = Path("/proc/self/mountinfo")
+
+
+def resolve(destination: Location) -> Path:
+    """Return DST with links followed, so that the work happens on the disk that will hold it."""
+    text = os.fspath(destination)
+    if "://" in text.removeprefix("file://") or not text or "\0" in text:
+        raise RefoldError("DST must be a path on this machine.")
+    path = Path(os.path.realpath(local_path(destination)))
+    existing = _nearest_existing(path)
+    if existing != path and not existing.is_dir():
+        raise RefoldError(f"{path}: cannot be written, since {existing} is not a folder.")
+    longest = os.pathconf(existing, "PC_NAME_MAX")
+    if any(0 < longest < len(os.fsencode(name)) for name in path.relative_to(existing).parts):
+        raise RefoldError(f"{path}: a name here may have at most {longest} bytes. Shorten it.")
+    return path
+
+
+def final_paths(plan: Plan, destination: Path) -> list[Path]:
+    if plan.in_folder:
+        return [destination]
+    return [destination.with_name(file.name) for file in plan.files]
+
+
+def is_filled_in_place(destination: Path) -> bool:
+    """Whether DST is a folder that must stay where it is, so that only its entries are replaced.
+
+    A shell would not follow its working folder to the new one.
+    """
+    return os.path.isdir(destination) and (
+        not _can_rename(destination) or os.path.samefile(destination, os.curdir)
+    )
+
+
+def work_folder(destination: Path) -> Path:
+    if is_filled_in_place(destination):
+        return destination / WORK_SUFFIX
+    name = os.fsencode(destination.name)
+    if len(name) > _LONGEST_NAME_KEPT:
+        return destination.with_name(f".{hashlib.sha256(name).hexdigest()[:16]}{WORK_SUFFIX}")
+    return destination.with_name(f".{destination.name}{WORK_SUFFIX}")
+
+
+def require_movable(paths: list[Path], plan: Plan) -> None:
+    """Refuse now what could not be replaced once the work is done."""
+    for path in paths:
+        if path.is_dir() and not os.access(path, os.W_OK):
+            raise RefoldError(f"{path}: is read-only. Choose another DST.")
+        if not (plan.in_folder if is_filled_in_place(path) else _can_rename(path)):
+            raise RefoldError(
+                f"{path}: cannot be replaced, since it is a mount point, the working folder, or "
+                "not yours to rename. Choose another DST."
+            )
+
+
+def lack_of_space(size: int, *works: Path) -> str | None:
+    """What an interrupted run left in `works` is either kept or freed, so it counts as free."""
+    existing = _nearest_existing(works[0].parent)
+    left = (file for work in works for file in work.rglob("*") if file.is_file())
+    held = sum(file.stat().st_blocks * 512 for file in left)
+    free = shutil.disk_usage(existing).free + held
+    if size <= free:
+        return None
+    return f"The output needs {format_size(size)}, and {existing} has {format_size(free)} free."
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(filter(os.path.exists, (path, *path.parents)))
+
+
+def _can_rename(path: Path) -> bool:
+    parent = path.parent.stat()
+    owners = (0, parent.st_uid, path.lstat().st_uid)
+    protected = parent.st_mode & stat.S_ISVTX and os.geteuid() not in owners
+    return os.access(path.parent, os.W_OK) and not protected and not _is_mount_point(path)
+
+
+def _is_mount_point(path: Path) -> bool:
+    """`os.path.ismount` misses a container's bind mounts, which Linux lists."""
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], bytes(path))
+    lines = _MOUNTS.read_bytes().splitlines() if _MOUNTS.exists() else []
+    listed = any(line.split(b" ")[4] == escaped for line in lines)
+    return listed or (path.is_dir() and os.path.ismount(path))

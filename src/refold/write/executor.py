@@ -1,0 +1,128 @@
+"""Runs a plan's tiles, and syncs and records them as they finish."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import chain, islice, repeat
+from pathlib import Path
+
+from refold.basics.threads import ordered_map
+from refold.write.disk import read_at, sync, write_at
+from refold.write.journal import Done
+from refold.write.plan import Outcome, Plan, Tile, bundles
+from refold.write.staging import Stage
+from refold.write.tiles import repair_tile, write_bundle
+
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
+Runner = Callable[[Plan, Path, Iterator[Tile]], Generator[Outcome, None, None]]  # in order
+
+_MOST_UNSYNCED = 128 * 2**20
+_SECONDS_BETWEEN_SYNCS = 1.0
+
+
+def on_threads(threads: int) -> Runner:
+    def run(plan: Plan, folder: Path, tiles: Iterator[Tile]) -> Generator[Outcome, None, None]:
+        write = partial(write_bundle, plan, folder)
+        results = ordered_map(write, bundles(tiles), threads, memory=lambda b: _memory_for(*b))
+        with closing(results):
+            for outcomes in results:
+                yield from outcomes
+
+    return run
+
+
+def _memory_for(*tiles: Tile) -> int:
+    """Their bytes, and as many again for the values that they are made from."""
+    return 2 * sum(tile.size for tile in tiles)
+
+
+def repair(stage: Stage, threads: int, progress: Progress | None) -> int:
+    """Check what an earlier run wrote, and return how many bytes had to be written again."""
+    plan, folder, done = stage.plan, stage.folder, stage.done
+    for number, file in enumerate(plan.files):
+        for gap in filter(None, plan.gaps(number)):
+            if any(read_at(folder / file.name, gap.start, len(gap))):
+                write_at(folder / file.name, [(gap.start, bytes(len(gap)))])
+
+    def check(item: tuple[Tile, int | None]) -> tuple[int, bool]:
+        return item[0].size, repair_tile(plan, folder, *item)
+
+    checksums = chain(stage.journal.checksums(), repeat(None))
+    items = zip(islice(plan.tiles(), done.tiles), checksums, strict=False)
+    checked = repaired = 0
+    for size, damaged in ordered_map(check, items, threads, memory=lambda x: _memory_for(x[0])):
+        checked, repaired = checked + size, repaired + size * damaged
+        if progress:
+            progress(checked, done.size)
+    return repaired
+
+
+def execute(stage: Stage, runner: Runner, threads: int, progress: Progress | None) -> None:
+    """Write and sync whatever `stage.done` does not cover yet."""
+    plan, done, total = stage.plan, stage.done, stage.plan.tile_total
+    remaining = islice(plan.tiles(), done.tiles, None)
+    with (
+        closing(_Recorder(stage)) as recorder,
+        closing(runner(plan, stage.folder, remaining)) as run,
+    ):
+        for outcome in run:
+            recorder.add(outcome)
+            if progress:
+                progress(done.size, total)
+
+    def finish(number: int) -> None:
+        file = plan.files[number]
+        if file.patch:
+            crcs = [done.crc(number, segment) for segment in range(len(file.segments))]
+            write_at(stage.folder / file.name, file.patch(stage.folder, crcs))
+        sync(stage.folder / file.name)
+
+    for _ in ordered_map(finish, range(len(plan.files)), threads):
+        pass
+
+
+class _Recorder:
+    """Syncs one stretch of tiles while the next is written, so the disk and the CPU both work.
+
+    Writing waits when it is two stretches ahead. That bounds what a kill can lose.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.pool = stage, ThreadPoolExecutor(1)
+        self.stretch = min(_MOST_UNSYNCED, max(stage.plan.size // 32, 2 * stage.plan.tile_bytes))
+        self.saving: Future[None] = self.pool.submit(lambda: None)
+        self.files: set[int] = set()
+        self.checksums: list[int] = []
+        self.unsynced, self.since, self.whole = 0, time.monotonic(), True
+
+    def add(self, outcome: Outcome) -> None:
+        self.whole = False  # Ctrl-C may strike halfway through these updates
+        self.files.add(outcome.tile.file)
+        self.checksums.append(outcome.checksum)
+        self.stage.done.add(outcome)
+        self.unsynced += outcome.tile.size
+        self.whole = True
+        if self.unsynced >= self.stretch or time.monotonic() - self.since > _SECONDS_BETWEEN_SYNCS:
+            self._start_saving()
+
+    def close(self) -> None:
+        """Keep what was written, also on the way out of a failure."""
+        with self.pool:
+            # After a failed sync a second one may succeed although the data is lost.
+            self.saving.result()
+            if self.whole:
+                self._start_saving()
+                self.saving.result()
+
+    def _start_saving(self) -> None:
+        self.saving.result()
+        stretch = (self.stage.done.copy(), set(self.files), list(self.checksums))
+        self.saving = self.pool.submit(self._save, *stretch)
+        self.files, self.checksums, self.unsynced, self.since = set(), [], 0, time.monotonic()
+
+    def _save(self, done: Done, files: set[int], checksums: list[int]) -> None:
+        for number in files:
+            sync(self.stage.folder / self.stage.plan.files[number].name, forget=True)
+        self.stage.journal.save(done, checksums)

@@ -1,0 +1,142 @@
+"""What a conversion did, or would do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from refold.basics.errors import RefoldError
+from refold.model.adapter import Adapter
+from refold.model.job import Job
+from refold.model.model import Model
+from refold.storage.locate import Location
+from refold.tensors.cast_losses import NOT_FINITE, OVERFLOW, UNDERFLOW
+from refold.tensors.notes import Level, Notes
+from refold.tensors.packed import size_in_bytes
+from refold.tensors.tally import Tally
+from refold.tensors.tensor import Tensor
+from refold.write.saved_map import save_map
+
+if TYPE_CHECKING:  # `inspect` needs this module, and no conversion
+    from refold.pipeline.translation import Translation
+    from refold.write.plan import Plan
+
+
+def tensor_rows(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "shape": list(t.shape), "dtype": t.codec.name, "bytes": size_in_bytes(t)}
+        for name, t in tensors.items()
+    ]
+
+
+@dataclass(frozen=True)
+class ConvertReport:
+    """The fields are those of `refold convert --json`."""
+
+    source: str
+    destination: str
+    from_layout: str
+    to_layout: str
+    family: str | None
+    dry_run: bool
+    parameters: int
+    bytes: int  # of all files
+    bits_per_weight: float
+    files: list[dict[str, Any]] = field(repr=False)  # name, bytes
+    tensors: list[dict[str, Any]] = field(repr=False)  # name, shape, dtype, bytes; and rank
+    lossy: list[str]
+    warnings: list[str]
+    notes: list[str]
+    open_choices: list[str]  # what a dry run could not decide without reading values
+    overflows: int
+    seconds: float
+    verified: str | None = None  # the verdict of `--verify`
+    underflows: int = 0
+    # Under `--quant a,b,c`, the report of each output. The other fields then sum them up.
+    outputs: list["ConvertReport"] = field(default_factory=list, repr=False)
+    precision_map: dict[str, Any] | None = field(default=None, repr=False)  # what `--fit` chose
+
+    def save_precision(self, path: Location) -> None:
+        """Write the choice of `fit` as a precision map, replacing the file if there is one."""
+        if self.precision_map is None:
+            raise RefoldError("There is no choice to save, since this job had no --fit.")
+        save_map(self.precision_map, path)
+
+
+def build_report(
+    translation: "Translation",
+    destination: str,
+    plan: "Plan",
+    job: Job,
+    tally: Tally,
+    seconds: float,
+    verified: str | None,
+) -> ConvertReport:
+    content, draft, notes = translation.content, translation.draft, job.notes
+    overflows = _noted(tally, OVERFLOW, notes, "lossy", "{:,} values overflowed to infinity")
+    underflows = _noted(tally, UNDERFLOW, notes, "lossy", "{:,} values underflowed to zero")
+    _noted(tally, NOT_FINITE, notes, "warning", "The source holds {:,} NaN or infinite values")
+    ranks = [draft.typed] if draft.typed else draft.ranks
+    tensors = [
+        row | ({"rank": rank} if len(ranks) > 1 else {})
+        for rank, stored in enumerate(ranks)
+        for row in tensor_rows(stored)
+    ]
+    return ConvertReport(
+        source=translation.opened.checkpoint.source.name,
+        destination=destination,
+        from_layout=translation.opened.layout_name,
+        to_layout=translation.target.name,
+        family=family_name(content),
+        dry_run=not job.reads_values,
+        parameters=content.parameters,
+        bytes=plan.size,
+        bits_per_weight=8 * sum(row["bytes"] for row in tensors) / max(1, content.parameters),
+        files=[{"name": file.name, "bytes": file.size} for file in plan.files],
+        tensors=tensors,
+        lossy=notes.texts("lossy"),
+        warnings=notes.texts("warning"),
+        notes=notes.texts("info"),
+        open_choices=notes.texts("open"),
+        overflows=overflows,
+        underflows=underflows,
+        seconds=seconds,
+        verified=verified,
+        precision_map=translation.fitted,
+    )
+
+
+def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertReport:
+    def joined(name: str) -> list[str]:
+        return list(dict.fromkeys(text for report in reports for text in getattr(report, name)))
+
+    verdicts = {report.verified for report in reports}
+    return replace(
+        reports[-1],
+        destination=destination,
+        bytes=sum(report.bytes for report in reports),
+        bits_per_weight=sum(report.bits_per_weight for report in reports) / len(reports),
+        files=[file for report in reports for file in report.files],
+        tensors=[],
+        lossy=joined("lossy"),
+        warnings=joined("warnings"),
+        notes=joined("notes"),
+        open_choices=joined("open_choices"),
+        overflows=sum(report.overflows for report in reports),
+        underflows=sum(report.underflows for report in reports),
+        verified=verdicts.pop() if len(verdicts) == 1 else "close",
+        outputs=reports,
+    )
+
+
+def _noted(tally: Tally, kind: str, notes: Notes, level: Level, text: str) -> int:
+    """Return the total of one kind of count, and add a note that names its tensors."""
+    counts = {name: count for (what, name), count in tally.items() if what == kind}
+    total = sum(counts.values())
+    for name in counts:
+        notes.add(level, text.format(total), name)
+    return total
+
+
+def family_name(content: Model | Adapter) -> str | None:
+    family = (content if isinstance(content, Model) else content.base).family
+    return family.name if family else None

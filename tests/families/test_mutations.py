@@ -1,0 +1,55 @@
+"""The conformance test fails for a wrong table, and a forgotten fact is a refusal."""
+
+from dataclasses import replace
+
+import pytest
+
+import refold
+from refold.families import llama, mentioning, mistral
+from refold.families.common.gguf_architectures import architectures_of
+from refold.model.mapping.table import as_row
+from tests.families import checks, tiny
+from tests.support import models
+
+SWAPS = [
+    ("llama", "gate", "up"),
+    ("llama", "attn_norm", "mlp_norm"),
+    ("gemma3_text", "q_norm", "k_norm"),
+    ("gpt2", "k", "v"),
+    ("deepseek_v3", "shared_gate", "shared_up"),
+    ("deepseek_v3", "expert_gate", "expert_up"),
+    ("qwen3_5_text", "lin_alpha", "lin_beta"),
+    ("qwen3_5_text", "conv_q", "conv_k"),
+]
+
+
+@pytest.mark.parametrize(("name", "one", "other"), SWAPS)
+def test_two_swapped_roles_of_one_shape_fail(monkeypatch, tmp_path, name, one, other):
+    architecture, swap = architectures_of(tiny.FAMILIES[name])[0], {one: other, other: one}
+    rows = {template: as_row(row) for template, row in architecture.table.items()}
+    wrong = {
+        t: replace(row, roles=tuple(swap.get(r, r) for r in row.roles)) for t, row in rows.items()
+    }
+    monkeypatch.setitem(architecture.__dict__, "table", wrong)
+    folder = tiny.save(name, tmp_path / "hf")
+    assert checks.llama_cpp_error(name, folder, tmp_path / "wrong.gguf") > 2 * checks.BOUND
+
+
+@pytest.mark.parametrize("layout", ["meta", "gguf", "mlc", "megatron", "rtp-llm", "yi"])
+def test_a_family_copied_from_llama_cannot_lose_its_own_facts(monkeypatch, tmp_path, layout):
+    """Even when the fact has its default, and the spellings were copied with the rest."""
+    copied = replace(llama.LLAMA, name="mistral", defaults={**llama.LLAMA.defaults, "gain": 2.0})
+    monkeypatch.setattr(mistral, "FAMILIES", [copied])
+    original = tiny.save("llama", tmp_path / "llama")
+    config = models.config_of(original) | {"model_type": "mistral"}
+    source = models.save(tmp_path / "copied", models.tensors(original), config)
+    with pytest.raises(refold.RefoldError, match=r"cannot|would not"):
+        refold.convert(source, tmp_path / "out", to=layout)
+    assert {"key": "gain", "a": 2.0, "b": None} in refold.diff(source, original).config
+
+
+@pytest.mark.parametrize("family", mentioning(), ids=lambda family: family.name)
+def test_a_family_is_found_by_each_name_that_a_file_may_state(family):
+    own = [spelling for spelling in family.spellings if not getattr(spelling, "borrowed", False)]
+    names = {getattr(spelling, field, None) for spelling in own for field in ("name", "model_type")}
+    assert [name for name in {family.name, *names} - {None} if family not in mentioning(name)] == []

@@ -1,0 +1,127 @@
+"""Every multimodal model: its towers in llama.cpp against transformers, and the way back."""
+
+import shutil
+
+import pytest
+
+import refold
+from refold.families.common.multimodal import Alone, multimodal_of, wrappers_mentioning
+from refold.families.common.towers import described_towers
+from refold.model.facts import resolve
+from refold.model.model import Model
+from tests.families import checks, test_defaults, tiny, wrapped
+from tests.support import adapters, llama_cpp, models, mtmd
+from tests.support.models import torch, transformers
+
+SETUPS = tiny.listed("WRAPPED")
+
+
+class Case:
+    def __init__(self, setup, root):
+        self.setup, self.root = setup, root
+        self.folder, self.gguf = setup.save(root / "hf"), root / "model.gguf"
+        self.report = refold.convert(self.folder, self.gguf, verify=True)
+        self.model = wrapped.load(self.folder)
+        self.embeddings = setup.embeddings(self.model, self.folder)
+
+    def assert_is(self, folder):
+        """A folder has this model's weights, and gives its results with its own config."""
+        back = wrapped.load(folder)
+        torch.testing.assert_close(back.state_dict(), self.model.state_dict(), rtol=0, atol=1e-7)
+        torch.testing.assert_close(self.setup.embeddings(back, folder), self.embeddings)
+        torch.testing.assert_close(models.logits(back), models.logits(self.model))
+        for key in multimodal_of(models.config_of(self.folder)).tokens:
+            assert getattr(back.config, key) == getattr(self.model.config, key)
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def case(request, tmp_path_factory):
+    return Case(SETUPS[request.param], tmp_path_factory.mktemp(request.param))
+
+
+def test_every_wrapper_with_a_tower_is_judged():
+    judged = {multimodal_of(setup.stock_config().to_dict()) for setup in SETUPS.values()}
+    assert [kind.name for kind in wrappers_mentioning() if kind.towers and kind not in judged] == []
+
+
+def test_llama_cpp_computes_the_embeddings_and_logits_of_transformers(case):
+    path, expected = case.root / "f32.gguf", case.embeddings
+    refold.convert(case.folder, path, dtype="f32")
+    warned = any("projector" in text for text in case.report.warnings)
+    assert warned == bool(case.setup.as_run and case.setup.warns)
+    if case.setup.as_run:
+        case.setup.as_run(model := wrapped.load(case.folder))
+        expected = case.setup.embeddings(model, case.folder)
+    actual = mtmd.embeddings(path, case.root / "mmproj-f32.gguf", case.setup.sample())
+    assert tiny.error(actual[: len(expected)], expected) < checks.BOUND
+    ids, logits = llama_cpp.logits(path, tiny.PROMPT)
+    assert tiny.error(logits, models.logits(case.model, [ids])[0]) < checks.BOUND
+
+
+def test_it_comes_back(case):
+    refold.convert(case.gguf, case.root / "back")
+    case.assert_is(case.root / "back")
+    assert refold.diff(case.folder, case.gguf).passed
+    refold.convert(case.gguf, case.root / "copy.gguf")
+    for name in ("", "mmproj-"):
+        copy, original = (case.root / f"{name}{stem}.gguf" for stem in ("copy", "model"))
+        assert copy.read_bytes() == original.read_bytes()
+
+
+def test_it_comes_back_from_llama_cpps_own_keys(case, tmp_path):
+    """The converter's file, or where it has none refold's without the config that it keeps."""
+    theirs = tmp_path / "towers.gguf"
+    if case.setup.converter is None:
+        mtmd.without_own_keys(case.root / "mmproj-model.gguf", theirs)
+    else:
+        source = shutil.copytree(case.folder, tmp_path / "source")
+        case.setup.converter(source)
+        llama_cpp.convert(source, theirs, "bf16", "--mmproj")
+    refold.convert(case.gguf, tmp_path / "back", mmproj=theirs)
+    case.assert_is(tmp_path / "back")
+    assert refold.diff(case.folder, tmp_path / "back").passed
+
+
+def test_the_language_model_stands_alone(case, tmp_path):
+    refold.convert(case.folder, tmp_path / "text", text_only=True, verify=True)
+    alone = wrapped.load(tmp_path / "text")
+    assert type(alone).__name__.endswith("ForCausalLM")
+    torch.testing.assert_close(models.logits(alone), models.logits(case.model))
+
+
+def test_a_merge_is_pefts(case, tmp_path):
+    tuned = adapters.train(
+        wrapped.load(case.folder),
+        tmp_path / "adapter",
+        target_modules=case.setup.targets,
+        task_type=None,
+    )
+    refold.convert(case.folder, tmp_path / "out.gguf", lora=tmp_path / "adapter", dtype="f32")
+    refold.convert(tmp_path / "out.gguf", tmp_path / "merged")
+    expected = tuned.merge_and_unload()
+    assert tiny.error(case.setup.embeddings(expected, case.folder), case.embeddings) > 0.001
+    torch.testing.assert_close(
+        wrapped.load(tmp_path / "merged").state_dict(), expected.state_dict()
+    )
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_towers_defaults_are_its_classs(name):
+    config = SETUPS[name].stock_config()
+    text = Model(tiny.LOADABLE["llama"], {})
+    sections = [key for key in config.sub_configs if key != "text_config" and getattr(config, key)]
+    stock = {key: type(getattr(config, key))().to_dict() for key in sections}
+    empty = {key: {"model_type": stock[key]["model_type"]} for key in sections}
+    outer = config.to_dict()
+    ours, theirs = (described_towers(outer | own, text) for own in (empty, stock))
+    assert [(t.maths, t.geometry) for t in ours] == [(t.maths, t.geometry) for t in theirs] != []
+
+
+@pytest.mark.parametrize("name", [n for n, f in tiny.LOADABLE.items() if f.spelling(Alone)])
+def test_a_wrapped_familys_defaults_are_its_classs(name):
+    family, stock = tiny.LOADABLE[name], test_defaults.stock_config(name)
+    ours, theirs = resolve(family, {}), resolve(family, stock)
+    assert (ours.maths, ours.geometry) == (theirs.maths, theirs.geometry)
+    known = {*family.known_facts, *family.synonyms, *transformers.PretrainedConfig().to_dict()}
+    unknown = {key for key, value in stock.items() if value is not None} - known
+    assert [key for key in unknown if not test_defaults.HARMLESS.search(key)] == []

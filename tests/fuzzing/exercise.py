@@ -1,0 +1,79 @@
+"""Reads a checkpoint in which one file is replaced. The only failure allowed is RefoldError."""
+
+import contextlib
+
+from refold import RefoldError
+from refold.containers.imatrix import read_imatrix
+from refold.model.job import Job, Options
+from refold.pipeline.translation import translate
+from refold.storage.blob import Blob
+from refold.storage.folder import Folder, Source, entries_under
+from refold.tensors.tensor import tiles
+from tests.support.files import contents
+
+FILLER = 0x3C  # every byte of the samples' weights, so that a mutator can pass them over
+
+# Each sample, and the file in it that its parser reads.
+PARSERS = {
+    "safetensors": "model.safetensors",
+    "pickle": "model.pt",
+    "zip": "model.pt",
+    "gguf": "model.gguf",
+    "tar": "adapter.nemo",
+    "gzip": "adapter.nemo",
+    "distcp": ".metadata",
+    "mlc": "tensor-cache.json",
+    "zero2": "mp_rank_00_model_states.pt",
+    "zero3": "zero_pp_rank_1_mp_rank_00_optim_states.pt",
+    "dtensor": "model_world_size_2_rank_1.pt",
+    "hf-shards": "shard-00002-model-00001-of-00001.safetensors",
+    "lightning": "last.ckpt",
+    "imatrix": "imatrix.gguf",
+    "imatrix-dat": "imatrix.dat",
+    "tokenizer-json": "tokenizer.json",
+    "sentencepiece": "tokenizer.model",
+    "gguf-tokenizer": "model.gguf",
+    "card": "README.md",
+    "mlx": "model.safetensors",
+    "mlx-config": "config.json",
+    "mlx-adapter": "adapters.safetensors",
+}
+_SMALL_LLAMA = {"model_type": "llama", "hidden_size": 32, "num_hidden_layers": 1}
+_SMALL_LLAMA |= {"num_attention_heads": 4}
+_READ_FOR_GGUF = ("tokenizer.json", "tokenizer.model", "README.md")  # other targets copy these
+
+
+class MemoryFolder(Folder):
+    def __init__(self, files):
+        super().__init__("sample")
+        self.files = files
+
+    def _list(self, path):
+        return entries_under(list(self.files), path)
+
+    def _open(self, path):
+        return Blob.holding(self.files[path], path)
+
+
+class Sample:
+    def __init__(self, folder, victim):
+        self.files, self.victim = contents(folder), victim
+        self.original = self.files[victim]
+
+    def read(self, data):
+        """Plans a conversion, and reads the first tile of each tensor. True if all went well."""
+        named = self.victim if len(self.files) == 1 else None
+        job = Job(Options(to="gguf" if self.victim in _READ_FOR_GGUF else None))
+        if self.victim == "adapters.safetensors":  # its files do not describe its model
+            job = Job(Options(set=_SMALL_LLAMA))
+        with contextlib.suppress(RefoldError):
+            source = Source(MemoryFolder(self.files | {self.victim: data}), named)
+            if self.victim.startswith("imatrix"):
+                return read_imatrix(source.folder.open(self.victim), self.victim) is not None
+            for file in translate(source, job).draft.files():
+                for tensor in (segment.tensor for segment in file.segments):
+                    for rows, cols in tiles(tensor.rows, tensor.cols, 4096):
+                        tensor.read(rows, cols, tensor.codec.value_type)
+                        break
+            return True
+        return False

@@ -1,0 +1,59 @@
+"""Which families mlx-lm judges, why not the others, and the tiny models that it can run."""
+
+import re
+
+from refold.families import all_families
+from refold.families.common.multimodal import Alone
+from refold.families.mlx import REASONS, SPELLINGS, why_not
+
+
+def _reason(family):
+    kin = (alone := family.spelling(Alone)) and alone.family
+    if kin and kin.name in SPELLINGS:
+        return f"its language model is written as {kin.name}"
+    return why_not(family)
+
+
+JUDGED = sorted(SPELLINGS)
+KNOWN_TO_MLX_LM = dict(sorted(REASONS.items()))
+UNJUDGED = {n: _reason(f) for n, f in sorted(all_families().items()) if n not in SPELLINGS}
+
+_EVEN = {"head_dim": 32}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_FACTORS = [1.0 + i / 3 for i in range(8)]
+_LONG = {"rope_type": "longrope", "rope_theta": 300.0, "original_max_position_embeddings": 384}
+_LONG |= {"short_factor": _FACTORS, "long_factor": _FACTORS}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+_BASE = {"rope_type": "default", "rope_theta": 300.0}
+# Where mlx-lm cannot run the tiny model of tests/families. refold refuses that, or warns.
+CONFIGS = {
+    "mixtral": _EVEN,
+    "phimoe": _EVEN | {"sliding_window": None},
+    "granitemoe": {"intermediate_size": 192},
+    **{name: {"layer_norm_epsilon": 1e-5} for name in ("mamba", "falcon_mamba")},
+    "cohere2": {"layer_types": [_SLIDING, _FULL], "head_dim": 32},
+    "gemma2": {"sliding_window": 384},
+    "gemma3n_text": {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2}
+    | {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
+    "laguna": {"rope_parameters": {_SLIDING: _BASE | {"rope_theta": 40.0}, _FULL: _BASE | _YARN}},
+    "glm": {"rope_parameters": _BASE | {"partial_rotary_factor": 1.0}},
+    "gpt2": {"n_inner": None},
+    "gpt_neox": {"intermediate_size": 1024},
+    "gpt_oss": {"rope_parameters": _BASE | _YARN},
+    "jamba": {"num_experts_per_tok": 12},
+    "granitemoehybrid": {"mamba_n_groups": 1},
+    "llama4_text": {"num_experts_per_tok": 1},
+    "mamba2": {"n_groups": 1, "layer_norm_epsilon": 1e-5},
+    "minicpm3": {"rope_parameters": _LONG, "v_head_dim": 32},
+    "olmo3": {"rope_parameters": {_SLIDING: _BASE, _FULL: _BASE | _YARN}},
+}
+# mlx-lm converts only the names of these families' releases.
+RELEASED_NAMES = {
+    "gpt2": lambda name: name.removeprefix("transformer."),
+    "kimi_linear": lambda name: re.sub(r"block_sparse_moe(?=\.\w+_proj)", "mlp", name),
+    "llama4_text": lambda name: "language_model." + name,
+    "minimax_m3_vl_text": lambda name: "language_model." + name,
+}
+RELEASED_FUSED, RELEASED_SPLIT = ("qwen3_5_moe_text",), ("minimax_m3_vl_text",)
+# mlx-lm needs GPT-OSS in MXFP4, as test_moving.py gives it, and weights that Gemma 3n never runs.
+NOT_AS_SAVED = ("gpt_oss", "gemma3n_text")

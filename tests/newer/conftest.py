@@ -1,5 +1,0 @@
-"""These tests exist only where scripts/setup-newer has run, which CI does not do."""
-
-from tests.newer.library import JUDGE
-
-collect_ignore_glob = [] if JUDGE.exists() else ["test_*.py"]
