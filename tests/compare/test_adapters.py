@@ -107,7 +107,7 @@ def test_every_form_is_the_same_adapter(adapter, base, tmp_path, options):
 @pytest.mark.parametrize("options", [{}, {"dtype": "f32"}, {"to": "gguf", "quant": "q4_k_m"}])
 def test_a_merge_verifies(adapter, base, tmp_path, options):
     report = refold.convert(base, tmp_path / "out", lora=adapter, verify=True, **options)
-    assert report.verified == ("close" if "quant" in options else "identical")
+    assert (report.verified, report.edited) == ("close", ["--lora"])
     assert kinds(refold.diff(base, tmp_path / "out")).keys() == random_factors().keys()
 
 

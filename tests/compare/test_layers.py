@@ -3,6 +3,7 @@
 import pytest
 
 import refold
+from refold.model.options import parse_layers
 from tests.compare.faults import kinds, load, name, random_llama, save
 from tests.families import checks, tiny
 from tests.support import cli, models
@@ -31,7 +32,7 @@ def logits_with_only(model, kept):
 def test_the_cut_model_is_those_layers(family, tmp_path):
     ranges, changes = CUTS[family]
     source = tiny.save(family, tmp_path / "hf", **{"num_hidden_layers": 4} | changes)
-    kept = refold.api.keywords.layer_numbers(ranges)
+    kept = parse_layers(ranges)
     report = refold.convert(source, tmp_path / "cut", layers=ranges, verify=True)
     assert any("for debugging" in text for text in report.lossy)
     expected = logits_with_only(tiny.load(family, source), kept)
@@ -92,7 +93,7 @@ def test_diff_reads_only_those_layers(tmp_path, flags):
     ("ranges", "change", "words"),
     [
         ("3-1", {}, "rising ranges"),
-        ("", {}, "rising ranges"),
+        ("", {}, "empty value"),
         ("0,4", {}, "no layer 4"),
         ("1", {"model_type": "novel", "sliding_window_pattern": 2}, "repeat every 2"),
         ("0", {"model_type": "novel", "num_kv_shared_layers": 2}, "do not stand alone"),

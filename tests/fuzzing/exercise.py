@@ -4,7 +4,8 @@ import contextlib
 
 from refold import RefoldError
 from refold.containers.imatrix import read_imatrix
-from refold.model.job import Job, Options
+from refold.model.job import Job
+from refold.model.options import Options
 from refold.pipeline.translation import translate
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source, entries_under

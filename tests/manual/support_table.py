@@ -1,4 +1,4 @@
-"""Writes docs/support.md from the tests' own lists: `python -m tests.manual.support_table`."""
+"""Writes docs/reference/support.md from the tests' own lists: `python -m tests.manual.support_table`."""
 
 from refold.families import all_families
 from refold.families.common.gguf_architectures import architectures_of
@@ -10,14 +10,14 @@ from tests.layouts.megatron import families as megatron
 from tests.layouts.mlx import families as mlx
 from tests.support.oracles import ROOT
 
-PAGE = ROOT / "docs/support.md"
+PAGE = ROOT / "docs/reference/support.md"
 NEWER_BUILD = "◆"
 COLUMNS = ("hf", "gguf", "codebook", "mlx", "megatron")
 
 TEXT = """\
 # Support table
 
-Which layouts hold each family, by transformers' `model_type`. [What was checked](checked.md)
+Which layouts hold each family, by transformers' `model_type`. [What was checked](../evidence/checked.md)
 explains the tests behind the marks.
 
 - **●** The layout's own engine has run refold's output, and agrees with transformers.
@@ -26,7 +26,7 @@ explains the tests behind the marks.
 - **○** Follows from the same tables, and only refold has read it back.
 
 A model may still be refused for a fact that the layout cannot state. `codebook` holds whatever
-`gguf` does, and the [trainers' checkpoints](trainers.md) whatever `hf` does, except torchtitan's.
+`gguf` does, and the [trainers' checkpoints](../guides/trainers.md) whatever `hf` does, except torchtitan's.
 Any other architecture can be inspected, compared by name, resharded, cast, decoded and merged.
 
 ## Families
@@ -37,7 +37,7 @@ Any other architecture can be inspected, compared by name, resharded, cast, deco
 
 ## Multimodal models
 
-Each projector below is run in llama.cpp, and comes back from its [mmproj file](multimodal.md).
+Each projector below is run in llama.cpp, and comes back from its [mmproj file](../guides/multimodal.md).
 A model with none goes to `gguf` only with `--text-only`.
 
 {wrappers}

@@ -17,7 +17,7 @@ from tests.support import cli, oracles
 from tests.support.gpt_oss import save_mxfp4
 from tests.support.models import config_of, load, save, tensors
 
-PAGES = [oracles.ROOT / "README.md", *sorted((oracles.ROOT / "docs").glob("*.md"))]
+PAGES = [oracles.ROOT / "README.md", *sorted((oracles.ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
 
@@ -71,4 +71,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    pages = (page.relative_to(oracles.ROOT).as_posix() for page in PAGES[1:])
+    assert [page for page in pages if page not in readme] == []

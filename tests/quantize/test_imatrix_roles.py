@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import refold
-from refold.model.job import Options
 from refold.model.mapping.assembly import Entry
+from refold.model.options import Options
 from refold.model.roles import Key
 from refold.pipeline.reading import open_source, read_content, start_job
 from refold.quantize.policy import TypePolicy

@@ -8,8 +8,9 @@ import pytest
 import refold
 from refold.containers.gguf.keys import ARCHITECTURE, all_typed
 from refold.containers.imatrix import load_imatrix
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
+from refold.model.options import Options
 from refold.quantize.presets import QUANTS, choose_types, file_type
 from refold.tensors.codec import BF16
 from refold.tensors.codecs.mxfp4 import MXFP4

@@ -16,8 +16,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def unavailable(what):
-    """A missing oracle skips for a user, and fails in CI."""
-    if os.environ.get("CI") == "true":
+    """A missing oracle skips for a user, and fails under .ci/run."""
+    if os.environ.get("REFOLD_REQUIRE_ORACLES"):
         pytest.fail(f"{what} is not available")
     pytest.skip(f"{what} is not available", allow_module_level=True)
 

@@ -8,8 +8,8 @@ import pytest
 
 import refold
 from refold.containers.gguf.keys import all_typed
-from refold.model.job import Options
 from refold.model.model import Model, Origin
+from refold.model.options import Options
 from refold.pipeline.reading import open_source, read_content, start_job
 from refold.storage.blob import Blob
 from refold.storage.locate import locate

@@ -132,7 +132,7 @@ def test_a_changed_source_or_option_starts_afresh(source, tmp_path):
 
 
 def test_another_build_starts_afresh(source, tmp_path, monkeypatch, request):
-    package = shutil.copytree(build.PACKAGE / "lazy", tmp_path / "package")
+    package = shutil.copytree(build.PACKAGE / "tensors", tmp_path / "package")
     monkeypatch.setattr(build, "PACKAGE", package)
     request.addfinalizer(build.build_digest.cache_clear)
     for edit, resumes in (("", True), ("ROUNDING = 1\n", False)):

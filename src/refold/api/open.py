@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from refold.api import dlpack
-from refold.api.keywords import Globs, Locations, Ranges, Renames, make_options
-from refold.api.settings import Settings
 from refold.basics.errors import RefoldError
+from refold.basics.options import options_of, parse_options, with_keywords
 from refold.containers.documents import Document, read_json
 from refold.layouts.common import hf_folder
 from refold.layouts.hf.config import copied_config
 from refold.layouts.peft import config as peft_config
 from refold.model.adapter import Adapter
-from refold.model.job import Options
 from refold.model.model import Model
+from refold.model.options import OF_THE_SOURCE, Options
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.translation import Translation, translate
 from refold.storage.blob import Blob
@@ -129,66 +128,25 @@ class Weights(Mapping[str, LazyTensor]):
         return f"<Weights: {len(self)} tensors>"
 
 
-def open(  # noqa: A001
-    src: Location,
-    *,
-    to: Location | None = None,
-    from_: Location | None = None,
-    dtype: str | None = None,
-    quant: str | None = None,
-    precision: Location | None = None,
-    imatrix: Location | None = None,
-    fit: str | int | None = None,
-    tp: int = 1,
-    pp: int = 1,
-    ep: int = 1,
-    experts: str | None = None,
-    lora: Locations = None,
-    base: Location | None = None,
-    set: Settings = None,  # noqa: A002
-    text_only: bool = False,
-    layers: Ranges = None,
-    mmproj: Location | None = None,
-    entry: str | None = None,
-    drop: Globs = None,
-    rename: Renames = None,
-    rank: int | None = None,
-) -> Weights:
+_OF_FILES = ("container", "max_shard_size")
+
+
+@with_keywords(*(each for each in options_of(Options) if each.name not in _OF_FILES))
+def open(src: Location, *, rank: int | None = None, **keywords: Any) -> Weights:  # noqa: A001
     """The tensors of `src` as its layout stores them, or as `convert` would with these keywords.
 
     Nothing is written. A layout with ranks is joined unless `rank` is given.
     """
-    options = make_options(
-        from_=from_,
-        to=to,
-        dtype=dtype,
-        quant=quant,
-        precision=precision,
-        imatrix=imatrix,
-        fit=fit,
-        tp=tp,
-        pp=pp,
-        ep=ep,
-        experts=experts,
-        lora=lora,
-        base=base,
-        set=set,
-        text_only=text_only,
-        layers=layers,
-        mmproj=mmproj,
-        entry=entry,
-        drop=drop,
-        rename=rename,
-    )
+    options = parse_options(Options, keywords)
     job = start_job(options if rank is not None else replace(options, tp=1, pp=1, ep=1))
-    reading = ("from_", "base", "set", "selection")
-    if job.options == Options(**{name: getattr(options, name) for name in reading}):
+    if job.options == Options(**{name: getattr(options, name) for name in OF_THE_SOURCE}):
         opened = open_source(src, job)
         ranks, config = opened.checkpoint.ranks, partial(_stated_config, opened)
         if rank is None:
             return Weights(opened.layout.joined(opened.checkpoint, opened.job), config)
     else:
         translation = translate(src, job, same_layout=True)
+        job.notes.require_accepted()
         ranks, config = translation.draft.ranks, partial(_written_config, translation)
     if not 0 <= (rank or 0) < len(ranks):
         raise RefoldError(f"rank={rank}: the ranks are numbered 0 to {len(ranks) - 1}.")

@@ -7,6 +7,14 @@ class RefoldError(Exception):
     """A job that cannot be done. The message gives the file or tensor, the cause and the remedy."""
 
 
+class DifferenceError(RefoldError):
+    """The result would differ from its source. `accept` has the names that `--accept` takes."""
+
+    def __init__(self, message: str, accept: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.accept = list(accept)
+
+
 class VerificationError(RefoldError):
     """`--verify` found that the written files differ from their source."""
 

@@ -1,4 +1,4 @@
-"""Bounds on untrusted input, far above any real model. docs/limits.md lists them."""
+"""Bounds on untrusted input, far above any real model. docs/reference/limits.md lists them."""
 
 HEADER_BYTES = 100 * 2**20  # a safetensors header, a pickle, an index or a config
 TENSORS = 2_000_000

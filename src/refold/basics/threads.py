@@ -19,6 +19,7 @@ _MOST_BY_DEFAULT = 8  # more would add memory, and no disk keeps up with them
 _MEMORY_BUDGET = 96 * 2**20  # it grows only for more threads than that
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _worker = threading.local()
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
 def default_threads() -> int:

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from refold.basics.errors import RefoldError, VerificationError
+from refold.basics.errors import DifferenceError, RefoldError, VerificationError
 from refold.cli.interrupts import STATUS_INTERRUPTED, quiet_interrupts
 from refold.cli.tuning import tune_process
 
@@ -42,7 +42,8 @@ def _explain(error: BaseException) -> int:
         return 2
     message = _message(error)
     say(f"error: {message}")
-    _print_error_document(message)
+    lifted = {"accept": error.accept} if isinstance(error, DifferenceError) else {}
+    _print_error_document(message, **lifted)
     return 1 if isinstance(error, VerificationError) else 2
 
 
@@ -61,8 +62,8 @@ def _message(error: BaseException) -> str:
     )
 
 
-def _print_error_document(message: str) -> None:
+def _print_error_document(message: str, **more: object) -> None:
     if "--json" in sys.argv:
         from refold.cli.terminal import print_json
 
-        print_json({"error": message})
+        print_json({"error": message, **more})

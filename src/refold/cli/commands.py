@@ -5,14 +5,18 @@ from typing import Annotated
 import typer
 
 from refold.cli import convert, diff, inspect, layouts
+from refold.cli.flags import SectionedCommand
 from refold.cli.terminal import show
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("convert", epilog=convert.EXAMPLES)(convert.command)
+app.command("convert", cls=SectionedCommand, epilog=convert.EXAMPLES)(convert.command)
 app.command(
-    "diff", short_help="Show that two checkpoints agree, or name the mistake.", epilog=diff.EXAMPLES
+    "diff",
+    short_help="Show that two checkpoints agree, or name the mistake.",
+    cls=SectionedCommand,
+    epilog=diff.EXAMPLES,
 )(diff.command)
-app.command("inspect", epilog=inspect.EXAMPLES)(inspect.command)
+app.command("inspect", cls=SectionedCommand, epilog=inspect.EXAMPLES)(inspect.command)
 app.command("layouts")(layouts.command)
 
 

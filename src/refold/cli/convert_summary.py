@@ -41,9 +41,13 @@ def _summarise_one(report: ConvertReport, alone: bool) -> None:
         f"{format_size(report.bytes)} ({report.bits_per_weight:.2f} bits per weight){time}"
     )
     _show_types_and_notes(report)
-    if not report.lossy:
+    if not (report.lossy or report.accepted):
         show("  No step is lossy.")
-    if report.verified:
+    outcomes = {"mended": report.mended, "accepted": report.accepted, "edited": report.edited}
+    named = [f"{what} {', '.join(names)}" for what, names in outcomes.items() if names]
+    if report.verified and named:
+        show(f"  Verified against the source, with these changes: {'; '.join(named)}.")
+    elif report.verified:
         show(f"  Verified: {report.verified} to the source.")
 
 

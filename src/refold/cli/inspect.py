@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from refold.api.keywords import make_options
 from refold.basics.errors import RefoldError, TransientError
+from refold.basics.options import options_of, parse_options
 from refold.basics.sizes import format_size
 from refold.cli import flags
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
@@ -17,6 +17,7 @@ from refold.model.adapter import Adapter
 from refold.model.cards.names import last_part, title
 from refold.model.job import Job
 from refold.model.model import Model
+from refold.model.options import OF_THE_SOURCE, Options
 from refold.pipeline import prompting
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.registry import all_layouts
@@ -36,6 +37,7 @@ Examples:
 """
 
 
+@flags.with_flags(*options_of(Options, OF_THE_SOURCE))
 def command(
     src: Annotated[str, flags.source_argument("SRC")],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
@@ -45,19 +47,11 @@ def command(
     check: Annotated[
         bool, typer.Option("--check", help="Read everything, and exit 1 if anything is wrong.")
     ] = False,
-    from_: flags.From = None,
-    base: flags.Base = None,
-    settings: flags.Set = None,
-    entry: flags.Entry = None,
-    drop: flags.Drop = None,
-    rename: flags.Rename = None,
     as_json: flags.Json = False,
+    **keywords: Any,
 ) -> None:
     """Say what a checkpoint is, from its headers."""
-    options = make_options(
-        from_=from_, base=base, set=settings, entry=entry, drop=drop, rename=rename
-    )
-    job = start_job(options, reads_values=check)
+    job = start_job(parse_options(Options, keywords), reads_values=check)
     if check:
         summary = _checked(src, job, metadata)
     else:
@@ -79,7 +73,7 @@ def _summary(
     opened: Opened, content: Model | Adapter, job: Job, metadata: bool, *, join_ranks: bool = True
 ) -> dict[str, Any]:
     identity = _identity(content, job.notes) if isinstance(content, Model) else {}
-    warnings = job.notes.texts("warning")
+    warnings = job.notes.texts("warning", "refused")
     known = isinstance(content, Model) and content.family is not None
     checkpoint = opened.checkpoint
     stored = opened.layout.joined(checkpoint, opened.job) if join_ranks else checkpoint.ranks[0]
@@ -141,7 +135,8 @@ def _checked(src: str, job: Job, metadata: bool) -> dict[str, Any]:
         with progress_bar("checking") as progress:
             workers = Workers(default_threads(), progress)
             problems = problems_of_unreadable(source, error, job.notes, workers)
-    return {"warnings": job.notes.texts("warning")} | summary | {"problems": problems}
+    problems = list(dict.fromkeys([*problems, *job.notes.texts("refused")]))
+    return summary | {"warnings": job.notes.texts("warning"), "problems": problems}
 
 
 def _shows_signs(source: Source, layout: str | None) -> bool:

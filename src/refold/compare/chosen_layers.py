@@ -6,7 +6,8 @@ from dataclasses import replace
 from refold.basics.errors import RefoldError
 from refold.compare.side import Side
 from refold.model.model import Model
-from refold.pipeline.layer_cuts import Layers, only_layers, require_layers
+from refold.model.options import Layers
+from refold.pipeline.layer_cuts import only_layers, require_layers
 from refold.pipeline.layers import keep_layers, keep_roles, layer_count
 from refold.tensors.notes import Notes
 

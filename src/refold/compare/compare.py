@@ -19,10 +19,10 @@ from refold.compare.settings import Difference, stated_by_both
 from refold.compare.side import Side, read_side
 from refold.compare.tolerance import Tolerance
 from refold.model.config import TIED
-from refold.model.job import Options
 from refold.model.model import Model
+from refold.model.options import Layers, Options
 from refold.model.roles import HEAD
-from refold.pipeline.layer_cuts import Layers, only_layers
+from refold.pipeline.layer_cuts import only_layers
 from refold.pipeline.reading import Opened, detect, open_source, start_job
 from refold.storage.locate import Location
 
@@ -68,7 +68,7 @@ def compare(
     notes = [
         f"{label}: {text}"
         for label, job in zip("AB", jobs, strict=True)
-        for text in job.notes.texts("warning")
+        for text in job.notes.texts("warning", "refused")
     ]
     skipped = ["other layers"] * bool(request.layers) + [_OUTPUTS] * (not request.engines)
     return replace(

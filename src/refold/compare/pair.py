@@ -1,14 +1,13 @@
 """One tensor as two checkpoints have it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from refold.basics.threads import Progress
 from refold.compare.tolerance import Tolerance
 from refold.model.roles import Key
 from refold.model.traits import Trait
 from refold.tensors.tensor import Tensor, tiles
-
-Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 TILE = 2**19  # values; both sides' tiles fit in a core's cache
 _SQUARE = 1024

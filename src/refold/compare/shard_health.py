@@ -9,7 +9,8 @@ from refold.containers.documents import read_json
 from refold.containers.gguf import file as gguf
 from refold.containers.gguf.reader import read_file
 from refold.containers.safetensors import looks_like_safetensors, unused_bytes
-from refold.containers.shards import INDEX_SUFFIX, WeightSet, find_weights, read_weight_file
+from refold.containers.shards import INDEX_SUFFIX, find_weights, read_weight_file
+from refold.containers.weight_set import WeightSet
 from refold.model.config import lookup
 from refold.storage.folder import Folder, Source
 from refold.tensors.leaves import stored_bytes

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from refold.basics.errors import RefoldError, VerificationError
+from refold.basics.threads import Progress
 from refold.compare.compare import Request, compare_sides
-from refold.compare.pair import Progress, Workers
+from refold.compare.pair import Workers
 from refold.compare.side import Side, read_side
 from refold.compare.summary import differences_in_words
 from refold.compare.tolerance import Tolerance
@@ -17,8 +18,9 @@ from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.config import ABSENT, TIED, lookup
-from refold.model.job import Base, Job, Options, is_among
+from refold.model.job import Base, Job, is_among
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.pipeline.reading import Opened
 from refold.pipeline.translation import Translation
 from refold.storage.locate import locate
@@ -42,7 +44,10 @@ _CHANGED_BY: Mapping[str, Iterable[str]] = {
 def verify_output(
     translation: Translation, written: Path, job: Job, threads: int, progress: Progress | None
 ) -> str:
-    """The verdict, `identical` or `close`. Anything else raises VerificationError."""
+    """Return `identical` or `close`, or raise VerificationError.
+
+    A result is identical only if nothing was mended, accepted or edited.
+    """
     source = Side(translation.content, translation.opened.layout.name)
     # A target takes its special tokens from the tokenizer, which may disagree with the config.
     request = Request(Workers(threads, progress), config_ids=False)
@@ -65,7 +70,8 @@ def verify_output(
     if report.verdict == "close":
         job.notes.add("info", f"--verify, of the source (A) and the output (B): {reason(report)}")
     job.notes.add("info", f"--verify {scope(report)}")
-    return report.verdict
+    differs = job.notes.names("mended") or job.notes.names("accepted") or job.notes.names("edited")
+    return "close" if differs else report.verdict
 
 
 def _asked_for(job: Job, source: Side, result: Side) -> Iterator[str]:

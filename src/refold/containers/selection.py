@@ -36,7 +36,7 @@ def parse_renames(rules: Mapping[str, str] | Iterable[str]) -> tuple[tuple[str, 
     if isinstance(rules, Mapping):
         return tuple(rules.items())
     parsed = []
-    for rule in [rules] if isinstance(rules, str) else rules:
+    for rule in rules:
         old, equals, new = rule.partition("=")
         if not equals:
             raise RefoldError(f"--rename {rule}: write it as OLD=NEW. Either side may be empty.")

@@ -22,8 +22,8 @@ from refold.engines.processes import (
 )
 from refold.engines.texts import built_in_text, read_text
 from refold.model.model import Model
+from refold.model.options import Layers
 from refold.model.roles import HEAD
-from refold.pipeline.layer_cuts import Layers
 from refold.storage.locate import Location
 from refold.tensors.tensor import Tensor
 

@@ -22,7 +22,8 @@ from refold.layouts.gguf.reading import as_llama_cpp_runs
 from refold.model.config import Config
 from refold.model.facts import differences
 from refold.model.layer_names import text_config
-from refold.pipeline.layer_cuts import Layers, cut_config, cut_gguf, cut_tensors, numbered_layers
+from refold.model.options import Layers
+from refold.pipeline.layer_cuts import cut_config, cut_gguf, cut_tensors, numbered_layers
 from refold.pipeline.layers import keep_layers
 from refold.pipeline.reading import Opened
 from refold.storage.folder import Source

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
 
 from refold.basics.errors import RefoldError
-from refold.basics.sizes import SizeLimit
-from refold.containers.selection import Selection
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.storage.folder import Source
-from refold.storage.locate import Location
-from refold.tensors.codec import Codec, Scalar
+from refold.tensors.codec import Codec
 from refold.tensors.notes import Notes
 
 if TYPE_CHECKING:
@@ -25,32 +23,6 @@ def is_among(key: str, globs: Iterable[str]) -> bool:
     """Whether a `--set` key matches one of these globs, and none of those that start with `!`."""
     signs = {glob.startswith("!") for glob in globs if fnmatchcase(key, glob.removeprefix("!"))}
     return signs == {False}
-
-
-@dataclass(frozen=True)
-class Options:
-    """The flags that shape a result, checked and parsed."""
-
-    from_: str | None = None
-    to: str | None = None
-    dtype: Scalar | None = None
-    quant: str | None = None  # in lower case
-    precision: Location | None = None
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    experts: str | None = None
-    lora: tuple[Location, ...] = ()
-    base: Location | None = None
-    set: Mapping[str, Any] = field(default_factory=dict)
-    container: str | None = None
-    max_shard_size: int | None = None
-    text_only: bool = False
-    layers: tuple[int, ...] | None = None
-    mmproj: Location | None = None
-    selection: Selection = field(default_factory=Selection)
-    imatrix: Location | None = None
-    fit: SizeLimit | None = None
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from refold.containers.gguf.values import scalar
 from refold.model.cards.card import README, Card, card_file, read_card
 from refold.model.cards.gguf_keys import card_in
 from refold.model.cards.names import HUB, is_hub_name, last_part, title
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.tensors.codec import float_named

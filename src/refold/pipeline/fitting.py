@@ -19,7 +19,7 @@ def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) 
 
     def overhead() -> int:
         """Headers, padding, side files and the tensors that have no choice."""
-        draft = target.write(model, replace(job, precision=rules, notes=Notes()))
+        draft = target.write(model, replace(job, precision=rules, notes=job.notes.blank()))
         return sum(file.size for file in draft.files()) - rules.size
 
     most, fixed = limit.bytes_for(model.parameters), overhead()

@@ -1,11 +1,10 @@
 """`--layers`, by stored names and keys: fewer layers, renumbered, and a config to match."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from refold.basics import limits
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, all_typed, as_json, from_json
@@ -23,11 +22,9 @@ from refold.model.layer_names import (
     stated_layers,
     text_config,
 )
+from refold.model.options import Layers
 from refold.tensors.tensor import Tensor, Tensors
 
-Layers = tuple[int, ...]  # rising
-
-_RANGE = re.compile(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", re.ASCII)
 # Keys by how they speak of layers. Any other list or pattern with an item for each layer is cut.
 _FIRST_FEW = (
     *("first_k_dense_replace", "num_dense_layers", "max_window_layers", "moe_layer_start_index"),
@@ -59,20 +56,6 @@ _ENTANGLING = (  # layers that depend on each other, or on their own number
 )
 _SCHEMES = ("quantization_config", "quantization")  # they name modules
 _MODULE = re.compile(r"((?:\w+\.)*?layers\.)(\d{1,6})(\..*)?")
-
-
-def parse_layers(ranges: str | Iterable[int]) -> Layers:
-    """Return the layers of a text such as `0-3,10`, or of some numbers."""
-    text = str(ranges) if isinstance(ranges, str | int) else ",".join(map(str, ranges))
-    layers: set[int] = set()
-    for part in text.split(","):
-        match = _RANGE.fullmatch(part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < limits.LAYERS:
-            raise RefoldError(
-                f"--layers {text:.60}: write numbers and rising ranges from 0, such as 0-3,10."
-            )
-        layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return tuple(sorted(layers))
 
 
 def require_layers(kept: Layers, count: int | None) -> int:

@@ -11,10 +11,10 @@ from refold.model.config import Config
 from refold.model.facts import differences
 from refold.model.layer_names import decoder_stacks, stacks_of, stated_layers, text_config
 from refold.model.model import Model, Origin
+from refold.model.options import Layers
 from refold.model.part import LAYER, chosen
 from refold.model.roles import Key
 from refold.pipeline.layer_cuts import (
-    Layers,
     changed_keys,
     cut_config,
     cut_gguf,

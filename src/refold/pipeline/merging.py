@@ -10,8 +10,9 @@ from refold.layouts.peft.config import CONFIG
 from refold.lora import fusing, naming
 from refold.lora.merge import Merge
 from refold.model.adapter import SETTINGS, Adapter
-from refold.model.job import Base, Job, Options
+from refold.model.job import Base, Job
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.pipeline.cards import merged_card, source_card
 from refold.pipeline.registry import all_layouts
 from refold.storage.folder import Source

@@ -12,9 +12,10 @@ from refold.layouts.common.layout import Checkpoint, Layout
 from refold.layouts.common.rank_files import whole_grid
 from refold.layouts.common.trainer import Gathered
 from refold.model.adapter import SETTINGS, Adapter
-from refold.model.job import Base, Job, Options
+from refold.model.job import Base, Job
 from refold.model.mapping.assembly import MisfitError
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.pipeline.cards import with_source_card
 from refold.pipeline.registry import LAYOUT_FILES, source_layout
 from refold.pipeline.selecting import apply_selection
@@ -22,6 +23,7 @@ from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 from refold.pipeline.trainers import TRAINER_FILES, gather
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
+from refold.tensors.notes import Notes
 from refold.tokenizers.side_files import report_findings, with_base_tokenizer, without
 
 _PEFT_FACTOR = re.compile(r"\.(lora_A|lora_embedding_A|trainable_tokens_delta)\.")
@@ -65,7 +67,9 @@ def start_job(options: Options, *, reads_values: bool = True, output_name: str =
             from refold.quantize.importance import first_layers
 
             imatrix = first_layers(imatrix, len(options.layers))
-    return Job(options, reads_values, output_name, base, precision, imatrix)
+    return Job(
+        options, reads_values, output_name, base, precision, imatrix, notes=Notes(options.accept)
+    )
 
 
 def detect(location: Location | Source, job: Job) -> Detected:

@@ -4,15 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from refold.basics.errors import RefoldError, listed
+from refold.basics.options import flag_of
 from refold.families.common import wrappers
 from refold.layouts.common.hf_forms import require_stated_numbers
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Draft, Layout
 from refold.model import adapter
 from refold.model.adapter import Adapter
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.mapping.assembly import require_no_strays
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.pipeline.cards import with_own_readme
 from refold.pipeline.completeness import lost_towers, warn_if_incomplete
 from refold.pipeline.edits import edited
@@ -27,6 +29,7 @@ from refold.tokenizers.keys import HF_TEMPLATE
 from refold.tokenizers.side_files import report_lost_folders
 
 _OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size", "imatrix", "fit")
+_EDITS = ("lora", "layers", "drop")  # with these, the result is another model than the source
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,9 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
         raise RefoldError("--layers applies to models, and the source is an adapter.")
     elif options.lora:
         raise RefoldError("--lora merges into a model, and the source is an adapter.")
+    for keyword in _EDITS:
+        if getattr(options, keyword):
+            job.notes.edited(flag_of(keyword))
     fitted = None
     if options.fit and isinstance(content, Model):
         from refold.pipeline.fitting import fitted_rules

@@ -1,30 +1,87 @@
-"""What a job has to tell its user."""
+"""What a job has to tell its user, and how its result differs from its source.
 
-from collections.abc import Callable
+A difference has a name, which `--accept` takes. Code that finds one calls `mend` if another file
+makes the engine compute the source, and otherwise `refuse`. A harmless one is not reported.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Collection
 from typing import Literal
 
-from refold.basics.errors import listed
+from refold.basics.errors import DifferenceError, listed
 from refold.tensors.tally import Tally
 
 Level = Literal["lossy", "warning", "info", "open"]
+Outcome = Literal["mended", "accepted", "refused", "edited"]
 
 
 class Notes:
     """Notes with the same text fold into one that lists its tensors."""
 
-    def __init__(self) -> None:
-        self._notes: dict[tuple[Level, str], dict[str, None]] = {}
-        # Called with the counts of a finished run, to add the notes that depend on values.
+    def __init__(self, accept: Collection[str] = ()) -> None:
+        self.accept = accept
+        self._notes: dict[tuple[str, str], dict[str, None]] = {}
+        self._names: dict[tuple[Outcome, str], None] = {}
+        # Called with the counts of a finished run, before its output is published.
         self.after_run: list[Callable[[Tally], None]] = []
 
+    def blank(self) -> Notes:
+        """Return empty notes that accept the same differences, for a trial or another output."""
+        return Notes(self.accept)
+
     def add(self, level: Level, text: str, tensor: str | None = None) -> None:
+        self._add(level, text, tensor)
+
+    def refuse(self, name: str, text: str, tensor: str | None = None) -> None:
+        """Record a difference that nothing mends. `text` gives the cause, and what works instead.
+
+        The caller goes on as if it were accepted, so that `require_accepted` can name them all.
+        """
+        accepted = name in self.accept
+        self._names["accepted" if accepted else "refused", name] = None
+        self._add("warning" if accepted else "refused", text, tensor)
+
+    def mend(self, name: str, text: str) -> bool:
+        """Return whether to make a mend that costs something, which `text` describes.
+
+        `--accept` turns it off, and the caller then reports the difference to `refuse`.
+        """
+        if name not in self.accept:
+            self.mended(name, f"{text} {_flags([name])} turns that off.")
+        return name not in self.accept
+
+    def mended(self, name: str, text: str) -> None:
+        """Record a mend that costs nothing, and so cannot be turned off."""
+        self._names["mended", name] = None
+        self._add("info", text, None)
+
+    def edited(self, name: str) -> None:
+        """Record that the user asked for another model than the source, by this flag or key."""
+        self._names["edited", name] = None
+
+    def names(self, outcome: Outcome) -> list[str]:
+        return [name for kind, name in self._names if kind == outcome]
+
+    def texts(self, *levels: Level | Literal["refused"]) -> list[str]:
+        return [
+            f"{text}: {listed(tensors, 2)}" if tensors else text
+            for (kind, text), tensors in self._notes.items()
+            if kind in levels
+        ]
+
+    def require_accepted(self) -> None:
+        """Raise if any difference was neither mended nor accepted."""
+        if names := self.names("refused"):
+            remedy = f"To write it all the same, give {_flags(names)}"
+            raise DifferenceError("\n".join([*self.texts("refused"), remedy]), names)
+
+    def _add(self, level: str, text: str, tensor: str | None) -> None:
         tensors = self._notes.setdefault((level, text), {})
         if tensor is not None:
             tensors[tensor] = None
 
-    def texts(self, level: Level) -> list[str]:
-        return [
-            f"{text}: {listed(tensors, 2)}" if tensors else text
-            for (kind, text), tensors in self._notes.items()
-            if kind == level
-        ]
+
+def _flags(names: Collection[str]) -> str:
+    return " ".join(f"--accept {shlex.quote(name)}" for name in names)

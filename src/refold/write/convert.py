@@ -3,14 +3,15 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from refold.basics.errors import RefoldError, TransientError, VerificationError
 from refold.basics.sizes import format_size
-from refold.model.job import Job, Options
+from refold.model.job import Job
+from refold.model.options import Options
 from refold.pipeline.reading import start_job
 from refold.pipeline.translation import Translation, translate
 from refold.storage.locate import Location, locate
@@ -18,8 +19,9 @@ from refold.storage.provenance import recording
 from refold.tensors.notes import Notes
 from refold.tensors.tally import Tally
 from refold.write.destination import lack_of_space, resolve, work_folder
-from refold.write.executor import Progress, Runner, execute, on_threads, repair
+from refold.write.executor import Runner, execute, on_threads, repair
 from refold.write.journal import fingerprint
+from refold.write.options import Run
 from refold.write.plan import plan_files
 from refold.write.publishing import publish
 from refold.write.quant_sets import EncodedTensors, wanted_outputs
@@ -29,20 +31,6 @@ from refold.write.saved_map import require_place_for_map
 from refold.write.staging import Stage, staged
 
 _RESUME_HINT = "The work so far is kept. Run the same command again to carry on."
-
-
-@dataclass(frozen=True)
-class Run:
-    """The flags that decide how a job runs, and change no byte of its result."""
-
-    threads: int
-    ray: str | None = None
-    verify: bool = False
-    dry_run: bool = False
-    force: bool = False
-    save_precision: Location | None = None
-    warn: Callable[[list[str]], None] = lambda warnings: None  # gets the plan's, before any work
-    start_step: Callable[[str], Progress | None] = lambda label: None  # such as `verifying`
 
 
 @dataclass
@@ -69,7 +57,10 @@ class _Output:
         return replace(report, dry_run=dry_run)
 
 
-def convert(source: Location, destination: Location, options: Options, run: Run) -> ConvertReport:
+def run_conversion(
+    source: Location, destination: Location, options: Options, run: Run
+) -> ConvertReport:
+    """Plan, write, verify and publish every output of a job."""
     started = time.monotonic()
     if run.save_precision is not None:
         require_place_for_map(run.save_precision, destination, options, run.force)
@@ -105,12 +96,13 @@ def _planned(source: Location, destination: Location, options: Options, run: Run
     with recording() as sources:
         # `--fit` samples rows, and must make the same choice in a dry run.
         shared = start_job(options, reads_values=not run.dry_run or options.fit is not None)
-        shared = replace(shared, threads=run.threads)
+        shared = replace(shared, threads=run.thread_count)
         located = locate(source, headers_only=run.dry_run)
         for path, (_, own) in zip(paths, wanted, strict=True):
-            job = replace(shared, options=own, output_name=path.name, notes=Notes())
+            job = replace(shared, options=own, output_name=path.name, notes=shared.notes.blank())
             translation = translate(located, job)
             drafted.append((job, translation, plan_files(translation.draft, sources)))
+            job.notes.require_accepted()
     return [
         _Output(
             os.fspath(place),
@@ -144,21 +136,21 @@ def _write(outputs: list[_Output], run: Run) -> None:
         for output, stage, old in zip(outputs, stages, old_paths, strict=True):
             with _blaming_lost_work(stage):
                 publish(stage.plan, stage.folder, output.path, old)
-    for output in outputs:
-        for finish in output.job.notes.after_run:
-            finish(output.tally)
 
 
 def _fill(output: _Output, stage: Stage, runner: Runner, run: Run, label: str) -> None:
     _carry_on(stage, output.job.notes, run)
-    execute(stage, runner, run.threads, run.start_step(f"converting{label}"))
+    execute(stage, runner, run.thread_count, run.start_step(f"converting{label}"))
     output.tally = stage.done.tally
+    for finish in output.job.notes.after_run:
+        finish(output.tally)
+    output.job.notes.require_accepted()
     if run.verify:
         from refold.compare.verify import verify_output
 
         progress = run.start_step(f"verifying{label}")
         output.verified = verify_output(
-            output.translation, stage.result, output.job, run.threads, progress
+            output.translation, stage.result, output.job, run.thread_count, progress
         )
 
 
@@ -187,7 +179,7 @@ def _carry_on(stage: Stage, notes: Notes, run: Run) -> None:
         return
     kept = format_size(stage.done.size)
     notes.add("info", f"Carried on from an earlier run, which had written {kept}.")
-    if repaired := repair(stage, run.threads, run.start_step("checking earlier work")):
+    if repaired := repair(stage, run.thread_count, run.start_step("checking earlier work")):
         notes.add(
             "warning",
             f"{format_size(repaired)} of the earlier run's work had been damaged since, and was "
@@ -214,7 +206,7 @@ def _explaining_failures(destination: Location, work: Path | None = None) -> Ite
 
 def _runner(run: Run) -> AbstractContextManager[Runner]:
     if run.ray is None:
-        return nullcontext(on_threads(run.threads))
+        return nullcontext(on_threads(run.thread_count))
     from refold.write.ray_runner import on_ray
 
     return on_ray(run.ray)

@@ -8,14 +8,13 @@ from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 
-from refold.basics.threads import ordered_map
+from refold.basics.threads import Progress, ordered_map
 from refold.write.disk import read_at, sync, write_at
 from refold.write.journal import Done
 from refold.write.plan import Outcome, Plan, Tile, bundles
 from refold.write.staging import Stage
 from refold.write.tiles import repair_tile, write_bundle
 
-Progress = Callable[[int, int], None]  # bytes done, bytes in all
 Runner = Callable[[Plan, Path, Iterator[Tile]], Generator[Outcome, None, None]]  # in order
 
 _MOST_UNSYNCED = 128 * 2**20

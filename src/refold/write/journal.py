@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from refold.model.job import Options
+from refold.model.options import Options
 from refold.storage.provenance import Provenance
 from refold.tensors.tally import Tally
 from refold.write.build import build_digest

@@ -7,7 +7,7 @@ from dataclasses import replace
 from refold.basics.errors import RefoldError
 from refold.containers.output import OutputFile, Segment
 from refold.layouts.common.layout import Draft
-from refold.model.job import Options
+from refold.model.options import Options
 from refold.pipeline.registry import target_layouts
 from refold.storage.local import LocalFolder
 from refold.storage.locate import Location, local_path

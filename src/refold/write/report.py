@@ -51,6 +51,11 @@ class ConvertReport:
     seconds: float
     verified: str | None = None  # the verdict of `--verify`
     underflows: int = 0
+    # The names of the differences from the source, by their outcome.
+    mended: list[str] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
+    edited: list[str] = field(default_factory=list)  # by flags, and keys of `--set`
+    kl: float | None = None  # the divergence from the source, where it was measured
     # Under `--quant a,b,c`, the report of each output. The other fields then sum them up.
     outputs: list["ConvertReport"] = field(default_factory=list, repr=False)
     precision_map: dict[str, Any] | None = field(default=None, repr=False)  # what `--fit` chose
@@ -101,6 +106,9 @@ def build_report(
         underflows=underflows,
         seconds=seconds,
         verified=verified,
+        mended=notes.names("mended"),
+        accepted=notes.names("accepted"),
+        edited=notes.names("edited"),
         precision_map=translation.fitted,
     )
 
@@ -120,6 +128,9 @@ def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertRepo
         lossy=joined("lossy"),
         warnings=joined("warnings"),
         notes=joined("notes"),
+        mended=joined("mended"),
+        accepted=joined("accepted"),
+        edited=joined("edited"),
         open_choices=joined("open_choices"),
         overflows=sum(report.overflows for report in reports),
         underflows=sum(report.underflows for report in reports),

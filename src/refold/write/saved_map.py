@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from refold.basics.errors import RefoldError
-from refold.model.job import Options
+from refold.model.options import Options
 from refold.storage.locate import Location, local_path
 
 _HEADING = "# A precision map, chosen by refold convert --fit.\n"

@@ -36,7 +36,7 @@ def down(teacher_gguf):
 
 
 def test_the_documented_map(teacher, tmp_path):
-    text = (oracles.ROOT / "docs" / "precision.md").read_text()
+    text = (oracles.ROOT / "docs/guides/precision.md").read_text()
     (tmp_path / "map.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
     types = planned(teacher, tmp_path / "map.yaml")
     parts = ("gate", "up", "down")

@@ -21,7 +21,7 @@ DOCUMENTED = {
     name: (formula, cells.split("|"))
     for name, formula, cells in re.findall(
         r"^\| (\w+) \| `(scales.*?)` \|(.*)\|$",
-        (oracles.ROOT / "docs" / "codebook.md").read_text(),
+        (oracles.ROOT / "docs/formats/codebook.md").read_text(),
         re.MULTILINE,
     )
 }

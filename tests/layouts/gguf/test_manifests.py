@@ -6,7 +6,7 @@ import re
 import pytest
 
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
-from refold.model.job import Options
+from refold.model.options import Options
 from refold.pipeline.reading import open_source, read_content, start_job
 from refold.tensors.codec import F16
 from tests.layouts.gguf import home_made

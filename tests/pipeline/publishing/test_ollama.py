@@ -58,7 +58,7 @@ def ollama(smollm, tmp_path_factory):
 
 
 def modelfiles():
-    page = (oracles.ROOT / "docs/publishing.md").read_text()
+    page = (oracles.ROOT / "docs/guides/publishing.md").read_text()
     return re.findall(r"```dockerfile\n(.*?)```", page, re.DOTALL)
 
 

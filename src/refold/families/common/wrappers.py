@@ -157,6 +157,7 @@ def text_only(model: Model, notes: Notes) -> Model:
         return model
     for name in model.extras:
         notes.add("lossy", "Dropped by --text-only", name)
+        notes.edited("--text-only")
     files = {name: blob for name, blob in model.files.items() if "processor" not in name}
     origin = replace(model.origin, config=None)
     return replace(model, wrapper=None, extras={}, strays=(), files=files, origin=origin)

@@ -11,12 +11,13 @@ from typing import Any, Generic, Literal, TypeVar
 from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile
-from refold.containers.shards import WeightSet
+from refold.containers.weight_set import WeightSet
 from refold.model.adapter import Adapter
 from refold.model.family import Family
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.storage.folder import Source
 from refold.tensors.codec import Codec
 from refold.tensors.notes import Notes

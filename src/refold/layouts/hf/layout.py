@@ -14,10 +14,11 @@ from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.hf.config import copied_config, stock_config, warn_if_unloadable
 from refold.model.config import Config
 from refold.model.family import Family
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
 from refold.model.model import Model
 from refold.model.module_files import written_modules
+from refold.model.options import Options
 from refold.quantize.policy import TypePolicy
 from refold.quantize.releases import expert_types
 from refold.quantize.releases.copying import changes_types

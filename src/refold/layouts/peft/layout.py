@@ -8,13 +8,8 @@ from refold.basics.errors import RefoldError
 from refold.containers.distcp import is_distributed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
-from refold.containers.shards import (
-    WEIGHT_SUFFIXES,
-    WeightSet,
-    read_set,
-    read_weights,
-    write_weight_file,
-)
+from refold.containers.shards import WEIGHT_SUFFIXES, read_set, read_weights, write_weight_file
+from refold.containers.weight_set import WeightSet
 from refold.families.common.hf import expert_forms, hf_table
 from refold.layouts.common import hf_folder
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha

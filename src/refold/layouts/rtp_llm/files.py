@@ -6,7 +6,8 @@ from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.safetensors import write_safetensors
-from refold.containers.shards import WeightSet, split_into_shards
+from refold.containers.shards import split_into_shards
+from refold.containers.weight_set import WeightSet
 from refold.layouts.rtp_llm.names import parse_key
 from refold.storage.folder import Source
 from refold.tensors.computed import replicated

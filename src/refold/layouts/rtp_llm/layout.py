@@ -16,10 +16,11 @@ from refold.layouts.rtp_llm import config, files, int8, names
 from refold.layouts.rtp_llm.names import EMBEDDING, FINAL_BIAS, LM_HEAD, NAME, QK_NORM, QKV, SLOPES
 from refold.model.config import TIED
 from refold.model.family import Family
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.mapping.assembly import Entry, assemble, disassemble, require_roles_only
 from refold.model.mapping.ranks import Split
 from refold.model.model import Model, Origin
+from refold.model.options import Options
 from refold.model.parts.positions import ALIBI
 from refold.model.roles import HEAD
 from refold.quantize.policy import TypePolicy

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from refold.containers.documents import json_file, read_json
 from refold.containers.output import OutputFile, plain_file
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.quantize.policy import TypePolicy
 from refold.quantize.releases.scheme import GPTQ_FILE
 from refold.storage.blob import Blob

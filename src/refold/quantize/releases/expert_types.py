@@ -6,9 +6,10 @@ from dataclasses import replace
 from refold.basics.errors import RefoldError
 from refold.families.common.hf import expert_forms
 from refold.model.config import Config, lookup
-from refold.model.job import Job, Options
+from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.quantize.releases import mxfp4_pairs
 from refold.quantize.releases.quant_names import LIKE_BASE
 from refold.quantize.releases.scheme import KEY, settings_in

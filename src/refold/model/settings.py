@@ -9,18 +9,22 @@ from refold.basics import limits
 from refold.basics.errors import RefoldError
 from refold.storage.locate import local_path
 
-Settings = Mapping[str, Any] | Iterable[str] | None
 _CONSTANTS = {"True": True, "False": False, "None": None}
 
 
-def parse_settings(settings: Settings) -> dict[str, Any]:
+def parse_settings(settings: Mapping[str, Any] | Iterable[str]) -> dict[str, Any]:
+    """Return the value of each key, from a mapping or from texts of the form KEY=VALUE."""
     if isinstance(settings, Mapping):
         return {key: _from_file(value) for key, value in settings.items()}
     parsed = {}
-    for text in [settings] if isinstance(settings, str) else settings or ():
+    for text in settings:
         key, equals, value = text.partition("=")
         if not equals or not key.strip():
             raise RefoldError(f"--set {text}: write it as KEY=VALUE.")
+        if not value:
+            raise RefoldError(
+                f"--set {text} has an empty value. To remove the key, give {text}null."
+            )
         parsed[key.strip()] = _from_file(value) if value.startswith("@") else _parsed(value)
     return parsed
 
