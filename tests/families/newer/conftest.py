@@ -1,4 +1,4 @@
-"""These tests exist only where scripts/setup-newer has run, which CI does not do."""
+"""These tests exist only where scripts/setup-all has run, which CI does not do."""
 
 from tests.families.newer.library import JUDGE
 

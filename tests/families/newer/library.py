@@ -1,4 +1,4 @@
-"""The newer llama.cpp that scripts/setup-newer builds: its library and its converter."""
+"""The newer llama.cpp that scripts/setup-all builds: its library and its converter."""
 
 import importlib
 import multiprocessing
