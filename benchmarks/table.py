@@ -1,4 +1,4 @@
-"""The table of docs/evidence/benchmarks.md: one row for each job, with what it was compared with."""
+"""The table of the benchmarks page: one row for each job, with what it was compared with."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""Writes docs/reference/support.md from the tests' own lists: `python -m tests.manual.support_table`."""
+"""Writes the support page from the tests' own lists: `python -m tests.manual.support_table`."""
 
 from refold.families import all_families
 from refold.families.common.gguf_architectures import architectures_of
@@ -17,8 +17,8 @@ COLUMNS = ("hf", "gguf", "codebook", "mlx", "megatron")
 TEXT = """\
 # Support table
 
-Which layouts hold each family, by transformers' `model_type`. [What was checked](../evidence/checked.md)
-explains the tests behind the marks.
+Which layouts hold each family, by transformers' `model_type`.
+[What was checked](../evidence/checked.md) explains the tests behind the marks.
 
 - **●** The layout's own engine has run refold's output, and agrees with transformers.
 - **◆** The same, with a newer llama.cpp than build 9222, in tests that CI does not run.
@@ -26,8 +26,9 @@ explains the tests behind the marks.
 - **○** Follows from the same tables, and only refold has read it back.
 
 A model may still be refused for a fact that the layout cannot state. `codebook` holds whatever
-`gguf` does, and the [trainers' checkpoints](../guides/trainers.md) whatever `hf` does, except torchtitan's.
-Any other architecture can be inspected, compared by name, resharded, cast, decoded and merged.
+`gguf` does, and the [trainers' checkpoints](../guides/trainers.md) whatever `hf` does, except
+torchtitan's. Any other architecture can be inspected, compared by name, resharded,
+cast, decoded and merged.
 
 ## Families
 
@@ -37,8 +38,8 @@ Any other architecture can be inspected, compared by name, resharded, cast, deco
 
 ## Multimodal models
 
-Each projector below is run in llama.cpp, and comes back from its [mmproj file](../guides/multimodal.md).
-A model with none goes to `gguf` only with `--text-only`.
+Each projector below is run in llama.cpp, and comes back from its
+[mmproj file](../guides/multimodal.md). A model with none goes to `gguf` only with `--text-only`.
 
 {wrappers}
 
