@@ -25,7 +25,7 @@ from refold.quantize.presets_table import (
 )
 from refold.tensors.codec import BF16, F16, FLOATS, BlockCodec, Codec, float_named
 from refold.tensors.codecs.ggml import block_size, codec_named, type_id
-from refold.tensors.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
+from refold.tensors.codecs.ggml.mxfp4 import GGML_MXFP4
 
 QUANTS = tuple(PRESETS)
 

@@ -21,15 +21,16 @@ WHOLE = 0  # a block that spans its axis
 class Codec:
     """`error` bounds the relative RMS error of storing typical weights in this type.
 
-    A name stands for one type. The base class suits a type that is only ever decoded, by a
-    tensor that knows how.
+    A name stands for one scalar type, or one quantized type. The base class suits a type that is
+    only ever decoded, by a tensor that knows how.
     """
 
     name: str
     error: float
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Codec) and self.name == other.name
+        same_name = isinstance(other, Codec) and self.name == other.name
+        return same_name and isinstance(self, Scalar) == isinstance(other, Scalar)
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -3,9 +3,8 @@ import shutil
 import gguf
 import pytest
 
-from refold.tensors.codecs.ggml.formats import DESCRIBED
 from tests.support import llama_cpp, oracles
-from tests.tensors.codecs.ggml.blocks import valid_blocks
+from tests.tensors.codecs.ggml.blocks import NAMED_BY_GGUF_PY, valid_blocks
 
 
 @pytest.fixture(scope="session")
@@ -42,12 +41,12 @@ def teacher_gguf(teacher):
 def every_type(teacher_gguf):
     """Written by gguf-py: the teacher, made deep enough for experts of each block type."""
     reader, path = gguf.GGUFReader(teacher_gguf), teacher_gguf.with_name("every-type.gguf")
-    writer, layers = gguf.GGUFWriter(path, "qwen3moe"), len(DESCRIBED) // 3
+    writer, layers = gguf.GGUFWriter(path, "qwen3moe"), len(NAMED_BY_GGUF_PY) // 3
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture":
             value = layers if key.endswith(".block_count") else field.contents()
             writer.add_key_value(key, value, *field.types)
-    types = list(DESCRIBED)
+    types = list(NAMED_BY_GGUF_PY)
     for tensor in reader.tensors:
         if not tensor.name.startswith("blk."):
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)

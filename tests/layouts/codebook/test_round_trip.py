@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import refold
-from refold.tensors.codecs.ggml.formats import DESCRIBED
 from tests.layouts.codebook import students
 from tests.support import cli, llama_cpp, oracles
-from tests.tensors.codecs.ggml.blocks import dequantize
+from tests.tensors.codecs.ggml.blocks import NAMED_BY_GGUF_PY, dequantize
 
 torch = oracles.module("torch")
 EXAMPLE = runpy.run_path(oracles.ROOT / "examples" / "train_scales.py")
@@ -95,7 +94,7 @@ def test_shards_keep_each_tensors_arrays_together(every_type, tmp_path):
     assert same_file(tmp_path / "again.gguf", every_type)
 
 
-@pytest.mark.parametrize("kind", DESCRIBED)
+@pytest.mark.parametrize("kind", NAMED_BY_GGUF_PY)
 def test_the_documented_formula_and_ranges_hold(kind, student, source_tensors):
     [(name, shape, data)] = [(n, s, d) for n, (k, s, d) in source_tensors.items() if k == kind]
     stored = students.load(student)

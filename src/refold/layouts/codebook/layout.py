@@ -25,6 +25,7 @@ from refold.model.model import Model
 from refold.storage.folder import Source
 from refold.tensors.codec import Codec
 from refold.tensors.codecs.ggml.arrays import RESPELLED, ROUNDED
+from refold.tensors.codecs.ggml.types import GGML_FP8
 from refold.tensors.codecs.ternary import Ternary
 from refold.tensors.notes import Level, Notes
 from refold.tensors.tally import Tally
@@ -99,7 +100,7 @@ class Codebook(Layout[Model]):
 
 
 def _holds(codec: Codec) -> bool:
-    return isinstance(codec, Ternary) or ggml_holds(codec)
+    return isinstance(codec, Ternary) or (ggml_holds(codec) and codec != GGML_FP8)
 
 
 def _report(counted: str, notes: Notes, tally: Tally) -> None:

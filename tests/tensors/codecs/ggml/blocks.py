@@ -4,7 +4,11 @@ import gguf
 import numpy as np
 
 from refold.tensors.codecs import ggml
+from refold.tensors.codecs.ggml.formats import DESCRIBED
 from refold.tensors.leaves import InMemory
+
+# Q2_0 is newer than gguf-py's release, and has its own tests.
+NAMED_BY_GGUF_PY = [name for name in DESCRIBED if name != "Q2_0"]
 
 
 def random_blocks(name, shape, seed=0):

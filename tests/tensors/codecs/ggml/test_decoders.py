@@ -10,12 +10,11 @@ import pytest
 
 from refold.basics.errors import RefoldError
 from refold.tensors.codecs import ggml
-from refold.tensors.codecs.ggml.formats import DESCRIBED
 from refold.tensors.codecs.mxfp4 import MXFP4
 from refold.tensors.leaves import InMemory
 from refold.tensors.packed import Packed
 from tests.support import libggml, oracles
-from tests.tensors.codecs.ggml.blocks import dequantize, random_blocks, tensor_of
+from tests.tensors.codecs.ggml.blocks import NAMED_BY_GGUF_PY, dequantize, random_blocks, tensor_of
 
 Type = gguf.GGMLQuantizationType
 IN_GGUF_PY = [t.name for t in gguf.quants._type_traits if t != Type.BF16]
@@ -111,7 +110,7 @@ def hard_rows(smollm):
 
 
 # ggml takes 20 seconds to build the search tables of IQ1 and IQ2.
-@pytest.mark.parametrize("name", [n for n in DESCRIBED if not n.startswith(("IQ1", "IQ2"))])
+@pytest.mark.parametrize("name", [n for n in NAMED_BY_GGUF_PY if not n.startswith(("IQ1", "IQ2"))])
 def test_the_error_bound_has_a_margin_and_no_more(name, hard_rows):
     gaussian = np.random.default_rng(0).normal(0, 0.02, (16, 512)).astype(np.float32)
     errors = [

@@ -17,8 +17,8 @@ from refold.tensors.codecs.ggml.encoders import (
     kernels,
 )
 from refold.tensors.codecs.ggml.encoders.kernels import run_encoder
-from refold.tensors.codecs.ggml.encoders.mxfp4 import GGML_MXFP4
 from refold.tensors.codecs.ggml.encoders.steps import each
+from refold.tensors.codecs.ggml.mxfp4 import GGML_MXFP4
 from refold.tensors.codecs.mxfp4 import MXFP4
 from refold.tensors.leaves import InMemory
 from refold.tensors.packed import encode

@@ -12,7 +12,7 @@ from refold.tensors.codecs.ggml.arrays import RESPELLED, ROUNDED, pack, unpack
 from refold.tensors.codecs.ggml.formats import DESCRIBED, format_of
 from refold.tensors.leaves import InMemory
 from refold.tensors.tally import counting
-from tests.tensors.codecs.ggml.blocks import dequantize, tensor_of, valid_blocks
+from tests.tensors.codecs.ggml.blocks import NAMED_BY_GGUF_PY, dequantize, tensor_of, valid_blocks
 
 SHAPE = (3, 5, 512)
 
@@ -33,7 +33,7 @@ def test_each_bit_of_a_block_belongs_to_one_field(name):
     assert sorted(places) == list(range(8 * form.size))
 
 
-@pytest.mark.parametrize("name", DESCRIBED)
+@pytest.mark.parametrize("name", NAMED_BY_GGUF_PY)
 def test_packing_gives_back_the_bytes_from_any_type_of_array(name):
     blocks = valid_blocks(name, SHAPE)
     with counting() as tally:
@@ -49,7 +49,7 @@ def test_packing_gives_back_the_bytes_from_any_type_of_array(name):
     np.testing.assert_array_equal(part, blocks.reshape(15, -1)[[9, 1], 30:70])
 
 
-@pytest.mark.parametrize("name", DESCRIBED)
+@pytest.mark.parametrize("name", NAMED_BY_GGUF_PY)
 def test_an_edit_to_any_field_changes_only_its_block(name):
     blocks, form = valid_blocks(name, SHAPE), format_of(name)
     arrays, other = arrays_of(name, blocks), arrays_of(name, valid_blocks(name, SHAPE, seed=1))

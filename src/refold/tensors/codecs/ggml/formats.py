@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from refold.basics.errors import RefoldError
+from refold.tensors.codecs.ggml.block_types import BLOCK_TYPES
 from refold.tensors.codecs.ggml.meanings import (
     ByteFloats,
     Halves,
@@ -25,7 +26,6 @@ from refold.tensors.codecs.ggml.meanings import (
     TwoBitTernary,
 )
 from refold.tensors.codecs.ggml.places import Mover, low_high, run, spaced
-from refold.tensors.codecs.ggml.types import BY_NAME, block_size
 from refold.tensors.index import Array
 
 Described = tuple[Array, Meaning]
@@ -138,6 +138,7 @@ _K_SCALES = {
 
 _FIELDS: dict[str, dict[str, Described]] = {
     "Q1_0": {"codes": (run(2, 16, 8), Signs(set_bit=1)), "scales": _half(0)},
+    "Q2_0": {"codes": _whole(run(2, 64, 2), -1), "scales": _half(0)},
     "Q4_0": {"codes": _whole(run(2, 32, 4, lanes=16), -8), "scales": _half(0)},
     "Q4_1": {"codes": _whole(run(4, 32, 4, lanes=16)), "scales": _half(0), "offsets": _half(2)},
     "Q5_0": {
@@ -247,6 +248,6 @@ def codebook_entries(name: str) -> Array:
 def format_of(name: str) -> Format:
     if name not in _FIELDS:
         raise RefoldError(f"refold can copy {name} from one GGUF to another, but cannot decode it.")
-    values, size = block_size(BY_NAME[name])
+    _, values, size, _ = BLOCK_TYPES[name]
     fields = {key: Field(places, meaning, size) for key, (places, meaning) in _FIELDS[name].items()}
     return Format(values, size, fields, _CODEBOOKS.get(name))

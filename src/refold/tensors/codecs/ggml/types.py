@@ -1,13 +1,17 @@
-"""Each ggml type's id, name and size."""
+"""The codec of each ggml type, by its id or its name."""
 
 from collections.abc import Mapping
+
+import numpy as np
 
 from refold.basics.errors import RefoldError, listed
 from refold.tensors.codec import (
     BF16,
+    F8_E4M3,
     F16,
     F32,
     F64,
+    FLOATS,
     I8,
     I16,
     I32,
@@ -18,6 +22,7 @@ from refold.tensors.codec import (
     DType,
     Plane,
 )
+from refold.tensors.codecs.ggml.block_types import BLOCK_TYPES
 from refold.tensors.codecs.ggml.encoders import (
     ENCODABLE,
     NEED_IMPORTANCE,
@@ -29,6 +34,7 @@ from refold.tensors.codecs.mxfp4 import BLOCK, MXFP4
 from refold.tensors.index import Array
 
 BLOCKS = "blocks"
+_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(F8_E4M3.dtype)
 
 
 class GgmlCodec(BlockCodec):
@@ -66,50 +72,28 @@ class GgmlCodec(BlockCodec):
         return self.name in NEED_IMPORTANCE
 
 
-def _blocks(name: str, values: int, size: int, error: float) -> GgmlCodec:
-    return GgmlCodec(name, error, {BLOCKS: Plane(U8, (1, values), size)})
+class _Fp8(GgmlCodec):
+    """Blocks of one value. Unlike the scalar type of this name, it counts as quantized weights."""
+
+    def exact_in(self, other: Codec) -> bool:
+        return other in (self, *FLOATS)
+
+    def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
+        return _E4M3_VALUES.astype(dtype).take(planes[BLOCKS])
 
 
-# Each error is about 1.3 times the worst that ggml's encoder gives on a matrix of SmolLM2, and less
-# where that would near 1, the error of zeros. Q8_1 and Q8_K are for activations: we only copy them.
-_BY_ID: dict[int, Codec] = {
-    0: F32,
-    1: F16,
-    2: _blocks("Q4_0", 32, 18, error=0.14),
-    3: _blocks("Q4_1", 32, 20, error=0.12),
-    6: _blocks("Q5_0", 32, 22, error=0.07),
-    7: _blocks("Q5_1", 32, 24, error=0.06),
-    8: _blocks("Q8_0", 32, 34, error=0.009),
-    9: _blocks("Q8_1", 32, 36, error=0.009),
-    10: _blocks("Q2_K", 256, 84, error=0.44),
-    11: _blocks("Q3_K", 256, 110, error=0.23),
-    12: _blocks("Q4_K", 256, 144, error=0.11),
-    13: _blocks("Q5_K", 256, 176, error=0.055),
-    14: _blocks("Q6_K", 256, 210, error=0.028),
-    15: _blocks("Q8_K", 256, 292, error=0.015),
-    16: _blocks("IQ2_XXS", 256, 66, error=0.52),
-    17: _blocks("IQ2_XS", 256, 74, error=0.45),
-    18: _blocks("IQ3_XXS", 256, 98, error=0.32),
-    19: _blocks("IQ1_S", 256, 50, error=0.7),
-    20: _blocks("IQ4_NL", 32, 18, error=0.12),
-    21: _blocks("IQ3_S", 256, 110, error=0.26),
-    22: _blocks("IQ2_S", 256, 82, error=0.42),
-    23: _blocks("IQ4_XS", 256, 136, error=0.12),
-    24: I8,
-    25: I16,
-    26: I32,
-    27: I64,
-    28: F64,
-    29: _blocks("IQ1_M", 256, 56, error=0.65),
-    30: BF16,
-    34: _blocks("TQ1_0", 256, 54, error=0.95),
-    35: _blocks("TQ2_0", 256, 66, error=0.95),
-    39: MXFP4,
-    40: _blocks("NVFP4", 64, 36, error=0.14),
-    41: _blocks("Q1_0", 128, 18, error=0.85),
-}
+def _build_codec(name: str) -> BlockCodec:
+    kind, block = _Fp8 if name == F8_E4M3.name else GgmlCodec, BLOCK_TYPES[name]
+    planes = {BLOCKS: Plane(U8, (1, block.values), block.size)}
+    return MXFP4 if name == MXFP4.name else kind(name, block.error, planes)
+
+
+_SCALARS = {0: F32, 1: F16, 24: I8, 25: I16, 26: I32, 27: I64, 28: F64, 30: BF16}
+_BLOCK_CODECS = {block.id: _build_codec(name) for name, block in BLOCK_TYPES.items()}
+_BY_ID: dict[int, Codec] = dict(sorted({**_SCALARS, **_BLOCK_CODECS}.items()))
 _IDS = {codec: number for number, codec in _BY_ID.items()}
 BY_NAME = {codec.name: codec for codec in _BY_ID.values()}
+GGML_FP8 = BY_NAME[F8_E4M3.name]
 
 
 def codec_of(type_id: int) -> Codec:
