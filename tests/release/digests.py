@@ -11,7 +11,7 @@ from pathlib import Path
 from gguf import GGML_QUANT_SIZES
 
 HERE = Path(__file__).parent
-RECORDED, CORRECTIONS = HERE / "digests.json", HERE / "corrections"
+RECORDED, CORRECTIONS = HERE / "recorded", HERE / "corrections"
 
 _CONFIGS = ("config.json", "params.json", "adapter_config.json", "mlc-chat-config.json")
 _GGUF_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -67,7 +67,7 @@ def _gguf_parts(data):
     return parts | {"tensors": b"".join(pieces)}
 
 
-def save(by_job):
+def save(path, by_job):
     """One line for each job, on which a file's parts are grouped under its name."""
     lines = []
     for job, parts in by_job.items():
@@ -77,13 +77,13 @@ def save(by_job):
             files[file].append(f"{key}={digest}".lstrip("="))
         grouped = {file: " ".join(entries) for file, entries in files.items()}
         lines.append(f"{json.dumps(job)}: {json.dumps(grouped)}")
-    RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def expected():
-    """What 0.1.0 wrote for each job, with the corrections applied in the order of their names."""
-    by_job = defaultdict(dict)
-    for job, files in json.loads(RECORDED.read_text()).items():
+    """What the first release to run each job wrote, corrected in the order of the files' names."""
+    by_job, paths = defaultdict(dict), RECORDED.glob("*/digests.json")
+    for job, files in (item for path in paths for item in json.loads(path.read_text()).items()):
         for file, entries in files.items():
             for key, _, digest in (entry.rpartition("=") for entry in entries.split()):
                 by_job[job][f"{file} {key}".strip()] = digest

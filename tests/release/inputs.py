@@ -3,11 +3,14 @@
 import hashlib
 import json
 import math
+import struct
 from functools import partial
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
 from safetensors.numpy import save_file
+
+from tests.release.outlines import OUTLINES, shapes_of
 
 SIZES = {
     "hidden_size": 192,
@@ -148,16 +151,17 @@ def _save(folder, tensors, documents, name="model.safetensors"):
     folder.mkdir(parents=True)
     save_file(tensors, folder / name, {"format": "pt"})
     for file, document in documents.items():
+        (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(document, indent=2))
 
 
-def _tokenizer_files():
+def _tokenizer_files(last_token="<|turn|>"):
     """A byte-level BPE of 264 tokens, with a step that only `refold.tokenizer` keeps in a GGUF."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     merges = ["t h", "th e", "i n", "a n", "an d"]
     tokens = [*map(chr, printable + list(range(256, 324))), *(m.replace(" ", "") for m in merges)]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = ("<|begin|>", "<|end|>", "<|turn|>")
+    added = ("<|begin|>", "<|end|>", last_token)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     return {
         "tokenizer.json": {
@@ -190,6 +194,57 @@ def model(folder, family, tokenizer=False, **changes):
     config, shapes = describe(family, **changes)
     tensors = {name: values(name, shape, config["torch_dtype"]) for name, shape in shapes.items()}
     _save(folder, tensors, {"config.json": config} | (_tokenizer_files() if tokenizer else {}))
+
+
+def outlined(folder, name):
+    """A model that transformers outlined. A_log is zero, as exp rounds by the processor."""
+    tensors = {
+        key: values(key, shape or (1,)).reshape(shape) for key, shape in shapes_of(name).items()
+    }
+    tensors |= {key: np.zeros_like(each) for key, each in tensors.items() if key.endswith("A_log")}
+    tokenizer = _tokenizer_files("[IMG_BREAK]") if name == "mistral3" else {}  # its mmproj needs it
+    _save(folder, tensors, OUTLINES[name]["documents"] | tokenizer)
+
+
+def qwen3_with_head(folder, kind, **changes):
+    """An embedder for sentence-transformers if `kind` is "Model", else a scorer of one label."""
+    config, shapes = describe("qwen3", **changes)
+    config["architectures"], width = [f"Qwen3{kind}"], config["hidden_size"]
+    del shapes["lm_head.weight"]
+    documents = {"config.json": config} | _tokenizer_files()
+    if kind == "Model":
+        shapes = {name.removeprefix("model."): shape for name, shape in shapes.items()}
+        paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+        documents["modules.json"] = [
+            {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{each}"}
+            for n, (each, path) in enumerate(paths.items())
+        ]
+        pooling = {"word_embedding_dimension": width, "pooling_mode_lasttoken": True}
+        documents["1_Pooling/config.json"] = pooling
+        documents["config_sentence_transformers.json"] = {"prompts": {"query": "Find: "}}
+    else:
+        shapes["score.weight"] = (1, width)
+        config |= {"id2label": {"0": "good"}, "label2id": {"good": 0}}
+    _save(folder, {name: values(name, shape) for name, shape in shapes.items()}, documents)
+
+
+def imatrix(path, layers, hidden, ff, heads=None):
+    """An importance matrix for a Llama, in llama-imatrix's .dat form."""
+    widths = dict.fromkeys(("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up"), hidden)
+    widths |= {"attn_output": heads or hidden, "ffn_down": ff}
+    data = struct.pack("<i", layers * len(widths))
+    for layer in range(layers):
+        for module, width in widths.items():
+            name = f"blk.{layer}.{module}.weight"
+            data += struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 1, width)
+            data += (noise(name, (width,)) / np.float32(64) + np.float32(0.25)).tobytes()
+    path.write_bytes(data + struct.pack("<ii10s", 4, 10, b"sample.txt"))
+
+
+def with_card(folder):
+    model(folder, "llama", tokenizer=True)
+    front = "license: mit\nlanguage: [en]\ntags: [chat]\nbase_model: acme/base\n"
+    (folder / "README.md").write_text(f"---\n{front}---\n# A tiny model\n")
 
 
 def adapter(folder, family, targets, seed="", **changes):
@@ -319,10 +374,16 @@ _LLAMA_3_ROPE = {
 _BLOCKS_OF_256 = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
 _llama = partial(model, family="llama")
 
-# name: the function that writes that input into a folder
+# name: the function that writes that input at a path
 INPUTS = {
     **{family: partial(model, family=family) for family in FAMILIES},
     **{method: partial(release, method=method) for method in RELEASES},
+    **{name: partial(outlined, name=name) for name in OUTLINES},
+    "embedder": partial(qwen3_with_head, kind="Model"),
+    "scorer": partial(qwen3_with_head, kind="ForSequenceClassification"),
+    "carded": with_card,
+    "thin": partial(_llama, num_hidden_layers=1, **_BLOCKS_OF_256),
+    "thin.dat": partial(imatrix, layers=1, hidden=256, ff=512),
     "smoothquant": smoothquant,
     "chat": partial(_llama, tokenizer=True, tie_word_embeddings=True),
     "ungrouped": partial(_llama, num_key_value_heads=6),

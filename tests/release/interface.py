@@ -3,13 +3,21 @@
 import dataclasses
 import inspect
 import re
+from pathlib import Path
 
 import refold
 from tests.support.cli import run
 
+_METHODS = ("save_precision",)  # those of the reports that the manual names
+
 
 def offered(outputs):
     return {*_flags(), *_layouts(), *_json_fields(outputs), *_python_names()}
+
+
+def promised():
+    paths = Path(__file__).with_name("recorded").glob("*/interface.txt")
+    return {line for path in paths for line in path.read_text().splitlines()}
 
 
 def _flags():
@@ -46,6 +54,15 @@ def _json_fields(outputs):
         (1, "diff", llama, other_rope, "--from-b", "hf"),
         (0, "diff", llama, merged, "--bytes", "--only", "*norm*"),
     )
+    thin, matrix, gguf = map(outputs.path, ("thin", "thin.dat", "carded > gguf"))
+    planned = ("--dry-run", "--imatrix", matrix)
+    commands += (
+        (0, "convert", thin, out / "{quant}.gguf", "--quant", "q4_0,q8_0", *planned),
+        (0, "convert", thin, out / "fit.gguf", "--fit", "5bpw", *planned),
+        (0, "inspect", gguf, "--check"),
+        (0, "inspect", outputs.path("llama > meta tp=2"), "--metadata"),
+        (0, "diff", thin, outputs.path("thin > gguf quant=iq4_xs"), "--layers", "0"),
+    )
     for status, command, *arguments in commands:
         result = run(command, *arguments, "--json")
         assert result.status == status, (command, arguments, result.stderr)
@@ -58,7 +75,7 @@ def _fields(path, value):
     if isinstance(value, list):
         for item in value:
             yield from _fields(f"{path}[]", item)
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and not path.endswith(".metadata"):  # those are the source's keys
         for key, item in value.items():
             yield from _fields(f"{path}.{'TENSOR' if '.' in key else key}", item)
 
@@ -73,7 +90,8 @@ def _python_names():
                 yield f"refold.{name}({each.name}{default}){where}"
         elif dataclasses.is_dataclass(item):
             yield from (f"refold.{name}.{field.name}" for field in dataclasses.fields(item))
+            yield from (f"refold.{name}.{each}" for each in _METHODS if hasattr(item, each))
         else:
-            protocols = ("__array__", "__getitem__", "__iter__", "__len__")
+            protocols = ("__array__", "__dlpack__", "__getitem__", "__iter__", "__len__")
             public = (each for each in dir(item) if each in protocols or each[0] != "_")
             yield from (f"refold.{name}.{each}" for each in public)

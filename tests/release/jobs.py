@@ -1,13 +1,15 @@
-"""A matrix of tiny jobs over every layout and family of release 0.1.0.
+"""A matrix of tiny jobs over the layouts and families of releases 0.1.0 and 0.2.0.
 
 A job is named by its steps: `llama > meta tp=2 > hf` converts the input `llama` to `meta`, and that
-to `hf`. `@name` is the path of an input, and `stored/` holds what 0.1.0 wrote or read.
+to `hf`. `@name` is the path of an input, and `stored/` holds what they wrote or read.
 """
 
+from contextlib import chdir
 from pathlib import Path
 
 import refold
 from tests.release.inputs import FAMILIES, INPUTS, RELEASES
+from tests.release.outlines import OUTLINES
 
 STORED = Path(__file__).with_name("stored")
 
@@ -45,7 +47,7 @@ _GGUF_QUANTS = (
 _MLC_QUANTS = "q0f16 q0f32 q4f16_0 q4f16_1 q4f16_2 q4bf16_0 q4bf16_1 q4f32_1 q3f16_0 q3f16_1"
 _ADAPTER_STEPS = ("nemo", "nemo tp=2 pp=2", "nemo-canonical tp=2", "gguf", "megatron")
 
-JOBS = [
+_SINCE_0_1 = [
     *(f"{family} > hf" for family in FAMILIES),
     *(f"{name} > {step} > hf" for step, all_ in _THERE_AND_BACK.items() for name in all_.split()),
     *(f"wide > gguf quant={quant}" for quant in _GGUF_QUANTS.split()),
@@ -98,21 +100,81 @@ JOBS = [
     "stored/codebook > hf",
     "stored/mlc > hf",
 ]
+
+_TOWERED = "gemma3 gemma4 qwen2_5_vl qwen3_vl_moe mistral3 llava-clip qwen2_audio"
+_IN_MLX = (
+    "llama chat gemma2 qwen3_moe gpt_oss afmoe deepseek_v3 deepseek_v32 gemma4_text glm4_moe "
+    "granitemoe kimi_linear lfm2 minimax_m2 nemotron_h qwen3_5_moe_text qwen3_next"
+)
+_IN_MEGATRON = "deepseek_v3 glm4 minimax_m2 qwen2_moe qwen3_5_text qwen3_next"
+_THERE_AND_BACK_SINCE_0_2 = {
+    "gguf": " ".join([*OUTLINES, "embedder", "scorer", "carded"]),
+    "mlx": _IN_MLX,
+    "megatron container=torch_dist": f"llama qwen3_moe gpt_oss {_IN_MEGATRON}",
+    "megatron tp=2 ep=2": "qwen3_moe deepseek_v3",
+    "hf experts=fused": "deepseek_v3 qwen3_5_moe_text",
+}
+_WEIGHTED = "q2_k_s q4_k_m iq1_s iq1_m iq2_xxs iq2_xs iq2_m iq3_xxs iq3_m iq4_xs iq4_nl"
+_MLX_QUANTS = "q2 q3 q4 q5 q6 q8 mxfp4 nvfp4 mxfp8 mixed_3_6"
+_HF_QUANTS = ("fp8-channel", "int4", "int8", "nvfp4")
+
+_SINCE_0_2 = [
+    *(
+        f"{name} > {step} > hf"
+        for step, names in _THERE_AND_BACK_SINCE_0_2.items()
+        for name in names.split()
+    ),
+    *(f"{name} > hf text_only=1" for name in _TOWERED.split()),
+    *(f"thin > gguf quant={quant} imatrix=@thin.dat" for quant in _WEIGHTED.split()),
+    *(f"thin > mlx quant={quant}" for quant in _MLX_QUANTS.split()),
+    *(f"thin > hf quant={quant} > hf dtype=bf16" for quant in _HF_QUANTS),
+    *(f"wide_moe > hf quant={quant}" for quant in _HF_QUANTS[:3]),
+    *(f"{name} > hf quant=fp8-channel" for name in ("deepseek_v3", "qwen3_5_text", "gemma3")),
+    "thin > gguf quant=q1_0",
+    "thin > gguf quant=iq4_xs > hf",
+    "thin > gguf quant=iq3_s > codebook > gguf",
+    "thin > gguf quant=q4_k_m,q6_k",
+    "thin > gguf fit=4.5bpw imatrix=@thin.dat",
+    "thin > gguf fit=350KB",
+    "thin > mlx fit=5bpw imatrix=@thin.dat",
+    "thin > mlx quant=q4 imatrix=@thin.dat",
+    "thin > mlx quant=q4 > hf dtype=bf16",
+    "thin > hf quant=int4 imatrix=@thin.dat",
+    "thin > gguf precision=@stored/0.2.0/fitted.yaml imatrix=@thin.dat",
+    "thin > mlx precision=@stored/0.2.0/mlx.yaml",
+    "llama > hf quant=base base=@compressed-tensors",
+    "llama > mlc quant=q0bf16",
+    "wide > hf layers=0,2",
+    "wide > gguf > gguf layers=1-2",
+    "gemma3 > gguf quant=q8_0",
+    "qwen3_next > gguf quant=q4_k_m",
+    "deepseek_v3 > gguf quant=q4_k_m",
+    "carded > hf quant=fp8-channel",
+    "carded > gguf > gguf set=general.name=Mended",
+    "lora > mlx base=@llama > peft base=@llama",
+    "stored/0.2.0/acme > hf from_=@stored/0.2.0/acme.yaml",
+    *(f"stored/0.2.0/{name}.gguf > hf" for name in ("model", "embedder", "scorer", "vision")),
+    "stored/0.2.0/codebook > gguf",
+    "stored/0.2.0/mlc > hf",
+]
 # Every beginning of a job is a job too.
 JOBS = list(
     dict.fromkeys(
         " > ".join(steps[:count])
-        for steps in (job.split(" > ") for job in JOBS)
+        for steps in (job.split(" > ") for job in _SINCE_0_1 + _SINCE_0_2)
         for count in range(2, len(steps) + 1)
     )
 )
+
+# A job that a release ran and that is now refused: the differences under which it still runs.
+ACCEPTED = {}
 
 
 class Outputs:
     """Runs each job once, in `folder`."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, accepted=ACCEPTED):
+        self.folder, self.accepted = folder, accepted
 
     def path(self, job):
         """The path of a job's output, or of an input. An output is alone in its parent."""
@@ -127,8 +189,12 @@ class Outputs:
         parent = self.folder / job.replace(" > ", "--").replace("/", "_").replace(" ", ",")
         path = parent / {"gguf": "out.gguf", "nemo": "out.nemo"}.get(layout, "out")
         if not any(parent.glob("out*")):
-            to = self._value(layout)
-            refold.convert(self.path(source), path, to=to, **self._keywords(keywords))
+            options = {"to": self._value(layout)} | self._keywords(keywords)
+            options |= {"accept": self.accepted[job]} if job in self.accepted else {}
+            if "," in options.get("quant", ""):
+                path = path.with_stem("out-{quant}")
+            with chdir(self.folder):
+                refold.convert(self.path(source), path, **options)
         return min(parent.glob("out*"))
 
     def _keywords(self, texts):
@@ -136,8 +202,10 @@ class Outputs:
         for key, _, text in (text.partition("=") for text in texts):
             if key in ("lora", "set"):
                 keywords.setdefault(key, []).append(self._value(text))
+            elif key == "imatrix":  # a GGUF names it as it was typed
+                keywords[key] = self._value(text).name
             else:
-                keywords[key] = self._value(text)
+                keywords[key] = bool(text) if key == "text_only" else self._value(text)
         return keywords
 
     def _value(self, text):

@@ -1,4 +1,4 @@
-"""Each job writes what release 0.1.0 wrote, unless a recorded correction says why not."""
+"""Each job writes what the releases wrote, unless a recorded correction says why not."""
 
 import pytest
 
@@ -10,6 +10,7 @@ EXPECTED = digests.expected()
 
 @pytest.mark.parametrize("job", JOBS)
 def test_output_is_unchanged(outputs, job):
+    """A job that is now refused on purpose gets an entry in `jobs.ACCEPTED`."""
     folder = outputs.path(job).parent
     now = digests.digests(folder)
     if now != EXPECTED[job]:
