@@ -5,6 +5,7 @@ import gc
 import pytest
 
 import refold
+from tests.families import tiny as families
 from tests.support import adapters, models
 from tests.support.models import assert_same_bits, torch, transformers
 
@@ -47,3 +48,9 @@ def test_the_config_follows_the_keywords(tiny, tmp_path):
 @pytest.mark.parametrize("layout", ["meta", "megatron"])
 def test_a_rank_has_the_config_of_the_whole(tiny, layout):
     assert refold.open(tiny("llama"), to=layout, tp=2, rank=1).config["num_attention_heads"] == 6
+
+
+def test_an_infinity_in_the_config_is_a_number(tmp_path):
+    saved = families.save("mamba2", tmp_path)
+    assert models.config_of(saved)["time_step_limit"] == [0.0, {"__float__": "Infinity"}]
+    assert refold.open(saved).config["time_step_limit"] == [0.0, float("inf")]

@@ -52,6 +52,18 @@ def test_the_command(llama, tmp_path):
     assert "token ids, logits; not compared: nothing" in result.stdout
 
 
+@pytest.mark.parametrize("vocabulary", [601, 603])
+def test_any_size_of_vocabulary_and_text(tmp_path, warm, vocabulary):
+    source = tiny.save("llama", tmp_path / "hf", num_hidden_layers=1, vocab_size=vocabulary)
+    gguf, lengths = to_gguf(source, tmp_path), set()
+    for digits in range(1, 5):
+        (text := tmp_path / "text").write_text("7" * digits)
+        report = refold.diff(source, gguf, run=True, text=text)
+        assert report.passed and report.run["same_ids"]
+        lengths.add(report.run["positions"] % 4)
+    assert len(lengths) == 4
+
+
 @pytest.mark.parametrize("quant", ["q8_0", "q4_k_m"])
 def test_a_real_model_passes_against_its_quantization(smollm, tmp_path, warm, quant):
     (text := tmp_path / "text").write_text("The ferry left the harbour at dawn, 1987. " * 4)

@@ -1,7 +1,6 @@
 """`refold.open`: a checkpoint as a mapping of lazy tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from refold.api import dlpack
 from refold.basics.errors import RefoldError
 from refold.basics.options import options_of, parse_options, with_keywords
-from refold.containers.documents import Document, read_json
+from refold.containers.documents import Document, read_json, with_special_floats
 from refold.layouts.common import hf_folder
 from refold.layouts.hf.config import copied_config
 from refold.layouts.peft import config as peft_config
@@ -113,7 +112,7 @@ class Weights(Mapping[str, LazyTensor]):
     @cached_property
     def config(self) -> dict[str, Any]:
         """The model's config in transformers' keys, or the adapter's in PEFT's. It may be empty."""
-        return deepcopy(self._config())
+        return dict(with_special_floats(self._config()))
 
     def __getitem__(self, name: str) -> LazyTensor:
         return LazyTensor(self._tensors[name])

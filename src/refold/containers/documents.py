@@ -56,6 +56,17 @@ def parse_json(data: bytes, origin: Blob) -> Document:
     return _checked(document, origin)
 
 
+def with_special_floats(value: Any) -> Any:
+    """Return a copy with numbers in place of transformers' `{"__float__": "Infinity"}`."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(with_special_floats, value))
+    if not isinstance(value, dict):
+        return value
+    if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: with_special_floats(inner) for key, inner in value.items()}
+
+
 def read_yaml(blob: Blob) -> Document:
     import yaml
 

@@ -26,6 +26,9 @@ _PRECISE = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-ngl", "0", "-fit", "of
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _FAILURE = re.compile("error|GGML_ASSERT", re.IGNORECASE)
 _LAST_LINES = 3
+# llama-results aborts where both its ids and its logits need padding to 16 bytes. So the text is
+# lengthened, by characters that each start a token, until the ids need none.
+_TOKENS_IN_STEP, _FILLER = 4, "\n" + "1a." * 8
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Answer:
     engine: str
     ids: list[int] | None  # of the whole text; None without a tokenizer
     ran: list[int]
-    logits: Tensor  # a row for each of `ran`
+    logits: Tensor  # it starts with a row for each of `ran`
     missing: list[str] = field(default_factory=list)  # weights that the engine made up
 
 
@@ -59,17 +62,24 @@ def ask_llama_cpp(label: str, model: Path, text: str, tokens: int, work: Path) -
         return list(json.loads(_output(command, "llama.cpp", label).splitlines()[-1]))
 
     ids = start = tokenize(text)
+    tokens = max(tokens - tokens % _TOKENS_IN_STEP, _TOKENS_IN_STEP)
     # llama-results takes only text, and all of it at once.
     while True:
         text = text[: len(text) * tokens // max(len(start), tokens)]
         if len(start := tokenize(text, "--no-parse-special")) <= tokens:
             break
-    size = str(len(start) + 1)
+    filled = start
+    for character in _FILLER:
+        if len(filled) % _TOKENS_IN_STEP == 0:
+            break
+        filled = tokenize(text := text + character, "--no-parse-special")
+    size = str(len(filled) + 1)
     command = ["llama-results", "-m", model, "-bf", prompt, "-o", results, "-c", size, "-b", size]
     _output([*command, *_PRECISE], "llama.cpp", label)
     stored = read_file(Blob.of(LocalFile(results))).tensors
     ran, logits = stored["tokens"].array().ravel().tolist(), stored["logits"]
-    return Answer("llama.cpp", ids, ran, ops.reshape(logits, (len(ran), logits.size // len(ran))))
+    logits = ops.reshape(logits, (len(ran), logits.size // len(ran)))
+    return Answer("llama.cpp", ids, ran[: len(start)], logits)
 
 
 def ask_python(
