@@ -32,7 +32,8 @@ def test_a_cast_rounds_as_torch_does_and_updates_the_config(tiny, tmp_path, name
 def test_a_cast_counts_overflows_but_not_values_that_were_infinite(tmp_path):
     values = torch.tensor([7e4, -1e9, 65504, torch.inf, torch.nan])
     source = save(tmp_path / "source", {"w": values, "steps": torch.tensor([10**6])})
-    result = cli.run("convert", source, tmp_path / "out", "--dtype", "f16", "--json")
+    flags = ("--dtype", "f16", "--accept", "overflow", "--json")
+    result = cli.run("convert", source, tmp_path / "out", *flags)
     assert (result.status, result.json["overflows"]) == (0, 2)
     assert "2 values overflowed to infinity: w" in result.json["lossy"]
     assert tensors(tmp_path / "out")["steps"].dtype == torch.int64

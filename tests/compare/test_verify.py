@@ -67,7 +67,6 @@ def test_a_damaged_output_is_not_kept(source, tmp_path, damage, flags, change, w
 def test_an_overflow_fails(tmp_path):
     tensors, config = random_llama(num_hidden_layers=1)
     tensors["model.norm.weight"][5] = 1e6
+    source = save(tmp_path / "a", tensors, config)
     with pytest.raises(refold.RefoldError, match=r"model\.norm\.weight: non-finite"):
-        refold.convert(
-            save(tmp_path / "a", tensors, config), tmp_path / "b", dtype="f16", verify=True
-        )
+        refold.convert(source, tmp_path / "b", dtype="f16", accept="overflow", verify=True)

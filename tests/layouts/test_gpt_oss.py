@@ -141,7 +141,7 @@ def test_scales_beyond_the_float_range_are_counted(release, tmp_path):
     state["model.layers.0.mlp.experts.down_proj_scales"][0, 0, 0] = 254
     state["model.layers.0.mlp.experts.down_proj_blocks"][0, 0, 0] = 0x71  # 0.5 and 6, 16 times
     source = save(tmp_path / "source", state, config_of(release))
-    assert refold.convert(source, tmp_path / "out", dtype="bf16").overflows == 16
+    assert refold.convert(source, tmp_path / "out", dtype="bf16", accept="overflow").overflows == 16
 
 
 @pytest.mark.parametrize(

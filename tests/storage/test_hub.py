@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 import refold
 from refold.storage import retrying
@@ -99,6 +99,13 @@ def test_what_was_downloaded_works_without_the_hub(hub, tmp_path, monkeypatch, a
     cause = "HF_HUB_OFFLINE is set" if absence == "offline" else "status 503"
     with pytest.raises(refold.RefoldError, match=cause):
         refold.open("org/other")
+
+
+def test_a_file_that_was_never_downloaded_is_not_taken_for_absent(hub, monkeypatch):
+    snapshot_download("org/model", allow_patterns="*.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(refold.RefoldError, match=r"config\.json: was never downloaded"):
+        refold.convert("org/model", "cached")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
@@ -164,9 +165,10 @@ def test_a_server_that_could_hide_a_change_gets_a_warning(root, tmp_path):
 def test_a_local_file_that_changes_shows_although_its_date_is_set_back(root, tmp_path):
     path = shutil.copytree(root / "gpt-oss", tmp_path / "model") / "model.safetensors"
     weights, before = refold.open(path), path.stat()
-    time.sleep(0.02)  # the clock of file times is coarse
     overwrite(path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the clock of file times is coarse
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(refold.RefoldError, match="changed while"):
         weights["model.norm.weight"][:]
 
@@ -175,16 +177,17 @@ def test_a_local_file_that_changes_shows_although_its_date_is_set_back(root, tmp
 def test_retry_after_is_obeyed(root, monkeypatch, as_date):
     waits = []
     monkeypatch.setattr(retrying, "pause", waits.append)
+    monkeypatch.setattr(retrying, "time", SimpleNamespace(time=lambda: 1e9))
 
     def meddle(request, status, headers, body):
         if is_range(request) and not waits:
-            wait = formatdate(time.time() + 90, usegmt=True) if as_date else "90"
+            wait = formatdate(1e9 + 90, usegmt=True) if as_date else "90"
             return 429, {"Retry-After": wait}, b""
         return None
 
     with serve(root, meddle=meddle) as server:
         assert "model.norm.weight" in refold.open(f"{server.url}/gpt-oss")
-    assert waits == [pytest.approx(90, abs=10)]
+    assert waits == [90]
 
 
 def test_a_wait_of_hours_ends_the_job(root):

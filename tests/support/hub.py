@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from tests.support.web import file_answer, serve
 
 _ROUTE = re.compile(
-    r"/api/models/(?P<api>[^/]+/[^/]+)(?:/revision/(?P<named>[^/]+))?"
+    r"/api/models/(?P<api>[^/]+/[^/]+)(?:/(?P<kind>revision|tree)/(?P<named>[^/]+))?"
     r"|/(?P<repository>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)"
 )
 
@@ -35,11 +35,11 @@ def serve_hub(monkeypatch, cache, repository, branches, token=None):
         if folder is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if route["api"]:
-            files = [
-                {"rfilename": str(path.relative_to(folder))}
-                for path in folder.rglob("*")
-                if path.is_file()
-            ]
+            names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+            if route["kind"] == "tree":
+                tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+                return 200, {}, json.dumps(tree).encode()
+            files = [{"rfilename": name} for name in names]
             info = {"id": repository, "sha": commit_of(folder), "siblings": files}
             return 200, {}, json.dumps(info).encode()
         if token and request.headers.get("Authorization") != f"Bearer {token}":

@@ -1,8 +1,7 @@
 """A program for test_ray: two nodes on loopback, one of which dies in the middle of a job."""
 
+import itertools
 import sys
-import threading
-import time
 from pathlib import Path
 
 import ray
@@ -11,7 +10,7 @@ from ray.cluster_utils import Cluster
 
 import refold
 from refold.write import plan
-from refold.write.destination import work_folder
+from refold.write.journal import Done
 
 source, destination = map(Path, sys.argv[1:])
 plan.TILE_BYTES = 4096
@@ -22,18 +21,16 @@ cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboar
 try:
     doomed = cluster.add_node(**node)
     ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
-    journal = work_folder(destination) / "journal.json"
+    outcomes, add = itertools.count(), Done.add
 
-    def kill_midway():
-        while not journal.exists():
-            time.sleep(0.001)
-        cluster.remove_node(doomed, allow_graceful=False)
-        print("killed midway" if not destination.exists() else "killed too late")
+    def kill_midway(done, outcome):
+        if next(outcomes) == 100:
+            cluster.remove_node(doomed, allow_graceful=False)
+            print("killed midway")
+        add(done, outcome)
 
-    killer = threading.Thread(target=kill_midway, daemon=True)
-    killer.start()
+    Done.add = kill_midway
     refold.convert(source, destination, to="meta", tp=2, dtype="f32", ray=cluster.address)
-    killer.join()
 finally:
     ray.shutdown()
     cluster.shutdown()

@@ -1,11 +1,10 @@
 """Kills, full disks and second jobs: DST is whole or absent, and the same command carries on."""
 
 import errno
+import itertools
 import os
-import random
 import shutil
-import signal
-import time
+from functools import partial
 
 import pytest
 
@@ -15,8 +14,10 @@ from refold.write.destination import work_folder
 from tests.support import cli
 from tests.support.files import contents
 from tests.support.models import config_of, save, tensors
+from tests.write.killing import RENAMES, claim_of, is_write, killed_at
 
 FLAGS = {"dtype": "f16", "container": "torch", "max_shard_size": "200KB", "threads": 2}
+FLAGS |= {"accept": "overflow"}
 
 
 @pytest.fixture(autouse=True)
@@ -64,30 +65,24 @@ def interrupted(source, destination, error=None, **flags):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_job_killed_at_any_moment_resumes_to_the_same_bytes(source, expected, tmp_path):
-    out, older = tmp_path / "out", contents(source)
-    started = time.monotonic()
-    refold.convert(source, out, **FLAGS)
-    whole, moments, resumed = time.monotonic() - started, random.Random(0), 0
-    for attempt in range(20):
+    out, resumed = tmp_path / "out", []
+    job = partial(refold.convert, source, out, force=True, **FLAGS)
+
+    def is_step(event, arguments):
+        return is_write(event, arguments) or event in RENAMES
+
+    for step in itertools.count(0, 17):
         refold.convert(source, out, force=True)
         older = contents(out)
-        if not (child := os.fork()):
-            try:
-                refold.convert(source, out, force=True, **FLAGS)
-            finally:
-                os._exit(0)
-        journal, deadline = work_folder(out) / "journal.json", time.monotonic() + 5 * whole
-        while attempt % 2 and not journal.exists() and time.monotonic() < deadline:
-            time.sleep(0.001)
-        time.sleep(moments.uniform(0, whole) / (1 + attempt % 2))
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+        if not killed_at(step, is_step, job):
+            break
         assert contents(out) in (older, expected)
-        report = refold.convert(source, out, force=True, **FLAGS)
+        report = job()
         assert (contents(out), report.overflows) == (expected, 3)
-        resumed += any("Carried on" in note for note in report.notes)
-    assert resumed
-    assert not work_folder(out).exists()
+        resumed.append(any("Carried on" in note for note in report.notes))
+        assert not work_folder(out).exists()
+    assert len(resumed) > 8
+    assert all(resumed[3:-1])  # writing waits for the journal, once it is two stretches ahead
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt()], ids=["full disk", "Ctrl-C"])
@@ -113,7 +108,7 @@ def test_nothing_is_recorded_once_a_sync_has_failed(source, expected, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(refold.RefoldError):
         patch.setattr(executor, "sync", fails_once)
         refold.convert(source, tmp_path / "out", **FLAGS)
-    assert not (work_folder(tmp_path / "out") / "journal.json").exists()
+    assert not (claim_of(tmp_path / "out") / "journal.json").exists()
 
 
 def test_a_changed_source_or_option_starts_afresh(source, tmp_path):
@@ -160,6 +155,7 @@ DAMAGE = {
     "data and padding": lambda work: [*map(flip_every_700th_byte, (work / "new").iterdir())],
     "checksums": lambda work: flip_every_700th_byte(work / "checksums"),
     "no checksums": lambda work: (work / "checksums").unlink(),
+    "reads": lambda work: flip_every_700th_byte(work / "reads"),
     "journal": overstate_the_journal,
     "not a journal": lambda work: (work / "journal.json").write_text("[]"),
     "short file": lambda work: os.truncate(max((work / "new").iterdir()), 10),
@@ -170,7 +166,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_work_that_was_damaged_after_a_kill_is_not_published(source, expected, tmp_path, damage):
     interrupted(source, tmp_path / "out")
-    DAMAGE[damage](work_folder(tmp_path / "out"))
+    DAMAGE[damage](claim_of(tmp_path / "out"))
     report = refold.convert(source, tmp_path / "out", **FLAGS)
     assert (contents(tmp_path / "out"), report.overflows) == (expected, 3)
     assert any("damaged" in text for text in report.warnings) == (damage == "data and padding")

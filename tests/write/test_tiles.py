@@ -19,9 +19,9 @@ from refold.tensors import ops, views
 from refold.tensors.codec import I32
 from refold.tensors.leaves import Stored
 from refold.write import convert, plan, ray_runner, tiles
-from refold.write.destination import work_folder
 from tests.release import inputs
 from tests.support.files import contents
+from tests.write.killing import claim_of
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "copy_file_range"), reason="needs Linux")
 
@@ -88,7 +88,7 @@ def test_a_copied_range_is_checked_on_resuming(source, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(convert, "publish", interrupt)
         refold.convert(source, tmp_path / "out")
-    with (work_folder(tmp_path / "out") / "new/model.safetensors").open("r+b") as file:
+    with (claim_of(tmp_path / "out") / "new/model.safetensors").open("r+b") as file:
         file.seek(50_000)
         file.write(bytes(8))
     assert "damaged" in refold.convert(source, tmp_path / "out").warnings[-1]

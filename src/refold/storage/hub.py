@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +85,27 @@ class _HubFolder(Folder):
             ) from None
 
 
+class _CachedFolder(LocalFolder):
+    """A snapshot in the cache. It lists the files that were never downloaded too, if it knows."""
+
+    def __init__(self, snapshot: Path, place: HubPlace) -> None:
+        super().__init__(snapshot, place.repository)
+        self.paths: list[str] = []
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            tree = hub.get_cached_repo_tree(self.name, revision=snapshot.name, repo_type=place.kind)
+            self.paths = [file.path for file in tree]
+
+    def _list(self, path: str) -> list[str]:
+        return [*super()._list(path), *entries_under(self.paths, path)]
+
+    def _open(self, path: str) -> Blob:
+        if not os.path.lexists(self.path / path):
+            raise RefoldError(
+                f"{self.name}/{path}: was never downloaded, and the hub cannot be reached."
+            )
+        return super()._open(path)
+
+
 def hub_place(url: str) -> HubPlace | None:
     """Return the place that an `hf://` URL, or an address copied from the hub's pages, names."""
     if not url.startswith((constants.HF_PROTOCOL, f"{constants.ENDPOINT}/")):
@@ -149,6 +171,6 @@ def _cached(place: HubPlace) -> Folder | None:
         )
     except errors.LocalEntryNotFoundError:
         return None
-    folder = LocalFolder(Path(snapshot), place.repository)
+    folder = _CachedFolder(Path(snapshot), place)
     folder.findings.warn(f"Without the hub, only the cached files of {place.repository} are read.")
     return folder

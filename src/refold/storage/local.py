@@ -9,13 +9,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.basics.errors import RefoldError
+from refold.basics.errors import RefoldError, TransientError
 from refold.storage import provenance
 from refold.storage.blob import Blob, File
 from refold.storage.folder import Folder
 
 _READS_WORTH_A_KERNEL = 512
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
+
+
+class TouchedError(TransientError):
+    """A file has its old size and date but another stamp, so only its bytes can tell."""
 
 
 class LocalFile(File):
@@ -29,12 +33,16 @@ class LocalFile(File):
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise RefoldError(f"{self.name}: cannot be read ({error.strerror}).") from error
-        self.size, self.version = status.st_size, _version(status)
-        provenance.record(self.path, " ".join(map(str, self.version)))
+        self.size, self.version, self.stamp = status.st_size, _version(status), _stamp(status)
+        sources = provenance.current()
+        sources.versions[self.path], sources.stamps[self.path] = self.version, self.stamp
+        self._log = sources.reads
 
     def read_into(self, offset: int, out: memoryview) -> None:
         with self._descriptor() as descriptor:
             self._fill(descriptor, offset, out)
+        if self._log:
+            self._log.add(self.path, offset, out)
 
     def gather(self, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
         with self._descriptor() as descriptor:
@@ -45,6 +53,8 @@ class LocalFile(File):
                 done = read_rows(descriptor, offsets, out)
             for offset, row in zip(offsets[done:].tolist(), out[done:], strict=True):
                 self._fill(descriptor, offset, row.data)
+        if self._log:
+            self._log.add_rows(self.path, offsets, out)
 
     def copy_to(self, offset: int, size: int, target: int, target_offset: int) -> bool:
         """A failure may be either file's, so it is left for the plain read and write to name."""
@@ -68,17 +78,28 @@ class LocalFile(File):
             try:
                 yield descriptor
                 # After the read, so that a write during it shows too.
-                if _version(os.fstat(descriptor)) != self.version:
-                    raise self._changed()
+                self._require_unchanged(os.fstat(descriptor))
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise RefoldError(f"{self.name}: cannot be read ({error.strerror}).") from error
 
+    def _require_unchanged(self, status: os.stat_result) -> None:
+        if _version(status) != self.version:
+            raise self._changed()
+        if _stamp(status) != self.stamp:
+            raise TouchedError(
+                f"{self.name}: changed while being read, if only in its permissions or links."
+            )
 
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    """Return what changes when a file does. `cp -p` and rsync set mtime back, and cannot ctime."""
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _stamp(status: os.stat_result) -> str:
+    """Return what changes whenever a file does. `cp -p` can set mtime back, and not ctime."""
+    return str(status.st_ctime_ns)
 
 
 def require_target(path: Path, name: str) -> None:

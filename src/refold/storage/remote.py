@@ -34,7 +34,7 @@ class RemoteFile(File):
         if not isinstance(size, int):
             raise RefoldError(f"{name}: the server does not give its size. Download it first.")
         self.name, self.size, self.version = name, size, version
-        provenance.record(name, f"{size} {version or secrets.token_hex(8)}")
+        provenance.current().versions[name] = f"{size} {version or secrets.token_hex(8)}"
         self._identity = secrets.token_hex(8)
 
     @abstractmethod

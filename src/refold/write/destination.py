@@ -32,8 +32,32 @@ def resolve(destination: Location) -> Path:
     return path
 
 
+def typed_name(destination: Location, resolved: Path) -> str:
+    """Return the last part of DST, which chooses the layout wherever a link leads."""
+    typed = local_path(destination)
+    return typed.name if typed.is_symlink() else resolved.name
+
+
+def require_fitting_link(destination: Location, resolved: Path, plan: Plan) -> None:
+    """Refuse a DST that is a link, if the result cannot take the place of what it leads to."""
+    typed = local_path(destination)
+    if not typed.is_symlink():
+        return
+    if resolved.is_file() if plan.in_folder else resolved.is_dir():
+        kinds = ("file", "a folder") if plan.in_folder else ("folder", "a file")
+    elif not plan.in_folder and len(plan.files) > 1 and typed.name != resolved.name:
+        kinds = ("file of another name", "several files")
+    else:
+        return
+    raise RefoldError(
+        f"{typed}: is a link to a {kinds[0]}, and the result is {kinds[1]}. "
+        "Remove the link, or choose another DST."
+    )
+
+
 def final_paths(plan: Plan, destination: Path) -> list[Path]:
-    if plan.in_folder:
+    """Return the folder or the files that the result is."""
+    if plan.in_folder or len(plan.files) == 1:
         return [destination]
     return [destination.with_name(file.name) for file in plan.files]
 

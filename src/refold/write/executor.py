@@ -37,16 +37,26 @@ def _memory_for(*tiles: Tile) -> int:
     return 2 * sum(tile.size for tile in tiles)
 
 
-def repair(stage: Stage, threads: int, progress: Progress | None) -> int:
-    """Check what an earlier run wrote, and return how many bytes had to be written again."""
-    plan, folder, done = stage.plan, stage.folder, stage.done
+def repair(stage: Stage, threads: int, progress: Progress | None, doubt_copies: bool) -> int:
+    """Check what an earlier run wrote, and return how many bytes had to be written again.
+
+    With `doubt_copies`, a tile that is a copy is compared with its origin whatever its checksum.
+    """
+    plan, folder, done, total = stage.plan, stage.folder, stage.done, stage.plan.tile_total
     for number, file in enumerate(plan.files):
         for gap in filter(None, plan.gaps(number)):
             if any(read_at(folder / file.name, gap.start, len(gap))):
                 write_at(folder / file.name, [(gap.start, bytes(len(gap)))])
 
     def check(item: tuple[Tile, int | None]) -> tuple[int, bool]:
-        return item[0].size, repair_tile(plan, folder, *item)
+        tile, checksum = item
+        file = plan.files[tile.file]
+        if doubt_copies and file.segments[tile.segment].tensor.stored_run(tile.rows, tile.cols):
+            checksum = None
+        rewritten = repair_tile(plan, folder, tile, checksum)
+        # A finished file's patch may lie over a tile, and is written again too.
+        patched = file.patch and not file.segments[tile.segment].crc and done.size == total
+        return tile.size, rewritten and not patched
 
     checksums = chain(stage.journal.checksums(), repeat(None))
     items = zip(islice(plan.tiles(), done.tiles), checksums, strict=False)
@@ -58,8 +68,14 @@ def repair(stage: Stage, threads: int, progress: Progress | None) -> int:
     return repaired
 
 
-def execute(stage: Stage, runner: Runner, threads: int, progress: Progress | None) -> None:
-    """Write and sync whatever `stage.done` does not cover yet."""
+def execute(
+    stage: Stage,
+    runner: Runner,
+    threads: int,
+    progress: Progress | None,
+    check: Callable[[Outcome], None],
+) -> None:
+    """Write and sync whatever `stage.done` does not cover yet. `check` may refuse a tile."""
     plan, done, total = stage.plan, stage.done, stage.plan.tile_total
     remaining = islice(plan.tiles(), done.tiles, None)
     with (
@@ -67,6 +83,7 @@ def execute(stage: Stage, runner: Runner, threads: int, progress: Progress | Non
         closing(runner(plan, stage.folder, remaining)) as run,
     ):
         for outcome in run:
+            check(outcome)
             recorder.add(outcome)
             if progress:
                 progress(done.size, total)
@@ -117,11 +134,15 @@ class _Recorder:
 
     def _start_saving(self) -> None:
         self.saving.result()
-        stretch = (self.stage.done.copy(), set(self.files), list(self.checksums))
+        self.whole = False
+        reads = self.stage.plan.reads.drain()
+        self.stage.done.add_reads(reads)
+        stretch = (self.stage.done.copy(), self.files, self.checksums, reads)
         self.saving = self.pool.submit(self._save, *stretch)
         self.files, self.checksums, self.unsynced, self.since = set(), [], 0, time.monotonic()
+        self.whole = True
 
-    def _save(self, done: Done, files: set[int], checksums: list[int]) -> None:
+    def _save(self, done: Done, files: set[int], checksums: list[int], reads: bytes) -> None:
         for number in files:
             sync(self.stage.folder / self.stage.plan.files[number].name, forget=True)
-        self.stage.journal.save(done, checksums)
+        self.stage.journal.save(done, checksums, reads)

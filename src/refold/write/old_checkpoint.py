@@ -1,6 +1,5 @@
 """Which files a checkpoint is made of, found by having the layouts open it."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from refold.basics.errors import RefoldError
 from refold.model.job import Job
 from refold.pipeline.reading import detect, open_source, read_content
 from refold.storage.locate import locate
-from refold.storage.provenance import recording
+from refold.storage.provenance import Provenance, recording
 from refold.tokenizers.side_files import is_tokenizer_file, side_files
 
 # Names such as `vocab.*` are a tokenizer's only with one of these endings.
@@ -32,7 +31,7 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
             try:
                 opened = open_source(detected._replace(source=locate(path)), job)
             finally:
-                tried |= parsed
+                tried.versions |= parsed.versions
     if opened is None:
         return CheckpointFiles(set(), _paths(tried))
     with suppress(RefoldError), recording() as used:
@@ -47,7 +46,7 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
         files = {file for file in files if file.name not in carried}
     tokenizer = {
         file
-        for file in _paths([*parsed, *used, *beside])
+        for file in _paths(parsed) | _paths(used) | _paths(beside)
         if file.suffix in _TOKENIZER_SUFFIXES
         and (is_tokenizer_file(file.name) or is_tokenizer_file(f"{file.parent.name}/{file.name}"))
     }
@@ -55,5 +54,5 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
     return CheckpointFiles(files | tokenizer | companions, _paths(tried))
 
 
-def _paths(names: Iterable[str]) -> set[Path]:
-    return set(map(Path, names))
+def _paths(opened: Provenance) -> set[Path]:
+    return set(map(Path, opened.versions))

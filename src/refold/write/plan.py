@@ -10,6 +10,8 @@ from typing import NamedTuple
 from refold.basics.errors import RefoldError
 from refold.containers.output import OutputFile
 from refold.layouts.common.layout import Draft
+from refold.storage.provenance import Provenance
+from refold.storage.read_log import ReadLog
 from refold.tensors.sharing import Sharer
 from refold.tensors.tally import Tally
 from refold.tensors.tensor import Tensor, tiles
@@ -48,6 +50,7 @@ class Plan:
     in_folder: bool = True
     files_at_once: int = 1
     tile_bytes: int = field(default_factory=lambda: TILE_BYTES)
+    reads: ReadLog = field(default_factory=ReadLog)  # where its local sources log theirs
 
     def __post_init__(self) -> None:
         seen: set[str] = set()
@@ -122,13 +125,13 @@ def bundles(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
         yield bundle
 
 
-def plan_files(draft: Draft, sources: Iterable[str]) -> Plan:
-    """Plan a draft's files. `sources` are the paths and URLs that it is read from."""
-    files = draft.files()
+def plan_files(draft: Draft, sources: Provenance) -> Plan:
+    """Plan the files of a draft that is read from `sources`."""
+    files, reads = draft.files(), sources.reads or ReadLog()
     if len(draft.ranks) > 1:  # they take slices of the same source bytes, which are then read once
-        return Plan(files, draft.in_folder, len(files))
-    local = all(map(os.path.isabs, sources))  # a URL's cache serves one reader best
-    return Plan(files, draft.in_folder, _FILES_AT_ONCE if local else 1)
+        return Plan(files, draft.in_folder, len(files), reads=reads)
+    local = all(map(os.path.isabs, sources.versions))  # a URL's cache serves one reader best
+    return Plan(files, draft.in_folder, _FILES_AT_ONCE if local else 1, reads=reads)
 
 
 def _cut(tensor: Tensor, most: int) -> Iterator[tuple[range, range]]:

@@ -7,18 +7,34 @@ from refold.write.destination import final_paths, is_filled_in_place
 from refold.write.disk import exchange, sync
 from refold.write.marks import mark
 from refold.write.plan import Plan
+from refold.write.receipts import load_receipts, signature
 from refold.write.replacing import KEPT_IN_PLACE
 
-_SET_ASIDE = "replaced"
+RESULT, SET_ASIDE = "new", "replaced"  # in a run's part of the work folder
 
 
-def publish(plan: Plan, folder: Path, destination: Path, old_paths: list[Path]) -> None:
-    """Move the result out of `folder`. What it replaces is left in the work folder."""
+def sign_files(plan: Plan, folder: Path, destination: Path) -> dict[str, str]:
+    """Mark the finished files in `folder`, and return their signatures by their final paths."""
     if plan.in_folder:
         for file in plan.files:
             mark(folder, file.name)
     for inner in {parent for file in plan.files for parent in Path(file.name).parents}:
         sync(folder / inner)
+    return {
+        str(path): signature(folder / file.name) or ""
+        for file, path in zip(plan.files, final_files(plan, destination), strict=True)
+    }
+
+
+def final_files(plan: Plan, destination: Path) -> list[Path]:
+    """Return where each file of the plan will lie."""
+    if plan.in_folder:
+        return [destination / file.name for file in plan.files]
+    return final_paths(plan, destination)
+
+
+def publish(plan: Plan, folder: Path, destination: Path, old_paths: list[Path]) -> None:
+    """Move the result out of `folder`. What it replaces is left in the work folder."""
     home = destination.parent
     if plan.in_folder and is_filled_in_place(destination):
         home = destination
@@ -29,16 +45,40 @@ def publish(plan: Plan, folder: Path, destination: Path, old_paths: list[Path]) 
         built = [folder] if plan.in_folder else [folder / file.name for file in plan.files]
         arrivals = list(zip(built, final_paths(plan, destination), strict=True))
     if len(arrivals) > 1 or not _replace_in_one_step(*arrivals[0], old_paths):
-        _replace_in_steps(arrivals, old_paths, folder.with_name(_SET_ASIDE))
+        _replace_in_steps(arrivals, old_paths, folder.with_name(SET_ASIDE))
     sync(home)
 
 
-def restore_set_aside(work: Path) -> None:
-    """Put back an older result that a killed run had set aside, unless its place is taken."""
-    paths = list((work / _SET_ASIDE).glob("*"))
-    if not any(os.path.lexists(work.parent / path.name) for path in paths):
-        for path in paths:
-            path.rename(work.parent / path.name)
+def undo_renames(claim: Path) -> None:
+    """Take back the files of a result that only partly arrived, and put the older one back.
+
+    The job then resumes as if it had been killed before the first rename.
+    """
+    aside, home = claim / SET_ASIDE, claim.parents[1]
+    if not aside.is_dir():
+        return
+    receipt = load_receipts(claim.parent).get(str(claim.parent))
+    if not (receipt and receipt.is_whole()):
+        for path in receipt.arrived_files() if receipt else ():
+            _take_back(path.relative_to(home), home, claim / RESULT)
+        paths = list(aside.iterdir())
+        # If any of its places is taken, the two must not open as one model.
+        if not any(os.path.lexists(home / path.name) for path in paths):
+            for path in paths:
+                path.rename(home / path.name)
+    _discard(aside)
+
+
+def _take_back(name: Path, home: Path, folder: Path) -> None:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (home / name).rename(folder / name)
+    for inner in name.parents[:-1]:
+        if not any((home / inner).iterdir()):
+            (home / inner).rmdir()
+
+
+def _discard(aside: Path) -> None:
+    aside.rename(aside.with_name(f"discarded-{os.urandom(4).hex()}"))
 
 
 def _replace_in_one_step(new: Path, path: Path, old_paths: list[Path]) -> bool:
@@ -67,4 +107,4 @@ def _replace_in_steps(
             if not os.path.lexists(origin):
                 target.rename(origin)
         raise
-    aside.rename(aside.with_name("discarded"))
+    _discard(aside)

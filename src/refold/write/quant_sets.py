@@ -1,7 +1,7 @@
 """`--quant a,b,c`: several outputs of one source, which share the tensors that they store alike."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
@@ -9,14 +9,14 @@ from refold.containers.output import OutputFile, Segment
 from refold.layouts.common.layout import Draft
 from refold.model.options import Options
 from refold.pipeline.registry import target_layouts
-from refold.storage.local import LocalFolder
+from refold.storage.blob import Blob
 from refold.storage.locate import Location, local_path
 from refold.tensors.codec import Codec, Scalar
 from refold.tensors.leaves import Stored
 from refold.tensors.tensor import Tensor
 from refold.tensors.views import Reshaped
+from refold.write.journal import digest_of
 from refold.write.plan import Plan
-from refold.write.staging import Stage
 
 PLACEHOLDER = "{quant}"
 
@@ -24,7 +24,7 @@ _Plane = tuple[int, str, Codec, str]  # a rank, a tensor's name, its type, one o
 
 
 def wanted_outputs(destination: Location, options: Options) -> list[tuple[Location, Options]]:
-    """Returns the destination and the options of each output."""
+    """Return the destination and the options of each output."""
     template = os.fspath(destination)
     quants = list(dict.fromkeys(name.strip() for name in (options.quant or "").split(",")))
     if len(quants) > 1 and "" in quants:
@@ -55,37 +55,36 @@ class EncodedTensors:
     """
 
     def __init__(self) -> None:
-        self._places: dict[_Plane, tuple[str, str, Segment]] = {}  # with a folder and a file
+        self._places: dict[_Plane, Blob] = {}
 
-    def add(self, draft: Draft, stage: Stage) -> None:
-        """`draft` is that of the finished `stage`."""
-        planes, folder = dict(_planes(draft)), os.path.normpath(stage.folder)
-        for file in stage.plan.files:
+    def add(self, draft: Draft, plan: Plan, written: Iterable[Blob]) -> None:
+        """Add a finished output, of which `written` has each file of the plan."""
+        planes = dict(_planes(draft))
+        for file, blob in zip(plan.files, written, strict=True):
             for segment in file.segments:
                 if plane := planes.get(_identity(segment.tensor)):
-                    self._places.setdefault(plane, (folder, file.name, segment))
+                    self._places.setdefault(plane, blob.part(segment.offset, segment.size))
 
-    def copied_into(self, plan: Plan, draft: Draft) -> Plan:
-        """Returns the plan, with what is already encoded read from where it was written."""
+    def digest(self) -> str:
+        """Return what differs whenever other tensors are copied, and so cut into other tiles."""
+        return digest_of(*((*plane[:2], plane[2].name, plane[3]) for plane in self._places))
+
+    def copy_into(self, plan: Plan, draft: Draft) -> Plan:
+        """Return the plan, with what is already encoded read from where it was written."""
         if not self._places:
             return plan
         planes = dict(_planes(draft))
-        written = {
-            (folder, name): LocalFolder(local_path(folder)).open(name)
-            for folder, name in {place[:2] for place in self._places.values()}
-        }
 
-        def copied(segment: Segment) -> Segment:
+        def as_copy(segment: Segment) -> Segment:
             tensor, plane = segment.tensor, planes.get(_identity(segment.tensor))
             if plane not in self._places:
                 return segment
-            folder, name, earlier = self._places[plane]
-            assert isinstance(tensor.codec, Scalar) and earlier.size == segment.size
-            blob = written[folder, name].part(earlier.offset, earlier.size)
+            blob = self._places[plane]
+            assert isinstance(tensor.codec, Scalar) and blob.size == segment.size
             return replace(segment, tensor=Stored(blob, tensor.shape, tensor.codec))
 
         def with_copies(file: OutputFile) -> OutputFile:
-            return replace(file, segments=[copied(segment) for segment in file.segments])
+            return replace(file, segments=[as_copy(segment) for segment in file.segments])
 
         return replace(plan, files=[with_copies(file) for file in plan.files])
 

@@ -82,13 +82,19 @@ def _run(
     shared = (secrets.token_hex(8), build_digest(), ray.put(ray.cloudpickle.dumps(travelling)))
     task = ray.remote(max_retries=_RETRIES)(_run_batch)
     started: deque[Any] = deque()
+
+    def collect() -> list[Outcome]:
+        outcomes, reads = ray.get(started.popleft())
+        plan.reads.extend(reads)
+        return list(outcomes)
+
     try:
         for batch in _batches(tiles, min(_MOST_IN_A_TASK, plan.size // 64)):
             started.append(task.remote(shared, folder, batch, home))
             while len(started) > 4 * max(1, ray.cluster_resources().get("CPU", 1)):
-                yield from ray.get(started.popleft())
+                yield from collect()
         while started:
-            yield from ray.get(started.popleft())
+            yield from collect()
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
     except ray.exceptions.RayError as error:
@@ -112,8 +118,8 @@ def _batches(tiles: Iterator[Tile], size: int) -> Iterator[list[Tile]]:
 
 def _run_batch(
     shared: tuple[str, str, Any], folder: Path, tiles: list[Tile], home: str | None
-) -> list[Outcome]:
-    """A tile always gives the same bytes, so a task may run twice."""
+) -> tuple[list[Outcome], bytes]:
+    """Write tiles, and return their outcomes and logged reads. Running twice does no harm."""
     import ray
 
     if home:
@@ -134,4 +140,4 @@ def _run_batch(
     outcomes = [each for bundle in bundles(tiles) for each in write_bundle(plan, folder, bundle)]
     for number in {tile.file for tile in tiles}:  # the driver cannot sync another machine's cache
         sync(folder / plan.files[number].name)
-    return outcomes
+    return outcomes, plan.reads.drain()

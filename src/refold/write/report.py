@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from refold.basics.errors import RefoldError
 from refold.model.adapter import Adapter
-from refold.model.job import Job
 from refold.model.model import Model
 from refold.storage.locate import Location
 from refold.tensors.cast_losses import NOT_FINITE, OVERFLOW, UNDERFLOW
@@ -71,15 +70,14 @@ def build_report(
     translation: "Translation",
     destination: str,
     plan: "Plan",
-    job: Job,
+    notes: Notes,
     tally: Tally,
-    seconds: float,
-    verified: str | None,
 ) -> ConvertReport:
-    content, draft, notes = translation.content, translation.draft, job.notes
-    overflows = _noted(tally, OVERFLOW, notes, "lossy", "{:,} values overflowed to infinity")
-    underflows = _noted(tally, UNDERFLOW, notes, "lossy", "{:,} values underflowed to zero")
-    _noted(tally, NOT_FINITE, notes, "warning", "The source holds {:,} NaN or infinite values")
+    """Return the report of one output, without how the job ran."""
+    content, draft = translation.content, translation.draft
+    overflows = _note_count(tally, OVERFLOW, notes, "lossy", "{:,} values overflowed to infinity")
+    underflows = _note_count(tally, UNDERFLOW, notes, "lossy", "{:,} values underflowed to zero")
+    _note_count(tally, NOT_FINITE, notes, "warning", "The source holds {:,} NaN or infinite values")
     ranks = [draft.typed] if draft.typed else draft.ranks
     tensors = [
         row | ({"rank": rank} if len(ranks) > 1 else {})
@@ -92,7 +90,7 @@ def build_report(
         from_layout=translation.opened.layout_name,
         to_layout=translation.target.name,
         family=family_name(content),
-        dry_run=not job.reads_values,
+        dry_run=False,
         parameters=content.parameters,
         bytes=plan.size,
         bits_per_weight=8 * sum(row["bytes"] for row in tensors) / max(1, content.parameters),
@@ -104,8 +102,7 @@ def build_report(
         open_choices=notes.texts("open"),
         overflows=overflows,
         underflows=underflows,
-        seconds=seconds,
-        verified=verified,
+        seconds=0.0,
         mended=notes.names("mended"),
         accepted=notes.names("accepted"),
         edited=notes.names("edited"),
@@ -139,7 +136,7 @@ def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertRepo
     )
 
 
-def _noted(tally: Tally, kind: str, notes: Notes, level: Level, text: str) -> int:
+def _note_count(tally: Tally, kind: str, notes: Notes, level: Level, text: str) -> int:
     """Return the total of one kind of count, and add a note that names its tensors."""
     counts = {name: count for (what, name), count in tally.items() if what == kind}
     total = sum(counts.values())

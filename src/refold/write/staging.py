@@ -13,15 +13,15 @@ from refold.basics.errors import RefoldError, TransientError
 from refold.write.disk import sync
 from refold.write.journal import Done, Journal
 from refold.write.plan import Plan
-from refold.write.publishing import restore_set_aside
+from refold.write.publishing import RESULT, SET_ASIDE, undo_renames
 
 # After these the same command may succeed, so its work is kept.
-_RESUMABLE = (OSError, TransientError, KeyboardInterrupt, SystemExit, MemoryError)
+RESUMABLE = (OSError, TransientError, KeyboardInterrupt, SystemExit, MemoryError)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some cluster filesystems
-_LOCK, _RESULT, _CLAIM = "lock", "new", "run-"
+_LOCK, _CLAIM = "lock", "run-"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stage:
     """The plan's files at their full size in `folder`, of which `done` is already written."""
 
@@ -33,47 +33,58 @@ class Stage:
     @property
     def result(self) -> Path:
         """The path at which the written checkpoint opens."""
-        folder = Path(os.path.normpath(self.folder))
-        return folder if self.plan.in_folder else folder / self.plan.files[0].name
+        return self.folder if self.plan.in_folder else self.folder / self.plan.files[0].name
 
     def require_intact(self) -> None:
         if not _has_planned_files(self.folder, self.plan):
-            work = os.path.normpath(self.folder.parent)
+            work = self.folder.parents[1]
             raise RefoldError(f"{work}: was removed or changed while the job ran. Run it again.")
 
 
 @contextmanager
-def staged(plan: Plan, work: Path, job: str) -> Iterator[Stage]:
-    """`job` is the fingerprint that an earlier run must share for its work to be kept."""
-    with _locked(work):
-        restore_set_aside(work)
-        ours = _claim(work)
-        try:
-            yield _resumed(plan, ours, job) or _fresh(plan, ours, job)
-        except _RESUMABLE:
-            raise
-        except BaseException:
-            _remove(ours)
-            raise
-        _remove(ours)
-
-
-def _claim(work: Path) -> Path:
-    """Return a path to the work folder that leads through a subfolder of this run's own.
+def claiming(work: Path) -> Iterator[Path]:
+    """Lock a work folder, and yield the subfolder that holds the work, under a name of our own.
 
     Once the work folder is removed, or claimed by a later run, that path leads nowhere. So a
     suspended job or a stray Ray task cannot write into another job's files, or publish them.
     """
-    for earlier in work.glob(f"{_CLAIM}*"):
-        earlier.rmdir()
-    claim = work / f"{_CLAIM}{os.urandom(8).hex()}"
-    claim.mkdir()
-    return claim / os.pardir
+    with _locking(work):
+        claim = _claim(work)
+        try:
+            yield claim
+        except RESUMABLE:
+            raise
+        except BaseException:
+            _remove(claim)
+            raise
+        _remove(claim)
 
 
-def _remove(ours: Path) -> None:
-    if ours.exists():
-        shutil.rmtree(os.path.normpath(ours), ignore_errors=True)
+def recover_from_kill(work: Path) -> None:
+    """Undo the renames of a run that was killed halfway through them."""
+    if any(work.glob(f"{_CLAIM}*/{SET_ASIDE}")):
+        with _locking(work):
+            _claim(work)
+
+
+def open_stage(plan: Plan, claim: Path, job: str) -> Stage:
+    """Carry on from an earlier run that had the fingerprint `job`, or else start afresh."""
+    return _resume(plan, claim, job) or _start_afresh(plan, claim, job)
+
+
+def _claim(work: Path) -> Path:
+    claim = work / f"{_CLAIM}{os.urandom(6).hex()}"
+    earlier = next(work.glob(f"{_CLAIM}*"), None)
+    earlier.rename(claim) if earlier else claim.mkdir()
+    undo_renames(claim)
+    return claim
+
+
+def _remove(claim: Path) -> None:
+    """Remove the work folder, unless it is another run's now, or holds an older DST for a time."""
+    if claim.exists() and not any(claim.glob(f"{SET_ASIDE}/*")):
+        shutil.rmtree(claim, ignore_errors=True)  # this may take long, so the receipts go after
+        shutil.rmtree(claim.parent, ignore_errors=True)
 
 
 def _journal(folder: Path, job: str) -> Journal:
@@ -86,8 +97,8 @@ def _has_planned_files(folder: Path, plan: Plan) -> bool:
     return all(path.is_file() and path.stat().st_size == size for path, size in paths)
 
 
-def _resumed(plan: Plan, work: Path, job: str) -> Stage | None:
-    folder = work / _RESULT
+def _resume(plan: Plan, claim: Path, job: str) -> Stage | None:
+    folder = claim / RESULT
     if not _has_planned_files(folder, plan):
         return None
     journal = _journal(folder, job)
@@ -99,12 +110,11 @@ def _resumed(plan: Plan, work: Path, job: str) -> Stage | None:
     return Stage(plan, folder, journal, done)
 
 
-def _fresh(plan: Plan, work: Path, job: str) -> Stage:
-    for stale in sorted(work.iterdir(), key=Path.is_dir):  # the journal goes first
-        if stale.name != _LOCK and not stale.name.startswith(_CLAIM):
-            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-    sync(work)
-    folder = work / _RESULT
+def _start_afresh(plan: Plan, claim: Path, job: str) -> Stage:
+    for stale in sorted(claim.iterdir(), key=Path.is_dir):  # the journal goes first
+        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+    sync(claim)
+    folder = claim / RESULT
     folder.mkdir()
     for file in plan.files:
         for inner in reversed(Path(file.name).parents):
@@ -115,7 +125,7 @@ def _fresh(plan: Plan, work: Path, job: str) -> Stage:
 
 
 @contextmanager
-def _locked(work: Path) -> Iterator[None]:
+def _locking(work: Path) -> Iterator[None]:
     """The system drops the lock when its process dies, so a killed job never blocks the next."""
     work.mkdir(parents=True, exist_ok=True)
     with (work / _LOCK).open("a") as lock:

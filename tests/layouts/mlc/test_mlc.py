@@ -247,7 +247,8 @@ def test_an_overflow_of_float16_is_counted(tiny, tmp_path):
     state = tensors(tiny("llama"))
     state["model.norm.weight"] = torch.full((96,), 1e6, dtype=torch.bfloat16)
     source = save(tmp_path / "large", state, config_of(tiny("llama")))
-    assert refold.convert(source, tmp_path / "out", to="mlc", quant="q0f16").overflows == 96
+    report = refold.convert(source, tmp_path / "out", to="mlc", quant="q0f16", accept="overflow")
+    assert report.overflows == 96
 
 
 def test_check_finds_one_flipped_bit_by_its_checksum(tiny, tmp_path):

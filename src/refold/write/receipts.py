@@ -1,0 +1,60 @@
+"""What a job has published, so that the same command can finish a job that was killed meanwhile."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from refold.tensors.tally import Tally
+from refold.write.journal import save_whole, tally_from_rows, tally_rows
+
+RECEIPTS = "receipts.json"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """One output. It is written before the renames, and the files show how far those came."""
+
+    job: str  # equal only for the same job on untouched sources
+    files: dict[str, str]  # by final path: its `signature`
+    tally: Tally
+    verified: str | None
+
+    def arrived_files(self) -> list[Path]:
+        """Return the files that lie at their final paths, as the job wrote them."""
+        return [Path(path) for path, signed in self.files.items() if signature(path) == signed]
+
+    def is_whole(self) -> bool:
+        return len(self.arrived_files()) == len(self.files)
+
+
+def signature(path: str | Path) -> str | None:
+    """Return what a rename keeps, and an edit or another file does not."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+def load_receipts(work: Path) -> dict[str, Receipt]:
+    """Return the receipts in a work folder, by destination. Damaged ones are as good as none."""
+    try:
+        return {
+            place: Receipt(job, dict(files), tally_from_rows(tally), verified)
+            for place, job, files, tally, verified in json.loads((work / RECEIPTS).read_bytes())
+        }
+    except (OSError, TypeError, ValueError):
+        return {}
+
+
+def save_receipts(receipts: Mapping[str, Receipt], claim: Path) -> None:
+    """Save them in the work folder that holds `claim`, beside those that it has."""
+    rows = [
+        [place, each.job, each.files, tally_rows(each.tally), each.verified]
+        for place, each in (load_receipts(claim.parent) | dict(receipts)).items()
+    ]
+    save_whole(rows, claim / RECEIPTS, claim.parent / RECEIPTS)
