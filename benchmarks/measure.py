@@ -97,7 +97,6 @@ def measure(*command, writes=None, runs=1):
 
 
 def refold(*arguments, runs=2):
-    """The second run does not compile kernels."""
     writes = arguments[2] if arguments[0] == "convert" else None
     return measure(sys.executable, "-m", "refold", *arguments, writes=writes, runs=runs)
 

@@ -28,15 +28,9 @@ def against_copy(job, source, *flags, at_most):
 
 
 def first_command(folder):
-    """The README's, with numba's cache empty and then filled."""
+    """The README's. Of its two runs, the first downloads the model."""
     arguments = ("convert", SMOLLM, folder / "smol.gguf", "--quant", "q4_k_m", "--verify")
-    refold(*arguments, runs=1)  # which downloads the model
-    os.environ["NUMBA_CACHE_DIR"] = str(folder / "numba")
-    try:
-        first, later = (refold(*arguments, runs=1) for _ in range(2))
-    finally:
-        del os.environ["NUMBA_CACHE_DIR"]
-    return row("SmolLM2 to Q4_K_M with `--verify`, compiling kernels", first, "a later run", later)
+    return row("SmolLM2 to Q4_K_M with `--verify`", refold(*arguments))
 
 
 def run():

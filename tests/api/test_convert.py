@@ -176,7 +176,7 @@ def test_a_terminal_gets_a_progress_bar_and_torch_is_never_imported(tiny, tmp_pa
     os.close(ours)
     assert process.wait() == 0
     assert all(part in shown for part in (b"converting", b"kB", b"No step is lossy"))
-    assert not any(b" %s\r\n" % name in shown for name in (b"torch", b"transformers", b"numba"))
+    assert not any(b" %s\r\n" % name in shown for name in (b"torch", b"transformers", b"llvmlite"))
 
 
 def test_a_hub_name_works_in_a_fresh_process(smollm):

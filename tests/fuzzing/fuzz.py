@@ -7,7 +7,6 @@ from pathlib import Path
 
 import atheris
 
-# numba compiles from bytecode, so the kernel modules are left without instrumentation.
 with atheris.instrument_imports(include=["refold"]):
     import refold.containers
     import refold.tokenizers
@@ -19,8 +18,7 @@ with atheris.instrument_imports(include=["refold"]):
     importlib.import_module("refold.layouts.trainers.hf_shards")
     for package in (refold.containers, refold.tokenizers):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if "kernel" not in module.name:
-                importlib.import_module(module.name)
+            importlib.import_module(module.name)
 
 root, parser, seconds = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 sample = Sample(root / parser, PARSERS[parser])

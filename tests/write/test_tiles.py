@@ -2,7 +2,6 @@
 
 import errno
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -123,27 +122,11 @@ def test_large_items_wait_for_memory_and_small_ones_do_not(monkeypatch):
     assert sorted(places) == list(range(8))
 
 
-CAST_ONCE = """
-import sys, numpy
-from refold.tensors.cast_kernels import CASTS
-kernel, out = CASTS["f16", "f32"], numpy.zeros(1, numpy.float32)
-kernel(numpy.array([0x3E00], numpy.uint16), out.view(numpy.uint32))
-print(out[0], len(kernel.stats.cache_hits), "numba.np.linalg" in sys.modules)
-"""
-
-
-def test_a_cached_kernel_loads_without_the_compiler(tmp_path):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", CAST_ONCE]
-    runs = [subprocess.check_output(command, env=environment, text=True) for _ in range(2)]
-    assert runs == ["1.5 0 True\n", "1.5 1 False\n"]
-
-
 def test_a_ray_worker_must_have_the_same_build(source, tmp_path, monkeypatch):
     """Tasks run in this process, on a stand-in for Ray."""
     ray = SimpleNamespace(
         is_initialized=lambda: True,
-        cloudpickle=pytest.importorskip("numba.cloudpickle"),
+        cloudpickle=pytest.importorskip("ray.cloudpickle"),
         put=lambda value: value,
         get=lambda value: value,
         remote=lambda **options: lambda task: SimpleNamespace(remote=task),

@@ -83,10 +83,9 @@ def _misrounded(
     from refold.compare.rounding_kernels import count_misrounded
 
     offsets = np.zeros_like(coded.scales) if coded.offsets is None else coded.offsets
-    codes, scales, offsets = map(np.ascontiguousarray, (coded.codes, coded.scales, offsets))
     slack, bounds = np.array(Slack.of(coded.grid, noise), np.float32), coded.grid.bounds
     return count_misrounded(
-        values, rows, codes, scales, offsets, bounds, coded.group, slack, refits
+        values, rows, coded.codes, coded.scales, offsets, bounds, coded.group, slack, refits
     )
 
 

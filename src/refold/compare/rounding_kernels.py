@@ -2,24 +2,14 @@
 
 import numpy as np
 
-from refold.kernels.jit import inline, kernel
+from refold.kernels.compiler import kernel
+from refold.kernels.control import index, lanes_in, loop, runs, when
+from refold.kernels.lanes import any_lane
+from refold.kernels.memory import Buffer
+from refold.kernels.values import Value, Variable, ints, smaller, where
 from refold.tensors.index import Array
 
-_u64 = np.uint64
 
-
-@inline
-def _order_is_broken(x: Array, y: Array, count: int, noise: float) -> bool:
-    """Whether a smaller value got a larger code."""
-    inversions = np.int32(0)
-    for i in range(count):
-        least, value = np.float32(x[i] + 2 * noise), y[i]
-        for j in range(count):
-            inversions |= np.int32((x[j] > least) & (y[j] < value))
-    return bool(inversions)
-
-
-@kernel
 def count_misrounded(
     source: Array,
     rows: Array,
@@ -35,31 +25,59 @@ def count_misrounded(
 
     With `refits`, a group whose codes are in the order of its values is refitted, not misrounded.
     """
+    decoded = np.empty(group, np.float32) if refits else None
+    arrays = map(np.ascontiguousarray, (source, rows, codes, scales, offsets, bounds, slack))
+    misrounded, first, refitted = _count(*arrays, group, decoded)
+    return misrounded, first, refitted
+
+
+@kernel
+def _count(
+    source: Buffer,
+    rows: Buffer,
+    codes: Buffer,
+    scales: Buffer,
+    offsets: Buffer,
+    bounds: Buffer,
+    slack: Buffer,
+    group: Value,
+    decoded: Buffer | None,
+) -> tuple[Value, Value, Value]:
     cols = source.shape[1]
-    of_value, of_offset, amount, noise = slack[0], slack[1], slack[2], slack[3]
-    levels, least, most = bounds[0], bounds[1], bounds[2]
-    x, y = np.empty(group, np.float32), np.empty(group, np.float32)
-    misrounded, refitted, first = 0, 0, -1
-    for row in rows:
-        values, chosen = source[row], codes[row]
-        for number in range(scales.shape[1]):
-            scale, offset, start = scales[row, number], offsets[row, number], number * group
-            if scale == 0:
-                continue
-            count, inverse, wrong, place = min(group, cols - start), np.float32(1) / scale, 0, 0
+    of_value, of_offset, amount, noise = (slack[n] for n in range(4))
+    levels, least, most = (bounds.row(n) for n in range(3))
+    misrounded, first, refitted = (Variable(index(n)) for n in (0, -1, 0))
+    for row in (rows[i] for i in loop(rows.size)):
+        for number in loop(scales.shape[1]):
+            scale, offset, start = scales.row(row)[number], offsets.row(row)[number], number * group
+            values, chosen = source.row(row) + start, codes.row(row) + start
+            count = where(scale != 0, smaller(group, cols - start), 0)
+            inverse, wrong, place = 1 / scale, Variable(index(0)), Variable(index(0))
             room = (abs(offset) * of_offset + amount) * abs(inverse)
-            for i in range(start + count - 1, start - 1, -1):
-                value, code = values[_u64(i)], chosen[_u64(i)]
+            for run in runs(count):
+                value, code = values[run], chosen[run]
                 level, reach = (value - offset) * inverse, room + abs(value * inverse) * of_value
-                if (level + reach < least[code]) | (level - reach > most[code]):
-                    wrong, place = wrong + 1, i
-            if wrong and refits:
-                for i in range(count):
-                    x[i], y[i] = values[start + i], levels[chosen[start + i]] * scale
-                if not _order_is_broken(x, y, count, noise):
-                    refitted += count
-                    continue
-            if wrong and first < 0:
-                first = row * cols + place
+                off = (level + reach < least.gather(code)) | (level - reach > most.gather(code))
+                for lane in lanes_in(off & run.mask):
+                    place.set(run.start + lane, only=wrong == 0)
+                    wrong += 1
+            if decoded:
+                with when(wrong > 0):
+                    for i in loop(count):
+                        decoded[i] = levels[chosen[i]] * scale
+                    with when(~_order_is_broken(values, decoded, count, noise)):
+                        refitted += count
+                        wrong.set(0)
+            first.set(row * cols + start + place, only=(wrong > 0) & (first < 0))
             misrounded += wrong
     return misrounded, first, refitted
+
+
+def _order_is_broken(x: Buffer, y: Buffer, count: Value, noise: Value) -> Value:
+    """Return whether a smaller value got a larger code."""
+    inversions = Variable(ints(0))
+    for run in runs(count):
+        xs, ys = x[run], y[run]
+        for i in loop(count):
+            inversions.set(1, only=(xs > x[i] + 2 * noise) & (ys < y[i]) & run.mask)
+    return any_lane(inversions != 0)

@@ -1,9 +1,9 @@
-"""Kernels as plain Python functions that emit SIMD code through llvmlite.
+"""Hot loops as plain Python functions that emit SIMD code, which LLVM compiles.
 
 A kernel runs once, on `Value`s that stand for registers, and each operation on them emits an
 instruction. Python's own `if` and `for` therefore shape the code, while `when` and `loop` run in
-it. Code that is written for one block runs on `LANES` blocks at once, with `where` for a choice.
+it. Unlike a loop that a compiler may or may not vectorize, this always gives vector code, and it
+compiles in milliseconds, so nothing is cached on disk.
 
-Unlike a loop that LLVM may or may not vectorize, this always gives vector code, and it compiles
-in a tenth of the time that numba takes, so nothing is cached on disk.
+docs/contributing/kernels.md shows how to write one.
 """

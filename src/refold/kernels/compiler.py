@@ -1,92 +1,130 @@
-"""Turns a traced function into machine code that Python can call without the GIL."""
+"""Turns a Python function into machine code that runs without the GIL.
+
+LLVM is loaded by the first call, so a module of kernels is cheap to import.
+"""
 
 import ctypes
-from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
-from functools import cache, wraps
+import struct
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache, update_wrapper
 from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import binding, ir
 from numpy.typing import NDArray
 
+from refold.kernels.control import index
+from refold.kernels.memory import Buffer, Pointer
+from refold.kernels.trace import BYTE, FLOAT, INDEX, Processor, Trace, Type, current, emit_result
+from refold.kernels.values import Value
 
-class Processor(NamedTuple):
-    """A processor to compile for, in LLVM's terms."""
-
-    name: str
-    features: str = ""
-
-    @property
-    def permute_width(self) -> int:
-        """How many floats one instruction can rearrange by run-time indices, or 0."""
-        features = self.features.split(",")
-        return 16 if "+avx512f" in features else 8 if "+avx2" in features else 0
+Argument = NDArray[Any] | float | np.number[Any] | None
+_INTEGERS = (int, np.integer)
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)  # arguments and results
+_compiling = Lock()  # so that of the threads that want one kernel, only the first compiles it
 
 
-class Trace(NamedTuple):
-    builder: Any
-    processor: Processor
-    tables: list[NDArray[Any]]  # which the code points into, so they must live as long
+class _Code(NamedTuple):
+    function: Callable[..., None]
+    arguments: struct.Struct
+    results: type[ctypes.Array[ctypes.c_int64]]
+    owners: tuple[object, ...]  # of the memory that it lies in and reads
 
 
-current: ContextVar[Trace] = ContextVar("trace")
+class Kernel:
+    """A function that is traced and compiled once for each kind of arguments.
+
+    Positional arguments are the data: a contiguous array becomes a `Buffer`, an int or a float a
+    single `Value`, and None stays None. Keyword arguments are passed as they are, and each set of
+    them gets code of its own. A call returns the tuple of integers that the function does.
+
+    Float operations stay in the order written, and are never fused.
+    """
+
+    def __init__(self, function: Callable[..., tuple[Value, ...] | None]) -> None:
+        self._function = function
+        self._compiled: dict[Hashable, _Code] = {}
+        update_wrapper(self, function)
+
+    def __call__(self, *arguments: Argument, **settings: Hashable) -> tuple[int, ...]:
+        kinds: list[Hashable] = [host(), *settings.items()]
+        numbers: list[object] = []
+        for argument in arguments:
+            if isinstance(argument, np.ndarray):
+                if not argument.flags.c_contiguous:
+                    raise ValueError("A kernel takes only contiguous arrays.")
+                kinds.append((argument.dtype, argument.ndim))
+                numbers += argument.ctypes.data, *argument.shape
+            else:
+                kinds.append(None if argument is None else isinstance(argument, _INTEGERS))
+                numbers.append(0 if argument is None else argument)
+        code = self._compiled.get(key := tuple(kinds))
+        if code is None:
+            with _compiling:
+                code = self._compiled.get(key) or self._compile(arguments, settings)
+                self._compiled[key] = code
+        results = code.results()
+        code.function(code.arguments.pack(*numbers), results)
+        return tuple(results)
+
+    def _compile(self, arguments: tuple[Argument, ...], settings: Mapping[str, Hashable]) -> _Code:
+        trace, parameters = Trace(host()), _Parameters()
+        token = current.set(trace)
+        try:
+            results = self._function(*map(parameters.stand_in, arguments), **settings) or ()
+            for place, result in enumerate(results):
+                Pointer(INDEX, "%results")[place] = index(result)
+        finally:
+            current.reset(token)
+        engine = _compile_source(trace.source(), trace.processor)
+        function = _SIGNATURE(engine.get_function_address("kernel"))
+        packing = struct.Struct(parameters.format)
+        return _Code(function, packing, ctypes.c_int64 * len(results), (engine, trace.tables))
+
+
+kernel = Kernel  # as a decorator
+
+
+class _Parameters:
+    """Reads a call's numbers from one block of memory, which Python fills faster than a stack."""
+
+    def __init__(self) -> None:
+        self.format = "="  # for `struct`
+
+    def stand_in(self, argument: Argument) -> Buffer | Value | None:
+        """Return what the traced function is given for the next argument."""
+        if isinstance(argument, np.ndarray):
+            address = emit_result(f"inttoptr {self._next(INDEX)} to ptr")
+            return Buffer(argument.dtype, address, tuple(self._next(INDEX) for _ in argument.shape))
+        value = self._next(INDEX if isinstance(argument, _INTEGERS) else FLOAT)
+        return None if argument is None else value
+
+    def _next(self, kind: Type) -> Value:
+        place = Pointer(BYTE, "%arguments") + struct.calcsize(self.format)
+        self.format += "q" if kind == INDEX else "f"
+        return place.of(kind)[0]
 
 
 @cache
 def host() -> Processor:
+    from llvmlite import binding
+
     try:
         return Processor(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot list the features of every processor
         return Processor(binding.get_host_cpu_name())
 
 
-class Kernel:
-    """The code that `emit` gives for arguments of these LLVM types: pointers and 64-bit integers.
+def _compile_source(source: str, processor: Processor) -> Any:
+    """Return LLVM's engine, which owns the machine code."""
+    from llvmlite import binding
 
-    Float operations stay in the order written, and are never fused.
-    """
-
-    def __init__(
-        self, emit: Callable[..., None], arguments: Sequence[Any], processor: Processor
-    ) -> None:
-        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), arguments), "kernel")
-        trace = Trace(ir.IRBuilder(function.append_basic_block()), processor, [])
-        token = current.set(trace)
-        try:
-            emit(*function.args)
-        finally:
-            current.reset(token)
-        trace.builder.ret_void()
-        self._tables, self._engine = trace.tables, _compiled(function.module, processor)
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))
-        self._call = signature(self._engine.get_function_address("kernel"))
-
-    def __call__(self, *arguments: NDArray[Any] | int) -> None:
-        """Run the code. Arrays must be contiguous, and nothing checks their bounds."""
-        self._call(*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
-
-
-def once(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
-    """Keep each kernel that `build` returns. Of threads that ask together, only one compiles."""
-    kept, compiling = cache(build), Lock()
-
-    @wraps(build)
-    def kernel(*key: Hashable) -> Kernel:
-        with compiling:
-            return kept(*key)
-
-    return kernel
-
-
-def _compiled(source: Any, processor: Processor) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
     machine = target.create_target_machine(processor.name, processor.features, jit=True)
-    source.triple, source.data_layout = machine.triple, str(machine.target_data)
-    module = binding.parse_assembly(str(source), binding.create_context())
+    head = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    module = binding.parse_assembly(head + source)
     module.verify()
     # The code is already vectorized and unrolled, so it needs few of LLVM's passes.
     passes = binding.create_new_module_pass_manager()

@@ -1,169 +1,173 @@
-"""Arrays in a kernel, and the transposes between blocks in memory and blocks in lanes."""
+"""Memory in a kernel: raw pointers, and the NumPy arrays that it is called with.
+
+Nothing checks their bounds.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from functools import reduce
+from operator import mul
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from llvmlite import ir
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from refold.kernels.compiler import current
-from refold.kernels.values import (
+from refold.kernels.control import Run, index, loop
+from refold.kernels.lanes import from_lanes, get_lane
+from refold.kernels.small_floats import from_bf16, from_f16, to_bf16, to_f16
+from refold.kernels.trace import (
     FLOAT,
     INDEX,
     INT,
-    LANES,
-    Operand,
-    Value,
-    as_type,
-    builder,
-    intrinsic,
-    loop,
-    on_stack,
-    shuffled,
-    where,
+    Type,
+    current,
+    declare,
+    emit,
+    emit_result,
+    integer,
+    reserve_stack,
 )
+from refold.kernels.values import Operand, Value, as_type, compute, widen
 
-BYTE = ir.IntType(8)
+_Conversion = Callable[[Value], Value]
+_HALVES: dict[np.dtype[Any], tuple[_Conversion, _Conversion]] = {
+    np.dtype(ml_dtypes.bfloat16): (to_bf16, from_bf16),
+    np.dtype(np.float16): (to_f16, from_f16),
+}
 
 
 class Pointer:
-    """Consecutive values of one type, with no check of bounds. `pointer + n` skips n of them."""
+    """Consecutive values of one type, as they are stored. `pointer + n` skips n of them."""
 
-    def __init__(self, address: Any) -> None:
-        self.address, self.type = address, address.type.pointee
+    def __init__(self, kind: Type, address: str) -> None:
+        self.type, self.address = kind, address
 
     def __add__(self, count: Operand) -> Pointer:
-        return Pointer(builder().gep(self.address, [as_type(count, INDEX)]))
+        step = f"getelementptr {self.type}, ptr {self.address}, {index(count)}"
+        return Pointer(self.type, emit_result(step))
 
     def __getitem__(self, place: Operand) -> Value:
-        code = builder().load((self + place).address, align=1)
-        return Value(builder().sext(code, INDEX) if self.type == INT else code)
+        """A single int32 is loaded as an index."""
+        value = self.load(place)
+        return widen(value, INDEX, signed=True) if self.type == INT else value
 
     def __setitem__(self, place: Operand, value: Operand) -> None:
-        builder().store(as_type(value, self.type), (self + place).address, align=1)
+        emit(f"store {as_type(value, self.type)}, ptr {(self + place).address}, align 1")
 
-    def of(self, element: Any, width: int = 0) -> Pointer:
-        """The same memory as single numbers of this type, or as lanes of them."""
-        kind = ir.VectorType(element, width) if width else element
-        return Pointer(builder().bitcast(self.address, kind.as_pointer()))
+    def load(self, place: Operand = 0) -> Value:
+        return compute(self.type, f"load {self.type}, ptr {(self + place).address}, align 1")
+
+    def of(self, element: Type, width: int = 0) -> Pointer:
+        """Return the same memory as single numbers of this type, or as lanes of them."""
+        return Pointer(element.lanes(width), self.address)
 
     def gather(self, places: Value) -> Value:
-        """The int32 at each lane's place."""
-        found = places.type(None)
-        for lane in map(INT, range(places.type.count)):
-            address = builder().gep(self.address, [builder().extract_element(places.code, lane)])
-            found = builder().insert_element(found, builder().load(address), lane)
-        return Value(found)
+        """Return the value at each lane's place."""
+        return from_lanes([self.load(get_lane(places, lane)) for lane in range(places.width)])
+
+    def prefetch(self) -> None:
+        """Start to fetch this line of memory into the cache. It need not exist."""
+        call = declare("prefetch.p0", "void", "ptr", INT, INT, INT)
+        emit(f"{call}(ptr {self.address}, i32 0, i32 3, i32 1)")
+
+    def as_number(self) -> Value:
+        return compute(INDEX, f"ptrtoint ptr {self.address} to i64")
 
 
-class Rows(Pointer):
-    """An array on the stack in which each element, a row, has a number for each lane."""
+class Buffer:
+    """A contiguous NumPy array, indexed as if it were flat, by a place or a `Run` of them.
 
-    def __init__(self, address: Any, count: int) -> None:
-        super().__init__(address)
-        self.count = count
+    Floats are read as float32, and rounded when written. Narrow integers are read as int32 lanes
+    or a single index, and cut when written. The spare lanes of a short run are read as zeros.
+    """
 
-    def part(self, number: Operand, count: int) -> Rows:
-        """One of the runs of `count` rows."""
-        return Rows((self + number * count).address, count)
+    def __init__(self, dtype: DTypeLike, address: str, shape: tuple[Value, ...] = ()) -> None:
+        self.dtype, self.shape = np.dtype(dtype), shape
+        self.raw = Pointer(_stored_type(self.dtype), address)
 
-    def lane(self, row: Operand, lane: Operand) -> Value:
-        return (self + row).of(self.type.element)[lane]
+    @property
+    def size(self) -> Value:
+        return reduce(mul, self.shape)
 
-    def set_lane(self, row: Operand, lane: Operand, value: Operand) -> None:
-        (self + row).of(self.type.element)[lane] = value
+    def row(self, number: Operand) -> Buffer:
+        """Return one of the slices along the first axis."""
+        rest = self.shape[1:]
+        return Buffer(self.dtype, (self.raw + reduce(mul, rest, number)).address, rest)
+
+    def __add__(self, count: Operand) -> Buffer:
+        return Buffer(self.dtype, (self.raw + count).address)
+
+    def __getitem__(self, place: Operand | Run) -> Value:
+        if not isinstance(place, Run):
+            return self._decode(self.raw.load(place))
+        source = self.raw + place.start
+        if place.length is not None:
+            spare = self._spare(place.width)
+            spare.of(spare.type, place.width)[0] = 0
+            _copy(source, spare, place.length)
+            source = spare
+        return self._decode(source.of(source.type, place.width).load())
+
+    def __setitem__(self, place: Operand | Run, value: Operand) -> None:
+        if self.dtype in _HALVES:
+            width = value.width if isinstance(value, Value) else 0
+            value = _HALVES[self.dtype][0](as_type(value, FLOAT.lanes(width)))
+        if not isinstance(place, Run):
+            self.raw[place] = value
+        elif place.length is None:
+            (self.raw + place.start).of(self.raw.type, place.width)[0] = value
+        else:
+            spare = self._spare(place.width)
+            spare.of(spare.type, place.width)[0] = value
+            _copy(spare, self.raw + place.start, place.length)
+
+    def gather(self, places: Value) -> Value:
+        """Return the value at each lane's place."""
+        return self._decode(self.raw.gather(places))
+
+    def _decode(self, stored: Value) -> Value:
+        if self.dtype in _HALVES:
+            return _HALVES[self.dtype][1](widen(stored))
+        if stored.is_float or stored.type.bits == INDEX.bits:
+            return stored
+        return widen(stored, INT if stored.width else INDEX, signed=self.dtype.kind == "i")
+
+    def _spare(self, width: int) -> Pointer:
+        return Pointer(self.raw.type, reserve_stack(self.raw.type, width))
 
 
-def float_rows(count: int, width: int = LANES) -> Rows:
-    return Rows(on_stack(ir.VectorType(FLOAT, width), count), count)
+def _stored_type(dtype: np.dtype[Any]) -> Type:
+    if dtype != np.float32 and dtype not in _HALVES and dtype.kind not in "iu":
+        raise TypeError(f"A kernel takes no array of {dtype}. Give it the bits, or cast it.")
+    return FLOAT if dtype == np.float32 else integer(8 * dtype.itemsize)
 
 
-def int_rows(count: int, width: int = LANES) -> Rows:
-    return Rows(on_stack(ir.VectorType(INT, width), count), count)
+def _copy(source: Pointer, target: Pointer, count: Value) -> None:
+    for i in loop(count):
+        target[i] = source.load(i)
 
 
-def one_row(value: Value) -> Rows:
-    rows = Rows(on_stack(value.type), 1)
-    rows[0] = value
-    return rows
+def round_to(dtype: DTypeLike, value: Value) -> Value:
+    """Return the nearest value that float16, bfloat16 or a wider float type holds."""
+    if np.dtype(dtype).itemsize >= 4:
+        return value
+    encode, decode = _HALVES[np.dtype(dtype)]
+    return decode(encode(value))
+
+
+def scratch(dtype: DTypeLike, *shape: int) -> Buffer:
+    """Return an array on the stack. A kernel may have about 200 kB of them."""
+    address = reserve_stack(_stored_type(np.dtype(dtype)), math.prod(shape))
+    return Buffer(dtype, address, tuple(map(index, shape)))
 
 
 def table(numbers: NDArray[Any]) -> Pointer:
-    """Integers for the kernel to read, as int32, starting on a cache line."""
+    """Return integers for the kernel to read, as int32, starting on a cache line."""
     spare = np.empty(numbers.size + 16, np.int32)
     aligned = spare[-spare.ctypes.data % 64 // 4 :][: numbers.size]
     aligned[:] = numbers.ravel()
     current.get().tables.append(aligned)
-    return Pointer(builder().inttoptr(INDEX(aligned.ctypes.data), INT.as_pointer()))
-
-
-def load_rows(source: Pointer, stride: Operand, count: int, ahead: Operand) -> Rows:
-    """`count` floats for each lane, whose sources lie `stride` apart.
-
-    Processors do not foresee reads that go down columns, so as many floats are fetched into the
-    cache, in order, from `ahead` places on. Those may lie past the end.
-    """
-    rows = float_rows(count)
-    for i in loop(0, count, 4):
-        fours = [(source + (i + lane * stride)).of(FLOAT, 4)[0].code for lane in range(LANES)]
-        for j, row in enumerate(_transposed([_joined(fours[start::4]) for start in range(4)])):
-            rows[i + j] = Value(row)
-        for line in range(0, 4 * LANES, 16):
-            address = (source + (ahead + i * LANES + line)).of(BYTE).address
-            intrinsic("prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))
-    return rows
-
-
-def store_rows(target: Pointer, size: int, words: Rows) -> None:
-    """Each lane's first `size` bytes, one lane after another. Up to 15 more bytes are spoiled."""
-    for step in loop(words.count // 4):
-        i = words.count - 4 - 4 * step  # backwards, so that what spills over is overwritten
-        mixed = _transposed([words[i + j].code for j in range(4)])
-        for lane in range(LANES):
-            four = shuffled(mixed[lane % 4], mixed[0], [lane // 4 * 4 + j for j in range(4)])
-            (target + (4 * i + lane * size)).of(INT, 4)[0] = Value(four)
-
-
-def least_of_each(keys: Rows, items: Rows) -> Value:
-    """A lane for each of `LANES` rows: its item that goes with the first of its least keys."""
-    width = keys.type.count
-
-    def halves(a: Value, b: Value, rows: int) -> list[Value]:
-        """Of the lanes that each of `rows` rows has left, the earlier and later of each pair."""
-        if rows <= 4:  # these stay within groups of four lanes
-            starts = [s + i for s in range(0, width, 4) for i in (0, 2, width, width + 2)]
-        else:
-            starts = [s + i for s in range(0, 2 * width, 8) for i in range(4)]
-        later = [start + (1 if rows <= 4 else 4) for start in starts]
-        return [Value(shuffled(a.code, b.code, places)) for places in (starts, later)]
-
-    def winners(first: int, rows: int) -> tuple[Value, Value]:
-        if rows == 1:
-            return keys[first], items[first]
-        pairs = zip(winners(first, rows // 2), winners(first + rows // 2, rows // 2), strict=True)
-        (key, later_key), (item, later_item) = (halves(*pair, rows) for pair in pairs)
-        return where(later_key < key, later_key, key), where(later_key < key, later_item, item)
-
-    return Value(_joined([winners(first, width)[1].code for first in range(0, LANES, width)]))
-
-
-def _joined(parts: list[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
-    return shuffled(low, high, list(range(2 * low.type.count)))
-
-
-def _transposed(rows: list[Any]) -> list[Any]:
-    """Four rows, transposed within each group of four lanes, which every SIMD unit does cheaply."""
-
-    def mixed(a: Any, b: Any, *places: int) -> Any:
-        return shuffled(a, b, [group + place for group in range(0, LANES, 4) for place in places])
-
-    result = []
-    for i in (0, 2):
-        ab, cd = (mixed(*pair, i, LANES + i, i + 1, LANES + i + 1) for pair in (rows[:2], rows[2:]))
-        result += [mixed(ab, cd, j, j + 1, LANES + j, LANES + j + 1) for j in (0, 2)]
-    return result
+    return Pointer(INT, emit_result(f"inttoptr i64 {aligned.ctypes.data} to ptr"))

@@ -1,60 +1,72 @@
-"""Numbers in a kernel, their arithmetic, and the loops and branches around them."""
+"""Numbers in a kernel, and their arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+import struct
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-from llvmlite import ir
-
-from refold.kernels.compiler import current
+from refold.kernels.trace import (
+    BOOL,
+    FLOAT,
+    INT,
+    Type,
+    declare,
+    emit,
+    emit_result,
+    processor,
+    reserve_stack,
+)
 
 LANES = 16
-FLOAT, INT, INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-Operand: TypeAlias = "Value | float"
+ROUNDER = 1.5 * 2**23  # adding this to a float within 2**22 leaves no bits for a fraction
 _Operator: TypeAlias = "Callable[[Value, Operand], Value]"
-
-
-def builder() -> Any:
-    return current.get().builder
 
 
 def _arithmetic(for_floats: str, for_ints: str, *, swapped: bool = False) -> _Operator:
     def operator(a: Value, b: Operand) -> Value:
-        emit = getattr(builder(), for_floats if a.is_float else for_ints)
-        return Value(emit(*(_alike(b, a) if swapped else _alike(a, b))))
+        if not (instruction := for_floats if a.is_float else for_ints):
+            raise TypeError(f"There is no {for_floats or for_ints} of {a.type}.")
+        first, second = _alike(b, a) if swapped else _alike(a, b)
+        return compute(first.type, f"{instruction} {first}, {second.name}")
 
     return operator
 
 
-def _comparison(symbol: str) -> _Operator:
+def _comparison(for_floats: str, for_ints: str) -> _Operator:
     def operator(a: Value, b: Operand) -> Value:
-        if not a.is_float:
-            return Value(builder().icmp_signed(symbol, *_alike(a, b)))
-        compare = builder().fcmp_unordered if symbol == "!=" else builder().fcmp_ordered  # as C
-        return Value(compare(symbol, *_alike(a, b)))
+        instruction = f"fcmp {for_floats}" if a.is_float else f"icmp {for_ints}"
+        first, second = _alike(a, b)
+        return compute(BOOL.lanes(first.width), f"{instruction} {first}, {second.name}")
 
     return operator
 
 
 class Value:
-    """Lanes of float32, int32 or bool, or a single float32, int64 or bool.
+    """Lanes of float32, integers or bools, or a single one.
 
     A single number that meets lanes goes to all of them, and a Python number takes the type of
-    the value that it meets. `>>` and `//` treat integers as unsigned.
+    the value that it meets. `>>`, `//` and `%` treat integers as unsigned, and `<` as signed.
+    Only `!=` holds for a NaN, as in C.
     """
 
-    def __init__(self, code: Any) -> None:
-        self._code, self.type = code, code.type
+    def __init__(self, kind: Type, name: str) -> None:
+        self.type, self._name = kind, name
 
     @property
-    def code(self) -> Any:
-        return self._code
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def width(self) -> int:
+        return self.type.width
 
     @property
     def is_float(self) -> bool:
-        return bool(getattr(self.type, "element", self.type) == FLOAT)
+        return self.type.element == FLOAT.element
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
@@ -63,26 +75,25 @@ class Value:
     __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")
     __lshift__, __rlshift__ = _arithmetic("", "shl"), _arithmetic("", "shl", swapped=True)
     __rshift__ = _arithmetic("", "lshr")
-    __and__, __or__, __xor__ = (
-        _arithmetic("", "and_"),
-        _arithmetic("", "or_"),
-        _arithmetic("", "xor"),
-    )
-    __lt__, __le__ = _comparison("<"), _comparison("<=")
-    __gt__, __ge__ = _comparison(">"), _comparison(">=")
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+    __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
+    __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
+    __gt__, __ge__ = _comparison("ogt", "sgt"), _comparison("oge", "sge")
+    __eq__, __ne__ = _comparison("oeq", "eq"), _comparison("une", "ne")  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
-        return Value(builder().fneg(self.code))
+        return compute(self.type, f"fneg {self}") if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ -1
 
     def __abs__(self) -> Value:
-        return float_function("fabs", self)
+        return intrinsic("fabs", self) if self.is_float else where(self < 0, -self, self)
 
     def __bool__(self) -> bool:
         raise TypeError("A kernel's values are not known yet. Use `where` or `when`.")
+
+
+Operand: TypeAlias = Value | float
 
 
 class Variable(Value):
@@ -92,164 +103,168 @@ class Variable(Value):
     """
 
     def __init__(self, initial: Value) -> None:
-        self.type, self._place = initial.type, on_stack(initial.type)
+        self.type, self._address = initial.type, reserve_stack(initial.type)
         self.set(initial)
 
     @property
-    def code(self) -> Any:
-        return builder().load(self._place)
+    def name(self) -> str:
+        return emit_result(f"load {self.type}, ptr {self._address}")
+
+    def get(self) -> Value:
+        """Return what it holds now, which later changes leave alone."""
+        return Value(self.type, self.name)
 
     def set(self, value: Operand, only: Value | None = None) -> None:
         """Change every lane, or `only` some."""
         value = value if only is None else where(only, value, self)
-        builder().store(as_type(value, self.type), self._place)
+        emit(f"store {as_type(value, self.type)}, ptr {self._address}")
 
     def __iadd__(self, other: Operand) -> Variable:
         self.set(self + other)
         return self
 
 
-def on_stack(kind: Any, count: int = 1) -> Any:
-    block = builder().block
-    builder().position_at_start(builder().function.entry_basic_block)
-    place = builder().alloca(kind, count)
-    builder().position_at_end(block)
-    return place
+def compute(kind: Type, instruction: str) -> Value:
+    """Add an instruction whose result has this type."""
+    return Value(kind, emit_result(instruction))
 
 
-def as_type(operand: Operand, kind: Any) -> Any:
-    """The code for an operand as this LLVM type, which may have more lanes or narrower integers."""
-    element = getattr(kind, "element", kind)
+def intrinsic(function: str, *operands: Value) -> Value:
+    """Call one of LLVM's own functions, whose operands and result have one type.
+
+    Use only those that every processor does inline. The others need a C library.
+    """
+    kind = operands[0].type
+    call = declare(f"{function}.{kind.suffix}", kind, *[kind] * len(operands))
+    return compute(kind, f"{call}({', '.join(map(str, operands))})")
+
+
+def _literal(number: float, kind: Type) -> str:
+    if kind.element == FLOAT.element:  # LLVM wants a float32 as the bits of the equal float64
+        return "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", number))).hex()
+    if not isinstance(number, int) or not -(1 << kind.bits - 1) <= number < 1 << kind.bits:
+        raise TypeError(f"{number} is no {kind.element}.")
+    return str(int(number) - (number >= 1 << kind.bits - 1) * (1 << kind.bits))
+
+
+def as_type(operand: Operand, kind: Type) -> Value:
+    """Return an operand in this type, which may have lanes where it has none, or fewer bits."""
     if not isinstance(operand, Value):
-        assert element == FLOAT or isinstance(operand, int), operand
-        code = element(float(operand) if element == FLOAT else operand)
-    elif operand.type == kind:
-        return operand.code
-    else:
-        code = operand.code if operand.type == element else builder().trunc(operand.code, element)
-    if kind == element:
-        return code
-    first = builder().insert_element(kind(None), code, INT(0))
-    return builder().shuffle_vector(first, first, ir.VectorType(INT, kind.count)(None))
+        literal = _literal(operand, kind)
+        return Value(kind, f"splat ({kind.element} {literal})" if kind.width else literal)
+    if operand.type == kind:
+        return operand
+    same_sort = operand.is_float == (kind.element == FLOAT.element)
+    if not same_sort or operand.type.bits < kind.bits or operand.width not in (0, kind.width):
+        raise TypeError(f"A value of {operand.type} meets one of {kind}. Convert one of them.")
+    if operand.type.bits > kind.bits:
+        operand = convert("trunc", operand, kind)
+    if operand.width == kind.width:
+        return operand
+    first = compute(kind, f"insertelement {kind} poison, {operand}, i32 0")
+    everywhere = f"{INT.lanes(kind.width)} zeroinitializer"
+    return compute(kind, f"shufflevector {first}, {kind} poison, {everywhere}")
 
 
-def _alike(*operands: Operand) -> list[Any]:
+def _alike(*operands: Operand) -> list[Value]:
     kinds = [operand.type for operand in operands if isinstance(operand, Value)]
-    kind = max(kinds, key=lambda kind: getattr(kind, "count", 0))
+    kind = max(kinds, key=lambda kind: kind.width)
     return [as_type(operand, kind) for operand in operands]
 
 
 def floats(value: Operand, width: int = LANES) -> Value:
-    return Value(as_type(value, ir.VectorType(FLOAT, width)))
+    return as_type(value, FLOAT.lanes(width))
 
 
 def ints(value: Operand, width: int = LANES) -> Value:
-    return Value(as_type(value, ir.VectorType(INT, width)))
+    return as_type(value, INT.lanes(width))
 
 
-def listed_ints(numbers: Sequence[int]) -> Value:
-    """A lane for each number."""
-    return Value(ir.VectorType(INT, len(numbers))(list(numbers)))
+def listed(numbers: Sequence[float], kind: Type = INT) -> Value:
+    """Return a lane for each number."""
+    elements = ", ".join(f"{kind.element} {_literal(number, kind)}" for number in numbers)
+    return Value(kind.lanes(len(numbers)), f"<{elements}>")
 
 
 def where(mask: Value, yes: Operand, no: Operand) -> Value:
     """Choose lane by lane. Between two Python numbers, the type is that of `yes`."""
     if not isinstance(yes, Value) and not isinstance(no, Value):
-        yes = Value((FLOAT if isinstance(yes, float) else INT)(yes))
-    kind = _alike(yes, no)[0].type
-    if isinstance(mask.type, ir.VectorType) and not isinstance(kind, ir.VectorType):
-        kind = ir.VectorType(kind if kind == FLOAT else INT, mask.type.count)
-    return Value(builder().select(mask.code, as_type(yes, kind), as_type(no, kind)))
+        yes = as_type(yes, (FLOAT if isinstance(yes, float) else INT).lanes(mask.width))
+    yes, no = _alike(yes, no)
+    if mask.width and not yes.width:
+        yes, no = ((floats if one.is_float else ints)(one, mask.width) for one in (yes, no))
+    return compute(yes.type, f"select {mask}, {yes}, {no}")
 
 
-def _conversion(instruction: str, element: Any) -> Callable[[Value], Value]:
-    def convert(value: Value) -> Value:
-        width = getattr(value.type, "count", 0)
-        kind = ir.VectorType(element, width) if width else element
-        return Value(getattr(builder(), instruction)(value.code, kind))
-
-    return convert
+def at_least(value: Value, bound: Operand) -> Value:
+    """Return `bound` where the value is below it. A NaN stays."""
+    return where(value < bound, bound, value)
 
 
-to_floats = _conversion("sitofp", FLOAT)
-to_ints = _conversion("fptosi", INT)  # toward zero; undefined, and not to be used, if it overflows
-to_bits, from_bits = _conversion("bitcast", INT), _conversion("bitcast", FLOAT)
+def at_most(value: Value, bound: Operand) -> Value:
+    """Return `bound` where the value is above it. A NaN stays."""
+    return where(value > bound, bound, value)
 
 
-def intrinsic(name: str, result: Any, *operands: Any) -> Any:
-    """Call one of LLVM's functions, on code rather than on `Value`s."""
-    module, kind = builder().module, ir.FunctionType(result, [code.type for code in operands])
-    declared = module.globals.get(f"llvm.{name}") or ir.Function(module, kind, f"llvm.{name}")
-    return builder().call(declared, operands)
+def larger(a: Value, b: Operand) -> Value:
+    """Return `a` where it is above `b`, and else `b`, so also where `a` is a NaN."""
+    return where(a > b, a, b)
 
 
-def float_function(name: str, value: Value) -> Value:
-    """One of LLVM's, such as `sqrt`, `floor`, `log2` or `round` (which rounds ties away from 0)."""
-    return Value(intrinsic(f"{name}.v{value.type.count}f32", value.type, value.code))
+def smaller(a: Value, b: Operand) -> Value:
+    """Return `a` where it is below `b`, and else `b`, so also where `a` is a NaN."""
+    return where(a < b, a, b)
+
+
+def convert(instruction: str, value: Value, element: Type) -> Value:
+    """Convert each lane with one of LLVM's instructions."""
+    kind = element.lanes(value.width)
+    return value if kind == value.type else compute(kind, f"{instruction} {value} to {kind}")
+
+
+def widen(value: Value, element: Type = INT, *, signed: bool = False) -> Value:
+    """Return the same integers in more bits. A bool gives 0 or 1."""
+    return convert("sext" if signed else "zext", value, element)
+
+
+def to_floats(value: Value) -> Value:
+    return convert("sitofp", value, FLOAT)
+
+
+def to_ints(value: Value) -> Value:
+    """Round toward zero. A lane that overflows is undefined, and only `where` may discard it."""
+    return convert("fptosi", value, INT)
+
+
+def to_bits(value: Value) -> Value:
+    return convert("bitcast", value, INT)
+
+
+def from_bits(value: Value) -> Value:
+    return convert("bitcast", value, FLOAT)
 
 
 def sqrt(value: Value) -> Value:
-    return float_function("sqrt", value)
+    return intrinsic("sqrt", value)
 
 
-def any_lane(mask: Value) -> Value:
-    return Value(builder().bitcast(mask.code, ir.IntType(mask.type.count))) != 0
+def with_sign_of(size: Operand, other: Value) -> Value:
+    return intrinsic("copysign", *_alike(size, other))
 
 
-def permute(table: Value, places: Value) -> Value:
-    """The floats at these places, modulo their number, which is the processor's `permute_width`."""
-    name = {16: "x86.avx512.permvar.sf.512", 8: "x86.avx2.permps"}[table.type.count]
-    return Value(intrinsic(name, table.type, table.code, places.code))
+def rint(value: Value) -> Value:
+    """Round to the nearest whole float, with ties to even."""
+    if processor().rounds:
+        return intrinsic("rint", value)
+    size = abs(value)
+    return with_sign_of(where(size < 2.0**23, size + 2.0**23 - 2.0**23, size), value)
 
 
-def look_up(numbers: Sequence[float], places: Value) -> Value:
-    """The one of 16 floats that each lane's place chooses. The processor must `permute`."""
-    width = current.get().processor.permute_width
-    tables = [
-        Value(ir.VectorType(FLOAT, width)(list(map(float, numbers[first : first + width]))))
-        for first in range(0, 16, width)
-    ]
-    if width == LANES:
-        return permute(tables[0], places)
-    halves = [Value(shuffled(places.code, places.code, range(i, i + 8))) for i in (0, 8)]
-    low, high = (where(h > 7, permute(tables[1], h), permute(tables[0], h)) for h in halves)
-    return Value(shuffled(low.code, high.code, range(LANES)))
+def rint_small(value: Value) -> Value:
+    """As `rint` and never slower, for a value within 2**22 whose zero may take either sign."""
+    return rint(value) if processor().rounds else value + ROUNDER - ROUNDER
 
 
-def shuffled(a: Any, b: Any, places: Sequence[int]) -> Any:
-    """The code for these lanes of `a` followed by `b`."""
-    return builder().shuffle_vector(a, b, listed_ints(places).code)
-
-
-def loop(first: Operand, stop: Operand | None = None, step: int = 1) -> Iterator[Value]:
-    """Like `range`, for a `for` that runs in the kernel. Its body cannot `break`."""
-    start, stop = (0, first) if stop is None else (first, stop)
-    counter, end = Variable(Value(as_type(start, INDEX))), Value(as_type(stop, INDEX))
-    for _ in _repeated(lambda: counter < end):
-        yield Value(counter.code)
-        counter.set(Value(builder().add(counter.code, INDEX(step), flags=["nsw"])))
-
-
-def lanes_in(mask: Value) -> Iterator[Value]:
-    """Like `loop`, over the numbers of the lanes that are true."""
-    word = builder().bitcast(mask.code, ir.IntType(mask.type.count))
-    left = Variable(Value(builder().zext(word, INDEX)))
-    for _ in _repeated(lambda: left != 0):
-        yield Value(intrinsic("cttz.i64", INDEX, left.code, ir.IntType(1)(1)))
-        left.set(left & left - 1)
-
-
-def _repeated(condition: Callable[[], Value]) -> Iterator[None]:
-    body, after = builder().append_basic_block(), builder().append_basic_block()
-    builder().cbranch(condition().code, body, after)
-    builder().position_at_end(body)
-    yield
-    builder().cbranch(condition().code, body, after)
-    builder().position_at_end(after)
-
-
-@contextmanager
-def when(condition: Value) -> Iterator[None]:
-    """Like `if`, for a single bool in the kernel."""
-    with builder().if_then(condition.code):
-        yield
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """Return `a * b + c`, rounded once or twice as the processor likes: not for stored bytes."""
+    return intrinsic("fmuladd", a, b, c)

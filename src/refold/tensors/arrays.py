@@ -5,13 +5,12 @@ import numpy as np
 from refold.tensors.codec import BF16, F16, F32, DType
 from refold.tensors.index import Array
 
-_KERNEL_FLOATS = {BF16.dtype: "bf16", F16.dtype: "f16", F32.dtype: "f32"}
 _INFINITIES = {BF16.dtype: 0x7F80, F16.dtype: 0x7C00, F32.dtype: 0x7F800000}
 _SMALL = 2**16  # below this many elements, loading a kernel costs more than it saves
 
 
 def bits(values: Array) -> Array:
-    """The same memory as unsigned integers, which is how kernels take floats they do not know."""
+    """Return the same memory as unsigned integers."""
     return values.view(f"u{values.dtype.itemsize}")
 
 
@@ -21,14 +20,14 @@ def cast(values: Array, dtype: DType) -> Array:
         return values
     if (values.dtype, dtype) == (BF16.dtype, F32.dtype):  # a shift, which needs no kernel
         return values.astype(dtype)
-    source, target = _KERNEL_FLOATS.get(values.dtype), _KERNEL_FLOATS.get(dtype)
-    if not source or not target or (values.size < _SMALL and not count_non_finite(values)):
+    in_kernel = values.dtype in _INFINITIES and dtype in _INFINITIES
+    if not in_kernel or (values.size < _SMALL and not count_non_finite(values)):
         with np.errstate(all="ignore"):
             return values.astype(dtype)
-    from refold.tensors.cast_kernels import CASTS
+    from refold.tensors.cast_kernels import copy_rounded
 
     out = np.empty(values.shape, dtype)
-    CASTS[source, target](bits(np.ascontiguousarray(values)).ravel(), bits(out).ravel())
+    copy_rounded(values.ravel(), out.ravel())
     return out
 
 

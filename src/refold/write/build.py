@@ -9,7 +9,7 @@ from importlib import metadata, resources
 from importlib.resources.abc import Traversable
 
 PACKAGE = resources.files("refold")
-_LIBRARIES = ("gguf", "ml_dtypes", "numba", "numpy")  # those that work out values
+_LIBRARIES = ("gguf", "llvmlite", "ml_dtypes", "numpy")  # those that work out values
 
 
 @cache

@@ -129,7 +129,7 @@ def _run_batch(
     key, build, reference = shared
     if build != build_digest():
         raise RefoldError(
-            "A Ray worker has another build of refold, or other versions of NumPy, numba, gguf or "
+            "A Ray worker has another build of refold, or other versions of NumPy, LLVM, gguf or "
             "ml_dtypes. Install the same on every node."
         )
     if key not in _plans:

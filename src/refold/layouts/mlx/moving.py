@@ -55,12 +55,12 @@ def _moved(tensor: Scaled, reads_values: bool) -> Tensor | None:
 
 
 def _stream(codes: Tensor, width: int, rows: Index, cols: Index, dtype: DType) -> Array:
-    from refold.tensors.codecs.mlx.arrays import packed
+    from refold.tensors.codecs.field_streams import pack_fields
 
     span = cover(cols)
     octets = range(span.start // width, -(-span.stop // width))
     fields = codes.read(rows, range(8 * octets.start, 8 * octets.stop), U8.dtype)
-    stream = packed(np.ascontiguousarray(fields), width).reshape(len(rows), -1)
+    stream = pack_fields(np.ascontiguousarray(fields), width).reshape(len(rows), -1)
     return pick(stream, 1, cols, octets.start * width)
 
 

@@ -36,18 +36,10 @@ class BitFields(Tensor):
         return self.packed.column_major
 
     def _split(self, packed: Array) -> Array:
-        from refold.tensors.codecs import scaled_kernels as kernels
+        from refold.tensors.codecs import field_streams
 
-        if self.width == 8:
-            return packed
-        if self.width != 4:
-            fields = np.empty((len(packed), -(-packed.shape[1] // self.width) * 8), np.uint8)
-            kernels.split_stream(packed, self.width, fields)
-            return fields
-        fields = np.empty((len(packed), 2 * packed.shape[1]), np.uint8)
-        source, out = packed.ravel(), fields.ravel()
-        if self.order == "interleaved":
-            kernels.split_interleaved_nibbles(source.view(np.uint32), out.view(np.uint64))
-        else:
-            kernels.split_nibbles(source, 4 if self.order == "high" else 0, out.view(np.uint16))
-        return fields
+        if self.width != 4 or self.order == "low":
+            return field_streams.split_fields(packed, self.width)
+        if self.order == "high":
+            return field_streams.split_nibbles(packed, high_first=True)
+        return field_streams.split_interleaved_nibbles(packed)

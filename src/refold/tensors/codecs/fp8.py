@@ -27,12 +27,14 @@ class _BlockFp8(BlockCodec):
     def encode(self, values: Array, plane: str) -> Array:
         from refold.tensors.codecs.fp8_kernels import block_peaks, round_to_e4m3
 
-        peaks = block_peaks(bits(values), *BLOCK).view(np.float32)
+        peaks = block_peaks(values, *BLOCK)
         # The order of these operations is transformers', so that the bytes are the same.
         gains = np.where(peaks > 0, 1 / np.maximum(peaks, _LEAST_PEAK) * _LARGEST, np.float32(1))
         if plane == "scales":
             return 1 / gains
-        return round_to_e4m3(values, gains, SIDE).view(F8_E4M3.dtype)
+        codes = np.empty(values.shape, F8_E4M3.dtype)
+        round_to_e4m3(values, gains, bits(codes), side=SIDE)
+        return codes
 
 
 BLOCK_FP8 = _BlockFp8(

@@ -1,48 +1,43 @@
 """The loops that write block FP8."""
 
-from typing import Any
-
 import numpy as np
 
-from refold.kernels.jit import inline, kernel
+from refold.kernels.compiler import kernel
+from refold.kernels.control import loop, runs
+from refold.kernels.lanes import fold
+from refold.kernels.memory import Buffer
+from refold.kernels.small_floats import to_e4m3
+from refold.kernels.values import Value, Variable, ints, larger, smaller
+from refold.tensors.arrays import bits
 from refold.tensors.index import Array
 
-_u32 = np.uint32
+
+def block_peaks(values: Array, down: int, across: int) -> Array:
+    """Return the largest magnitude of each block of a float32 matrix."""
+    rows, cols = values.shape
+    peaks = np.zeros((-(-rows // down), -(-cols // across)), np.int32)
+    _raise_peaks(bits(values), peaks, down, across)
+    return peaks.view(np.float32)
 
 
 @kernel
-def block_peaks(words: Array, down: int, across: int) -> Array:
-    """The largest magnitude of each block. Finite floats compare as their bits do."""
+def _raise_peaks(words: Buffer, peaks: Buffer, down: Value, across: Value) -> None:
+    """Magnitudes compare as their bits do, with a NaN above all."""
     rows, cols = words.shape
-    peaks = np.zeros((-(-rows // down), -(-cols // across)), np.uint32)
-    for row in range(rows):
-        for group in range(peaks.shape[1]):
-            run, peak = words[row, group * across : (group + 1) * across], peaks[row // down, group]
-            for i in range(len(run)):
-                peak = max(peak, _u32(run[i] & _u32(0x7FFFFFFF)))
-            peaks[row // down, group] = peak
-    return peaks
-
-
-@inline
-def e4m3_code(word: Any) -> Any:
-    """The nearest code, with ties to even, for a magnitude that rounds to 448 or less."""
-    magnitude = _u32(word & _u32(0x7FFFFFFF))
-    odd = _u32(_u32(magnitude >> _u32(20)) & _u32(1))
-    normal = _u32(_u32(magnitude - _u32(120 << 23) + _u32(0x7FFFF) + odd) >> _u32(20))
-    # Adding 2**14 leaves the value, rounded to a multiple of 2**-9, in the low bits.
-    aligned = np.float32(_u32(magnitude).view(np.float32) + np.float32(2**14)).view(_u32)
-    code = _u32(aligned & _u32(15)) if magnitude < _u32(121 << 23) else normal
-    return np.uint8(code | _u32(word >> _u32(24)) & _u32(0x80))
+    for row in loop(rows):
+        line, own = words.row(row), peaks.row(row // down)
+        for group in loop(own.size):
+            peak = Variable(ints(own[group]))
+            for run in runs(group * across, smaller((group + 1) * across, cols)):
+                peak.set(larger(peak, line[run] & 0x7FFFFFFF))
+            own[group] = fold(peak, larger)
 
 
 @kernel
-def round_to_e4m3(values: Array, gains: Array, side: int) -> Array:
-    codes = np.empty(values.shape, np.uint8)
-    for row in range(len(values)):
-        for group in range(gains.shape[1]):
-            start, gain = group * side, gains[row // side, group]
-            run, out = values[row, start : start + side], codes[row, start : start + side]
-            for i in range(len(run)):
-                out[i] = e4m3_code(np.float32(run[i] * gain).view(_u32))
-    return codes
+def round_to_e4m3(values: Buffer, gains: Buffer, codes: Buffer, *, side: int) -> None:
+    """Fill `codes` with the values times the gain of their square block."""
+    rows, cols = values.shape
+    for row in loop(rows):
+        line, out, own = values.row(row), codes.row(row), gains.row(row // side)
+        for run in runs(cols):
+            out[run] = to_e4m3(line[run] * own[run.start // side])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refold.tensors.arrays import bits, cast
+from refold.tensors.arrays import cast
 from refold.tensors.codec import BF16, F16, F32, U32, BlockCodec, Codec, DType, Plane, Scalar
 from refold.tensors.index import Array
 
@@ -31,32 +31,40 @@ class GroupCodec(BlockCodec):
         return self.precision.exact_in(other)
 
     def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
-        from refold.tensors.codecs.mlc_kernels import UNPACK
+        from refold.tensors.codecs.mlc_kernels import fill_values
 
         scales = cast(planes[SCALES], F32.dtype).ravel()
         values = np.empty(len(scales) * self.block(1), np.float32)
-        UNPACK[self.code_bits](planes[WORDS].ravel(), scales, values)
+        fill_values(planes[WORDS].ravel(), scales, values, width=self.code_bits)
         return cast(values.reshape(shape[0], -1), self.precision.dtype)[:, : shape[1]]
 
     def encode(self, values: Array, plane: str) -> Array:
-        from refold.tensors.codecs.mlc_kernels import PACK, choose_codes, choose_scales
+        from refold.tensors.codecs import mlc_kernels as kernels
+        from refold.tensors.codecs.field_streams import pack_fields
+        from refold.tensors.codecs.fp8_kernels import block_peaks
 
-        values, terms = self._to_bf16(values), (np.float32(self.zero_code), self.precision == F16)
-        scales = self._to_bf16(choose_scales(bits(self._grouped(values, 0)), *terms))
+        values, form = (
+            self._to_bf16(values),
+            {"width": self.code_bits, "in_f16": self.precision == F16},
+        )
+        scales = block_peaks(values, 1, self.block(1))
+        kernels.peaks_to_scales(scales, **form)
+        scales = self._to_bf16(scales)
         if plane == SCALES:
-            return cast(scales, self.precision.dtype).reshape(len(values), -1)
-        codes = choose_codes(self._grouped(values, -np.inf), scales, *terms)  # padding is code 0
-        return PACK[self.code_bits](codes.ravel()).reshape(len(values), -1)
+            return cast(scales, self.precision.dtype)
+        if short := -values.shape[1] % self.block(1):  # padding is code 0
+            values = np.pad(values, ((0, 0), (0, short)), constant_values=-np.inf)
+        codes = np.empty(values.shape, np.uint8)
+        kernels.fill_codes(values, scales, codes, **form)
+        if self.code_bits == 4:
+            return pack_fields(codes, 4).view(np.uint32).reshape(len(values), -1)
+        words = np.empty((len(values), scales.shape[1] * _WORDS_IN_A_GROUP), np.uint32)
+        kernels.pack_threes(codes, words)
+        return words
 
     def _to_bf16(self, values: Array) -> Array:
         """With bfloat16, MLC rounds only weights and scales. The kernels round for float16."""
         return cast(cast(values, BF16.dtype), F32.dtype) if self.precision == BF16 else values
-
-    def _grouped(self, values: Array, padding: float) -> Array:
-        group = self.block(1)
-        if short := -values.shape[1] % group:
-            values = np.pad(values, ((0, 0), (0, short)), constant_values=padding)
-        return values.reshape(-1, group)
 
 
 def _codec(code_bits: int, precision: Scalar, error: float) -> GroupCodec:

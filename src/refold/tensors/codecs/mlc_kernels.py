@@ -1,99 +1,76 @@
-"""The loops of MLC's group quantization."""
+"""The loops of MLC's group quantization. A word holds `32 // width` codes, and a group four words.
 
-from typing import Any
+With `in_f16`, each step rounds to float16, as MLC's does.
+"""
 
-import numpy as np
+from functools import reduce
+from operator import or_
 
-from refold.kernels.jit import inline, kernel
-from refold.tensors.index import Array
+from refold.kernels.compiler import kernel
+from refold.kernels.control import Run, loop, runs
+from refold.kernels.memory import Buffer
+from refold.kernels.values import (
+    LANES,
+    Value,
+    from_bits,
+    ints,
+    larger,
+    listed,
+    rint_small,
+    smaller,
+    to_bits,
+    to_floats,
+    to_ints,
+    where,
+)
 
-_u32, _f32 = np.uint32, np.float32
 _LEAST_NORMAL_HALF = 0x38800000  # the bits of 2**-14 as a float32
 _HALF_OVERFLOW = 65520  # the least value that rounds to infinity
 
 
-@inline
-def _to_half_precision(value: Any) -> Any:
+def _to_half_precision(value: Value) -> Value:
     """Adding and removing 1.5 * 2**13 times a value's power of two leaves it float16's 11 bits."""
-    power = max(_u32(_f32(value).view(_u32) & _u32(0x7F800000)), _u32(_LEAST_NORMAL_HALF))
-    large = _f32(_u32(power).view(_f32) * _f32(1.5 * 2**13))
-    return _f32(_f32(value + large) - large)
+    large = from_bits(larger(to_bits(value) & 0x7F800000, _LEAST_NORMAL_HALF)) * (1.5 * 2**13)
+    return value + large - large
+
+
+def _zero_code(width: int) -> int:
+    return (1 << width - 1) - 1
 
 
 @kernel
-def choose_scales(groups: Array, zero_code: Any, half_precision: bool) -> Array:
-    """From the bits of float32 values, which order as their magnitudes do."""
-    largest = np.empty(len(groups), _u32)
-    for i in range(len(groups)):
-        found = _u32(0)
-        for k in range(groups.shape[1]):
-            found = max(found, _u32(groups[i, k] & _u32(0x7FFFFFFF)))
-        largest[i] = found
-    scales = largest.view(_f32)
-    for i in range(len(scales)):
-        rounded = _to_half_precision(_to_half_precision(scales[i]) / zero_code)
-        rounded = rounded if scales[i] < _HALF_OVERFLOW else _f32(np.inf)
-        scales[i] = rounded if half_precision else scales[i] / zero_code
-    return scales
+def peaks_to_scales(peaks: Buffer, *, width: int, in_f16: bool) -> None:
+    """Replace each group's largest magnitude by its scale."""
+    for run in runs(peaks.size):
+        peak = peaks[run]
+        if in_f16:
+            scale = _to_half_precision(_to_half_precision(peak) / _zero_code(width))
+            peaks[run] = where(peak < _HALF_OVERFLOW, scale, float("inf"))
+        else:
+            peaks[run] = peak / _zero_code(width)
 
 
 @kernel
-def choose_codes(groups: Array, scales: Array, zero_code: Any, half_precision: bool) -> Array:
-    out = np.empty(groups.shape, np.uint8)
-    for i in range(len(groups)):
-        scale = scales[i]
-        for k in range(groups.shape[1]):
-            value = groups[i, k]
-            steps = (_to_half_precision(value) if half_precision else value) / scale
-            steps = steps if steps > -zero_code else -zero_code  # 0 / 0 too, as in MLC
-            steps = steps if steps < zero_code else zero_code
-            rounded = _to_half_precision(_to_half_precision(steps) + zero_code)
-            out[i, k] = np.int32(np.rint(rounded if half_precision else steps + zero_code))
-    return out
-
-
-@inline
-def _pack(codes: Array, width: int, per_word: int) -> Array:
-    out = np.empty(len(codes) // per_word, _u32)
-    for i in range(len(out)):
-        word = _u32(0)
-        for k in range(per_word):
-            word = _u32(word | _u32(codes[i * per_word + k]) << _u32(width * k))
-        out[i] = word
-    return out
-
-
-@inline
-def _unpack(words: Array, scales: Array, out: Array, width: int, per_word: int) -> None:
-    mask = (1 << width) - 1
-    for i in range(len(words)):
-        word, scale = words[i], scales[i >> 2]
-        for k in range(per_word):
-            out[i * per_word + k] = _f32((word >> width * k & mask) - (mask >> 1)) * scale
-
-
-# One kernel for each width, so that its inner loop unrolls.
+def fill_codes(groups: Buffer, scales: Buffer, codes: Buffer, *, width: int, in_f16: bool) -> None:
+    zero, round_step = _zero_code(width), _to_half_precision if in_f16 else lambda value: value
+    size = 32 // width * 4
+    for group in loop(scales.size):
+        for start in range(0, size, LANES):
+            run = Run(group * size + start, min(LANES, size - start))
+            steps = round_step(groups[run]) / scales[group]
+            steps = smaller(larger(steps, -zero), zero)  # 0 / 0 gives the lowest code, as in MLC
+            codes[run] = to_ints(rint_small(round_step(round_step(steps) + zero)))
 
 
 @kernel
-def _pack_4(codes: Array) -> Array:
-    return _pack(codes, 4, 8)
+def pack_threes(codes: Buffer, words: Buffer) -> None:
+    for i in loop(words.size):
+        words[i] = reduce(or_, (codes[10 * i + k] << 3 * k for k in range(10)))
 
 
 @kernel
-def _pack_3(codes: Array) -> Array:
-    return _pack(codes, 3, 10)
-
-
-@kernel
-def _unpack_4(words: Array, scales: Array, out: Array) -> None:
-    _unpack(words, scales, out, 4, 8)
-
-
-@kernel
-def _unpack_3(words: Array, scales: Array, out: Array) -> None:
-    _unpack(words, scales, out, 3, 10)
-
-
-PACK = {4: _pack_4, 3: _pack_3}
-UNPACK = {4: _unpack_4, 3: _unpack_3}
+def fill_values(words: Buffer, scales: Buffer, values: Buffer, *, width: int) -> None:
+    count = 32 // width
+    for i in loop(words.size):
+        codes = ints(words[i], count) >> listed(range(0, count * width, width)) & (1 << width) - 1
+        values[Run(i * count, count)] = to_floats(codes - _zero_code(width)) * scales[i >> 2]

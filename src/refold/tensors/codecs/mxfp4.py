@@ -16,19 +16,24 @@ class _Mxfp4(BlockCodec):
         return other == BF16 or super().exact_in(other)
 
     def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
-        from refold.tensors.codecs.mxfp4_decoder import decode_into
+        from refold.tensors.codecs.mxfp4_kernels import decode_into
 
         out = np.empty(shape, dtype if dtype == BF16.dtype else F32.dtype)
         decode_into(planes["blocks"], planes["scales"], out)
         return out
 
     def encode(self, values: Array, plane: str) -> Array:
-        from refold.tensors.codecs.mxfp4_kernels import choose_codes, choose_scales
+        from refold.tensors.codecs.fp8_kernels import block_peaks
+        from refold.tensors.codecs.mxfp4_kernels import fill_codes
 
-        blocks = values.reshape(-1, BLOCK)
-        scales = choose_scales(bits(blocks))
-        encoded = scales if plane == "scales" else choose_codes(blocks, scales)
-        return encoded.reshape(len(values), -1)
+        # The scale that puts a block's largest magnitude in [4, 8).
+        exponents = bits(block_peaks(values, 1, BLOCK)) >> 23
+        scales = np.asarray(np.maximum(exponents, 2) - 2, np.uint8)
+        if plane == "scales":
+            return scales
+        codes = np.empty((len(values), values.shape[1] // 2), np.uint8)
+        fill_codes(values, scales, codes)
+        return codes
 
 
 MXFP4 = _Mxfp4(

@@ -1,42 +1,54 @@
-"""The loops that encode MXFP4. Every array has one row for each block."""
+"""The loops of MXFP4.
 
-from typing import Any
+Scale 255 means 2**128 here, as it does in transformers and ggml; the specification says NaN.
+"""
 
 import numpy as np
 
-from refold.kernels.jit import inline, kernel
+from refold.kernels.compiler import kernel
+from refold.kernels.control import Run, loop
+from refold.kernels.lanes import interleave, shuffle
+from refold.kernels.memory import Buffer
+from refold.kernels.small_floats import to_e2m1
+from refold.kernels.trace import INT
+from refold.kernels.values import LANES, Value, from_bits, ints, to_bits, to_floats, where
+from refold.tensors.arrays import bits
 from refold.tensors.index import Array
 
-
-@kernel
-def choose_scales(words: Array) -> Array:
-    """The scale that puts a block's largest magnitude in [4, 8), from the bits of its floats."""
-    scales = np.empty(len(words), np.uint8)
-    for block in range(len(words)):
-        largest: Any = np.uint32(0)
-        for i in range(32):
-            largest = max(largest, np.uint32(words[block, i] & np.uint32(0x7FFFFFFF)))
-        scales[block] = max(int(largest >> 23) - 2, 0)
-    return scales
-
-
-@inline
-def _code(value: Any, inverse: Any) -> Any:
-    """The nearest code. Ties go to the even one, as the specification asks."""
-    x = abs(value) * inverse
-    steps = np.uint8(x > np.float32(0.25)) + np.uint8(x >= np.float32(0.75))
-    steps += np.uint8(x > np.float32(1.25)) + np.uint8(x >= np.float32(1.75))
-    steps += np.uint8(x > np.float32(2.5)) + np.uint8(x >= np.float32(3.5))
-    steps += np.uint8(x > np.float32(5))
-    return np.uint8(steps | (np.float32(value).view(np.uint32) >> 28 & 8))
+# Half of each scale, since 2**128 is no float32. The codes' values are doubled to match.
+_HALF_SCALES = (2.0 ** (np.arange(256) - 128)).astype(np.float32)
 
 
 @kernel
-def choose_codes(values: Array, scales: Array) -> Array:
-    codes = np.empty((len(values), 16), np.uint8)
-    for block in range(len(values)):
-        inverse = np.uint32((254 - np.int32(scales[block])) << 23).view(np.float32)
-        for i in range(16):
-            low, high = values[block, 2 * i], values[block, 2 * i + 1]
-            codes[block, i] = _code(low, inverse) | _code(high, inverse) << 4
-    return codes
+def fill_codes(values: Buffer, scales: Buffer, codes: Buffer) -> None:
+    """Round blocks of 32 values to their scales. Ties go to even, as the specification asks."""
+    for block in loop(scales.size):
+        inverse = from_bits(ints(254 - scales[block]) << 23)
+        halves = (values[Run((2 * block + half) * LANES)] for half in (0, 1))
+        low, high = (to_e2m1(x * inverse, negative=to_bits(x) < 0) for x in halves)
+        even, odd = (shuffle(low, high, range(side, 2 * LANES, 2)) for side in (0, 1))
+        codes[Run(block * LANES)] = even | odd << 4
+
+
+def decode_into(codes: Array, scales: Array, out: Array) -> None:
+    """`out` is float32 or bfloat16, both of which are exact. All three are contiguous."""
+    assert out.size == 2 * codes.nbytes == 2 * LANES * scales.nbytes
+    _decode(codes.ravel(), scales.ravel(), _HALF_SCALES, bits(out))
+
+
+@kernel
+def _decode(codes: Buffer, scales: Buffer, halves: Buffer, words: Buffer) -> None:
+    for block in loop(scales.size):
+        half, pairs = halves[scales[block]], codes[Run(block * LANES)]
+        first, second = (to_bits(_doubled(code) * half) for code in (pairs, pairs >> 4))
+        if words.dtype.itemsize == 2:
+            words.raw.of(INT, LANES)[block] = first >> 16 | second
+        else:
+            words.raw.of(INT, 2 * LANES)[block] = interleave(first, second)
+
+
+def _doubled(code: Value) -> Value:
+    """Return twice the value of the E2M1 code in the low four bits."""
+    size = code & 7
+    magnitude = where(size < 2, to_bits(to_floats(size)), (size << 22) + (127 << 23))
+    return from_bits(magnitude | (code & 8) << 28)

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from refold.tensors import tally
-from refold.tensors.arrays import bits, cast
+from refold.tensors.arrays import cast
 from refold.tensors.codec import F8_E4M3, F32, I8, I32, WHOLE, BlockCodec, Plane, Scalar
 from refold.tensors.codecs.scaled import Block, integer_codec
 from refold.tensors.computed import CHUNK
@@ -87,10 +87,10 @@ class Nearest(BlockCodec):
         return self._plane(values, self.scales(values), plane)
 
     def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
-        from refold.tensors.codecs.nearest_kernels import precision_of, search_scales
+        from refold.tensors.codecs.nearest_kernels import search_scales
 
-        scales, precision = self.scales(values), precision_of(self.planes[SCALES].codec)
-        search_scales(values, importance, scales, self.levels.width, precision)
+        plain, precision = self.scales(values), self.planes[SCALES].codec.dtype
+        scales = search_scales(values, importance, plain, self.levels.width, precision)
         return self._plane(values, scales, plane)
 
     def scales(self, values: Array) -> Array:
@@ -113,31 +113,31 @@ class Nearest(BlockCodec):
     def group_peaks(self, values: Array) -> Array:
         from refold.tensors.codecs.fp8_kernels import block_peaks
 
-        return block_peaks(bits(values), *self._group(values)).view(np.float32)
+        return block_peaks(values, *self._group(values))
 
     def _group(self, values: Array) -> Block:
         down, across = self.planes[SCALES].block
         return down, across or values.shape[1]
 
     def _plane(self, values: Array, scales: Array, plane: str) -> Array:
-        from refold.tensors.codecs import nearest_kernels as kernels
+        from refold.tensors.codecs.field_streams import pack_fields
+        from refold.tensors.codecs.nearest_kernels import fill_codes
 
         levels = self.levels
         if plane == SCALES:
             return cast(scales, self.planes[SCALES].codec.dtype)
-        codes = kernels.nearest_codes(
+        codes = np.empty(values.shape, np.uint8)
+        fill_codes(
             values,
             self.divisors(scales),
             *self._group(values),
-            kernels.precision_of(self.arithmetic),
-            levels.is_integer,
-            levels.width,
-            2 ** (levels.width - 1) if levels.stored == I32 else 0,
+            codes,
+            precision=self.arithmetic.dtype,
+            is_integer=levels.is_integer,
+            width=levels.width,
+            offset=2 ** (levels.width - 1) if levels.stored == I32 else 0,
         )
-        if levels.width == 4:
-            pairs = codes.view(np.uint16)
-            codes = (pairs | pairs >> 4).astype(np.uint8)
-        return codes.view(levels.stored.dtype)
+        return pack_fields(codes, levels.width).reshape(len(values), -1).view(levels.stored.dtype)
 
 
 def rounded(values: Array, codec: Scalar) -> Array:

@@ -1,140 +1,119 @@
 """The loops that round weights to codes, and that search for the scales of integers."""
 
-from typing import Any
-
 import numpy as np
 
-from refold.kernels.jit import inline, kernel
-from refold.tensors.cast_kernels import (
-    bf16_to_f32_bits,
-    f16_to_f32_bits,
-    f32_to_bf16_bits,
-    f32_to_f16_bits,
+from refold.kernels.compiler import kernel
+from refold.kernels.control import Run, loop, runs
+from refold.kernels.memory import Buffer, round_to
+from refold.kernels.small_floats import to_e2m1, to_e4m3
+from refold.kernels.values import (
+    LANES,
+    Value,
+    Variable,
+    at_least,
+    at_most,
+    floats,
+    listed,
+    rint_small,
+    smaller,
+    to_floats,
+    to_ints,
+    where,
 )
-from refold.tensors.codec import BF16, F16, Scalar
-from refold.tensors.codecs.fp8_kernels import e4m3_code
+from refold.tensors.codec import DType
 from refold.tensors.index import Array
 
-_f32, _u32 = np.float32, np.uint32
-_IN_F32, _IN_BF16, _IN_F16 = range(3)
-_LANES = 32  # rows side by side, so that the search vectorizes with its sums in a fixed order
-_TRIALS = 20
+_TRIALS, _REFITS = 21, 2
 
 
-def precision_of(codec: Scalar) -> int:
-    return _IN_BF16 if codec == BF16 else _IN_F16 if codec == F16 else _IN_F32
-
-
-@kernel
-def _narrow(values: Array, precision: int) -> None:
-    words = values.view(np.uint32)
-    if precision == _IN_BF16:
-        for i in range(len(words)):
-            words[i] = bf16_to_f32_bits(f32_to_bf16_bits(words[i]))
-    elif precision == _IN_F16:
-        for i in range(len(words)):
-            words[i] = f16_to_f32_bits(f32_to_f16_bits(words[i]))
-
-
-@inline
-def _e2m1_code(x: Any) -> Any:
-    """The nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with ties to the even code."""
-    size = abs(x)
-    low = _u32(size > 0.25) + _u32(size >= 0.75) + _u32(size > 1.25) + _u32(size >= 1.75)
-    return np.uint8(low + _u32(size > 2.5) + _u32(size >= 3.5) + _u32(size > 5) + 8 * _u32(x < 0))
-
-
-@inline
-def _level(x: Any, top: Any) -> Any:
-    return np.rint(min(max(x, _f32(-1) - top), top))
+def _nearest_level(steps: Value, width: int) -> Value:
+    half = 2 ** (width - 1)
+    return rint_small(at_most(at_least(steps, -half), half - 1))
 
 
 @kernel
-def nearest_codes(
-    values: Array,
-    divisors: Array,
-    down: int,
-    across: int,
-    precision: int,
-    integer: bool,
+def fill_codes(
+    values: Buffer,
+    divisors: Buffer,
+    down: Value,
+    across: Value,
+    codes: Buffer,
+    *,
+    precision: DType,
+    is_integer: bool,
     width: int,
     offset: int,
-) -> Array:
-    """Return a byte for each value: an integer plus `offset`, or an E4M3 or E2M1 code."""
-    rows, cols = values.shape
-    codes, quotients = np.empty((rows, cols), np.uint8), np.empty(cols, np.float32)
-    top = _f32(2 ** (width - 1) - 1)
-    for row in range(rows):
-        for group in range(divisors.shape[1]):
-            start, divisor = group * across, divisors[row // down, group]
-            run, part = values[row, start : start + across], quotients[start : start + across]
-            for i in range(len(run)):
-                part[i] = run[i] / divisor
-        _narrow(quotients, precision)
-        out = codes[row]
-        if integer:
-            for i in range(cols):
-                out[i] = np.uint8(np.int32(_level(quotients[i], top)) + np.int32(offset) & 255)
-        elif width == 8:
-            for i in range(cols):
-                clamped = min(max(quotients[i] + _f32(0), _f32(-448)), _f32(448))
-                out[i] = e4m3_code(_f32(clamped).view(_u32))
-        else:
-            for i in range(cols):
-                out[i] = _e2m1_code(quotients[i])
-    return codes
-
-
-@kernel
-def _try_scales(panel: Array, weights: Array, scales: Array, top: Any, sums: Array) -> None:
-    """Sum each lane's weighted error, and the two terms of the best scale for its codes."""
-    gains = _f32(1) / scales
-    errors, products, squares = sums[0], sums[1], sums[2]
-    sums[:] = 0
-    for j in range(len(panel)):
-        line, weight = panel[j], weights[j]
-        for lane in range(_LANES):
-            x = line[lane] * gains[lane]
-            code = _level(x, top)
-            errors[lane] += weight * (x - code) * (x - code)
-            products[lane] += weight * x * code
-            squares[lane] += weight * code * code
-
-
-@kernel
-def search_scales(
-    values: Array, importance: Array, scales: Array, width: int, precision: int
 ) -> None:
-    """Replace each scale by the one tried with the least error, weighted by `importance`.
+    """Give each value a byte: an integer plus `offset`, or an E4M3 or E2M1 code."""
+
+    def code_of(steps: Value) -> Value:
+        if is_integer:
+            return to_ints(_nearest_level(steps, width)) + offset
+        if width == 8:  # adding 0 turns -0 into it
+            return to_e4m3(at_most(at_least(steps + 0, -448), 448))
+        return to_e2m1(steps, negative=steps < 0)
+
+    rows, cols = values.shape
+    for row in loop(rows):
+        line, out, own = values.row(row), codes.row(row), divisors.row(row // down)
+        for group in loop(own.size):
+            for run in runs(group * across, smaller((group + 1) * across, cols)):
+                out[run] = code_of(round_to(precision, line[run] / own[group]))
+
+
+def search_scales(
+    values: Array, importance: Array, scales: Array, width: int, precision: DType
+) -> Array:
+    """Return for each plain scale the one tried with the least error, weighted by `importance`.
 
     The trials run from a scale a little wider than the plain one to one that clips the largest
     weights. The last ones fit the best so far to its own codes, by least squares.
     """
-    rows, size = len(values), values.shape[1] // scales.shape[1]
-    top, step = _f32(2 ** (width - 1) - 1), _f32(0.02 if width == 4 else 0.004)
-    panel, sums = np.zeros((size, _LANES), np.float32), np.empty((3, _LANES), np.float32)
-    plain, trial, best, fitted, least = np.ones((5, _LANES), np.float32)
-    for first in range(0, rows, _LANES):
-        lanes = min(_LANES, rows - first)
-        for group in range(scales.shape[1]):
-            weights = importance[group * size : (group + 1) * size]
-            # An input that the sample never used may still be used.
-            weights = weights / max(weights.max(), _f32(1e-30)) + _f32(1e-4)
-            for lane in range(lanes):
-                plain[lane] = scales[first + lane, group]
-                for j in range(size):
-                    panel[j, lane] = values[first + lane, group * size + j]
-            for number in range(_TRIALS + 3):
-                factor = _f32(1) + step * _f32(4 - number if number > 4 else number)
-                for lane in range(_LANES):
-                    trial[lane] = fitted[lane] if number > _TRIALS else plain[lane] * factor
-                _narrow(trial, precision)
-                _try_scales(panel, weights, trial, top, sums)
-                for lane in range(_LANES):
-                    ratio = trial[lane] / plain[lane]
-                    error = sums[0, lane] * ratio * ratio
-                    if number == 0 or (error < least[lane] and trial[lane] > 0):
-                        least[lane], best[lane] = error, trial[lane]
-                        fitted[lane] = trial[lane] * sums[1, lane] / sums[2, lane]
-            for lane in range(lanes):
-                scales[first + lane, group] = best[lane]
+    weights = importance.reshape(scales.shape[1], -1)
+    # An input that the sample never used may still be used.
+    weights = weights / np.maximum(weights.max(axis=1, keepdims=True), 1e-30) + 1e-4
+    by_group = np.pad(scales, ((0, -len(scales) % LANES), (0, 0)), "edge").T.copy()
+    panel = np.empty((weights.shape[1], LANES), np.float32)
+    _search(values, weights, by_group, panel, width=width, precision=precision)
+    return by_group[:, : len(scales)].T.copy()
+
+
+@kernel
+def _search(
+    values: Buffer, weights: Buffer, scales: Buffer, panel: Buffer, *, width: int, precision: DType
+) -> None:
+    """Each lane takes a row, so that every sum keeps its order."""
+    (rows, cols), (groups, size) = values.shape, weights.shape
+    for first in loop(0, rows, LANES):
+        starts = smaller(listed(range(LANES)), rows - 1 - first) * cols
+        for group in loop(groups):
+            for j in loop(size):
+                panel[Run(j * LANES)] = (values.row(first) + (group * size + j)).gather(starts)
+            plain = scales.row(group)[Run(first)]
+            scales.row(group)[Run(first)] = _best_scale(
+                panel, weights.row(group), plain, width, precision
+            )
+
+
+def _best_scale(
+    panel: Buffer, weights: Buffer, plain: Value, width: int, precision: DType
+) -> Value:
+    best, fitted, least = (Variable(plain) for _ in range(3))
+    for number in loop(_TRIALS + _REFITS):
+        steps = to_floats(where(number > 4, 4 - number, number))
+        widened = plain * (1 + (0.02 if width == 4 else 0.004) * steps)
+        trial = round_to(precision, where(number < _TRIALS, widened, fitted))
+        gain, (errors, products, squares) = 1 / trial, (Variable(floats(0)) for _ in range(3))
+        for j in loop(weights.size):
+            x, weight = panel[Run(j * LANES)] * gain, weights[j]
+            code = _nearest_level(x, width)
+            errors += weight * (x - code) * (x - code)
+            products += weight * x * code
+            squares += weight * code * code
+        ratio = trial / plain
+        error = errors * ratio * ratio
+        better = (error < least) & (trial > 0) | (number == 0)
+        least.set(error, only=better)
+        best.set(trial, only=better)
+        fitted.set(trial * products / squares, only=better)
+    return best

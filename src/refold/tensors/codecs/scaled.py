@@ -7,12 +7,13 @@ import numpy as np
 
 from refold.basics.errors import RefoldError
 from refold.tensors.arrays import bits, cast
-from refold.tensors.codec import BF16, F16, F32, I64, U8, BlockCodec, Codec, DType
+from refold.tensors.codec import BF16, F16, F32, I64, BlockCodec, Codec, DType
 from refold.tensors.computed import Cast
 from refold.tensors.index import Array, Index, cover, positions, simplified
 from refold.tensors.tensor import Planes, Shape, Tensor
 
 Block = tuple[int, int]  # the rows and columns that share a scale
+_SHORT_STRETCH = 15  # below this many columns to a scale, looking each one up is faster
 
 # By width. Calibrated rounding trades error in the weights for less in the outputs, hence the room.
 _INTEGER_ERRORS = {1: 0.9, 2: 0.8, 3: 0.45, 4: 0.25, 5: 0.14, 6: 0.08, 7: 0.05, 8: 0.04}
@@ -96,8 +97,7 @@ class Scaled(Tensor):
 
 @cache
 def _own_levels(dtype: DType) -> Array:
-    count = 0 if dtype == U8.dtype else 256
-    return cast(np.arange(count, dtype=np.uint8).view(dtype), F32.dtype)
+    return cast(np.arange(256, dtype=np.uint8).view(dtype), F32.dtype)
 
 
 def scaled_values(
@@ -115,21 +115,21 @@ def scaled_values(
 
     The scale of `codes[i, j]` is `scales[bands[i], groups[j]]`.
     """
-    from refold.tensors.codecs import scaled_kernels as kernels
+    from refold.tensors.codecs.scaled_kernels import scale_codes
 
-    kind = {BF16.dtype: kernels.TO_BF16, F16.dtype: kernels.TO_F16}.get(dtype, kernels.TO_F32)
-    out = np.empty(codes.shape, F32.dtype if kind == kernels.TO_F32 else dtype)
-    runs = np.concatenate([[0], np.flatnonzero(np.diff(groups)) + 1, [len(groups)]])
-    kernels.scale_codes(
-        np.ascontiguousarray(bits(codes)),
-        _own_levels(codes.dtype) if levels is None else levels,
+    out = np.empty(codes.shape, dtype if dtype in (BF16.dtype, F16.dtype) else F32.dtype)
+    edges = np.concatenate([[0], np.flatnonzero(np.diff(groups)) + 1, [len(groups)]])
+    if levels is None and codes.dtype.kind not in "iu":
+        levels = _own_levels(codes.dtype)
+    scale_codes(
+        np.ascontiguousarray(codes if levels is None else bits(codes)),
+        levels,
         np.ascontiguousarray(scales),
-        np.zeros(scales.shape, np.float32) if zeros is None else np.ascontiguousarray(zeros),
+        None if zeros is None else np.ascontiguousarray(zeros),
         bands,
-        groups.astype(np.uint32),
-        runs.astype(np.uint64),
-        np.float32(factor),
-        out.view(np.uint16),
-        kind,
+        groups.astype(np.int32),
+        edges if (len(edges) - 1) * _SHORT_STRETCH <= len(groups) else None,
+        float(factor),
+        out,
     )
     return out

@@ -97,7 +97,8 @@ def test_a_scalar_tensor_is_written_as_it_is():
 
 
 def test_importing_the_types_loads_no_heavy_package():
-    code = "import sys, refold.layouts.codebook.layout; print({'gguf', 'numba'} & set(sys.modules))"
+    code = "import sys, refold.layouts.codebook.layout;"
+    code += "print({'gguf', 'llvmlite'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -5,7 +5,9 @@ import pytest
 from gguf import GGMLQuantizationType, quants
 
 from refold.basics.errors import RefoldError
-from refold.kernels.compiler import Processor, host
+from refold.kernels import compiler
+from refold.kernels.rows import each
+from refold.kernels.trace import Processor
 from refold.tensors.codecs.ggml import block_size, codec_named, to_blocks
 from refold.tensors.codecs.ggml.encoders import (
     ENCODABLE,
@@ -16,8 +18,6 @@ from refold.tensors.codecs.ggml.encoders import (
     iq1,
     kernels,
 )
-from refold.tensors.codecs.ggml.encoders.kernels import run_encoder
-from refold.tensors.codecs.ggml.encoders.steps import each
 from refold.tensors.codecs.ggml.mxfp4 import GGML_MXFP4
 from refold.tensors.codecs.mxfp4 import MXFP4
 from refold.tensors.leaves import InMemory
@@ -77,12 +77,13 @@ def test_any_number_of_blocks(name):
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "IQ4_XS", "IQ3_S", "IQ2_XS", "IQ1_S"])
 @pytest.mark.parametrize("processor", [Processor("generic"), Processor("haswell", "+avx2")])
-def test_bytes_are_the_same_on_other_processors(name, processor):
-    if processor.permute_width > host().permute_width:
+def test_bytes_are_the_same_on_other_processors(name, processor, monkeypatch):
+    if processor.permute_width > compiler.host().permute_width:
         pytest.skip("This processor cannot run that code.")
     values, importance = made(bf16_weights)[:100], importances_for(name, COLS)[0]
     expected = libggml.quantize(name, values, importance)
-    assert np.array_equal(run_encoder(name, values, importance, processor), expected)
+    monkeypatch.setattr(compiler, "host", lambda: processor)
+    assert np.array_equal(encode_blocks(name, values, importance), expected)
 
 
 @pytest.mark.parametrize("name", sorted(set(ENCODABLE) - {"MXFP4"}))
@@ -93,6 +94,14 @@ def test_overflows_are_the_blocks_that_no_longer_decode(name):
         lost = np.count_nonzero(~np.isfinite(tensor_of(name, encoded).array()))
     assert count_overflows(name, encoded) == lost > 0
     assert count_overflows(name, encode_blocks(name, made(weights), importance)) == 0
+
+
+def test_mxfp4_scales_round_up_where_cs_logarithm_does():
+    """Each block's peak is one of the 100 floats below a power of two, or that power."""
+    powers = (np.float32(2) ** np.arange(-149, 128, dtype=np.float32)).view(np.int32)
+    peaks = np.maximum(powers[:, None] - np.arange(101, dtype=np.int32), 0).view(np.float32)
+    values = np.pad(peaks.reshape(-1, 1), ((0, 0), (0, 31)))
+    assert np.array_equal(encode_blocks("MXFP4", values), libggml.quantize("MXFP4", values))
 
 
 def test_mxfp4_tensor_is_stored_with_ggmls_rounding():
@@ -128,7 +137,7 @@ def test_the_order_of_equal_values_does_not_change_the_error(name, monkeypatch):
         return each(x.count, lambda i: backwards[last - i])
 
     monkeypatch.setattr(iq1, "_ranks", turned)
-    monkeypatch.setattr(kernels, "_encoder", kernels._encoder.__wrapped__)  # not the cached one
+    monkeypatch.setattr(kernels, "_encode", compiler.kernel(kernels._encode.__wrapped__))  # anew
     encoded = encode_blocks(name, values, importance)
     assert np.array_equal(encoded, expected) == (name == "IQ1_S")
     ours, theirs = (

@@ -14,34 +14,14 @@ _LARGEST_E4M3, _TOP_E2M1 = np.float32(448), np.float32(6)
 _EXPONENT_BIAS = 127
 
 
-def packed(codes: Array, width: int) -> Array:
-    """Return a stream of `width` bits for each byte of `codes`."""
-    codes = codes.ravel()
-    if width == 4:
-        return kernels.pack_nibbles(codes.view(np.uint16))
-    return codes if width == 8 else kernels.pack_stream(codes.view(np.uint64), width)
-
-
-def unpacked(stream: Array, width: int) -> Array:
-    """The inverse of `packed`."""
-    from refold.tensors.codecs.scaled_kernels import split_nibbles, split_stream
-
-    if width == 8:
-        return stream
-    codes = np.empty(stream.size * 8 // width, np.uint8)
-    if width == 4:
-        split_nibbles(stream.ravel(), 0, codes.view(np.uint16))
-    else:
-        split_stream(stream.reshape(1, -1), width, codes[None])
-    return codes
-
-
 def affine_values(codes: Array, scales: Array, offsets: Array) -> Array:
-    return kernels.affine_values(codes, *(cast(a, F32.dtype).ravel() for a in (scales, offsets)))
+    return kernels.decode_groups(
+        codes, None, *(cast(a, F32.dtype).ravel() for a in (scales, offsets))
+    )
 
 
 def float_values(codes: Array, scales: Array, mode: str) -> Array:
-    return kernels.level_values(codes, levels_of(mode), scale_values(scales, mode))
+    return kernels.decode_groups(codes, levels_of(mode), scale_values(scales, mode), None)
 
 
 def levels_of(mode: str) -> Array:
@@ -58,8 +38,8 @@ def scale_values(scales: Array, mode: str) -> Array:
 
 def rounded_affine(groups: Array, width: int) -> tuple[Array, Array, Array]:
     """Return codes, scales and offsets. The codes are for scales that are not yet rounded."""
-    top = np.float32(2**width - 1)
-    scales, offsets = kernels.spanning_grids(*kernels.extremes(groups.view(np.int32)), top)
+    top = 2.0**width - 1
+    scales, offsets = kernels.spanning_grids(*kernels.extremes(groups), top)
     return kernels.affine_codes(groups, scales, offsets, top), scales, offsets
 
 
@@ -69,11 +49,11 @@ def searched_affine(
     """As `rounded_affine`, with the least weighted error that a search finds, and never more."""
     from refold.tensors.codecs.mlx.search import search_grids, weighted_errors
 
-    groups, top = values.reshape(-1, size), np.float32(2**width - 1)
+    groups, top = values.reshape(-1, size), 2.0**width - 1
     weights = importance.reshape(-1, size)
     peaks = weights.max(axis=1, keepdims=True)  # columns that the text never used still count
     weights = np.where(peaks > 0, weights / np.maximum(peaks, 1e-37) + 1e-5, 1).astype(np.float32)
-    lows, highs = kernels.extremes(groups.view(np.int32))
+    lows, highs = kernels.extremes(groups)
     plain = kernels.spanning_grids(lows, highs, top)
     found = search_grids(groups, weights, lows, highs, top)
     grids = [[rounded(numbers, precision) for numbers in grid] for grid in (plain, found)]
@@ -84,7 +64,7 @@ def searched_affine(
 
 def rounded_floats(groups: Array, mode: str, precision: Scalar) -> tuple[Array, Array]:
     """Return codes and scales. A power of two is rounded up, so that no value is clipped."""
-    lows, highs = kernels.extremes(groups.view(np.int32))
+    lows, highs = kernels.extremes(groups)
     peaks, reach = np.abs(np.maximum(-lows, highs)), _LARGEST_E4M3 if mode == "mxfp8" else _TOP_E2M1
     if mode == "nvfp4":
         scales = _to_e4m3(peaks / reach)

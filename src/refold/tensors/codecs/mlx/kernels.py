@@ -1,114 +1,136 @@
-"""The loops of MLX's types. `top` is the largest code, as a float."""
+"""The loops of MLX's types. Arrays have a row for each group, whose size `LANES` divides.
 
-from typing import Any
+`top` is the largest code, as a float.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from refold.kernels.jit import inline, kernel
+from refold.kernels.compiler import kernel
+from refold.kernels.control import Run, loop, runs
+from refold.kernels.lanes import fold
+from refold.kernels.memory import Buffer
+from refold.kernels.small_floats import to_e2m1
+from refold.kernels.values import (
+    LANES,
+    Value,
+    Variable,
+    at_least,
+    floats,
+    from_bits,
+    ints,
+    larger,
+    rint,
+    rint_small,
+    smaller,
+    to_bits,
+    to_floats,
+    to_ints,
+    where,
+)
 from refold.tensors.index import Array
 
-_i32, _u64, _f32 = np.int32, np.uint64, np.float32
-_LEAST_SCALE = _f32(1e-7)
+_LEAST_SCALE = 1e-7
 
 
-@inline
-def _ordered(word: Any) -> Any:
-    """Maps a float's bits to an integer of the same order, and back. Integer loops vectorize."""
-    return _i32(word ^ _i32(_i32(word >> _i32(31)) & _i32(0x7FFFFFFF)))
+def _runs_of_group(groups: Buffer, number: Value) -> Iterator[Run]:
+    size = groups.shape[1]
+    return map(Run, loop(number * size, (number + 1) * size, LANES))
 
 
-@kernel
+def _ordered(word: Value) -> Value:
+    """Map a float's bits to an integer of the same order, in which -0 is below 0, and back."""
+    return word ^ -(word >> 31) >> 1
+
+
 def extremes(groups: Array) -> tuple[Array, Array]:
-    """The least and the largest float32 of each group, from their bits."""
-    lows, highs = np.empty(len(groups), _i32), np.empty(len(groups), _i32)
-    for i in range(len(groups)):
-        low, high = _i32(0x7FFFFFFF), _i32(-0x7FFFFFFF)
-        for k in range(groups.shape[1]):
-            key = _ordered(groups[i, k])
-            low, high = min(low, key), max(high, key)
-        lows[i], highs[i] = _ordered(low), _ordered(high)
-    return lows.view(_f32), highs.view(_f32)
+    """Return the least and the largest float32 of each group."""
+    lows, highs = np.empty((2, len(groups)), np.float32)
+    _find_extremes(groups, lows, highs)
+    return lows, highs
 
 
 @kernel
-def spanning_grids(lows: Array, highs: Array, top: Any) -> tuple[Array, Array]:
-    """Scales and offsets that start at each group's peak, and have a level at zero."""
-    scales, offsets = np.empty_like(lows), np.empty_like(lows)
-    for i in range(len(lows)):
-        step = max((highs[i] - lows[i]) / top, _LEAST_SCALE)
-        rises = abs(lows[i]) > abs(highs[i])
-        peak, step = (lows[i], step) if rises else (highs[i], -step)
-        steps_to_zero = np.rint(peak / step)
-        scales[i] = peak / steps_to_zero if steps_to_zero else step
-        offsets[i] = peak if steps_to_zero else _f32(0)
+def _find_extremes(groups: Buffer, lows: Buffer, highs: Buffer) -> None:
+    for i in loop(lows.size):
+        low, high = Variable(ints(0x7FFFFFFF)), Variable(ints(-0x7FFFFFFF))
+        for run in _runs_of_group(groups, i):
+            key = _ordered(to_bits(groups[run]))
+            low.set(smaller(low, key))
+            high.set(larger(high, key))
+        lows[i] = from_bits(_ordered(fold(low, smaller)))
+        highs[i] = from_bits(_ordered(fold(high, larger)))
+
+
+def spanning_grids(lows: Array, highs: Array, top: float) -> tuple[Array, Array]:
+    """Return scales and offsets that start at each group's peak, and have a level at zero."""
+    scales, offsets = np.empty((2, len(lows)), np.float32)
+    _span(lows, highs, top, scales, offsets)
     return scales, offsets
 
 
-@inline
-def nearest_code(steps: Any, top: Any) -> Any:
-    steps = steps if steps > _f32(0) else _f32(0)  # a NaN too
-    return np.rint(steps if steps < top else top)
-
-
 @kernel
-def affine_codes(groups: Array, scales: Array, offsets: Array, top: Any) -> Array:
+def _span(lows: Buffer, highs: Buffer, top: Value, scales: Buffer, offsets: Buffer) -> None:
+    for run in runs(lows.size):
+        low, high = lows[run], highs[run]
+        step, rises = at_least((high - low) / top, _LEAST_SCALE), abs(low) > abs(high)
+        peak, step = where(rises, low, high), where(rises, step, -step)
+        steps_to_zero = rint(peak / step)
+        scales[run] = where(steps_to_zero != 0, peak / steps_to_zero, step)
+        offsets[run] = where(steps_to_zero != 0, peak, 0)
+
+
+def nearest_code(steps: Value, top: Value) -> Value:
+    """Return it as a float. A NaN gives 0."""
+    return rint_small(smaller(larger(steps, 0), top))
+
+
+def affine_codes(groups: Array, scales: Array, offsets: Array, top: float) -> Array:
     codes = np.empty(groups.shape, np.uint8)
-    for i in range(len(groups)):
-        scale, offset = scales[i], offsets[i]
-        for k in range(groups.shape[1]):
-            codes[i, k] = _i32(nearest_code((groups[i, k] - offset) / scale, top))
+    _fill_affine_codes(groups, scales, offsets, top, codes)
     return codes
 
 
 @kernel
+def _fill_affine_codes(
+    groups: Buffer, scales: Buffer, offsets: Buffer, top: Value, codes: Buffer
+) -> None:
+    for i in loop(scales.size):
+        scale, offset = scales[i], offsets[i]
+        for run in _runs_of_group(groups, i):
+            codes[run] = to_ints(nearest_code((groups[run] - offset) / scale, top))
+
+
 def e2m1_codes(steps: Array) -> Array:
     """A tie goes to the even code, and a negative value that rounds to zero keeps its sign."""
-    codes = np.empty(len(steps), np.uint8)
-    for i in range(len(steps)):
-        size = abs(steps[i])
-        code = _i32(size > _f32(0.25)) + _i32(size >= _f32(0.75)) + _i32(size > _f32(1.25))
-        code += _i32(size >= _f32(1.75)) + _i32(size > _f32(2.5)) + _i32(size >= _f32(3.5))
-        codes[i] = code + _i32(size > _f32(5)) + 8 * _i32(steps[i] < _f32(0))
+    codes = np.empty(steps.shape, np.uint8)
+    _fill_e2m1_codes(steps, codes)
     return codes
 
 
 @kernel
-def pack_nibbles(pairs: Array) -> Array:
-    stream = np.empty(len(pairs), np.uint8)
-    for i in range(len(pairs)):
-        stream[i] = pairs[i] | pairs[i] >> 4
-    return stream
+def _fill_e2m1_codes(steps: Buffer, codes: Buffer) -> None:
+    for run in runs(steps.size):
+        step = steps[run]
+        codes[run] = to_e2m1(step, negative=step < 0)
 
 
-@kernel
-def pack_stream(octets: Array, width: int) -> Array:
-    """Eight codes, a byte each, close up to `width` bytes."""
-    stream, step = np.empty(len(octets) * width + 8, np.uint8), _u64(width)
-    for i in range(len(octets)):
-        word = octets[i]
-        word = word & _u64(0x00FF00FF00FF00FF) | (word >> _u64(8) & _u64(0xFF00FF00FF00FF)) << step
-        halves = word >> _u64(16) & _u64(0xFFFF0000FFFF)
-        word = word & _u64(0xFFFF0000FFFF) | halves << _u64(2) * step
-        word = word & _u64(0xFFFFFFFF) | word >> _u64(32) << _u64(4) * step
-        for k in range(8):  # a fixed count makes it one store, whose end the next one covers
-            stream[_u64(i) * step + _u64(k)] = word >> _u64(8 * k)
-    return stream[:-8]
-
-
-@kernel
-def affine_values(codes: Array, scales: Array, offsets: Array) -> Array:
-    values = np.empty(codes.shape, _f32)
-    for i in range(len(codes)):
-        scale, offset = scales[i], offsets[i]
-        for k in range(codes.shape[1]):
-            values[i, k] = _f32(codes[i, k]) * scale + offset
+def decode_groups(
+    codes: Array, levels: Array | None, scales: Array, offsets: Array | None
+) -> Array:
+    """Return `levels[code] * scale + offset`. With no levels, a code is its own value."""
+    values = np.empty(codes.shape, np.float32)
+    _fill_values(codes, levels, scales, offsets, values)
     return values
 
 
 @kernel
-def level_values(codes: Array, levels: Array, scales: Array) -> Array:
-    values = np.empty(codes.shape, _f32)
-    for i in range(len(codes)):
-        for k in range(codes.shape[1]):
-            values[i, k] = levels[codes[i, k]] * scales[i]
-    return values
+def _fill_values(
+    codes: Buffer, levels: Buffer | None, scales: Buffer, offsets: Buffer | None, values: Buffer
+) -> None:
+    for i in loop(scales.size):
+        scale, offset = floats(scales[i]), floats(offsets[i]) if offsets else None
+        for run in _runs_of_group(codes, i):
+            scaled = (levels.gather(codes[run]) if levels else to_floats(codes[run])) * scale
+            values[run] = scaled if offset is None else scaled + offset

@@ -1,111 +1,127 @@
 """The search for each group's scale and offset, under an importance for each column.
 
-`groups` holds whole rows of a matrix, and `weights` the groups of one row. The same group of many
-rows is laid side by side, so that the inner loops vectorize with no sum out of order.
+`groups` holds whole rows of a matrix, and `weights` the groups of one row. Each lane takes the same
+group of another row, so that no sum is out of order.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from refold.kernels.jit import inline, kernel
+from refold.kernels.compiler import kernel
+from refold.kernels.control import Run, loop
+from refold.kernels.lanes import get_lane, pick
+from refold.kernels.memory import Buffer
+from refold.kernels.rows import Rows, each, gather_rows, total
+from refold.kernels.values import LANES, Value, Variable, floats, listed, rint, smaller
 from refold.tensors.codecs.mlx.kernels import nearest_code
 from refold.tensors.index import Array
 
-_f32 = np.float32
-_LANES = 64
 # Each trial moves the two ends of the grid inwards from the extremes, by so many steps.
 _INSETS = (-0.4, -0.15, 0.1, 0.35, 0.6, 0.9)
-_TRIALS = np.array([(low, high) for low in _INSETS for high in _INSETS], _f32)
+_TRIALS = np.array([(low, high) for low in _INSETS for high in _INSETS], np.float32)
 _REFITS = 2
 
 
-@inline
-def _gather(groups: Array, first: int, stride: int, count: int, out: Array) -> None:
-    for lane in range(_LANES):
-        group = groups[first + min(lane, count - 1) * stride]
-        for k in range(len(group)):
-            out[k, lane] = group[k]
+class _Best(NamedTuple):
+    scale: Variable
+    offset: Variable
+    explained: Variable  # of the variance
 
 
-@kernel
-def _try_grid(values: Array, weights: Array, trial: Array, top: Any, best: Array) -> None:
-    """Round to a grid, fit a line to those codes, and keep it in `best` if it explains more.
-
-    `values` have a weighted mean of zero, and `weights` a sum of one. A grid is a row of scales
-    and a row of offsets. `best` has a third row, of the variance that it explains.
-    """
-    gains, offsets = _f32(1) / trial[0], trial[1].copy()
-    means, squares, products = (
-        np.zeros(_LANES, _f32),
-        np.zeros(_LANES, _f32),
-        np.zeros(_LANES, _f32),
-    )
-    centres = np.rint(-offsets * gains)  # codes are counted from here, to keep the sums small
-    for k in range(len(values)):
-        weight = weights[k]
-        for lane in range(values.shape[1]):
-            value = values[k, lane]
-            code = nearest_code((value - offsets[lane]) * gains[lane], top) - centres[lane]
-            weighted = weight * code
-            means[lane] += weighted
-            squares[lane] += weighted * code
-            products[lane] += weighted * value
-    for lane in range(_LANES):
-        variance = squares[lane] - means[lane] * means[lane]
-        scale = products[lane] / variance
-        if variance > _f32(1e-6) and scale * products[lane] > best[2, lane]:
-            best[0, lane], best[1, lane] = scale, -scale * (means[lane] + centres[lane])
-            best[2, lane] = scale * products[lane]
-
-
-@kernel
 def search_grids(
-    groups: Array, weights: Array, lows: Array, highs: Array, top: Any
+    groups: Array, weights: Array, lows: Array, highs: Array, top: float
 ) -> tuple[Array, Array]:
-    stride, size = weights.shape
-    scales, offsets = np.empty(len(groups), _f32), np.empty(len(groups), _f32)
-    values, trial = np.empty((size, _LANES), _f32), np.empty((2, _LANES), _f32)
-    for row in range(0, len(groups) // stride, _LANES):
-        count = min(_LANES, len(groups) // stride - row)
-        for column in range(stride):
-            first, shares = row * stride + column, weights[column] / weights[column].sum()
-            _gather(groups, first, stride, count, values)
-            means, best = np.zeros(_LANES, _f32), np.zeros((3, _LANES), _f32)
-            for k in range(size):
-                for lane in range(_LANES):
-                    means[lane] += shares[k] * values[k, lane]
-            for k in range(size):
-                for lane in range(_LANES):
-                    values[k, lane] -= means[lane]
-            for low_inset, high_inset in _TRIALS:
-                for lane in range(_LANES):
-                    at = first + min(lane, count - 1) * stride
-                    trial[0, lane] = (highs[at] - lows[at]) / (top + low_inset + high_inset)
-                    trial[1, lane] = lows[at] - means[lane] + low_inset * trial[0, lane]
-                _try_grid(values, shares, trial, top, best)
-            for _ in range(_REFITS):
-                _try_grid(values, shares, best, top, best)
-            for lane in range(count):
-                at = first + lane * stride
-                scales[at], offsets[at] = best[0, lane], best[1, lane] + means[lane]
+    """Return the best scale and offset that were found for each group."""
+    shares = weights / weights.cumsum(axis=1)[:, -1:]  # unlike `sum`, it adds in order
+    scales, offsets = np.empty((2, len(groups)), np.float32)
+    _search(groups, shares, lows, highs, top, _TRIALS, scales, offsets, size=groups.shape[1])
     return scales, offsets
 
 
 @kernel
+def _search(
+    groups: Buffer,
+    weights: Buffer,
+    lows: Buffer,
+    highs: Buffer,
+    top: Value,
+    trials: Buffer,
+    scales: Buffer,
+    offsets: Buffer,
+    *,
+    size: int,
+) -> None:
+    stride, rows = weights.shape[0], groups.shape[0] // weights.shape[0]
+    for first in loop(0, rows, LANES):
+        for column in loop(stride):
+            numbers = smaller(listed(range(LANES)) + first, rows - 1) * stride + column
+            values = gather_rows(groups, numbers * size, size)
+            low, high = lows.gather(numbers), highs.gather(numbers)
+            scale, offset = _search_lanes(values, weights.row(column), low, high, top, trials)
+            for lane in loop(LANES):
+                number = get_lane(numbers, lane)
+                scales[number], offsets[number] = get_lane(scale, lane), get_lane(offset, lane)
+
+
+def _search_lanes(
+    raw: Rows, shares: Buffer, low: Value, high: Value, top: Value, trials: Buffer
+) -> tuple[Value, Value]:
+    mean = total(raw.count, lambda k: shares[k] * raw[k])
+    values, best = each(raw.count, lambda k: raw[k] - mean), _Best(*map(Variable, [floats(0)] * 3))
+    for trial in loop(trials.shape[0]):
+        low_inset, high_inset = trials[2 * trial], trials[2 * trial + 1]
+        scale = (high - low) / (top + low_inset + high_inset)
+        _try_grid(values, shares, scale, low - mean + low_inset * scale, top, best)
+    for _ in loop(_REFITS):
+        _try_grid(values, shares, best.scale.get(), best.offset.get(), top, best)
+    return best.scale, best.offset + mean
+
+
+def _try_grid(
+    values: Rows, shares: Buffer, scale: Value, offset: Value, top: Value, best: _Best
+) -> None:
+    """Round to a grid, fit a line to those codes, and keep it in `best` if it explains more.
+
+    `values` have a weighted mean of zero, and `shares` a sum of one.
+    """
+    gain, (mean, squares, products) = 1 / scale, (Variable(floats(0)) for _ in range(3))
+    centre = rint(-offset * gain)  # codes are counted from here, to keep the sums small
+    for k in loop(values.count):
+        code = nearest_code((values[k] - offset) * gain, top) - centre
+        weighted = shares[k] * code
+        mean += weighted
+        squares += weighted * code
+        products += weighted * values[k]
+    variance = squares - mean * mean
+    slope = products / variance
+    better = (variance > 1e-6) & (slope * products > best.explained)
+    best.scale.set(slope, only=better)
+    best.offset.set(-slope * (mean + centre), only=better)
+    best.explained.set(slope * products, only=better)
+
+
 def weighted_errors(
-    groups: Array, weights: Array, scales: Array, offsets: Array, top: Any
+    groups: Array, weights: Array, scales: Array, offsets: Array, top: float
 ) -> Array:
-    """The weighted square error of each group, rounded to its grid."""
-    errors, terms = np.empty(len(groups), _f32), np.empty(groups.shape[1], _f32)
-    for i in range(len(groups)):
-        scale, offset, shares = scales[i], offsets[i], weights[i % len(weights)]
-        for k in range(len(terms)):
-            value = groups[i, k]
-            miss = nearest_code((value - offset) / scale, top) * scale + offset - value
-            terms[k] = shares[k] * miss * miss
-        total = _f32(0)
-        for k in range(0, len(terms), 4):
-            total += (terms[k] + terms[k + 1]) + (terms[k + 2] + terms[k + 3])
-        errors[i] = total
+    """Return the weighted square error of each group, rounded to its grid."""
+    errors = np.empty(len(groups), np.float32)
+    _weigh_errors(groups, weights, scales, offsets, top, errors)
     return errors
+
+
+@kernel
+def _weigh_errors(
+    groups: Buffer, weights: Buffer, scales: Buffer, offsets: Buffer, top: Value, errors: Buffer
+) -> None:
+    for i in loop(errors.size):
+        scale, offset, error = scales[i], offsets[i], Variable(floats(0, width=0))
+        values, shares = groups.row(i), weights.row(i % weights.shape[0])
+        for run in map(Run, loop(0, values.size, LANES)):
+            miss = nearest_code((values[run] - offset) / scale, top) * scale + offset - values[run]
+            terms = shares[run] * miss * miss
+            for width in (LANES, LANES // 2):  # neighbours, and then neighbouring pairs
+                terms = pick(terms, range(0, width, 2)) + pick(terms, range(1, width, 2))
+            for lane in range(terms.width):
+                error += get_lane(terms, lane)
+        errors[i] = error

@@ -71,12 +71,13 @@ class MlxCodec(BlockCodec):
 
     def unpacked(self, planes: Mapping[str, Array]) -> tuple[Array, Mapping[str, Array]]:
         """Return a byte for each code, in a row for each group, and the planes apart."""
-        from refold.tensors.codecs.mlx.arrays import unpacked
+        from refold.tensors.codecs.field_streams import split_fields
 
         if RECORDS in planes:
             names = _record(self).names or ()
             planes = {name: _field(self, planes[RECORDS], name) for name in names}
-        return unpacked(planes[CODES], self.form.bits).reshape(-1, self.block(1)), planes
+        codes = split_fields(planes[CODES].reshape(1, -1), self.form.bits)
+        return codes.reshape(-1, self.block(1)), planes
 
     def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
         from refold.tensors.codecs.mlx import arrays
@@ -110,11 +111,11 @@ class MlxCodec(BlockCodec):
         return 32752 if self.precision == F16 else 1e38
 
     def _plane(self, rows: int, plane: str, codes: Array, *numbers: Array) -> Array:
-        from refold.tensors.codecs.mlx.arrays import packed
+        from refold.tensors.codecs.field_streams import pack_fields
 
         kind = _record(self)
         records = np.empty(len(numbers[0]), kind)
-        records[CODES] = packed(codes, self.form.bits).view(kind[CODES])
+        records[CODES] = pack_fields(codes, self.form.bits).view(kind[CODES])
         for name, column in zip((SCALES, OFFSETS), numbers, strict=False):
             records[name] = bits(cast(column, _number_type(self.form, self.precision).dtype))
         whole = records.view(np.uint8).reshape(rows, -1)

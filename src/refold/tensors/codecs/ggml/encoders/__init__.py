@@ -21,10 +21,9 @@ def encode_blocks(name: str, values: Array, importance: Array | None = None) -> 
 
     `importance` is a float32 for each column, none of them negative.
     """
-    from refold.kernels.compiler import host
     from refold.tensors.codecs.ggml.encoders.kernels import run_encoder
 
-    return run_encoder(name, values, importance, host())
+    return run_encoder(name, values, importance)
 
 
 def count_overflows(name: str, encoded: Array) -> int:

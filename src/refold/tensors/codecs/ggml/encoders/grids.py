@@ -11,19 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refold.kernels.compiler import current
-from refold.kernels.memory import Rows, float_rows, int_rows, least_of_each, table
+from refold.kernels.control import lanes_in, loop
+from refold.kernels.lanes import permute
+from refold.kernels.memory import table
+from refold.kernels.rows import Rows, float_rows, int_rows, least_of_each
+from refold.kernels.trace import INT, processor
 from refold.kernels.values import (
-    INT,
     LANES,
     Operand,
     Value,
     Variable,
+    at_least,
+    at_most,
     floats,
-    lanes_in,
-    listed_ints,
-    loop,
-    permute,
+    listed,
     to_bits,
     to_floats,
     to_ints,
@@ -35,7 +36,6 @@ from refold.tensors.codecs.ggml.encoders.candidates import (
     in_batches,
     unshadowed,
 )
-from refold.tensors.codecs.ggml.encoders.steps import at_least, at_most
 from refold.tensors.codecs.ggml.formats import codebook_entries
 
 # A value this near to its level is nearest to it, however the errors are rounded.
@@ -66,7 +66,7 @@ class Grid:
         levels = ranks.reshape(entries.shape)
         self.size, self.level_count = entries.shape[1], len(distinct)
         self._slots = 32 // self.size  # the power of two that holds the levels
-        self._permutes = current.get().processor.permute_width
+        self._permutes = processor().permute_width
         self._width = self._permutes or 8  # candidates in a batch
         self._per_register = self._width // self._slots  # values whose errors fit in one
         places = np.arange(self.size)
@@ -151,7 +151,7 @@ class Grid:
 
     def _looked_up(self, group: Group) -> _Terms:
         """A group has only 32 pairs of value and level, so candidates can look their errors up."""
-        slot, count = listed_ints(range(self._width)), self.size // self._per_register
+        slot, count = listed(range(self._width)), self.size // self._per_register
         x, weights = (float_rows(LANES * count, self._width) for _ in range(2))
         levels = float_rows(LANES, self._width)
         for lane in loop(LANES):

@@ -9,19 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refold.kernels.memory import Rows, float_rows, int_rows, one_row
-from refold.kernels.values import LANES, Value, Variable, floats, ints, loop, to_floats, where
+from refold.kernels.control import loop
+from refold.kernels.rows import Rows, each, float_rows, int_rows, one_row
+from refold.kernels.values import LANES, Value, Variable, floats, ints, to_floats, where
 from refold.tensors.codecs.ggml.encoders.grids import Grid, Group
 from refold.tensors.codecs.ggml.encoders.searches import BestFit, Sums
 from refold.tensors.codecs.ggml.encoders.signed_grids import odd_multiples
-from refold.tensors.codecs.ggml.encoders.steps import (
-    Block,
-    Fields,
-    each,
-    half,
-    largest,
-    largest_size,
-)
+from refold.tensors.codecs.ggml.encoders.steps import Block, Fields, half, largest, largest_size
 
 _SHIFTS = (0.125, -0.125)  # by the bit that stores them
 _SHELLS = 3

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from refold.kernels.compiler import current
-from refold.kernels.memory import Rows, float_rows, int_rows
-from refold.kernels.values import Value, Variable, floats, look_up, loop, to_floats, to_ints, where
+from refold.kernels.control import loop
+from refold.kernels.lanes import look_up
+from refold.kernels.rows import Rows, each, float_rows, int_rows
+from refold.kernels.trace import processor
+from refold.kernels.values import Value, Variable, at_least, floats, to_floats, to_ints, where
 from refold.tensors.codecs.ggml.encoders.searches import BestFit, Sums
 from refold.tensors.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
     Block,
     Fields,
-    at_least,
-    each,
     extreme,
     half,
     inverse_or_zero,
@@ -29,7 +29,7 @@ def _levels() -> list[float]:
 def _of_nearest_level(value: Value, results: Sequence[float]) -> Value:
     """The one of 16 results that goes with the nearest level. A tie, or a NaN, goes up."""
     borders = [(low + high) / 2 for low, high in pairwise(_levels())]
-    if not current.get().processor.permute_width:
+    if not processor().permute_width:
         found = floats(results[15])
         for k in reversed(range(15)):
             found = where(value < borders[k], results[k], found)

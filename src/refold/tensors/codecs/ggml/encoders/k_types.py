@@ -1,7 +1,8 @@
 """The K types, whose sub-blocks have scales that are themselves quantized."""
 
-from refold.kernels.memory import Rows, float_rows, int_rows
-from refold.kernels.values import Value, floats, loop, sqrt, to_floats, where
+from refold.kernels.control import loop
+from refold.kernels.rows import Rows, each, float_rows, int_rows, total
+from refold.kernels.values import Value, at_least, at_most, floats, sqrt, to_floats, where
 from refold.tensors.codecs.ggml.encoders.searches import (
     WEIGHTED_TRIES,
     Tries,
@@ -16,15 +17,11 @@ from refold.tensors.codecs.ggml.encoders.steps import (
     Block,
     Fields,
     Half,
-    at_least,
-    at_most,
-    each,
     extreme,
     half,
     nearest,
     nearest_within,
     sum_of_squares,
-    total,
 )
 
 # By the bits of a level, for blocks with no importance.

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from refold.kernels.compiler import Kernel, Processor, once
-from refold.kernels.memory import BYTE, Pointer, Rows, int_rows, load_rows, store_rows, table
-from refold.kernels.values import FLOAT, INDEX, LANES, Value, Variable, floats, loop, to_floats
+from refold.kernels.compiler import kernel
+from refold.kernels.control import Run, loop
+from refold.kernels.memory import Buffer, table
+from refold.kernels.rows import Rows, int_rows, load_rows, store_rows
+from refold.kernels.values import LANES, Value, Variable, floats, to_floats
 from refold.tensors.codecs.ggml.encoders import iq1, iq4, k_types, plain
 from refold.tensors.codecs.ggml.encoders.signed_grids import signed_grid
 from refold.tensors.codecs.ggml.encoders.steps import Block, Fields
@@ -40,10 +41,9 @@ _ENCODERS: dict[str, Callable[[Block], Fields]] = {
     "IQ4_XS": iq4.iq4_xs,
 }
 _WEIGH_BY_ROW = ("Q4_0", "Q4_1", "Q5_0", "Q5_1")
-_FLOATS = FLOAT.as_pointer()
 
 
-def run_encoder(name: str, values: Array, importance: Array | None, processor: Processor) -> Array:
+def run_encoder(name: str, values: Array, importance: Array | None) -> Array:
     """A row of bytes for each row of a contiguous float32 matrix."""
     form = format_of(name)
     # The kernels check no bounds.
@@ -51,15 +51,15 @@ def run_encoder(name: str, values: Array, importance: Array | None, processor: P
     assert values.shape[1] % form.values == 0
     assert importance is None or importance.dtype == np.float32
     blocks, per_row = values.reshape(-1, form.values), values.shape[1] // form.values
-    kernel = _encoder(name, importance is not None, processor)
-    weights = variances = np.empty(0, np.float32)
+    weights = variances = None
     if importance is not None:  # repeated, so that the lanes can start at any block of a row
         weights = np.resize(importance, (per_row + LANES, form.values))
         if name in _WEIGH_BY_ROW:
-            variances = np.pad(_row_variances(values, processor).repeat(per_row), (0, LANES))
+            variances = np.pad(_row_variances(values).repeat(per_row), (0, LANES))
     out = np.empty((len(blocks) + LANES + 1, form.size), np.uint8)
     for start, batch in _in_whole_lanes(blocks):
-        kernel(batch, weights, variances[start:], out[start:], len(batch), start, per_row)
+        rest = None if variances is None else variances[start:]
+        _encode(batch, weights, rest, out[start:], start, per_row, name=name)
     return out[: len(blocks)].reshape(len(values), per_row * form.size)
 
 
@@ -70,25 +70,27 @@ def _in_whole_lanes(rows: Array) -> list[tuple[int, Array]]:
     return [(0, rows[:whole]), *rest]
 
 
-@once
-def _encoder(name: str, weighted: bool, processor: Processor) -> Kernel:
+@kernel
+def _encode(
+    blocks: Buffer,
+    weights: Buffer | None,
+    variances: Buffer | None,
+    out: Buffer,
+    start: Value,
+    per_row: Value,
+    *,
+    name: str,
+) -> None:
+    """`start` is the number of the first block, counted from the beginning of a row."""
     form = format_of(name)
     size = form.values
-
-    def emit(*arguments: Any) -> None:
-        values, weights, variances, out = map(Pointer, arguments[:4])
-        count, start, per_row = map(Value, arguments[4:])
-        for first in loop(0, count, LANES):
-            x = load_rows(values + first * size, size, size, ahead=LANES * size)
-            importance = variance = None
-            if weighted:
-                importance = load_rows(weights + (start + first) % per_row * size, size, size, 0)
-                if name in _WEIGH_BY_ROW:
-                    variance = (variances + first).of(FLOAT, LANES)[0]
-            fields = _ENCODERS[name](Block(x, importance, variance))
-            store_rows(out + first * form.size, form.size, _packed(form, fields))
-
-    return Kernel(emit, [_FLOATS] * 3 + [BYTE.as_pointer()] + [INDEX] * 3, processor)
+    for first in loop(0, blocks.shape[0], LANES):
+        x = load_rows(blocks + first * size, size, size, ahead=LANES * size)
+        importance = None
+        if weights:
+            importance = load_rows(weights + (start + first) % per_row * size, size, size)
+        fields = _ENCODERS[name](Block(x, importance, variances[Run(first)] if variances else None))
+        store_rows(out.raw + first * form.size, form.size, _packed(form, fields))
 
 
 def _packed(form: Format, fields: Fields) -> Rows:
@@ -99,9 +101,9 @@ def _packed(form: Format, fields: Fields) -> Rows:
     for key, field in form.fields.items():
         rows = fields[key]
         moves = _moves(field.mover.places.reshape(rows.count, -1))
-        listed = table(moves)
+        steps = table(moves)
         for i in loop(0, moves.size, 5):
-            row, low, mask, word, shift = (listed[i + j] for j in range(5))
+            row, low, mask, word, shift = (steps[i + j] for j in range(5))
             words[word] |= (rows[row] >> low & mask) << shift
     return words
 
@@ -114,26 +116,21 @@ def _moves(places: Array) -> Array:
     return np.stack([rows, lows, (1 << widths) - 1, *np.divmod(places[starts], 32)], axis=1)
 
 
-def _row_variances(values: Array, processor: Processor) -> Array:
+def _row_variances(values: Array) -> Array:
     """Each row's mean square, added up from left to right as ggml does."""
-    kernel = _variance_kernel(processor)
     variances = np.empty(len(values) + LANES, np.float32)
     for start, batch in _in_whole_lanes(values):
-        kernel(batch, variances[start:], *batch.shape)
+        _fill_variances(batch, variances[start:])
     return variances[: len(values)]
 
 
-@once
-def _variance_kernel(processor: Processor) -> Kernel:
-    def emit(*arguments: Any) -> None:
-        values, out = map(Pointer, arguments[:2])
-        rows, cols = map(Value, arguments[2:])
-        for first in loop(0, rows, LANES):
-            squares = Variable(floats(0))
-            for start in loop(0, cols, 32):
-                x = load_rows(values + (first * cols + start), cols, 32, ahead=0)
-                for i in loop(32):
-                    squares += x[i] * x[i]
-            (out + first).of(FLOAT, LANES)[0] = squares / to_floats(cols)
-
-    return Kernel(emit, [_FLOATS] * 2 + [INDEX] * 2, processor)
+@kernel
+def _fill_variances(values: Buffer, out: Buffer) -> None:
+    rows, cols = values.shape
+    for first in loop(0, rows, LANES):
+        squares = Variable(floats(0))
+        for start in loop(0, cols, 32):
+            x = load_rows(values.row(first) + start, cols, 32)
+            for i in loop(32):
+                squares += x[i] * x[i]
+        out[Run(first)] = squares / to_floats(cols)

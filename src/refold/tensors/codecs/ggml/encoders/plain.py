@@ -1,7 +1,20 @@
 """The types with one scale for a block. Without an importance, it follows from the extremes."""
 
-from refold.kernels.memory import Rows, int_rows, one_row
-from refold.kernels.values import Value, float_function, from_bits, ints, loop, where
+import math
+
+from refold.kernels.control import loop
+from refold.kernels.rows import Rows, each, int_rows, one_row, total
+from refold.kernels.values import (
+    Value,
+    at_most,
+    floats,
+    from_bits,
+    ints,
+    to_bits,
+    to_floats,
+    where,
+    with_sign_of,
+)
 from refold.tensors.codecs.ggml.encoders.searches import (
     WEIGHTED_TRIES,
     Weighted,
@@ -11,17 +24,15 @@ from refold.tensors.codecs.ggml.encoders.searches import (
 from refold.tensors.codecs.ggml.encoders.steps import (
     Block,
     Fields,
-    at_most,
     bounds,
-    each,
     extreme,
     half,
     inverse_or_zero,
     largest_size,
-    total,
     truncated,
 )
 
+_BELOW_A_HALF = 0.5 - 2.0**-25
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12)
 
 
@@ -53,8 +64,14 @@ def with_offset(block: Block, bits: int) -> Fields:
 
 
 def _rounded(x: Rows, scale: Value, zero: int) -> Rows:
+    """Return the levels as C's `roundf` gives them, with ties away from zero."""
     inverse = inverse_or_zero(scale)
-    return each(x.count, lambda i: truncated(float_function("round", x[i] * inverse)) + zero)
+
+    def level(i: Value) -> Value:
+        position = x[i] * inverse
+        return truncated(position + with_sign_of(_BELOW_A_HALF, position)) + zero
+
+    return each(x.count, level)
 
 
 def q8_0(block: Block) -> Fields:
@@ -77,10 +94,19 @@ def _e2m1_code(value: Value, half_scale: Value) -> Value:
     return where((value < 0) & (code > 0), code | 8, code)
 
 
+def _floor_of_log2(size: Value) -> Value:
+    """Return C's `floorf(log2f(size))`. Just below a power of two, the logarithm rounds up."""
+    subnormal = size < 2.0**-126
+    word = to_bits(where(subnormal, size * 2.0**24, size))
+    above = (word >> 23) - where(subnormal, 126 + 24, 126)  # the next power of two
+    shortfall = 1 - from_bits(word & 0x7FFFFF | to_bits(floats(0.5)))
+    rounds_up = to_floats(above) - shortfall * math.log2(math.e) == to_floats(above)
+    return where(rounds_up, above, above - 1)
+
+
 def mxfp4(block: Block) -> Fields:
-    # Not the exponent bits: just below a power of two, the logarithm rounds up to it.
-    logarithm = float_function("floor", float_function("log2", largest_size(block.x)))
-    exponent = truncated(logarithm - 2 + 127) & 0xFF
+    most = largest_size(block.x)
+    exponent = where(most > 0, _floor_of_log2(most) - 2 + 127 & 0xFF, 0)
     half_scale = from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
     codes = each(32, lambda i: _e2m1_code(block.x[i], half_scale))
     return {"codes": codes, "scales": one_row(exponent)}

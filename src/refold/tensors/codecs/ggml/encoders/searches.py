@@ -3,32 +3,29 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from refold.kernels.memory import Rows, float_rows
+from refold.kernels.control import loop, when
+from refold.kernels.lanes import any_lane
+from refold.kernels.rows import Rows, each, float_rows, total
 from refold.kernels.values import (
     Operand,
     Value,
     Variable,
-    any_lane,
+    at_least,
+    at_most,
     floats,
-    loop,
+    rint_small,
     to_floats,
     to_ints,
-    when,
     where,
 )
 from refold.tensors.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
-    at_least,
-    at_most,
     bounds,
-    each,
     extreme,
     largest,
     nearest,
     nearest_float,
     nearest_within,
-    rounded_small,
-    total,
 )
 
 
@@ -92,7 +89,7 @@ def fit_centred(part: Weighted, middle: int, levels: Rows, *, finite: bool = Tru
             if not finite:
                 return nearest_float(position, -middle, middle - 1)
             position = at_most(position, middle - 1) if last_step >= -5 else position
-            return rounded_small(at_least(position, -middle) if last_step >= 5 else position)
+            return rint_small(at_least(position, -middle) if last_step >= 5 else position)
 
         return part.sums(level_of)
 

@@ -4,25 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from refold.kernels.memory import Rows, float_rows, int_rows, one_row
-from refold.kernels.values import (
-    LANES,
-    Value,
-    Variable,
-    floats,
-    ints,
-    loop,
-    sqrt,
-    to_floats,
-    when,
-    where,
-)
+from refold.kernels.control import loop, when
+from refold.kernels.rows import Rows, each, float_rows, int_rows, one_row
+from refold.kernels.values import LANES, Value, Variable, floats, ints, sqrt, to_floats, where
 from refold.tensors.codecs.ggml.encoders.grids import Grid, Group
 from refold.tensors.codecs.ggml.encoders.searches import BestFit, Sums, Weighted, fit_positive
 from refold.tensors.codecs.ggml.encoders.steps import (
     Block,
     Fields,
-    each,
     half,
     largest,
     nearest_float,

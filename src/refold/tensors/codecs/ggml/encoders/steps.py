@@ -1,16 +1,21 @@
 """Steps that the encoders share. Each has C's result for every input, overflow included."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from refold.kernels.memory import Rows, float_rows, int_rows, one_row
+from refold.kernels.control import loop
+from refold.kernels.rows import Rows, each, one_row, total
+from refold.kernels.small_floats import from_f16, to_f16
 from refold.kernels.values import (
+    ROUNDER,
     Operand,
     Value,
     Variable,
+    at_least,
+    at_most,
     floats,
     from_bits,
-    loop,
+    larger,
     sqrt,
     to_bits,
     to_ints,
@@ -18,7 +23,6 @@ from refold.kernels.values import (
 )
 
 NEGLIGIBLE = 1e-15  # most searches take a sub-block with nothing larger for zeros
-_ROUNDER = 1.5 * 2**23  # adding this leaves no bits for a fraction
 
 # The raw bits of a block's fields, by their names in `formats`. Bits beyond a field's width drop.
 Fields: TypeAlias = Mapping[str, Rows]
@@ -51,48 +55,17 @@ class Half(NamedTuple):
 
 def half(value: Value) -> Half:
     """`value` rounded to a float16."""
-    size, sign = abs(value), to_bits(value) & -(2**31)
-    # Adding a number 2**13 times as large rounds off the bits that a float16 lacks.
-    large = from_bits(to_bits(at_least(size, 2.0**-14)) & 0x7F800000) * 2.0**13
-    rounded = where(size >= 65520, float("inf"), size + large - large)
-    normal = (to_bits(rounded) >> 13) - ((127 - 15) << 10)
-    finite = where(rounded < 2.0**-14, to_ints(rounded * 2.0**24), normal)
-    word = where(size < 65520, finite, where(size >= 65520, 0x7C00, 0x7E00))
-    return Half(one_row(word | sign >> 16), from_bits(to_bits(rounded) | sign))
-
-
-def each(count: int, function: Callable[[Value], Value]) -> Rows:
-    """The rows that `function` gives for the numbers below `count`."""
-    for i in loop(count):
-        value = function(i)
-        rows = float_rows(count) if value.is_float else int_rows(count)
-        rows[i] = value
-    return rows
-
-
-def total(count: int, term: Callable[[Value], Value]) -> Value:
-    """The sum of the terms for the numbers below `count`, added in order."""
-    result = Variable(floats(0))
-    for i in loop(count):
-        result += term(i)
-    return result
+    word = to_f16(value)
+    return Half(one_row(word), from_f16(word))
 
 
 def sum_of_squares(x: Rows) -> Value:
     return total(x.count, lambda i: x[i] * x[i])
 
 
-def at_least(value: Value, bound: Operand) -> Value:
-    return where(value < bound, bound, value)
-
-
-def at_most(value: Value, bound: Operand) -> Value:
-    return where(value > bound, bound, value)
-
-
 def nearest(value: Value) -> Value:
     """ggml's rounding to an integer: ties to even, and beyond 2**22 whatever the bits give."""
-    return (to_bits(value + _ROUNDER) & 0x7FFFFF) - 0x400000
+    return (to_bits(value + ROUNDER) & 0x7FFFFF) - 0x400000
 
 
 def nearest_within(value: Value, low: int, high: int) -> Value:
@@ -101,13 +74,8 @@ def nearest_within(value: Value, low: int, high: int) -> Value:
 
 def nearest_float(value: Value, low: int, high: int) -> Value:
     """`nearest_within` as a float, in fewer instructions than converting it would take."""
-    shifted = from_bits(to_bits(value + _ROUNDER) & 0x7FFFFF | 0x4B000000)
-    return at_most(at_least(shifted, _ROUNDER + low), _ROUNDER + high) - _ROUNDER
-
-
-def rounded_small(value: Value) -> Value:
-    """`nearest` as a float, for a value that is known to be within 2**22."""
-    return value + _ROUNDER - _ROUNDER
+    shifted = from_bits(to_bits(value + ROUNDER) & 0x7FFFFF | 0x4B000000)
+    return at_most(at_least(shifted, ROUNDER + low), ROUNDER + high) - ROUNDER
 
 
 def truncated(value: Value) -> Value:
@@ -123,7 +91,7 @@ def largest(x: Rows) -> Value:
     """The greatest value, or 0 if none is positive. A NaN wins only as the last, as in ggml."""
     most = Variable(floats(0))
     for i in loop(x.count):
-        most.set(where(most > x[i], most, x[i]))
+        most.set(larger(most, x[i]))
     return most
 
 
