@@ -115,7 +115,7 @@ def test_verify_sees_a_merge_that_did_not_happen(adapter, base, tmp_path, monkey
     unmerged = verify.locate(base)
     monkeypatch.setattr(verify, "locate", lambda path: unmerged)
     with pytest.raises(refold.RefoldError, match="layers 0-1, q_proj"):
-        refold.convert(base, tmp_path / "out", lora=adapter, verify=True)
+        refold.convert(base, tmp_path / "out", lora=adapter, verify=True, accept="update")
 
 
 def test_an_adapter_is_not_compared_with_a_model(adapter, base):

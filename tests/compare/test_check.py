@@ -146,7 +146,42 @@ def unknown(folder, lost=(), **changes):
 def test_what_an_unknown_architecture_has_lost(tmp_path, lost, words):
     found = problems(unknown(tmp_path / "model", lost))
     assert words in found and bool(found) == bool(words)
-    assert words in " ".join(refold.convert(tmp_path / "model", tmp_path / "copy").warnings)
+    result = cli.run("convert", tmp_path / "model", tmp_path / "copy")
+    assert words in result.stderr and result.status == 2 * bool(words)
+    assert ("--accept missing_tensors" in result.stderr) == bool(words)
+
+
+def test_what_is_dropped_on_purpose_is_not_lost(tmp_path):
+    source = unknown(tmp_path / "model")
+    assert refold.convert(source, tmp_path / "out", drop="*.layers.3.*").edited == ["--drop"]
+
+
+def test_an_index_that_is_wrong_both_ways(tmp_path):
+    download = Download()
+    download.index["ghost"] = download.index.pop(NORM)
+    found = problems(download.write(tmp_path / "in"))
+    assert "ghost" in found and NORM in found
+    with pytest.raises(refold.RefoldError, match=f"ghost.*{NORM}"):
+        refold.convert(tmp_path / "in", tmp_path / "out")
+
+
+def test_a_tensor_that_the_index_omits_is_kept(tmp_path):
+    download = Download()
+    download.config["tie_word_embeddings"] = True  # so that nothing would miss the head
+    del download.index["lm_head.weight"]
+    refold.convert(download.write(tmp_path / "in"), tmp_path / "out")
+    assert np.array_equal(
+        load(tmp_path / "out")[0]["lm_head.weight"], download.first["lm_head.weight"]
+    )
+
+
+def test_two_shards_must_agree_on_a_tensor_that_both_hold(tmp_path):
+    download = Download()
+    download.second[NORM] = download.first[NORM]
+    refold.convert(download.write(tmp_path / "same"), tmp_path / "out")
+    download.second[NORM] = download.first[NORM] * 2
+    with pytest.raises(refold.RefoldError, match=f"(?s){NORM}.*--accept duplicates"):
+        refold.convert(download.write(tmp_path / "other"), tmp_path / "refused")
 
 
 def test_a_lost_layer_in_a_gguf_of_unknown_architecture(tmp_path):

@@ -118,7 +118,7 @@ def test_names_stay_plain_text_in_the_terminal(tiny, tmp_path):
     for arguments in (
         ("inspect", tmp_path / "bare", "--tensors"),
         ("inspect", tmp_path / "llama", "--check"),
-        ("convert", tmp_path / "bare", tmp_path / "out", "--dtype", "f16"),
+        ("convert", tmp_path / "bare", tmp_path / "out", "--dtype", "f16", "--accept", "overflow"),
         ("convert", tmp_path / "llama", tmp_path / "refused"),
         ("diff", tmp_path / "bare", tmp_path / "out", "--bytes"),
     ):

@@ -9,7 +9,7 @@ from refold.lora.merged import Merged
 from refold.model.adapter import Update
 from refold.tensors.codec import BF16, F32
 from refold.tensors.leaves import InMemory
-from tests.support import adapters, models, oracles
+from tests.support import adapters, cli, models, oracles
 from tests.support.adapters import LINEAR, assert_same_logits, train
 from tests.support.models import torch, transformers
 
@@ -187,17 +187,6 @@ def test_several_adapters_are_summed_and_rounded_once(tiny, tmp_path):
         f"The merge changed {changed:,} of {2 * 96 * (96 + 160):,} values in 4 tensors."
         in report.notes
     )
-    assert not any("swallowed" in warning for warning in report.warnings)
-
-
-def test_a_swallowed_update_is_reported(tiny, tmp_path):
-    base = tiny("llama")
-    train(base, tmp_path / "peft", lora_alpha=1e-3)
-    for dtype, swallowed in ((None, True), ("f32", False)):
-        report = refold.convert(
-            base, tmp_path / "out", lora=tmp_path / "peft", dtype=dtype, force=True
-        )
-        assert any("swallowed" in warning for warning in report.warnings) == swallowed
 
 
 def test_values_do_not_depend_on_the_tile():
@@ -343,3 +332,25 @@ def test_unsloths_factors_for_each_expert_of_gpt_oss(tiny, tmp_path):
     torch.testing.assert_close(models.load(tmp_path / "out").state_dict(), expected.state_dict())
     refold.convert(adapter, tmp_path / "stock", base=base, verify=True)
     assert_same_logits(adapters.loaded(base, tmp_path / "stock"), expected, base)
+
+
+@pytest.mark.parametrize("classes", [["NovelForCausalLM"], ["NovelModel"]])
+def test_an_unknown_architectures_tied_head_does_not_change_unasked(tiny, tmp_path, classes):
+    stock = tiny("llama", dtype="float32", tie_word_embeddings=True)
+    train(stock, tmp_path / "peft", target_modules=["embed_tokens"])
+    config = models.config_of(stock) | {"model_type": "novel", "architectures": classes}
+    base = models.save(tmp_path / "base", models.tensors(stock), config)
+    result = cli.run("convert", base, tmp_path / "out", "--lora", tmp_path / "peft")
+    has_head = "CausalLM" in classes[0]
+    assert (result.status, "tie_word_embeddings" in result.stderr) == (2 * has_head, has_head)
+
+
+def test_a_later_adapter_does_not_undo_an_earlier_one(tiny, tmp_path):
+    base = tiny("llama", dtype="float32")
+    first = train(base, tmp_path / "a", modules_to_save=["lm_head"]).merge_and_unload()
+    train(base, tmp_path / "frozen", seed=1, save={"save_embedding_layers": True})
+    refold.convert(base, tmp_path / "out", lora=[tmp_path / "a", tmp_path / "frozen"])
+    assert torch.equal(models.tensors(tmp_path / "out")["lm_head.weight"], first.lm_head.weight)
+    train(base, tmp_path / "b", seed=1, modules_to_save=["lm_head"])
+    with pytest.raises(refold.RefoldError, match="--accept modules_to_save"):
+        refold.convert(base, tmp_path / "both", lora=[tmp_path / "a", tmp_path / "b"])

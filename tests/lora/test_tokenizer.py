@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import refold
+from tests.layouts.gguf import home_made
 from tests.support import models, oracles
 from tests.support.adapters import train
 from tests.support.models import transformers
@@ -30,9 +31,9 @@ def base(request, tiny, tmp_path):
     return folder
 
 
-def merge(base):
+def merge(base, **options):
     out = base.with_name("out")
-    return out, refold.convert(base, out, lora=base.with_name("peft"))
+    return out, refold.convert(base, out, lora=base.with_name("peft"), **options)
 
 
 def test_added_tokens_the_template_and_the_ends_arrive(base, tmp_path):
@@ -70,8 +71,9 @@ def test_with_no_generation_config_the_config_lists_both_ends(base, tmp_path):
 
 def test_more_tokens_than_rows(base, tmp_path):
     make_tokenizer(205).save_pretrained(tmp_path / "peft")
-    out, report = merge(base)
-    assert any("205 tokens" in line and "rows for 200" in line for line in report.warnings)
+    with pytest.raises(refold.RefoldError, match=r"205 tokens.*rows for 200"):
+        merge(base)
+    out, _ = merge(base, accept="vocab_size")
     assert not (out / "tokenizer.model").exists()
 
 
@@ -79,3 +81,30 @@ def test_the_adapters_generation_settings_win(base, tmp_path):
     settings = {"eos_token_id": [2, 9], "do_sample": True, "temperature": 0.3}
     (tmp_path / "peft" / "generation_config.json").write_text(json.dumps(settings))
     assert models.config_of(merge(base)[0], "generation_config.json") == settings
+
+
+@pytest.mark.parametrize("change", [None, "template", "pad", "normalizer"])
+def test_a_tokenizer_that_transformers_5_saved_again(tiny, tmp_path, change):
+    """transformers 4 fails on its list of `extra_special_tokens`, and on its name for the class."""
+    base = shutil.copytree(tiny("llama", dtype="float32", vocab_size=600), tmp_path / "base")
+    home_made.save_bpe(base, additional_special_tokens=["<|turn|>"])
+    train(base, tmp_path / "peft")
+    trained = transformers.AutoTokenizer.from_pretrained(base)
+    if change == "template":
+        trained.chat_template = TEMPLATE
+    elif change == "pad":
+        trained.pad_token = "<|turn|>"
+    elif change:
+        trained.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    trained.save_pretrained(tmp_path / "peft")
+    saved = models.config_of(tmp_path / "peft", "tokenizer_config.json")
+    assert saved["extra_special_tokens"] == ["<|turn|>"]
+    out, _ = merge(base)
+    settings, old = (models.config_of(each, "tokenizer_config.json") for each in (out, base))
+    assert (settings == old) == (change in (None, "template"))
+    assert "extra_special_tokens" not in settings
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    merged = transformers.AutoTokenizer.from_pretrained(out)
+    assert merged.encode("One<|turn|>") == trained.encode("One<|turn|>")
+    assert merged.chat_template == trained.chat_template
+    assert merged.all_special_tokens == trained.all_special_tokens

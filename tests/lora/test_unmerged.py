@@ -57,11 +57,13 @@ def test_an_unknown_scale_is_asked_for(tiny, tmp_path):
     assert "lora_alpha" not in models.config_of(tmp_path / "merged")
 
 
-def test_a_bare_file_is_copied_with_a_warning_or_merged_with_a_base(tiny, tmp_path):
+def test_a_bare_file_is_merged_with_a_base_and_only_copied_on_request(tiny, tmp_path):
     base = tiny("llama", dtype="float32")
     tuned = train(base, tmp_path / "peft")
     torch.save(tuned.state_dict(), file := tmp_path / "step-9.pt")
-    assert any("unmerged" in line for line in refold.convert(file, tmp_path / "copy").warnings)
+    with pytest.raises(refold.RefoldError, match="unmerged"):
+        refold.convert(file, tmp_path / "copy")
+    refold.convert(file, tmp_path / "copy", accept="lora_alpha")
     models.assert_same_bits(models.tensors(tmp_path / "copy"), tuned.state_dict())
     refold.convert(file, tmp_path / "merged", base=base, set={"lora_alpha": 6})
     assert_same_logits(tmp_path / "merged", tuned, base)

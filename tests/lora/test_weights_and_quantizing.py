@@ -55,13 +55,13 @@ def test_a_quantizer_gets_the_unrounded_sum_unless_a_dtype_is_given(tiny, tmp_pa
     def quantized(source, **options):
         out = tmp_path / f"out.{to}"
         shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
-        refold.convert(source, out, to=to, quant=quant, verify=True, **options)
+        refold.convert(source, out, to=to, quant=quant, verify=True, accept="update", **options)
         weights = refold.open(out)
         name = "blk.1.ffn_up.weight" if to == "gguf" else "model.layers.1.mlp.up_proj.weight"
         return np.asarray(weights[name], np.float32)
 
     for dtype in ("f32", "bf16"):
-        refold.convert(base, tmp_path / dtype, lora=adapter, dtype=dtype)
+        refold.convert(base, tmp_path / dtype, lora=adapter, dtype=dtype, accept="update")
     exact, rounded = quantized(tmp_path / "f32"), quantized(tmp_path / "bf16")
     assert not np.array_equal(exact, rounded)
     assert np.array_equal(quantized(base, lora=adapter), exact)

@@ -30,3 +30,17 @@ def test_another_layout_names_them_and_the_flag_that_drops_them(source, tmp_path
         refold.convert(source, tmp_path / "out.gguf")
     report = refold.convert(source, tmp_path / "out.gguf", drop=["v_head.*", "*.probe.*"])
     assert any("v_head" in step for step in report.lossy)
+
+
+def test_layers_beyond_the_config_pass_only_in_a_plain_copy(tiny, tmp_path):
+    stock = tiny("llama")
+    config = models.config_of(stock) | {"num_hidden_layers": 1}
+    source = models.save(tmp_path / "in", models.tensors(stock), config)
+    refold.convert(source, tmp_path / "copy")
+    for change in ({"dtype": "f32"}, {"quant": "fp8-channel"}):
+        with pytest.raises(refold.RefoldError, match="--set num_hidden_layers=2"):
+            refold.convert(source, tmp_path / "out", **change)
+    refold.convert(source, tmp_path / "out", dtype="f32", set={"num_hidden_layers": 2})
+    assert torch.equal(models.logits(tmp_path / "out"), models.logits(stock))
+    models.save(source, models.tensors(stock), config | {"num_nextn_predict_layers": 1})
+    refold.convert(source, tmp_path / "predicting", dtype="f32")

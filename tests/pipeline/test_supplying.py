@@ -59,7 +59,9 @@ def test_frozen_parts_and_the_processor_come_from_the_base(llava, tmp_path, save
 def test_without_a_base_the_lost_tower_is_named(llava, tmp_path):
     own = trained(models.tensors(llava), in_language)
     run = run_of(tmp_path / "run", own, models.config_of(llava))
-    assert any("vision_config" in text for text in refold.convert(run, tmp_path / "out").warnings)
+    with pytest.raises(refold.RefoldError, match=r"(?s)--base.*--accept vision_config"):
+        refold.convert(run, tmp_path / "out")
+    refold.convert(run, tmp_path / "text", text_only=True)
     assert "vision_config" in cli.run("inspect", run, "--check", "--json").json["problems"][0]
     assert cli.run("inspect", llava, "--check", "--json").json["problems"] == []
 
@@ -179,3 +181,56 @@ def test_a_folder_with_only_a_config_still_does(llava, tmp_path):
     report = refold.convert(run, tmp_path / "out", base=tmp_path / "config")
     assert not any("--base gives" in text for text in report.warnings)
     wrapped.load(tmp_path / "out")
+
+
+def without_layers(tensors, *layers):
+    return trained(tensors, lambda name: not any(f".layers.{n}." in name for n in layers))
+
+
+@pytest.fixture(params=["llama", "unheard_of"])
+def deep(request, tmp_path):
+    base = tiny.save("llama", tmp_path / "base", num_hidden_layers=4)
+    edit_config(base, model_type=request.param)
+    return base
+
+
+@pytest.mark.parametrize("stale_config", [False, True])
+@pytest.mark.parametrize("pruned", [(2, 3), (1,)], ids=["renumbered", "with a gap"])
+def test_layers_that_may_have_been_pruned_are_not_refilled(deep, tmp_path, pruned, stale_config):
+    own = without_layers(models.tensors(deep), *pruned)
+    run = run_of(tmp_path / "run", own, stale_config and models.config_of(deep))
+    with pytest.raises(refold.RefoldError, match=f"num_hidden_layers={4 - len(pruned)}"):
+        refold.convert(run, tmp_path / "out", base=deep)
+    refold.convert(run, tmp_path / "frozen", base=deep, accept="frozen_layers")
+    models.assert_same_bits(models.tensors(tmp_path / "frozen"), models.tensors(deep) | own)
+    if pruned == (2, 3):
+        refold.convert(run, tmp_path / "out", base=deep, set={"num_hidden_layers": 2})
+        models.assert_same_bits(models.tensors(tmp_path / "out"), own)
+        assert models.config_of(tmp_path / "out")["num_hidden_layers"] == 2
+
+
+def test_a_run_of_the_last_layers_alone_is_completed(deep, tmp_path):
+    own = trained(models.tensors(deep), lambda name: ".layers.3." in name)
+    refold.convert(run_of(tmp_path / "run", own), tmp_path / "out", base=deep)
+    models.assert_same_bits(models.tensors(tmp_path / "out"), models.tensors(deep) | own)
+
+
+def test_a_pruned_tower_is_not_refilled(llava, tmp_path):
+    config = models.config_of(llava)
+    last = f"encoder.layers.{config['vision_config']['num_hidden_layers'] - 1}."
+    own = trained(models.tensors(llava), lambda name: last not in name)
+    with pytest.raises(refold.RefoldError, match="--accept frozen_layers"):
+        refold.convert(run_of(tmp_path / "stale", own, config), tmp_path / "out", base=llava)
+    config["vision_config"]["num_hidden_layers"] -= 1
+    refold.convert(run_of(tmp_path / "run", own, config), tmp_path / "out", base=llava)
+    models.assert_same_bits(models.tensors(tmp_path / "out"), own)
+
+
+def test_pruned_experts_are_not_refilled(tmp_path):
+    base = tiny.save("mixtral", tmp_path / "base")
+    edit_config(base, model_type="unheard_of")
+    last = models.config_of(base)["num_local_experts"] - 1
+    own = trained(models.tensors(base), lambda name: f"experts.{last}." not in name)
+    own = {name: t[:last] if name.endswith(".gate.weight") else t for name, t in own.items()}
+    with pytest.raises(refold.RefoldError, match=f"{last + 1} experts, and these are lost"):
+        refold.convert(run_of(tmp_path / "run", own), tmp_path / "out", base=base)

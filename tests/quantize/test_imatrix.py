@@ -50,6 +50,9 @@ def test_an_hf_source_gives_llama_quantizes_file(form, request, teacher, teacher
         {key: value for key, value in llama_cpp.metadata(path).items() if "imatrix" in key}
         for path in (ours, theirs)
     )
+    for key, name in {"file": matrix.name, "dataset": "text.txt"}.items():  # theirs are paths
+        assert their_keys[f"quantize.imatrix.{key}"][1].endswith(f"/{name}")
+        their_keys[f"quantize.imatrix.{key}"] = (["STRING"], name)
     assert our_keys == their_keys and len(our_keys) == 4
 
 

@@ -143,11 +143,11 @@ def _in_order(tensors: dict[Key, Tensor], model: Model) -> list[tuple[Key, Tenso
 def _extras(model: Model, like: Model | None = None) -> dict[str, tuple[Tensor, None]]:
     """Towers take the names that `like` has for them, since transformers has had several."""
     names = {plain_tower_name(name): name for name in like.towers} if like else {}
-    return {
-        names.get(plain_tower_name(name), name): (tensor, None)
-        for name, tensor in model.extras.items()
-        if not name.endswith(DERIVED_BUFFERS)
-    }
+    own = {n: (t, None) for n, t in model.extras.items() if not n.endswith(DERIVED_BUFFERS)}
+    moved = {name: names.get(plain_tower_name(name), name) for name in own}
+    return (
+        {moved[n]: item for n, item in own.items()} if len({*moved.values()}) == len(own) else own
+    )
 
 
 def _by_name(model: Model, wanted: Collection[str]) -> Named:

@@ -45,7 +45,7 @@ def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> l
             problems.append(f"The checkpoint holds {listed(content.strays)}, which {kind} lacks.")
         if content.family is None and content.extras:
             problems += lost_parts(content.extras, stated_config(content), notes)
-        problems += lost_towers(content)
+        problems += lost_towers(content).values()
         if has_tokenizer(content.files):
             problems += impossible_ids(content)
         else:  # the defaults of a config class, in a model that has no text yet

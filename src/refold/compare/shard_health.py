@@ -32,8 +32,8 @@ def index_problems(weights: WeightSet, files: list[str], notes: Notes) -> Iterat
             homes[name].append(file)
     if twice := [f"{name} ({listed(held)})" for name, held in homes.items() if len(held) > 1]:
         yield f"Stored more than once: {listed(twice, 3)}."
-    if unlisted := [name for name in homes if name not in weights.tensors]:
-        yield f"In a shard but not in the index: {listed(unlisted)}."
+    if weights.unlisted:
+        yield f"In a shard but not in the index: {listed(weights.unlisted)}."
     sets = set(map(_set_of, weights.shards))
     if idle := [file for file in files if file not in weights.shards and _set_of(file) in sets]:
         yield f"Shards that the index does not list: {listed(idle)}."
@@ -90,6 +90,8 @@ def read_each_shard(source: Source, cause: str) -> tuple[Tensors, list[str]]:
         tensors |= held
         if lost := [name for name, home in places.items() if home == file and name not in held]:
             problems.append(f"The index lists {listed(lost)} in {file}, which lacks it.")
+        if unlisted := [name for name in held if places and name not in places]:
+            problems.append(f"In a shard but not in the index: {listed(unlisted)}.")
     told = problems and any(file in cause for file in (*shards, *absent))
     return tensors, problems if told else [cause, *problems]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from refold.basics.errors import RefoldError, VerificationError
 from refold.basics.threads import Progress
+from refold.compare.alignment import align
 from refold.compare.compare import Request, compare_sides
 from refold.compare.pair import Workers
 from refold.compare.side import Side, read_side
@@ -16,6 +17,7 @@ from refold.compare.tolerance import Tolerance
 from refold.compare.verdict_words import reason, scope
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
+from refold.lora.retention import Stored, refuse_lost_update
 from refold.model.adapter import SETTINGS, Adapter
 from refold.model.config import ABSENT, TIED, lookup
 from refold.model.job import Base, Job, is_among
@@ -74,6 +76,18 @@ def verify_output(
     return "close" if differs else report.verdict
 
 
+def measure_merge(translation: Translation, written: Path, job: Job) -> None:
+    """Say how much of the merged adapters the written files hold, and refuse if much is lost."""
+    model = translation.content
+    if not isinstance(model, Model) or not model.merged:
+        return
+    result = _read_back(translation, written, job, Notes(), reads_values=False)
+    pairs = align(Side(model, ""), result, lambda *_: Tolerance()).pairs
+    stored = (Stored(p.name, model.merged[p.a], p.b) for p in pairs if p.a in model.merged)
+    if (kept := refuse_lost_update(stored, job.notes)) is not None:
+        job.notes.add("info", f"The output keeps {kept:.0%} of the adapter's update, in a sample.")
+
+
 def _asked_for(job: Job, source: Side, result: Side) -> Iterator[str]:
     """Yield what `--set` changes in the output alone, so that the source cannot vouch for it."""
     before, after = (getattr(side.content.origin, "metadata", None) for side in (source, result))
@@ -83,7 +97,9 @@ def _asked_for(job: Job, source: Side, result: Side) -> Iterator[str]:
             yield "config"
 
 
-def _read_back(translation: Translation, written: Path, job: Job, notes: Notes) -> Side:
+def _read_back(
+    translation: Translation, written: Path, job: Job, notes: Notes, *, reads_values: bool = True
+) -> Side:
     """Only what the target cannot store is supplied, so that a fact it lost is still seen."""
     target, content, source = translation.target, translation.content, locate(written)
     own = {
@@ -98,7 +114,11 @@ def _read_back(translation: Translation, written: Path, job: Job, notes: Notes) 
 
     def read(settings: dict[str, object]) -> Side:
         reading = Job(
-            Options(set=settings), base=base, notes=notes, layout_keys=(*target.settings,)
+            Options(set=settings),
+            reads_values,
+            base=base,
+            notes=notes,
+            layout_keys=(*target.settings,),
         )
         return read_side(Opened(target, "", target.open(source, reading), reading))
 

@@ -29,7 +29,8 @@ def model_state(saved: DistributedCheckpoint, entry: str | None) -> WeightSet:
         read_torch(folder.open(_LIGHTNING_STATE), any_class=True)
     ):
         tensors = out_of_lightning_module(tensors, folder.name)
-    return WeightSet(tensors, set(others) - tensors.keys()).unwrapped(folder.name)
+    key = next((name.removesuffix(own).rstrip(".") for name, own in names.items()), "")
+    return WeightSet(tensors, set(others) - tensors.keys(), key=key).unwrapped(folder.name)
 
 
 def _model_names(saved: DistributedCheckpoint) -> dict[str, str]:

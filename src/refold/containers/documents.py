@@ -96,6 +96,10 @@ def read_yaml(blob: Blob) -> Document:
     return _checked(document, blob)
 
 
+def json_blob(name: str, document: object) -> Blob:
+    return Blob.holding(f"{json.dumps(document, indent=2)}\n".encode(), name)
+
+
 def json_file(name: str, document: object, indent: int = 2) -> OutputFile:
     return plain_file(name, (json.dumps(document, indent=indent) + "\n").encode())
 

@@ -18,7 +18,8 @@ from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.reader import read_file
 from refold.containers.gguf.values import Metadata, scalar
 from refold.storage.blob import Blob
-from refold.storage.locate import Location, local_path, locate
+from refold.storage.locate import Location, locate
+from refold.storage.public_names import last_name
 from refold.tensors import ops
 from refold.tensors.codec import F32, DType
 from refold.tensors.computed import CHUNK, Computed
@@ -28,7 +29,7 @@ from refold.tensors.tensor import Tensor, tiles
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _MARKS = "quantize.imatrix."
-_LONGEST_NAME = 1024
+_LONGEST_NAME, _LONGEST_PATH = 1024, 4096
 _LONGEST_VALUE = 127  # bytes that llama-quantize keeps of a path
 
 
@@ -58,8 +59,8 @@ class Imatrix:
     def marking(self, metadata: Metadata) -> Metadata:
         """Returns a model's metadata with the keys by which llama-quantize names this matrix."""
         keys = {
-            "file": _shortened(self.file),
-            "dataset": self.dataset and _shortened(self.dataset),
+            "file": _file_name(self.file),
+            "dataset": self.dataset and _file_name(self.dataset),
             "entries_count": len(self.entries),
             "chunks_count": self.chunks if self.chunks > 0 else None,
         }
@@ -71,8 +72,7 @@ def load_imatrix(location: Location) -> Imatrix:
     source = locate(location)
     if not source.file:
         raise RefoldError(f"--imatrix {source.name}: is a folder. Name the file in it.")
-    file = str(location) if local_path(location).is_file() else source.name
-    return read_imatrix(source.folder.open(source.file), file)
+    return read_imatrix(source.folder.open(source.file), source.name)
 
 
 def read_imatrix(blob: Blob, file: str) -> Imatrix:
@@ -135,7 +135,7 @@ def _from_dat(blob: Blob, file: str) -> Imatrix:
     if position == blob.size:  # the oldest files end here
         return Imatrix(file, entries, None, 0)
     chunks = number()
-    dataset = take(number(0)).head(_LONGEST_VALUE).decode(errors="ignore")
+    dataset = take(number(0)).head(_LONGEST_PATH).decode(errors="ignore")
     return Imatrix(file, entries, dataset, chunks)
 
 
@@ -153,5 +153,6 @@ def _is_sound(entry: Activations) -> bool:
         )
 
 
-def _shortened(text: str) -> str:
-    return text.encode(errors="replace")[:_LONGEST_VALUE].decode(errors="ignore")
+def _file_name(path: str) -> str:
+    """Return a path without its folders, which would be published with the model."""
+    return last_name(path).encode(errors="replace")[:_LONGEST_VALUE].decode(errors="ignore")

@@ -14,7 +14,7 @@ from refold.containers.safetensors import (
     read_safetensors,
     write_safetensors,
 )
-from refold.containers.state_dict import flatten, weights_and_rest
+from refold.containers.state_dict import State, flatten, unpack_state
 from refold.containers.torch_reader import looks_like_torch
 from refold.containers.torch_state import read_whole_state
 from refold.containers.torch_writer import write_torch
@@ -39,21 +39,19 @@ _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
 
 def read_weight_file(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the weights of a file that holds a whole state dict, and the state beside them."""
-    weights, rest = _read_shard(blob)
+    weights, rest, _ = _read_shard(blob)
     return without_wrapper_names(weights, blob.name), rest
 
 
-def _read_shard(
-    blob: Blob, every_entry: bool = False
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _read_shard(blob: Blob, every_entry: bool = False) -> State:
     """With `every_entry`, all the tensors of a torch file are weights, under all their keys."""
     named_so = blob.name.endswith(".safetensors")
     if looks_like_torch(blob) or not (named_so or looks_like_safetensors(blob)):
         value = read_whole_state(blob)
-        return (
-            (flatten(value, blob.name), {}) if every_entry else weights_and_rest(value, blob.name)
-        )
-    return read_safetensors(blob), {}
+        if every_entry:
+            return State(flatten(value, blob.name), {})
+        return unpack_state(value, blob.name)
+    return State(read_safetensors(blob), {})
 
 
 def find_weights(source: Source) -> str | None:
@@ -139,7 +137,7 @@ def read_files(folder: Folder, files: Sequence[str]) -> WeightSet:
 def _read_unindexed(folder: Folder, files: Sequence[str], every_entry: bool) -> WeightSet:
     weights = WeightSet()
     for file in files:
-        tensors, rest = _read_shard(folder.open(file), every_entry)
+        tensors, rest, weights.key = _read_shard(folder.open(file), every_entry)
         weights.shards[file] = tensors
         if twice := (weights.tensors.keys() & tensors) | (tensors.keys() & rest):
             raise RefoldError(f"{folder.name}: {listed(sorted(twice))} is stored twice.")
@@ -189,13 +187,18 @@ def _read_indexed(folder: Folder, name: str) -> WeightSet:
         file: {names.get(key, key): t for key, t in _read_shard(folder.open(file))[0].items()}
         for file in files
     }
+    unlisted = [key for held in shards.values() for key in held if key not in places]
     if absent := [f"{key} in {file}" for key, file in places.items() if key not in shards[file]]:
-        raise RefoldError(f"{folder.name}: {name} lists {listed(absent)}, but it is not there.")
-    weights = WeightSet(
-        {key: shards[file][key] for key, file in places.items()}, set(), shards, index
-    )
-    if unlisted := [key for held in shards.values() for key in held if key not in places]:
-        weights.warnings.append(f"Left out {listed(unlisted)}, which {name} does not list.")
+        besides = f" It does not list {listed(unlisted)}, which is there." if unlisted else ""
+        raise RefoldError(
+            f"{folder.name}: {name} lists {listed(absent)}, but it is not there.{besides}"
+        )
+    tensors = {key: shards[file][key] for key, file in places.items()}
+    weights = WeightSet(tensors, set(), shards, index, unlisted)
+    for held in shards.values():  # transformers, too, loads all that a listed shard holds
+        weights.twice |= {key: t for key, t in held.items() if tensors.setdefault(key, t) is not t}
+    if unlisted:
+        weights.warnings.append(f"Kept {listed(unlisted)}, which {name} does not list.")
     return weights
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold.basics import limits
 from refold.basics.errors import RefoldError
@@ -17,6 +17,12 @@ _TRAINING_STATE = re.compile(
     r"|rerun_state\w*|train_state|dataloader)(_state_dict|_state|_\d+)?($|[./])"
 )
 _REPEATS = 0  # no object has this id
+
+
+class State(NamedTuple):
+    weights: dict[str, Tensor]
+    rest: dict[str, Tensor]  # the tensors that were beside them
+    key: str = ""  # the one that they were under
 
 
 def is_training_state(key: str) -> bool:
@@ -51,15 +57,16 @@ def flatten(value: Any, origin: str) -> dict[str, Tensor]:
     return tensors
 
 
-def weights_and_rest(value: Any, origin: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights, taken out of a trainer's wrapping, and the tensors that were beside them."""
+def unpack_state(value: Any, origin: str) -> State:
+    """Take the weights out of a trainer's wrapping."""
     if isinstance(value, dict) and not any(_is_weight(*item) for item in value.items()):
         for key in WEIGHT_KEYS:
             if isinstance(value.get(key), dict) and (weights := flatten(value[key], origin)):
                 if is_lightning(value):
                     weights = out_of_lightning_module(weights, origin)
-                return weights, flatten({k: v for k, v in value.items() if k != key}, origin)
-    return flatten(value, origin), {}
+                rest = flatten({k: v for k, v in value.items() if k != key}, origin)
+                return State(weights, rest, key)
+    return State(flatten(value, origin), {})
 
 
 def _is_weight(key: object, item: object) -> bool:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from refold.basics.errors import RefoldError
-from refold.containers.state_dict import is_lightning, values_in, weights_and_rest
+from refold.containers.state_dict import is_lightning, unpack_state, values_in
 from refold.containers.torch_reader import Wrapper, read_torch
 from refold.containers.unpickler import ForeignClassError, Instance
 from refold.storage.blob import Blob
@@ -40,6 +40,6 @@ def read_whole_state(blob: Blob) -> Any:
 def _is_deepspeed_rank(value: Any, origin: str) -> bool:
     if not isinstance(value, dict) or "ds_version" not in value:
         return False
-    weights, _ = weights_and_rest(value, origin)
+    weights = unpack_state(value, origin).weights
     is_cut = value.get("mp_world_size", 1) != 1 or any(t.shape == (0,) for t in weights.values())
     return is_cut or "module" not in value

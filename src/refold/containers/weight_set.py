@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from refold.containers.documents import Document
 from refold.containers.selection import Selection, entry_names
+from refold.containers.state_dict import is_training_state
 from refold.containers.wrapper_names import plain_names, renamed
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensor
@@ -19,10 +20,15 @@ class WeightSet:
     training_state: set[str] = field(default_factory=set)  # names, in `tensors` or unread
     shards: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # all that each file holds
     index: Document | None = None
+    unlisted: list[str] = field(default_factory=list)  # in a shard, and not in the index
+    twice: dict[str, Tensor] = field(default_factory=dict)  # copies that the index passes over
+    unsaved: list[str] = field(default_factory=list)  # named by a trainer, without their values
+    may_lack_rows: str | None = None  # why, if the files do not show that every rank is there
     warnings: list[str] = field(default_factory=list)
+    key: str = ""  # of the state dict that was taken from among a trainer's other state
     selection: Selection | None = None  # once it has been applied
     other_entries: list[str] = field(default_factory=list)  # the names that `--entry` left out
-    dropped: list[str] = field(default_factory=list)
+    dropped: dict[str, Tensor] = field(default_factory=dict)
 
     def unwrapped(self, origin: str) -> WeightSet:
         """Return the set without the names that wrappers such as DDP added."""
@@ -41,7 +47,20 @@ class WeightSet:
         weights = self._weight_names()
         names = selection.edited_names(weights, origin)
         kept = self._keeping(names | {name: name for name in self.training_state}, origin)
-        return replace(kept, selection=selection, dropped=[n for n in weights if n not in names])
+        dropped = {name: self.tensors[name] for name in weights if name not in names}
+        return replace(kept, selection=selection, dropped=dropped)
+
+    def other_models(self) -> list[str]:
+        """Return the keys under which the state beside the weights has most of their names."""
+        weights = self._weight_names() if self.training_state else []
+        beside = {
+            name
+            for name in plain_names(self.training_state).values()
+            if not any(map(is_training_state, name.split(".")))
+        }
+        probe = f".{max(weights, key=len, default='')}"
+        keys = sorted(name.removesuffix(probe) for name in beside if name.endswith(probe))
+        return [k for k in keys if 2 * sum(f"{k}.{n}" in beside for n in weights) > len(weights)]
 
     def _weight_names(self) -> list[str]:
         return [name for name in self.tensors if name not in self.training_state]
@@ -56,7 +75,7 @@ class WeightSet:
             return renamed(stay, names, origin)
 
         shards = {file: kept(held) for file, held in self.shards.items()}
-        return replace(self, tensors=kept(self.tensors), shards=shards)
+        return replace(self, tensors=kept(self.tensors), shards=shards, twice=kept(self.twice))
 
 
 @dataclass

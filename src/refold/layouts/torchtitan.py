@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
+
 from refold.basics.errors import RefoldError
 from refold.containers import distcp
 from refold.containers.selection import Selection
@@ -18,6 +20,7 @@ from refold.model.mapping.table import Row, Table, as_row, interleaved, join, on
 from refold.model.model import Model, Origin
 from refold.storage.folder import Source
 from refold.tensors import ops
+from refold.tensors.codec import F32
 from refold.tensors.tensor import Tensor
 
 _COMMON: Table = {
@@ -118,14 +121,28 @@ class Torchtitan(Layout[Model]):
             if name.rpartition(".")[2] in _DERIVED:
                 job.notes.add("info", "Left out as training state", name)
             elif name.rpartition(".")[2] in _BALANCING:
-                text = "Left out the routers' balancing bias, as torchtitan's own export does"
-                job.notes.add("lossy", text, name)
+                _leave_bias_out(name, tensor, job)
             else:
                 stored[name] = _gate_over_up(tensor) if ".w13." in name else tensor
         tables = _tables(model.family)
         head = "output" if "output.weight" in stored else "lm_head"  # as 0.2 calls it
         table = {**tables[best_table(model, tables, stored)], head: "head"}
         return assemble(replace(model, origin=Origin(self.name)), table, [stored])
+
+
+def _leave_bias_out(name: str, bias: Tensor, job: Job) -> None:
+    """transformers has no place for it. One that is the same for every expert changes no choice."""
+    if not job.reads_values:
+        job.notes.add("open", "A router's balancing bias is refused unless it is constant.")
+    elif np.unique(bias.array(F32.dtype)).size > 1:
+        text = (
+            "Without the routers' balancing bias, for which transformers has no place, other "
+            "experts are chosen than in training. torchtitan's own export leaves it out, and so "
+            "does --drop '*.expert_bias*'"
+        )
+        job.notes.refuse("expert_bias", text, name)
+    else:
+        job.notes.add("info", "Left out a balancing bias that favours no expert", name)
 
 
 def _step(source: Source) -> Source:

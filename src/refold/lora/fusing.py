@@ -7,6 +7,7 @@ follows the input axes. However the weight is stored, A is [rank, inputs].
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,19 +15,20 @@ import numpy as np
 
 from refold.basics.errors import RefoldError, listed
 from refold.model.adapter import Adapter, Target, Update, misfit
-from refold.model.job import Job
+from refold.model.job import Base, Job
 from refold.model.mapping.assembly import Entry
 from refold.model.mapping.slots import Slot, slots
 from refold.model.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key, length
 from refold.quantize.policy import TypePolicy
+from refold.storage.local import LocalFolder
 from refold.tensors import ops
 from refold.tensors.codec import BF16, F32, F64, FLOATS, DType
-from refold.tensors.computed import Computed, same_values
+from refold.tensors.computed import CHUNK, Computed, same_values
 from refold.tensors.index import Array, Index
 from refold.tensors.leaves import Zeros
-from refold.tensors.tensor import Shape, Tensor
+from refold.tensors.tensor import Shape, Tensor, tiles
 
 _Name = TypeVar("_Name")
 
@@ -217,9 +219,35 @@ def without_frozen_copies(adapter: Adapter, job: Job) -> Adapter:
     if not base or not base.family or base.facts["vocab_size"] != adapter.base.facts["vocab_size"]:
         return adapter
     frozen = [key for key in (EMBED, HEAD) if key in adapter.saved and key in adapter.updates]
+    own = _local_tensors(job.base) if frozen and job.base and job.reads_values else {}
     for key in frozen:
-        job.notes.add("warning", "Left out, taken to be the base's own frozen copy", str(key))
+        if key not in own or own[key].codec.quantized:
+            job.notes.add("warning", "Left out, taken to be the base's own frozen copy", str(key))
+        elif _same_but_for_rounding(own[key], adapter.saved[key]):
+            job.notes.add("info", "Left out, since the base has them", str(key))
+        else:
+            text = (
+                "The adapter was trained with other values than the base has, and the target "
+                "cannot hold whole tensors. Merge it with --lora instead. This concerns"
+            )
+            job.notes.refuse("saved_embeddings", text, str(key))
     return replace(adapter, saved={k: t for k, t in adapter.saved.items() if k not in frozen})
+
+
+def _local_tensors(base: Base) -> Mapping[Key, Tensor]:
+    """Return the base's tensors if they lie on this machine. An adapter is worth no download."""
+    if isinstance(base.source.folder, LocalFolder):
+        with suppress(RefoldError):  # it need have no more than a config
+            return base.load().with_head().tensors
+    return {}
+
+
+def _same_but_for_rounding(ours: Tensor, theirs: Tensor) -> bool:
+    """A trainer may have loaded the model in another float type."""
+    return ours.shape == theirs.shape and all(
+        np.allclose(ours.read(*tile, F32.dtype), theirs.read(*tile, F32.dtype), 2**-7, 2**-23)
+        for tile in tiles(ours.rows, ours.cols, CHUNK)
+    )
 
 
 def require_plain(adapter: Adapter, layout: str) -> None:

@@ -1,7 +1,8 @@
 """Merging adapters into a model."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,11 +13,13 @@ from refold.lora.merge_by_name import oriented
 from refold.lora.merge_config import with_new_head, with_new_size, with_text_facts
 from refold.lora.merge_tokenizer import with_adapters_tokenizer
 from refold.lora.merged import CHANGED, SEEN, UPDATED, Merged, bias_update
+from refold.lora.retention import Stored, refuse_lost_update
 from refold.lora.stored_names import StoredNames, guessed_traits, in_a_layer, require_found
 from refold.model.adapter import Adapter, Target, TrainedTokens, Update, misfit, require_weights
 from refold.model.config import TIED
 from refold.model.job import Job
-from refold.model.model import Model
+from refold.model.layer_names import text_config
+from refold.model.model import Change, Model
 from refold.model.roles import BIAS, EMBED, HEAD, WEIGHT, Key
 from refold.model.text_facts import vocabulary_size
 from refold.model.traits import Trait
@@ -29,6 +32,8 @@ from refold.tensors.tally import Tally
 from refold.tensors.tensor import Tensor
 from refold.tokenizers.side_files import has_tokenizer
 
+_WITH_A_HEAD = re.compile("CausalLM|LMHead|MaskedLM|ConditionalGeneration")
+
 
 class Merge:
     """A model with adapters added to it in turn."""
@@ -37,12 +42,12 @@ class Merge:
         self.model, self.job = model, job
         self.tensors: dict[Target, Tensor] = dict([*model.tensors.items(), *model.extras.items()])
         self.updates: dict[Target, list[Update]] = defaultdict(list)
-        options = job.options
-        quantizes = options.precision or (options.quant and not float_named(options.quant))
+        self.unrounded: dict[Tensor, Tensor] = {}  # what each new tensor was cast from
         # Rounding to 16 bits on the way to a quantizer would lose a small update.
-        self.rounds_late = bool(quantizes) and not options.dtype
+        self.rounds_late = job.options.quantizes and not job.options.dtype
         if self._is_tied():
             self.tensors[HEAD] = self.tensors[EMBED]
+        self.before = dict(self.tensors)
 
     def add(self, adapter: Adapter, where: str, weight: float = 1.0) -> None:
         """Add an adapter, with its low-rank updates multiplied by `weight`."""
@@ -60,8 +65,7 @@ class Merge:
         if self._is_tied():
             adapter = self._with_both_ends(adapter)
         size = vocabulary_size(self.model)
-        for target, tensor in adapter.saved.items():
-            self._replace(target, tensor, adapter, where)
+        replaced = [t for t, new in adapter.saved.items() if self._replace(t, new, adapter, where)]
         if size:
             self._resize_vocabulary(size, adapter, where)
         self._replace_tokens(adapter.tokens, where)
@@ -72,7 +76,11 @@ class Merge:
             self.updates[target].append(update)
             if update.bias:
                 self.updates[self._bias_of(target, where)].append(bias_update(update, update.bias))
-        self._warn_of_a_hidden_head([*adapter.saved, *updates])
+        config = adapter.origin.config or {}
+        if not config.get("ensure_weight_tying"):
+            self._refuse_hidden_head(
+                [*updates, *(replaced if config.get("modules_to_save") else ())]
+            )
         self.model = with_adapters_tokenizer(self.model, adapter.files, where, self.job.notes)
 
     def _change_head(self, trained: Model) -> None:
@@ -141,7 +149,7 @@ class Merge:
     def _settled(self, target: Target) -> Tensor:
         """Return a tensor with the updates of earlier adapters in it, so that its rows can move."""
         if self.updates.get(target):
-            self.tensors[target] = self._merged(target)
+            self.tensors[target], _ = self._add_updates(target)
             del self.updates[target]
         return self.tensors[target]
 
@@ -160,43 +168,55 @@ class Merge:
             self.job.notes.add(
                 "lossy", f"{verb} {new.codec.name} to {codec.name}, which rounds", name
             )
-        return (LateCast if self.rounds_late else Cast)(new, codec, name)
+        rounded = (LateCast if self.rounds_late else Cast)(new, codec, name)
+        self.unrounded[rounded] = new
+        return rounded
 
     def _is_tied(self) -> bool:
         model = self.model
         return bool(model.family and model.geometry.get(HEAD)) and HEAD not in model.tensors
 
-    def _warn_of_a_hidden_head(self, changed: list[Target]) -> None:
-        """Without roles, a head that is not stored cannot be untied."""
-        config = self.model.config
-        if self.model.family is None and config.get(TIED) is not False:
-            ends = [t for t, held in self.tensors.items() if held.rows == config.get("vocab_size")]
+    def _refuse_hidden_head(self, changed: Collection[Target]) -> None:
+        """Refuse to change an embedding that may be the head too: without roles, it stays tied."""
+        config, size = self.model.config, vocabulary_size(self.model)
+        classes = str(config.get("architectures") or "CausalLM")
+        tied = config.get(TIED, text_config(config).get(TIED)) is not False
+        if self.model.family is None and tied and _WITH_A_HEAD.search(classes):
+            ends = [target for target, held in self.tensors.items() if held.rows == size]
             if len(ends) == 1 and ends[0] in changed:
-                text = "If the head is tied to this embedding, it changes too"
-                self.job.notes.add("warning", text, str(ends[0]))
+                self.job.notes.refuse(
+                    TIED,
+                    f"The adapter changes {ends[0]} and not the head, which is tied to it and "
+                    "would change too. refold cannot untie an architecture that it does not know. "
+                    "Keep the adapter apart, or merge it into a copy that stores its own head.",
+                )
 
-    def _replace(self, target: Target, new: Tensor, adapter: Adapter, where: str) -> None:
-        name, old, note = str(target), self.tensors.get(target), self.job.notes.add
+    def _replace(self, target: Target, new: Tensor, adapter: Adapter, where: str) -> bool:
+        """Put an adapter's whole tensor in place, and return whether that changes anything."""
+        name, old, notes = str(target), self.tensors.get(target), self.job.notes
         if old is None:
             if in_a_layer(name) or _sibling(target, WEIGHT) not in adapter.saved:
                 raise RefoldError(f"{where}: replaces {name}, which this model does not have.")
             text = "Added from the adapter, since the base has no such tensor"
-            note("warning", text, heads.hf_name(self.model, target))
+            notes.add("warning", text, heads.hf_name(self.model, target))
             self.tensors[target] = new
             self.model = with_new_head(self.model, name, new, adapter)
-            return
-        if self.job.reads_values and same_values(old, new):  # PEFT saves frozen embeddings too
-            return
+            return True
+        first = self.before.get(target, old)
+        # PEFT saves frozen embeddings too, which must not undo an earlier adapter's work.
+        if self.job.reads_values and any(same_values(held, new) for held in {old, first}):
+            return False
         if new.shape != old.shape:
             self.model = with_new_size(self.model, target, old, new, adapter, where)
-        if self.updates.pop(target, None):
-            note(
-                "warning",
-                "A later adapter replaced these whole, with an earlier one's update",
-                name,
+        if (self.updates.pop(target, None) or old is not first) and self.job.reads_values:
+            text = (
+                "A later adapter replaces whole tensors that an earlier one changed. That is right "
+                "only if it was trained on the earlier merge. Otherwise give it to --lora first"
             )
-        note("info", "Replaced by the adapter's own copy", name)
+            notes.refuse("modules_to_save", text, name)
+        notes.add("info", "Replaced by the adapter's own copy", name)
         self.tensors[target] = self._stored_like(old, new, name)
+        return True
 
     def _bias_of(self, target: Target, where: str) -> Target:
         bias = _sibling(target, BIAS)
@@ -211,21 +231,23 @@ class Merge:
         own = BF16 if base.codec.quantized else base.codec
         return self.job.options.dtype or float_named(self.job.options.quant) or own
 
-    def _merged(self, target: Target) -> Tensor:
+    def _add_updates(self, target: Target) -> tuple[Tensor, Tensor]:
+        """Return a tensor with its updates in the type of the merge, and the same unrounded."""
         base, updates = self.tensors[target], self.updates[target]
-        codec, name, reads_values = self._type(base), str(target), self.job.reads_values
+        codec, name = self._type(base), str(target)
+        stacked = len(base.shape) > 2 and not updates[0].kernel
+        parts = [(ops.reshape(base, updates[0].shape) if updates[0].kernel else base, updates)]
+        if stacked:
+            experts = zip(ops.unstack(base), *map(fusing.unstacked, updates), strict=True)
+            parts = [(one, own) for one, *own in experts]
+        sums = [Merged(matrix, own, F32, name, self.job.reads_values) for matrix, own in parts]
 
-        def merged(matrix: Tensor, own: list[Update]) -> Tensor:
-            if self.rounds_late and isinstance(codec, Scalar) and codec not in (F32, F64):
-                return LateCast(Merged(matrix, own, F32, name, reads_values), codec, name)
-            return Merged(matrix, own, codec, name, reads_values)
+        def whole(matrices: Sequence[Tensor]) -> Tensor:
+            return ops.stack(matrices) if stacked else ops.reshape(matrices[0], base.shape)
 
-        if len(base.shape) < 3:
-            return merged(base, updates)
-        if updates[0].kernel:
-            return ops.reshape(merged(ops.reshape(base, updates[0].shape), updates), base.shape)
-        experts = zip(ops.unstack(base), *map(fusing.unstacked, updates), strict=True)
-        return ops.stack([merged(one, own) for one, *own in experts])
+        if self.rounds_late and isinstance(codec, Scalar) and codec not in (F32, F64):
+            return whole([LateCast(each, codec, name) for each in sums]), whole(sums)
+        return whole([each.in_type(codec) for each in sums]), whole(sums)
 
     def _head_follows(self) -> bool:
         """Whether a tied head got the same changes as the embedding."""
@@ -247,10 +269,11 @@ class Merge:
             text = "The adapter changes the embedding and the head differently, so they are untied."
             self.job.notes.add("warning", text)
             model = model.with_facts(tie_word_embeddings=False)
-        merged = {target: self._merged(target) for target in self.updates}
+        sums = {target: self._add_updates(target) for target in self.updates}
+        merged = {target: tensor for target, (tensor, _) in sums.items()}
         sizes = {str(target): tensor.size for target, tensor in merged.items()}
         if sizes:
-            self.job.notes.after_run.append(partial(_report, sizes, self.job.notes))
+            self.job.notes.after_run.append(partial(_report, sizes, self.job))
         for target, tensor in merged.items():
             stored = self.tensors[target].codec
             step = f"Decoded {stored.name} to merge," if stored.quantized else "Merged in float32"
@@ -260,7 +283,16 @@ class Merge:
         everything = self.tensors | merged
         tensors = {key: tensor for key, tensor in everything.items() if isinstance(key, Key)}
         extras = {name: tensor for name, tensor in everything.items() if isinstance(name, str)}
-        return replace(model, tensors=tensors, extras=extras)
+        exact = self.unrounded | dict(sums.values())
+        changes = {
+            tensor: Change(old, exact.get(tensor, tensor))
+            for target, tensor in everything.items()
+            if (old := self.before.get(target, tensor)) is not tensor and old.shape == tensor.shape
+        }
+        if self.job.reads_values and not self.rounds_late:  # no need to write it, to see that
+            own = ((str(t), tensor) for t, tensor in everything.items() if tensor in changes)
+            refuse_lost_update((Stored(n, changes[t], t) for n, t in own), self.job.notes)
+        return replace(model, tensors=tensors, extras=extras, merged=model.merged | changes)
 
 
 def _weighted(adapter: Adapter, weight: float, notes: Notes) -> Adapter:
@@ -279,15 +311,13 @@ def _sibling(target: Target, part: str) -> Target:
     return f"{target.rpartition('.')[0]}.{part}"
 
 
-def _report(sizes: Mapping[str, int], notes: Notes, tally: Tally) -> None:
-    """A target may read a value more than once, so each count is scaled to its tensor's size."""
-    changed = 0
-    for name, size in sizes.items():
-        changed += tally[CHANGED, name] * size // max(1, tally[SEEN, name])
-        if 2 * tally[CHANGED, name] < tally[UPDATED, name]:
-            text = "Rounding swallowed the update of most values (--dtype f32 keeps more of it)"
-            notes.add("warning", text, name)
-    total = sum(sizes.values())
-    notes.add("info", f"The merge changed {changed:,} of {total:,} values in {len(sizes)} tensors.")
+def _report(sizes: Mapping[str, int], job: Job, tally: Tally) -> None:
+    """Say how many values changed. Each count is scaled, as a target may read a value twice."""
     if not any(tally[UPDATED, name] or tally[CHANGED, name] for name in sizes):
-        notes.add("warning", "Every update is zero. The adapter may never have been trained.")
+        job.notes.add("warning", "Every update is zero. The adapter may never have been trained.")
+    if not job.options.quantizes:  # a quantizer may put them back
+        changed = sum(
+            tally[CHANGED, n] * size // max(1, tally[SEEN, n]) for n, size in sizes.items()
+        )
+        counts = f"{changed:,} of {sum(sizes.values()):,} values in {len(sizes)} tensors"
+        job.notes.add("info", f"The merge changed {counts}.")

@@ -1,6 +1,7 @@
 """A weight with its updates, summed in float32 and rounded once."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +37,12 @@ class Merged(Tensor):
         for number, update in enumerate(updates):
             if update.magnitude and update.by_columns and reads_values:
                 self.gains[number] = update.magnitude.array(F32.dtype) / self._column_norms(number)
+
+    def in_type(self, codec: Codec) -> "Merged":
+        """Return the same sum, rounded to another type."""
+        other = copy(self)
+        other.codec = codec
+        return other
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
         usual = self.codec == self.base.codec == BF16 and len(self.updates) == 1

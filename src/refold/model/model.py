@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.values import Metadata
@@ -49,6 +49,13 @@ class Wrapper:
     from_base: bool = False  # the source had the language model alone
 
 
+class Change(NamedTuple):
+    """What adapters made of a tensor."""
+
+    before: Tensor
+    exact: Tensor  # with them, and not rounded
+
+
 def prefixed(name: str, prefixes: Prefixes) -> str:
     """Return the name that a tensor of the language model has inside a wrapper."""
     for old, new in prefixes:
@@ -71,6 +78,7 @@ class Model:
     widened: frozenset[Key] = frozenset()  # F32 only because the source's format demands it
     kept_in_f32: frozenset[Key | str] | None = None  # by its base, if the source has F32 alone
     supplied: frozenset[str] = frozenset()  # prediction layers among the extras, from its base
+    merged: dict[Tensor, Change] = field(default_factory=dict)  # by the tensor that resulted
     files: dict[str, Blob] = field(default_factory=dict)  # the tokenizer and other side files
     wrapper: Wrapper | None = None
     modules: Modules | None = None  # an embedder's, where `files` do not describe them

@@ -127,6 +127,10 @@ class Options:
             raise RefoldError("--quant and --fit both choose the types. Give one of them.")
 
     @property
+    def quantizes(self) -> bool:
+        return bool(self.precision or self.fit or (self.quant and not float_named(self.quant)))
+
+    @property
     def selection(self) -> Selection:
         return Selection(self.entry, self.drop, self.rename)
 

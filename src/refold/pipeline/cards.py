@@ -1,21 +1,23 @@
 """Which card a model has as it is read, and which it gets when a job makes another model of it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
+from refold.model.cards import markdown
 from refold.model.cards.card import README, Card, card_file, read_card
 from refold.model.cards.gguf_keys import card_in
-from refold.model.cards.names import HUB, is_hub_name, last_part, title
+from refold.model.cards.names import last_part, title
+from refold.model.config import Config
 from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.options import Options
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
-from refold.tensors.codec import float_named
+from refold.storage.public_names import is_hub_name, model_name
 from refold.tensors.notes import Notes
 
 
@@ -52,23 +54,24 @@ def merged_card(base: Card, adapters: list[Card]) -> Card:
         base_models=tuple(parents),
         datasets=tuple(each for adapter in adapters for each in adapter.datasets),
         tags=(),
+        adapters=(*base.adapters, *(adapter.identifier for adapter in adapters)),
     )
 
 
 def with_own_readme(model: Model, source: Card, job: Job) -> Model:
     """Replace a README.md that speaks of another model, or make one of a GGUF's licence."""
     options, card = job.options, model.card
-    changes = _changes(options)
+    changes = _changes(options, card.adapters)
     from_gguf = model.origin.metadata is not None and bool(card.license or card.base_models)
     if not (from_gguf or (changes and README in model.files)):
         return model
-    relation = "finetune" if options.lora else "quantized" if _quantizes(options) else None
+    relation = "finetune" if options.lora else "quantized" if options.quantizes else None
     if changes and not options.lora:
         card = replace(card, name="", author="", base_models=(source.identifier,))
     card = replace(card, base_models=tuple(filter(is_hub_name, card.base_models)))
-    made_from = _link(model.card.base_models[0] if options.lora else source.identifier)
+    made_from = markdown.link(model.card.base_models[0] if options.lora else source.identifier)
     body = (
-        f"# {title(last_part(model.card.identifier))}\n\n"
+        f"# {markdown.plain(title(last_part(model.card.identifier)))}\n\n"
         f"This is {made_from}, {' and '.join(changes) or 'converted from GGUF'} with refold. "
         "The licence of that model applies. Results that were reported for it were not measured "
         "on this one."
@@ -76,23 +79,30 @@ def with_own_readme(model: Model, source: Card, job: Job) -> Model:
     return replace(model, files=model.files | {README: card_file(card, relation, body)})
 
 
-def _changes(options: Options) -> list[str]:
-    adapters = (PurePosixPath(str(adapter).partition("?")[0]).name for adapter in options.lora)
-    changes = [f"merged with the adapter `{adapter}`" for adapter in adapters]
+def _changes(options: Options, adapters: Sequence[str]) -> list[str]:
+    changes = [f"merged with the adapter {markdown.link(adapter)}" for adapter in adapters]
     if options.layers:
         changes.append(f"cut down to {len(options.layers)} of its layers")
     if options.text_only:
         changes.append("cut down to its language model")
-    if _quantizes(options):
+    if options.quantizes:
         changes.append(f"quantized to {options.quant}" if options.quant else "quantized")
     return changes
 
 
-def _quantizes(options: Options) -> bool:
-    return bool(
-        options.precision or options.fit or (options.quant and not float_named(options.quant))
-    )
+def remove_paths(model: Model) -> Model:
+    """Cut down to a name the path from which transformers 4 says that it loaded a model."""
 
+    def cleaned(config: Config) -> Config:
+        result = dict(config)
+        for key, value in config.items():
+            if key == "_name_or_path" and isinstance(value, str):
+                result[key] = model_name(value)
+            elif key.endswith("_config") and isinstance(value, dict) and model.family:
+                result[key] = cleaned(value)  # a checkpoint's own code may load a tower from there
+        return result
 
-def _link(identifier: str) -> str:
-    return f"[{identifier}]({HUB}{identifier})" if is_hub_name(identifier) else f"`{identifier}`"
+    origin, wrapper = model.origin, model.wrapper
+    origin = replace(origin, config=origin.config and cleaned(origin.config))
+    wrapper = wrapper and replace(wrapper, config=cleaned(wrapper.config))
+    return replace(model, config=cleaned(model.config), origin=origin, wrapper=wrapper)

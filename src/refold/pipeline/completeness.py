@@ -1,10 +1,14 @@
-"""What a model of unknown architecture has lost, going by its names and its config's counts."""
+"""What a model has lost or gained, going by its names and its config's counts."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from refold.basics.errors import listed
+from refold.containers.weight_set import WeightSet
+from refold.lora.stored_names import StoredNames
+from refold.model.adapter import Adapter
 from refold.model.config import TIED, Config
 from refold.model.layer_names import (
     PREDICTION_COUNTS,
@@ -19,8 +23,9 @@ from refold.model.layer_names import (
 )
 from refold.model.model import Model
 from refold.tensors.notes import Notes
-from refold.tensors.tensor import Tensor
+from refold.tensors.tensor import Tensor, Tensors
 
+MISSING = "missing_tensors"
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 _EXPERT = re.compile(r"(?<!shared_)experts\.(\d{1,6})\.")
 _TOWER_NAMES = {
@@ -28,26 +33,73 @@ _TOWER_NAMES = {
     "audio_config": re.compile(r"audio|speech|sound|apm|encoder|projector"),
 }
 _LEAST_IN_A_LAYER = 3  # tensors; a module list that skips numbers has fewer in each entry
+_FROM_THE_BASE = "If a run froze that, give the model that it began from with --base."
 
 
-def warn_if_incomplete(model: Model, notes: Notes) -> None:
-    """Add a warning for each part that a model of unknown architecture seems to have lost."""
+def refuse_incomplete(model: Model, dropped: Tensors, notes: Notes, *, towers: bool) -> None:
+    """Refuse a model that has lost parts, other than those `dropped` on purpose.
+
+    `towers` says whether the source should have its other towers, and the result is to keep them.
+    """
+    whole = replace(model, extras=dropped | model.extras)
     if model.family is None:
-        for text in lost_parts(model.extras, model.config, notes):
-            notes.add("warning", text)
+        for text in lost_parts(whole.extras, model.config, notes):
+            notes.refuse(MISSING, f"{text} {_FROM_THE_BASE}")
+    for key, text in lost_towers(whole).items() if towers else ():
+        alone = " For the language model alone, give --text-only." if model.family else ""
+        notes.refuse(key, text + alone)
 
 
-def lost_towers(model: Model) -> list[str]:
+def refuse_unproven(content: Model | Adapter, weights: WeightSet, notes: Notes) -> None:
+    """Refuse what a trainer's files leave in doubt, unless a config or the base has settled it."""
+    model = content if isinstance(content, Model) else content.base
+    if model.family:  # which accounts for every tensor and its shape
+        return
+    width = text_config(model.config).get("hidden_size")
+    norms = [tensor.shape for name, tensor in model.extras.items() if "norm" in name]
+    if weights.may_lack_rows and (width,) not in norms:
+        remedy = "Give the model that the run began from with --base, whose sizes settle that."
+        notes.refuse("missing_ranks", f"{weights.may_lack_rows} {remedy}")
+    if content is model and weights.unsaved:
+        held = StoredNames(model.extras)
+        if lost := [name for name in weights.unsaved if held.find(name) not in model.extras]:
+            text = f"The checkpoint has no values for {listed(lost)}."
+            notes.refuse(MISSING, f"{text} {_FROM_THE_BASE}")
+
+
+def report_strays(model: Model, notes: Notes, *, changes_values: bool) -> None:
+    """Name the tensors that travel although no engine runs them.
+
+    Whole layers beyond the config's mean that the config is wrong, so only a plain copy passes.
+    """
+    kind = f"a {model.known_family.name} model of this config"
+    for name in model.strays:
+        notes.add("warning", f"Carried along, though {kind} does not have them", name)
+    predicting = stated_count(model.config, PREDICTION_COUNTS) or 0
+    strays = {name: model.extras[name] for name in model.strays}
+    for stack in decoder_stacks(stacks_of(strays)) if changes_values else ():
+        whole = [n for n, held in stack.layers.items() if len(held) >= _LEAST_IN_A_LAYER]
+        if whole and max(whole) >= model.layers + predicting:
+            key = model.known_family.tower.depth
+            notes.refuse(
+                key,
+                f"The config states {model.layers} of the {max(whole) + 1} layers that the weights "
+                f"have, and no engine would run the others. Give --set {key}={max(whole) + 1}, "
+                "or leave them out with --drop.",
+            )
+
+
+def lost_towers(model: Model) -> dict[str, str]:
     """Return a sentence for each tower that a config declares, and of which no tensor is there."""
     outer = model.wrapper.config if model.wrapper else {} if model.family else model.config
     # With no language model's section, the tensors that are there may be the tower's.
     sections = tower_sections(outer) if model.wrapper or text_config(outer) != outer else []
-    return [
-        f"The config has a{'n' * (key[0] == 'a')} {key}, and the checkpoint has no tensor of that "
-        "tower. If a run froze it, give the model that it began from with --base."
+    return {
+        key: f"The config has a{'n' * (key[0] == 'a')} {key}, and the checkpoint has no tensor of "
+        f"that tower. {_FROM_THE_BASE}"
         for key in sections
         if not any(map(_TOWER_NAMES[key].search, model.extras))
-    ]
+    }
 
 
 def lost_parts(tensors: Mapping[str, Tensor], config: Config, notes: Notes) -> list[str]:

@@ -17,6 +17,7 @@ from refold.pipeline.cards import merged_card, source_card
 from refold.pipeline.registry import all_layouts
 from refold.storage.folder import Source
 from refold.storage.locate import Location, local_path, locate
+from refold.storage.public_names import public_form
 from refold.tokenizers.side_files import report_findings
 
 _WEIGHTED = re.compile(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", re.ASCII | re.DOTALL)
@@ -52,7 +53,8 @@ def _source_and_weight(location: Location, headers_only: bool) -> tuple[Source, 
     if "://" in text and (whole := _existing(text)):
         return whole, 1.0
     if abs(weight := float(match[2])) > _HEAVIEST:
-        raise RefoldError(f"--lora {text}: give a weight between -{_HEAVIEST} and {_HEAVIEST}.")
+        remedy = f"give a weight between -{_HEAVIEST} and {_HEAVIEST}"
+        raise RefoldError(f"--lora {public_form(match[1])}: {remedy}.")
     return locate(match[1], headers_only=headers_only), weight
 
 

@@ -1,7 +1,7 @@
 """From a location to a model or an adapter."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,13 +17,15 @@ from refold.model.mapping.assembly import MisfitError
 from refold.model.model import Model
 from refold.model.options import Options
 from refold.pipeline.cards import with_source_card
+from refold.pipeline.completeness import refuse_unproven
 from refold.pipeline.registry import LAYOUT_FILES, source_layout
-from refold.pipeline.selecting import apply_selection
+from refold.pipeline.selecting import apply_selection, refuse_ambiguous
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 from refold.pipeline.trainers import TRAINER_FILES, gather
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
 from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 from refold.tokenizers.side_files import report_findings, with_base_tokenizer, without
 
 _PEFT_FACTOR = re.compile(r"\.(lora_A|lora_embedding_A|trainable_tokens_delta)\.")
@@ -43,6 +45,7 @@ class Opened:
     checkpoint: Checkpoint
     job: Job  # which knows the `--set` keys of this layout
     trainer: str | None = None
+    dropped: Tensors = field(default_factory=dict)  # by `--drop`
 
     @property
     def layout_name(self) -> str:
@@ -94,8 +97,10 @@ def open_source(
     source, layout, evidence, gathered = found
     job = (_with_implied(job, gathered) if gathered else job).claiming(layout.settings)
     checkpoint = layout.open(source, job)
-    if isinstance(source, WeightSource):
-        apply_selection(checkpoint, source.selection, job.notes)
+    selection = source.selection if isinstance(source, WeightSource) else None
+    dropped = apply_selection(checkpoint, selection, job.notes) if selection else {}
+    if checkpoint.weights:
+        refuse_ambiguous(checkpoint.weights, job.notes, reads_values=job.reads_values)
     if _holds_an_adapter(layout, checkpoint):
         from refold.layouts.peft.layout import LAYOUT as PEFT
         from refold.pipeline import unmerged
@@ -107,7 +112,8 @@ def open_source(
                 job.claiming(layout.settings),
                 unmerged.adapter_checkpoint(checkpoint, job),
             )
-    return Opened(layout, evidence, checkpoint, job, gathered.trainer if gathered else None)
+    trainer = gathered.trainer if gathered else None
+    return Opened(layout, evidence, checkpoint, job, trainer, dropped)
 
 
 def _with_implied(job: Job, gathered: Gathered) -> Job:
@@ -130,6 +136,8 @@ def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter
     report_findings(opened.checkpoint.source, job.notes)
     if job.base:
         report_findings(job.base.source, job.notes)
+    if opened.checkpoint.weights:
+        refuse_unproven(content, opened.checkpoint.weights, job.notes)
     if isinstance(content, Model):
         content = with_source_card(content, opened.checkpoint.source, job.notes)
         content = with_ties_and_narrowing(with_base_tokenizer(content, job), job)

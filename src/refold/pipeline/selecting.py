@@ -5,19 +5,22 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 
-from refold.basics.errors import RefoldError
+from refold.basics.errors import RefoldError, listed
 from refold.containers.selection import Selection
+from refold.containers.weight_set import WeightSet
 from refold.containers.wrapper_names import renamed
 from refold.families.common.hf import in_hf
 from refold.families.common.wrappers import is_wrapper
 from refold.layouts.common.layout import Checkpoint
 from refold.model.mapping.assembly import DERIVED_BUFFERS, MisfitError
 from refold.model.model import Model
+from refold.tensors.computed import same_values
 from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 
 
-def apply_selection(checkpoint: Checkpoint, selection: Selection, notes: Notes) -> None:
-    """Edit the stored names, unless that was done before detection, and say what is left out."""
+def apply_selection(checkpoint: Checkpoint, selection: Selection, notes: Notes) -> Tensors:
+    """Edit the stored names, unless that was done before detection. Return what is dropped."""
     weights, origin = checkpoint.weights, checkpoint.source.name
     if weights and weights.selection == selection:
         dropped = weights.dropped
@@ -26,17 +29,46 @@ def apply_selection(checkpoint: Checkpoint, selection: Selection, notes: Notes) 
     elif selection.entry:
         raise RefoldError(f"--entry {selection.entry}: {origin} holds only one state dict.")
     elif selection != Selection():
-        stored = dict.fromkeys(name for rank in checkpoint.ranks for name in rank)
+        stored = {name: tensor for rank in checkpoint.ranks for name, tensor in rank.items()}
         names = selection.edited_names(stored, origin)
-        dropped = [name for name in stored if name not in names]
+        dropped = {name: tensor for name, tensor in stored.items() if name not in names}
         for rank in checkpoint.ranks:  # in place, since a layout's details may share it
             edited = renamed({n: t for n, t in rank.items() if n in names}, names, origin)
             rank.clear()
             rank |= edited
     else:
-        return
+        return {}
     for name in dropped:
         notes.add("lossy", "Dropped by --drop", name)
+    return dropped
+
+
+def refuse_ambiguous(weights: WeightSet, notes: Notes, *, reads_values: bool) -> None:
+    """Refuse a set that offers two models, or two different tensors under one name."""
+    if others := weights.other_models():
+        choices = " or ".join(_flag("entry", key) for key in (weights.key, *others[:3]) if key)
+        notes.refuse(
+            "entry",
+            f"The checkpoint holds more than one model: {listed(others)} beside "
+            f"{weights.key or 'the one at its top level'}. Choose one with {choices}",
+        )
+    for name, copy in weights.twice.items() if reads_values else ():
+        if name in weights.tensors and not same_values(copy, weights.tensors[name]):
+            text = "Two shards hold different values under one name, and engines differ in which"
+            notes.refuse("duplicates", f"{text} they load. Download or save them again", name)
+
+
+def explain_collision(first: str, second: str, entry: str | None) -> str:
+    """Say which flags choose between two stored names that stand for one tensor."""
+    shared, outer = _shared_ending(first, second), f"{entry}." if entry else ""
+    keys = [name.removesuffix(shared).rstrip(".") for name in (first, second)]
+    choices = [_flag("entry", outer + key) for key in keys if key]
+    if not all(keys):
+        choices.append(_flag("drop", f"{max(keys)}.*"))
+    return (
+        f"{first:.200} and {second:.200} both stand for the same tensor of the base, so the "
+        f"checkpoint holds more than one model. Choose one with {' or '.join(choices)}"
+    )
 
 
 @contextmanager

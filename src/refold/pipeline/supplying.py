@@ -13,7 +13,14 @@ from refold.model.layer_names import PREDICTION_COUNTS, stated_count, tower_sect
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
-from refold.pipeline.frozen import base_with_weights, drops_from, lacking, note_copied
+from refold.pipeline.frozen import (
+    base_with_weights,
+    counts_differ,
+    drops_from,
+    lacking,
+    note_copied,
+    refuse_pruned,
+)
 from refold.pipeline.prediction import prediction_by_name
 from refold.quantize.releases.scheme import settings_in
 from refold.tensors.codec import F32, F64
@@ -62,6 +69,7 @@ def _with_towers(model: Model, base: Model, notes: Notes) -> Model:
     own = _without(whole.towers, prediction_by_name(whole))
     frozen = lacking(own, offered, lambda name: "tower" if name in offered else None)
     note_copied(frozen, notes)
+    refuse_pruned(offered, frozen, notes)
     return replace(whole, extras=whole.extras | frozen)
 
 
@@ -72,6 +80,7 @@ def _inside(model: Model, base: Model) -> Model | None:
         ours, theirs = model.wrapper.config, base.wrapper.config
         same = ours.get("model_type") == theirs.get("model_type")
         same = same and tower_sections(ours) == tower_sections(theirs)
+        same = same and not counts_differ(ours, theirs)
         return model if same and model.origin.layout == HF else None
     if model.family is base.family:
         # A key that the run's config leaves out has its default, and not the base's value.

@@ -15,8 +15,8 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import require_no_strays
 from refold.model.model import Model
 from refold.model.options import Options
-from refold.pipeline.cards import with_own_readme
-from refold.pipeline.completeness import lost_towers, warn_if_incomplete
+from refold.pipeline.cards import remove_paths, with_own_readme
+from refold.pipeline.completeness import refuse_incomplete, report_strays
 from refold.pipeline.edits import edited
 from refold.pipeline.prediction import with_prediction_settled
 from refold.pipeline.reading import Opened, open_source, read_content
@@ -64,11 +64,10 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     with advising_flags(options.selection):
         content = read_content(opened, base_towers=target.holds_towers)
     if isinstance(content, Model):
-        warn_if_incomplete(content, job.notes)
-        for text in () if options.text_only else lost_towers(content):
-            job.notes.add("warning", text)
+        towers = opened.layout.holds_towers and target.holds_towers and not options.text_only
+        refuse_incomplete(content, opened.dropped, job.notes, towers=towers)
         prepared = edited(_prepared(content, target, job), job)
-        content = with_own_readme(prepared, content.card, job)
+        content = remove_paths(with_own_readme(prepared, content.card, job))
     elif options.layers:
         raise RefoldError("--layers applies to models, and the source is an adapter.")
     elif options.lora:
@@ -128,11 +127,9 @@ def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:
         model = target.as_held(model, job.notes)
         held = target.auxiliary_roles(model.known_family)
         model = without_auxiliary(model, held, target.name, job.notes)
-    elif model.strays:
-        kind = model.known_family.name
-        text = f"Carried along, though a {kind} model of this config does not have them"
-        for name in model.strays:
-            job.notes.add("warning", text, name)
+    else:
+        changes = options.lora or options.dtype or options.quant or options.quantizes
+        report_strays(model, job.notes, changes_values=bool(changes))
     return model if target.normalizes_head else bake_head(model, job.notes)
 
 

@@ -41,7 +41,7 @@ def read_merged(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model:
     # Whatever PiSSA and its kin did to the base, and any bias that was trained, is in `frozen`.
     config = (stated_config(checkpoint.source) or {}) | {INITIALIZATION: True}
     own = Checkpoint(checkpoint.source, [state_dict.adapter_part(stored, {}, None)], config)
-    frozen = replace(checkpoint, ranks=[state_dict.base_part(stored)])
+    frozen = replace(checkpoint, ranks=[state_dict.base_part(stored, where)])
     model = with_ties_and_narrowing(layout.read(frozen, job), job)
     merge = Merge(model, job)
     adapter = PEFT.read(own, adapter_job(checkpoint.source, model, job))
@@ -60,7 +60,7 @@ def _read_as_stored(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Mo
         model: Model = layout.read(checkpoint, job)
     except RefoldError as error:
         raise RefoldError(text) from error
-    job.notes.add("warning", text)
+    job.notes.refuse(ALPHA, text)
     return model
 
 

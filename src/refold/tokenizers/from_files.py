@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from refold.basics.errors import RefoldError, listed
+from refold.basics.errors import RefoldError, TransientError, listed
 from refold.containers.documents import Document
 from refold.storage.blob import Blob
 from refold.tensors.notes import Notes
@@ -75,6 +75,18 @@ def read_files(
         tokenizer.assumed.add("added_tokens")
     tokenizer.templates = hf_settings.chat_templates(files, settings)
     return tokenizer
+
+
+def token_count(files: Mapping[str, Blob]) -> int:
+    """Return how many rows the files' tokenizer needs, or 0 if refold can read none."""
+    try:
+        with refusing_damage():
+            tokenizer = read_files(files, {}, None, Notes())
+    except TransientError:
+        raise
+    except RefoldError:
+        return 0
+    return len(tokenizer.tokens) if tokenizer else 0
 
 
 def read_stops(

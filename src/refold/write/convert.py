@@ -10,6 +10,7 @@ from pathlib import Path
 
 from refold.basics.errors import RefoldError, TransientError, VerificationError
 from refold.model.job import Job
+from refold.model.model import Model
 from refold.model.options import Options
 from refold.pipeline.reading import start_job
 from refold.pipeline.translation import Translation, translate
@@ -217,10 +218,11 @@ def _take_as_published(
 ) -> None:
     output.job.notes.add("info", "Carried on from an earlier run, which had finished this output.")
     output.verified = receipt.verified
-    _settle(output, receipt.tally)
+    whole = output.plan.in_folder or len(files) == 1
+    written = local_path(output.destination) if whole else files[0]
+    _settle(output, receipt.tally, written)
     if run.verify and not output.verified:
-        whole = output.plan.in_folder or len(files) == 1
-        _verify(output, local_path(output.destination) if whole else files[0], run, label)
+        _verify(output, written, run, label)
 
 
 def _fill(output: _Output, stage: Stage, runner: Runner, run: Run, label: str) -> None:
@@ -233,16 +235,21 @@ def _fill(output: _Output, stage: Stage, runner: Runner, run: Run, label: str) -
 
     carry_on(stage, output.stamps, notes, run)
     execute(stage, runner, run.thread_count, run.start_step(f"converting{label}"), check)
-    _settle(output, stage.done.tally)
+    _settle(output, stage.done.tally, stage.result)
     if run.verify:
         _verify(output, stage.result, run, label)
 
 
-def _settle(output: _Output, tally: Tally) -> None:
+def _settle(output: _Output, tally: Tally, written: Path) -> None:
     """Take in what only the values showed, which may refuse the result."""
     output.tally, notes = tally, output.job.notes
     for finish in notes.after_run:
         finish(tally)
+    if isinstance(content := output.translation.content, Model) and content.merged:
+        from refold.compare.verify import measure_merge
+
+        with output.plan.reads.paused():
+            measure_merge(output.translation, written, output.job)
     notes.require_accepted()
 
 

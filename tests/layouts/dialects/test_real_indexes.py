@@ -159,6 +159,7 @@ def test_an_unknown_architecture_is_still_resharded(real, tmp_path):
         tmp_path / "source", dict.fromkeys(places, ("F16", (512, 2048))), places
     )
     (source / "config.json").write_text(json.dumps(config_of(folder) | {"model_type": "novel"}))
-    report = refold.convert(source, tmp_path / "out", dry_run=True, max_shard_size="2GiB")
+    options = {"max_shard_size": "2GiB", "accept": "missing_tensors"}  # no shape is an embedding's
+    report = refold.convert(source, tmp_path / "out", dry_run=True, **options)
     assert report.family is None
     assert {tensor["name"] for tensor in report.tensors} == places.keys()

@@ -176,3 +176,14 @@ def test_a_merge_that_adds_tokens_runs_in_llama_cpp(tmp_path, through_gguf):
     ids, actual = llama_cpp.logits(tmp_path / "merged.gguf", text)
     assert 615 in ids
     assert conformance.error(actual, models.logits(tuned, [ids])[0]) < 0.005
+
+
+def test_a_saved_embedding_is_left_out_only_if_it_is_the_bases(tiny, tmp_path):
+    base, options = tiny("llama", dtype="float32"), {"save": {"save_embedding_layers": True}}
+    for name, moved in (("frozen", 0), ("restarted", 0.1)):
+        model = models.load(base)
+        model.lm_head.weight.data[-1] += moved
+        train(model, tmp_path / name, target_modules=["embed_tokens", "lm_head"], **options)
+    assert not refold.convert(tmp_path / "frozen", tmp_path / "a.gguf", base=base).warnings
+    with pytest.raises(refold.RefoldError, match="--accept saved_embeddings"):
+        refold.convert(tmp_path / "restarted", tmp_path / "b.gguf", base=base)

@@ -196,6 +196,33 @@ def test_the_size_of_the_vocabulary(model, base, tmp_path, stated, options, rows
 
 
 @pytest.mark.parametrize(
+    ("unit", "tokens", "rows"), [(128, 200, 200), (8, 200, 256), (128, 210, 256)]
+)
+def test_rows_are_cut_only_if_they_are_padding(model, base, tmp_path, unit, tokens, rows):
+    state = stacked(megatron_state(model))
+    sizes = {"make_vocab_size_divisible_by": unit, "tensor_model_parallel_size": 1}
+    args = megatron_args(model.config, vocab_size=None, **sizes)
+    source = save_distributed(tmp_path / "source", state, args)
+    words = ["[UNK]", "[CLS]", "[SEP]", *(f"w{n}" for n in range(3, tokens))]
+    (source / "vocab.txt").write_text("\n".join(words))
+    refold.convert(source, tmp_path / "hf", base=base)
+    assert torch.equal(
+        tensors(tmp_path / "hf")["lm_head.weight"], state["output_layer.weight"][:rows]
+    )
+
+
+def test_a_run_that_states_no_depth_is_not_filled_up_to_the_bases(model, tiny, tmp_path):
+    args = megatron_args(model.config, num_layers=None)
+    source = save_distributed(tmp_path / "source", stacked(megatron_state(model)), args)
+    depth = model.config.num_hidden_layers
+    base = tiny(model.config.model_type, num_hidden_layers=depth + 1)
+    with pytest.raises(refold.RefoldError, match="--set num_hidden_layers"):
+        refold.convert(source, tmp_path / "hf", base=base)
+    refold.convert(source, tmp_path / "hf", base=base, set={"num_hidden_layers": depth})
+    assert len(models.load(tmp_path / "hf").model.layers) == depth
+
+
+@pytest.mark.parametrize(
     "change",
     [
         {"normalization": "LayerNorm"},

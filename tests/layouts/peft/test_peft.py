@@ -46,9 +46,19 @@ def plain(base, tmp_path_factory):
 def test_a_copy_keeps_every_tensor_and_its_meaning(tiny, tmp_path, family, config, with_base):
     base = tiny(family, dtype="float32")
     tuned = train(base, tmp_path / "in", **config)
-    refold.convert(tmp_path / "in", tmp_path / "out", base=base if with_base else None, verify=True)
+    options = {"base": base if with_base else None, "verify": True}
+    refold.convert(tmp_path / "in", tmp_path / "out", accept="alpha_pattern", **options)
     assert_same_bits(adapters.tensors(tmp_path / "out"), adapters.tensors(tmp_path / "in"))
     assert_same_logits(loaded(base, tmp_path / "out"), tuned)
+    if "rank_pattern" in config:
+        report = refold.convert(tmp_path / "in", tmp_path / "even", **options)
+        assert report.mended == ["alpha_pattern"]
+        assert_same_logits(loaded(base, tmp_path / "even"), tuned)
+        # vLLM gives every module the scale of `r` and `lora_alpha`.
+        tuners = [m for m in loaded(base, tmp_path / "even").modules() if hasattr(m, "lora_A")]
+        stated = adapters.config_of(tmp_path / "even")
+        scale = stated["lora_alpha"] / stated["r"] ** (0.5 if stated["use_rslora"] else 1)
+        assert [m.scaling["default"] for m in tuners] == pytest.approx([scale] * len(tuners))
 
 
 def test_torch_files_and_narrower_types(base, plain, tmp_path):
@@ -101,8 +111,10 @@ def test_real_configs(real, tmp_path, name):
     state[f"{module}.lora_B.weight"] = torch.ones(48, config["r"])
     refold.convert(adapters.save(tmp_path / "in", state, **config), tmp_path / "out")
     written = adapters.config_of(tmp_path / "out")
-    for key in ("r", "lora_alpha", "lora_dropout", "base_model_name_or_path"):
+    for key in ("r", "lora_alpha", "lora_dropout"):
         assert written[key] == config[key]
+    named = written["base_model_name_or_path"]
+    assert config["base_model_name_or_path"].rstrip("/").endswith(named) and named[0] not in "./"
 
 
 @pytest.mark.parametrize(

@@ -144,3 +144,16 @@ def test_force_does_not_replace_a_run(saved, tiny, tmp_path):
     after = contents(run)
     assert result.status == 2 or all(after[f] == before[f] for f in before if "global_step" in f)
     assert result.status == 0 or after == before
+
+
+def test_parameters_that_were_excluded_as_frozen_need_the_base(saved, expected, tmp_path):
+    run = shutil.copytree(saved / "zero3", tmp_path / "run")
+    base = models.save(tmp_path / "base", expected("zero3", tied=True), models.config_of(run))
+    (run / "config.json").unlink()
+    for rank in range(2):
+        state = torch.load(file := run / STEP / MODULE.format(rank), weights_only=False)
+        torch.save(state | {"frozen_param_shapes": None}, file)
+    with pytest.raises(refold.RefoldError, match=r"no values for model\.layers\.0\.mlp.*--base"):
+        refold.convert(run, tmp_path / "hf")
+    refold.convert(run, tmp_path / "hf", base=base)
+    torch.testing.assert_close(models.logits(tmp_path / "hf"), models.logits(base))

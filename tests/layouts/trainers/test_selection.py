@@ -1,5 +1,6 @@
 """`--entry`, `--drop` and `--rename`, and the errors that advise them."""
 
+import re
 import shlex
 import warnings
 
@@ -47,6 +48,35 @@ def test_entry_wins_over_the_usual_key_and_may_lie_deeper(tmp_path):
     torch.save({"model": one, "extra": {"ema": two}, "optimizer": {"ema": one}}, tmp_path / "m.pt")
     assert refold.open(tmp_path / "m.pt")["a.weight"][0] == 1
     assert refold.open(tmp_path / "m.pt", entry="ema")["a.weight"][0] == 2
+
+
+@pytest.mark.parametrize("container", ["torch", "distcp", "safetensors"])
+@pytest.mark.parametrize("keys", [("student", "teacher"), ("model", "ref_model")], ids="+".join)
+def test_two_models_need_the_entry_that_the_error_names(tiny, tmp_path, container, keys):
+    stocks = dict(zip(keys, (tiny("llama", seed=1), tiny("llama")), strict=True))
+    run = save_nested(tmp_path / "run", container, {k: tensors(s) for k, s in stocks.items()})
+    refused = cli.run("convert", run, tmp_path / "out", "--base", tiny("llama"))
+    assert refused.status == 2 and all(key in refused.stderr for key in keys)
+    entries = re.findall(r"--entry (\S+)", refused.stderr)
+    assert entries
+    for entry in entries:
+        refold.convert(run, tmp_path / entry, base=tiny("llama"), entry=entry)
+        assert_same_bits(tensors(tmp_path / entry), tensors(stocks[entry]))
+
+
+def test_an_optimizers_moments_are_no_second_model(tiny, tmp_path):
+    state = tensors(tiny("llama"))
+    run = save_nested(tmp_path / "run", "torch", {"model": state, "optimizer": {"exp_avg": state}})
+    refold.convert(run, tmp_path / "out", base=tiny("llama"))
+    assert_same_bits(tensors(tmp_path / "out"), state)
+
+
+def test_two_names_for_one_tensor_of_a_wrapped_model_are_refused(tiny, tmp_path):
+    stock = tiny("llama")
+    state = prefixed("language_model.", tensors(stock)) | {"lm_head.weight": torch.ones(200, 96)}
+    config = {"model_type": "llava", "text_config": models.config_of(stock)}
+    with pytest.raises(refold.RefoldError, match="would both be named lm_head"):
+        refold.convert(models.save(tmp_path / "in", state, config), tmp_path / "out")
 
 
 VALUE_HEAD = {"v_head.0.weight": torch.ones(1, 96)}

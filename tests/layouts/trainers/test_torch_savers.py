@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import refold
+from tests.support import models
 from tests.support.models import assert_same_bits, tensors, torch
 
 SHARD = "shard-{:05d}-model-{:05d}-of-00002.safetensors"
@@ -65,5 +66,7 @@ def test_without_a_config_the_last_rank_cannot_be_vouched_for(saved, tmp_path):
     run = shutil.copytree(
         saved / "hf-shards", tmp_path / "run", ignore=shutil.ignore_patterns("*.json")
     )
-    report = refold.convert(run, tmp_path / "hf", dry_run=True)
-    assert any("do not say how many ranks" in warning for warning in report.warnings)
+    with pytest.raises(refold.RefoldError, match=r"do not say how many ranks.*--base"):
+        refold.convert(run, tmp_path / "hf", dry_run=True)
+    refold.convert(run, tmp_path / "hf", base=saved / "hf-shards")
+    models.load(tmp_path / "hf")

@@ -54,6 +54,15 @@ def test_the_names_of_an_earlier_version(saved, expected, tiny, tmp_path, family
         state["layers.0.moe.expert_bias"] = torch.ones(12)
     with warnings.catch_warnings(action="ignore"):
         oracles.module("torch.distributed.checkpoint").save(state, checkpoint_id=tmp_path / "old")
-    report = refold.convert(tmp_path / "old", tmp_path / "hf", base=tiny(family))
+    refold.convert(tmp_path / "old", tmp_path / "hf", base=tiny(family))
     assert_same_bits(tensors(tmp_path / "hf"), expected(f"titan-{family}"))
-    assert any("balancing bias" in step for step in report.lossy) == (family == "qwen3_moe")
+
+
+def test_a_bias_that_favours_some_experts_is_not_left_out_unasked(saved, tiny, tmp_path):
+    state = {n: torch.tensor(t[:]) for n, t in refold.open(saved / "titan-qwen3_moe").items()}
+    state["layers.0.moe.expert_bias"] = torch.arange(12.0)
+    with warnings.catch_warnings(action="ignore"):
+        oracles.module("torch.distributed.checkpoint").save(state, checkpoint_id=tmp_path / "run")
+    with pytest.raises(refold.RefoldError, match="other experts are chosen"):
+        refold.convert(tmp_path / "run", tmp_path / "hf", base=tiny("qwen3_moe"))
+    refold.convert(tmp_path / "run", tmp_path / "hf", base=tiny("qwen3_moe"), drop="*.expert_bias*")

@@ -61,7 +61,8 @@ def test_a_merge_into_a_release_requantizes_only_what_it_changes(tmp_path, tiny,
     source, release = tiny("llama", **SIZES), tmp_path / "release"
     refold.convert(source, release, quant=quant)
     train(source, tmp_path / "peft", target_modules=["k_proj"])
-    refold.convert(release, tmp_path / "out", lora=tmp_path / "peft", quant="base", verify=True)
+    options = {"quant": "base", "verify": True, "accept": "update"}
+    refold.convert(release, tmp_path / "out", lora=tmp_path / "peft", **options)
     before, after = models.tensors(release), models.tensors(tmp_path / "out")
     assert before.keys() == after.keys()
     changed = {n for n in before if models.bytes_of(before[n]) != models.bytes_of(after[n])}

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
+from refold.containers.wrapper_names import renamed
 from refold.families.common.multimodal import OUTSIDE, Alone, Multimodal, multimodal_of
 from refold.model.config import TIED, rope_type, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS
@@ -105,15 +106,16 @@ def unwrap(
     )
     # With no prefix the towers lie beside the layers, so the table's own names mark the boundary.
     own = tuple({name.partition("{")[0] for name in table})
-    inner, towers = {}, {}
+    names, towers = {}, {}
     for name, tensor in stored.items():
         plain = [old + name[len(new) :] for old, new in prefixes if name.startswith(new)]
         if plain and (prefixes[0][1] or not name.startswith(own)):
-            inner[plain[0]] = tensor
+            names[name] = plain[0]
         elif name.startswith(own):
-            inner[name] = tensor
+            names[name] = name
         else:
             towers[name] = tensor
+    inner = renamed({name: stored[name] for name in names}, names, "The checkpoint")
     wrapper = Wrapper(outer, _text_key(outer), prefixes, model.origin.layout)
     return replace(model, wrapper=wrapper, extras=towers), inner
 

@@ -28,6 +28,7 @@ def stated_alpha(stated: object, where: str, job: Job) -> float:
     alpha = checked_alpha(job.setting(ALPHA, stated), where)
     if stated and alpha != stated:
         job.notes.add("warning", f"{where}: --set replaced its alpha of {stated!r:.40} by {alpha}.")
+        job.notes.edited(ALPHA)
     return alpha
 
 

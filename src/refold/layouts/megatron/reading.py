@@ -1,6 +1,7 @@
 """What models and adapters share on the way in: the facts, the vocabulary, and frozen tensors."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from refold.basics.errors import RefoldError, listed
@@ -22,10 +23,12 @@ from refold.model.mapping.slots import slots
 from refold.model.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import HEAD
+from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
+from refold.tokenizers.from_files import token_count
 from refold.tokenizers.side_files import special_tokens
 
 # Arguments that `--set` may supply or correct, because HF has no name for them.
@@ -69,6 +72,9 @@ def open_checkpoint(source: Source, job: Job) -> Checkpoint:
     given = {
         key: job.setting(key, None, (True, False)) for key in SETTINGS if key in job.options.set
     }
+    for key, value in given.items():
+        if args.get(key) not in (None, value):
+            job.notes.edited(key)
     return Checkpoint(source, ranks, details=Saved(found, args.with_values(given), per_rank))
 
 
@@ -148,7 +154,7 @@ def described(saved: Saved, stored: Tensors, job: Job) -> Model:
             "Give the HF model that the run began from, or a folder with its config, with --base."
         )
     spelling, stated, guesses = config.read_config(args, stored, base, given)
-    stated = {**special_tokens(files), **stated, **_vocabulary(args, stored, job)}
+    stated = {**special_tokens(files), **stated, **_vocabulary(args, stored, files, job)}
     if base and _CONTEXT not in job.fact_overrides:
         stated |= _longer_context(stated.get(_CONTEXT), base.facts[_CONTEXT], job.notes)
     model = describe(config.spelled(spelling, stated), job, guesses)
@@ -174,30 +180,39 @@ def _longer_context(run: int | None, base: int | None, notes: Notes) -> dict[str
     return {_CONTEXT: base}
 
 
-def _vocabulary(args: Arguments, stored: Tensors, job: Job) -> dict[str, int]:
-    """HF configs often round the tokenizer's size up, so the larger size that fits is taken."""
+def _vocabulary(
+    args: Arguments, stored: Tensors, files: Mapping[str, Blob], job: Job
+) -> dict[str, int]:
+    """Return the size of the vocabulary. Rows are cut only if they are shown to be padding.
+
+    HF configs often round the tokenizer's size up, so the larger size that fits is taken.
+    """
     base, embedding = _base(job), stored.get(names.EMBEDDING) or stored.get(names.OUTPUT)
-    sizes = [size for size in (args.count("vocab_size"), base and base.facts["vocab_size"]) if size]
+    own = args.count("vocab_size")
+    sizes = [size for size in (own, base and base.facts["vocab_size"]) if size]
     if embedding is None or "vocab_size" in job.fact_overrides:
         return {"vocab_size": max(sizes)} if sizes else {}
     rows = embedding.rows
-    size = max((size for size in sizes if size <= rows), default=args.count("vocab_size"))
-    step = (args.count("make_vocab_size_divisible_by") or 128) * (
-        args.count("tensor_model_parallel_size") or 8
-    )
-    if size is None and not sizes:
-        job.notes.add(
-            "warning",
-            f"The files do not state the size of the vocabulary, so all {rows:,} rows were kept, "
-            "with any padding. To trim it, give --base or --set vocab_size=N.",
-        )
-    elif size and size != args.count("vocab_size") and rows - size >= step:
-        job.notes.add(
-            "warning",
-            f"The embedding has {rows - size:,} rows beyond the base's vocabulary, which is more "
-            "than padding explains. If the run added tokens, keep them with --set vocab_size=N.",
-        )
-    return {"vocab_size": size or rows}
+    size = max((size for size in sizes if size <= rows), default=own)
+    if not sizes:
+        doubt = "The files do not state the size of the vocabulary"
+    elif not size or size >= rows:
+        return {"vocab_size": size or rows}
+    elif not own and not _pads_to(size, rows, args):
+        doubt = f"The embedding has more rows than padding makes of the base's {size:,}"
+    elif size < (count := token_count(files)) <= rows:
+        doubt = f"The run's tokenizer has {count:,} tokens, which is more than {size:,}"
+    else:
+        return {"vocab_size": size}
+    remedy = f"To trim it, give {'' if sizes else '--base or '}--set vocab_size=N."
+    job.notes.add("warning", f"{doubt}, so all {rows:,} rows were kept, with any padding. {remedy}")
+    return {"vocab_size": rows}
+
+
+def _pads_to(size: int, rows: int, args: Arguments) -> bool:
+    unit = args.count("make_vocab_size_divisible_by") or 128
+    stated = args.count("tensor_model_parallel_size")
+    return any(size + -size % (unit * tp) == rows for tp in ([stated] if stated else (1, 2, 4, 8)))
 
 
 def without_padding(stored: Tensors, model: Model, job: Job) -> Tensors:
@@ -222,8 +237,8 @@ def with_frozen(saved: Saved, stored: Tensors, model: Model, job: Job) -> Tensor
         return stored
     lacks = f"The checkpoint lacks {listed(slot.name for slot in absent)}."
     if saved.per_rank and saved.per_rank.may_lack_ranks:
-        last = list(saved.per_rank.files.values())[-1].path
-        raise RefoldError(f"{lacks}\nThe ranks that come after {last} may be missing.")
+        path = list(saved.per_rank.files.values())[-1].path
+        raise RefoldError(f"{lacks}\nThe ranks that come after {path} may be missing.")
     if job.base is None:
         raise RefoldError(
             f"{lacks}\nIf the run froze them, give the model that it began from with --base."
@@ -232,6 +247,14 @@ def with_frozen(saved: Saved, stored: Tensors, model: Model, job: Job) -> Tensor
         frozen = job.base.load()
     except RefoldError as error:
         raise RefoldError(f"{lacks}\nThe base cannot supply them: {error}") from error
+    last = {key for key in keys if key.layer == model.layers - 1}
+    counted = saved.arguments.count("num_layers") or "num_hidden_layers" in job.fact_overrides
+    if not counted and last <= {key for slot in absent for key in slot.keys}:
+        job.notes.refuse(
+            "frozen_layers",
+            "The checkpoint has no tensor of the base's last layer, which would be copied from "
+            "the base. If the run pruned layers, give their number: --set num_hidden_layers=N.",
+        )
     offered, filled = (frozen.with_head().tensors if frozen.family else {}), dict(stored)
     for slot in absent:
         for key in slot.keys:

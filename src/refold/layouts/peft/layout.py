@@ -1,6 +1,5 @@
 """`peft`: adapter_config.json beside the factors, under the names of the model's modules."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -33,9 +32,11 @@ from refold.model.job import Job
 from refold.model.model import Origin
 from refold.model.roles import BIAS, WEIGHT
 from refold.storage.folder import Source
+from refold.storage.public_names import model_name
 from refold.tokenizers.side_files import side_files
 
 MODULE_NAMES = "module_names"  # the layout whose names the written adapter has
+_BASE_NAME = "base_model_name_or_path"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _MODEL_WEIGHTS = ("model", "pytorch_model", "consolidated")
 
@@ -84,7 +85,11 @@ class Peft(Layout[Adapter]):
     def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
         source, where = checkpoint.source, checkpoint.source.name
         config = dict(checkpoint.config or {})
-        config |= {key: job.setting(key, config.get(key)) for key in SETTINGS if key != ALPHA}
+        given = {key: job.setting(key, config.get(key)) for key in SETTINGS if key != ALPHA}
+        for key, value in given.items():
+            if config.get(key) not in (None, value):
+                job.notes.edited(key)
+        config |= given
         peft_config.require_plain_lora(config, where)
         if config.get("peft_type") != TOKENS_ALONE:
             config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
@@ -118,7 +123,8 @@ class Peft(Layout[Adapter]):
         else:
             selection = _selection(named, spelling)
         if updates:
-            config = _description(content, job) | selection | _scaling(updates, selection, job)
+            updates = _even_out_scales(updates, job)
+            config = _description(content, job) | selection | _scaling(updates, selection)
         else:
             config = _of_tokens_alone(content, tokens, job)
         if config.get("target_parameters"):
@@ -169,14 +175,17 @@ def _spelling(adapter: Adapter, job: Job) -> Spelling | None:
 
 
 def _description(adapter: Adapter, job: Job) -> Document:
-    """A donor's fields, then the adapter's own, then the name of `--base`."""
+    """Return a donor's fields, then the adapter's own, then the name of `--base`, with no path."""
     source = job.base.source if job.base else None
     donor = stated_config(source) if source and source.file in (None, CONFIG) else None
     fields = DESCRIPTIVE | adapter.description
     if donor is not None:
-        return fields | {key: donor[key] for key in DESCRIPTIVE if key in donor}
-    if job.options.base is not None and not fields["base_model_name_or_path"]:
-        fields["base_model_name_or_path"] = os.fspath(job.options.base)
+        fields |= {key: donor[key] for key in DESCRIPTIVE if key in donor}
+    elif source and not fields[_BASE_NAME]:
+        fields[_BASE_NAME] = source.folder.hub_name or source.folder.base_name
+    if isinstance(stated := fields[_BASE_NAME], str) and model_name(stated) != stated:
+        fields[_BASE_NAME] = model_name(stated)
+        job.notes.add("info", f"{_BASE_NAME} is now {model_name(stated):.200}, without its path.")
     return fields
 
 
@@ -235,7 +244,19 @@ def _ending(name: str) -> str:
     return ".".join(name.split(".")[-2:])
 
 
-def _scaling(updates: Mapping[str, Update], selection: Document, job: Job) -> Document:
+def _even_out_scales(updates: dict[str, Update], job: Job) -> dict[str, Update]:
+    """Give every module one scale, since vLLM reads neither `alpha_pattern` nor `rank_pattern`."""
+    if len({round(update.scale, 12) for update in updates.values()}) == 1:
+        return updates
+    cause = "Modules differ in scale, which vLLM ignores"
+    if not job.notes.mend("alpha_pattern", f"{cause}, so B now holds the difference."):
+        job.notes.refuse("alpha_pattern", f"{cause}.")
+        return updates
+    scale = fusing.common_scale(updates.values())
+    return {name: fusing.with_scale(update, scale, name, job) for name, update in updates.items()}
+
+
+def _scaling(updates: Mapping[str, Update], selection: Document) -> Document:
     parameters = set(peft_config.names_in(selection, "target_parameters", CONFIG))
     matched = {
         name.removesuffix(f".{WEIGHT}")
@@ -243,9 +264,6 @@ def _scaling(updates: Mapping[str, Update], selection: Document, job: Job) -> Do
         else name: u
         for name, u in updates.items()
     }
-    if len({round(update.scale, 12) for update in updates.values()}) > 1:
-        text = "Modules differ in scale, which PEFT reads from the config and vLLM may ignore."
-        job.notes.add("warning", text)
     return peft_config.scaling(matched)
 
 

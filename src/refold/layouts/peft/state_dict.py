@@ -3,6 +3,7 @@
 import re
 
 from refold.containers.documents import Document
+from refold.containers.wrapper_names import renamed
 from refold.layouts.peft.keys import PREFIX, without_wrappers
 from refold.tensors.tensor import Tensors
 
@@ -20,13 +21,10 @@ def holds_frozen(stored: Tensors) -> bool:
     return adapted <= modules
 
 
-def base_part(stored: Tensors) -> Tensors:
+def base_part(stored: Tensors, origin: str) -> Tensors:
     """Return the base's tensors, under the names that it had before PEFT wrapped it."""
-    return {
-        without_wrappers(name.removeprefix(PREFIX)): tensor
-        for name, tensor in stored.items()
-        if not _OF_THE_ADAPTER.search(name)
-    }
+    frozen = {name: tensor for name, tensor in stored.items() if not _OF_THE_ADAPTER.search(name)}
+    return renamed(frozen, {n: without_wrappers(n.removeprefix(PREFIX)) for n in frozen}, origin)
 
 
 def adapter_part(stored: Tensors, config: Document, vocabulary: int | None) -> Tensors:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from refold.basics.errors import RefoldError, listed
+from refold.basics.errors import RefoldError
 from refold.containers.shapes import checked_shape, trusting
 from refold.containers.shards import STANDARD_NAMES
 from refold.containers.state_dict import flatten, is_lightning, out_of_lightning_module
@@ -157,8 +157,7 @@ def _consolidated(step: Folder, state: Any, module: Tensors, template: str, last
     weights = WeightSet(
         {name: tensors[name] for name in (*state["module"], *tensors) if name in tensors}
     )
-    if lost := [name for name in flatten(state["module"], step.name) if name not in tensors]:
-        weights.warnings.append(f"The checkpoint has no values for {listed(lost)}.")
+    weights.unsaved = [name for name in flatten(state["module"], step.name) if name not in tensors]
     return weights
 
 

@@ -38,7 +38,7 @@ class HuggingFaceShards(Trainer):
         beside = above if above and not folder.has("config.json") else folder
         weights = WeightSet(_whole_tensors(folder, [file[0] for file in files]))
         if not _is_complete(weights.tensors, beside, folder, count):
-            weights.warnings.append(
+            weights.may_lack_rows = (
                 f"These shards do not say how many ranks saved them, and {count} are here. "
                 "If the last is missing, so are the last rows of each tensor."
             )

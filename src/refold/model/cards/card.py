@@ -1,12 +1,14 @@
 """A model card: the few facts at the top of README.md, read and written."""
 
-import json
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from refold.containers.documents import read_whole
+from refold.model.cards.markdown import one_line
 from refold.storage.blob import Blob
+from refold.storage.public_names import public_form
 from refold.tensors.notes import Notes
 
 README = "README.md"
@@ -43,6 +45,7 @@ class Card:
     datasets: tuple[str, ...] = ()
     languages: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # the identifiers of those that `--lora` merged
 
 
 def read_card(blob: Blob, notes: Notes) -> Card:
@@ -55,6 +58,8 @@ def read_card(blob: Blob, notes: Notes) -> Card:
 
     fields: dict[str, Any] = {field: ", ".join(values(keys)) for field, keys in _TEXTS.items()}
     fields |= {field: values(keys) for field, keys in _LISTS.items()}
+    for field in ("base_models", "datasets"):  # a trainer writes the paths that it was given
+        fields[field] = tuple(filter(None, map(public_form, fields[field])))
     return Card(**fields)
 
 
@@ -75,7 +80,15 @@ def _front_matter(blob: Blob, notes: Notes) -> dict[str, Any]:
 
 def card_file(card: Card, relation: str | None, body: str) -> Blob:
     """Return a README.md. `relation` is the hub's word for how it came from its base models."""
-    stated = {keys.split()[0]: getattr(card, field) for field, keys in (_TEXTS | _LISTS).items()}
+    import yaml
+
+    stated: dict[str, Any] = {}
+    for field, keys in _TEXTS.items():
+        stated[keys.split()[0]] = one_line(getattr(card, field))
+    for field, keys in _LISTS.items():
+        stated[keys.split()[0]] = [one_line(item) for item in getattr(card, field)]
     stated["base_model_relation"] = card.base_models and relation
-    lines = (f"{k}: {json.dumps(v, ensure_ascii=False)}\n" for k, v in stated.items() if v)
-    return Blob.holding(f"---\n{''.join(lines)}---\n\n{body}\n".encode(errors="replace"), README)
+    stated = {key: value for key, value in stated.items() if value}
+    front = yaml.safe_dump(stated, allow_unicode=True, sort_keys=False, width=sys.maxsize)
+    front = front if stated else ""
+    return Blob.holding(f"---\n{front}---\n\n{body}\n".encode(errors="replace"), README)

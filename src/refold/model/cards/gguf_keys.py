@@ -6,7 +6,8 @@ from typing import Any
 from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.values import Kind, Metadata, scalar
 from refold.model.cards.card import Card
-from refold.model.cards.names import HUB, Size, is_hub_name, last_part, name_parts, title
+from refold.model.cards.names import HUB, Size, last_part, name_parts, title
+from refold.storage.public_names import is_hub_name, public_form
 
 _PREFIX = "general."
 _TEXTS = {
@@ -64,6 +65,6 @@ def card_in(metadata: Metadata) -> Card:
         count = scalar(metadata, f"{_PREFIX}{key}.count")
         numbers = range(min(count, _MOST_SOURCES) if type(count) is int else 0)
         urls = (text(f"{key}.{number}.repo_url").removeprefix(place) for number in numbers)
-        fields[field] = tuple(filter(None, urls))
+        fields[field] = tuple(filter(None, map(public_form, urls)))
     identifier = text("source.repo_url").removeprefix(HUB)
     return Card(identifier=identifier if is_hub_name(identifier) else "", **fields)

@@ -4,7 +4,6 @@ import re
 from typing import NamedTuple
 
 HUB = "https://huggingface.co/"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SIZE = re.compile(r"(?:(\d{1,4})x)?(\d{1,4}(?:\.\d{1,3})?)([kmbt])", re.IGNORECASE)
 _ACTIVE_SIZE = re.compile(r"a\d+(\.\d+)?[mb]", re.IGNORECASE)
 _VERSION = re.compile(r"v?\d+(\.\d+)*", re.IGNORECASE)
@@ -31,10 +30,6 @@ class NameParts(NamedTuple):
     basename: str = ""
     finetune: str = ""
     version: str = ""
-
-
-def is_hub_name(identifier: str) -> bool:
-    return _HUB_NAME.fullmatch(identifier) is not None
 
 
 def last_part(identifier: str) -> str:
