@@ -9,9 +9,10 @@ from tests.families.consumers import OWN_CODE, STAND_IN, WAY_BACK
 from tests.layouts.megatron import families as megatron
 from tests.layouts.mlx import families as mlx
 from tests.support.oracles import ROOT
+from tests.vllm_judge import families as vllm
 
 PAGE = ROOT / "docs/reference/support.md"
-NEWER_BUILD = "◆"
+NEWER_BUILD, ONLY_LOADED = "◆", "◇"
 COLUMNS = ("hf", "gguf", "codebook", "mlx", "megatron")
 
 TEXT = """\
@@ -21,7 +22,8 @@ Which layouts hold each family, by transformers' `model_type`.
 [What was checked](../evidence/checked.md) explains the tests behind the marks.
 
 - **●** The layout's own engine has run refold's output, and agrees with transformers.
-- **◆** The same, with a newer llama.cpp than build 9222, in tests that CI does not run.
+- **◆** The same, in tests that CI does not run: with a newer llama.cpp than build 9222, or vLLM.
+- **◇** vLLM has loaded every weight, and has no kernel to run the model on a CPU.
 - **◐** Checked against a stand-in, because that engine is not run here.
 - **○** Follows from the same tables, and only refold has read it back.
 
@@ -65,6 +67,21 @@ def megatron_mark(name):
     return OWN_CODE if name in megatron.MEGATRON_CORE else STAND_IN if bridged else WAY_BACK
 
 
+def vllm_mark(name):
+    unjudged = name in (*vllm.NOT_RUN, *vllm.LACKS_KEYS)
+    return "" if unjudged else ONLY_LOADED if name in vllm.ONLY_LOADS else NEWER_BUILD
+
+
+def vllm_notes():
+    reasons = vllm.NOT_RUN | vllm.ONLY_LOADS
+    for name, why in vllm.AS_THE_SOURCE.items():
+        reasons[name] = f"{why}, so it is compared with vLLM's own result for the source"
+    reasons |= dict.fromkeys(vllm.LACKS_KEYS, "a config made from a GGUF lacks keys that it reads")
+    for why in dict.fromkeys(reasons.values()):
+        names = ", ".join(f"`{name}`" for name in sorted(reasons) if reasons[name] == why)
+        yield f"- {names} in vLLM: {why}."
+
+
 def other_layouts(family):
     for layout in consumers.WRITTEN:
         if layout.name not in COLUMNS and layout.holds(family):
@@ -79,6 +96,7 @@ def family_row(name, family):
     return [
         f"`{name}`",
         OWN_CODE if name in tiny.LOADABLE else "",
+        vllm_mark(name),
         f"{gguf_mark(name)} {', '.join(architectures)}" if architectures else "",
         OWN_CODE if name in mlx.JUDGED else "",
         megatron_mark(name) if spelling_of(family) else "",
@@ -111,8 +129,10 @@ def page():
     notes = [f"- `{name}` in `gguf`: {why}." for name, why in tiny.listed("UNJUDGED").items()]
     notes += [f"- `{name}` in `mlx`: {why}." for name, why in mlx.KNOWN_TO_MLX_LM.items()]
     return TEXT.format(
-        families=table(["Family", "`hf`", "`gguf`", "`mlx`", "`megatron`", "Others"], families),
-        notes="\n".join(notes),
+        families=table(
+            ["Family", "`hf`", "`hf` in vLLM", "`gguf`", "`mlx`", "`megatron`", "Others"], families
+        ),
+        notes="\n".join([*notes, *vllm_notes()]),
         wrappers=table(["Model", "Language model", "Projectors"], wrapper_rows()),
         others=table(["Types", "Why"], unsupported_rows()),
     )
