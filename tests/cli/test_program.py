@@ -13,7 +13,7 @@ from contextlib import suppress
 import pytest
 
 from refold.basics import threads
-from refold.write import disk
+from refold.storage import system
 from tests.release import inputs
 from tests.support import cli
 
@@ -193,5 +193,5 @@ def test_a_sync_flushes_the_drive_where_that_is_a_call_of_its_own(tmp_path, monk
     commands = []
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: commands.append(command))
-    disk.sync(tmp_path)
+    system.sync(tmp_path)
     assert commands == [51]

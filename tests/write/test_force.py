@@ -179,9 +179,9 @@ def test_an_older_result_survives_a_failed_rename(old, new, tmp_path, monkeypatc
     older = contents(tmp_path)
 
     def fails_on_arrival(origin, target):
-        if Path(target).parent == tmp_path:
+        if Path(target).parent == tmp_path and "replaced" not in Path(origin).parts:
             if killed:  # so that nothing is undone
-                patch.setattr(Path, "rename", lambda *paths: None)
+                patch.setattr(os, "replace", lambda *paths: None)
             raise OSError(errno.EIO, "Input/output error")
         replace(origin, target)
 

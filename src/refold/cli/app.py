@@ -26,7 +26,8 @@ def _run() -> int:
     from refold.cli.terminal import escape_what_cannot_be_encoded
 
     escape_what_cannot_be_encoded()
-    return app(prog_name="refold", standalone_mode=False) or 0
+    # On Windows, Typer would match a glob of tensors against the files of the working folder.
+    return app(prog_name="refold", standalone_mode=False, windows_expand_args=False) or 0
 
 
 def _explain(error: BaseException) -> int:

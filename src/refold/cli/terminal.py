@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
 from refold.basics.errors import RefoldError
+from refold.storage.system import is_closed_pipe
 
 _LINES_AT_ONCE = 1000  # the text of a large plan would be a tenth of its memory
 _NARROWEST = 40  # columns; a terminal that reports fewer has not been given a size
@@ -28,14 +29,14 @@ def escape_what_cannot_be_encoded() -> None:
 
 def show(line: str = "") -> None:
     """Print one line of a result, on stdout."""
-    _write(sys.stdout, _wrapped(plain(line), sys.stdout))
+    _write(sys.stdout, _wrap(plain(line), sys.stdout))
 
 
 def say(message: str) -> None:
     """Print a message, on stderr."""
     first, *rest = map(plain, message.split("\n"))
     lines = (first, *(f"  {line}" for line in rest))
-    _write(sys.stderr, "".join(_wrapped(line, sys.stderr) for line in lines))
+    _write(sys.stderr, "".join(_wrap(line, sys.stderr) for line in lines))
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -61,20 +62,22 @@ def show_table(
         _write(sys.stdout, "".join(f"{indent}{line.rstrip()}\n" for line in lines))
 
 
-def _wrapped(line: str, stream: TextIO | None) -> str:
-    """In a terminal, lines break between words. A name or a path is never broken."""
-    if stream and stream.isatty():
-        width = os.get_terminal_size(stream.fileno()).columns
-        if _NARROWEST <= width < len(line):
-            indent = " " * (len(line) - len(line.lstrip()) + 2)
-            line = textwrap.fill(
-                line,
-                width,
-                subsequent_indent=indent,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+def _wrap(line: str, stream: TextIO | None) -> str:
+    """Return the line, broken between words in a terminal. A name or a path is never broken."""
+    if _NARROWEST <= (width := _columns(stream)) < len(line):
+        indent = " " * (len(line) - len(line.lstrip()) + 2)
+        line = textwrap.fill(
+            line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
     return line + "\n"
+
+
+def _columns(stream: TextIO | None) -> int:
+    """Return the width of a terminal, or 0. On Windows NUL claims to be one, and has no size."""
+    try:
+        return os.get_terminal_size(stream.fileno()).columns if stream and stream.isatty() else 0
+    except OSError:
+        return 0
 
 
 def _write(stream: TextIO | None, text: str) -> None:
@@ -87,7 +90,7 @@ def _write(stream: TextIO | None, text: str) -> None:
     except OSError as error:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
-        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+        if stream is sys.stdout and not is_closed_pipe(error):
             raise RefoldError(f"The result cannot be printed ({error.strerror}).") from error
 
 

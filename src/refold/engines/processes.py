@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.reader import read_file
+from refold.storage import system
 from refold.storage.blob import Blob
 from refold.storage.local import LocalFile
 from refold.tensors import ops
@@ -125,8 +125,8 @@ def _output(command: Sequence[object], engine: str, label: str) -> str:
     errors = [line for line in lines if _FAILURE.search(line) and not line.startswith("raise ")]
     others = [line for line in lines if not line.startswith("warning:")]
     said = (errors or others)[-_LAST_LINES:] or [f"It exited with status {done.returncode}."]
-    if done.returncode == -signal.SIGKILL:
+    if system.ran_out_of_memory(done.returncode):
         said = ["It was killed, as happens when memory runs out. --layers makes a smaller model."]
-    elif done.returncode < 0 and not errors:
-        said = [f"It crashed ({signal.strsignal(-done.returncode)}), and did not say why."]
+    elif (crash := system.crash_name(done.returncode)) and not errors:
+        said = [f"It crashed ({crash}), and did not say why."]
     raise RefoldError("\n".join([f"--run: {engine} could not run {label}.", *said]))

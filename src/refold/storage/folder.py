@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from refold.basics import limits
 from refold.basics.errors import RefoldError
+from refold.storage import system
 from refold.storage.blob import Blob
 
 _Result = TypeVar("_Result")
@@ -105,6 +106,8 @@ class Folder(ABC):
         windows = PureWindowsPath(path)
         if windows.root or ".." in windows.parts or "\0" in path:
             raise RefoldError(f"{self.name}: the path {path!r} leads outside the checkpoint.")
+        if not all(map(system.is_plain_name, windows.parts)):
+            raise RefoldError(f"{self.name}: the path {path!r} cannot name a file on this system.")
         return str(PurePosixPath(path))
 
     def _listing(self, path: str) -> dict[str, None]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refold.basics.errors import RefoldError, TransientError
-from refold.storage import provenance
+from refold.storage import provenance, system
 from refold.storage.blob import Blob, File
 from refold.storage.folder import Folder
 
@@ -31,9 +31,10 @@ class LocalFile(File):
         try:
             with open(self.path, "rb", buffering=0) as file:
                 status = os.fstat(file.fileno())
+                self.stamp = _stamp(file.fileno(), status)
         except OSError as error:
             raise RefoldError(f"{self.name}: cannot be read ({error.strerror}).") from error
-        self.size, self.version, self.stamp = status.st_size, _version(status), _stamp(status)
+        self.size, self.version = status.st_size, _version(status)
         sources = provenance.current()
         sources.versions[self.path], sources.stamps[self.path] = self.version, self.stamp
         self._log = sources.reads
@@ -61,12 +62,13 @@ class LocalFile(File):
         if not hasattr(os, "copy_file_range"):
             return False
         with self._descriptor() as descriptor, suppress(OSError):
-            return os.copy_file_range(descriptor, target, size, offset, target_offset) == size
+            copied: int = os.copy_file_range(descriptor, target, size, offset, target_offset)
+            return copied == size
         return False
 
     def _fill(self, descriptor: int, offset: int, out: memoryview) -> None:
         while len(out):
-            count = os.preadv(descriptor, [out], offset)
+            count = system.read_some(descriptor, out, offset)
             if not count:
                 raise self._changed()
             out, offset = out[count:], offset + count
@@ -74,20 +76,21 @@ class LocalFile(File):
     @contextmanager
     def _descriptor(self) -> Iterator[int]:
         try:
-            descriptor = os.open(self.path, os.O_RDONLY)
+            descriptor = system.open_descriptor(self.path, os.O_RDONLY)
             try:
                 yield descriptor
                 # After the read, so that a write during it shows too.
-                self._require_unchanged(os.fstat(descriptor))
+                self._require_unchanged(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise RefoldError(f"{self.name}: cannot be read ({error.strerror}).") from error
 
-    def _require_unchanged(self, status: os.stat_result) -> None:
+    def _require_unchanged(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
         if _version(status) != self.version:
             raise self._changed()
-        if _stamp(status) != self.stamp:
+        if _stamp(descriptor, status) != self.stamp:
             raise TouchedError(
                 f"{self.name}: changed while being read, if only in its permissions or links."
             )
@@ -97,9 +100,8 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def _stamp(status: os.stat_result) -> str:
-    """Return what changes whenever a file does. `cp -p` can set mtime back, and not ctime."""
-    return str(status.st_ctime_ns)
+def _stamp(descriptor: int, status: os.stat_result) -> str:
+    return str(system.change_time(descriptor, status))
 
 
 def require_target(path: Path, name: str) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from refold.basics.errors import RefoldError
+from refold.storage import system
 from refold.storage.folder import Source
 from refold.storage.local import LocalFolder, require_target
 
@@ -42,7 +43,10 @@ def locate(location: Location, *, headers_only: bool = False) -> Source:
 
 
 def local_path(location: Location) -> Path:
-    return Path(os.path.expanduser(os.fspath(location).removeprefix("file://")))
+    text = os.fspath(location)
+    if text.startswith("file://"):
+        text = system.path_in_url(text.removeprefix("file://"))
+    return Path(os.path.expanduser(text))
 
 
 def _is_mistyped_path(name: re.Match[str]) -> bool:

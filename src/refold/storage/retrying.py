@@ -35,10 +35,15 @@ class UnavailableError(RefoldError):
 def with_retries(name: str, call: Callable[[], _Result], attempts: int = ATTEMPTS) -> _Result:
     """Return what `call` gives, trying again after failures that may pass."""
     backoff = tenacity.wait_exponential(FIRST_WAIT)
+
+    def wait(retry_state: tenacity.RetryCallState) -> float:
+        error = retry_state.outcome.exception() if retry_state.outcome else None
+        return max(backoff(retry_state), _retry_after(error))
+
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_pass),
         stop=tenacity.stop_after_attempt(attempts),
-        wait=lambda state: max(backoff(state), _retry_after(state.outcome.exception())),  # type: ignore[union-attr]
+        wait=wait,
         sleep=pause,
         reraise=True,
     )
@@ -47,10 +52,10 @@ def with_retries(name: str, call: Callable[[], _Result], attempts: int = ATTEMPT
     except RefoldError:
         raise
     except Exception as error:
-        raise _explained(name, error, attempts) from None
+        raise _explain(name, error, attempts) from None
 
 
-def _explained(name: str, error: Exception, attempts: int) -> RefoldError:
+def _explain(name: str, error: Exception, attempts: int) -> RefoldError:
     status = _status(error)
     if status and _is_refusal(status):
         cause = _REFUSALS.get(status, f"the server refused with status {status}")

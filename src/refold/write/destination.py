@@ -4,11 +4,11 @@ import hashlib
 import os
 import re
 import shutil
-import stat
 from pathlib import Path
 
 from refold.basics.errors import RefoldError
 from refold.basics.sizes import format_size
+from refold.storage import system
 from refold.storage.locate import Location, local_path
 from refold.write.plan import Plan
 
@@ -22,13 +22,17 @@ def resolve(destination: Location) -> Path:
     text = os.fspath(destination)
     if "://" in text.removeprefix("file://") or not text or "\0" in text:
         raise RefoldError("DST must be a path on this machine.")
-    path = Path(os.path.realpath(local_path(destination)))
+    typed = local_path(destination)
+    for name in typed.parts[bool(typed.anchor) :]:  # before a device's name is resolved
+        if name != os.pardir and not system.is_plain_name(name):
+            raise RefoldError(f"{typed}: this system does not allow the name {name}.")
+    path = system.with_room_below(Path(os.path.realpath(typed)))
     existing = _nearest_existing(path)
     if existing != path and not existing.is_dir():
         raise RefoldError(f"{path}: cannot be written, since {existing} is not a folder.")
-    longest = os.pathconf(existing, "PC_NAME_MAX")
-    if any(0 < longest < len(os.fsencode(name)) for name in path.relative_to(existing).parts):
-        raise RefoldError(f"{path}: a name here may have at most {longest} bytes. Shorten it.")
+    for name in path.relative_to(existing).parts:
+        if limit := system.exceeded_name_limit(existing, name):
+            raise RefoldError(f"{path}: a name here may have at most {limit}. Shorten it.")
     return path
 
 
@@ -97,7 +101,7 @@ def lack_of_space(size: int, *works: Path) -> str | None:
     """What an interrupted run left in `works` is either kept or freed, so it counts as free."""
     existing = _nearest_existing(works[0].parent)
     left = (file for work in works for file in work.rglob("*") if file.is_file())
-    held = sum(file.stat().st_blocks * 512 for file in left)
+    held = sum(system.space_taken(file.stat()) for file in left)
     free = shutil.disk_usage(existing).free + held
     if size <= free:
         return None
@@ -105,14 +109,14 @@ def lack_of_space(size: int, *works: Path) -> str | None:
 
 
 def _nearest_existing(path: Path) -> Path:
-    return next(filter(os.path.exists, (path, *path.parents)))
+    for place in (path, *path.parents):
+        if os.path.exists(place):
+            return place
+    raise RefoldError(f"{path}: cannot be written, since there is no {path.anchor}")
 
 
 def _can_rename(path: Path) -> bool:
-    parent = path.parent.stat()
-    owners = (0, parent.st_uid, path.lstat().st_uid)
-    protected = parent.st_mode & stat.S_ISVTX and os.geteuid() not in owners
-    return os.access(path.parent, os.W_OK) and not protected and not _is_mount_point(path)
+    return system.may_rename(path) and not _is_mount_point(path)
 
 
 def _is_mount_point(path: Path) -> bool:

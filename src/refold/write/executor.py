@@ -9,7 +9,8 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 
 from refold.basics.threads import Progress, ordered_map
-from refold.write.disk import read_at, sync, write_at
+from refold.storage.system import sync
+from refold.write.disk import read_at, write_at
 from refold.write.journal import Done
 from refold.write.plan import Outcome, Plan, Tile, bundles
 from refold.write.staging import Stage

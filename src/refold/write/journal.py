@@ -14,10 +14,10 @@ from typing import Any
 
 from refold.model.options import Options
 from refold.storage.provenance import Provenance
+from refold.storage.system import rename, sync
 from refold.tensors.tally import Tally
 from refold.write.build import build_digest
 from refold.write.crc import append_crc
-from refold.write.disk import sync
 from refold.write.plan import Outcome, Plan
 
 _STATE, _CHECKSUMS, _READS = "journal.json", "checksums", "reads"
@@ -47,7 +47,7 @@ def save_whole(document: object, scratch: Path, path: Path) -> None:
     """Write JSON by way of `scratch`, so that a crash leaves the old file or the new one."""
     scratch.write_bytes(json.dumps(document).encode())
     sync(scratch)
-    scratch.replace(path)
+    rename(scratch, path)
 
 
 @dataclass

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from refold.storage.system import exchange, rename, sync
 from refold.write.destination import final_paths, is_filled_in_place
-from refold.write.disk import exchange, sync
 from refold.write.marks import mark
 from refold.write.plan import Plan
 from refold.write.receipts import load_receipts, signature
@@ -65,25 +65,25 @@ def undo_renames(claim: Path) -> None:
         # If any of its places is taken, the two must not open as one model.
         if not any(os.path.lexists(home / path.name) for path in paths):
             for path in paths:
-                path.rename(home / path.name)
+                rename(path, home / path.name)
     _discard(aside)
 
 
 def _take_back(name: Path, home: Path, folder: Path) -> None:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (home / name).rename(folder / name)
+    rename(home / name, folder / name)
     for inner in name.parents[:-1]:
         if not any((home / inner).iterdir()):
             (home / inner).rmdir()
 
 
 def _discard(aside: Path) -> None:
-    aside.rename(aside.with_name(f"discarded-{os.urandom(4).hex()}"))
+    rename(aside, aside.with_name(f"discarded-{os.urandom(4).hex()}"))
 
 
 def _replace_in_one_step(new: Path, path: Path, old_paths: list[Path]) -> bool:
     if not old_paths or (old_paths == [path] and new.is_file() and path.is_file()):
-        new.replace(path)
+        rename(new, path)
         return True
     return old_paths == [path] and exchange(new, path)
 
@@ -101,10 +101,10 @@ def _replace_in_steps(
     try:
         for origin, target in moves:
             begun.append((origin, target))
-            origin.replace(target)
+            rename(origin, target)
     except BaseException:
         for origin, target in reversed(begun):
             if not os.path.lexists(origin):
-                target.rename(origin)
+                rename(target, origin)
         raise
     _discard(aside)

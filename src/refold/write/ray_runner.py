@@ -13,8 +13,8 @@ from typing import Any
 
 from refold.basics.errors import RefoldError, TransientError
 from refold.basics.threads import keep_heap
+from refold.storage.system import sync
 from refold.write.build import build_digest
-from refold.write.disk import sync
 from refold.write.executor import Runner
 from refold.write.plan import Outcome, Plan, Tile, bundles
 from refold.write.tiles import write_bundle

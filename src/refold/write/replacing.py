@@ -63,10 +63,11 @@ class Replacement:
 
     def _namesakes(self) -> list[Path]:
         """The files of older models, whole or split, that answer to DST's name and are not read."""
-        stem, suffix = map(re.escape, (self.destination.stem, self.destination.suffix))
+        name = Path(os.path.normcase(self.destination.name))
+        stem, suffix = re.escape(name.stem), re.escape(name.suffix)
         pattern = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}}(?i:{suffix})|{suffix}(\.index\.json)?)")
         folder = self.destination.parent
-        paths = [folder / name for name in _entries(folder) if pattern.fullmatch(name)]
+        paths = [folder / x for x in _entries(folder) if pattern.fullmatch(os.path.normcase(x))]
         towers = folder / (MMPROJ + self.destination.name)
         if paths and _is_own_mmproj(towers):  # or the new model would be read with the old towers
             paths.append(towers)

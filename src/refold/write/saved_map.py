@@ -35,8 +35,9 @@ def require_place_for_map(
 def save_map(document: dict[str, Any], location: Location) -> None:
     import yaml
 
+    text = _HEADING + yaml.safe_dump(document, sort_keys=False)
     try:
-        local_path(location).write_text(_HEADING + yaml.safe_dump(document, sort_keys=False))
+        local_path(location).write_bytes(text.encode())
     except OSError as error:
         raise RefoldError(
             f"{os.fspath(location)}: cannot be written ({error.strerror})."

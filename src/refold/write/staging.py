@@ -1,23 +1,22 @@
 """The work folder, in which a result is built before it is renamed into place."""
 
-import errno
-import fcntl
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import portalocker
+
 from refold.basics.errors import RefoldError, TransientError
-from refold.write.disk import sync
+from refold.storage.system import remove_tree, rename, sync
+from refold.write.disk import create
 from refold.write.journal import Done, Journal
 from refold.write.plan import Plan
 from refold.write.publishing import RESULT, SET_ASIDE, undo_renames
 
 # After these the same command may succeed, so its work is kept.
 RESUMABLE = (OSError, TransientError, KeyboardInterrupt, SystemExit, MemoryError)
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some cluster filesystems
 _LOCK, _CLAIM = "lock", "run-"
 
 
@@ -48,16 +47,16 @@ def claiming(work: Path) -> Iterator[Path]:
     Once the work folder is removed, or claimed by a later run, that path leads nowhere. So a
     suspended job or a stray Ray task cannot write into another job's files, or publish them.
     """
-    with _locking(work):
+    with ExitStack() as once_unlocked, _locking(work):
         claim = _claim(work)
         try:
             yield claim
         except RESUMABLE:
             raise
         except BaseException:
-            _remove(claim)
+            _remove(claim, once_unlocked)
             raise
-        _remove(claim)
+        _remove(claim, once_unlocked)
 
 
 def recover_from_kill(work: Path) -> None:
@@ -75,16 +74,24 @@ def open_stage(plan: Plan, claim: Path, job: str) -> Stage:
 def _claim(work: Path) -> Path:
     claim = work / f"{_CLAIM}{os.urandom(6).hex()}"
     earlier = next(work.glob(f"{_CLAIM}*"), None)
-    earlier.rename(claim) if earlier else claim.mkdir()
+    rename(earlier, claim) if earlier else claim.mkdir()
     undo_renames(claim)
     return claim
 
 
-def _remove(claim: Path) -> None:
+def _remove(claim: Path, once_unlocked: ExitStack) -> None:
     """Remove the work folder, unless it is another run's now, or holds an older DST for a time."""
     if claim.exists() and not any(claim.glob(f"{SET_ASIDE}/*")):
-        shutil.rmtree(claim, ignore_errors=True)  # this may take long, so the receipts go after
-        shutil.rmtree(claim.parent, ignore_errors=True)
+        remove_tree(claim)  # this may take long, so the receipts go after it
+        remove_tree(claim.parent)
+        if (claim.parent / _LOCK).exists():  # Windows removes no file that is open
+            once_unlocked.callback(_remove_lock, claim.parent)
+
+
+def _remove_lock(work: Path) -> None:
+    with suppress(OSError):
+        (work / _LOCK).unlink()
+        work.rmdir()
 
 
 def _journal(folder: Path, job: str) -> Journal:
@@ -112,15 +119,14 @@ def _resume(plan: Plan, claim: Path, job: str) -> Stage | None:
 
 def _start_afresh(plan: Plan, claim: Path, job: str) -> Stage:
     for stale in sorted(claim.iterdir(), key=Path.is_dir):  # the journal goes first
-        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+        remove_tree(stale) if stale.is_dir() else stale.unlink()
     sync(claim)
     folder = claim / RESULT
     folder.mkdir()
     for file in plan.files:
         for inner in reversed(Path(file.name).parents):
             (folder / inner).mkdir(exist_ok=True)
-        with (folder / file.name).open("xb") as created:
-            created.truncate(file.size)
+        create(folder / file.name, file.size)
     return Stage(plan, folder, _journal(folder, job), Done())
 
 
@@ -130,13 +136,11 @@ def _locking(work: Path) -> Iterator[None]:
     work.mkdir(parents=True, exist_ok=True)
     with (work / _LOCK).open("a") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            portalocker.lock(lock, portalocker.LOCK_EX | portalocker.LOCK_NB)
             ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(work / _LOCK))
-        except (BlockingIOError, FileNotFoundError):
+        except (portalocker.AlreadyLocked, FileNotFoundError):
             ours = False
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
+        except portalocker.LockException:  # some cluster filesystems have no locks
             ours = True  # the claim still keeps two jobs apart
         if not ours:
             raise RefoldError(f"{work}: another job is writing there. Wait, or choose another DST.")
