@@ -13,32 +13,33 @@ import numpy as np
 from benchmarks import inputs
 from benchmarks.measure import Cost, Settings, figure, measure, output, refold, row
 from benchmarks.suites.gguf import QUANTIZE, require_same_tensors
-from refold.basics.threads import default_threads
 from refold.tensors.codecs.ggml.encoders import USE_IMPORTANCE, encode_blocks
 from tests.support import libggml
 
+THREADS, QUANTIZING_MEMORY = 2, 128e6  # the target for memory is for so many threads
 # The layers of each type's model, which keep llama-quantize busy for ten seconds, and its target.
 COMMANDS = {
-    **dict.fromkeys(("Q2_K", "Q4_K", "Q5_K"), (2, 5)),
-    **dict.fromkeys(("Q3_K", "Q6_K"), (8, 5)),
-    **dict.fromkeys(("IQ4_NL", "IQ4_XS"), (1, 5)),
-    **dict.fromkeys(("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M"), (1, 3)),
+    **dict.fromkeys(("Q2_K", "Q4_K", "Q5_K"), (2, 8)),
+    **dict.fromkeys(("Q3_K", "Q6_K"), (8, 8)),
+    **dict.fromkeys(("IQ4_NL", "IQ4_XS"), (1, 10)),
+    **dict.fromkeys(("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M"), (1, 10)),
 }
 # The presets of these names would make another type, even with --pure.
 PRESETS = {"IQ2_S": "IQ2_M"}
 
 
-def config(layers):
-    return inputs.LLAMA_1B | {"num_hidden_layers": layers, "vocab_size": 256}
+def random_gguf(name, config):
+    def build(path):
+        shapes, folder = inputs.llama_shapes(config), output("hf")
+        inputs.write_random(folder, {n: ("BF16", s) for n, s in shapes.items()}, config)
+        refold("convert", folder, path, "--to", "gguf", runs=1)
+
+    return inputs.cached(name, build)
 
 
 def model(layers):
-    def build(path):
-        shapes, folder = inputs.llama_shapes(config(layers)), output("hf")
-        inputs.write_random(folder, {n: ("BF16", s) for n, s in shapes.items()}, config(layers))
-        refold("convert", folder, path, "--to", "gguf", runs=1)
-
-    return inputs.cached(f"llama-1b-{layers}-layers.gguf", build)
+    config = inputs.LLAMA_1B | {"num_hidden_layers": layers, "vocab_size": 256}
+    return random_gguf(f"llama-1b-{layers}-layers.gguf", config)
 
 
 def importance(cols):
@@ -79,12 +80,12 @@ def command(name):
     matrix, types = importance_matrix(source), output("types.yaml")
     types.write_text(f"version: 1\nrules: [{{role: embed, type: q8_0}}, {{type: {name}}}]")
     arguments = ("convert", source, ours, "--precision", types, "--imatrix", matrix)
-    cost = in_cpu_seconds(refold(*arguments, runs=1))
+    cost = in_cpu_seconds(refold(*arguments, "--threads", THREADS, runs=1))
     options = ("--pure", "--token-embedding-type", "q8_0", "--imatrix", matrix)
-    arguments = (*options, source, theirs, PRESETS.get(name, name), default_threads())
+    arguments = (*options, source, theirs, PRESETS.get(name, name), THREADS)
     peer = in_cpu_seconds(measure(QUANTIZE, *arguments))
     require_same_tensors(ours, theirs)
-    return row(job_of(name), cost, "`llama-quantize`", peer, faster=target)
+    return row(job_of(name), cost, "`llama-quantize`", peer, faster=target, memory=QUANTIZING_MEMORY)
 
 
 def encoder(name):

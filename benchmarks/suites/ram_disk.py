@@ -48,4 +48,4 @@ def run():
         yield row("GPT-OSS, 2 layers, stacked BF16 experts to GGUF, 8 threads", cost)
         remove(stacked), remove(folder / "out.gguf")
         job = "GPT-OSS, 2 layers, MXFP4 to fused BF16"
-        yield against_copy(job, packed, "--dtype", "bf16", at_most=1.5)
+        yield against_copy(job, packed, "--dtype", "bf16", at_most=1.3)
