@@ -23,7 +23,17 @@ def figure(job, ours, against="", *, missed=None):
     return Row(job, ours, "", against, (missed,) if missed else ())
 
 
-def row(job, ours, against="", theirs=None, *, at_most=None, faster=None, seconds=None, memory=MOST_MEMORY):
+def row(
+    job,
+    ours,
+    against="",
+    theirs=None,
+    *,
+    at_most=None,
+    faster=None,
+    seconds=None,
+    memory=MOST_MEMORY,
+):
     """The targets: `at_most` for our time over theirs, `faster` for the inverse, and two limits."""
     targets = {f"{memory / 1e6:.0f} MB": ours.memory <= memory}
     if seconds:

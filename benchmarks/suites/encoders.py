@@ -85,7 +85,9 @@ def command(name):
     arguments = (*options, source, theirs, PRESETS.get(name, name), THREADS)
     peer = in_cpu_seconds(measure(QUANTIZE, *arguments))
     require_same_tensors(ours, theirs)
-    return row(job_of(name), cost, "`llama-quantize`", peer, faster=target, memory=QUANTIZING_MEMORY)
+    return row(
+        job_of(name), cost, "`llama-quantize`", peer, faster=target, memory=QUANTIZING_MEMORY
+    )
 
 
 def encoder(name):

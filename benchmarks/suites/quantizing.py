@@ -45,7 +45,9 @@ def small():
         peers.append(measure(QUANTIZE, *matrix, source, theirs, "Q4_K_M", THREADS, writes=theirs))
     require_same_tensors(ours, theirs)
     job, cost = "36M weights to Q4_K_M with a matrix", median_cost(costs)
-    return row(job, cost, "`llama-quantize`", median_cost(peers), faster=4, memory=QUANTIZING_MEMORY)
+    return row(
+        job, cost, "`llama-quantize`", median_cost(peers), faster=4, memory=QUANTIZING_MEMORY
+    )
 
 
 def run():

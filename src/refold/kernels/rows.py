@@ -11,8 +11,8 @@ from collections.abc import Callable
 from refold.kernels.control import Run, loop
 from refold.kernels.lanes import join, pick, shuffle
 from refold.kernels.memory import Buffer, Pointer
-from refold.kernels.trace import FLOAT, INT, Type, reserve_stack
-from refold.kernels.values import LANES, Operand, Value, Variable, floats, where
+from refold.kernels.trace import FLOAT, INT, Type, emit, reserve_stack
+from refold.kernels.values import LANES, Operand, Value, Variable, as_type, floats, where
 
 _LINE = 64  # bytes that the cache fetches together
 
@@ -23,6 +23,10 @@ class Rows(Pointer):
     def __init__(self, kind: Type, count: int, address: str | None = None) -> None:
         super().__init__(kind, address or reserve_stack(kind, count))
         self.count = count
+
+    def __setitem__(self, place: Operand, value: Operand) -> None:
+        """Volatile, or LLVM makes `rows[i] = where(...)` a masked store, which AMD does slowly."""
+        emit(f"store volatile {as_type(value, self.type)}, ptr {(self + place).address}")
 
     def part(self, number: Operand, count: int) -> Rows:
         """Return one of the stretches of `count` rows."""

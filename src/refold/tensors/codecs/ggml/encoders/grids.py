@@ -24,7 +24,10 @@ from refold.kernels.values import (
     at_least,
     at_most,
     floats,
+    from_bits,
+    larger,
     listed,
+    multiply_add,
     to_bits,
     to_floats,
     to_ints,
@@ -81,29 +84,40 @@ class Grid:
         self._batches = table(points[batches]).of(INT, self._width)
 
     def pattern(self, levels: Sequence[Value]) -> Value:
-        """The number of a group's pattern, from each value's level as a float."""
-        return to_ints(reduce(lambda high, low: high * self.level_count + low, reversed(levels)))
+        """Return the number of a group's pattern, from each value's level as a float."""
+        count = floats(self.level_count)  # the sums are exact, so they may be fused
+        return to_ints(reduce(lambda high, low: multiply_add(high, count, low), reversed(levels)))
 
     def holds(self, levels: Sequence[Value]) -> Value:
         return self._codes.gather(self.pattern(levels)) >= 0
 
+    def within_levels(self, position: Value) -> Value:
+        """Return it no lower than a bit below the first level, and no higher than the last."""
+        return at_most(at_least(position, -0.25), self.level_count - 1)
+
     def candidates(self, levels: Sequence[Value], positions: Sequence[Value]) -> Value:
-        """The number of the list to search, for values that lie at these positions among levels.
+        """Return the number of the list to search, for values at these positions `within_levels`.
 
         That is the pattern's short list where each value is clearly nearest to its level.
         """
         pattern = self.pattern(levels)
         if not self._has_short_lists:
             return pattern
-        clear = [
-            abs(at_most(at_least(position, 0), self.level_count - 1) - level) < _CLEARLY_NEAREST
-            for level, position in zip(levels, positions, strict=True)
-        ]
-        return where(reduce(Value.__and__, clear), pattern, pattern + self.level_count**self.size)
+        # As bits, a NaN is the largest miss.
+        misses = (to_bits(abs(a - b)) for a, b in zip(positions, levels, strict=True))
+        clear = from_bits(reduce(larger, misses)) < _CLEARLY_NEAREST
+        return where(clear, pattern, pattern + self.level_count**self.size)
 
     def level(self, points: Value, i: int | Value) -> Value:
         level: Value = points >> 4 * i & self._slots - 1
         return level
+
+    def odd_multiple(self, points: Value, i: int) -> Value:
+        """Return `2 * level + 1` as a float."""
+        if i == self.size - 1:  # whose bits may reach the sign
+            return to_floats(self.level(points, i) << 1 | 1)
+        shifted = to_floats(points & self._slots - 1 << 4 * i)
+        return multiply_add(shifted, floats(2 / 16**i), floats(1))
 
     def code(self, points: Value) -> Value:
         """The number by which a block refers to a point."""

@@ -75,16 +75,24 @@ def _split_with_one_shift(x: Rows, weights: Rows, ranks: Rows) -> _BestSplit:
     sum_x[0] = sum_w[0] = 0
     for i in loop(count):
         sum_x[i + 1], sum_w[i + 1] = sum_x[i] + weights[i] * x[i], sum_w[i] + weights[i]
+
+    def terms(x_sum: Value, w_sum: Value, level: int) -> list[Value]:
+        """Return what the values of one level add to both sums, for each shift."""
+        shifted = [level + shift for shift in _SHIFTS]
+        return [term for value in shifted for term in (x_sum * value, w_sum * value * value)]
+
+    highs = float_rows(4 * (count + 1))
+    for i in loop(count + 1):
+        for k, term in enumerate(terms(sum_x[count] - sum_x[i], sum_w[count] - sum_w[i], 1)):
+            highs[4 * i + k] = term
     for first in loop(count + 1):
+        first_x, first_w = sum_x[first], sum_w[first]
+        low = terms(first_x, first_w, -1)
         for second in loop(first, count + 1):
-            xs, ws = (
-                [s[first], s[second] - s[first], s[count] - s[second]] for s in (sum_x, sum_w)
-            )
-            for shift, downs in zip(_SHIFTS, (0, 0b1111), strict=True):
-                low, middle, high = shift - 1, shift, shift + 1
-                lx = xs[0] * low + xs[1] * middle + xs[2] * high
-                ll = ws[0] * low * low + ws[1] * middle * middle + ws[2] * high * high
-                best.offer(Sums(lx, ll), first, second, downs)
+            middle = terms(sum_x[second] - first_x, sum_w[second] - first_w, 0)
+            sums = [low[k] + middle[k] + highs[4 * second + k] for k in range(4)]
+            best.offer(Sums(*sums[:2]), first, second, 0)
+            best.offer(Sums(*sums[2:]), first, second, 0b1111)
     return best
 
 
@@ -164,7 +172,7 @@ def _fit(
             group, lowest = (x.part(k, 8), weights.part(k, 8)), _lowest(best.is_down(k))
             levels = [best.level(ranks[8 * k + i]) for i in range(8)]
             moved.set(1, only=~grid.holds(levels))
-            positions = [x[8 * k + i] / scale - lowest for i in range(8)]
+            positions = [grid.within_levels(x[8 * k + i] / scale - lowest) for i in range(8)]
             point = one_row(grid.candidates(levels, positions))
             grid.snap(Group(*group, one_row(lowest), 1), one_row(scale), point)
             _add_group((lx, ll), *group, lambda i: to_floats(grid.level(point[0], i)) + lowest)

@@ -3,14 +3,12 @@
 from refold.kernels.control import loop
 from refold.kernels.rows import Rows, each, float_rows, int_rows, total
 from refold.kernels.values import Value, at_least, at_most, floats, sqrt, to_floats, where
+from refold.tensors.codecs.ggml.encoders.offset_search import WEIGHTED_TRIES, Tries, fit_with_offset
 from refold.tensors.codecs.ggml.encoders.searches import (
-    WEIGHTED_TRIES,
-    Tries,
     Weighted,
     fit_centred,
     fit_centred_by_moves,
     fit_positive,
-    fit_with_offset,
 )
 from refold.tensors.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
@@ -24,6 +22,7 @@ from refold.tensors.codecs.ggml.encoders.steps import (
     sum_of_squares,
 )
 
+_TOGETHER = 128  # values whose sub-blocks are fitted together, within the first cache
 # By the bits of a level, for blocks with no importance.
 _TRIES = {2: Tries(-0.5, 0.1, 16, squared=False), 4: Tries(-1, 0.1, 21), 5: Tries(-0.5, 0.1, 16)}
 
@@ -35,15 +34,22 @@ def with_offsets(block: Block, bits: int) -> Fields:
     levels = int_rows(256)
     scales, offsets, shares = float_rows(count), float_rows(count), float_rows(count)
     variance = block.variance(1 if bits == 2 else 2) if weighted else None
-    for j in loop(count):
-        x = block.x.part(j, size)
-        if variance is None:
-            weights, tries = _weights_by_size(x), _TRIES[bits]
-        else:
-            weights, tries = block.weights(j, size, variance), WEIGHTED_TRIES
-            shares[j] = _sum(weights)
-        scales[j], low = fit_with_offset(x, weights, top, tries, levels.part(j, size))
-        offsets[j] = 0 - low
+    weights, together = float_rows(_TOGETHER), _TOGETHER // size
+    for turn in loop(count // together):
+        for k in loop(together):
+            j, own = turn * together + k, weights.part(k, size)
+            if variance is None:
+                _weigh_by_size(block.x.part(j, size), own)
+            else:
+                found = block.weights(j, size, variance)
+                for i in loop(size):
+                    own[i] = found[i]
+                shares[j] = _sum(own)
+        x, own_levels = block.x.part(turn, _TOGETHER), levels.part(turn, _TOGETHER)
+        tries = WEIGHTED_TRIES if weighted else _TRIES[bits]
+        fitted, lows = fit_with_offset(x, weights, size, top, tries, own_levels)
+        for k in loop(together):
+            scales[turn * together + k], offsets[turn * together + k] = fitted[k], 0 - lows[k]
     scale_step, scale_codes = _as_multiples(scales, top_code, shares if weighted else None)
     offset_step, offset_codes = _as_multiples(offsets, top_code, shares if weighted else None)
     _keep_stored_bits(scale_codes, offset_codes, bits, clamped=bits == 5 or not weighted)
@@ -66,9 +72,10 @@ def _sum(rows: Rows) -> Value:
     return total(rows.count, lambda i: rows[i])
 
 
-def _weights_by_size(x: Rows) -> Rows:
+def _weigh_by_size(x: Rows, weights: Rows) -> None:
     typical = sqrt(sum_of_squares(x) / 32) if x.count == 32 else floats(0)
-    return each(x.count, lambda i: typical + abs(x[i]))
+    for i in loop(x.count):
+        weights[i] = typical + abs(x[i])
 
 
 def _as_multiples(numbers: Rows, top: int, weights: Rows | None) -> tuple[Half, Rows]:

@@ -15,11 +15,10 @@ from refold.kernels.values import (
     where,
     with_sign_of,
 )
+from refold.tensors.codecs.ggml.encoders.offset_search import WEIGHTED_TRIES, fit_with_offset
 from refold.tensors.codecs.ggml.encoders.searches import (
-    WEIGHTED_TRIES,
     Weighted,
     fit_centred,
-    fit_with_offset,
 )
 from refold.tensors.codecs.ggml.encoders.steps import (
     Block,
@@ -54,7 +53,8 @@ def with_offset(block: Block, bits: int) -> Fields:
     x, top = block.x, (1 << bits) - 1
     if block.row_variance is not None:
         levels, weights = int_rows(32), block.weights(0, 32, block.row_variance)
-        scale, low = fit_with_offset(x, weights, top, WEIGHTED_TRIES, levels)
+        fitted = fit_with_offset(x, weights, 32, top, WEIGHTED_TRIES, levels)
+        scale, low = (rows[0] for rows in fitted)
     else:
         low, high = bounds(x)
         scale = (high - low) / top

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from refold.kernels.control import loop, when
 from refold.kernels.lanes import any_lane
-from refold.kernels.rows import Rows, each, float_rows, total
+from refold.kernels.rows import Rows, each, total
 from refold.kernels.values import (
-    Operand,
     Value,
     Variable,
     at_least,
@@ -20,7 +19,6 @@ from refold.kernels.values import (
 )
 from refold.tensors.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
-    bounds,
     extreme,
     largest,
     nearest,
@@ -193,67 +191,3 @@ def _move_levels(
                     ll.set(new.ll, only=better)
                     moving.set(True)
     return where(ll > 0, lx / ll, 0)
-
-
-class Tries(NamedTuple):
-    """How far beyond the top level the tries of `fit_with_offset` spread a sub-block's range."""
-
-    start: float
-    step: float
-    number: int
-    squared: bool = True  # or else errors count by their size
-
-
-WEIGHTED_TRIES = Tries(-0.9, 0.05, 37)
-
-
-def fit_with_offset(
-    x: Rows, weights: Rows, top: int, tries: Tries, levels: Rows
-) -> tuple[Value, Value]:
-    """The scale and lowest value of a sub-block, and its levels from 0 to `top`.
-
-    Each try spreads the values over slightly more levels than the last, and fits a line to the
-    result by weighted least squares.
-    """
-    tried = float_rows(x.count)
-    lowest, high = bounds(x)
-    low = Variable(at_most(lowest, 0))
-    sum_w = total(x.count, lambda i: weights[i])
-    sum_x = total(x.count, lambda i: weights[i] * x[i])
-
-    def error(scale: Value, offset: Operand) -> Value:
-        def term(i: Value) -> Value:
-            miss = scale * tried[i] + offset - x[i]
-            return weights[i] * (miss * miss if tries.squared else abs(miss))
-
-        return total(x.count, term)
-
-    inverse, origin = Variable(top / (high - low)), Variable(low)  # of the best levels so far
-    for i in loop(x.count):
-        tried[i] = nearest_float(inverse * (x[i] - low), 0, top)
-    scale = Variable(1 / inverse)
-    least = Variable(error(scale, low))
-    for step in loop(tries.number):
-        new_inverse = floats(tries.start + tries.step * to_floats(step) + top) / (high - low)
-        sum_l, sum_ll, sum_lx = (Variable(floats(0)) for _ in range(3))
-        for i in loop(x.count):
-            tried[i] = level = nearest_float(new_inverse * (x[i] - low), 0, top)
-            weighted = weights[i] * level
-            sum_l += weighted
-            sum_ll += weighted * level
-            sum_lx += weighted * x[i]
-        determinant = sum_w * sum_ll - sum_l * sum_l
-        new_low = (sum_ll * sum_x - sum_l * sum_lx) / determinant
-        above = new_low > 0  # an offset cannot be, so the line then goes through 0
-        new_scale = where(above, sum_lx, sum_w * sum_lx - sum_x * sum_l)
-        new_scale, new_low = new_scale / where(above, sum_ll, determinant), at_most(new_low, 0)
-        new_error = error(new_scale, new_low)
-        better = (determinant > 0) & (new_error < least)
-        inverse.set(new_inverse, only=better)
-        origin.set(low, only=better)
-        scale.set(new_scale, only=better)
-        low.set(new_low, only=better)
-        least.set(new_error, only=better)
-    for i in loop(x.count):
-        levels[i] = nearest_within(inverse * (x[i] - origin), 0, top)
-    return scale, low

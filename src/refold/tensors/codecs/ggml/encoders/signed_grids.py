@@ -5,8 +5,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from refold.kernels.control import loop, when
+from refold.kernels.lanes import any_lane
 from refold.kernels.rows import Rows, each, float_rows, int_rows, one_row
-from refold.kernels.values import LANES, Value, Variable, floats, ints, sqrt, to_floats, where
+from refold.kernels.values import (
+    LANES,
+    Value,
+    Variable,
+    floats,
+    ints,
+    rint_small,
+    sqrt,
+    to_floats,
+    where,
+)
 from refold.tensors.codecs.ggml.encoders.grids import Grid, Group
 from refold.tensors.codecs.ggml.encoders.searches import BestFit, Sums, Weighted, fit_positive
 from refold.tensors.codecs.ggml.encoders.steps import (
@@ -14,6 +25,7 @@ from refold.tensors.codecs.ggml.encoders.steps import (
     Fields,
     half,
     largest,
+    largest_size,
     nearest_float,
     nearest_within,
 )
@@ -126,7 +138,7 @@ class _Search:
         recipe, top = self.recipe, 2 * self.grid.level_count - 1
         count = 2 * recipe.reach + 1
         inverses = each(count, lambda t: (to_floats(t - recipe.reach) * recipe.step + top) / most)
-        tried = self._snapped(inverses, each(count, lambda t: 1 / inverses[t]))
+        tried = self._snap(inverses, each(count, lambda t: 1 / inverses[t]))
         best, inverse = BestFit(guess, floats(0)), Variable(floats(0))
         for k in loop(self.groups):
             points[k] = 0
@@ -139,13 +151,13 @@ class _Search:
 
     def _round_again(self, scale: Value, inverse: Value, points: Rows) -> Value:
         """The final scale. `inverse` gave the points, and is 0 where no try was of any use."""
-        again = self._snapped(one_row(1 / scale), one_row(scale))
+        again = self._snap(one_row(1 / scale), one_row(scale))
         chosen, changed = int_rows(self.groups), Variable(ints(int(self.recipe.again == "all")))
         if self.recipe.again == "any":
             changed.set(1, only=inverse == 0)
         if self.recipe.again != "all":
             for k in loop(self.groups):
-                chosen[k] = where(self.grid.holds(self._rounded(k, inverse)[0]), 0, 1)
+                chosen[k] = where(self.grid.holds(self._round(k, inverse)[0]), 0, 1)
                 changed.set(changed | chosen[k])
         for k in loop(self.groups):
             redo = chosen[k] if self.recipe.again == "off" else changed
@@ -153,19 +165,34 @@ class _Search:
         sums = self._sums(lambda k: points[k])
         return where((changed != 0) & (scale > 0) & (sums.ll > 0), sums.scale, scale)
 
-    def _rounded(self, group: Value, inverse: Value) -> tuple[list[Value], list[Value]]:
-        """The level of each value of a group, and where among the levels it lies."""
+    def _round(self, group: Value, inverse: Value) -> tuple[list[Value], list[Value]]:
+        """Return the level of each value of a group, and where among the levels it lies."""
         x, top = self.part.x.part(group, self.grid.size), self.grid.level_count - 1
         positions = [0.5 * (inverse * x[i] - 1) for i in range(x.count)]
-        return [nearest_float(position, 0, top) for position in positions], positions
+        levels = [nearest_float(position, 0, top) for position in positions]
+        return levels, [self.grid.within_levels(position) for position in positions]
 
-    def _snapped(self, inverses: Rows, scales: Rows) -> Rows:
-        """The points of the first group for each scale, then those of the next, and so on."""
+    def _fill_lists(self, group: Value, inverses: Rows, lists: Rows) -> None:
+        """Choose a group's list of candidates for each try. The last inverse is the largest."""
+        x = self.part.x.part(group, self.grid.size)
+        # Without an overflow or an underflow, halving is exact and rounding is plain.
+        first, last = abs(inverses[0]), abs(inverses[inverses.count - 1])
+        unusual = any_lane(~((first > 2.0**-100) & (last * largest_size(x) < 2.0**21)))
+        with when(~unusual):
+            for t in loop(inverses.count):
+                half = 0.5 * inverses[t]
+                positions = [self.grid.within_levels(half * x[i] - 0.5) for i in range(x.count)]
+                lists[t] = self.grid.candidates(list(map(rint_small, positions)), positions)
+        with when(unusual):
+            for t in loop(inverses.count):
+                lists[t] = self.grid.candidates(*self._round(group, inverses[t]))
+
+    def _snap(self, inverses: Rows, scales: Rows) -> Rows:
+        """Return the points of the first group for each scale, then those of the next."""
         points, size = int_rows(self.groups * scales.count), self.grid.size
         for k in loop(self.groups):
             own = points.part(k, scales.count)
-            for t in loop(scales.count):
-                own[t] = self.grid.candidates(*self._rounded(k, inverses[t]))
+            self._fill_lists(k, inverses, own)
             x, roots = self.part.x.part(k, size), self.roots.part(k, size)
             self.grid.snap(Group(x, roots, one_row(floats(1)), 2), scales, own)
         return points
@@ -175,7 +202,7 @@ class _Search:
         for k in loop(self.groups):
             point, new = point_of(k), sums
             for i in range(self.grid.size):
-                level = to_floats(self.grid.level(point, i) << 1 | 1)
+                level = self.grid.odd_multiple(point, i)
                 new = self.part.along_with(k * self.grid.size + i, level, new)
             lx.set(new.lx)
             ll.set(new.ll)

@@ -1,9 +1,11 @@
 """Steps that the encoders share. Each has C's result for every input, overflow included."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import product
 from typing import NamedTuple, TypeAlias
 
-from refold.kernels.control import loop
+from refold.kernels.control import loop, when
+from refold.kernels.lanes import any_lane
 from refold.kernels.rows import Rows, each, one_row, total
 from refold.kernels.small_floats import from_f16, to_f16
 from refold.kernels.values import (
@@ -16,6 +18,8 @@ from refold.kernels.values import (
     floats,
     from_bits,
     larger,
+    rint_small,
+    smaller,
     sqrt,
     to_bits,
     to_ints,
@@ -76,6 +80,26 @@ def nearest_float(value: Value, low: int, high: int) -> Value:
     """`nearest_within` as a float, in fewer instructions than converting it would take."""
     shifted = from_bits(to_bits(value + ROUNDER) & 0x7FFFFF | 0x4B000000)
     return at_most(at_least(shifted, ROUNDER + low), ROUNDER + high) - ROUNDER
+
+
+def round_rows(
+    levels: Rows, position: Callable[[Value], Value], least: Value, most: Value, top: int
+) -> None:
+    """Fill `levels` as `nearest_float` would from 0 to `top`, given bounds on the positions.
+
+    There is a loop for each set of precautions, and the one with the fewest that will do is run.
+    """
+    below, above = any_lane(~(least >= -0.5)), any_lane(~(most < top + 0.5))
+    overflows = any_lane(~((abs(least) < 2.0**21) & (abs(most) < 2.0**21)))
+    for raises, lowers in product((False, True), repeat=2):
+        with when((below == raises) & (above == lowers) & ~overflows):
+            for i in loop(levels.count):
+                # With a bound of 0, LLVM would use two instructions.
+                value = larger(position(i), -0.25) if raises else position(i)
+                levels[i] = rint_small(smaller(value, top) if lowers else value)
+    with when(overflows):
+        for i in loop(levels.count):
+            levels[i] = nearest_float(position(i), 0, top)
 
 
 def truncated(value: Value) -> Value:
