@@ -14,6 +14,7 @@ NOT_RUN = {
         ("glm5_next_text", "muse_glimmer_text", "phimoe", "step3p5"),
         "no GGUF of it comes back to `hf`, so there is no config of refold's to judge",
     ),
+    "camembert": "vLLM numbers its positions from 0, and so runs another model than transformers",
     "minimax_m3_vl_text": "vLLM knows only its release's class, which refold does not write",
     "qwen4_exp_text": "vLLM keeps its n-gram table in a GPU's pinned memory",
 }
@@ -30,7 +31,7 @@ ONLY_LOADS = {
 _ONLY_BF16 = "the CPU build runs its linear attention only in BF16"
 AS_THE_SOURCE = {
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _ONLY_BF16),
-    **dict.fromkeys(("camembert", "gemma3n_text"), "vLLM and transformers differ on the source"),
+    "gemma3n_text": "vLLM and transformers differ on the source",
     "laguna": "vLLM does not load the bias by which its router chooses experts",
 }
 # Their configs come back from a GGUF without keys that vLLM reads.
