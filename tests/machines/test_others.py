@@ -20,7 +20,11 @@ from tests.support import oracles
 PROJECT = tomllib.loads((oracles.ROOT / "pyproject.toml").read_text())["project"]
 PROMISES = "tests/machines/test_promises.py"
 WITHOUT_ORACLES = (PROMISES, "tests/cli", "tests/release/test_interface.py")
-WITHOUT_ORACLES += ("tests/storage/test_hub.py", "tests/write/test_differences.py")
+WITHOUT_ORACLES += (
+    "tests/storage/test_hub.py",
+    "tests/write/test_differences.py",
+    "tests/write/bucket",
+)
 # qemu is some twenty times slower, so it takes the jobs that work out values, and few that move.
 COMPUTING = re.compile(r"quant=|dtype=|lora=|precision=|fit=|imatrix=|^llama > ")
 

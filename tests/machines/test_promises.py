@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 import refold
-from refold.write import convert, plan
+from refold.write import local_destination, plan
 from refold.write.destination import work_folder
 from tests.release import inputs
 from tests.support import cli
@@ -61,7 +61,7 @@ def interrupt(*arguments):
 
 def stopped_before_publishing(job):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(convert, "publish", interrupt)
+        patch.setattr(local_destination, "publish", interrupt)
         job()
 
 
@@ -84,13 +84,13 @@ def test_a_killed_job_resumes_to_the_same_bytes(source, tmp_path, moment):
 
 
 def test_a_second_job_is_refused(source, monkeypatch):
-    others, publish = [], convert.publish
+    others, publish = [], local_destination.publish
 
     def after_another(*arguments):
         others.append(python("-m", "refold", "convert", source, "out"))
         publish(*arguments)
 
-    monkeypatch.setattr(convert, "publish", after_another)
+    monkeypatch.setattr(local_destination, "publish", after_another)
     refold.convert(source, "out")
     assert [(other.returncode, b"another job" in other.stderr) for other in others] == [(2, True)]
     assert sorted(os.listdir()) == ["out", "source"]
@@ -98,7 +98,9 @@ def test_a_second_job_is_refused(source, monkeypatch):
 
 def test_an_earlier_runs_paths_lead_nowhere(source, monkeypatch):
     folders = []
-    monkeypatch.setattr(convert, "publish", lambda *all_: (folders.append(all_[1]), interrupt()))
+    monkeypatch.setattr(
+        local_destination, "publish", lambda *all_: (folders.append(all_[1]), interrupt())
+    )
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             refold.convert(source, "out")

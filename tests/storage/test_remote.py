@@ -1,7 +1,6 @@
 """Sources behind URLs, served on loopback."""
 
 import itertools
-import logging
 import os
 import shutil
 import time
@@ -14,9 +13,10 @@ import refold
 from refold.basics.threads import ordered_map
 from refold.storage import buckets, retrying
 from refold.write import plan
-from tests.support import cli, oracles
+from tests.support import cli
 from tests.support.files import contents
 from tests.support.gpt_oss import save_mxfp4
+from tests.support.s3 import serve_s3
 from tests.support.web import file_answer, serve
 
 TARGETS = [
@@ -238,21 +238,9 @@ def test_a_forbidden_file_is_named_where_that_differs_from_a_missing_one(root, t
 
 
 @pytest.fixture
-def s3(monkeypatch):
-    moto, s3fs = oracles.module("moto.server"), oracles.module("s3fs")
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name, value in {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
-    yield s3fs.S3FileSystem(skip_instance_cache=True)
-    server.stop()
+def s3():
+    with serve_s3() as filesystem:
+        yield filesystem
 
 
 def test_s3_gives_the_local_result(root, s3, tmp_path, monkeypatch):

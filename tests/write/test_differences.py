@@ -53,7 +53,11 @@ def test_an_overflow_is_refused_and_the_remedy_works(models, tmp_path, flags):
     assert (refused.status, refused.json["accept"]) == (2, ["overflow"])
     assert "--accept overflow" in refused.stderr
     assert not list(tmp_path.iterdir())
-    remedy = refused.stderr.partition("BF16 holds them: give ")[2].partition(". ")[0].split()
+    remedy = (
+        refused.stderr.partition("BF16 has a wider range than F16: give ")[2]
+        .partition(". ")[0]
+        .split()
+    )
     assert cli.run(*command, *remedy).status == 0
     assert is_finite(tmp_path / "out")
 
@@ -72,7 +76,7 @@ def test_an_accepted_overflow_is_written_and_named(models, tmp_path, accept):
     flags = [word for name in accept for word in ("--accept", name)]
     result = cli.run("convert", models / "large", tmp_path / "out", "--dtype=f16", *flags, "--json")
     assert (result.json["accepted"], result.json["overflows"]) == (["overflow"], 1)
-    assert "too large for F16" in result.stderr
+    assert "too large for their new type" in result.stderr
     assert not is_finite(tmp_path / "out")
 
 

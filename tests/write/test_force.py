@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import refold
-from refold.write import convert, destination, publishing
+from refold.write import destination, local_destination, publishing
 from tests.release import inputs
 from tests.support.files import contents
 
@@ -142,10 +142,12 @@ def test_the_source_is_never_replaced(old, tmp_path):
 
 
 def test_a_file_that_arrives_during_the_job_survives(old, new, tmp_path, monkeypatch):
-    out, execute = tmp_path / "out", convert.execute
+    out, execute = tmp_path / "out", local_destination.execute
     refold.convert(old, out)
     with monkeypatch.context() as patch, pytest.raises(refold.RefoldError, match="work so far"):
-        patch.setattr(convert, "execute", lambda *all_: (execute(*all_), put(out, "late.txt")))
+        patch.setattr(
+            local_destination, "execute", lambda *all_: (execute(*all_), put(out, "late.txt"))
+        )
         refold.convert(new, out, force=True)
     (out / "late.txt").unlink()
     assert "Carried on" in refold.convert(new, out, force=True).notes[-1]
@@ -190,7 +192,7 @@ def test_an_older_result_survives_a_failed_rename(old, new, tmp_path, monkeypatc
         refold.convert(new, out, force=True, max_shard_size="300KB")
     assert (contents(tmp_path).items() > older.items()) != killed
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(convert, "execute", interrupt)
+        patch.setattr(local_destination, "execute", interrupt)
         refold.convert(new, out, force=True, max_shard_size="300KB")
     assert contents(tmp_path).items() > older.items()
 

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 import refold
-from refold.write import convert, publishing
+from refold.write import local_destination, publishing
 from tests.release import inputs
 from tests.support.files import contents
 from tests.write.killing import is_publishing, killed_at
@@ -77,8 +77,10 @@ def test_the_same_command_finishes_a_job_killed_at_any_rename(
 def test_only_the_missing_outputs_are_made(source, tmp_path, monkeypatch):
     job = partial(refold.convert, source, tmp_path / "m-{quant}.gguf")
     assert killed_at(1, up_to_the_renames, partial(job, quant="q8_0,q4_0"))
-    first, made, publish = (tmp_path / "m-Q8_0.gguf").stat(), [], convert.publish
-    monkeypatch.setattr(convert, "publish", lambda *all_: (made.append(all_[2]), publish(*all_)))
+    first, made, publish = (tmp_path / "m-Q8_0.gguf").stat(), [], local_destination.publish
+    monkeypatch.setattr(
+        local_destination, "publish", lambda *all_: (made.append(all_[2]), publish(*all_))
+    )
     report = job(quant="q5_0,q8_0,q4_0", verify=True)
     assert [path.name for path in made] == ["m-Q5_0.gguf", "m-Q4_0.gguf"]
     assert (tmp_path / "m-Q8_0.gguf").stat().st_ctime_ns == first.st_ctime_ns

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 import refold
-from refold.write import build, convert, executor, plan
+from refold.write import build, executor, local_destination, plan
 from refold.write.destination import work_folder
 from tests.support import cli
 from tests.support.files import contents
@@ -79,6 +79,7 @@ def test_a_job_killed_at_any_moment_resumes_to_the_same_bytes(source, expected, 
         assert contents(out) in (older, expected)
         report = job()
         assert (contents(out), report.overflows) == (expected, 3)
+        assert report.accepted == ["overflow"]
         resumed.append(any("Carried on" in note for note in report.notes))
         assert not work_folder(out).exists()
     assert len(resumed) > 8
@@ -174,14 +175,14 @@ def test_work_that_was_damaged_after_a_kill_is_not_published(source, expected, t
 
 def meanwhile(monkeypatch, step, action):
     """Run `action` once, as the job comes to that step."""
-    waiting, usual = [action], getattr(convert, step)
+    waiting, usual = [action], getattr(local_destination, step)
 
     def preceded(*arguments):
         if waiting:
             waiting.pop()()
         return usual(*arguments)
 
-    monkeypatch.setattr(convert, step, preceded)
+    monkeypatch.setattr(local_destination, step, preceded)
 
 
 def test_two_jobs_on_one_destination_cannot_mix(source, expected, tmp_path, monkeypatch):

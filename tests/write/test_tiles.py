@@ -17,7 +17,7 @@ from refold.storage.blob import Blob
 from refold.tensors import ops, views
 from refold.tensors.codec import I32
 from refold.tensors.leaves import Stored
-from refold.write import convert, plan, ray_runner, tiles
+from refold.write import local_destination, plan, ray_runner, tiles
 from tests.release import inputs
 from tests.support.files import contents
 from tests.write.killing import claim_of
@@ -74,7 +74,7 @@ def test_a_source_that_changes_under_a_copy_stops_the_job(source, tmp_path, monk
             file.write(b"\1\2")
         return size
 
-    monkeypatch.setattr(tiles, "_bytes_of", lambda plan, tile: bytes(tile.size))  # reads nothing
+    monkeypatch.setattr(tiles, "tile_bytes", lambda plan, tile: bytes(tile.size))  # reads nothing
     patch_copies(monkeypatch, rewrite)
     with pytest.raises(refold.RefoldError, match="changed"):
         refold.convert(source, tmp_path / "out")
@@ -85,7 +85,7 @@ def test_a_copied_range_is_checked_on_resuming(source, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(convert, "publish", interrupt)
+        patch.setattr(local_destination, "publish", interrupt)
         refold.convert(source, tmp_path / "out")
     with (claim_of(tmp_path / "out") / "new/model.safetensors").open("r+b") as file:
         file.seek(50_000)

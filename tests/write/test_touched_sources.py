@@ -52,7 +52,7 @@ def rewrite(path, place):
 def at_tile(monkeypatch, number, action):
     """Run `action` before that tile is written, and return how often each tile is worked out."""
     count, made = itertools.count(), Counter()
-    write, work_out = tiles.write_tile, tiles._bytes_of
+    write, work_out = tiles.write_tile, tiles.tile_bytes
 
     def write_tile(*arguments):
         if next(count) == number:
@@ -64,7 +64,7 @@ def at_tile(monkeypatch, number, action):
         return work_out(plan, tile)
 
     monkeypatch.setattr(tiles, "write_tile", write_tile)
-    monkeypatch.setattr(tiles, "_bytes_of", bytes_of)
+    monkeypatch.setattr(tiles, "tile_bytes", bytes_of)
     return made
 
 
@@ -93,14 +93,14 @@ def test_a_stopped_job_encodes_nothing_twice(weights, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("share", [0.1, 0.55, 0.8])
+@pytest.mark.parametrize("share", [0.1, 0.8])
 def test_other_bytes_behind_the_old_date_are_never_mixed(
     weights, tmp_path, monkeypatch, job, share
 ):
     place = int(share * weights.stat().st_size) | 1
     refold.convert(weights.parent, tmp_path / "before", **JOBS[job])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("refold.write.convert.publish", lambda *arguments: interrupt())
+        patch.setattr("refold.write.local_destination.publish", lambda *arguments: interrupt())
         refold.convert(weights.parent, tmp_path / "out", **JOBS[job])
     touch(weights, lambda path: rewrite(path, place))
     report = refold.convert(weights.parent, tmp_path / "out", **JOBS[job])

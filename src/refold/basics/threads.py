@@ -88,8 +88,9 @@ def ordered_map(
     threads: int,
     *,
     memory: Callable[[_Item], int] = lambda item: 0,
+    ahead: int | None = None,
 ) -> Generator[_Result, None, None]:
-    """Yield results in the order of `items`. Only a few are started ahead, so keep results small.
+    """Yield results in the order of `items`. So many are started `ahead`: eight for each thread.
 
     `memory` estimates the bytes that an item takes while it runs. Large items wait for each other.
     """
@@ -109,7 +110,7 @@ def ordered_map(
     try:
         for item in items:
             started.append(pool.submit(within_budget, item))
-            if len(started) > 8 * threads:
+            if len(started) > (8 * threads if ahead is None else ahead):
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()

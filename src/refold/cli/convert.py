@@ -24,7 +24,7 @@ Examples:
 @flags.with_flags(*options_of(Options), *options_of(Run))
 def command(
     src: Annotated[str, flags.source_argument("SRC")],
-    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder or file to write.")],
+    dst: Annotated[str, typer.Argument(metavar="DST", help="A folder, a file or an s3:// URL.")],
     as_json: flags.Json = False,
     **keywords: Any,
 ) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 
 from refold.basics.errors import RefoldError, VerificationError
 from refold.basics.threads import Progress
@@ -25,7 +24,7 @@ from refold.model.model import Model
 from refold.model.options import Options
 from refold.pipeline.reading import Opened
 from refold.pipeline.translation import Translation
-from refold.storage.locate import locate
+from refold.storage.locate import Location, locate
 from refold.tensors.notes import Notes
 from refold.tokenizers.aspects import ASPECTS
 
@@ -44,7 +43,7 @@ _CHANGED_BY: Mapping[str, Iterable[str]] = {
 
 
 def verify_output(
-    translation: Translation, written: Path, job: Job, threads: int, progress: Progress | None
+    translation: Translation, written: Location, job: Job, threads: int, progress: Progress | None
 ) -> str:
     """Return `identical` or `close`, or raise VerificationError.
 
@@ -76,7 +75,7 @@ def verify_output(
     return "close" if differs else report.verdict
 
 
-def measure_merge(translation: Translation, written: Path, job: Job) -> None:
+def measure_merge(translation: Translation, written: Location, job: Job) -> None:
     """Say how much of the merged adapters the written files hold, and refuse if much is lost."""
     model = translation.content
     if not isinstance(model, Model) or not model.merged:
@@ -98,7 +97,12 @@ def _asked_for(job: Job, source: Side, result: Side) -> Iterator[str]:
 
 
 def _read_back(
-    translation: Translation, written: Path, job: Job, notes: Notes, *, reads_values: bool = True
+    translation: Translation,
+    written: Location,
+    job: Job,
+    notes: Notes,
+    *,
+    reads_values: bool = True,
 ) -> Side:
     """Only what the target cannot store is supplied, so that a fact it lost is still seen."""
     target, content, source = translation.target, translation.content, locate(written)

@@ -6,7 +6,6 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 from refold.basics.errors import RefoldError
 from refold.basics.threads import default_threads, ordered_map
@@ -15,7 +14,6 @@ from refold.containers.output import OutputFile, Segment, raw
 from refold.containers.shapes import checked_shape
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder
-from refold.storage.local import LocalFile
 from refold.tensors.codec import BF16, F32, SCALARS
 from refold.tensors.leaves import Stored, stored_bytes
 from refold.tensors.tensor import Tensor
@@ -151,11 +149,10 @@ class _Checksums:
         self._places, self._lock = places, threading.Lock()
         self._sums: list[bytes] = []
 
-    def __call__(self, folder: Path, _: Sequence[int]) -> list[tuple[int, bytes]]:
+    def __call__(self, folder: Folder, _: Sequence[int]) -> list[tuple[int, bytes]]:
         with self._lock:  # the two indexes may be patched at the same time
             if not self._sums:
-                paths = (folder / SHARD.format(number) for number in range(len(self._places)))
-                shards = (Blob.of(LocalFile(path)) for path in paths)
+                shards = (folder.open(SHARD.format(number)) for number in range(len(self._places)))
                 self._sums = [
                     text.encode() for text in ordered_map(_md5, shards, default_threads())
                 ]

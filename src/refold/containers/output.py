@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from refold.storage.blob import Blob
+from refold.storage.folder import Folder
 from refold.tensors.codec import U8
 from refold.tensors.leaves import Stored, stored_bytes
 from refold.tensors.tensor import Tensor
@@ -25,7 +25,7 @@ class Segment:
         return stored_bytes(self.tensor.shape, self.tensor.codec)
 
 
-Patch = Callable[[Path, Sequence[int]], Iterable[tuple[int, bytes]]]
+Patch = Callable[[Folder, Sequence[int]], Iterable[tuple[int, bytes]]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def nested(name: str, size: int, files: Sequence[tuple[int, OutputFile]]) -> Out
         for segment in file.segments
     ]
 
-    def patch(folder: Path, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+    def patch(folder: Folder, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
         first = 0
         for start, file in files:
             own, first = crcs[first : first + len(file.segments)], first + len(file.segments)

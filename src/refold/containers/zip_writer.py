@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from refold.containers.output import OutputFile, Segment, raw
+from refold.storage.folder import Folder
 from refold.tensors.tensor import Tensor
 
 ALIGNMENT = 64  # as torch aligns its storages, so that they can be mapped
@@ -50,7 +50,7 @@ def write_zip(name: str, contents: Mapping[str, bytes | Tensor]) -> OutputFile:
         segments.append(replace(segment, offset=start, crc=True))
         end = start + member.size
 
-    def patch(folder: Path, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+    def patch(folder: Folder, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
         for member, crc in zip(members, crcs, strict=True):
             yield member.offset, member.local_header(crc)
         yield end, _directory(members, crcs, end)

@@ -4,16 +4,28 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import groupby
 
 BLOCK = 2**14
-_CAPACITY = 160 * 2**20 // BLOCK
+_CAPACITY = 160 * 2**20
 
 Fetch = Callable[[int, int], bytes]  # start, stop
 
 # Each block names the fetch that holds it, so a thread waits for bytes already on their way.
 _blocks: OrderedDict[tuple[Hashable, int], tuple[Future[list[bytes]], int]] = OrderedDict()
+_limits: list[int] = []
 _lock = threading.Lock()
+
+
+@contextmanager
+def holding_at_most(size: int) -> Iterator[None]:
+    """Keep fewer bytes during this block, for a job that needs the memory for something else."""
+    _limits.append(size)
+    try:
+        yield
+    finally:
+        _limits.remove(size)
 
 
 def read_blocks(file: Hashable, size: int, numbers: range, fetch: Fetch) -> Iterator[bytes]:
@@ -29,7 +41,7 @@ def read_blocks(file: Hashable, size: int, numbers: range, fetch: Fetch) -> Iter
         places = [_blocks[file, number] for number in numbers]
         for number in numbers:
             _blocks.move_to_end((file, number))
-        while len(_blocks) > _CAPACITY:
+        while len(_blocks) > min([_CAPACITY, *_limits]) // BLOCK:
             _blocks.popitem(last=False)
     try:
         for future, run in claimed:

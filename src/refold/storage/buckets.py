@@ -6,6 +6,7 @@ import fsspec
 
 from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob
+from refold.storage.connections import shared_client
 from refold.storage.folder import Folder, Source
 from refold.storage.remote import UNVERSIONED, RemoteFile, public_name
 from refold.storage.retrying import FIRST_CONTACT_ATTEMPTS, with_retries
@@ -66,7 +67,7 @@ class _BucketFolder(Folder):
 
 def locate_in_bucket(url: str) -> Source:
     name = public_name(url)
-    filesystem, path = with_retries(name, lambda: _filesystem(url, name), FIRST_CONTACT_ATTEMPTS)
+    filesystem, path = open_filesystem(url)
     info = with_retries(name, lambda: filesystem.info(path), FIRST_CONTACT_ATTEMPTS)
     if info["type"] == "directory":
         return Source(_BucketFolder(filesystem, path, name))
@@ -74,10 +75,26 @@ def locate_in_bucket(url: str) -> Source:
     return Source(_BucketFolder(filesystem, parent, name.rpartition("/")[0]), file)
 
 
+def bucket_folder(url: str) -> Folder:
+    """Return the folder at a URL, without asking whether it exists."""
+    return _BucketFolder(*open_filesystem(url), public_name(url))
+
+
+def open_filesystem(url: str) -> tuple[Any, str]:
+    """Return fsspec's filesystem for a URL, and the path in it."""
+    name = public_name(url)
+    filesystem, path = with_retries(name, lambda: _filesystem(url, name), FIRST_CONTACT_ATTEMPTS)
+    return filesystem, path
+
+
 def _filesystem(url: str, name: str) -> Any:
     try:
-        # A fresh instance, since a shared one remembers listings that may have changed.
-        return fsspec.core.url_to_fs(url, skip_instance_cache=True)
+        # Not one of fsspec's own instances, which remember listings that may have changed.
+        if not url.startswith("s3://") or "?" in url:
+            return fsspec.core.url_to_fs(url, skip_instance_cache=True)
+        options = {"skip_instance_cache": True, "use_listings_cache": False}
+        client = shared_client("s3", lambda: fsspec.filesystem("s3", **options))
+        return client, url.removeprefix("s3://").rstrip("/")
     except (ImportError, ValueError):
         remedy = (
             "Install refold[s3]." if url.startswith("s3") else "Install fsspec's driver for it."

@@ -4,13 +4,16 @@ import hashlib
 import os
 import re
 import shutil
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from refold.basics.errors import RefoldError
 from refold.basics.sizes import format_size
 from refold.storage import system
 from refold.storage.locate import Location, local_path
 from refold.write.plan import Plan
+
+AnyPath = TypeVar("AnyPath", bound=PurePath)  # a path on this machine, or a key in a bucket
 
 WORK_SUFFIX = ".refold-partial"
 _LONGEST_NAME_KEPT = 120  # bytes; some filesystems end at 143
@@ -21,7 +24,7 @@ def resolve(destination: Location) -> Path:
     """Return DST with links followed, so that the work happens on the disk that will hold it."""
     text = os.fspath(destination)
     if "://" in text.removeprefix("file://") or not text or "\0" in text:
-        raise RefoldError("DST must be a path on this machine.")
+        raise RefoldError("DST must be a path on this machine, or an s3:// URL.")
     typed = local_path(destination)
     for name in typed.parts[bool(typed.anchor) :]:  # before a device's name is resolved
         if name != os.pardir and not system.is_plain_name(name):
@@ -59,7 +62,7 @@ def require_fitting_link(destination: Location, resolved: Path, plan: Plan) -> N
     )
 
 
-def final_paths(plan: Plan, destination: Path) -> list[Path]:
+def final_paths(plan: Plan, destination: AnyPath) -> list[AnyPath]:
     """Return the folder or the files that the result is."""
     if plan.in_folder or len(plan.files) == 1:
         return [destination]

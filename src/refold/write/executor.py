@@ -9,7 +9,9 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 
 from refold.basics.threads import Progress, ordered_map
+from refold.storage.local import LocalFolder
 from refold.storage.system import sync
+from refold.tensors.tally import Tally
 from refold.write.disk import read_at, write_at
 from refold.write.journal import Done
 from refold.write.plan import Outcome, Plan, Tile, bundles
@@ -74,7 +76,7 @@ def execute(
     runner: Runner,
     threads: int,
     progress: Progress | None,
-    check: Callable[[Outcome], None],
+    check: Callable[[Tally], None],
 ) -> None:
     """Write and sync whatever `stage.done` does not cover yet. `check` may refuse a tile."""
     plan, done, total = stage.plan, stage.done, stage.plan.tile_total
@@ -84,7 +86,7 @@ def execute(
         closing(runner(plan, stage.folder, remaining)) as run,
     ):
         for outcome in run:
-            check(outcome)
+            check(outcome.tally)
             recorder.add(outcome)
             if progress:
                 progress(done.size, total)
@@ -93,7 +95,7 @@ def execute(
         file = plan.files[number]
         if file.patch:
             crcs = [done.crc(number, segment) for segment in range(len(file.segments))]
-            write_at(stage.folder / file.name, file.patch(stage.folder, crcs))
+            write_at(stage.folder / file.name, file.patch(LocalFolder(stage.folder), crcs))
         sync(stage.folder / file.name)
 
     for _ in ordered_map(finish, range(len(plan.files)), threads):

@@ -1,13 +1,13 @@
 """Which files a checkpoint is made of, found by having the layouts open it."""
 
 from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePath
 from typing import NamedTuple
 
 from refold.basics.errors import RefoldError
 from refold.model.job import Job
 from refold.pipeline.reading import detect, open_source, read_content
-from refold.storage.locate import locate
+from refold.storage.locate import Location, locate
 from refold.storage.provenance import Provenance, recording
 from refold.tokenizers.side_files import is_tokenizer_file, side_files
 
@@ -16,11 +16,13 @@ _TOKENIZER_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken")
 
 
 class CheckpointFiles(NamedTuple):
-    files: set[Path]  # weights, config and tokenizer; none if it does not open
-    tried: set[Path]  # what the layouts opened in finding out
+    """A URL is taken as a path here, which serves to compare it with another."""
+
+    files: set[PurePath]  # weights, config and tokenizer; none if it does not open
+    tried: set[PurePath]  # what the layouts opened in finding out
 
 
-def checkpoint_files(path: Path) -> CheckpointFiles:
+def checkpoint_files(path: Location) -> CheckpointFiles:
     """A layout carries along any file that lies beside the weights, so those do not count."""
     job, opened, content = Job(reads_values=False), None, None
     with suppress(RefoldError), recording() as tried:
@@ -41,7 +43,7 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
     if content is None:
         files = _paths(parsed) - _paths(beside)
     else:
-        carried = {Path(name).name for name in content.files}
+        carried = {PurePath(name).name for name in content.files}
         files = _paths(parsed) | (_paths(used) - _paths(beside))
         files = {file for file in files if file.name not in carried}
     tokenizer = {
@@ -50,9 +52,9 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
         if file.suffix in _TOKENIZER_SUFFIXES
         and (is_tokenizer_file(file.name) or is_tokenizer_file(f"{file.parent.name}/{file.name}"))
     }
-    companions = {path / name for name in opened.layout.companion_files}
+    companions = {PurePath(path, name) for name in opened.layout.companion_files}
     return CheckpointFiles(files | tokenizer | companions, _paths(tried))
 
 
-def _paths(opened: Provenance) -> set[Path]:
-    return set(map(Path, opened.versions))
+def _paths(opened: Provenance) -> set[PurePath]:
+    return set(map(PurePath, opened.versions))

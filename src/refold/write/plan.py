@@ -74,6 +74,12 @@ class Plan:
             each = (bundles(self._tiles_of(n)) for n in numbers[first : first + self.files_at_once])
             yield from chain.from_iterable(heapq.merge(*each, key=self._share_before))
 
+    def tiles_in_order(self, file: int) -> Iterator[Tile]:
+        """Yield the tiles of one file by their offsets, for a destination that cannot seek."""
+        segments = self.files[file].segments
+        for number in sorted(range(len(segments)), key=lambda number: segments[number].offset):
+            yield from self._tiles_of_segment(file, number)
+
     def _share_before(self, bundle: Sequence[Tile]) -> float:
         return bundle[0].offset / self.files[bundle[0].file].size
 
@@ -88,18 +94,22 @@ class Plan:
     def _tiles_of(self, file: int) -> Iterator[Tile]:
         sharers: dict[Tensor, list[int]] = {}
         for number, segment in enumerate(self.files[file].segments):
-            tensor, offset = segment.tensor, segment.offset
-            if isinstance(tensor, Sharer) and tensor.size:
-                sharers.setdefault(tensor.source, []).append(number)
-                continue
-            item = tensor.codec.value_type.itemsize
-            budget = self.tile_bytes * (_TRANSPOSED_FACTOR if tensor.column_major else 1)
-            for rows, cols in _cut(tensor, max(1, budget // max(item, 2))):
-                size = len(rows) * len(cols) * item
-                yield Tile(file, number, rows, cols, offset, size)
-                offset += size
+            if isinstance(segment.tensor, Sharer) and segment.tensor.size:
+                sharers.setdefault(segment.tensor.source, []).append(number)
+            else:
+                yield from self._tiles_of_segment(file, number)
         for source, numbers in sharers.items():
             yield from self._tiles_together(file, numbers, source.rows)
+
+    def _tiles_of_segment(self, file: int, number: int) -> Iterator[Tile]:
+        segment = self.files[file].segments[number]
+        tensor, offset = segment.tensor, segment.offset
+        item = tensor.codec.value_type.itemsize
+        budget = self.tile_bytes * (_TRANSPOSED_FACTOR if tensor.column_major else 1)
+        for rows, cols in _cut(tensor, max(1, budget // max(item, 2))):
+            size = len(rows) * len(cols) * item
+            yield Tile(file, number, rows, cols, offset, size)
+            offset += size
 
     def _tiles_together(self, file: int, numbers: Sequence[int], rows: int) -> Iterator[Tile]:
         """The same band of rows of each of these segments, and then the next band."""

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from refold.storage.system import exchange, rename, sync
-from refold.write.destination import final_paths, is_filled_in_place
+from refold.write.destination import AnyPath, final_paths, is_filled_in_place
 from refold.write.marks import mark
 from refold.write.plan import Plan
 from refold.write.receipts import load_receipts, signature
@@ -26,7 +26,7 @@ def sign_files(plan: Plan, folder: Path, destination: Path) -> dict[str, str]:
     }
 
 
-def final_files(plan: Plan, destination: Path) -> list[Path]:
+def final_files(plan: Plan, destination: AnyPath) -> list[AnyPath]:
     """Return where each file of the plan will lie."""
     if plan.in_folder:
         return [destination / file.name for file in plan.files]
@@ -58,7 +58,7 @@ def undo_renames(claim: Path) -> None:
     if not aside.is_dir():
         return
     receipt = load_receipts(claim.parent).get(str(claim.parent))
-    if not (receipt and receipt.is_whole()):
+    if not (receipt and receipt.is_whole(signature)):
         for path in receipt.arrived_files() if receipt else ():
             _take_back(path.relative_to(home), home, claim / RESULT)
         paths = list(aside.iterdir())

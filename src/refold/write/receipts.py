@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from refold.tensors.tally import Tally
 from refold.write.journal import save_whole, tally_from_rows, tally_rows
@@ -19,7 +20,7 @@ class Receipt:
     """One output. It is written before the renames, and the files show how far those came."""
 
     job: str  # equal only for the same job on untouched sources
-    files: dict[str, str]  # by final path: its `signature`
+    files: dict[str, str]  # by final path or key: its signature
     tally: Tally
     verified: str | None
 
@@ -27,8 +28,8 @@ class Receipt:
         """Return the files that lie at their final paths, as the job wrote them."""
         return [Path(path) for path, signed in self.files.items() if signature(path) == signed]
 
-    def is_whole(self) -> bool:
-        return len(self.arrived_files()) == len(self.files)
+    def is_whole(self, signature_at: Callable[[str], str | None]) -> bool:
+        return all(signature_at(place) == signed for place, signed in self.files.items())
 
 
 def signature(path: str | Path) -> str | None:
@@ -40,21 +41,32 @@ def signature(path: str | Path) -> str | None:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
 
-def load_receipts(work: Path) -> dict[str, Receipt]:
-    """Return the receipts in a work folder, by destination. Damaged ones are as good as none."""
+def parse_receipts(text: bytes) -> dict[str, Receipt]:
+    """Return receipts by the work folder of their output. Damaged ones are as good as none."""
     try:
         return {
-            place: Receipt(job, dict(files), tally_from_rows(tally), verified)
-            for place, job, files, tally, verified in json.loads((work / RECEIPTS).read_bytes())
+            work: Receipt(job, dict(files), tally_from_rows(tally), verified)
+            for work, job, files, tally, verified in json.loads(text)
         }
-    except (OSError, TypeError, ValueError):
+    except (TypeError, ValueError):
+        return {}
+
+
+def format_receipts(receipts: Mapping[str, Receipt]) -> list[list[Any]]:
+    return [
+        [work, each.job, each.files, tally_rows(each.tally), each.verified]
+        for work, each in receipts.items()
+    ]
+
+
+def load_receipts(work: Path) -> dict[str, Receipt]:
+    try:
+        return parse_receipts((work / RECEIPTS).read_bytes())
+    except OSError:
         return {}
 
 
 def save_receipts(receipts: Mapping[str, Receipt], claim: Path) -> None:
     """Save them in the work folder that holds `claim`, beside those that it has."""
-    rows = [
-        [place, each.job, each.files, tally_rows(each.tally), each.verified]
-        for place, each in (load_receipts(claim.parent) | dict(receipts)).items()
-    ]
+    rows = format_receipts(load_receipts(claim.parent) | dict(receipts))
     save_whole(rows, claim / RECEIPTS, claim.parent / RECEIPTS)

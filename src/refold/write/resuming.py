@@ -16,12 +16,13 @@ from refold.write.journal import Done
 from refold.write.options import Run
 from refold.write.staging import Stage
 
+CHANGED_SOURCE = "Started afresh, since the earlier work no longer matched the source."
+
 
 def carry_on(stage: Stage, stamps: dict[str, str], notes: Notes, run: Run) -> None:
     """Repair the work that `stage` has, or drop it if a source has changed behind its old date."""
     done = stage.done
-    touched = [path for path, stamp in stamps.items() if done.stamps.get(path) != stamp]
-    done.stamps = stamps
+    touched, done.stamps = touched_paths(done.stamps, stamps), stamps
     if not done.size:
         return
     if not touched or reads_still_hold(stage.journal.reads(done), touched, run):
@@ -32,8 +33,13 @@ def carry_on(stage: Stage, stamps: dict[str, str], notes: Notes, run: Run) -> No
         if not (touched and repaired):
             note_carrying_on(done.size, repaired, notes)
             return
-    notes.add("info", "Started afresh, since the earlier work no longer matched the source.")
+    notes.add("info", CHANGED_SOURCE)
     stage.done = Done(stamps=stamps)
+
+
+def touched_paths(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Return the local sources that have other stamps than before."""
+    return [path for path, stamp in now.items() if before.get(path) != stamp]
 
 
 def note_carrying_on(kept: int, repaired: int, notes: Notes) -> None:

@@ -28,7 +28,7 @@ def write_tile(plan: Plan, folder: Path, tile: Tile) -> Outcome:
         if unchanged and copy_at(path, tile.offset, unchanged):
             return Outcome(tile, None, Counter(), 0)  # a later run compares it with its source
     with counting() as tally:
-        data = _bytes_of(plan, tile)
+        data = tile_bytes(plan, tile)
     checksum = xxh3_64_intdigest(data)
     write_at(path, [(tile.offset, data)])
     return Outcome(tile, zlib.crc32(data) if segment.crc else None, tally, checksum)
@@ -40,13 +40,13 @@ def repair_tile(plan: Plan, folder: Path, tile: Tile, checksum: int | None) -> b
     found = xxh3_64_intdigest(read_at(path, tile.offset, tile.size))
     if found == checksum:
         return False
-    data = _bytes_of(plan, tile)
+    data = tile_bytes(plan, tile)
     if damaged := found != xxh3_64_intdigest(data):
         write_at(path, [(tile.offset, data)])
     return damaged
 
 
-def _bytes_of(plan: Plan, tile: Tile) -> memoryview:
+def tile_bytes(plan: Plan, tile: Tile) -> memoryview:
     tensor = plan.files[tile.file].segments[tile.segment].tensor
     values = tensor.read(tile.rows, tile.cols, tensor.codec.value_type)
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data

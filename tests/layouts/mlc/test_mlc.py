@@ -10,6 +10,7 @@ import pytest
 
 import refold
 from refold.containers.mlc_cache import write_cache
+from refold.storage.local import LocalFolder
 from refold.tensors.leaves import InMemory
 from tests.layouts.mlc.mlc_reference import assert_same_arrays, dequantize, parameters, quantize
 from tests.support import cli, dialects, oracles
@@ -266,7 +267,7 @@ def test_a_plan_survives_pickling_for_other_processes(tmp_path):
     values = np.arange(6, dtype=np.float16)
     shard, index, _ = pickle.loads(pickle.dumps(write_cache({"x": InMemory(values)}, {}, None)))
     (tmp_path / shard.name).write_bytes(values.tobytes())
-    [(_, text)] = index.patch(tmp_path, [])
+    [(_, text)] = index.patch(LocalFolder(tmp_path), [])
     assert text.decode() == hashlib.md5(values.tobytes()).hexdigest()
 
 
