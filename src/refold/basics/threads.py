@@ -50,7 +50,7 @@ def _text(path: Path) -> str:
 
 @cache
 def keep_heap() -> None:
-    """Freeing a block of nearly 32 MiB makes glibc keep twice that for reuse.
+    """Make glibc keep 62 MiB for reuse, by freeing a block of half that.
 
     Otherwise it returns each tile's temporaries to the system, and page faults outweigh the work.
     """

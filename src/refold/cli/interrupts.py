@@ -26,7 +26,7 @@ def quiet_interrupts() -> Iterator[Callable[[], bool]]:
         raise KeyboardInterrupt
 
     def kill_if_swallowed(unraisable: "sys.UnraisableHookArgs") -> None:
-        """Python only prints what a finalizer or a callback from C raises, and carries on."""
+        """End the program, since Python only prints what a finalizer raises, and carries on."""
         if presses:
             signal.raise_signal(signal.SIGINT)
         usual_hook(unraisable)

@@ -51,7 +51,7 @@ def print_json(document: object) -> None:
 def show_table(
     rows: Iterable[Sequence[object]], indent: str = "", *, right: Collection[int] = ()
 ) -> None:
-    """`right` has the numbers of the columns that are aligned to the right."""
+    """Print rows in columns. `right` has the numbers of those that are aligned to the right."""
     cells = [tuple(map(plain, map(str, row))) for row in rows]
     form = "  ".join(
         f"%{'' if number in right else '-'}{max(map(len, column))}s"
@@ -81,7 +81,7 @@ def _columns(stream: TextIO | None) -> int:
 
 
 def _write(stream: TextIO | None, text: str) -> None:
-    """A reader that has gone, such as `head`, changes neither the job nor its exit status."""
+    """Write and flush. A reader that has gone, such as `head`, does not fail the job."""
     if stream is None:
         return
     try:

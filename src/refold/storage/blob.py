@@ -32,7 +32,7 @@ class File(ABC):
         """Have the kernel copy a range to an open file. False if the caller must do it instead."""
         return False
 
-    def _changed(self) -> RefoldError:
+    def _change_error(self) -> RefoldError:
         return RefoldError(f"{self.name}: changed while it was being read. Run the job again.")
 
 
@@ -81,7 +81,7 @@ class Blob:
             self.file.read_into(self.start + offset, out)
 
     def gather(self, offsets: NDArray[np.int64], width: int) -> NDArray[np.uint8]:
-        """`width` bytes from each offset, one row each."""
+        """Return `width` bytes from each offset, one row each."""
         out = np.empty((len(offsets), width), np.uint8)
         if out.size:
             first = int(offsets.min())
@@ -90,7 +90,7 @@ class Blob:
         return out
 
     def stream(self) -> io.BufferedReader:
-        """A seekable file object, for the standard library's parsers."""
+        """Return a seekable file object, for the standard library's parsers."""
         return io.BufferedReader(_Stream(self))
 
     def _check(self, offset: int, size: int) -> None:

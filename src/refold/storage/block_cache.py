@@ -29,7 +29,7 @@ def holding_at_most(size: int) -> Iterator[None]:
 
 
 def read_blocks(file: Hashable, size: int, numbers: range, fetch: Fetch) -> Iterator[bytes]:
-    """These blocks of a file of `size` bytes. Each run of absent ones is one call of `fetch`."""
+    """Return these blocks of a file of `size` bytes. Each run of absent ones is one `fetch`."""
     claimed: list[tuple[Future[list[bytes]], list[int]]] = []
     with _lock:
         for present, group in groupby(numbers, lambda number: (file, number) in _blocks):

@@ -36,7 +36,7 @@ class _BucketFile(RemoteFile):
         finally:
             # fsspec has no conditional read, so the version is asked for after each one.
             if self._size_and_version() != (self.size, self.version):
-                raise self._changed()
+                raise self._change_error()
 
 
 class _BucketFolder(Folder):

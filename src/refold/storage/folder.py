@@ -37,7 +37,7 @@ class Folder(ABC):
 
     @abstractmethod
     def _list(self, path: str) -> list[str]:
-        """The entries of a subfolder ("" for this one); empty if it does not exist."""
+        """Return the entries of a subfolder ("" for this one), or none if it does not exist."""
 
     @abstractmethod
     def _open(self, path: str) -> Blob: ...
@@ -78,11 +78,11 @@ class Folder(ABC):
         return above
 
     def names(self, path: str = "") -> list[str]:
-        """Sorted entries of a subfolder. Those of folders end in `/`."""
+        """Return the sorted entries of a subfolder. Those of folders end in `/`."""
         return list(self._listing(path.strip("/")))
 
     def has(self, path: str) -> bool:
-        """Whether this file exists, or this folder when `path` ends in `/`."""
+        """Return whether this file exists, or this folder when `path` ends in `/`."""
         parent = path.rstrip("/").rpartition("/")[0]
         return path.removeprefix(f"{parent}/") in self._listing(parent)
 
@@ -95,14 +95,14 @@ class Folder(ABC):
         return self._blobs[path]
 
     def has_opened(self, subfolder: str) -> bool:
-        """Whether any file under this subfolder has been opened."""
+        """Return whether any file under this subfolder has been opened."""
         return any(path.startswith(subfolder) for path in self._blobs)
 
     def sub(self, path: str) -> Folder:
         return _Subfolder(self, self.confined(path))
 
     def confined(self, path: str) -> str:
-        """`path` in plain form. Paths come from untrusted files, and may not leave the folder."""
+        """Return `path` in plain form, or refuse one that would leave the folder."""
         windows = PureWindowsPath(path)
         if windows.root or ".." in windows.parts or "\0" in path:
             raise RefoldError(f"{self.name}: the path {path!r} leads outside the checkpoint.")
@@ -144,7 +144,7 @@ class _Subfolder(Folder):
 
 
 def entries_under(paths: list[str], folder: str) -> list[str]:
-    """One level of a flat list of paths, in the form of `Folder.names`."""
+    """Return one level of a flat list of paths, in the form of `Folder.names`."""
     prefix = f"{folder}/" if folder else ""
     inside = (path.removeprefix(prefix) for path in paths if path.startswith(prefix))
     return list({"".join(path.partition("/")[:2]) for path in inside if path})
@@ -172,7 +172,7 @@ class Source:
         return self.folder.open(self.file)
 
     def once(self, parse: Callable[[Source], _Result]) -> _Result:
-        """`parse(self)`, remembered, so that detection and reading share their work."""
+        """Return `parse(self)`, and remember it, so that detection and reading share their work."""
         if parse not in self._parsed:
             self._parsed[parse] = parse(self)
         return cast(_Result, self._parsed[parse])

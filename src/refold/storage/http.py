@@ -33,7 +33,7 @@ class _HttpFile(RemoteFile):
             shared = next((key for key in self.validators if key in now), None)
             try:
                 if shared and now[shared] != self.validators[shared]:
-                    raise self._changed()
+                    raise self._change_error()
                 self._require_range(response.status, response.headers, range(start, stop))
             except Exception:
                 response.close()
@@ -79,26 +79,26 @@ class _HttpFolder(Folder):
 
     @property
     def lists_everything(self) -> bool:
-        return bool(self._linked(""))
+        return bool(self._index_links(""))
 
     def _exists(self, path: str) -> bool:
         answer = self.answer(path)
         if isinstance(answer, UnavailableError):
             return answer.status in (401, 403) and self._tells_forbidden_from_missing
         # Some servers answer every name with a page.
-        return answer.get("mimetype") != "text/html" or path in self._linked("")
+        return answer.get("mimetype") != "text/html" or path in self._index_links("")
 
     @cached_property
     def _tells_forbidden_from_missing(self) -> bool:
-        """A bucket that may not be listed says "forbidden" of every file that it lacks."""
+        """False for a bucket that may not be listed, which calls each absent file "forbidden"."""
         answer = self.answer(secrets.token_hex(8))
         return not isinstance(answer, UnavailableError) or answer.status == 404
 
     def _list(self, path: str) -> list[str]:
         found = (name.rpartition("/") for name in self._found)
-        return list({*self._linked(path), *(name for at, _, name in found if at == path)})
+        return list({*self._index_links(path), *(name for at, _, name in found if at == path)})
 
-    def _linked(self, path: str) -> list[str]:
+    def _index_links(self, path: str) -> list[str]:
         """Return what the server's own index page links to, if it has one."""
         if path not in self._pages:
             page = f"{self.root}/{quote(path)}".rstrip("/") + "/"

@@ -150,7 +150,7 @@ def _repository(place: HubPlace, in_place: bool) -> Folder:
     except errors.HFValidationError:
         raise RefoldError(f"{name}: no such file or folder.") from None
     except Exception:
-        if cached := _cached(place):
+        if cached := _find_in_cache(place):
             return cached
         if constants.HF_HUB_OFFLINE:
             raise RefoldError(
@@ -160,7 +160,7 @@ def _repository(place: HubPlace, in_place: bool) -> Folder:
         raise
 
 
-def _cached(place: HubPlace) -> Folder | None:
+def _find_in_cache(place: HubPlace) -> Folder | None:
     try:
         snapshot = hub.snapshot_download(
             place.repository,

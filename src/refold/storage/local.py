@@ -58,7 +58,7 @@ class LocalFile(File):
             self._log.add_rows(self.path, offsets, out)
 
     def copy_to(self, offset: int, size: int, target: int, target_offset: int) -> bool:
-        """A failure may be either file's, so it is left for the plain read and write to name."""
+        """Try the copy. A failure may be either file's, so the plain read and write name it."""
         if not hasattr(os, "copy_file_range"):
             return False
         with self._descriptor() as descriptor, suppress(OSError):
@@ -70,7 +70,7 @@ class LocalFile(File):
         while len(out):
             count = system.read_some(descriptor, out, offset)
             if not count:
-                raise self._changed()
+                raise self._change_error()
             out, offset = out[count:], offset + count
 
     @contextmanager
@@ -89,7 +89,7 @@ class LocalFile(File):
     def _require_unchanged(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
         if _version(status) != self.version:
-            raise self._changed()
+            raise self._change_error()
         if _stamp(descriptor, status) != self.stamp:
             raise TouchedError(
                 f"{self.name}: changed while being read, if only in its permissions or links."
@@ -128,7 +128,7 @@ class LocalFolder(Folder):
         return cached[1].replace("--", "/") if cached else None
 
     def _list(self, path: str) -> list[str]:
-        """A broken link is listed, so that whoever needs the file learns what is wrong with it."""
+        """List files and folders, and broken links too, so that opening one says what is wrong."""
         try:
             with os.scandir(self.path / path) as entries:
                 return [

@@ -50,7 +50,7 @@ def local_path(location: Location) -> Path:
 
 
 def _is_mistyped_path(name: re.Match[str]) -> bool:
-    """Whether a name leads into a local folder, so that the hub should not hear of it."""
+    """Return whether a name leads into a local folder, so that the hub should not hear of it."""
     repository = Path(name["repository"])
     has_extension = repository.suffix[1:].isalpha()
     return not name["revision"] and (

@@ -73,7 +73,7 @@ class RemoteFile(File):
     def _require_range(self, status: int, headers: Mapping[str, str], wanted: range) -> None:
         """Refuse an HTTP answer for other bytes. Its body, still unread, may be the whole file."""
         if status == 416:
-            raise self._changed()
+            raise self._change_error()
         if status >= 300 or (status == 200 and len(wanted) == self.size):
             return
         if status != 206:
@@ -83,7 +83,7 @@ class RemoteFile(File):
             )
         sent = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
         if sent and sent[3] not in ("*", str(self.size)):
-            raise self._changed()
+            raise self._change_error()
         if not sent or (int(sent[1]), int(sent[2])) != (wanted[0], wanted[-1]):
             answer = f"sent bytes {sent[1]} to {sent[2]}" if sent else "did not say which it sent"
             raise RefoldError(

@@ -17,7 +17,7 @@ def _multiply(a: int, b: int) -> int:
 
 @lru_cache(maxsize=1024)
 def _shift(size: int) -> int:
-    """x to the power of 8 * size."""
+    """Return x to the power of 8 * size."""
     result, square = _ONE, _ONE >> 8
     while size:
         if size & 1:

@@ -70,7 +70,7 @@ def final_paths(plan: Plan, destination: AnyPath) -> list[AnyPath]:
 
 
 def is_filled_in_place(destination: Path) -> bool:
-    """Whether DST is a folder that must stay where it is, so that only its entries are replaced.
+    """Return whether DST is a folder that must stay, so that only its entries are replaced.
 
     A shell would not follow its working folder to the new one.
     """
@@ -101,7 +101,7 @@ def require_movable(paths: list[Path], plan: Plan) -> None:
 
 
 def lack_of_space(size: int, *works: Path) -> str | None:
-    """What an interrupted run left in `works` is either kept or freed, so it counts as free."""
+    """Say so if `size` does not fit. What a stopped run left in `works` counts as free."""
     existing = _nearest_existing(works[0].parent)
     left = (file for work in works for file in work.rglob("*") if file.is_file())
     held = sum(system.space_taken(file.stat()) for file in left)
@@ -123,7 +123,7 @@ def _can_rename(path: Path) -> bool:
 
 
 def _is_mount_point(path: Path) -> bool:
-    """`os.path.ismount` misses a container's bind mounts, which Linux lists."""
+    """Return whether it is one. Linux also lists the bind mounts that `ismount` misses."""
     escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], bytes(path))
     lines = _MOUNTS.read_bytes().splitlines() if _MOUNTS.exists() else []
     listed = any(line.split(b" ")[4] == escaped for line in lines)

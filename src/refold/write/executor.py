@@ -36,7 +36,7 @@ def on_threads(threads: int) -> Runner:
 
 
 def _memory_for(*tiles: Tile) -> int:
-    """Their bytes, and as many again for the values that they are made from."""
+    """Return their bytes, and as many again for the values that they are made from."""
     return 2 * sum(tile.size for tile in tiles)
 
 

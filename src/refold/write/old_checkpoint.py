@@ -23,7 +23,7 @@ class CheckpointFiles(NamedTuple):
 
 
 def checkpoint_files(path: Location) -> CheckpointFiles:
-    """A layout carries along any file that lies beside the weights, so those do not count."""
+    """Return a checkpoint's own files, without those that a layout only carries along."""
     job, opened, content = Job(reads_values=False), None, None
     with suppress(RefoldError), recording() as tried:
         detected = detect(path, job)

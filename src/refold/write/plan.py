@@ -84,7 +84,7 @@ class Plan:
         return bundle[0].offset / self.files[bundle[0].file].size
 
     def gaps(self, file: int) -> Iterator[range]:
-        """The bytes of a file that no tile writes."""
+        """Yield the ranges of a file that no tile writes."""
         end = 0
         for segment in sorted(self.files[file].segments, key=lambda segment: segment.offset):
             yield range(end, segment.offset)
@@ -112,7 +112,7 @@ class Plan:
             offset += size
 
     def _tiles_together(self, file: int, numbers: Sequence[int], rows: int) -> Iterator[Tile]:
-        """The same band of rows of each of these segments, and then the next band."""
+        """Yield the same band of rows of each of these segments, and then the next band."""
         segments = {number: self.files[file].segments[number] for number in numbers}
         step = max(1, self.tile_bytes * rows // (2 * sum(s.size for s in segments.values())))
         for top in range(0, rows, step):
@@ -124,7 +124,7 @@ class Plan:
 
 
 def bundles(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
-    """Each tile with those that follow it. One thread should write them all."""
+    """Yield each tile with those that follow it. One thread should write them all."""
     bundle: list[Tile] = []
     for tile in tiles:
         if bundle and not tile.follows:
@@ -145,7 +145,7 @@ def plan_files(draft: Draft, sources: Provenance) -> Plan:
 
 
 def _cut(tensor: Tensor, most: int) -> Iterator[tuple[range, range]]:
-    """Tiles of at most `most` elements, which cross no seam between large parts."""
+    """Yield tiles of at most `most` elements, which cross no seam between large parts."""
     edges = [0]
     for seam in tensor.seams:
         if 4 * (seam - edges[-1]) * tensor.cols >= most:

@@ -91,7 +91,7 @@ def _replace_in_one_step(new: Path, path: Path, old_paths: list[Path]) -> bool:
 def _replace_in_steps(
     arrivals: list[tuple[Path, Path]], old_paths: list[Path], aside: Path
 ) -> None:
-    """All that is old leaves before anything new arrives, so that the two never open as one model.
+    """Set all that is old aside, then bring in the new, so that the two never open as one.
 
     The first file arrives last, since a split model is opened by its first part.
     """

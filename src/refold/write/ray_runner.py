@@ -26,7 +26,7 @@ _plans: dict[str, Plan] = {}  # a worker unpickles the plan once, not for each t
 
 @contextmanager
 def on_ray(address: str) -> Iterator[Runner]:
-    """`local` starts a cluster. A program that is already connected keeps its own."""
+    """Yield a runner. `local` starts a cluster, and a program that is connected keeps its own."""
     with ExitStack() as stack:
         home = os.path.expanduser("~") if address == "local" else None
         if address == "local":

@@ -177,7 +177,7 @@ class Replacement(Generic[AnyPath]):
         return [path for path in paths if path not in read]
 
     def _is_checkpoint_file(self, path: AnyPath) -> bool:
-        """The name of a file that the job writes says what it is, even if it is damaged."""
+        """Return whether it is one. A file that the job writes counts by name, even if damaged."""
         location = self.store.location(path)
         return self.store.is_file(path) and (
             not self.plan.in_folder or PurePath(location) in checkpoint_files(location).files
@@ -228,7 +228,7 @@ class Replacement(Generic[AnyPath]):
 
 
 def _own_files(folder: Location, planned: dict[str, OutputFile]) -> Collection[PurePath]:
-    """A checkpoint too damaged to open counts only where the new one has the same file names."""
+    """Return the old checkpoint's files. If it is damaged, only those that the new one has too."""
     old = checkpoint_files(folder)
     largest = max(planned, key=lambda name: planned[name].size, default="")
     if old.files or PurePath(folder, largest) not in old.tried:
@@ -241,6 +241,6 @@ def _entries(folder: Path) -> list[str]:
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """Names would not do, since some filesystems ignore letter case."""
+    """Return device and inode. Names would not do, since some filesystems ignore letter case."""
     status = path.lstat()
     return status.st_dev, status.st_ino

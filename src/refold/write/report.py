@@ -111,7 +111,7 @@ def build_report(
 
 
 def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertReport:
-    def joined(name: str) -> list[str]:
+    def merge_lists(name: str) -> list[str]:
         return list(dict.fromkeys(text for report in reports for text in getattr(report, name)))
 
     verdicts = {report.verified for report in reports}
@@ -122,13 +122,13 @@ def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertRepo
         bits_per_weight=sum(report.bits_per_weight for report in reports) / len(reports),
         files=[file for report in reports for file in report.files],
         tensors=[],
-        lossy=joined("lossy"),
-        warnings=joined("warnings"),
-        notes=joined("notes"),
-        mended=joined("mended"),
-        accepted=joined("accepted"),
-        edited=joined("edited"),
-        open_choices=joined("open_choices"),
+        lossy=merge_lists("lossy"),
+        warnings=merge_lists("warnings"),
+        notes=merge_lists("notes"),
+        mended=merge_lists("mended"),
+        accepted=merge_lists("accepted"),
+        edited=merge_lists("edited"),
+        open_choices=merge_lists("open_choices"),
         overflows=sum(report.overflows for report in reports),
         underflows=sum(report.underflows for report in reports),
         verified=verdicts.pop() if len(verdicts) == 1 else "close",

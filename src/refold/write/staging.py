@@ -132,7 +132,7 @@ def _start_afresh(plan: Plan, claim: Path, job: str) -> Stage:
 
 @contextmanager
 def _locking(work: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, so a killed job never blocks the next."""
+    """Hold the folder's lock. The system drops it when a job is killed."""
     work.mkdir(parents=True, exist_ok=True)
     with (work / _LOCK).open("a") as lock:
         try:

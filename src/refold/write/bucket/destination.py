@@ -46,7 +46,7 @@ class BucketDestination:
     def recover(self) -> dict[str, Receipt]:
         """Hide a result that half arrived. The same job completes it, and another deletes it."""
         self.ledger.load()
-        self.store.hidden = set(self.ledger.half_arrived())
+        self.store.hidden = set(self.ledger.partial_arrivals())
         return self.ledger.load_receipts()
 
     def signature(self, place: str) -> str | None:

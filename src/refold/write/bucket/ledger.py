@@ -103,7 +103,7 @@ class Ledger:
         """Return whether the object at this key is one that this record's uploads made."""
         return (self.bucket.label(key) or "").partition(" ")[0] == self.state.token
 
-    def half_arrived(self) -> list[str]:
+    def partial_arrivals(self) -> list[str]:
         """Return the objects of a result that only some of its files have reached."""
         keys = self.state.arriving
         there = in_parallel(self.has_object, keys)
@@ -130,7 +130,7 @@ class Ledger:
 
     def _discard(self, keep: Iterable[str]) -> None:
         self._abort(list(self.state.uploads))
-        self.bucket.delete(self.half_arrived())
+        self.bucket.delete(self.partial_arrivals())
         kept = {f"{self.work}/{name}" for name in keep}
         self.bucket.delete([key for key, _ in self.bucket.list(f"{self.work}/") if key not in kept])
 

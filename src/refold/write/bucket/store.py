@@ -62,7 +62,7 @@ class BucketStore(Store[PurePosixPath]):
         return {path: holders[path] for path in paths if path in holders}
 
     def require_removable(self, paths: list[PurePosixPath], plan: Plan) -> None:
-        """Only trying shows what a bucket's policy allows."""
+        """Refuse nothing, since only trying shows what a bucket's policy allows."""
 
     def left_to_remove(self) -> list[PurePosixPath]:
         approved = self.ledger.state.approved
@@ -79,7 +79,7 @@ class BucketStore(Store[PurePosixPath]):
         }
 
     def _objects(self, prefix: str, deep: bool = True) -> Iterator[tuple[str, Listed]]:
-        """An empty object whose key ends in a slash is only a console's sign of a folder."""
+        """Yield the objects, without the empty ones by which a console shows a folder."""
         for key, listed in self.bucket.list(prefix, deep=deep):
             if key not in self.hidden and (listed.size or not key.endswith("/")):
                 yield key, listed

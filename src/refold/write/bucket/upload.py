@@ -147,7 +147,7 @@ class Upload:
         )
 
     def _has_recorded_parts(self) -> bool:
-        """A rule of the bucket may have aborted an upload meanwhile."""
+        """Return whether the server still has them. A bucket's rule may abort old uploads."""
         done = self._parts_done()
         checks = [(self.keys[n], self.spans[n][: done[n]]) for n in self.order]
         checks += [(key, []) for key in self.final_keys if self.ledger.state.uploads.get(key)]
