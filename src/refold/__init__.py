@@ -8,19 +8,22 @@ TYPE_CHECKING = False  # not typing's: until this module has loaded, Ctrl-C prin
 if TYPE_CHECKING:
     from refold.api.convert import convert
     from refold.api.diff import diff
+    from refold.api.imatrix import imatrix
     from refold.api.open import LazyTensor, Weights, open  # noqa: A004
     from refold.basics.errors import RefoldError
     from refold.compare.report import DiffReport
-    from refold.write.report import ConvertReport
+    from refold.write.report import ConvertReport, ImatrixReport
 
 __all__ = [
     "ConvertReport",
     "DiffReport",
+    "ImatrixReport",
     "LazyTensor",
     "RefoldError",
     "Weights",
     "convert",
     "diff",
+    "imatrix",
     "open",
 ]
 
@@ -29,10 +32,12 @@ _HOMES = {
     "RefoldError": "basics.errors",
     "convert": "api.convert",
     "diff": "api.diff",
+    "imatrix": "api.imatrix",
     "open": "api.open",
     "LazyTensor": "api.open",
     "Weights": "api.open",
     "ConvertReport": "write.report",
+    "ImatrixReport": "write.report",
     "DiffReport": "compare.report",
 }
 

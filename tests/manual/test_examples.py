@@ -12,8 +12,9 @@ import numpy
 import pytest
 
 import refold
+from tests.layouts.gguf.home_made import save_bpe
 from tests.layouts.gguf.sketches import activations, write_imatrix
-from tests.support import cli, oracles
+from tests.support import cli, oracles, worker
 from tests.support.gpt_oss import save_mxfp4
 from tests.support.models import config_of, load, save, tensors
 
@@ -30,8 +31,9 @@ def commands(text):
 @pytest.fixture(scope="module")
 def inputs(tiny, tmp_path_factory):
     """What the manual's examples start from."""
-    root, model = tmp_path_factory.mktemp("inputs"), tiny("llama", **WIDE)
-    shutil.copytree(model, root / "model")
+    root, model = tmp_path_factory.mktemp("inputs"), tiny("llama", **WIDE, vocab_size=600)
+    save_bpe(shutil.copytree(model, root / "model"))
+    (root / "sample.txt").write_text(worker.prose(600), "utf-8")
     shutil.copytree(tiny("qwen3_moe", **WIDE, head_dim=32, moe_intermediate_size=256), root / "moe")
     save_mxfp4(root / "gpt-oss-20b")
     inner = {f"language_model.{name}": tensor for name, tensor in tensors(model).items()}
@@ -50,6 +52,7 @@ def test_the_examples_run(page, inputs, tmp_path, monkeypatch):
     for entry in inputs.iterdir():
         (tmp_path / entry.name).symlink_to(entry)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("refold.engines.worker_process._starting", worker.in_a_thread)
     for language, text in BLOCK.findall(page.read_text()):
         if named := re.match(r"\{?# (\S+\.(?:yaml|jinja))\s", text):
             (tmp_path / named[1]).write_text(text)
@@ -57,7 +60,8 @@ def test_the_examples_run(page, inputs, tmp_path, monkeypatch):
             exec(compile(text, page.name, "exec"), {"numpy": numpy, "refold": refold})
         elif language == "sh":
             for arguments in commands(text):
-                if arguments[0] == "convert" and (made := tmp_path / arguments[2]).is_symlink():
+                writes = arguments[0] in ("convert", "imatrix")
+                if writes and (made := tmp_path / arguments[2]).is_symlink():
                     made.unlink()  # this page makes that input itself
                 result = cli.run(*arguments)
                 assert result.status == 0, (arguments, result.stdout, result.stderr)

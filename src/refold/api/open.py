@@ -16,7 +16,7 @@ from refold.layouts.hf.config import copied_config
 from refold.layouts.peft import config as peft_config
 from refold.model.adapter import Adapter
 from refold.model.model import Model
-from refold.model.options import OF_THE_SOURCE, Options
+from refold.model.options import OF_THE_SOURCE, OF_THE_WORKER, Options
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.translation import Translation, translate
 from refold.storage.blob import Blob
@@ -127,7 +127,7 @@ class Weights(Mapping[str, LazyTensor]):
         return f"<Weights: {len(self)} tensors>"
 
 
-_OF_FILES = ("container", "max_shard_size")
+_OF_FILES = ("container", "max_shard_size", "calibrate", *OF_THE_WORKER)
 
 
 @with_keywords(*(each for each in options_of(Options) if each.name not in _OF_FILES))

@@ -118,6 +118,7 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None] | Non
         progress.TimeRemainingColumn(),
         console=Console(file=sys.stderr),
         transient=True,
+        speed_estimate_period=3600,  # calibration reports once for each layer
     )
     with ExitStack() as stack:
 

@@ -21,6 +21,7 @@ from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.model.roles import EMBED, HEAD, WEIGHT, Key
 from refold.model.traits import Trait, traits_by_name
 from refold.pipeline.steps import bake_head
+from refold.quantize.drift import drift, is_calibrated, typical_error
 from refold.tensors.computed import Cast, Replicated, Shifted
 from refold.tensors.mapped import Mapped
 from refold.tensors.notes import Notes
@@ -44,6 +45,24 @@ class Alignment:
     @property
     def names(self) -> list[str]:
         return [*(pair.name for pair in self.pairs), *self.only_in_a, *self.only_in_b]
+
+
+def allow_for_calibration(tolerate: Tolerate, a: Side | None, b: Side) -> Tolerate:
+    """Return `tolerate`, widened for the tensors of a side that says that it was calibrated."""
+    typical = {
+        place: typical_error((t.codec, t.size) for t in (*m.tensors.values(), *m.extras.values()))
+        for place, side in enumerate((a, b))
+        if side and isinstance(m := side.content, Model) and is_calibrated(m)
+    }
+
+    def widened(ours: Tensor, theirs: Tensor, offset: float) -> Tolerance:
+        tolerance = tolerate(ours, theirs, offset)
+        for place, error in typical.items():
+            if (codec := (ours, theirs)[place].codec).quantized:
+                tolerance = tolerance.allowing_drift(drift(codec, error), error)
+        return tolerance
+
+    return widened
 
 
 def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from refold.basics.errors import RefoldError, listed
-from refold.compare.alignment import Alignment, Tolerate, align, paired
+from refold.compare.alignment import Alignment, Tolerate, align, allow_for_calibration, paired
 from refold.compare.behaviour import Behaviour, compare_configs, compare_tokens
 from refold.compare.chosen_layers import is_cut_to, with_only_layers
 from refold.compare.heads import with_same_head
@@ -64,7 +64,7 @@ def compare(
     else:
         sides = [read_side(each) for each in opened]
         ours, theirs = with_only_layers(sides, request.layers, [job.notes for job in jobs])
-        report = compare_sides(ours, theirs, request, Tolerance.between)
+        report = _compare_copies(ours, theirs, request)
     notes = [
         f"{label}: {text}"
         for label, job in zip("AB", jobs, strict=True)
@@ -106,7 +106,7 @@ def _with_engines(opened: Sequence[Opened], request: Request, engines: "Engines"
     cuts = [None if is_cut_to(model, request.layers) else request.layers for model in models]
     run = run_engines(runnables, models, cuts, engines)
     try:
-        report = compare_sides(ours, theirs, request, Tolerance.between)
+        report = _compare_copies(ours, theirs, request)
     except NothingToCompareError:
         tokens = compare_tokens(models[0], models[1], config_ids=False)
         skipped = Behaviour(not_compared=["tensors", "config"])
@@ -131,6 +131,10 @@ def _require_pairs(alignment: Alignment) -> None:
             "An unknown architecture is compared by name. If a config is missing, give it with "
             "--base. --run compares outputs, whatever the names."
         )
+
+
+def _compare_copies(a: Side, b: Side, request: Request) -> DiffReport:
+    return compare_sides(a, b, request, allow_for_calibration(Tolerance.between, a, b))
 
 
 def compare_sides(a: Side, b: Side, request: Request, tolerate: Tolerate) -> DiffReport:

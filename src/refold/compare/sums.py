@@ -82,7 +82,7 @@ class Measure:
         # Noise has little trend. Least squares shrinks values by about the square of its error.
         trend = allowed * max(0.6, tolerance.relative) if self.count >= 1024 else allowed
         return (
-            self.rms(self.dd) <= allowed
+            self.rms(self.dd) <= math.hypot(allowed, tolerance.drift * self.rms(self.aa))
             and self.rms(max(self.scale_share, self.offset_share)) <= trend
         )
 

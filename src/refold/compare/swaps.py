@@ -37,6 +37,7 @@ def find_swaps(
         for pair, mark, number in zip(group, seen, nearest(seen, known), strict=True):
             source = candidates[number]
             tolerance = Tolerance.between(source.a, pair.b, pair.tolerance.offset)
+            tolerance = tolerance.allowing_drift(pair.tolerance.drift, pair.tolerance.relative)
             distance, size = np.linalg.norm(mark - known[number]), np.linalg.norm(mark)
             if source is not pair and distance <= tolerance.of_a_sample * (size + tolerance.offset):
                 trials.append(replace(pair, a=source.a, tolerance=tolerance))

@@ -39,6 +39,7 @@ class Tolerance:
     # peak. With None, the codes are not judged.
     source_noise: float | None = None
     must_round: bool = False  # whether codes that are not the nearest fail
+    drift: float = 0.0  # how far calibration may have moved a row, as a share of its length
 
     @staticmethod
     def between(a: Tensor, b: Tensor, offset: float = 0.0) -> Tolerance:
@@ -74,6 +75,13 @@ class Tolerance:
         # A codebook gives up single values even with no importance matrix.
         calibrated = written.codec.uses_importance and (weighted or written.codec.name[:2] == "IQ")
         return replace(plain, calibrated=calibrated, source_noise=0.0, must_round=True)
+
+    def allowing_drift(self, drift: float, relative: float) -> Tolerance:
+        """For a calibrated tensor, whose codes need not be the nearest. A drift of 0 is none."""
+        if not (self.quantized and drift):
+            return self
+        drift, relative = max(self.drift, drift), max(self.relative, relative)
+        return replace(self, relative=relative, calibrated=True, source_noise=None, drift=drift)
 
     @property
     def of_a_peak(self) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 
 from refold.basics.errors import RefoldError, VerificationError
 from refold.basics.threads import Progress
-from refold.compare.alignment import align
+from refold.compare.alignment import Tolerate, align, allow_for_calibration
 from refold.compare.compare import Request, compare_sides
 from refold.compare.pair import Workers
 from refold.compare.side import Side, read_side
@@ -54,11 +54,13 @@ def verify_output(
     request = Request(Workers(threads, progress), config_ids=False)
     rules = translation.fitted or (job.precision.document() if job.precision else {"rules": []})
     weighted = job.imatrix is not None or any("importance" in rule for rule in rules["rules"])
-    tolerate = partial(Tolerance.of_writing, weighted=weighted)
+    tolerate: Tolerate = partial(Tolerance.of_writing, weighted=weighted)
     reading = Notes()
     try:
         result = _read_back(translation, written, job, reading)
         request = replace(request, excused=frozenset(_asked_for(job, source, result)))
+        if job.is_calibrated:
+            tolerate = allow_for_calibration(tolerate, None, result)
         report = compare_sides(source, result, request, tolerate)
     except RefoldError as error:
         raise VerificationError(f"--verify could not read the output back.\n{error}") from error

@@ -13,10 +13,12 @@ import numpy as np
 
 from refold.basics import limits
 from refold.basics.errors import RefoldError, listed
-from refold.containers.gguf.file import MAGIC
-from refold.containers.gguf.keys import all_typed
+from refold.containers.gguf.file import MAGIC, Gguf
+from refold.containers.gguf.keys import TYPE, all_typed
 from refold.containers.gguf.reader import read_file
 from refold.containers.gguf.values import Metadata, scalar
+from refold.containers.gguf.writer import write_file
+from refold.containers.output import OutputFile
 from refold.storage.blob import Blob
 from refold.storage.locate import Location, locate
 from refold.storage.public_names import last_name
@@ -24,8 +26,8 @@ from refold.tensors import ops
 from refold.tensors.codec import F32, DType
 from refold.tensors.computed import CHUNK, Computed
 from refold.tensors.index import Array, Index, positions
-from refold.tensors.leaves import Stored
-from refold.tensors.tensor import Tensor, tiles
+from refold.tensors.leaves import InMemory, Stored
+from refold.tensors.tensor import Tensor, Tensors, tiles
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _MARKS = "quantize.imatrix."
@@ -66,6 +68,18 @@ class Imatrix:
         }
         others = {key: value for key, value in metadata.items() if not key.startswith(_MARKS)}
         return others | all_typed(keys, _MARKS)
+
+
+def imatrix_file(name: str, matrix: Imatrix, chunk_size: int) -> OutputFile:
+    """Return the matrix as the GGUF that llama-imatrix writes."""
+    keys = {"datasets": [_file_name(matrix.dataset or "")], "chunk_count": matrix.chunks}
+    metadata = all_typed({TYPE: "imatrix"}) | all_typed(
+        keys | {"chunk_size": chunk_size}, "imatrix."
+    )
+    tensors: Tensors = {}
+    for weight, (sums, counts) in matrix.entries.items():
+        tensors |= {weight + _SUMS: sums, weight + _COUNTS: InMemory(counts[:, None])}
+    return write_file(name, Gguf(metadata, tensors))
 
 
 def load_imatrix(location: Location) -> Imatrix:

@@ -104,13 +104,29 @@ def ask_python(
     return Answer(name, result["ids"], result["ran"], stored, result["missing"])
 
 
-def _output(command: Sequence[object], engine: str, label: str) -> str:
-    # llama.cpp takes any flag from the environment too.
+def engine_environment() -> dict[str, str]:
+    """Return this process's, with no network and none of llama.cpp's flags."""
     own = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+    return own | _OFFLINE
+
+
+def describe_failure(status: int, stderr: str) -> list[str]:
+    """Return the few lines that say why a process failed."""
+    lines = [line.strip()[:300] for line in stderr.splitlines() if line.strip()]
+    errors = [line for line in lines if _FAILURE.search(line) and not line.startswith("raise ")]
+    others = [line for line in lines if not line.startswith("warning:")]
+    if system.ran_out_of_memory(status):
+        return ["It was killed, as happens when memory runs out."]
+    if (crash := system.crash_name(status)) and not errors:
+        return [f"It crashed ({crash}), and did not say why."]
+    return (errors or others)[-_LAST_LINES:] or [f"It exited with status {status}."]
+
+
+def _output(command: Sequence[object], engine: str, label: str) -> str:
     try:
         done = subprocess.run(
             list(map(str, command)),
-            env=own | _OFFLINE,
+            env=engine_environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -121,12 +137,6 @@ def _output(command: Sequence[object], engine: str, label: str) -> str:
         raise RefoldError(f"--run: {command[0]} cannot be started ({error.strerror}).") from error
     if done.returncode == 0:
         return done.stdout
-    lines = [line.strip()[:300] for line in done.stderr.splitlines() if line.strip()]
-    errors = [line for line in lines if _FAILURE.search(line) and not line.startswith("raise ")]
-    others = [line for line in lines if not line.startswith("warning:")]
-    said = (errors or others)[-_LAST_LINES:] or [f"It exited with status {done.returncode}."]
-    if system.ran_out_of_memory(done.returncode):
-        said = ["It was killed, as happens when memory runs out. --layers makes a smaller model."]
-    elif (crash := system.crash_name(done.returncode)) and not errors:
-        said = [f"It crashed ({crash}), and did not say why."]
-    raise RefoldError("\n".join([f"--run: {engine} could not run {label}.", *said]))
+    said = "\n".join(describe_failure(done.returncode, done.stderr))
+    advice = " --layers makes a smaller model." if system.ran_out_of_memory(done.returncode) else ""
+    raise RefoldError(f"--run: {engine} could not run {label}.\n{said}{advice}")

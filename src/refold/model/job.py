@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,6 +14,7 @@ from refold.model.options import Options
 from refold.storage.folder import Source
 from refold.tensors.codec import Codec
 from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from refold.containers.imatrix import Imatrix
@@ -46,6 +47,22 @@ class TypeRules(Protocol):
     def document(self) -> dict[str, Any]: ...
 
 
+class Rounding(Protocol):
+    """What a job needs of `--calibrate`."""
+
+    @property
+    def has_claims(self) -> bool: ...
+
+    def claim(self, entry: Entry, codec: Codec, importance: Tensor | None) -> Tensor | None:
+        """Return the tensor as it will be once it is rounded, or None if the type is not for it."""
+
+    def blank(self) -> Rounding:
+        """Return one that has claimed nothing, for a trial."""
+
+    def measure(self, model: Model, target: Any, job: Job) -> Mapping[str, Tensor]:
+        """Return, by name, the KL divergence that an error of 1 in each column would add."""
+
+
 @dataclass(frozen=True)
 class Job:
     options: Options = field(default_factory=Options)
@@ -54,6 +71,7 @@ class Job:
     base: Base | None = None
     precision: TypeRules | None = None
     imatrix: Imatrix | None = None
+    rounding: Rounding | None = None
     threads: int = 1  # for what is worked out before there is a plan
     notes: Notes = field(default_factory=Notes)
     # Globs of the `--set` keys that belong to the job's layouts. The rest are facts of the model.
@@ -62,6 +80,16 @@ class Job:
     def claiming(self, layout_keys: Iterable[str]) -> Job:
         """This job, with more `--set` keys taken to be a layout's own."""
         return replace(self, layout_keys=(*self.layout_keys, *layout_keys))
+
+    @property
+    def has_importance(self) -> bool:
+        """Whether the inputs of the matrices will be known when they are encoded."""
+        return self.imatrix is not None or self.rounding is not None
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether calibration rounds any of the tensors that have their types so far."""
+        return self.rounding is not None and self.rounding.has_claims
 
     @property
     def fact_overrides(self) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from refold.tensors.codec import BF16, F16, F32, Scalar, float_named
 
 Layers = tuple[int, ...]  # rising
 READING, CHANGING, TYPES, WRITING = "Reading", "Changing the model", "Types", "Writing"
+CALIBRATING = "Calibrating"
+LEAST_TOKENS, _MOST_TOKENS = 256, 2**22
 _RANGE = re.compile(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", re.ASCII)
 
 
@@ -31,6 +33,14 @@ def _parse_quant(names: Texts) -> str:
     if not text.replace(",", "").strip():
         raise RefoldError("--quant has an empty value. Give one, or leave the flag out.")
     return text.lower()
+
+
+def _parse_tokens(count: int) -> int:
+    if not (isinstance(count, int) and LEAST_TOKENS <= count <= _MOST_TOKENS):
+        raise RefoldError(
+            f"--tokens {count}: give a whole number from {LEAST_TOKENS} to {_MOST_TOKENS}."
+        )
+    return count
 
 
 def _parse_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -103,6 +113,20 @@ class Options:
     )
     imatrix: Location | None = option(TYPES, "FILE", "Quantize with an importance matrix.")
 
+    calibrate: Location | None = option(
+        CALIBRATING, "TEXT", "Run the model on this text, and round with what that shows."
+    )
+    tokens: int | None = option(
+        CALIBRATING,
+        "N",
+        "How many tokens of the text to use. By default up to 32768.",
+        parse=_parse_tokens,
+    )
+    device: str | None = option(
+        CALIBRATING, "cpu|cuda|mps", "By default the best that torch finds."
+    )
+    python: Location | None = option(CALIBRATING, "PYTHON", "A Python with transformers and torch.")
+
     to: str | None = option(
         WRITING,
         "LAYOUT",
@@ -125,6 +149,9 @@ class Options:
     def __post_init__(self) -> None:
         if self.quant and self.fit:
             raise RefoldError("--quant and --fit both choose the types. Give one of them.")
+        for keyword in OF_THE_WORKER if self.calibrate is None else ():
+            if getattr(self, keyword) is not None:
+                raise RefoldError(f"--{keyword} applies only to --calibrate.")
 
     @property
     def quantizes(self) -> bool:
@@ -137,3 +164,4 @@ class Options:
 
 # Those that say what a source is, and do not change it.
 OF_THE_SOURCE = ("from_", "base", "set", "entry", "drop", "rename")
+OF_THE_WORKER = ("tokens", "device", "python")  # those that say how transformers runs

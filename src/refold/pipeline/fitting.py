@@ -19,12 +19,14 @@ def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) 
 
     def overhead() -> int:
         """Headers, padding, side files and the tensors that have no choice."""
-        draft = target.write(model, replace(job, precision=rules, notes=job.notes.blank()))
+        trial = replace(job, precision=rules, notes=job.notes.blank())
+        draft = target.write(model, replace(trial, rounding=job.rounding and job.rounding.blank()))
         return sum(file.size for file in draft.files()) - rules.size
 
     most, fixed = limit.bytes_for(model.parameters), overhead()
     rules.require_all_used(Notes())
-    measured = rules.measure(job.threads)
+    sensitivity = job.rounding.measure(model, target, job) if job.rounding else {}
+    measured = rules.measure(sensitivity, job.threads)
     items = [list(options.values()) for options in measured.values()]
     least = sum(min(options).size for options in items)
     while True:
@@ -36,15 +38,17 @@ def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) 
             break
         if rules.size == least:
             raise RefoldError(_too_small(most, fixed + least, model, job))
-    if not job.imatrix:
-        job.notes.add("warning", "--fit chooses and quantizes far better with --imatrix.")
+    if not job.has_importance:
+        job.notes.add(
+            "warning", "--fit chooses and quantizes far better with --calibrate or --imatrix."
+        )
     return rules
 
 
 def _too_small(most: int, least: int, model: Model, job: Job) -> str:
     bits = 8 * least / max(1, model.parameters)
     hints = [
-        *([] if job.imatrix else ["--imatrix allows smaller types."]),
+        *([] if job.has_importance else ["--imatrix allows smaller types."]),
         *(["That includes the types that --precision fixes."] if job.precision else []),
     ]
     return " ".join(

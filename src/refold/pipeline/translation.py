@@ -38,6 +38,7 @@ class Translation:
     target: Layout[Any]
     content: Model | Adapter  # as it went to the target: merged, and without what was dropped
     draft: Draft
+    job: Job  # as it went to the target
     fitted: dict[str, Any] | None = None  # the choice of `--fit`, as a precision map
 
 
@@ -85,7 +86,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     report_lost_folders(opened.checkpoint.source, content.files, draft.in_folder, job.notes)
     if job.precision:
         job.precision.require_all_used(job.notes)
-    return Translation(opened, target, draft.content or content, draft, fitted)
+    return Translation(opened, target, draft.content or content, draft, job, fitted)
 
 
 def _prepared(model: Model, target: Layout[Any], job: Job) -> Model:

@@ -4,7 +4,7 @@ It knows no target. A layout offers the types that each of its tensors may have.
 """
 
 import glob
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refold.basics.threads import ordered_map
@@ -20,6 +20,7 @@ from refold.quantize.sensitivity import Sensitivity
 from refold.tensors.codec import BlockCodec, Codec
 from refold.tensors.leaves import stored_bytes
 from refold.tensors.notes import Notes
+from refold.tensors.scaled import scaled
 from refold.tensors.tensor import Tensor
 
 # The types that an entry may have, given whether it has an importance. With none it is left alone.
@@ -41,6 +42,7 @@ class FitRules:
         self._model, self._candidates = model, candidates
         self._users: TypeRules | None = job.precision
         self._importance = Importance(job.imatrix, model) if job.imatrix else None
+        self._calibrated = job.rounding is not None
 
     def choose(self, entry: Entry) -> Codec | None:
         self._seen[entry.name] = entry
@@ -79,18 +81,29 @@ class FitRules:
         """The bytes of the tensors that are free, in the types chosen so far."""
         return sum(_size(self.free[name].tensor, codec) for name, codec in self.chosen.items())
 
-    def measure(self, threads: int) -> dict[str, dict[Codec, Option]]:
-        """Returns the size and the expected divergence of each free tensor in each type."""
+    def measure(
+        self, measured: Mapping[str, Tensor], threads: int
+    ) -> dict[str, dict[Codec, Option]]:
+        """Return the size and the expected divergence of each free tensor in each type.
+
+        `measured` is what calibration found. Fixed factors stand in for what it lacks.
+        """
         sensitivity = Sensitivity(self._model, [*self._seen.values()], bool(self._importance))
         for name, entry in self.free.items():
-            if sensitivity.is_head(entry) and self._importance_of(entry) is None:
+            unknown = name not in measured and self._importance_of(entry) is None
+            if unknown and sensitivity.is_head(entry):
                 estimate = estimated_importance(self._model, entry.tensor.cols)
                 self._estimated |= {} if estimate is None else {name: estimate}
 
         def options(entry: Entry) -> dict[Codec, Option]:
             importance = self._estimated.get(entry.name, self._importance_of(entry))
-            errors = sampled_errors(entry, self._types(entry), importance)
-            weight = sensitivity.of(entry, errors)
+            if costs := measured.get(entry.name):
+                mean = float(costs.array().mean())  # the encoders expect weights of about 1
+                errors = sampled_errors(entry, self._types(entry), scaled(costs, 1 / mean))
+                weight = mean * entry.tensor.rows
+            else:
+                errors = sampled_errors(entry, self._types(entry), importance)
+                weight = sensitivity.of(entry, errors)
             return {
                 codec: Option(_size(entry.tensor, codec), weight * noise)
                 for codec, noise in errors.noise.items()
@@ -102,7 +115,7 @@ class FitRules:
         return self._importance.of(entry) if self._importance else None
 
     def _types(self, entry: Entry) -> Sequence[Codec]:
-        weighted = self._importance_of(entry) is not None
+        weighted = self._calibrated or self._importance_of(entry) is not None
         return self._candidates(entry, weighted) if entry.tensor.size else ()
 
 

@@ -110,6 +110,10 @@ class TypePolicy:
             note(
                 "lossy", f"{'Requantized' if tensor.codec.quantized else 'Quantized'} {step}", name
             )
+            if rounding := self.job.rounding:
+                collected = self._importance.of(entry) if self._importance else None
+                if claimed := rounding.claim(entry, codec, collected):
+                    return claimed
             return encode(tensor, codec, name, self._importance_for(entry, codec))
         if not isinstance(codec, Scalar):
             raise RefoldError(f"{name}: refold reads {codec.name} but cannot write it.")

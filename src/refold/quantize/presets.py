@@ -57,7 +57,7 @@ def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict
     spared = () if floats else NEVER_QUANTIZED_IN.get(architecture, ())
     matrices = [entry for entry in matrices if not any(text in entry.name for text in spared)]
     chosen: dict[str, Codec] = {}
-    for entry, kind, place in _placed(matrices, _first_place(metadata, job.imatrix is not None)):
+    for entry, kind, place in _placed(matrices, _first_place(metadata, job.has_importance)):
         stored = entry.tensor.codec
         holds_weights = stored.quantized or stored in FLOATS
         if not holds_weights or (_is_stack(entry) and stored == GGML_MXFP4):
@@ -75,7 +75,8 @@ def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict
             chosen[entry.name] = _fitting(entry, preset.type_for(kind, place), job)
     if preset.experts and not any(map(_is_stack, matrices)):
         job.notes.add("warning", f"This model has no experts, so {job.options.quant} gives Q8_0")
-    _require_imatrix(matrices, chosen, preset, job)
+    if not job.rounding:
+        _require_imatrix(matrices, chosen, preset, job)
     return chosen
 
 
@@ -107,8 +108,8 @@ def _require_imatrix(
         )
     if lacking:
         raise RefoldError(
-            f"--quant {job.options.quant} needs an importance matrix. Collect one with "
-            "llama-imatrix and give it to --imatrix, or choose a type such as q2_k or iq3_s."
+            f"--quant {job.options.quant} needs an importance matrix. Give a text to "
+            "--calibrate or a matrix to --imatrix, or choose a type such as q2_k or iq3_s."
         )
 
 

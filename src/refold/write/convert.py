@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from refold.basics.errors import RefoldError, TransientError, VerificationError
 from refold.model.job import Job
@@ -21,6 +21,7 @@ from refold.storage.locate import Location, locate
 from refold.storage.provenance import recording
 from refold.storage.read_log import ReadLog
 from refold.tensors.tally import Tally
+from refold.write.calibrating import calibration_folder, require_planned_bytes
 from refold.write.executor import Runner, on_threads
 from refold.write.journal import digest_of, fingerprint
 from refold.write.local_destination import LocalDestination
@@ -33,6 +34,10 @@ from refold.write.receipts import Receipt
 from refold.write.replacing import Replacement, require_permission
 from refold.write.report import ConvertReport, build_report, report_of_set
 from refold.write.saved_map import require_place_for_map
+from refold.write.staging import claiming
+
+if TYPE_CHECKING:
+    from refold.calibrate.calibration import Calibrated
 
 _MOST_RESTARTS = 8
 
@@ -50,6 +55,7 @@ class _Output:
     receipt: Receipt | None = None  # if an earlier run of this job has published it
     tally: Tally = field(default_factory=Counter)
     verified: str | None = None  # the verdict of `--verify`
+    calibrated: "Calibrated | None" = None
 
     @property
     def plan(self) -> Plan:
@@ -68,6 +74,7 @@ class _Output:
     def report(self, seconds: float, dry_run: bool) -> ConvertReport:
         translation, notes = self.translation, self.job.notes
         report = build_report(translation, self.destination.typed, self.plan, notes, self.tally)
+        report = replace(report, **self.calibrated.figures) if self.calibrated else report
         return replace(report, dry_run=dry_run, seconds=seconds, verified=self.verified)
 
 
@@ -100,6 +107,7 @@ def _convert(source: Location, destination: Location, options: Options, run: Run
         for output in missing:
             output.replacement.old_paths()
         size = sum(output.plan.size for output in missing)
+        size += sum(output.calibrated.store.size for output in missing if output.calibrated)
         shortage = destinations[0].lack_of_space(size, destinations)
     if shortage:
         if not run.dry_run:
@@ -117,7 +125,7 @@ def _plan_outputs(
     source: Location, destination: Location, options: Options, run: Run
 ) -> list[_Output]:
     wanted = wanted_outputs(destination, options)
-    inputs = (source, options.base, options.imatrix, *options.lora)
+    inputs = (source, options.base, options.imatrix, options.calibrate, *options.lora)
     named = [item for item in inputs if item is not None]
     with _explaining_failures(destination):
         places = [_find_destination(place, run) for place, _ in wanted]
@@ -132,8 +140,14 @@ def _plan_outputs(
         shared = start_job(options, reads_values=not run.dry_run or options.fit is not None)
         shared = replace(shared, threads=run.thread_count)
         located = locate(source, headers_only=run.dry_run)
+        calibration = None
+        if options.calibrate is not None:
+            from refold.calibrate.calibration import Calibration
+
+            calibration = Calibration(located, shared, run.start_step)
         for place, (_, own) in zip(places, wanted, strict=True):
             job = replace(shared, options=own, output_name=place.name, notes=shared.notes.blank())
+            job = replace(job, rounding=calibration.add_output() if calibration else None)
             translation = translate(located, job)
             drafted.append((job, translation, plan := plan_files(translation.draft, sources)))
             job.notes.require_accepted()
@@ -149,6 +163,10 @@ def _plan_outputs(
         )
         for place, (job, translation, plan) in zip(places, drafted, strict=True)
     ]
+    if calibration:
+        planned = calibration.take_plans([output.translation for output in outputs])
+        for output, calibrated in zip(outputs, planned, strict=True):
+            output.calibrated = calibrated
     for output in outputs:
         if (receipt := receipts.get(output.destination)) and receipt.job == output.identity:
             output.receipt = receipt
@@ -187,19 +205,22 @@ def _write(outputs: list[_Output], run: Run) -> None:
             place, draft = output.destination, output.translation.draft
             label = f" {place.name}" if outputs[1:] else ""
             claims.append(claim := stack.enter_context(place.claiming()))
+            if output is outputs[0] and any(each.calibrated for each in outputs):
+                _calibrate(outputs, stack)
             if output.receipt:
                 _take_as_published(output, output.receipt, run, label)
                 reusable_files = partial(place.reusable_files, output.plan)
             else:
                 plan = encoded.copy_into(output.plan, draft)
-                job = f"{output.fingerprint} {encoded.digest()}"
+                run_id = output.calibrated.run_id if output.calibrated else ""
+                job = f"{output.fingerprint} {encoded.digest()}{run_id}"
                 stage = claim.open_stage(plan, job, run.verify or output.is_merge)
                 reads.extend(read_for_plans)
                 with _blaming_lost_work(stage):
                     _fill(output, stage, runner, run, label)
                 reusable_files = partial(stage.reusable_files)
                 staged.append((output, stage, claim))
-            if output is not outputs[-1] and (files := reusable_files()):
+            if output is not outputs[-1] and not output.calibrated and (files := reusable_files()):
                 encoded.add(draft, output.plan, files)
         for _, stage, _ in staged:
             stage.require_intact()
@@ -208,6 +229,16 @@ def _write(outputs: list[_Output], run: Run) -> None:
             with _blaming_lost_work(stage):
                 # The first work folder is removed last, so there a receipt outlasts the others.
                 _publish(output, stage, old, [claim] if claim is claims[0] else [claim, claims[0]])
+
+
+def _calibrate(outputs: list[_Output], stack: ExitStack) -> None:
+    """Round the tensors of all the outputs, into files that last until `stack` closes."""
+    from refold.calibrate.calibration import round_outputs
+
+    folder = stack.enter_context(claiming(calibration_folder(outputs[0].destination.work)))
+    with outputs[0].plan.reads.paused():  # its work is kept only while no source is even touched
+        job = digest_of(*(output.identity for output in outputs))
+        round_outputs([output.calibrated for output in outputs if output.calibrated], folder, job)
 
 
 def _publish(output: _Output, stage: Staged, old_paths: list[Any], claims: list[Claim]) -> None:
@@ -259,6 +290,8 @@ def _verify(output: _Output, written: Location, run: Run, label: str) -> None:
 
     progress = run.start_step(f"verifying{label}")
     with output.plan.reads.paused():
+        if output.calibrated and not output.receipt:
+            require_planned_bytes(output.plan, written)
         output.verified = verify_output(
             output.translation, written, output.job, run.thread_count, progress
         )

@@ -55,6 +55,7 @@ class ConvertReport:
     accepted: list[str] = field(default_factory=list)
     edited: list[str] = field(default_factory=list)  # by flags, and keys of `--set`
     kl: float | None = None  # the divergence from the source, where it was measured
+    same_top: float | None = None  # the share of those tokens with the source's likeliest next one
     # Under `--quant a,b,c`, the report of each output. The other fields then sum them up.
     outputs: list["ConvertReport"] = field(default_factory=list, repr=False)
     precision_map: dict[str, Any] | None = field(default=None, repr=False)  # what `--fit` chose
@@ -64,6 +65,20 @@ class ConvertReport:
         if self.precision_map is None:
             raise RefoldError("There is no choice to save, since this job had no --fit.")
         save_map(self.precision_map, path)
+
+
+@dataclass(frozen=True)
+class ImatrixReport:
+    """The fields are those of `refold imatrix --json`."""
+
+    source: str
+    destination: str
+    entries: int
+    tokens: int
+    device: str
+    bytes: int
+    warnings: list[str]
+    seconds: float
 
 
 def build_report(
@@ -132,6 +147,8 @@ def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertRepo
         overflows=sum(report.overflows for report in reports),
         underflows=sum(report.underflows for report in reports),
         verified=verdicts.pop() if len(verdicts) == 1 else "close",
+        kl=None,
+        same_top=None,
         outputs=reports,
     )
 

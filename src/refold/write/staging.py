@@ -41,7 +41,7 @@ class Stage:
 
 
 @contextmanager
-def claiming(work: Path) -> Iterator[Path]:
+def claiming(work: Path, *, resumable: bool = True) -> Iterator[Path]:
     """Lock a work folder, and yield the subfolder that holds the work, under a name of our own.
 
     Once the work folder is removed, or claimed by a later run, that path leads nowhere. So a
@@ -51,10 +51,9 @@ def claiming(work: Path) -> Iterator[Path]:
         claim = _claim(work)
         try:
             yield claim
-        except RESUMABLE:
-            raise
-        except BaseException:
-            _remove(claim, once_unlocked)
+        except BaseException as error:
+            if not (resumable and isinstance(error, RESUMABLE)):
+                _remove(claim, once_unlocked)
             raise
         _remove(claim, once_unlocked)
 

@@ -37,7 +37,7 @@ from refold.model.parts.decoder import CAUSAL
 from refold.model.parts.heads import SCORE
 from refold.model.roles import BIAS, HEAD
 from refold.model.traits import Trait
-from refold.quantize import presets
+from refold.quantize import drift, presets
 from refold.quantize.policy import Holds, TypePolicy
 from refold.tensors.codec import F32, F64, Codec
 from refold.tensors.codecs import ggml
@@ -80,6 +80,8 @@ def weights_and_config(
         )
     if job.imatrix:
         metadata = job.imatrix.marking(metadata)
+    if job.is_calibrated:
+        metadata = metadata | all_typed({drift.GGUF_KEY: True})
     return replace(gguf, metadata=metadata, tensors=tensors)
 
 

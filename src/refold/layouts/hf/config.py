@@ -7,6 +7,7 @@ from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
 from refold.model.config import Config, with_version_4_keys
 from refold.model.job import Job
 from refold.model.model import Model
+from refold.quantize import drift
 from refold.quantize.releases.scheme import KEY, settings_in
 from refold.tensors.codec import BF16
 from refold.tensors.notes import Notes
@@ -39,6 +40,7 @@ def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | No
     config = restated(config, dtype)
     if dtype and not config.keys() & DTYPE_KEYS:
         config["torch_dtype"] = dtype.dtype.name
+    config |= {drift.CONFIG_KEY: True} if job.is_calibrated else {}
     return config | ({KEY: scheme} if scheme else {})
 
 

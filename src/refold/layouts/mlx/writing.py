@@ -20,6 +20,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
 from refold.model.model import Model, prefixed
 from refold.model.traits import Trait
+from refold.quantize import drift
 from refold.quantize.releases.scheme import KEY
 from refold.tensors.codec import F32, F64, Scalar
 from refold.tensors.codecs.mlx import types
@@ -39,6 +40,7 @@ def draft_model(model: Model, job: Job) -> Draft:
     tensors, settings = modules.apart(typed), modules.settings_of(typed)
     config = hf_folder.restated(config, precision) | {"torch_dtype": precision.dtype.name}
     config |= {QUANTIZATION: settings, KEY: settings} if settings else {}
+    config |= {drift.CONFIG_KEY: True} if job.is_calibrated else {}
 
     def files() -> list[OutputFile]:
         weights = write_weights("model.safetensors", tensors, job.options.max_shard_size, MLX)

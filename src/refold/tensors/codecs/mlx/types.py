@@ -94,15 +94,15 @@ class MlxCodec(BlockCodec):
 
         groups, form = values.reshape(-1, self.block(1)), self.form
         if form.mode == AFFINE:
-            return self._plane(len(values), plane, *arrays.rounded_affine(groups, form.bits))
+            return self.pack(len(values), plane, *arrays.rounded_affine(groups, form.bits))
         fields = arrays.rounded_floats(groups, form.mode, self.precision)
-        return self._plane(len(values), plane, *fields)
+        return self.pack(len(values), plane, *fields)
 
     def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
         from refold.tensors.codecs.mlx.arrays import searched_affine
 
         fields = searched_affine(values, importance, self.form.bits, self.block(1), self.precision)
-        return self._plane(len(values), plane, *fields)
+        return self.pack(len(values), plane, *fields)
 
     @property
     def largest(self) -> float:
@@ -110,7 +110,8 @@ class MlxCodec(BlockCodec):
             return 6 * 448
         return 32752 if self.precision == F16 else 1e38
 
-    def _plane(self, rows: int, plane: str, codes: Array, *numbers: Array) -> Array:
+    def pack(self, rows: int, plane: str, codes: Array, *numbers: Array) -> Array:
+        """Return a plane, from a byte for each code and the scales and offsets of the groups."""
         from refold.tensors.codecs.field_streams import pack_fields
 
         kind = _record(self)

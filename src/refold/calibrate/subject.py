@@ -1,0 +1,159 @@
+"""The model that the worker runs: the job's source, as the `hf` layout would store it."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from refold.basics.errors import RefoldError
+from refold.basics.threads import Progress
+from refold.calibrate.text import read_text
+from refold.calibrate.tracing import Marks, Placement, Replacing, groups_of, trace
+from refold.containers.output import OutputFile
+from refold.engines.channel import Message
+from refold.engines.inputs import write_files
+from refold.engines.worker_process import Handlers, run_task
+from refold.layouts.common.hf_folder import CONFIG
+from refold.layouts.common.layout import Draft
+from refold.model.job import Job
+from refold.model.model import Model
+from refold.model.options import LEAST_TOKENS, OF_THE_SOURCE, Options
+from refold.model.roles import HEAD
+from refold.pipeline.translation import Translation, translate
+from refold.storage.folder import Source
+from refold.tensors.codec import F32, FLOATS, I64, DType
+from refold.tensors.index import Array, simplified
+from refold.tensors.packed import size_in_bytes
+from refold.tensors.tensor import Tensor
+from refold.tokenizers.side_files import has_tokenizer, is_tokenizer_file
+
+StartStep = Callable[[str], Progress | None]
+USUAL_TOKENS = 32768
+_OF_THE_MODEL = (*OF_THE_SOURCE, "mmproj", "lora", "layers", "accept")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked of the worker. `flag` starts its errors."""
+
+    flag: str
+    text: str
+    tokens: int | None
+    device: str | None
+    python: str
+
+    @staticmethod
+    def of(flag: str, flag_of_text: str, options: Options) -> "Request":
+        assert options.calibrate is not None
+        python = os.path.expanduser(options.python) if options.python else sys.executable
+        content = read_text(options.calibrate, flag_of_text, options.tokens or USUAL_TOKENS)
+        return Request(flag, content, options.tokens, options.device, python)
+
+
+class Subject:
+    """`job` is one that has opened `source`. With `untied`, the head is a role of its own."""
+
+    def __init__(self, source: Source, job: Job, request: Request, *, untied: bool = False) -> None:
+        self.request, self.marks, self._threads = request, Marks(), job.threads
+        self._translation = _as_transformers_loads(source, job, request.flag)
+        model = self._translation.content
+        assert isinstance(model, Model)
+        self.model = untie(model) if untied else model
+        self._draft = self._redraft(None)
+        self._outputs: dict[int | None, list[Tensor]] = {None: [*self._draft.ranks[0].values()]}
+
+    def add_output(self, number: int, replacing: Replacing) -> None:
+        """Let the worker read a copy of the model in which some weights are replaced."""
+        self._outputs[number] = list(self._redraft(replacing).ranks[0].values())
+
+    def place(self, first_column: Array, first_row: Array, last_row: Array) -> Placement | None:
+        """Return where a weight that the worker describes lies in the roles."""
+        return Placement.of_edges(*map(self._trace, (first_column, first_row, last_row)))
+
+    def run(
+        self, task: str, folder: Path, start_step: StartStep, handlers: Handlers, **more: object
+    ) -> Message:
+        """Return the worker's result. `folder` must not exist, and is left to the caller."""
+        write_files(self._side_files, folder)
+        request, stored, bars = self.request, self._draft.ranks[0], dict[str, Progress | None]()
+        size = sum(map(size_in_bytes, (*self.model.tensors.values(), *self.model.extras.values())))
+
+        def progress(step: str, done: int, total: int) -> None:
+            if step not in bars:
+                bars[step] = start_step(step)
+            if bar := bars[step]:
+                bar(size * done // max(total, 1), size)
+
+        details = {
+            "task": task,
+            "folder": str(folder),
+            "tensors": [(name, t.shape, _sent_type(t).name) for name, t in stored.items()],
+            "text": request.text,
+            "tokens": request.tokens or USUAL_TOKENS,
+            "least_tokens": request.tokens or LEAST_TOKENS,
+            "device": request.device,
+            "threads": self._threads,
+        }
+        own: Handlers = {"read": self._read, "progress": progress}
+        return run_task(request.python, request.flag, details | more, {**own, **handlers})
+
+    @cached_property
+    def _side_files(self) -> list[OutputFile]:
+        files = {file.name: file for file in self._draft.files()}
+        for what, present in ((CONFIG, CONFIG in files), ("tokenizer", has_tokenizer(files))):
+            if not present:
+                raise RefoldError(
+                    f"{self.request.flag}: the source has no {what}, which transformers needs. "
+                    "Give --base a model that has it."
+                )
+        wanted = (name for name in files if name == CONFIG or is_tokenizer_file(name))
+        return [files[name] for name in wanted if not name.endswith(".py")]
+
+    def _redraft(self, replacing: Replacing | None) -> Draft:
+        job = self._translation.job
+        job = replace(job, notes=job.notes.blank())
+        return self._translation.target.write(self.marks.mark(self.model, replacing), job)
+
+    def _read(self, output: int | None, number: int, rows: Array) -> Message:
+        tensor = self._outputs[output][number]
+        return {"values": tensor.read(simplified(rows), range(tensor.cols), _sent_type(tensor))}
+
+    def _trace(self, places: Array) -> Array:
+        found = np.empty((3, places.shape[1]), np.int64)
+        for number, chosen in groups_of(places[0]):
+            tensor = self._outputs[None][number]
+            found[:, chosen] = trace(tensor, *np.divmod(places[1, chosen], tensor.cols))
+        return found
+
+
+def untie(model: Model) -> Model:
+    """Return the model with a head of its own, for a target that stores a tied one twice."""
+    if HEAD in model.tensors:
+        return model
+    return model.with_head().with_facts(tie_word_embeddings=False)
+
+
+def _sent_type(tensor: Tensor) -> DType:
+    return F32.dtype if tensor.codec.quantized or tensor.codec in FLOATS else I64.dtype
+
+
+def _as_transformers_loads(source: Source, job: Job, flag: str) -> Translation:
+    """The language model alone, unless transformers has no class for it without its towers."""
+    kept = {name: getattr(job.options, name) for name in _OF_THE_MODEL}
+    options = replace(Options(**kept), set=job.fact_overrides, to="hf", dtype=F32)
+
+    def attempt(text_only: bool) -> Translation:
+        own = replace(options, text_only=text_only)
+        return translate(source, Job(own, base=job.base, notes=job.notes.blank()))
+
+    try:
+        return attempt(text_only=True)
+    except RefoldError:
+        try:
+            return attempt(text_only=False)
+        except RefoldError as error:
+            raise type(error)(f"{flag}: transformers cannot run this model.\n{error}") from error
