@@ -5,8 +5,6 @@ import json
 import numpy as np
 
 from benchmarks import inputs, measure
-from tests.quantize.releases import real_releases
-from tests.support.oracles import REAL
 
 # Llama 3 8B's layers, so that tensors have real widths: 1.9B parameters, 3.9 GB in BF16.
 CONFIG = inputs.LLAMA_1B | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8}
@@ -57,25 +55,7 @@ def release(name, parts, scheme):
     return inputs.cached(name, build)
 
 
-def deepseek_plans(config):
-    def build(folder):
-        layer, scheme, _ = real_releases.RELEASES[config.parent.name]
-        stored, _ = real_releases.inventory(json.loads(config.read_text()), layer, scheme)
-        real_releases.write(folder, config.parent, stored)
-
-    # As text, so that 690 GB of holes are not read to warm the cache.
-    source = str(inputs.cached("deepseek-v3", build))
-    for name, out, flags in (
-        ("BF16", "plan", ("--dtype", "bf16")),
-        ("GGUF Q4_K_M", "plan.gguf", ("--quant", "q4_k_m")),
-    ):
-        cost = measure.refold("convert", source, measure.output(out), *flags, "--dry-run")
-        yield measure.row(f"DeepSeek-V3, the plan for {name}", cost, seconds=10)
-
-
 def run():
-    if (config := REAL / "deepseek-v3-fp8" / "config.json").exists():
-        yield from deepseek_plans(config)
     fp8 = {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]}
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
     sources = {

@@ -13,7 +13,14 @@ from refold.kernels import lanes
 from refold.kernels.compiler import host, kernel
 from refold.kernels.control import Run, index, lanes_in, loop, runs, unrolled, when
 from refold.kernels.memory import scratch, table
-from refold.kernels.rows import gather_rows, int_rows, least_of_each, load_rows, store_rows
+from refold.kernels.rows import (
+    Selection,
+    gather_rows,
+    int_rows,
+    least_of_each,
+    load_rows,
+    store_rows,
+)
 from refold.kernels.trace import BYTE
 from refold.kernels.values import LANES, Variable, ints, to_ints, widen
 from tests.kernels.lanewise import apply
@@ -105,6 +112,22 @@ def test_the_lanes_of_a_mask_come_in_order():
     assert find(source, out) == (0, 0)
     source[[0, 6, 15]] = 2
     assert (find(source, out), out[:3].tolist()) == ((3, 1), [0, 6, 15])
+
+
+def test_a_selection_lists_the_true_lanes_of_all_rows():
+    @kernel
+    def find(source, out):
+        selection, count = Selection(3), Variable(index(0))
+        selection.select(lambda row: source.row(row)[Run(0)] > 0)
+        for place in selection:
+            out[count] = place
+            count += 1
+        return (count,)
+
+    for share in (0, 0.4, 1):
+        source = (np.random.default_rng(0).random((3, LANES)) < share).astype(np.int32)
+        [count] = find(source, out := np.empty(source.size, np.int32))
+        np.testing.assert_array_equal(out[:count], np.flatnonzero(source))
 
 
 def test_gathering_from_a_table_and_from_scratch():

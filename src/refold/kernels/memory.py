@@ -159,7 +159,7 @@ def round_to(dtype: DTypeLike, value: Value) -> Value:
 
 
 def scratch(dtype: DTypeLike, *shape: int) -> Buffer:
-    """Return an array on the stack. A kernel may have about 200 kB of them."""
+    """Return an array on the stack. A kernel may have about 400 kB of them."""
     address = reserve_stack(_stored_type(np.dtype(dtype)), math.prod(shape))
     return Buffer(dtype, address, tuple(map(index, shape)))
 

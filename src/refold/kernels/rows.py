@@ -6,13 +6,17 @@ every sum keeps its order.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from refold.kernels.control import Run, loop
-from refold.kernels.lanes import join, pick, shuffle
-from refold.kernels.memory import Buffer, Pointer
+import ml_dtypes
+import numpy as np
+
+from refold.kernels.control import Run, index, loop
+from refold.kernels.lanes import join, mask_bits, pick, shuffle
+from refold.kernels.memory import Buffer, Pointer, scratch, table
+from refold.kernels.small_floats import from_bf16
 from refold.kernels.trace import FLOAT, INT, Type, emit, reserve_stack
-from refold.kernels.values import LANES, Operand, Value, Variable, as_type, floats, where
+from refold.kernels.values import LANES, Operand, Value, Variable, as_type, floats, from_bits, where
 
 _LINE = 64  # bytes that the cache fetches together
 
@@ -37,6 +41,36 @@ class Rows(Pointer):
 
     def set_lane(self, row: Operand, lane: Operand, value: Operand) -> None:
         (self + row).of(self.type)[lane] = value
+
+
+class Selection:
+    """Some of the places `row * LANES + lane` of `rows` rows, in order.
+
+    A loop over them has one end for the processor to miss, where `lanes_in` has one for each row.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.rows, self.count = rows, Variable(index(0))
+        self._places, bytes_ = scratch(np.int32, rows * LANES + 8), np.arange(256)
+        self._set_bits = table(np.argsort(~bytes_[:, None] >> np.arange(8) & 1, kind="stable"))
+        self._bit_counts = table(np.bitwise_count(bytes_))
+
+    def select(self, mask_of: Callable[[Value], Value]) -> None:
+        """Replace them by the lanes that are true in each row's mask."""
+        self.count.set(0)
+        for row in loop(self.rows):
+            word = mask_bits(mask_of(row))
+            for first in range(0, LANES, 8):
+                byte = word >> first & 255
+                lanes = self._set_bits.of(INT, 8)[byte]
+                self._places[Run(self.count.get(), 8)] = lanes + (row * LANES + first)
+                self.count += self._bit_counts[byte]
+
+    def __getitem__(self, number: Value) -> Value:
+        return self._places[number]
+
+    def __iter__(self) -> Iterator[Value]:
+        return map(self.__getitem__, loop(self.count))
 
 
 def float_rows(count: int, width: int = LANES) -> Rows:
@@ -71,17 +105,24 @@ def total(count: Operand, term: Callable[[Value], Value]) -> Value:
 
 
 def load_rows(source: Buffer, stride: Operand, count: int, ahead: Operand = 0) -> Rows:
-    """Return `count` floats for each lane, whose sources lie `stride` apart.
+    """Return `count` floats for each lane, a multiple of eight, from sources `stride` apart.
 
     Processors do not foresee reads that go down columns, so as many floats are fetched into the
     cache, in order, from `ahead` places on. Those may lie past the end.
     """
-    rows = float_rows(count)
-    for i in loop(0, count, 4):
-        fours = [source[Run(i + lane * stride, 4)] for lane in range(LANES)]
+    rows, pairs = float_rows(count), source.dtype == ml_dtypes.bfloat16
+    step = 8 if pairs else 4  # values in 16 bytes
+    for i in loop(0, count, step):
+        if pairs:  # half as many transposes, with two values in each word
+            fours = [(source.raw + (i + lane * stride)).of(INT, 4)[0] for lane in range(LANES)]
+        else:
+            fours = [source[Run(i + lane * stride, 4)] for lane in range(LANES)]
         for j, row in enumerate(_transpose([join(fours[start::4]) for start in range(4)])):
-            rows[i + j] = row
-        for line in range(0, 4 * LANES, _LINE // source.dtype.itemsize):
+            if pairs:
+                rows[i + 2 * j], rows[i + 2 * j + 1] = from_bf16(row), from_bits(row & 0xFFFF0000)
+            else:
+                rows[i + j] = row
+        for line in range(0, step * LANES, _LINE // source.dtype.itemsize):
             (source.raw + (ahead + i * LANES + line)).prefetch()
     return rows
 

@@ -107,9 +107,22 @@ class BlockCodec(Codec):
         """The values of whole blocks. Return `dtype` if that is faster, and float32 otherwise."""
         raise NotImplementedError
 
+    def decode_transposed(self, planes: Mapping[str, Array], first: int, out: Array) -> None:
+        """Fill each row of `out` with a column of the values, from column `first` on."""
+        raise NotImplementedError
+
+    def transposes_into(self, dtype: DType) -> bool:
+        """Return whether `decode_transposed` gives this type, by turning the codes alone."""
+        return False
+
     def encode(self, values: Array, plane: str) -> Array:
-        """One plane for whole blocks of finite, contiguous float32 values."""
+        """Return one plane for whole blocks of finite, contiguous float32 values."""
         raise RefoldError(f"refold reads {self.name} but cannot write it.")
+
+    @property
+    def encodes_bf16(self) -> bool:
+        """Whether both ways of encoding also take bfloat16, which spares a copy twice as large."""
+        return False
 
     def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
         """As `encode`, for whole rows and a float32 importance for each column."""

@@ -59,7 +59,7 @@ class Cast(Tensor):
         self.base, self.name = base, name
         # A computed value may be finer than its tensor's type, and must be rounded only once.
         own = base.codec.value_type
-        self.source_type = own if own.itemsize > 2 or _is_stored(base) else F32.dtype
+        self.source_type = own if own.itemsize > 2 or is_stored(base) else F32.dtype
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
         if self.base.codec.quantized:
@@ -80,12 +80,12 @@ class Cast(Tensor):
         return self.base.column_major
 
 
-def _is_stored(tensor: Tensor) -> bool:
-    """Whether the values come from a file with no arithmetic on the way."""
+def is_stored(tensor: Tensor) -> bool:
+    """Return whether the values come from a file with no arithmetic on the way."""
     while isinstance(tensor, Take | Transposed | Reshaped):
         tensor = tensor.base
     if isinstance(tensor, Concat):
-        return all(map(_is_stored, tensor.parts))
+        return all(map(is_stored, tensor.parts))
     return isinstance(tensor, Stored)
 
 

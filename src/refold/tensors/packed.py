@@ -7,14 +7,15 @@ from itertools import pairwise
 import numpy as np
 
 from refold.basics.errors import RefoldError
-from refold.tensors.arrays import cast
-from refold.tensors.codec import F32, BlockCodec, DType
-from refold.tensors.computed import Computed
-from refold.tensors.index import Array, Index, cover, pick, positions, simplified
+from refold.tensors.arrays import bits, cast
+from refold.tensors.codec import BF16, F32, BlockCodec, DType
+from refold.tensors.computed import Computed, is_stored
+from refold.tensors.index import Array, Index, cover, is_run, pick, positions, simplified
 from refold.tensors.leaves import InMemory, Stored, stored_bytes
 from refold.tensors.tensor import Planes, Shape, Tensor
 
 _SHORT_ROW = 4096  # bytes
+_TWO_OR_MORE = 0x4000  # the top bit of the exponent of a bfloat16
 
 
 class Packed(Tensor):
@@ -35,6 +36,18 @@ class Packed(Tensor):
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
         band, where = _whole_blocks(rows, self.codec.block(0), self.rows)
         span = _rounded(cover(cols), self.codec.block(1), self.cols)
+        values = self.codec.decode(self._read_planes(band, span), (len(band), len(span)), dtype)
+        return cast(pick(pick(values, 0, where, 0), 1, cols, span.start), dtype)
+
+    def read_transposed(self, rows: Index, cols: Index, out: Array) -> None:
+        if self.codec.transposes_into(out.dtype) and self.codec.block(0) == 1 and is_run(cols):
+            span = _rounded(cover(cols), self.codec.block(1), self.cols)
+            self.codec.decode_transposed(self._read_planes(rows, span), cols[0] - span.start, out)
+        else:
+            super().read_transposed(rows, cols, out)
+
+    def _read_planes(self, band: Index, span: range) -> dict[str, Array]:
+        """Return what these whole blocks store."""
         arrays = {}
         for name, plane in self.codec.planes.items():
             down, across = plane.block
@@ -43,8 +56,7 @@ class Packed(Tensor):
             plane_cols = range(blocks.start * plane.width, blocks.stop * plane.width)
             array = _read_plane(self._planes[name], plane_rows, plane_cols, plane.codec.dtype)
             arrays[name] = np.ascontiguousarray(array)
-        values = self.codec.decode(arrays, (len(band), len(span)), dtype)
-        return cast(pick(pick(values, 0, where, 0), 1, cols, span.start), dtype)
+        return arrays
 
 
 def _read_plane(plane: Tensor, rows: Index, cols: range, dtype: DType) -> Array:
@@ -84,7 +96,7 @@ def encode(
     for plane_name, plane in codec.planes.items():
         shape = plane.shape(tensor.rows, tensor.cols)
         compute = partial(_encode_plane, tensor, codec, plane_name, name, weights)
-        cost = max(1, tensor.size // max(1, shape[0] * shape[1]))
+        cost = max(1, -(-tensor.size // max(1, shape[0] * shape[1])))
         planes[plane_name] = Computed(shape, plane.codec, compute, cost=cost)
     return Packed(tensor.shape, codec, planes)
 
@@ -132,7 +144,10 @@ def _encode_plane(
     wanted = cover(cols)
     blocks = range(wanted.start // plane.width, -(-wanted.stop // plane.width))
     span = _rounded(range(blocks.start * across, blocks.stop * across), wide, tensor.cols)
-    values = tensor.read(simplified(band[band < tensor.rows]), span, F32.dtype)
+    narrow = codec.encodes_bf16 and tensor.codec == BF16 and is_stored(tensor)
+    values = tensor.read(
+        simplified(band[band < tensor.rows]), span, (BF16 if narrow else F32).dtype
+    )
     values = np.ascontiguousarray(values)
     size = _bound(values, codec.largest)
     if not math.isfinite(size):
@@ -149,6 +164,11 @@ def _encode_plane(
 
 def _bound(values: Array, enough: float) -> float:
     """Return the largest size of a value, or any bound on it that is well below `enough`."""
+    if values.dtype == BF16.dtype:
+        if not np.bitwise_or.reduce(bits(values), axis=None) & _TWO_OR_MORE:
+            return 2.0
+        ends = np.array([values.view(kind).max() for kind in (np.int16, np.uint16)])  # by sign
+        return float((ends & 0x7FFF).max().astype(np.uint16).view(BF16.dtype))
     with np.errstate(all="ignore"):
         length = math.sqrt(np.vdot(values, values))  # one pass, where the extremes take two
     return length if 2 * length < enough else float(np.maximum(-values.min(), values.max()))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from refold.storage.blob import Blob
+from refold.tensors.arrays import copy_transposed
 from refold.tensors.codec import Codec, DType
 from refold.tensors.index import Array, Index
 
@@ -36,6 +37,10 @@ class Tensor(ABC):
 
         It need not be contiguous. Neither index is empty, and a range always rises.
         """
+
+    def read_transposed(self, rows: Index, cols: Index, out: Array) -> None:
+        """Fill `out`, which may be some columns of a wider matrix, with the transpose of `read`."""
+        copy_transposed(self.read(rows, cols, out.dtype), out)
 
     def planes(self) -> Planes | None:
         """The codes and scales of a block codec; None if this tensor cuts across its blocks."""

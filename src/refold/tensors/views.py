@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refold.storage.blob import Blob
-from refold.tensors.arrays import copy_transposed, transpose
+from refold.tensors.arrays import transpose
 from refold.tensors.codec import BlockCodec, DType, Plane, common_codec
 from refold.tensors.index import (
     Array,
@@ -27,6 +27,7 @@ from refold.tensors.tensor import Planes, Shape, Tensor
 
 ROWS, COLS = 0, 1
 _STRIP_BYTES = 2**20  # about what a core's cache holds
+_PACKED_STRIPS = 4  # times as large, since each costs more calls and its codes are small
 _STRIP_ROWS = 128  # a multiple of every codec's block height
 
 
@@ -50,14 +51,18 @@ class Take(Tensor):
         self.base, self.axis, self.index = base, axis, index
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
-        if self.axis == ROWS:
-            return self.base.read(compose(self.index, rows), cols, dtype)
-        return self.base.read(rows, compose(self.index, cols), dtype)
+        return self.base.read(*self._in_base(rows, cols), dtype)
+
+    def read_transposed(self, rows: Index, cols: Index, out: Array) -> None:
+        self.base.read_transposed(*self._in_base(rows, cols), out)
 
     def stored_run(self, rows: Index, cols: Index) -> Blob | None:
+        return self.base.stored_run(*self._in_base(rows, cols))
+
+    def _in_base(self, rows: Index, cols: Index) -> tuple[Index, Index]:
         if self.axis == ROWS:
-            return self.base.stored_run(compose(self.index, rows), cols)
-        return self.base.stored_run(rows, compose(self.index, cols))
+            return compose(self.index, rows), cols
+        return rows, compose(self.index, cols)
 
     @property
     def column_major(self) -> bool:
@@ -169,13 +174,14 @@ class Transposed(Tensor):
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
         """Read the base in strips, each of which is turned while it is still in the cache."""
-        step = -(-_STRIP_BYTES // (len(rows) * dtype.itemsize * _STRIP_ROWS)) * _STRIP_ROWS
-        if len(cols) <= 2 * step or self.base.column_major:
+        budget = _STRIP_BYTES * (_PACKED_STRIPS if self.codec.quantized else 1)
+        step = -(-budget // (len(rows) * dtype.itemsize * _STRIP_ROWS)) * _STRIP_ROWS
+        if len(rows) * len(cols) * dtype.itemsize <= 2 * _STRIP_BYTES or self.base.column_major:
             return transpose(self.base.read(cols, rows, dtype))
         out = np.empty((len(rows), len(cols)), dtype)
         for start in range(0, len(cols), step):
             strip = slice(start, start + step)
-            copy_transposed(self.base.read(simplified(cols[strip]), rows, dtype), out[:, strip])
+            self.base.read_transposed(simplified(cols[strip]), rows, out[:, strip])
         return out
 
     @property

@@ -22,6 +22,14 @@ class _Mxfp4(BlockCodec):
         decode_into(planes["blocks"], planes["scales"], out)
         return out
 
+    def transposes_into(self, dtype: DType) -> bool:
+        return dtype in (BF16.dtype, F32.dtype)
+
+    def decode_transposed(self, planes: Mapping[str, Array], first: int, out: Array) -> None:
+        from refold.tensors.codecs.mxfp4_kernels import decode_columns_into
+
+        decode_columns_into(planes["blocks"], planes["scales"], first, out)
+
     def encode(self, values: Array, plane: str) -> Array:
         from refold.tensors.codecs.fp8_kernels import block_peaks
         from refold.tensors.codecs.mxfp4_kernels import fill_codes

@@ -6,13 +6,13 @@ Scale 255 means 2**128 here, as it does in transformers and ggml; the specificat
 import numpy as np
 
 from refold.kernels.compiler import kernel
-from refold.kernels.control import Run, loop
+from refold.kernels.control import Run, loop, runs
 from refold.kernels.lanes import interleave, shuffle
 from refold.kernels.memory import Buffer
 from refold.kernels.small_floats import to_e2m1
 from refold.kernels.trace import INT
 from refold.kernels.values import LANES, Value, from_bits, ints, to_bits, to_floats, where
-from refold.tensors.arrays import bits
+from refold.tensors.arrays import bits, transpose
 from refold.tensors.index import Array
 
 # Half of each scale, since 2**128 is no float32. The codes' values are doubled to match.
@@ -45,6 +45,27 @@ def _decode(codes: Buffer, scales: Buffer, halves: Buffer, words: Buffer) -> Non
             words.raw.of(INT, LANES)[block] = first >> 16 | second
         else:
             words.raw.of(INT, 2 * LANES)[block] = interleave(first, second)
+
+
+def decode_columns_into(codes: Array, scales: Array, first: int, out: Array) -> None:
+    """As `decode_into`, with each column from `first` on in a row of `out`, which may lie apart."""
+    assert out.shape[1] == len(codes) == len(scales) and out.strides[1] == out.itemsize
+    assert first + len(out) <= 2 * codes.shape[1] == 2 * LANES * scales.shape[1]
+    octets = np.ascontiguousarray(transpose(codes.view(np.uint32)))
+    halves = _HALF_SCALES.take(scales.T.copy())
+    _decode_columns(octets, halves, first, len(out), bits(out[0]), out.strides[0] // out.itemsize)
+
+
+@kernel
+def _decode_columns(
+    octets: Buffer, halves: Buffer, first: Value, count: Value, words: Buffer, pitch: Value
+) -> None:
+    """`words` is the first row of the result."""
+    for col in loop(first, first + count):
+        codes, own, out = octets.row(col // 8), halves.row(col // 32), words + (col - first) * pitch
+        for run in runs(words.size):
+            value = _doubled(codes[run] >> col % 8 * 4) * own[run]
+            out[run] = to_bits(value) >> 32 - 8 * words.dtype.itemsize
 
 
 def _doubled(code: Value) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from refold.basics.errors import RefoldError
+from refold.tensors import ops, views
 from refold.tensors.codecs import ggml
 from refold.tensors.codecs.mxfp4 import MXFP4
 from refold.tensors.leaves import InMemory
@@ -89,6 +90,18 @@ def test_mxfp4_is_repacked_without_decoding():
     np.testing.assert_array_equal(stored.array(), blocks)
     part = stored.read(range(3, 8), range(20, 40), np.dtype(np.uint8))
     np.testing.assert_array_equal(part, blocks.reshape(10, -1)[3:8, 20:40])
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+def test_mxfp4_is_transposed_as_codes(dtype, monkeypatch):
+    """In several strips, and from the middle of a block."""
+    monkeypatch.setattr(views, "_STRIP_BYTES", 2**10)
+    blocks = random_blocks("MXFP4", (301, 160))
+    turned = ops.transpose(ops.take(tensor_of("MXFP4", blocks), 0, range(2, 301)))
+    with np.errstate(all="ignore"):
+        expected = dequantize("MXFP4", blocks)[2:].T.astype(dtype)
+    for rows in (range(160), range(45, 131), range(1, 160, 2)):
+        np.testing.assert_array_equal(turned.read(rows, range(299), dtype), expected[rows])
 
 
 def test_a_scalar_tensor_is_written_as_it_is():

@@ -6,8 +6,12 @@ from gguf import GGMLQuantizationType, quants
 
 from refold.basics.errors import RefoldError
 from refold.kernels import compiler
+from refold.kernels.lanes import from_lanes, get_lane
 from refold.kernels.rows import each
 from refold.kernels.trace import Processor
+from refold.storage.blob import Blob
+from refold.storage.local import LocalFile
+from refold.tensors.codec import BF16
 from refold.tensors.codecs.ggml import block_size, codec_named, to_blocks
 from refold.tensors.codecs.ggml.encoders import (
     ENCODABLE,
@@ -17,10 +21,11 @@ from refold.tensors.codecs.ggml.encoders import (
     encode_blocks,
     iq1,
     kernels,
+    point_search,
 )
 from refold.tensors.codecs.ggml.mxfp4 import GGML_MXFP4
 from refold.tensors.codecs.mxfp4 import MXFP4
-from refold.tensors.leaves import InMemory
+from refold.tensors.leaves import InMemory, Stored
 from refold.tensors.packed import encode
 from tests.support import libggml
 from tests.tensors.codecs.ggml.blocks import tensor_of
@@ -41,6 +46,11 @@ GRID_TYPES = [name for name in ENCODABLE if name.startswith(("IQ1", "IQ2", "IQ3"
 def importances_for(name, cols):
     unweighted = [] if name in NEED_IMPORTANCE else [None]
     return [*(importances(cols) if name in USE_IMPORTANCE else ()), *unweighted]
+
+
+def stored_as_bf16(values, folder):
+    (folder / "values").write_bytes(values.astype(BF16.dtype).tobytes())
+    return Stored(Blob.of(LocalFile(folder / "values")), values.shape, BF16)
 
 
 def decoded(name, encoded):
@@ -86,6 +96,31 @@ def test_bytes_are_the_same_on_other_processors(name, processor, monkeypatch):
     assert np.array_equal(encode_blocks(name, values, importance), expected)
 
 
+@pytest.mark.parametrize("name", ["IQ3_XXS", "IQ2_S"])
+def test_bytes_are_the_same_with_the_batches_of_avx512(name, monkeypatch):
+    """Its one instruction is spelled out, so that any processor can run the code."""
+
+    def permute(table, places):
+        return from_lanes([get_lane(table, get_lane(places, lane) & 15) for lane in range(16)])
+
+    monkeypatch.setattr(Processor, "permute_width", 16)
+    monkeypatch.setattr(point_search, "permute", permute)
+    monkeypatch.setattr(kernels, "_encode", compiler.kernel(kernels._encode.__wrapped__))  # anew
+    values, importance = made(bf16_weights)[:40], importances_for(name, COLS)[0]
+    expected = libggml.quantize(name, values, importance)
+    assert np.array_equal(encode_blocks(name, values, importance), expected)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_1", "Q6_K"])
+def test_stored_bf16_gives_the_bytes_of_its_values(name, tmp_path):
+    """It goes to the kernel as it is stored. The second half has values of 2 and more."""
+    values, importance = made(bf16_weights)[:37], importances(COLS)[0]
+    values[18:] *= 2**12
+    for rows in (values[:18], values[18:]):
+        packed = encode(stored_as_bf16(rows, tmp_path), codec_named(name), "w", importance[None])
+        assert np.array_equal(to_blocks(packed).array(), libggml.quantize(name, rows, importance))
+
+
 @pytest.mark.parametrize("name", sorted(set(ENCODABLE) - {"MXFP4"}))
 def test_overflows_are_the_blocks_that_no_longer_decode(name):
     importance = importances_for(name, COLS)[0]
@@ -115,13 +150,21 @@ def test_mxfp4_tensor_is_stored_with_ggmls_rounding():
 
 
 @pytest.mark.parametrize(
-    ("bad", "cause"), [(np.nan, "NaN"), (np.inf, "infinity"), (-np.inf, "infinity"), (1e9, "large")]
+    ("bad", "cause"),
+    [
+        (np.nan, "NaN"),
+        (np.inf, "infinity"),
+        (-np.inf, "infinity"),
+        (1e9, "large"),
+        (-1e30, "large"),
+    ],
 )
-def test_value_that_cannot_be_stored_is_refused_by_name(bad, cause):
+def test_value_that_cannot_be_stored_is_refused_by_name(bad, cause, tmp_path):
     values = made(weights)[:4]
     values[3, 77] = bad
-    with pytest.raises(RefoldError, match=f"ffn_up.*{cause}"):
-        to_blocks(encode(InMemory(values), codec_named("q4_k"), "ffn_up")).array()
+    for tensor in (InMemory(values), stored_as_bf16(values, tmp_path)):
+        with pytest.raises(RefoldError, match=f"ffn_up.*{cause}"):
+            to_blocks(encode(tensor, codec_named("q4_k"), "ffn_up")).array()
 
 
 @pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M"])

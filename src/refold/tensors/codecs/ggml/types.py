@@ -52,6 +52,10 @@ class GgmlCodec(BlockCodec):
     def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
         return encode_blocks(self.name, values, importance)
 
+    @property
+    def encodes_bf16(self) -> bool:
+        return True
+
     def overflows(self, encoded: Array, plane: str) -> int:
         return count_overflows(self.name, encoded)
 

@@ -12,6 +12,7 @@ import numpy as np
 from refold.tensors.index import Array
 
 COUNT_BITS = 8  # of a list's entry, which count its batches; the rest say where they start
+_BAND = 9  # upper halves of patterns that are compared with the grid at once
 
 
 class Candidates(NamedTuple):
@@ -22,23 +23,34 @@ class Candidates(NamedTuple):
 
 
 def all_candidates(levels: Array, shells: int) -> Candidates:
-    """ggml's lists, for a grid with these levels in each point."""
-    distances = np.zeros((1, len(levels)), np.uint8)  # squared, from each pattern to each point
+    """Return ggml's lists, for a grid with these levels in each point."""
+    low, high = map(_distances, np.split(levels, 2, axis=1), [int(levels.max()) + 1] * 2)
+    patterns, points = [], []
+    for first in range(0, len(high), _BAND):
+        distances = (high[first : first + _BAND, None] + low).reshape(-1, len(levels))
+        reach = distances.min(axis=1, keepdims=True)
+        on_grid = reach == 0
+        for _ in range(shells - 1):  # distances within reach wrap around, and so are not the least
+            reach += (distances - (reach + 1)).min(axis=1, keepdims=True) + 1
+        reach[on_grid] = 0
+        rows, cols = np.divmod(np.flatnonzero(distances <= reach).astype(np.int32), len(levels))
+        order = np.argsort(rows * 256 + distances[rows, cols], kind="stable")
+        patterns.append(rows[order] + first * len(low))
+        points.append(cols[order].astype(np.int16))
+    return Candidates(np.concatenate(patterns), np.concatenate(points))
+
+
+def _distances(levels: Array, count: int) -> Array:
+    """Return the squared distance from each pattern of so many values to each point."""
+    distances = np.zeros((1, len(levels)), np.uint8)
     for column in levels.T:
-        steps = ((np.arange(levels.max() + 1)[:, None] - column) ** 2).astype(np.uint8)
+        steps = ((np.arange(count)[:, None] - column) ** 2).astype(np.uint8)
         distances = (steps[:, None] + distances).reshape(-1, len(levels))
-    reach = distances.min(axis=1, keepdims=True)
-    on_grid = reach == 0
-    for _ in range(shells - 1):  # distances within reach wrap around, and so are not the least
-        reach += (distances - (reach + 1)).min(axis=1, keepdims=True) + 1
-    reach[on_grid] = 0
-    patterns, points = np.divmod(np.flatnonzero(distances <= reach), len(levels))
-    order = np.argsort(patterns * 256 + distances[patterns, points], kind="stable")
-    return Candidates(patterns[order], points[order])
+    return distances
 
 
-def unshadowed(candidates: Candidates, levels: Array) -> Candidates:
-    """Those with no other point in the box between them and their pattern.
+def drop_shadowed(candidates: Candidates, levels: Array) -> Candidates:
+    """Return those with no other point in the box between them and their pattern.
 
     If each value is nearest to its level in the pattern, such another point misses no value by
     more, and comes first. So the rest, often four in five, cannot win whatever the weights.
@@ -55,14 +67,16 @@ def unshadowed(candidates: Candidates, levels: Array) -> Candidates:
         inside = np.stack(list(parts), axis)
     box = np.zeros(len(candidates.points), np.int32)
     for i in range(size):
-        own = np.arange(count**size) // count**i % count
-        box = box * len(lows) + span_between[own[candidates.patterns], levels[candidates.points, i]]
+        own = (np.arange(count**size) // count**i % count * count).astype(np.uint8)
+        pairs = own[candidates.patterns] + levels[:, i].astype(np.uint8)[candidates.points]
+        box *= len(lows)
+        box += span_between.ravel()[pairs]
     alone = inside.ravel()[box] == 1
     return Candidates(candidates.patterns[alone], candidates.points[alone])
 
 
 def in_batches(lists: list[Candidates], width: int) -> tuple[Array, Array]:
-    """An entry for each pattern of each of these, and the batches of points that they refer to.
+    """Return an entry for each pattern of these, and the batches of points that they refer to.
 
     A pattern's candidates run down its batches before they move to the next lane, so the first
     lane of least error holds the first such candidate. The last candidate fills what is left.
@@ -72,7 +86,10 @@ def in_batches(lists: list[Candidates], width: int) -> tuple[Array, Array]:
     batches = -(-counts // width)
     assert batches.max() < 1 << COUNT_BITS
     first_batch, first_point = np.cumsum(batches) - batches, np.cumsum(counts) - counts
-    owner = np.repeat(np.arange(len(counts)), batches)[:, None]
-    place = np.arange(len(owner))[:, None] - first_batch[owner] + np.arange(width) * batches[owner]
-    laid_out = points[first_point[owner] + np.minimum(place, counts[owner] - 1)]
-    return first_batch << COUNT_BITS | batches, laid_out
+    owner = np.repeat(np.arange(len(counts)), batches)
+    start, step = np.arange(len(owner)) - first_batch[owner], batches[owner]
+    first, last = first_point[owner], counts[owner] - 1
+    laid_out = np.stack(
+        [points[first + np.minimum(start + k * step, last)] for k in range(width)], 1
+    )
+    return first_batch << COUNT_BITS | batches * (counts > 1), laid_out

@@ -1,32 +1,19 @@
-"""The search for the point of a grid that stands in for a group of 4 or 8 values.
+"""The grid of points that stand in for groups of 4 or 8 values, as tables in a kernel."""
 
-That search does not suit lanes of blocks, since each has other candidates. So it takes one lane's
-group at a time, and puts the candidates side by side.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from operator import add
-from typing import NamedTuple
 
 import numpy as np
 
-from refold.kernels.control import lanes_in, loop
-from refold.kernels.lanes import permute
-from refold.kernels.memory import table
-from refold.kernels.rows import Rows, float_rows, int_rows, least_of_each
+from refold.kernels.memory import Pointer, table
 from refold.kernels.trace import INT, processor
 from refold.kernels.values import (
-    LANES,
-    Operand,
     Value,
-    Variable,
     at_least,
     at_most,
     floats,
     from_bits,
     larger,
-    listed,
     multiply_add,
     to_bits,
     to_floats,
@@ -36,24 +23,13 @@ from refold.kernels.values import (
 from refold.tensors.codecs.ggml.encoders.candidates import (
     COUNT_BITS,
     all_candidates,
+    drop_shadowed,
     in_batches,
-    unshadowed,
 )
 from refold.tensors.codecs.ggml.formats import codebook_entries
 
 # A value this near to its level is nearest to it, however the errors are rounded.
 _CLEARLY_NEAREST = 0.499
-# From a lane and a scale, a function that gives the error in one value for a batch of points.
-_Terms = Callable[[Operand, Value], Callable[[Value, int], Value]]
-
-
-class Group(NamedTuple):
-    """Values, their weights, and what a level stands for: `scale * (lowest + spacing * level)`."""
-
-    x: Rows
-    weights: Rows
-    lowest: Rows
-    spacing: int
 
 
 class Grid:
@@ -68,20 +44,20 @@ class Grid:
         distinct, ranks = np.unique(entries, return_inverse=True)
         levels = ranks.reshape(entries.shape)
         self.size, self.level_count = entries.shape[1], len(distinct)
-        self._slots = 32 // self.size  # the power of two that holds the levels
-        self._permutes = processor().permute_width
-        self._width = self._permutes or 8  # candidates in a batch
-        self._per_register = self._width // self._slots  # values whose errors fit in one
+        self.slots = 32 // self.size  # the power of two that holds the levels
+        self.width = processor().permute_width or 8  # candidates in a batch
+        self.per_register = self.width // self.slots  # values whose errors fit in one
         places = np.arange(self.size)
-        points = ((levels + places % self._per_register * self._slots) << 4 * places).sum(axis=1)
+        points = ((levels + places % self.per_register * self.slots) << 4 * places).sum(axis=1)
         codes = np.full(self.level_count**self.size, -1)
         codes[levels @ self.level_count**places] = np.arange(len(levels))
         candidates = all_candidates(levels, shells)
         self._has_short_lists = shells > 1  # no point shadows another of its own shell
-        short = [unshadowed(candidates, levels)] if self._has_short_lists else []
-        lists, batches = in_batches([*short, candidates], self._width)
+        short = [drop_shadowed(candidates, levels)] if self._has_short_lists else []
+        lists, batches = in_batches([*short, candidates], self.width)
+        self.most_batches = int((lists % (1 << COUNT_BITS)).max())
         self._codes, self._lists = table(codes), table(lists)
-        self._batches = table(points[batches]).of(INT, self._width)
+        self._batches = table(points.astype(np.uint32)[batches]).of(INT, self.width)
 
     def pattern(self, levels: Sequence[Value]) -> Value:
         """Return the number of a group's pattern, from each value's level as a float."""
@@ -109,14 +85,14 @@ class Grid:
         return where(clear, pattern, pattern + self.level_count**self.size)
 
     def level(self, points: Value, i: int | Value) -> Value:
-        level: Value = points >> 4 * i & self._slots - 1
+        level: Value = points >> 4 * i & self.slots - 1
         return level
 
     def odd_multiple(self, points: Value, i: int) -> Value:
         """Return `2 * level + 1` as a float."""
         if i == self.size - 1:  # whose bits may reach the sign
             return to_floats(self.level(points, i) << 1 | 1)
-        shifted = to_floats(points & self._slots - 1 << 4 * i)
+        shifted = to_floats(points & self.slots - 1 << 4 * i)
         return multiply_add(shifted, floats(2 / 16**i), floats(1))
 
     def code(self, points: Value) -> Value:
@@ -124,72 +100,14 @@ class Grid:
         levels = [to_floats(self.level(points, i)) for i in range(self.size)]
         return self._codes.gather(self.pattern(levels))
 
-    def snap(self, group: Group, scales: Rows, lists: Rows) -> None:
-        """Replace the list of candidates for each of several scales by its best point."""
-        terms_of = self._looked_up(group) if self._permutes else self._computed(group)
-        errors, points = int_rows(LANES, self._width), int_rows(LANES, self._width)
-        entries, count_mask = int_rows(1), (1 << COUNT_BITS) - 1
+    def entry(self, number: Value) -> Value:
+        """Return what says where one list of candidates lies."""
+        return self._lists[number]
 
-        def error_of(batch: Value, term: Callable[[Value, int], Value]) -> Value:
-            """As bits, which sort the same way."""
-            return to_bits(reduce(add, (term(batch, i) for i in range(self.size))))
+    def batches(self, entry: Value) -> Pointer:
+        return self._batches + (entry >> COUNT_BITS)
 
-        for attempt in loop(lists.count):
-            own_scales, own_lists = scales.part(attempt, 1), lists.part(attempt, 1)
-            # Unrolled where it runs most. With no branch, the processor overlaps the lanes.
-            for lane in range(LANES) if lists.count > 1 else loop(LANES):
-                entry = self._lists[own_lists.lane(0, lane)]
-                entries.set_lane(0, lane, entry)
-                points[lane] = batch = self._batches[entry >> COUNT_BITS]
-                errors[lane] = error_of(batch, terms_of(lane, own_scales.lane(0, lane)))
-            for lane in lanes_in(entries[0] & count_mask > 1):
-                entry, term = entries.lane(0, lane), terms_of(lane, own_scales.lane(0, lane))
-                best, least = Variable(points[lane]), Variable(errors[lane])
-                for number in loop(1, entry & count_mask):
-                    batch = self._batches[(entry >> COUNT_BITS) + number]
-                    error = error_of(batch, term)
-                    best.set(batch, only=error < least)
-                    least.set(at_most(least, error))
-                errors[lane], points[lane] = least, best
-            lists[attempt] = least_of_each(errors, points)
-
-    def _computed(self, group: Group) -> _Terms:
-        def terms_of(lane: Operand, scale: Value) -> Callable[[Value, int], Value]:
-            return lambda batch, i: _error(
-                scale * _stands_for(group, lane, self.level(batch, i)),
-                group.x.lane(i, lane),
-                group.weights.lane(i, lane),
-            )
-
-        return terms_of
-
-    def _looked_up(self, group: Group) -> _Terms:
-        """A group has only 32 pairs of value and level, so candidates can look their errors up."""
-        slot, count = listed(range(self._width)), self.size // self._per_register
-        x, weights = (float_rows(LANES * count, self._width) for _ in range(2))
-        levels = float_rows(LANES, self._width)
-        for lane in loop(LANES):
-            levels[lane] = _stands_for(group, lane, slot % self._slots)
-            for source, target in ((group.x, x), (group.weights, weights)):
-                for k in range(count):
-                    own = source.part(k, self._per_register)
-                    spread = floats(own.lane(0, lane), self._width)
-                    for i in range(1, own.count):
-                        spread = where(slot // self._slots == i, own.lane(i, lane), spread)
-                    target[lane * count + k] = spread
-
-        def terms_of(lane: Operand, scale: Value) -> Callable[[Value, int], Value]:
-            scaled, first = scale * levels[lane], lane * count
-            errors = [_error(scaled, x[first + k], weights[first + k]) for k in range(count)]
-            return lambda batch, i: permute(errors[i // self._per_register], batch >> 4 * i)
-
-        return terms_of
-
-
-def _stands_for(group: Group, lane: Operand, levels: Value) -> Value:
-    return to_floats(levels * group.spacing) + group.lowest.lane(0, lane)
-
-
-def _error(decoded: Value, value: Value, weight: Value) -> Value:
-    miss = decoded - value
-    return weight * miss * miss
+    @staticmethod
+    def batch_count(entry: Value) -> Value:
+        """Return how many batches must be weighed, which is none for a list of one point."""
+        return entry & (1 << COUNT_BITS) - 1

@@ -12,7 +12,8 @@ import numpy as np
 from refold.kernels.control import loop
 from refold.kernels.rows import Rows, each, float_rows, int_rows, one_row
 from refold.kernels.values import LANES, Value, Variable, floats, ints, to_floats, where
-from refold.tensors.codecs.ggml.encoders.grids import Grid, Group
+from refold.tensors.codecs.ggml.encoders.grids import Grid
+from refold.tensors.codecs.ggml.encoders.point_search import PointSearch
 from refold.tensors.codecs.ggml.encoders.searches import BestFit, Sums
 from refold.tensors.codecs.ggml.encoders.signed_grids import odd_multiples
 from refold.tensors.codecs.ggml.encoders.steps import Block, Fields, half, largest, largest_size
@@ -173,8 +174,8 @@ def _fit(
             levels = [best.level(ranks[8 * k + i]) for i in range(8)]
             moved.set(1, only=~grid.holds(levels))
             positions = [grid.within_levels(x[8 * k + i] / scale - lowest) for i in range(8)]
-            point = one_row(grid.candidates(levels, positions))
-            grid.snap(Group(*group, one_row(lowest), 1), one_row(scale), point)
+            lists = one_row(grid.candidates(levels, positions))
+            point = PointSearch(grid, *group, lowest, 1).snap(one_row(scale), lists)
             _add_group((lx, ll), *group, lambda i: to_floats(grid.level(point[0], i)) + lowest)
             fitted.points[j * (size // 8) + k] = where(empty, 0, point[0])
             fitted.downs[j * (size // 8) + k] = where(empty, 0, best.is_down(k))

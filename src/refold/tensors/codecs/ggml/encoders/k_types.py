@@ -2,7 +2,7 @@
 
 from refold.kernels.control import loop
 from refold.kernels.rows import Rows, each, float_rows, int_rows, total
-from refold.kernels.values import Value, at_least, at_most, floats, sqrt, to_floats, where
+from refold.kernels.values import Value, Variable, at_least, at_most, floats, sqrt, to_floats, where
 from refold.tensors.codecs.ggml.encoders.offset_search import WEIGHTED_TRIES, Tries, fit_with_offset
 from refold.tensors.codecs.ggml.encoders.searches import (
     Weighted,
@@ -14,7 +14,6 @@ from refold.tensors.codecs.ggml.encoders.steps import (
     NEGLIGIBLE,
     Block,
     Fields,
-    Half,
     extreme,
     half,
     nearest,
@@ -32,7 +31,8 @@ def with_offsets(block: Block, bits: int) -> Fields:
     size, top_code = (16, 15) if bits == 2 else (32, 63)
     count, top, weighted = 256 // size, (1 << bits) - 1, block.importance is not None
     levels = int_rows(256)
-    scales, offsets, shares = float_rows(count), float_rows(count), float_rows(count)
+    numbers, shares = float_rows(2 * count), float_rows(count)
+    scales, offsets = numbers.part(0, count), numbers.part(1, count)
     variance = block.variance(1 if bits == 2 else 2) if weighted else None
     weights, together = float_rows(_TOGETHER), _TOGETHER // size
     for turn in loop(count // together):
@@ -50,8 +50,14 @@ def with_offsets(block: Block, bits: int) -> Fields:
         fitted, lows = fit_with_offset(x, weights, size, top, tries, own_levels)
         for k in loop(together):
             scales[turn * together + k], offsets[turn * together + k] = fitted[k], 0 - lows[k]
-    scale_step, scale_codes = _as_multiples(scales, top_code, shares if weighted else None)
-    offset_step, offset_codes = _as_multiples(offsets, top_code, shares if weighted else None)
+    codes, steps = int_rows(2 * count), float_rows(2)
+    for k in loop(2):
+        own_codes, by_share = codes.part(k, count), shares if weighted else None
+        steps[k], found = _as_multiples(numbers.part(k, count), top_code, by_share)
+        for j in loop(count):
+            own_codes[j] = found[j]
+    scale_step, offset_step = half(steps[0]), half(steps[1])
+    scale_codes, offset_codes = codes.part(0, count), codes.part(1, count)
     _keep_stored_bits(scale_codes, offset_codes, bits, clamped=bits == 5 or not weighted)
     for j in loop(count):
         scale = scale_step.value * to_floats(scale_codes[j])
@@ -78,16 +84,15 @@ def _weigh_by_size(x: Rows, weights: Rows) -> None:
         weights[i] = typical + abs(x[i])
 
 
-def _as_multiples(numbers: Rows, top: int, weights: Rows | None) -> tuple[Half, Rows]:
-    """Scales or offsets as one step, and a byte for each that is meant to be at most `top`."""
+def _as_multiples(numbers: Rows, top: int, weights: Rows | None) -> tuple[Value, Rows]:
+    """Return one step for scales or offsets, and a byte for each, meant to be at most `top`."""
     if weights is not None:
-        step, codes = fit_positive(Weighted(numbers, weights), top)
-        return half(step), codes
-    most = floats(0)
-    for j in range(numbers.count):
-        most = at_least(most, numbers[j])
+        return fit_positive(Weighted(numbers, weights), top)
+    most = Variable(floats(0))
+    for j in loop(numbers.count):
+        most.set(at_least(most, numbers[j]))
     inverse = where(most > 0, top / most, 0)
-    return half(most / top), each(numbers.count, lambda j: nearest(inverse * numbers[j]) & 0xFF)
+    return most / top, each(numbers.count, lambda j: nearest(inverse * numbers[j]) & 0xFF)
 
 
 def _keep_stored_bits(scale_codes: Rows, offset_codes: Rows, bits: int, clamped: bool) -> None:

@@ -1,5 +1,6 @@
 """Wraps an encoder in a kernel that loads blocks into lanes and packs the fields that it gives."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +11,7 @@ from refold.kernels.control import Run, loop
 from refold.kernels.memory import Buffer, table
 from refold.kernels.rows import Rows, int_rows, load_rows, store_rows
 from refold.kernels.values import LANES, Value, Variable, floats, to_floats
+from refold.tensors.codec import BF16, F32
 from refold.tensors.codecs.ggml.encoders import iq1, iq4, k_types, plain
 from refold.tensors.codecs.ggml.encoders.signed_grids import signed_grid
 from refold.tensors.codecs.ggml.encoders.steps import Block, Fields
@@ -44,10 +46,10 @@ _WEIGH_BY_ROW = ("Q4_0", "Q4_1", "Q5_0", "Q5_1")
 
 
 def run_encoder(name: str, values: Array, importance: Array | None) -> Array:
-    """A row of bytes for each row of a contiguous float32 matrix."""
+    """Return a row of bytes for each row of a contiguous matrix of float32 or bfloat16."""
     form = format_of(name)
     # The kernels check no bounds.
-    assert values.dtype == np.float32 and values.flags.c_contiguous
+    assert values.dtype in (F32.dtype, BF16.dtype) and values.flags.c_contiguous
     assert values.shape[1] % form.values == 0
     assert importance is None or importance.dtype == np.float32
     blocks, per_row = values.reshape(-1, form.values), values.shape[1] // form.values
@@ -101,10 +103,15 @@ def _packed(form: Format, fields: Fields) -> Rows:
     for key, field in form.fields.items():
         rows = fields[key]
         moves = _moves(field.mover.places.reshape(rows.count, -1))
+        moves = moves[np.argsort(moves[:, 3], kind="stable")]
+        together = math.gcd(4, *np.bincount(moves[:, 3]))  # moves that go to the same word
         steps = table(moves)
-        for i in loop(0, moves.size, 5):
-            row, low, mask, word, shift = (steps[i + j] for j in range(5))
-            words[word] |= (rows[row] >> low & mask) << shift
+        for first in loop(0, moves.size, 5 * together):
+            word = words[steps[first + 3]]
+            for at in range(0, 5 * together, 5):
+                row, low, mask, shift = (steps[first + at + j] for j in (0, 1, 2, 4))
+                word |= (rows[row] >> low & mask) << shift
+            words[steps[first + 3]] = word
     return words
 
 

@@ -18,7 +18,8 @@ from refold.kernels.values import (
     to_floats,
     where,
 )
-from refold.tensors.codecs.ggml.encoders.grids import Grid, Group
+from refold.tensors.codecs.ggml.encoders.grids import Grid
+from refold.tensors.codecs.ggml.encoders.point_search import PointSearch
 from refold.tensors.codecs.ggml.encoders.searches import BestFit, Sums, Weighted, fit_positive
 from refold.tensors.codecs.ggml.encoders.steps import (
     Block,
@@ -131,27 +132,30 @@ class _Search:
     def __init__(self, grid: Grid, recipe: _Recipe, part: Weighted) -> None:
         self.grid, self.recipe, self.part = grid, recipe, part
         self.groups = part.count // grid.size
-        self.roots = each(part.count, lambda i: sqrt(part.weights[i]))
+        roots = each(part.count, lambda i: sqrt(part.weights[i]))
+        self.search = PointSearch(grid, part.x, roots, floats(1), 2)
 
     def run(self, most: Value, guess: Value, points: Rows) -> Value:
         """The scale, from tries that put `most` near the top level, or else from `guess`."""
         recipe, top = self.recipe, 2 * self.grid.level_count - 1
         count = 2 * recipe.reach + 1
         inverses = each(count, lambda t: (to_floats(t - recipe.reach) * recipe.step + top) / most)
-        tried = self._snap(inverses, each(count, lambda t: 1 / inverses[t]))
+        lists = int_rows(count * self.groups)
+        for k in loop(self.groups):
+            self._fill_lists(k, inverses, lists)
+        tried = self.search.snap(each(count, lambda t: 1 / inverses[t]), lists)
         best, inverse = BestFit(guess, floats(0)), Variable(floats(0))
         for k in loop(self.groups):
             points[k] = 0
         for t in loop(count):
-            better = best.offer(self._sums(lambda k: tried[k * count + t]))
+            better = best.offer(self._sums(lambda k: tried[t * self.groups + k]))
             inverse.set(inverses[t], only=better)
             for k in loop(self.groups):
-                points[k] = where(better, tried[k * count + t], points[k])
+                points[k] = where(better, tried[t * self.groups + k], points[k])
         return self._round_again(best.scale, inverse, points)
 
     def _round_again(self, scale: Value, inverse: Value, points: Rows) -> Value:
         """The final scale. `inverse` gave the points, and is 0 where no try was of any use."""
-        again = self._snap(one_row(1 / scale), one_row(scale))
         chosen, changed = int_rows(self.groups), Variable(ints(int(self.recipe.again == "all")))
         if self.recipe.again == "any":
             changed.set(1, only=inverse == 0)
@@ -159,9 +163,14 @@ class _Search:
             for k in loop(self.groups):
                 chosen[k] = where(self.grid.holds(self._round(k, inverse)[0]), 0, 1)
                 changed.set(changed | chosen[k])
+        lists = int_rows(self.groups)
         for k in loop(self.groups):
-            redo = chosen[k] if self.recipe.again == "off" else changed
-            points[k] = where((redo != 0) & (scale > 0), again[k], points[k])
+            chosen[k] = where(scale > 0, chosen[k] if self.recipe.again == "off" else changed, 0)
+            own = self.grid.candidates(*self._round(k, 1 / scale))
+            lists[k] = where(chosen[k] != 0, own, 0)  # the first list takes no search
+        again = self.search.snap(one_row(scale), lists)
+        for k in loop(self.groups):
+            points[k] = where(chosen[k] != 0, again[k], points[k])
         sums = self._sums(lambda k: points[k])
         return where((changed != 0) & (scale > 0) & (sums.ll > 0), sums.scale, scale)
 
@@ -182,20 +191,14 @@ class _Search:
             for t in loop(inverses.count):
                 half = 0.5 * inverses[t]
                 positions = [self.grid.within_levels(half * x[i] - 0.5) for i in range(x.count)]
-                lists[t] = self.grid.candidates(list(map(rint_small, positions)), positions)
+                lists[t * self.groups + group] = self.grid.candidates(
+                    list(map(rint_small, positions)), positions
+                )
         with when(unusual):
             for t in loop(inverses.count):
-                lists[t] = self.grid.candidates(*self._round(group, inverses[t]))
-
-    def _snap(self, inverses: Rows, scales: Rows) -> Rows:
-        """Return the points of the first group for each scale, then those of the next."""
-        points, size = int_rows(self.groups * scales.count), self.grid.size
-        for k in loop(self.groups):
-            own = points.part(k, scales.count)
-            self._fill_lists(k, inverses, own)
-            x, roots = self.part.x.part(k, size), self.roots.part(k, size)
-            self.grid.snap(Group(x, roots, one_row(floats(1)), 2), scales, own)
-        return points
+                lists[t * self.groups + group] = self.grid.candidates(
+                    *self._round(group, inverses[t])
+                )
 
     def _sums(self, point_of: Callable[[Value], Value]) -> Sums:
         sums = Sums(lx := Variable(floats(0)), ll := Variable(floats(0)))
