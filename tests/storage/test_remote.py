@@ -231,7 +231,8 @@ def test_a_forbidden_file_is_named_where_that_differs_from_a_missing_one(root, t
         return (missing, {}, b"") if status == 404 else None
 
     with serve(root, meddle=meddle) as server:
-        report = refold.convert(f"{server.url}/my llama", tmp_path / "out", dry_run=True)
+        options = {"dry_run": True, "accept": "tokenizer"}
+        report = refold.convert(f"{server.url}/my llama", tmp_path / "out", **options)
     refusals = [warning for warning in report.warnings if "access was refused" in warning]
     assert ["generation_config.json" in text for text in refusals] == [True] * (missing == 404)
     assert any("only the usual names" in warning for warning in report.warnings)

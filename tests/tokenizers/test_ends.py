@@ -38,12 +38,12 @@ def frame_with(folder, single, **ids):
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 6])
-def test_llama_cpp_stops_at_every_end_token_or_a_warning_names_it(folder, count):
+def test_llama_cpp_stops_at_every_end_token_or_a_refusal_names_it(folder, count):
     further, path = list(range(300, 300 + count)), folder.with_name("m.gguf")
     stop_at(folder, [0, 2, *further])  # llama.cpp knows 2 by its name
-    warnings = refold.convert(folder, path).warnings
+    accepted = refold.convert(folder, path, accept="eos_token_id").accepted
     assert stops_of_llama_cpp(path) == {0, 2, *further[:5]}
-    assert any("no key left" in warning for warning in warnings) == (count == 6)
+    assert accepted == ["eos_token_id"] * (count == 6)
     back = bare.to_files(bare.keys_in(path))["generation_config.json"].read()
     assert json.loads(back)["eos_token_id"] == [0, 2, *further]
 
@@ -54,7 +54,7 @@ def test_a_model_that_fills_in_keeps_its_infill_tokens(folder):
     notes = Notes()
     metadata = bare.to_keys(bare.files_in(folder), notes=notes)
     assert not any("fim" in key for key in metadata)
-    assert "no key left" in notes.texts("warning")[0]
+    assert "no key left" in notes.texts("refused")[0]
 
 
 @pytest.mark.parametrize("source", ["hf", "gguf"])
@@ -81,10 +81,12 @@ def test_the_post_processors_tokens_go_around_a_text_whatever_the_settings_name(
     assert bare.compare(bare.files_in(folder), bare.keys_in(path)).differences == []
 
 
-def test_several_tokens_before_a_text_warn_and_come_back(folder):
+@pytest.mark.parametrize("template", ["<|begin|>{{ x }}", "<|end|><|begin|>{{ x }}"])
+def test_several_tokens_before_a_text_are_refused_unless_a_chat_has_them(folder, template):
+    (folder / "chat_template.jinja").write_text(template)
     frame_with(folder, "<|end|> <|begin|> $A", end=2, begin=1)
     notes = Notes()
     metadata = bare.to_keys(bare.files_in(folder), notes=notes)
-    assert "several tokens" in notes.texts("warning")[0]
+    assert "several tokens" in notes.texts("warning" if "<|end|>" in template else "refused")[0]
     assert metadata["tokenizer.ggml.add_bos_token"].plain is False
     assert bare.loaded(bare.to_files(metadata)).encode("").ids == [2, 1]

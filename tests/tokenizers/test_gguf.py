@@ -73,10 +73,44 @@ def test_sentencepiece(folder, prefix, file):
     assert rebuilt.encode([TEXT, *AWKWARD]) == trained.encode([TEXT, *AWKWARD])
 
 
-def test_a_unigram_model_warns(folder):
+def test_a_unigram_model_with_byte_tokens_is_refused(folder):
     home_made.save_sentencepiece(folder, kind="unigram")
-    report = refold.convert(folder, folder.with_name("model.gguf"))
-    assert any("is not a BPE model" in warning for warning in report.warnings)
+    with pytest.raises(refold.RefoldError, match="is not a BPE model"):
+        refold.convert(folder, folder.with_name("model.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("step", "changes_english"),
+    [
+        ({"type": "Lowercase"}, True),
+        ({"type": "Prepend", "prepend": " "}, True),
+        ({"type": "Replace", "pattern": {"String": "."}, "content": " ."}, True),
+        ({"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": "_"}, True),
+        ({"type": "Replace", "pattern": {"Regex": r"\r\n|\t"}, "content": "\n"}, False),
+        ({"type": "Replace", "pattern": {"String": "``"}, "content": '"'}, False),
+        ({"type": "NFKC"}, False),
+    ],
+    ids=str,
+)
+def test_a_skipped_normalizer_is_refused_if_english_gets_other_ids(folder, step, changes_english):
+    home_made.save_bpe(folder)
+    definition = models.config_of(folder, "tokenizer.json") | {"normalizer": step}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    path, text = folder.with_name("model.gguf"), "The fox, it's quick. It ran 12 miles"
+    report = refold.convert(folder, path, accept="tokenizer")
+    assert any(step["type"] in warning for warning in report.warnings)
+    differs = (
+        llama_cpp.tokenize(path, text) != AutoTokenizer.from_pretrained(folder)(text).input_ids
+    )
+    assert bool(report.accepted) == differs == changes_english
+
+
+def test_a_tokenizer_of_an_unknown_kind_is_not_left_out_unasked(folder):
+    (folder / "qwen.tiktoken").write_text("IQ== 0\n")
+    with pytest.raises(refold.RefoldError, match=r"--set tokenizer\.ggml\.model=none"):
+        refold.convert(folder, folder.with_name("model.gguf"))
+    report = refold.convert(folder, folder.with_name("m.gguf"), set=["tokenizer.ggml.model=none"])
+    assert report.edited == ["tokenizer.ggml.model"]
 
 
 def test_an_unknown_pre_tokenizer_stops_and_names_the_setting(folder):
@@ -92,8 +126,9 @@ def test_a_gguf_with_an_unknown_pre_tokenizer_gives_no_tokenizer_until_it_is_nam
     home_made.save_bpe(folder)
     path, back = folder.with_name("model.gguf"), folder.with_name("back")
     llama_cpp.convert(folder, path, pre="from-the-future")
-    report = refold.convert(path, back)
-    assert any("--set tokenizer.ggml.pre=NAME" in warning for warning in report.warnings)
+    with pytest.raises(refold.RefoldError, match=r"--set tokenizer\.ggml\.pre=NAME"):
+        refold.convert(path, back)
+    refold.convert(path, back, accept="tokenizer")
     assert not (back / "tokenizer.json").exists()
     refold.convert(path, back, set={"tokenizer.ggml.pre": "llama-bpe"}, force=True)
     expected = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids

@@ -22,23 +22,37 @@ def add_weights(folder):
     return models.save(folder, {"linear.weight": torch.ones(3, 2)}, {"bias": False})
 
 
-@pytest.mark.parametrize("cause", ["Git LFS pointer", "a link to ../blobs/1f, which is missing"])
-def test_a_tokenizer_that_cannot_be_had_is_named_and_not_copied(model, tmp_path, cause):
-    if "LFS" in cause:
-        (model / "tokenizer.model").write_text(POINTER)
-    else:
+@pytest.mark.parametrize("cause", ["LFS pointer", "empty", "HTML", "blobs/1f, which is missing"])
+def test_a_tokenizer_that_cannot_be_had_is_refused_for_every_target(model, tmp_path, cause):
+    if "missing" in cause:
         (model / "tokenizer.model").symlink_to("../blobs/1f")
-    report = refold.convert(model, tmp_path / "out")
-    assert any("tokenizer.model" in text and cause in text for text in report.warnings)
+    else:
+        text = {"LFS pointer": POINTER, "empty": "", "HTML": "<!DOCTYPE html>"}[cause]
+        (model / "tokenizer.model").write_text(text)
+    for to in ("hf", "gguf", "mlx", "megatron"):
+        with pytest.raises(refold.RefoldError, match=f"tokenizer.model: .*{cause}"):
+            refold.convert(model, tmp_path / "out", to=to)
+    refold.convert(model, tmp_path / "out", accept="tokenizer")
     assert "tokenizer.model" not in contents(tmp_path / "out")
     checked = cli.run("inspect", model, "--check", "--json")
-    assert (checked.status, cause in checked.json["problems"][0]) == (1, True)
+    assert [cause in problem for problem in checked.json["problems"]] == [True]
+
+
+@pytest.mark.parametrize("name", ["preprocessor_config.json", "modeling_x.py", "loss.png"])
+def test_another_pointer_is_refused_if_an_engine_may_load_the_file(model, tmp_path, name):
+    (model / name).write_text(POINTER)
+    report = refold.convert(model, tmp_path / "out", accept="side_files")
+    assert report.accepted == ["side_files"] * (name != "loss.png")
+    assert any(name in text for text in report.warnings)
 
 
 def test_the_tokenizer_of_a_base_is_held_to_the_same(model, tiny, tmp_path):
     (model / "tokenizer.json").write_text(POINTER)
-    report = refold.convert(tiny("llama"), tmp_path / "out", base=model, dry_run=True)
-    assert any("tokenizer.json: a Git LFS pointer" in text for text in report.warnings)
+    with pytest.raises(refold.RefoldError, match=r"tokenizer\.json: a Git LFS pointer"):
+        refold.convert(tiny("llama"), tmp_path / "out", base=model, dry_run=True)
+    own = shutil.copytree(tiny("llama"), tmp_path / "own")
+    (own / "tokenizer_config.json").write_text("{}")
+    refold.convert(own, tmp_path / "out", base=model, dry_run=True)
 
 
 def test_weights_that_are_a_broken_link_say_so(model):

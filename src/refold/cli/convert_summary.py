@@ -45,6 +45,8 @@ def _summarise_one(report: ConvertReport, alone: bool) -> None:
         show("  No step is lossy.")
     outcomes = {"mended": report.mended, "accepted": report.accepted, "edited": report.edited}
     named = [f"{what} {', '.join(names)}" for what, names in outcomes.items() if names]
+    if report.verified and report.lacks_tokenizer:
+        show("  The source has no tokenizer, so the verdict is of its weights and config alone.")
     if report.verified and named:
         show(f"  Verified against the source, with these changes: {'; '.join(named)}.")
     elif report.verified:

@@ -19,7 +19,8 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.model.traits import Trait
 from refold.pipeline.completeness import lost_parts, lost_towers
-from refold.pipeline.prompting import impossible_ids
+from refold.pipeline.layer_lists import misfit_lists
+from refold.pipeline.prompting import bad_templates, impossible_ids
 from refold.pipeline.reading import Opened
 from refold.storage.folder import Source
 from refold.tensors.arrays import count_non_finite
@@ -46,6 +47,11 @@ def problems_of(opened: Opened, side: Side, notes: Notes, workers: Workers) -> l
         if content.family is None and content.extras:
             problems += lost_parts(content.extras, stated_config(content), notes)
         problems += lost_towers(content).values()
+        problems += misfit_lists(content).values()
+        try:
+            problems += bad_templates(content)
+        except RefoldError as error:
+            problems.append(str(error))
         if has_tokenizer(content.files):
             problems += impossible_ids(content)
         else:  # the defaults of a config class, in a model that has no text yet

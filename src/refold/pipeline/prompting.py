@@ -7,7 +7,7 @@ from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model
 from refold.model.text_facts import text_facts, vocabulary_size
 from refold.tokenizers import keys
-from refold.tokenizers.hf_settings import read_settings
+from refold.tokenizers.hf_settings import chat_templates, read_settings
 from refold.tokenizers.side_files import special_tokens
 from refold.tokenizers.special_ids import end_ids, valid_ids
 
@@ -39,6 +39,27 @@ def has_chat_template(model: Model) -> bool:
         return any(key.startswith(keys.TEMPLATE) for key in model.origin.metadata)
     in_a_file = any(name.startswith(f"{keys.HF_TEMPLATE}.") for name in model.files)
     return in_a_file or bool(read_settings(model.files).get(keys.HF_TEMPLATE))
+
+
+def read_templates(model: Model) -> dict[str, object]:
+    """Return the chat templates by name. The usual one is `default`."""
+    if metadata := model.origin.metadata:
+        named = (key for key in metadata if f"{key}.".startswith(f"{keys.TEMPLATE}."))
+        return {key[len(keys.TEMPLATE) + 1 :] or "default": metadata[key].plain for key in named}
+    from refold.tokenizers.from_files import refusing_damage
+
+    with refusing_damage():
+        return {**chat_templates(model.files, read_settings(model.files))}
+
+
+def bad_templates(model: Model) -> Iterator[str]:
+    """Yield a sentence for each chat template with which no engine can make a prompt."""
+    from refold.tokenizers.templates import explain_bad_template
+
+    for name, text in read_templates(model).items():
+        in_gguf = bool(model.origin.metadata)
+        if text and (fault := explain_bad_template(str(text), in_gguf=in_gguf)):
+            yield f"The chat template{f' {name:.60}' * (name != 'default')} {fault}."
 
 
 def impossible_ids(model: Model) -> Iterator[str]:

@@ -26,7 +26,12 @@ from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
-from refold.tokenizers.side_files import report_findings, with_base_tokenizer, without
+from refold.tokenizers.side_files import (
+    needs_base_tokenizer,
+    report_findings,
+    with_base_tokenizer,
+    without,
+)
 
 _PEFT_FACTOR = re.compile(r"\.(lora_A|lora_embedding_A|trainable_tokens_delta)\.")
 
@@ -135,7 +140,8 @@ def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter
     content = replace(content, files=without(content.files, [*LAYOUT_FILES, *TRAINER_FILES]))
     report_findings(opened.checkpoint.source, job.notes)
     if job.base:
-        report_findings(job.base.source, job.notes)
+        used = isinstance(content, Model) and needs_base_tokenizer(content)
+        report_findings(job.base.source, job.notes, used=used)
     if opened.checkpoint.weights:
         refuse_unproven(content, opened.checkpoint.weights, job.notes)
     if isinstance(content, Model):

@@ -17,7 +17,9 @@ from refold.model.model import Model
 from refold.model.options import Options
 from refold.pipeline.cards import remove_paths, with_own_readme
 from refold.pipeline.completeness import refuse_incomplete, report_strays
-from refold.pipeline.edits import edited
+from refold.pipeline.edits import apply_settings
+from refold.pipeline.layer_lists import fit_lists
+from refold.pipeline.overrides import report_overrides
 from refold.pipeline.prediction import with_prediction_settled
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
@@ -26,7 +28,7 @@ from refold.pipeline.steps import bake_head, without_auxiliary
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 from refold.tokenizers.keys import HF_TEMPLATE
-from refold.tokenizers.side_files import report_lost_folders
+from refold.tokenizers.side_files import refuse_lost_tokenizer, report_lost_folders
 
 _OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size", "imatrix", "fit")
 _EDITS = ("lora", "layers", "drop")  # with these, the result is another model than the source
@@ -67,7 +69,10 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     if isinstance(content, Model):
         towers = opened.layout.holds_towers and target.holds_towers and not options.text_only
         refuse_incomplete(content, opened.dropped, job.notes, towers=towers)
-        prepared = edited(_prepared(content, target, job), job)
+        report_overrides(content, opened)
+        content = fit_lists(content, options.set, job.notes)
+        prepared = apply_settings(_prepared(content, target, job), options.set, job.notes)
+        refuse_lost_tokenizer(prepared, target.names, job.notes)
         content = remove_paths(with_own_readme(prepared, content.card, job))
     elif options.layers:
         raise RefoldError("--layers applies to models, and the source is an adapter.")

@@ -21,7 +21,8 @@ class Findings:
     """What the user should hear about a folder, although the job can go on."""
 
     warnings: dict[str, None] = field(default_factory=dict)
-    unreadable: dict[str, None] = field(default_factory=dict)  # for each such file, why
+    # Why each such file cannot be read, with its name if it is a side file.
+    unreadable: dict[str, str | None] = field(default_factory=dict)
 
     def warn(self, text: str) -> None:
         self.warnings[text] = None

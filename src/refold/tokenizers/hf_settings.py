@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from refold.containers.documents import Document, read_json, read_whole
+from refold.containers.wrapper_names import renamed
 from refold.storage.blob import Blob
 
 EDGES = ("single_word", "lstrip", "rstrip")
@@ -61,4 +62,5 @@ def chat_templates(files: Mapping[str, Blob], settings: Document) -> dict[str, s
             templates["default"] = read_whole(blob).decode()
         elif name.startswith(_EXTRA_TEMPLATES) and name.endswith(".jinja"):
             templates[name[len(_EXTRA_TEMPLATES) : -len(".jinja")]] = read_whole(blob).decode()
-    return {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in templates.items()}
+    names = {name: re.sub(r"[^A-Za-z0-9]", "_", name) for name in templates}
+    return renamed(templates, names, "The chat templates")

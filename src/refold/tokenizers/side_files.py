@@ -7,7 +7,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from refold.basics.errors import RefoldError, TransientError, listed
-from refold.containers.documents import read_json, read_whole, refuse_lfs_pointer
+from refold.containers.documents import read_json, read_whole, refuse_impostor, refuse_lfs_pointer
+from refold.containers.gguf.values import scalar
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import INDEX_SUFFIX, WEIGHT_SUFFIXES
 from refold.model.facts import SPECIAL_TOKENS
@@ -16,6 +17,7 @@ from refold.model.model import Model
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 from refold.tensors.notes import Notes
+from refold.tokenizers.keys import BYTE_LEVEL, MODEL, PRE, TOKENS
 
 _VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model*", "vocab.*", "*.tiktoken", "tekken.json"),
@@ -46,6 +48,8 @@ _OTHER_COPIES = (
     *("checkpoint-*/", "global_step*/", "iter_*/", "release/", "sharded/"),
 )
 SETTINGS_SUFFIXES = (".json", ".jinja")  # a subfolder travels if it holds nothing else
+_LOADED = ("*.py", "*config*.json", _MODULES, *_WEIGHTS)  # an engine may need these, too
+TOKENIZER = "tokenizer"  # the name of a difference
 _REMOTE_CODE = ("modeling_*.py", "configuration_*.py")
 
 
@@ -116,22 +120,34 @@ def _files_under(folder: Folder, path: str, depth: int = 2) -> Iterator[str]:
 def _readable(folder: Folder, name: str) -> Blob | None:
     try:
         blob = folder.open(name)
-        refuse_lfs_pointer(blob)
+        (refuse_impostor if _matches(name, _VOCABULARIES) else refuse_lfs_pointer)(blob)
     except TransientError:
         raise
     except RefoldError as error:
-        folder.findings.unreadable[str(error)] = None
+        folder.findings.unreadable[str(error)] = name
         return None
     return blob
 
 
-def report_findings(source: Source, notes: Notes) -> None:
-    """Pass on what reading a source has shown about its folder."""
+def report_findings(source: Source, notes: Notes, *, used: bool = True) -> None:
+    """Pass on what reading a folder has shown. `used` says whether its side files are wanted."""
     findings = source.folder.findings
     for text in findings.warnings:
         notes.add("warning", text)
-    for text in findings.unreadable:
-        notes.add("warning", f"Left out {text}")
+    for text, name in findings.unreadable.items():
+        if used and name and _matches(name, (*_TOKENIZER, *_LOADED)):
+            notes.refuse(TOKENIZER if is_tokenizer_file(name) else "side_files", text)
+        else:
+            notes.add("warning", f"Left out {text}")
+
+
+def refuse_lost_tokenizer(model: Model, layout: str, notes: Notes) -> None:
+    """Refuse to leave behind a GGUF's tokenizer, of which refold can make no files."""
+    if holds_tokenizer(model) and layout != model.origin.names and not has_tokenizer(model.files):
+        text = "refold does not know the GGUF's tokenizer, so the result would have none."
+        is_uncut = scalar(model.origin.metadata or {}, MODEL) == BYTE_LEVEL
+        remedy = f", or name its pre-tokenizer with --set {PRE}=NAME" * is_uncut
+        notes.refuse(TOKENIZER, f"{text} Give a model that has it with --base{remedy}.")
 
 
 def report_lost_folders(
@@ -169,9 +185,17 @@ def has_tokenizer(files: Collection[str]) -> bool:
     return any(_matches(name, _VOCABULARIES) for name in files)
 
 
+def holds_tokenizer(model: Model) -> bool:
+    return has_tokenizer(model.files) or TOKENS in (model.origin.metadata or {})
+
+
+def needs_base_tokenizer(model: Model) -> bool:
+    return {"tokenizer.json", "tokenizer_config.json"}.isdisjoint(model.files)
+
+
 def with_base_tokenizer(model: Model, job: Job) -> Model:
     """The base's tokenizer, whole, where the source has none that transformers reads."""
-    if job.base is None or not {"tokenizer.json", "tokenizer_config.json"}.isdisjoint(model.files):
+    if job.base is None or not needs_base_tokenizer(model):
         return model
     offered = job.base.described.files if job.base.described else side_files(job.base.source)
     taken = {name: blob for name, blob in offered.items() if _matches(name, _TOKENIZER)}

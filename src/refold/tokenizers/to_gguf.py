@@ -14,7 +14,10 @@ from refold.tensors.notes import Notes
 from refold.tokenizers import cuts, keys, pre_tokenizers, stages
 from refold.tokenizers.from_files import read_files, read_stops, refusing_damage
 from refold.tokenizers.from_gguf import edges_by_name
+from refold.tokenizers.hf_files import WITHOUT
 from refold.tokenizers.hf_settings import document
+from refold.tokenizers.llama_cpp_differences import report_differences
+from refold.tokenizers.side_files import TOKENIZER, has_tokenizer
 from refold.tokenizers.special_ids import ALL_ENDS, IDS, stop_keys, valid_ids
 from refold.tokenizers.tokenizer import (
     ADDED_SCORE,
@@ -52,17 +55,25 @@ def tokenizer_metadata(
     `settings` are those of `--set`. `preferred_pre` is the family's name for its way of cutting
     text, and `name` is the GGUF's, from which llama.cpp guesses how tokens treat spaces.
     """
-    files = {} if settings.get(keys.MODEL) == keys.NONE else files
+    if settings.get(keys.MODEL) == keys.NONE:
+        if has_tokenizer(files):
+            notes.edited(keys.MODEL)
+        files = {}
     with refusing_damage():
         tokenizer = read_files(files, config, rows, notes, preferred_pre)
         if tokenizer is None:
             text = "The GGUF has no tokenizer, so llama.cpp can give it ids but not text."
-            notes.add("warning", f"{text} To add one, give --base.")
+            if has_tokenizer(files):
+                notes.refuse(TOKENIZER, f"refold cannot read this kind of tokenizer. {WITHOUT}")
+            else:
+                notes.add("warning", f"{text} To add one, give --base.")
             return all_typed({keys.MODEL: keys.NONE} | _configured_ids(files, config, rows))
         if chosen := valid_ids(settings.get("eos_token_id"), rows):
             tokenizer.ids["eos"], tokenizer.stops = chosen[0], chosen
+        if tokenizer.pre and settings.get(keys.PRE) not in (None, tokenizer.pre):
+            notes.edited(keys.PRE)
         model = _choose_model(tokenizer, settings.get(keys.PRE), preferred_pre)
-        _warn_of_differences(tokenizer, model, notes)
+        report_differences(tokenizer, model, notes)
         name = _truthful_name(tokenizer, name)
         plain = {
             **_special_ids(tokenizer, notes),
@@ -103,27 +114,6 @@ def _choose_model(tokenizer: Tokenizer, stated_pre: str | None, preferred_pre: s
     if tokenizer.algorithm == Algorithm.UNIGRAM and keys.BYTE in tokenizer.types:
         return keys.SENTENCEPIECE  # llama.cpp's Unigram cannot fall back on bytes
     return _MODELS[tokenizer.algorithm]
-
-
-def _warn_of_differences(tokenizer: Tokenizer, model: str, notes: Notes) -> None:
-    pieces, words = model == keys.SENTENCEPIECE, model == keys.WORD_PIECE
-    framed = len(tokenizer.starts) == len(tokenizer.ends) == 1
-    unlike = {
-        "is not a BPE model": pieces and tokenizer.algorithm == Algorithm.UNIGRAM,
-        "normalizes text": pieces and (tokenizer.character_map or tokenizer.trims_spaces),
-        "has no byte tokens": pieces and keys.BYTE not in tokenizer.types,
-        "keeps capitals or accents, which llama.cpp's build 9222 always removes": words
-        and not (tokenizer.lowercase and tokenizer.strips_accents),
-        "does not put one token on each side of a text": words and not framed,
-        "puts several tokens on one side of a text": tokenizer.starts[1:] or tokenizer.ends[1:],
-        "does not start a text with a token": model == keys.GEMMA_4 and not tokenizer.starts,
-    }
-    if ways := " and ".join(way for way, holds in unlike.items() if holds):
-        notes.add(
-            "warning", f"llama.cpp will tokenize some text differently: the tokenizer {ways}."
-        )
-    if skipped := [s["type"] for s in stages.foreign_steps(tokenizer) if s["type"] != "NFC"]:
-        notes.add("warning", f"llama.cpp will skip the tokenizer's {listed(skipped)} step.")
 
 
 def _vocabulary(tokenizer: Tokenizer, model: str) -> Metadata:
@@ -182,7 +172,8 @@ def _special_ids(tokenizer: Tokenizer, notes: Notes) -> Document:
     placed, unplaced = stop_keys(further, tokenizer.tokens)
     if unplaced:
         names = listed(tokenizer.tokens[number] for number in unplaced)
-        notes.add("warning", f"llama.cpp has no key left to stop at {names}. Give it stop strings.")
+        remedy = "Choose fewer with --set eos_token_id=[...], and give it stop strings."
+        notes.refuse("eos_token_id", f"llama.cpp has no key left to stop at {names}. {remedy}")
     named = {key: ids.get(kind) for kind, key in IDS.items()}
     return {**named, ALL_ENDS: stops if further else None, **placed}
 

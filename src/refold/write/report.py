@@ -13,6 +13,7 @@ from refold.tensors.notes import Level, Notes
 from refold.tensors.packed import size_in_bytes
 from refold.tensors.tally import Tally
 from refold.tensors.tensor import Tensor
+from refold.tokenizers.side_files import holds_tokenizer
 from refold.write.saved_map import save_map
 
 if TYPE_CHECKING:  # `inspect` needs this module, and no conversion
@@ -54,6 +55,7 @@ class ConvertReport:
     mended: list[str] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
     edited: list[str] = field(default_factory=list)  # by flags, and keys of `--set`
+    lacks_tokenizer: bool = False  # the source is a model, and has none
     kl: float | None = None  # the divergence from the source, where it was measured
     same_top: float | None = None  # the share of those tokens with the source's likeliest next one
     # Under `--quant a,b,c`, the report of each output. The other fields then sum them up.
@@ -121,6 +123,7 @@ def build_report(
         mended=notes.names("mended"),
         accepted=notes.names("accepted"),
         edited=notes.names("edited"),
+        lacks_tokenizer=isinstance(content, Model) and not holds_tokenizer(content),
         precision_map=translation.fitted,
     )
 

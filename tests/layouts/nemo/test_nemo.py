@@ -128,7 +128,8 @@ def assert_same_ranks(members, expected):
 def test_writing_gives_each_rank_its_share(base, tmp_path, layout, tp, pp):
     lora = Lora(models.config_of(base), canonical=layout != "nemo")
     folder, _ = as_peft(lora.members(), tmp_path)
-    refold.convert(folder, tmp_path / "out.nemo", to=layout, tp=tp, pp=pp, base=base, verify=True)
+    options = {"base": base, "verify": True, "accept": "variant"}  # its heads are narrow
+    refold.convert(folder, tmp_path / "out.nemo", to=layout, tp=tp, pp=pp, **options)
     written, expected = unpack(tmp_path / "out.nemo"), lora.members(tp, pp)[YAML]
     assert_same_ranks(written, lora.ranks(tp, pp))
     tuning = written[YAML]["peft"]["lora_tuning"]
@@ -281,3 +282,9 @@ def test_a_full_model_is_not_an_adapter(base, lora, tmp_path):
     full = _with_tensor(lora, "model.embedding.word_embeddings.weight")
     with pytest.raises(refold.RefoldError, match="not an adapter"):
         refold.convert(base, tmp_path / "out", lora=pack(tmp_path / "full.nemo", full))
+
+
+def test_another_tools_model_config_is_not_nemos(tmp_path):
+    torch.save({"transformer.wte.weight": torch.ones(8, 4)}, tmp_path / "lit_model.pth")
+    (tmp_path / YAML).write_text("name: tiny\nblock_size: 64\nn_layer: 1\n")
+    assert cli.run("inspect", tmp_path, "--json").json["layout"] == "hf"

@@ -39,7 +39,7 @@ def test_a_template_and_an_end_token_reach_both_engines(sources, tmp_path, layou
 
 
 @pytest.mark.parametrize(
-    ("value", "meaning", "warns"),
+    ("value", "meaning", "mistyped"),
     [
         ("@name.txt", "From a file", False),
         ("@@name.txt", "@name.txt", False),
@@ -49,14 +49,15 @@ def test_a_template_and_an_end_token_reach_both_engines(sources, tmp_path, layou
     ],
 )
 def test_an_at_sign_means_a_file_only_if_there_is_one(
-    sources, tmp_path, monkeypatch, value, meaning, warns
+    sources, tmp_path, monkeypatch, value, meaning, mistyped
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "name.txt").write_text("From a file")
     for settings in ({"general.name": value}, [f"general.name={value}"]):
-        report = refold.convert(sources["gguf"], "out.gguf", set=settings, force=True)
+        options = {"set": settings, "force": True, "accept": "general.name"}
+        report = refold.convert(sources["gguf"], "out.gguf", **options)
         assert llama_cpp.metadata(tmp_path / "out.gguf")["general.name"][1] == meaning
-        assert any("no file" in warning for warning in report.warnings) == warns
+        assert report.accepted == ["general.name"] * mistyped
 
 
 @pytest.mark.parametrize("layout", ["hf", "gguf"])
@@ -72,6 +73,13 @@ def test_an_at_sign_means_a_file_only_if_there_is_one(
         ("llama.attention.head_count=7", "heads|shape"),
         ('tokenizer.ggml.tokens=["a"]', "600 items|damaged"),
         ("tokenizer.chat_template=@mistyped.jinja", "neither a file nor a template"),
+        ("general.name=@mistyped.txt", "no file mistyped.txt"),
+        ("chat_template=chat.jinja", "only the text 'chat.jinja'"),
+        ("tokenizer.chat_template.tool_use=tools/chat.j2", "only the text"),
+        ("chat_template={% for m in messages %}{{ m }}", "does not parse, at line 1"),
+        ("tokenizer.chat_template={{ messages[0 }}", "does not parse"),
+        ("chat_template={% generation %}{{ m }}", "endgeneration"),
+        pytest.param("chat_template={{ " + "(" * 9999, "too deeply", id="deep"),
     ],
 )
 def test_an_edit_that_cannot_be_right_is_refused(sources, tmp_path, layout, edit, cause):
@@ -118,3 +126,82 @@ def test_inspect_shows_what_a_publisher_checks(sources):
     text = cli.run("inspect", sources["gguf"], "--metadata").stdout
     assert all(key in text for key in theirs)
     assert "(600 items)" in text
+
+
+def test_a_files_name_without_the_at_sign_gets_the_flag_that_works(sources, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chatml").write_text(TEMPLATE)
+    key = "tokenizer.chat_template"
+    with pytest.raises(refold.RefoldError, match=f"give --set {key}=@chatml"):
+        refold.convert(sources["gguf"], "out.gguf", set=[f"{key}=chatml"])
+    (tmp_path / "chatml").unlink()  # now it names one of llama.cpp's own formats
+    assert refold.convert(sources["gguf"], "out.gguf", set=[f"{key}=chatml"]).edited == [key]
+
+
+def test_what_transformers_renders_passes_and_is_never_run(sources, tmp_path):
+    template = (
+        "{% for m in messages %}{% if loop.index > 1 %}{% break %}{% endif %}{%- generation -%}"
+        "{{ m.content | tojson }}{% endgeneration %}{% continue %}{% endfor %}"
+    )
+    refold.convert(sources["hf"], tmp_path / "out", set={"chat_template": template})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    messages = [{"role": "user", "content": text} for text in "ab"]
+    assert tokenizer.apply_chat_template(messages, tokenize=False) == '"a"'
+    endless = "{{ 9 ** (9 ** 99) }}{{ raise_exception('no') }}"
+    refold.convert(sources["hf"], tmp_path / "endless", set={"chat_template": endless})
+    assert [cli.run("inspect", tmp_path / n, "--check").status for n in ("out", "endless")] == [
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+@pytest.mark.parametrize("template", ["{% if x %}", "chat.jinja"])
+def test_check_finds_a_template_that_cannot_work(sources, tmp_path, name, template):
+    options = {"set": {"chat_template": template}, "accept": "chat_template"}
+    refold.convert(sources["hf"], tmp_path / name, **options)
+    [problem] = cli.run("inspect", tmp_path / name, "--check", "--json").json["problems"]
+    assert problem.startswith("The chat template ")
+
+
+@pytest.mark.parametrize("layout", ["hf", "gguf"])
+@pytest.mark.parametrize(
+    ("key", "value", "is_an_edit"),
+    [
+        ("rope_theta", 500000.0, True),
+        ("rope_theta", 10000.0, False),  # as it is
+        ("rope_scaling", {"rope_type": "linear", "factor": 2.0}, True),  # in place of none
+        ("eos_token_id", 7, True),
+        ("chat_template", TEMPLATE, True),
+        ("chat_template", "{{ 1 }}", False),
+        ("tokenizer.chat_template", TEMPLATE, True),
+        ("llama.context_length", 64, True),
+        ("tokenizer.ggml.add_bos_token", False, True),
+        ("tokenizer.ggml.pre", "qwen2", True),
+        ("general.description", "A tiny model", False),
+    ],
+)
+def test_the_verdict_names_what_overrules_the_source(
+    sources, tmp_path, layout, key, value, is_an_edit
+):
+    report = refold.convert(sources[layout], tmp_path / "out.gguf", set={key: value})
+    assert report.edited == [key] * is_an_edit
+
+
+def test_supplying_a_fact_or_choosing_an_option_is_no_edit(tiny, tmp_path):
+    refold.convert(tiny("llama"), tmp_path / "meta", to="meta")
+    supplied = {"max_position_embeddings": 256, "chat_template": TEMPLATE}
+    report = refold.convert(tmp_path / "meta", tmp_path / "hf", set=supplied, verify=True)
+    assert (report.edited, report.verified) == ([], "identical")
+    chosen = {"quant": "int4", "set": {"group_size": 32}}
+    assert not refold.convert(tiny("llama"), tmp_path / "int4", **chosen).edited
+    changed = supplied | {"rms_norm_eps": 0.1}
+    assert refold.convert(tmp_path / "meta", tmp_path / "eps", set=changed).edited == [
+        "rms_norm_eps"
+    ]
+
+
+def test_the_verdict_says_that_there_is_no_tokenizer(sources, tiny, tmp_path):
+    for name, source in {"bare.gguf": tiny("llama"), "whole.gguf": sources["hf"]}.items():
+        verdict = cli.run("convert", source, tmp_path / name, "--verify").stdout.splitlines()[-2]
+        assert ("no tokenizer" in verdict) == (name == "bare.gguf")

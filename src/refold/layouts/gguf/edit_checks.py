@@ -13,6 +13,7 @@ from refold.tokenizers import cuts, keys
 from refold.tokenizers.special_ids import ALL_ENDS
 
 _FREE = (keys.TEMPLATE, ALL_ENDS)  # named templates, and a key of Ollama's
+_OF_THE_CARD = ("general.license", "general.author")
 
 
 def check_edits(edited: Gguf, before: Metadata, job: Job) -> None:
@@ -23,6 +24,11 @@ def check_edits(edited: Gguf, before: Metadata, job: Job) -> None:
     metadata, name = edited.metadata, scalar(edited.metadata, ARCHITECTURE)
     stated = {key for key in job.options.set if key in metadata}
     changed = [key for key in job.options.set if metadata.get(key) != before.get(key)]
+    for key in changed:
+        # The other `general.` keys come from a folder's name, which states nothing.
+        derived = key.startswith("general.") and not key.startswith(_OF_THE_CARD)
+        if key.startswith(f"{name}.") or (key in before and not derived):
+            job.notes.edited(key)
     if structural := [key for key in changed if key.startswith((f"{name}.", ARCHITECTURE))]:
         _require_consistent(edited, structural)
     rows = edited.tensors[EMBEDDING].rows if EMBEDDING in edited.tensors else None

@@ -86,6 +86,7 @@ def with_adapter(
         "target_modules": list(targets),
         "adapter_dim": update.rank,
         "alpha": update.alpha,
+        "weight_tying": False,  # every layer's factors are written, and NeMo has no default
         "layer_selection": layers and [layer + 1 for layer in layers],
     }
     defaults = {"adapter_dropout": 0.0, "column_init_method": "xavier", "row_init_method": "zero"}

@@ -1,5 +1,6 @@
 """`nemo` and `nemo-canonical`: LoRA in a .nemo archive, at any parallel size."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from refold.basics.errors import RefoldError, listed
@@ -23,9 +24,12 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.slots import Slot
 from refold.model.mapping.table import Table
-from refold.model.model import Origin
+from refold.model.model import Model, Origin
 from refold.storage.folder import Source
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
+
+_NEMO_KEYS = {"peft", "mcore_gpt", nemo_archive.TP}
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Nemo(Layout[Adapter]):
         files = nemo_archive.weight_files(folder)
         if folder.has("model_weights/") or not (files or folder.has(CONFIG)):
             return None
+        if not files and not _NEMO_KEYS & source.once(_config).keys():
+            return None  # LitGPT, for one, has a file of that name too
         names = list(source.once(_first_rank))
         if any("word_embeddings" in name for name in names):
             return None
@@ -118,7 +124,7 @@ class Nemo(Layout[Adapter]):
         stack = content.origin.stack if isinstance(content.origin, _NemoOrigin) else MCORE
         config = dict(content.origin.config or {}) if again else nemo_config.fresh_config(base)
         config["mcore_gpt"] = stack == MCORE
-        slots = self._wanted(content, config, stack, grid, job)
+        slots = self._choose_slots(content, config, stack, grid, job.notes)
         present = {
             slot.name: fusing.fuse(slot, content.updates, job)
             for slot in slots.values()
@@ -160,21 +166,14 @@ class Nemo(Layout[Adapter]):
 
         return Draft(ranks, files, not packed)
 
-    def _wanted(
-        self, adapter: Adapter, config: Document, stack: str, grid: Grid, job: Job
+    def _choose_slots(
+        self, adapter: Adapter, config: Document, stack: str, grid: Grid, notes: Notes
     ) -> dict[tuple[int, str], Slot]:
-        """NeMo builds every target module in every selected layer, and needs weights for all."""
-        base, facts = adapter.base, adapter.base.facts
+        """Return the modules to write: NeMo builds every target in every selected layer."""
+        base = adapter.base
         if base.layers % grid.pp:
             raise RefoldError(
                 f"{grid.pp} stages cannot share {base.layers} layers evenly. Choose another --pp."
-            )
-        usual = facts["head_dim"] * facts["num_attention_heads"] == facts["hidden_size"]
-        if self.table is CANONICAL_TABLE and not (usual and stack == MCORE):
-            job.notes.add(
-                "warning",
-                "NeMo builds canonical adapters only for an mcore model whose heads add up to "
-                "its hidden size. For this one, use --to nemo.",
             )
         slots = nemo_modules.slots_by_place(self.table, base, config, stack)
         placed = {key for slot in slots.values() for key in slot.keys}
@@ -185,6 +184,9 @@ class Nemo(Layout[Adapter]):
             )
         touched = [s for s in slots.values() if any(key in adapter.updates for key in s.keys)]
         layers, targets = {s.keys[0].layer for s in touched}, set(map(target_module, touched))
+        if self.table is CANONICAL_TABLE and (needs := _canonical_needs(base, stack, targets)):
+            text = f"NeMo loads a canonical adapter only if {needs}. For this one, use --to nemo."
+            notes.refuse("variant", text)
         for slot in touched:
             nemo_modules.require_divisible(slot, grid.tp)
         return {
@@ -192,6 +194,17 @@ class Nemo(Layout[Adapter]):
             for place, slot in slots.items()
             if place[0] in layers and target_module(slot) in targets
         }
+
+
+def _canonical_needs(base: Model, stack: str, targets: Collection[str]) -> str | None:
+    """Return what NeMo's unfused modules assume (parallel_adapters.py), if this model lacks it."""
+    facts = base.facts
+    if stack != MCORE:
+        return "the model is megatron-core's"
+    width = facts["head_dim"] * facts["num_attention_heads"]
+    if "attention_qkv" in targets and width != facts["hidden_size"]:
+        return "the heads add up to the hidden size"
+    return "the MLP has a gate" if "mlp_fc1" in targets and not base.geometry.has("gate") else None
 
 
 def _config(source: Source) -> Document:
