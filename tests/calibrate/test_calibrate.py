@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -201,3 +202,32 @@ def test_a_real_model_gains_a_third_on_other_text(smollm, tmp_path):
         for name in ("plain", "ours")
     )
     assert ours < 0.75 * plain and refold.diff(smollm, tmp_path / "ours.gguf").passed
+
+
+def test_feedback_fades_as_an_expert_sees_fewer_tokens():
+    from refold.engines.worker.covariance import Covariance
+
+    torch, strengths = models.torch, []
+    inputs = torch.randn(4096, 8, generator=torch.manual_seed(0)) @ torch.randn(8, 300)
+    for tokens in (0, 2, 16, 128, 4096):
+        covariance = Covariance(300, "cpu")
+        covariance.add(inputs[:tokens])
+        covariance.damp()
+        factor = covariance.factor(torch.arange(300))
+        strengths.append(float((factor.tril(-1) / factor.diagonal()).norm()))
+    assert strengths == sorted(strengths) and strengths[0] == 0 and strengths[1] < strengths[-1] / 5
+
+
+def test_a_multimodal_models_language_model_is_calibrated_as_it_is_alone(model, text, tmp_path):
+    alone = model("llama", **SMALL)
+    tensors = {f"language_model.{name}": t for name, t in models.tensors(alone).items()}
+    tensors["vision_tower.layers.0.fc1.weight"] = models.torch.ones(64, 128)
+    config = {"model_type": "llava", "text_config": models.config_of(alone)}
+    models.save(shutil.copytree(alone, tmp_path / "llava"), tensors, config)
+    options = {"quant": "int4", "set": {"group_size": 64}, "calibrate": text, **FEW}
+    refold.convert(alone, tmp_path / "alone", **options)
+    refold.convert(tmp_path / "llava", tmp_path / "whole", **options)
+    whole = models.tensors(tmp_path / "whole")
+    assert whole.pop("vision_tower.layers.0.fc1.weight").eq(1).all()
+    inner = {name.removeprefix("language_model."): tensor for name, tensor in whole.items()}
+    models.assert_same_bits(inner, models.tensors(tmp_path / "alone"))

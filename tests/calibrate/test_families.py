@@ -94,3 +94,30 @@ def test_fit_measures_every_family(name, model, text, tmp_path):
         report = refold.convert(source, path, fit="20bpw", dry_run=True, **options)
     quantized = {row["name"] for row in report.tensors if row["dtype"] in ("Q4_0", "Q8_0", "BF16")}
     assert len(quantized & measured.keys()) > 0.7 * len(quantized)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gpt2", {"attn.c_proj": 1, "mlp.c_proj": 1}),
+        ("granite", {"self_attn.o_proj": 0.25, "mlp.down_proj": 0.25}),
+        ("phi", {"mlp.fc2": 1}),  # attention and the MLP are added at once
+        ("gemma2", {}),  # a norm lies between
+    ],
+)
+def test_the_weights_that_write_the_residual_stream_are_found(
+    name, expected, model, tmp_path, monkeypatch
+):
+    from refold.engines.worker import sequential, tasks
+
+    def scout(network):
+        found = sequential._look_ahead(network, network.sequences())
+        return {"factors": {network.names[key[0]]: factor for key, factor in found.items()}}
+
+    monkeypatch.setitem(tasks._TASKS, "scout", scout)
+    folder = model(name, **({"residual_multiplier": 0.25} if name == "granite" else {}))
+    subject = Subject(locate(folder), Job(), Request("test", worker.prose(400), 48, "cpu", ""))
+    result = subject.run("scout", tmp_path / "worker", lambda label: None, {}, tied=False)
+    factors = result["factors"]
+    in_last_layer = {key.partition(".1.")[2]: factors[key] for key in factors if ".1." in key}
+    assert in_last_layer == {f"{module}.weight": factor for module, factor in expected.items()}

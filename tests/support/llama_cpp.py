@@ -12,7 +12,7 @@ from unittest import mock
 from tests.support import oracles
 
 
-def run(program, *arguments, check=True):
+def run(program, *arguments, check=True, timeout=900):
     """One of the programs, such as `llama-quantize`."""
     path = oracles.file(oracles.LLAMA_CPP / "bin" / program)
     result = subprocess.run(
@@ -22,7 +22,7 @@ def run(program, *arguments, check=True):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=900,
+        timeout=timeout,
     )
     assert result.returncode == 0 or not check, result.stderr[-3000:]
     return result

@@ -1,6 +1,5 @@
 """`--calibrate`: claim tensors while a job is planned, and round them before it is written."""
 
-import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -164,7 +163,6 @@ def _run_worker(planned: Sequence[Calibrated], folder: Path, state: State) -> No
         state.save(folder)
 
     tied = model.family and model.geometry.get(HEAD) and HEAD not in model.tensors
-    shutil.rmtree(folder / "worker", ignore_errors=True)
     result = subject.run(
         "calibration",
         folder / "worker",
@@ -178,5 +176,8 @@ def _run_worker(planned: Sequence[Calibrated], folder: Path, state: State) -> No
     )
     for claim in claims:
         claim.finish(threads)
+    for output, figures in zip(outputs, result["outputs"], strict=True):
+        if output.seen_unrounded:  # the figures would flatter the output
+            figures.update(kl=None, same_top=None)
     state.result = result
     commit(-1)

@@ -35,7 +35,7 @@ class Claimant:
 
     def claim(self, entry: Entry, codec: Codec, importance: Tensor | None) -> Tensor | None:
         grid = grid_of(codec, entry.tensor.cols) if entry.tensor.size else None
-        if grid is None:
+        if grid is None or entry.name in self.claims:  # a name stands for one claim
             return None
         self.claims[entry.name] = claim = Claim(entry, grid, importance, self.store)
         return claim.tensor()
@@ -75,6 +75,7 @@ class Output:
     ) -> None:
         self.claims, self._traced, self._threads = claims, traced, threads
         self.reached: set[str] = set()  # the claims of which the worker has had some rows rounded
+        self.seen_unrounded: set[str] = set()  # those whose values the worker could not be given
         number_of, model = subject.marks.number_of, subject.model
         self._roles = {number_of(key): tensor for key, tensor in model.tensors.items()}
         self._roles |= {number_of(name): tensor for name, tensor in model.extras.items()}
@@ -114,6 +115,7 @@ class Output:
             if (factor := self._factor(name, role.number)) and min(own.min(), own_cols.min()) >= 0:
                 values = pick(claim.read(own, self._threads), 1, simplified(own_cols), 0)
                 return values if factor == 1 else values / np.float32(factor)
+            self.seen_unrounded.add(name)
         return None
 
     def _scatter(self, name: str, role: Marked) -> Array:
@@ -123,8 +125,10 @@ class Output:
         rounded = self.claims[name].read(np.arange(tensor.rows), self._threads).ravel()
         own = roles == role.number
         place = rows[own], cols[own]
-        if factor := _ratio(tensor.array(F32.dtype).ravel()[own], values[place]):
+        if own.any() and (factor := _ratio(tensor.array(F32.dtype).ravel()[own], values[place])):
             values[place] = rounded[own] / factor
+        else:
+            self.seen_unrounded.add(name)
         return values
 
     def _find_factor(self, name: str, role: int) -> float:

@@ -1,6 +1,7 @@
 """The model that the worker runs: the job's source, as the `hf` layout would store it."""
 
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from refold.basics.errors import RefoldError
+from refold.basics.options import options_of
 from refold.basics.threads import Progress
 from refold.calibrate.text import read_text
 from refold.calibrate.tracing import Marks, Placement, Replacing, groups_of, trace
@@ -21,7 +23,7 @@ from refold.layouts.common.hf_folder import CONFIG
 from refold.layouts.common.layout import Draft
 from refold.model.job import Job
 from refold.model.model import Model
-from refold.model.options import LEAST_TOKENS, OF_THE_SOURCE, Options
+from refold.model.options import CHANGING, LEAST_TOKENS, READING, Options
 from refold.model.roles import HEAD
 from refold.pipeline.translation import Translation, translate
 from refold.storage.folder import Source
@@ -33,7 +35,7 @@ from refold.tokenizers.side_files import has_tokenizer, is_tokenizer_file
 
 StartStep = Callable[[str], Progress | None]
 USUAL_TOKENS = 32768
-_OF_THE_MODEL = (*OF_THE_SOURCE, "mmproj", "lora", "layers", "accept")
+_OF_THE_MODEL = [each.name for each in options_of(Options) if each.section in (READING, CHANGING)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,10 @@ class Subject:
         self.request, self.marks, self._threads = request, Marks(), job.threads
         self._translation = _as_transformers_loads(source, job, request.flag)
         model = self._translation.content
-        assert isinstance(model, Model)
+        if not isinstance(model, Model):
+            raise RefoldError(
+                f"{request.flag}: the source is an adapter. Name its base, and give it to --lora."
+            )
         self.model = untie(model) if untied else model
         self._draft = self._redraft(None)
         self._outputs: dict[int | None, list[Tensor]] = {None: [*self._draft.ranks[0].values()]}
@@ -77,7 +82,8 @@ class Subject:
     def run(
         self, task: str, folder: Path, start_step: StartStep, handlers: Handlers, **more: object
     ) -> Message:
-        """Return the worker's result. `folder` must not exist, and is left to the caller."""
+        """Return the worker's result. `folder` is emptied first, and then left to the caller."""
+        shutil.rmtree(folder, ignore_errors=True)
         write_files(self._side_files, folder)
         request, stored, bars = self.request, self._draft.ranks[0], dict[str, Progress | None]()
         size = sum(map(size_in_bytes, (*self.model.tensors.values(), *self.model.extras.values())))

@@ -42,7 +42,7 @@ class Activations(NamedTuple):
     counts: Array
 
     def means(self, cols: int) -> Tensor:
-        """Returns the mean squares in rows of `cols`. An expert that saw no data gets ones."""
+        """Return the mean squares in rows of `cols`. An expert that saw no data gets ones."""
         shape = (self.sums.size // cols, cols)
         counts = np.repeat(self.counts, shape[0] // len(self.counts))
         return Computed(shape, F32, partial(_means, ops.reshape(self.sums, shape), counts))
@@ -59,7 +59,7 @@ class Imatrix:
     chunks: int
 
     def marking(self, metadata: Metadata) -> Metadata:
-        """Returns a model's metadata with the keys by which llama-quantize names this matrix."""
+        """Return a model's metadata with the keys by which llama-quantize names this matrix."""
         keys = {
             "file": _file_name(self.file),
             "dataset": self.dataset and _file_name(self.dataset),
@@ -90,7 +90,7 @@ def load_imatrix(location: Location) -> Imatrix:
 
 
 def read_imatrix(blob: Blob, file: str) -> Imatrix:
-    """Opens a matrix in either form, and checks every value of it."""
+    """Open a matrix in either form, and check every value of it."""
     matrix = (_from_gguf if blob.head(4) == MAGIC else _from_dat)(blob, file)
     if broken := [name for name, entry in matrix.entries.items() if not _is_sound(entry)]:
         raise RefoldError(

@@ -81,7 +81,7 @@ def engine_path(side: Runnable, kept: Layers | None, work: Path) -> Path:
         if not kept and (path := _local(source, find_gguf(source)[0])):
             return _first_part(path)
         gguf = _cut_for_llama_cpp(side.gguf, kept) if kept else side.gguf
-        write_files([write_file("model.gguf", gguf)], work)
+        _write_copy([write_file("model.gguf", gguf)], work)
         return work / "model.gguf"
     blobs = {n: source.folder.open(n) for n in source.folder.names() if is_tokenizer_file(n)}
     usual = not source.file or find_weights(source) == find_weights(Source(source.folder))
@@ -92,7 +92,7 @@ def engine_path(side: Runnable, kept: Layers | None, work: Path) -> Path:
         config = cut_config(config, kept, numbered_layers(tensors))
         tensors = cut_tensors(tensors, kept)
     files = [plain_file(name, blob) for name, blob in blobs.items() if not name.endswith(".py")]
-    write_files(
+    _write_copy(
         [*write_weights("model.safetensors", tensors, None), json_file(_CONFIG, config), *files],
         work,
     )
@@ -129,20 +129,24 @@ def _first_part(path: Path) -> Path:
     return path.with_name(part_name(match[1], 0, int(match[3]))) if match else path
 
 
-def write_files(files: Iterable[OutputFile], folder: Path) -> None:
-    """Write files into a new folder, for an engine to open."""
+def _write_copy(files: Iterable[OutputFile], folder: Path) -> None:
     try:
-        folder.mkdir()
-        for file in files:
-            with (folder / file.name).open("wb") as stream:
-                stream.truncate(file.size)
-                for segment in file.segments:
-                    tensor = segment.tensor
-                    stream.seek(segment.offset)
-                    for tile in tiles(tensor.rows, tensor.cols, 2**22):
-                        values = np.ascontiguousarray(tensor.read(*tile, tensor.codec.value_type))
-                        stream.write(values.view(np.uint8).data)
+        write_files(files, folder)
     except OSError as error:
         raise RefoldError(
-            f"{folder}: cannot be written ({error.strerror}). Set TMPDIR to another folder."
+            f"--run: {folder} cannot be written ({error.strerror}). Set TMPDIR to another folder."
         ) from error
+
+
+def write_files(files: Iterable[OutputFile], folder: Path) -> None:
+    """Write files into a folder, in one thread and with no journal."""
+    folder.mkdir(exist_ok=True)
+    for file in files:
+        with (folder / file.name).open("wb") as stream:
+            stream.truncate(file.size)
+            for segment in file.segments:
+                tensor = segment.tensor
+                stream.seek(segment.offset)
+                for tile in tiles(tensor.rows, tensor.cols, 2**22):
+                    values = np.ascontiguousarray(tensor.read(*tile, tensor.codec.value_type))
+                    stream.write(values.view(np.uint8).data)

@@ -14,7 +14,7 @@ from refold.tensors.notes import Notes
 
 
 def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) -> FitRules:
-    """Returns the rules under which all of the output's files together are within the limit."""
+    """Return the rules under which all of the output's files together are within the limit."""
     rules = FitRules(model, job, target.fit_candidates)
 
     def overhead() -> int:

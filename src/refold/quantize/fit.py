@@ -62,7 +62,7 @@ class FitRules:
             self._users.require_all_used(notes)
 
     def document(self) -> dict[str, Any]:
-        """Returns a precision map that makes the same choice."""
+        """Return a precision map that makes the same choice."""
         names: dict[tuple[str, bool], list[str]] = {}
         for name, codec in self.chosen.items():
             kept = codec.quantized and codec == self.free[name].tensor.codec

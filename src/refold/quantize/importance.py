@@ -27,7 +27,7 @@ _ANOTHER = "It was collected on another model, or on other layers of this one."
 
 
 class Importance:
-    """Refuses a matrix that cannot have been collected on this model."""
+    """Refuse a matrix that cannot have been collected on this model."""
 
     def __init__(self, matrix: Imatrix, model: Model) -> None:
         self.matrix, self._slots = matrix, _gguf_slots(model, matrix)
@@ -39,7 +39,7 @@ class Importance:
         self._by_name = {name: means for name, means in found.items() if means is not None}
 
     def of(self, entry: Entry) -> Tensor | None:
-        """Returns a row of column weights for a matrix, or one for each expert of a stack."""
+        """Return a row of column weights for a matrix, or one for each expert of a stack."""
         if entry.name in self._by_name:
             return self._by_name[entry.name]
         # Roles that are joined in one tensor take the same input, so any of them will do.
@@ -106,18 +106,18 @@ class Importance:
 
 
 def prediction_layers(names: Iterable[str]) -> set[int]:
-    """Returns a GGUF's layers that predict further tokens, which llama-imatrix never runs."""
+    """Return a GGUF's layers that predict further tokens, which llama-imatrix never runs."""
     return {layer for name in names if ".nextn." in name and (layer := layer_in_name(name))}
 
 
 def first_layers(matrix: Imatrix, count: int) -> Imatrix:
-    """Returns the matrix without the entries of later layers, for a model that `--layers` cuts."""
+    """Return the matrix without the entries of later layers, for a model that `--layers` cuts."""
     kept = {n: entry for n, entry in matrix.entries.items() if (layer_in_name(n) or 0) < count}
     return replace(matrix, entries=kept)
 
 
 def estimated_importance(model: Model, cols: int) -> Tensor | None:
-    """Returns the mean square of each input of the head, as the last norm's weights suggest it.
+    """Return the mean square of each input of the head, as the last norm's weights suggest it.
 
     llama-imatrix collects nothing for a tied head, and by default nothing for another.
     """

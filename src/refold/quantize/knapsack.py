@@ -13,7 +13,7 @@ class Option(NamedTuple):
 
 
 def choose_options(items: Sequence[Sequence[Option]], budget: int) -> list[int]:
-    """Returns the index of each item's option. The smallest options must fit in the budget.
+    """Return the index of each item's option. The smallest options must fit in the budget.
 
     Spending each byte where it saves most is nearly optimal while items are small beside the
     budget. Each option of the largest items is therefore tried in turn as well.

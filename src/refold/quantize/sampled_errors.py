@@ -26,7 +26,7 @@ class Errors(NamedTuple):
 
 
 def sampled_errors(entry: Entry, types: Sequence[Codec], importance: Tensor | None) -> Errors:
-    """Returns the errors of the same rows on every run, weighted by their importance."""
+    """Return the errors of the same rows on every run, weighted by their importance."""
     tensor, everything = entry.tensor, range(entry.tensor.cols)
     rows = _spread(tensor.rows, max(_LEAST_ROWS, _VALUES // tensor.cols))
     values = np.ascontiguousarray(tensor.read(simplified(rows), everything, F32.dtype))
@@ -51,7 +51,7 @@ def sampled_errors(entry: Entry, types: Sequence[Codec], importance: Tensor | No
 
 
 def _spread(rows: int, count: int) -> Array:
-    """Returns one row from each of `count` equal stretches."""
+    """Return one row from each of `count` equal stretches."""
     if rows <= count:
         return np.arange(rows)
     edges = np.arange(count + 1) * rows // count

@@ -49,7 +49,7 @@ class Sensitivity:
         self._scores_grow = has_imatrix and not any("q_norm" in name for name in names)
 
     def of(self, entry: Entry, errors: Errors) -> float:
-        """Returns the divergence for each unit of `errors.noise`."""
+        """Return the divergence for each unit of `errors.noise`."""
         layer = _layer(entry)
         is_table = bool(entry.keys) and Trait.LOOKUP in entry.traits and layer is None
         roles = ["embed"] if is_table else _roles(entry)

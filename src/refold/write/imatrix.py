@@ -43,10 +43,10 @@ def write_imatrix(
         entries, result = collect_importance(subject, gguf, work / "worker", run.start_step)
         matrix = Imatrix(path.name, entries, os.fspath(text), result["chunks"])
         file = imatrix_file("imatrix.gguf", matrix, result["chunk_size"])
-        write_files([file], work / "new")
-        system.sync(work / "new" / file.name)
+        write_files([file], work)
+        system.sync(work / file.name)
         require_permission(LocalStore(), [path], named, run.force)
-        (work / "new" / file.name).replace(path)
+        (work / file.name).replace(path)
     unseen = sum(int((entry.counts == 0).sum()) for entry in entries.values())
     warning = f"{unseen:,} matrices of experts saw no token. Give more text, or more varied text."
     return ImatrixReport(

@@ -1,7 +1,8 @@
 """The task of `--calibrate`: have each weight rounded in turn, in the light of those before it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from refold.engines.channel import Message
 from refold.engines.worker.correction import SourceProduct, Statistics
 from refold.engines.worker.covariance import Covariance
 from refold.engines.worker.network import Network
+from refold.engines.worker.refusal import RefusalError
 from refold.engines.worker.runs import (
     BAND,
     Key,
@@ -40,7 +42,6 @@ class _Output:
     judging: list[Stream]  # these choose their own experts, and influence nothing
     # Those of the last product, with its inputs, which the next one may share.
     last: tuple[Statistics, list[torch.Tensor]] | None = None
-    shares: list[float] = field(default_factory=list)  # of each correction, as applied
 
     @property
     def runs(self) -> list[Stream]:
@@ -90,10 +91,7 @@ def calibrate(network: Network) -> Message:
     return {
         "tokens": sequences.numel(),
         "judged_tokens": sequences[held].numel(),
-        "outputs": [
-            _agreement(network, sources[2], output.judging) | {"shares": output.shares}
-            for output in outputs
-        ],
+        "outputs": [_agreement(network, sources[2], output.judging) for output in outputs],
     }
 
 
@@ -138,7 +136,6 @@ def _round(network: Network, source: SourceProduct, output: _Output, waiting: li
         rows = _send_factor(network, statistics.covariance)
         if share is None:
             share = statistics.share(source, [run for run in output.weighing if run in waiting])
-            output.shares.append(share)
         if not share:
             ask("round")
             continue
@@ -190,8 +187,10 @@ def _agreement(network: Network, sources: Sequence[Run], runs: Sequence[Run]) ->
         step = max(1, _LOGITS_AT_ONCE // logits[0].shape[1])
         for theirs, ours in zip(*(each.split(step) for each in logits), strict=True):
             p, q = theirs.log_softmax(1), ours.log_softmax(1)
-            divergence += float(torch.where(p > -torch.inf, p.exp() * (p - q), 0).sum())
+            divergence += float(torch.where(p == -torch.inf, 0, p.exp() * (p - q)).sum())
             same += int((p.argmax(1) == q.argmax(1)).sum())
             tokens += len(p)
         network.swap.trim()
+    if not math.isfinite(divergence):
+        raise RefusalError("the logits hold a NaN. Run `refold inspect --check`.")
     return {"kl": max(divergence, 0.0) / tokens, "same_top": same / tokens}
