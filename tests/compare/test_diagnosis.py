@@ -159,3 +159,55 @@ def test_a_gguf_that_lacks_a_tensor_and_was_not_permuted(tmp_path):
     assert kinds(report) == dict.fromkeys([name(0, "q"), name(0, "k")], "rotary-order")
     assert report.only_in_a == [name(0, "up")]
     assert report.config == [{"key": "rope_theta", "a": 50000.0, "b": 10000.0}]
+
+
+def trained(tensors, share):
+    """Move each matrix by this share of its size, and some rows far more than others."""
+    random = np.random.default_rng(1)
+
+    def move(values):
+        noise = random.normal(size=values.shape) * random.lognormal(0, 0.4, (len(values), 1))
+        return (values + noise * (share * values.astype("f4").std() / noise.std())).astype(
+            values.dtype
+        )
+
+    return {key: move(values) if values.ndim == 2 else values for key, values in tensors.items()}
+
+
+@pytest.mark.parametrize("real_weights", [False, True])
+def test_an_exporters_mistakes_show_in_a_fine_tune(real_weights, request, llama, tmp_path):
+    good, config = faults.load(request.getfixturevalue("smollm") if real_weights else llama[0])
+    later = tuple(f"model.layers.{layer}." for layer in range(7, config["num_hidden_layers"]))
+    good = {key: values for key, values in good.items() if not key.startswith(later)}
+    config |= {"num_hidden_layers": 7}
+    base, tuned = save(tmp_path / "base", good, config), trained(good, 0.1)
+    groups, broken, expected = config["num_key_value_heads"], dict(tuned), {}
+
+    def plant(layer, roles, change, kind):
+        names = [name(layer, role) for role in roles.split()]
+        broken.update(zip(names, change(*(tuned[each] for each in names)), strict=True))
+        expected.update(dict.fromkeys(names, kind))
+
+    plant(0, "gate up", lambda gate, up: (up, gate), "swapped")
+    plant(1, "k", lambda k: [faults.interleaved(k, groups)], "rotary-order")
+    plant(2, "q k v", lambda *w: faults.missplit(w, groups), "row-order")
+    plant(3, "gate up", lambda *w: faults.missplit(w, len(w[0])), "row-order")
+    plant(4, "down", lambda w: [np.roll(w, w.shape[1] // 2, axis=1)], "row-order")
+    plant(5, "up", lambda w: [w.T.reshape(w.shape)], "transposed")
+    plant(6, "down", lambda w: [tuned[name(5, "down")]], "swapped")
+    found = kinds(refold.diff(base, save(tmp_path / "broken", broken, config)))
+    assert {key: kind for key, kind in found.items() if kind != "values"} == expected
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_a_ranks_share_that_was_stored_twice(tmp_path, share):
+    good, config = random_llama(num_hidden_layers=1)
+    broken = trained(good, share)
+    o, up = (broken[name(0, role)] for role in ("o", "up"))
+    o[:, o.shape[1] // 2 :] = o[:, : o.shape[1] // 2]
+    up[-len(up) // 4 :] = up[len(up) // 4 : len(up) // 2]
+    sides = save(tmp_path / "good", good, config), save(tmp_path / "broken", broken, config)
+    for side, order in (("B", sides), ("A", sides[::-1])):
+        details = {each["name"]: each["detail"] for each in refold.diff(*order).mismatches}
+        assert f"in {side}, the columns of rank 1 of 2 repeat rank 0's" in details[name(0, "o")]
+        assert f"in {side}, the rows of rank 3 of 4 repeat rank 1's" in details[name(0, "up")]

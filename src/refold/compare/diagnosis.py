@@ -9,6 +9,7 @@ from refold.compare.orders import Reorderings
 from refold.compare.pair import Pair, Workers
 from refold.compare.sums import Measure
 from refold.compare.swaps import find_swaps
+from refold.compare.tolerance import UNRELATED
 
 Failure = tuple[Pair, Measure]
 
@@ -21,7 +22,9 @@ def diagnose(
 ) -> dict[str, Finding]:
     """By name. `pairs` are all the tensors that a failing one may have been confused with."""
     found = {pair.name: f for pair, measure in failures if (f := _from_sums(pair, measure))}
-    found |= find_swaps([pair for pair, _ in failures if pair.name not in found], pairs, workers)
+    unrelated = {p.name for p, measure in failures if p.a.rows > 1 and measure.rel_rms > UNRELATED}
+    unexplained = [pair for pair, _ in failures if pair.name not in found]
+    found |= find_swaps(unexplained, pairs, unrelated, workers)
     reorderings = Reorderings(pairs, workers)
     misses: Counter[object] = Counter()
     for pair, measure in failures:

@@ -20,3 +20,7 @@ class Finding(NamedTuple):
     kind: Kind
     detail: str
     other: str | None = None  # for `swapped`: the tensor of A that B holds here
+
+    def with_drift(self) -> "Finding":
+        """Return it for values that are only near those that they are traced to."""
+        return self._replace(detail=f"{self.detail}, moved a little as by training".lstrip(", "))

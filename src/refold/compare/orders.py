@@ -17,6 +17,7 @@ from refold.compare.pair import Pair, Workers
 from refold.compare.samples import nearest, sample, spread
 from refold.compare.sums import Measure
 from refold.compare.swaps import swapped_with
+from refold.compare.tolerance import DRIFT, UNRELATED
 from refold.tensors import ops
 from refold.tensors.index import Array
 from refold.tensors.tensor import Tensor
@@ -27,6 +28,7 @@ _STRIP_VALUES = 2**22
 _STRIP_WIDTHS = (16, 64)
 _MOST_ROWS = 2**19
 _TRACED_ROWS = 32
+_RANKS, _LEAST_SHARE = (2, 3, 4, 6, 8, 16, 32, 64), 16  # values, so that no two are equal by chance
 _HEAD_SIZES = range(8, 513, 2)
 
 
@@ -45,17 +47,22 @@ class Reorderings:
         self.workers = Workers(workers.threads)
 
     def find(self, pair: Pair, measure: Measure) -> Finding | None:
-        if pair.a.rows > 1 and (finding := self._transposed(pair)):
+        """Return how B has A's values, if it does. One far from A may have been trained too."""
+        is_matrix = pair.a.rows > 1
+        drift = DRIFT if is_matrix and measure.rel_rms > UNRELATED else 0.0
+        if is_matrix and (finding := self._transposed(pair, drift)):
             return finding
-        if finding := _moved_rows(pair, self._pool(pair)):
+        if finding := _moved_rows(pair, self._pool(pair), drift, "rows"):
             return finding
-        if pair.a.rows > 1 and math.isclose(measure.aa, measure.bb, rel_tol=0.5):
+        if is_matrix and math.isclose(measure.aa, measure.bb, rel_tol=0.5):
             turned = replace(pair, a=ops.transpose(pair.a), b=ops.transpose(pair.b), key=None)
-            if _moved_rows(turned, [turned]):
+            finding = _moved_rows(turned, [turned], drift, "columns")
+            if finding and finding.kind != "values":
                 return Finding("row-order", "the columns are in another order")
+            return finding
         return None
 
-    def _transposed(self, pair: Pair) -> Finding | None:
+    def _transposed(self, pair: Pair, drift: float) -> Finding | None:
         """A matrix that is not square keeps its shape if it is transposed and then reshaped."""
         a, b = pair.a, pair.b
         if len(a.shape) != 2:
@@ -63,13 +70,16 @@ class Reorderings:
         trials = [replace(pair, b=ops.transpose(ops.reshape(b, a.shape[::-1])))]
         if a.rows != a.cols:
             trials.append(replace(pair, a=ops.transpose(ops.reshape(a, a.shape[::-1]))))
+        finding = Finding("transposed", "" if a.rows == a.cols else "and then reshaped")
         for trial in trials:
             x, y = (sample(side, spread(a.rows, 64), 4) for side in (trial.a, trial.b))
-            if np.linalg.norm(x - y) <= pair.tolerance.of_a_sample * np.linalg.norm(x):
+            if np.linalg.norm(x - y) <= max(pair.tolerance.of_a_sample, drift) * np.linalg.norm(x):
                 tolerance = replace(pair.tolerance, scales_span_rows=True)
                 [measure] = measure_all([replace(trial, tolerance=tolerance)], self.workers)
                 if measure.within(tolerance):
-                    return Finding("transposed", "" if a.rows == a.cols else "and then reshaped")
+                    return finding
+                if measure.rel_rms <= drift:
+                    return finding.with_drift()
         return None
 
     def _pool(self, pair: Pair) -> list[Pair]:
@@ -99,7 +109,8 @@ def _read_strips(pool: Sequence[Pair]) -> _Strips | None:
     return _Strips(pool, a, b, starts)
 
 
-def _moved_rows(pair: Pair, pool: Sequence[Pair]) -> Finding | None:
+def _moved_rows(pair: Pair, pool: Sequence[Pair], drift: float, lines: str) -> Finding | None:
+    """`lines` is what the rows are in the tensor as it is stored."""
     strips = _read_strips(pool)
     if strips is None:
         return None
@@ -107,8 +118,14 @@ def _moved_rows(pair: Pair, pool: Sequence[Pair]) -> Finding | None:
     own = np.arange(strips.starts[place], strips.starts[place + 1])
     # Rows may have come from a sibling in a coarser type.
     limit = max(other.tolerance.of_a_sample for other in pool)
+    if finding := _repeated_share(strips.a[own], strips.b[own], lines):
+        return finding
     if strips.a.shape[1] > 1:
-        return _traced(pair, strips, own, limit)
+        finding = _traced(pair, strips, own, limit, lines)
+        if finding or drift <= limit or strips.a.shape[1] < _STRIP_WIDTHS[0]:
+            return finding  # with few columns, some row is always that near
+        finding = _traced(pair, strips, own, drift, lines)
+        return finding and finding.with_drift()
     a, b = strips.a[:, 0], strips.b[own, 0]
     size = np.linalg.norm(np.abs(b) + pair.tolerance.offset)
     limit = min(limit * size, np.linalg.norm(a[own] - b) / 4)
@@ -122,7 +139,26 @@ def _moved_rows(pair: Pair, pool: Sequence[Pair]) -> Finding | None:
     return None
 
 
-def _traced(pair: Pair, strips: _Strips, own: Array, limit: float) -> Finding | None:
+def _repeated_share(a: Array, b: Array, lines: str) -> Finding | None:
+    """Return a finding if one side has two equal shares of these rows, where the other has not."""
+    for ranks in (n for n in _RANKS if len(a) % n == 0 and a.size >= n * _LEAST_SHARE):
+        for side, ours, theirs in (("B", b, a), ("A", a, b)):
+            own, other = ours.reshape(ranks, -1), theirs.reshape(ranks, -1)
+            seen: dict[bytes, int] = {}
+            for rank, share in enumerate(own):
+                first = seen.setdefault(share.tobytes(), rank)
+                gap = np.linalg.norm(other[rank] - other[first])
+                if (
+                    first != rank
+                    and np.ptp(share)
+                    and gap > DRIFT * np.linalg.norm(share - share.mean())
+                ):
+                    text = f"in {side}, the {lines} of rank {rank} of {ranks} repeat rank {first}'s"
+                    return Finding("values", f"a share is stored twice: {text}")
+    return None
+
+
+def _traced(pair: Pair, strips: _Strips, own: Array, limit: float, lines: str) -> Finding | None:
     """Look in each side for rows of the other that are not where they should be."""
     a, b = strips.a, strips.b
     wrong = own[~_alike(a[own], b[own], limit)]
@@ -142,7 +178,7 @@ def _traced(pair: Pair, strips: _Strips, own: Array, limit: float) -> Finding | 
         if traced and _alike(a[order], b[own], limit).mean() >= 0.9:
             return finding
     if _alike(a[rows], b[nearest(a[rows], b)], limit).mean() < 0.9:
-        return Finding("values", f"some rows repeat others, first row {wrong[0] - own[0]}")
+        return Finding("values", f"some {lines} repeat others, first at {wrong[0] - own[0]}")
     return Finding("row-order", "the same rows in another order")
 
 

@@ -1,7 +1,7 @@
 """Finding the tensor of A that B holds under another name."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from refold.compare.finding import Finding
 from refold.compare.measure import measure_all
 from refold.compare.pair import Pair, Workers
 from refold.compare.samples import nearest, sample, spread
-from refold.compare.tolerance import Tolerance
+from refold.compare.tolerance import DRIFT, Tolerance
 from refold.tensors.index import Array
 from refold.tensors.tensor import Shape, Tensor
 
@@ -19,9 +19,12 @@ _MARKED_ROWS, _MARK_SIZE = 4, 128
 
 
 def find_swaps(
-    failing: Sequence[Pair], pairs: Sequence[Pair], workers: Workers
+    failing: Sequence[Pair], pairs: Sequence[Pair], unrelated: Collection[str], workers: Workers
 ) -> dict[str, Finding]:
-    """A few values of each tensor point to a candidate, and reading all of it decides."""
+    """Return the failing tensors that are others of A. The `unrelated` may also have been trained.
+
+    A few values of each tensor point to a candidate, and reading all of it decides.
+    """
     by_shape: dict[Shape, list[Pair]] = defaultdict(list)
     for pair in pairs:
         by_shape[pair.a.shape].append(pair)
@@ -39,16 +42,17 @@ def find_swaps(
             tolerance = Tolerance.between(source.a, pair.b, pair.tolerance.offset)
             tolerance = tolerance.allowing_drift(pair.tolerance.drift, pair.tolerance.relative)
             distance, size = np.linalg.norm(mark - known[number]), np.linalg.norm(mark)
-            if source is not pair and distance <= tolerance.of_a_sample * (size + tolerance.offset):
+            limit = max(tolerance.of_a_sample, DRIFT * (pair.name in unrelated))
+            if source is not pair and distance <= limit * (size + tolerance.offset):
                 trials.append(replace(pair, a=source.a, tolerance=tolerance))
                 sources.append(source.name)
-    return {
-        trial.name: swapped_with(source)
-        for trial, source, measure in zip(
-            trials, sources, measure_all(trials, workers), strict=True
-        )
-        if measure.within(trial.tolerance)
-    }
+    found = {}
+    for trial, name, measure in zip(trials, sources, measure_all(trials, workers), strict=True):
+        if measure.within(trial.tolerance):
+            found[trial.name] = swapped_with(name)
+        elif trial.name in unrelated and measure.rel_rms <= DRIFT:
+            found[trial.name] = swapped_with(name).with_drift()
+    return found
 
 
 def swapped_with(source: str) -> Finding:

@@ -18,6 +18,9 @@ _CANCELLATION = 0.25
 _SCALE_UNDERFLOW = 1.25e-4
 _COARSE = 0.24
 _NEVER_CALIBRATED = 0.025  # types as fine as Q8_0 are plainly rounded
+# The relative error up to which a trained matrix, or a row of it, is still known for its base's.
+DRIFT = 0.4
+UNRELATED = 2 * DRIFT  # beyond this a matrix is no fine-tune of the one that has its name
 
 
 @dataclass(frozen=True, slots=True)

@@ -157,6 +157,10 @@ def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter
 
 def _read_whole(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adapter:
     """Where no family accounts for the tensors of an `hf` checkpoint, its base's names do."""
+    if layout.name == HF and "score.weight" in checkpoint.ranks[0]:
+        from refold.pipeline.scorers import correct_class
+
+        checkpoint = correct_class(checkpoint, job)
     if not job.base or layout.name != HF or _holds_an_adapter(layout, checkpoint):
         return _read(layout, checkpoint, job)
     from refold.pipeline.frozen import completed

@@ -2,12 +2,14 @@
 
 import fnmatch
 import importlib
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from refold.basics.errors import RefoldError
 from refold.containers.shards import STANDARD_NAMES
+from refold.containers.state_dict import is_training_state
 from refold.containers.weight_set import WeightSource
 from refold.layouts.common.layout import Layout
 from refold.pipeline.trainers import TRAINER_NAMES
@@ -67,6 +69,7 @@ _USUAL_FILES = [
         if not set("*?/") & set(name)
     ),
 ]
+_STEP = re.compile(r"(?:.*(?:checkpoint|ckpt|step|iter|epoch)[-_=]?)?(\d{1,18})/")
 _BY_SUFFIX = {".gguf": "gguf", ".nemo": "nemo"}
 
 
@@ -118,9 +121,20 @@ def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
         raise source.refusal
     if name:
         return min(_named(name), key=lambda layout: layout.kind != "model"), "named by the user"
-    inside = [name for name in source.folder.names() if name.endswith("/") and name[0] != "."]
-    hint = f" Perhaps you mean a folder inside it, such as {inside[0]}" if inside else ""
+    inside = _likeliest_folder(source.folder.names())
+    hint = f" Perhaps you mean a folder inside it, such as {inside}" if inside else ""
     raise RefoldError(f"{source.name}: holds no checkpoint that refold recognises.{hint}")
+
+
+def _likeliest_folder(names: list[str]) -> str | None:
+    """Return the newest step among these entries, or else the first that may hold a model."""
+
+    def step(name: str) -> int:
+        match = _STEP.fullmatch(name)
+        return int(match[1]) if match else -1
+
+    folders = (name for name in names if name.endswith("/") and name[0] != ".")
+    return max((name for name in folders if not is_training_state(name)), key=step, default=None)
 
 
 def target_layouts(name: str | None, output_name: str) -> dict[str, Layout[Any]]:

@@ -31,6 +31,7 @@ _TRAINERS = (
         "fsdp_config.json lora_train_meta.json",
     ),
     _Listing("hf", "hf_shards", "shard-*"),
+    _Listing("hf", "accelerate_fsdp", "pytorch_model_fsdp_0/"),
 )
 TRAINER_NAMES = [listing.name for listing in _TRAINERS if listing.name != "hf"]
 TRAINER_FILES = [name for listing in _TRAINERS for name in listing.files.split()]

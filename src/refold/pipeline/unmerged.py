@@ -10,12 +10,22 @@ from refold.layouts.peft import state_dict
 from refold.layouts.peft.layout import LAYOUT as PEFT
 from refold.layouts.peft.layout import stated_config
 from refold.lora.merge import Merge
-from refold.model.adapter import ALPHA, INITIALIZATION
-from refold.model.job import Job
+from refold.model.adapter import ALPHA, INITIALIZATION, SETTINGS
+from refold.model.job import Base, Job
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.model.text_facts import vocabulary_size
-from refold.pipeline.merging import adapter_job
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
+from refold.storage.folder import Source
+
+
+def adapter_job(source: Source, model: Model, job: Job) -> Job:
+    """Return a job for reading an adapter of `model`."""
+    settings = {key: value for key, value in job.options.set.items() if key in SETTINGS}
+    base = Base(source, replace(model, tensors={}, extras={}), lambda: model)
+    return Job(
+        Options(set=settings), job.reads_values, base=base, notes=job.notes, layout_keys=SETTINGS
+    )
 
 
 def adapter_checkpoint(checkpoint: Checkpoint, job: Job) -> Checkpoint:
@@ -24,7 +34,9 @@ def adapter_checkpoint(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     config = stated_config(checkpoint.source)
     base = job.base.described if job.base else None
     tensors = state_dict.adapter_part(stored, config or {}, vocabulary_size(base) if base else None)
-    return Checkpoint(checkpoint.source, [tensors], config)
+    # Its training state is gone already, and what its files leave in doubt is not.
+    weights = checkpoint.weights and replace(checkpoint.weights, training_state=set())
+    return Checkpoint(checkpoint.source, [tensors], config, weights)
 
 
 def is_adapter_alone(checkpoint: Checkpoint, job: Job) -> bool:

@@ -11,6 +11,7 @@ from refold.containers.documents import read_json, read_whole, refuse_impostor, 
 from refold.containers.gguf.values import scalar
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import INDEX_SUFFIX, WEIGHT_SUFFIXES
+from refold.containers.state_dict import is_training_state
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.job import Job
 from refold.model.model import Model
@@ -45,7 +46,7 @@ _LEFT_BEHIND = (*_WEIGHTS, f"*{INDEX_SUFFIX}", "*.chk", "*.tar", "*.zip", ".*")
 # Subfolders that hold the same model in another format, or at another step.
 _OTHER_COPIES = (
     *("original/", "onnx/", "openvino/", "coreml/", "metal/"),
-    *("checkpoint-*/", "global_step*/", "iter_*/", "release/", "sharded/"),
+    *("checkpoint-*/", "global_step*/", "iter_*/", "release/", "sharded/", "pytorch_model_fsdp_*/"),
 )
 SETTINGS_SUFFIXES = (".json", ".jinja")  # a subfolder travels if it holds nothing else
 _LOADED = ("*.py", "*config*.json", _MODULES, *_WEIGHTS)  # an engine may need these, too
@@ -161,7 +162,7 @@ def report_lost_folders(
     travelling = {name.partition("/")[0] + "/" for name in carried}
     for inner in folder.names() if not source.file else ():
         used = in_folder if inner in travelling else folder.has_opened(inner)
-        if used or not inner.endswith("/") or inner.startswith("."):
+        if used or not inner.endswith("/") or inner.startswith(".") or is_training_state(inner):
             continue
         held = (path.rpartition("/")[2] for path in _files_under(folder, inner))
         if any(_matches(name, (*_WEIGHTS, *_VOCABULARIES)) for name in held):

@@ -7,8 +7,12 @@ from typing import Any
 
 from refold.basics import limits
 from refold.basics.errors import RefoldError, listed
+from refold.containers.shards import STANDARD_NAMES
 from refold.containers.weight_set import WeightSource
 from refold.storage.folder import Folder
+
+# A folder that has one of these beside a trainer's pieces is read as that.
+WHOLE_MODELS = (*STANDARD_NAMES, "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,11 @@ from typing import Any
 
 from refold.basics.errors import RefoldError
 from refold.containers.shapes import checked_shape, trusting
-from refold.containers.shards import STANDARD_NAMES
 from refold.containers.state_dict import flatten, is_lightning, out_of_lightning_module
 from refold.containers.torch_reader import read_torch
 from refold.containers.unpickler import Instance
 from refold.containers.weight_set import WeightSet, WeightSource
-from refold.layouts.common.trainer import Gathered, Trainer, pointed_step, rank_files
+from refold.layouts.common.trainer import WHOLE_MODELS, Gathered, Trainer, pointed_step, rank_files
 from refold.layouts.trainers.zero_partitions import Shapes, from_cut_groups, from_cut_parameters
 from refold.storage.folder import Folder
 from refold.tensors.codec import F32, FLOATS
@@ -26,7 +25,6 @@ _RANK_FILE = re.compile(
     r"(?P<kind>model|optim)_states\.pt"
 )
 _PIPELINE_OR_EXPERT_FILE = re.compile(r"(layer_\d+[-_]|expp_rank_).*_states\.pt")
-_WHOLE_MODELS = (*STANDARD_NAMES, "adapter_model.safetensors", "adapter_model.bin")
 _WHAT = "a checkpoint of DeepSpeed"
 
 
@@ -49,7 +47,7 @@ def _step(source: WeightSource, named: bool) -> Folder | None:
     folder = source.folder
     if source.file not in (None, _LATEST):
         return folder if _RANK_FILE.fullmatch(source.file or "") else None
-    if not (named or source.file) and any(map(folder.has, _WHOLE_MODELS)):
+    if not (named or source.file) and any(map(folder.has, WHOLE_MODELS)):
         return None
     steps = [name for name in folder.names() if re.fullmatch(r"global_step\d+/", name)]
     if _has_ranks(folder):
