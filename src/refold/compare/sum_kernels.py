@@ -81,7 +81,7 @@ def _sum_up(
     *,
     ggml_type: str | None,
 ) -> None:
-    """`blocks` is the number of them in a stretch."""
+    """Fill in the sums. `blocks` is the number of them in a stretch."""
     form, (_, rows, stretches) = format_of(ggml_type) if ggml_type else None, of_stretches.shape
     values, size = (form.values, form.size) if form else (LANES, 4 * LANES)
     low, high, of_value, of_offset, amount = (floats(terms[n]) for n in range(5))
@@ -91,7 +91,7 @@ def _sum_up(
             sum_xx, sum_xd, sum_dd, peak_x, peak_d = _zeros(_OF_A_STRETCH)
             for number in loop(stretch * blocks, (stretch + 1) * blocks):
                 block = other.raw + number * size
-                unpacked = form and _unpacked(form, block, of_offset, amount)
+                unpacked = form and _unpack(form, block, of_offset, amount)
                 for run in loop(values // LANES):
                     x = source[Run(number * values + run * LANES)]
                     if unpacked:
@@ -127,7 +127,7 @@ def _store(first: Buffer, stride: Value, sums: list[Variable], peaks: list[Varia
         first[stride * number] = value
 
 
-def _unpacked(form: Format, block: Pointer, of_offset: Value, amount: Value) -> _Block:
+def _unpack(form: Format, block: Pointer, of_offset: Value, amount: Value) -> _Block:
     (scales, groups), (offsets, _) = (_product(form, block, key) for key in ("scales", "offsets"))
     levels = float_rows(form.values // LANES)
     for run in range(levels.count):
@@ -137,7 +137,7 @@ def _unpacked(form: Format, block: Pointer, of_offset: Value, amount: Value) -> 
 
 
 def _product(form: Format, block: Pointer, key: str) -> tuple[Value, int]:
-    """A block's scales or offsets, one in each lane, and how many there are."""
+    """Return a block's scales or offsets, one in each lane, and how many there are."""
     if key not in form.fields:
         return floats(0.0), 0
     whole, part = _field(form.fields[key], block, form.size), form.fields.get(f"sub{key}")
@@ -145,7 +145,7 @@ def _product(form: Format, block: Pointer, key: str) -> tuple[Value, int]:
 
 
 def _field(field: Field, block: Pointer, size: int, start: int = 0) -> Value:
-    """The elements from `start` on, as floats. Too few are repeated to fill the lanes."""
+    """Return the elements from `start` on, as floats. Too few are repeated to fill the lanes."""
     places = field.mover.places[start : start + LANES]
     byte, bit = np.divmod(np.resize(places, (LANES, places.shape[1])), 8)
     joined = ((np.diff(byte) == 0) & (np.diff(bit) == 1)).all(axis=0)

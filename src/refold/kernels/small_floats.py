@@ -28,7 +28,7 @@ def _round_size(size: Value, mantissa_bits: int, bias: int) -> Value:
 
 
 def to_bf16(value: Value) -> Value:
-    """A NaN keeps the high bits of its payload, and becomes quiet."""
+    """Return the bits. A NaN keeps the high bits of its payload, and becomes quiet."""
     word = to_bits(value)
     return where(value != value, word | 0x400000, word + 0x7FFF + (word >> 16 & 1)) >> 16
 
@@ -38,7 +38,7 @@ def from_bf16(word: Value) -> Value:
 
 
 def to_f16(value: Value) -> Value:
-    """A NaN keeps only its sign."""
+    """Return the bits. A NaN keeps only its sign."""
     word = to_bits(value)
     code = _round_size(at_most(abs(value), 2.0**16), 10, 15)
     return where(word & _SIZE > _INFINITY, 0x7E00, code) | word >> 16 & 0x8000
@@ -52,11 +52,11 @@ def from_f16(word: Value) -> Value:
 
 
 def to_e4m3(value: Value) -> Value:
-    """The value must round to 448 or less in size."""
+    """Return the bits of a value that rounds to 448 or less in size."""
     return _round_size(abs(value), 3, 7) | to_bits(value) >> 24 & 0x80
 
 
 def to_e2m1(value: Value, negative: Value) -> Value:
-    """Sizes beyond 6 give 6, and a NaN 0. Formats differ on the sign of a zero, so it is given."""
+    """Return the bits, with this sign, as formats differ on that of a zero. A NaN gives 0."""
     code = _round_size(at_most(larger(abs(value), 0), 6), 1, 1)
     return code | where(negative, 8, 0)

@@ -59,7 +59,7 @@ def transpose(values: Array) -> Array:
 
 
 def copy_transposed(values: Array, out: Array) -> None:
-    """`out[:] = values.T`, where `out` may be some columns of a wider matrix."""
+    """Do `out[:] = values.T`, where `out` may be some columns of a wider matrix."""
     if not _worth_a_kernel(values):
         out[:] = values.T
         return

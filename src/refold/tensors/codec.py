@@ -60,7 +60,7 @@ class Codec:
         return 8 * self.value_type.itemsize
 
     def exact_in(self, other: Codec) -> bool:
-        """Whether the float type `other` holds every value of this one."""
+        """Return whether the float type `other` holds every value of this one."""
         return other in (self, F64) or (other == F32 and self != F64)
 
 
@@ -100,11 +100,11 @@ class BlockCodec(Codec):
     planes: Mapping[str, Plane]
 
     def block(self, axis: int) -> int:
-        """The least step along `axis` that cuts no block of any plane."""
+        """Return the least step along `axis` that cuts no block of any plane."""
         return math.lcm(*(plane.block[axis] or 1 for plane in self.planes.values()))
 
     def decode(self, planes: Mapping[str, Array], shape: tuple[int, int], dtype: DType) -> Array:
-        """The values of whole blocks. Return `dtype` if that is faster, and float32 otherwise."""
+        """Return the values of whole blocks, in `dtype` if that is faster, else in float32."""
         raise NotImplementedError
 
     def decode_transposed(self, planes: Mapping[str, Array], first: int, out: Array) -> None:
@@ -125,7 +125,7 @@ class BlockCodec(Codec):
         return False
 
     def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
-        """As `encode`, for whole rows and a float32 importance for each column."""
+        """Encode whole rows, with a float32 importance for each column."""
         raise NotImplementedError
 
     @property
@@ -134,12 +134,12 @@ class BlockCodec(Codec):
         return math.inf
 
     def overflows(self, encoded: Array, plane: str) -> int:
-        """How many scales in a plane that `encode` gave are not finite."""
+        """Return how many scales in a plane that `encode` gave are not finite."""
         floats = self.planes[plane].codec in FLOATS
         return int(np.count_nonzero(~np.isfinite(encoded))) if floats else 0
 
     def fits(self, cols: int) -> bool:
-        """Whether rows of this length can be encoded."""
+        """Return whether rows of this length can be encoded."""
         return cols % self.block(1) == 0
 
 
@@ -161,6 +161,7 @@ U64, U32 = _scalar("U64", np.uint64), _scalar("U32", np.uint32)
 U16, U8 = _scalar("U16", np.uint16), _scalar("U8", np.uint8)
 BOOL = _scalar("BOOL", np.bool_)
 
+E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 FLOATS = (BF16, F16, F32, F64)  # the types that hold weights without a scale
 SCALARS = {  # by their safetensors names
     codec.name: codec
@@ -180,13 +181,13 @@ def scalar_of(dtype: DType) -> Scalar:
 
 
 def float_named(name: object) -> Scalar | None:
-    """The float type called `bf16`, `bfloat16` or `torch.bfloat16`, and so on."""
+    """Return the float type called `bf16`, `bfloat16` or `torch.bfloat16`, and so on."""
     text = str(name).lower().removeprefix("torch.").replace("fp", "f")
     return next((codec for codec in FLOATS if text in (codec.name.lower(), codec.dtype.name)), None)
 
 
 def common_codec(codecs: Iterable[Codec]) -> Codec:
-    """The type of a tensor joined from parts of these types."""
+    """Return the type of a tensor joined from parts of these types."""
     distinct = list(dict.fromkeys(codecs))
     if len(distinct) == 1:
         return distinct[0]

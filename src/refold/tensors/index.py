@@ -16,7 +16,7 @@ def positions(index: Index) -> NDArray[np.int64]:
 
 
 def simplified(index: Index) -> Index:
-    """A rising range, if the positions are evenly spaced."""
+    """Return a rising range, if the positions are evenly spaced."""
     if len(index) < 2:
         return range(int(index[0]), int(index[0]) + 1) if len(index) else range(0)
     first, last, step = int(index[0]), int(index[-1]), int(index[1] - index[0])
@@ -28,7 +28,7 @@ def simplified(index: Index) -> Index:
 
 
 def compose(outer: Index, inner: Index) -> Index:
-    """`outer[inner]`."""
+    """Return `outer[inner]`."""
     if not isinstance(inner, range):
         return simplified(
             outer.start + inner * outer.step if isinstance(outer, range) else outer[inner]
@@ -37,7 +37,7 @@ def compose(outer: Index, inner: Index) -> Index:
 
 
 def cover(index: Index) -> range:
-    """The shortest unbroken range that holds every position."""
+    """Return the shortest unbroken range that holds every position."""
     if not len(index):
         return range(0)
     if isinstance(index, range):
@@ -45,7 +45,7 @@ def cover(index: Index) -> range:
     return range(int(index.min()), int(index.max()) + 1)
 
 
-def shifted(index: Index, by: int) -> Index:
+def offset_by(index: Index, by: int) -> Index:
     if isinstance(index, range):
         return range(index.start + by, index.stop + by, index.step)
     return index + by
@@ -56,13 +56,13 @@ def is_run(index: Index) -> bool:
 
 
 def subscript(index: Index) -> slice | NDArray[np.int64]:
-    """The form that NumPy indexes with fastest."""
+    """Return the form that NumPy indexes with fastest."""
     return slice(index.start, index.stop, index.step) if isinstance(index, range) else index
 
 
 def pick(values: Array, axis: int, index: Index, start: int) -> Array:
-    """`index` of an axis of which `values` holds the positions from `start` on."""
-    local = shifted(index, -start)
+    """Return `index` of an axis, of which `values` holds the positions from `start` on."""
+    local = offset_by(index, -start)
     if not isinstance(local, range):
         return values.take(local, axis)
     return values[:, subscript(local)] if axis else values[subscript(local)]

@@ -53,7 +53,7 @@ class Stored(Tensor):
 
 
 def _long_runs(rows: Index) -> list[range] | None:
-    """Such as the heads of a fused QKV, which are read whole without loading a kernel."""
+    """Return the rows as ranges if those are long, as the heads of a fused QKV are."""
     wanted = positions(rows)
     breaks = np.flatnonzero(np.diff(wanted) != 1) + 1
     if len(rows) < _ROWS_WORTH_A_READ * (len(breaks) + 1):
@@ -105,5 +105,5 @@ class Zeros(Tensor):
 
 
 def stored_bytes(shape: Shape, codec: Codec) -> int:
-    """The size of a row-major array of a scalar type."""
+    """Return the size of a row-major array of a scalar type."""
     return math.prod(shape) * codec.value_bits // 8

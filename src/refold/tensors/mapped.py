@@ -26,7 +26,7 @@ class Mapped(Tensor):
             return cast(self.function(self.base.read(rows, cols, F64.dtype)), dtype)
 
     def could_be(self, original: Tensor) -> bool:
-        """Whether the base is what a float32 library would have made of `original`."""
+        """Return whether the base is what a float32 library would have made of `original`."""
         remade = Mapped(original, self.inverse, self.function).array(F64.dtype)
         return bool(np.allclose(remade, self.base.array(F64.dtype), rtol=2.0**-22, atol=0))
 

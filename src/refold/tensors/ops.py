@@ -45,7 +45,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def weave(parts: Sequence[Tensor], order: Index) -> Tensor:
-    """`take(concat(parts, 0), 0, order)`, which is a plain slice if it only undoes a split."""
+    """Return `take(concat(parts, 0), 0, order)`, as a plain slice if it only undoes a split."""
     side = _side(parts[0], 0)
     roots, indexes = zip(*(_root(part, side) for part in parts), strict=True)
     if all(root is roots[0] for root in roots):
@@ -56,12 +56,12 @@ def weave(parts: Sequence[Tensor], order: Index) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
-    """Along a new first axis."""
+    """Join along a new first axis."""
     return reshape(_concat(parts, ROWS), (len(parts), *parts[0].shape))
 
 
 def unstack(tensor: Tensor) -> list[Tensor]:
-    """The slices along the first of two or more axes."""
+    """Return the slices along the first of two or more axes."""
     count, *rest = tensor.shape
     band = tensor.rows // count
     bands = (_take(tensor, ROWS, range(i * band, (i + 1) * band)) for i in range(count))
@@ -69,14 +69,14 @@ def unstack(tensor: Tensor) -> list[Tensor]:
 
 
 def pad(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Zeros appended along `axis`, up to `size`."""
+    """Append zeros along `axis`, up to `size`."""
     shape = list(tensor.shape)
     shape[axis] = size - shape[axis]
     return concat([tensor, Zeros(tuple(shape), tensor.codec)], axis) if shape[axis] else tensor
 
 
 def strided(blob: Blob, shape: Shape, codec: Scalar, strides: Shape) -> Tensor:
-    """A view of a blob, with strides in elements, as the fastest kind of tensor that fits."""
+    """Return a view of a blob, with strides in elements, as the fastest tensor that fits."""
     dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True)):
         return Stored(blob, shape, codec)
@@ -121,7 +121,7 @@ def _concat(parts: Sequence[Tensor], side: int) -> Tensor:
 
 
 def _root(tensor: Tensor, side: int) -> tuple[Tensor, Index]:
-    """The tensor that this one selects from along `side`, and the selection."""
+    """Return the tensor that this one selects from along `side`, and the selection."""
     index: Index = range(extent(tensor, side))
     while isinstance(tensor, Take) and tensor.axis == side:
         index = compose(tensor.index, index)

@@ -35,13 +35,13 @@ class Packed(Tensor):
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
         band, where = _whole_blocks(rows, self.codec.block(0), self.rows)
-        span = _rounded(cover(cols), self.codec.block(1), self.cols)
+        span = _widen_to_blocks(cover(cols), self.codec.block(1), self.cols)
         values = self.codec.decode(self._read_planes(band, span), (len(band), len(span)), dtype)
         return cast(pick(pick(values, 0, where, 0), 1, cols, span.start), dtype)
 
     def read_transposed(self, rows: Index, cols: Index, out: Array) -> None:
         if self.codec.transposes_into(out.dtype) and self.codec.block(0) == 1 and is_run(cols):
-            span = _rounded(cover(cols), self.codec.block(1), self.cols)
+            span = _widen_to_blocks(cover(cols), self.codec.block(1), self.cols)
             self.codec.decode_transposed(self._read_planes(rows, span), cols[0] - span.start, out)
         else:
             super().read_transposed(rows, cols, out)
@@ -60,7 +60,7 @@ class Packed(Tensor):
 
 
 def _read_plane(plane: Tensor, rows: Index, cols: range, dtype: DType) -> Array:
-    """Packed rows are short, so one read of them whole beats a read for much of each."""
+    """Read part of a plane. One read of short rows whole beats a read for much of each."""
     short = isinstance(plane, Stored) and plane.pitch * dtype.itemsize <= _SHORT_ROW
     if short and 3 * len(cols) > plane.cols:
         return plane.read(rows, range(plane.cols), dtype)[:, cols.start : cols.stop]
@@ -68,7 +68,7 @@ def _read_plane(plane: Tensor, rows: Index, cols: range, dtype: DType) -> Array:
 
 
 def size_in_bytes(tensor: Tensor) -> int:
-    """What a tensor takes in its own type."""
+    """Return what a tensor takes in its own type."""
     planes = tensor.planes() if tensor.codec.quantized else None
     return sum(stored_bytes(part.shape, part.codec) for part in (planes or {"": tensor}).values())
 
@@ -76,7 +76,7 @@ def size_in_bytes(tensor: Tensor) -> int:
 def encode(
     tensor: Tensor, codec: BlockCodec, name: str, importance: Array | Tensor | None = None
 ) -> Packed:
-    """`tensor` quantized. `name` is for errors.
+    """Return `tensor` quantized. `name` is for errors.
 
     `importance` has a row of column weights for each band, the bands being equal runs of rows: one
     for a matrix, and one for each expert of a stack. A type that has no use for it ignores it.
@@ -91,7 +91,7 @@ def encode(
         raise RefoldError(f"{name}: {codec.name} cannot be made without an importance matrix.")
     weights = None
     if importance is not None and codec.uses_importance:
-        weights = _checked(importance, tensor, name)
+        weights = _check_importance(importance, tensor, name)
     planes: Planes = {}
     for plane_name, plane in codec.planes.items():
         shape = plane.shape(tensor.rows, tensor.cols)
@@ -101,7 +101,7 @@ def encode(
     return Packed(tensor.shape, codec, planes)
 
 
-def _checked(importance: Array | Tensor, tensor: Tensor, name: str) -> Tensor:
+def _check_importance(importance: Array | Tensor, tensor: Tensor, name: str) -> Tensor:
     bands, cols = importance.shape
     if cols != tensor.cols or not bands or tensor.rows % bands:
         raise RefoldError(
@@ -143,7 +143,7 @@ def _encode_plane(
     band = (positions(groups)[:, None] * down + np.arange(down)).ravel()
     wanted = cover(cols)
     blocks = range(wanted.start // plane.width, -(-wanted.stop // plane.width))
-    span = _rounded(range(blocks.start * across, blocks.stop * across), wide, tensor.cols)
+    span = _widen_to_blocks(range(blocks.start * across, blocks.stop * across), wide, tensor.cols)
     narrow = codec.encodes_bf16 and tensor.codec == BF16 and is_stored(tensor)
     values = tensor.read(
         simplified(band[band < tensor.rows]), span, (BF16 if narrow else F32).dtype
@@ -188,12 +188,12 @@ def _encode_bands(
     return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
 
-def _rounded(span: range, block: int, extent: int) -> range:
+def _widen_to_blocks(span: range, block: int, extent: int) -> range:
     return range(span.start // block * block, min(-(-span.stop // block) * block, extent))
 
 
 def _whole_blocks(rows: Index, block: int, extent: int) -> tuple[Index, Index]:
-    """Every row of the blocks that `rows` touches, and where `rows` are among those."""
+    """Return every row of the blocks that `rows` touches, and where `rows` are among those."""
     if block == 1:
         return rows, range(len(rows))
     wanted = positions(rows)

@@ -24,7 +24,7 @@ class Scaled(Tensor):
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
-    """A factor and its reciprocal cancel, so that a copy keeps its bytes."""
+    """Return the tensor times `factor`. Reciprocals cancel, so that a copy keeps its bytes."""
     if isinstance(tensor, Scaled):
         return scaled(tensor.base, tensor.factor * factor)
     return tensor if math.isclose(factor, 1, rel_tol=1e-12) else Scaled(tensor, factor)

@@ -33,7 +33,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
-        """The values at these rows and columns, as a matrix that the caller may change.
+        """Return the values at these rows and columns, as a matrix that the caller may change.
 
         It need not be contiguous. Neither index is empty, and a range always rises.
         """
@@ -43,11 +43,11 @@ class Tensor(ABC):
         copy_transposed(self.read(rows, cols, out.dtype), out)
 
     def planes(self) -> Planes | None:
-        """The codes and scales of a block codec; None if this tensor cuts across its blocks."""
+        """Return the codes and scales of a block codec, or None if this cuts across blocks."""
         return None
 
     def stored_run(self, rows: Index, cols: Index) -> Blob | None:
-        """The range of a file that holds exactly these values in this order, if there is one."""
+        """Return the range of a file that holds exactly these values in order, if any does."""
         return None
 
     @property
@@ -65,7 +65,7 @@ class Tensor(ABC):
         return self.rows * self.cols
 
     def array(self, dtype: DType | None = None) -> Array:
-        """The whole tensor in memory."""
+        """Return the whole tensor in memory."""
         dtype = self.codec.value_type if dtype is None else dtype
         out = np.empty((self.rows, self.cols), dtype)
         for rows, cols in tiles(self.rows, self.cols, 2**22):
@@ -77,7 +77,7 @@ class Tensor(ABC):
 
 
 def tiles(rows: int, cols: int, most: int) -> Iterator[tuple[range, range]]:
-    """Consecutive pieces of a row-major matrix, of at most `most` elements each."""
+    """Yield consecutive pieces of a row-major matrix, of at most `most` elements each."""
     if cols > most:
         for row in range(rows):
             for start in range(0, cols, most):

@@ -16,7 +16,7 @@ _HALVES = ([0, 8, 1, 9, 2, 10, 3, 11], [4, 12, 5, 13, 6, 14, 7, 15])
 
 
 def transpose_into(values: Array, out: Array) -> None:
-    """`out[:] = values.T`. In each, a row is contiguous and rows lie whole elements apart."""
+    """Do `out[:] = values.T`. In each, a row is contiguous and rows lie whole elements apart."""
     item = values.itemsize
     # The kernel checks no bounds.
     assert out.shape == values.shape[::-1] and out.itemsize == item

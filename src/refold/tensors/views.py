@@ -18,8 +18,8 @@ from refold.tensors.index import (
     compose,
     cover,
     is_run,
+    offset_by,
     positions,
-    shifted,
     simplified,
     subscript,
 )
@@ -35,7 +35,7 @@ def extent(tensor: Tensor, axis: int) -> int:
     return tensor.cols if axis == COLS else tensor.rows
 
 
-def _resized(like: Tensor, axis: int, size: int) -> Shape:
+def _resize(like: Tensor, axis: int, size: int) -> Shape:
     if axis == ROWS:
         return (size, like.cols)
     return (size,) if len(like.shape) == 1 else (like.rows, size)
@@ -47,7 +47,7 @@ class Take(Tensor):
     __slots__ = ("axis", "base", "index")
 
     def __init__(self, base: Tensor, axis: int, index: Index) -> None:
-        super().__init__(_resized(base, axis, len(index)), base.codec)
+        super().__init__(_resize(base, axis, len(index)), base.codec)
         self.base, self.axis, self.index = base, axis, index
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
@@ -100,7 +100,7 @@ class Concat(Tensor):
         self.parts, self.axis = parts, axis
         self.starts = [0, *accumulate(extent(part, axis) for part in parts)]
         codec = common_codec(part.codec for part in parts)
-        super().__init__(_resized(parts[0], axis, self.starts[-1]), codec)
+        super().__init__(_resize(parts[0], axis, self.starts[-1]), codec)
 
     def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
         out = None
@@ -127,7 +127,7 @@ class Concat(Tensor):
         return self.starts[1:-1] if self.axis == ROWS else ()
 
     def _pieces(self, index: Index) -> Iterator[tuple[Tensor, Index, Any]]:
-        """Each part that `index` touches, the positions in it, and their place in the result."""
+        """Yield each part that `index` touches, the positions in it, and their place."""
         span = cover(index)
         for i in range(bisect_right(self.starts, span.start) - 1, len(self.parts)):
             start, stop = self.starts[i : i + 2]
@@ -138,7 +138,7 @@ class Concat(Tensor):
             else:
                 chosen = simplified(np.flatnonzero((index >= start) & (index < stop)))
             if len(chosen):
-                yield self.parts[i], shifted(compose(index, chosen), -start), subscript(chosen)
+                yield self.parts[i], offset_by(compose(index, chosen), -start), subscript(chosen)
 
     @property
     def column_major(self) -> bool:
@@ -222,7 +222,7 @@ class Reshaped(Tensor):
         return self.base.seams if self.base.cols == self.cols else ()
 
     def _read_joined_rows(self, rows: Index, span: range, dtype: DType) -> Array:
-        """The common case, in which each row is several whole rows of the base."""
+        """Read rows that are each several whole rows of the base, which is the common case."""
         width = self.base.cols
         inner = np.arange(span.start // width, -(-span.stop // width))
         needed = (positions(rows)[:, None] * (self.cols // width) + inner).ravel()

@@ -70,7 +70,7 @@ def _low_halves(count: int, width: int) -> int:
 
 @kernel
 def _pack_words(words: Buffer, stream: Buffer, *, width: int) -> None:
-    """Fields close up in pairs, then fours, then eights. Each store covers the last one's end."""
+    """Close the fields up in pairs, fours and eights. Each store covers the end of the last."""
     for i in loop(words.size):
         word = words[i]
         for count in (1, 2, 4):
@@ -90,7 +90,7 @@ def _split_words(stream: Buffer, words: Buffer, *, width: int) -> None:
 
 
 def split_interleaved_nibbles(packed: Array) -> Array:
-    """The low half of each 32-bit word has the even fields, and the high half the odd ones."""
+    """Return a byte for each nibble of 32-bit words, which hold the even ones and then the odd."""
     fields = np.empty((len(packed), 2 * packed.shape[1]), np.uint8)
     _split_interleaved(packed.view(np.uint32), fields.view(np.uint64))
     return fields

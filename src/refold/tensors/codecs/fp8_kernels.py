@@ -22,7 +22,7 @@ def block_peaks(values: Array, down: int, across: int) -> Array:
 
 @kernel
 def _raise_peaks(words: Buffer, peaks: Buffer, down: Value, across: Value) -> None:
-    """Magnitudes compare as their bits do, with a NaN above all."""
+    """Raise each peak to its block's magnitudes, which compare as their bits do."""
     rows, cols = words.shape
     for row in loop(rows):
         line, own = words.row(row), peaks.row(row // down)

@@ -63,7 +63,7 @@ class GroupCodec(BlockCodec):
         return words
 
     def _to_bf16(self, values: Array) -> Array:
-        """With bfloat16, MLC rounds only weights and scales. The kernels round for float16."""
+        """Round to bfloat16 if MLC would. It does so only for weights and scales."""
         return cast(cast(values, BF16.dtype), F32.dtype) if self.precision == BF16 else values
 
 

@@ -29,7 +29,7 @@ _HALF_OVERFLOW = 65520  # the least value that rounds to infinity
 
 
 def _to_half_precision(value: Value) -> Value:
-    """Adding and removing 1.5 * 2**13 times a value's power of two leaves it float16's 11 bits."""
+    """Round to float16's 11 bits, by adding and removing 1.5 * 2**13 times the power of two."""
     large = from_bits(larger(to_bits(value) & 0x7F800000, _LEAST_NORMAL_HALF)) * (1.5 * 2**13)
     return value + large - large
 

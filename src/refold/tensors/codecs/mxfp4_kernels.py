@@ -31,7 +31,7 @@ def fill_codes(values: Buffer, scales: Buffer, codes: Buffer) -> None:
 
 
 def decode_into(codes: Array, scales: Array, out: Array) -> None:
-    """`out` is float32 or bfloat16, both of which are exact. All three are contiguous."""
+    """Fill `out` with the values, exact in float32 or bfloat16. All three are contiguous."""
     assert out.size == 2 * codes.nbytes == 2 * LANES * scales.nbytes
     _decode(codes.ravel(), scales.ravel(), _HALF_SCALES, bits(out))
 
@@ -40,7 +40,7 @@ def decode_into(codes: Array, scales: Array, out: Array) -> None:
 def _decode(codes: Buffer, scales: Buffer, halves: Buffer, words: Buffer) -> None:
     for block in loop(scales.size):
         half, pairs = halves[scales[block]], codes[Run(block * LANES)]
-        first, second = (to_bits(_doubled(code) * half) for code in (pairs, pairs >> 4))
+        first, second = (to_bits(_decode_doubled(code) * half) for code in (pairs, pairs >> 4))
         if words.dtype.itemsize == 2:
             words.raw.of(INT, LANES)[block] = first >> 16 | second
         else:
@@ -48,7 +48,7 @@ def _decode(codes: Buffer, scales: Buffer, halves: Buffer, words: Buffer) -> Non
 
 
 def decode_columns_into(codes: Array, scales: Array, first: int, out: Array) -> None:
-    """As `decode_into`, with each column from `first` on in a row of `out`, which may lie apart."""
+    """Fill each row of `out`, which may lie apart, with a column from `first` on."""
     assert out.shape[1] == len(codes) == len(scales) and out.strides[1] == out.itemsize
     assert first + len(out) <= 2 * codes.shape[1] == 2 * LANES * scales.shape[1]
     octets = np.ascontiguousarray(transpose(codes.view(np.uint32)))
@@ -60,15 +60,15 @@ def decode_columns_into(codes: Array, scales: Array, first: int, out: Array) -> 
 def _decode_columns(
     octets: Buffer, halves: Buffer, first: Value, count: Value, words: Buffer, pitch: Value
 ) -> None:
-    """`words` is the first row of the result."""
+    """Fill `count` rows, of which `words` is the first."""
     for col in loop(first, first + count):
         codes, own, out = octets.row(col // 8), halves.row(col // 32), words + (col - first) * pitch
         for run in runs(words.size):
-            value = _doubled(codes[run] >> col % 8 * 4) * own[run]
+            value = _decode_doubled(codes[run] >> col % 8 * 4) * own[run]
             out[run] = to_bits(value) >> 32 - 8 * words.dtype.itemsize
 
 
-def _doubled(code: Value) -> Value:
+def _decode_doubled(code: Value) -> Value:
     """Return twice the value of the E2M1 code in the low four bits."""
     size = code & 7
     magnitude = where(size < 2, to_bits(to_floats(size)), (size << 22) + (127 << 23))

@@ -82,7 +82,7 @@ def search_scales(
 def _search(
     values: Buffer, weights: Buffer, scales: Buffer, panel: Buffer, *, width: int, precision: DType
 ) -> None:
-    """Each lane takes a row, so that every sum keeps its order."""
+    """Replace the scales by the best. Each lane takes a row, so that every sum keeps its order."""
     (rows, cols), (groups, size) = values.shape, weights.shape
     for first in loop(0, rows, LANES):
         starts = smaller(listed(range(LANES)), rows - 1 - first) * cols

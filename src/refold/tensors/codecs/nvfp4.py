@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refold.tensors.codec import F8_E4M3, F32, U8, Codec, DType, Scalar
+from refold.tensors.codec import E2M1_VALUES, F8_E4M3, F32, U8, Codec, DType, Scalar
 from refold.tensors.codecs.bit_fields import BitFields
 from refold.tensors.codecs.nearest import Levels, Nearest, SharedPeak, planes_of, rounded
 from refold.tensors.codecs.scaled import Scaled, Scaling
@@ -17,7 +17,7 @@ GROUP = 16
 NVFP4 = Codec("NVFP4", 0.15)
 _LEVELS = Levels(NVFP4.name, NVFP4.error, 4, 6, U8)
 _LARGEST_CODE, _LARGEST_SCALE = np.float32(6), np.float32(448)
-_E2M1 = InMemory(np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6.0]).astype(np.float32).ravel())
+_E2M1 = InMemory(E2M1_VALUES)
 
 
 def decoded(

@@ -25,7 +25,7 @@ def integer_codec(prefix: str, width: int) -> Codec:
 
 
 def grid(shape: Shape, block: Block) -> Shape:
-    """The shape of the scales. Blocks at the edges are cut short, in each matrix of a stack."""
+    """Return the shape of the scales. Blocks at the edges of each matrix are cut short."""
     return (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
 
 
@@ -83,7 +83,7 @@ class Scaled(Tensor):
         return groups
 
     def planes(self) -> Planes | None:
-        """Those of a block codec, unless a block would span two matrices of a stack."""
+        """Return the packed codes and scales, or None if a block would span two experts."""
         scaling, height = self.scaling, self.shape[-2]
         whole = self.rows == height or height % scaling.block[0] == 0
         if not isinstance(self.codec, BlockCodec) or not whole or scaling.zeros or scaling.groups:
@@ -111,7 +111,7 @@ def scaled_values(
     levels: Array | None = None,
     factor: float = 1.0,
 ) -> Array:
-    """Worked out in float32, and rounded once if `dtype` is a 16-bit float.
+    """Return the values, worked out in float32 and rounded once if `dtype` is a 16-bit float.
 
     The scale of `codes[i, j]` is `scales[bands[i], groups[j]]`.
     """

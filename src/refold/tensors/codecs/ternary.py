@@ -28,7 +28,7 @@ class Ternary(BlockCodec):
         return np.asarray(groups * planes["scales"].reshape(-1, 1)).reshape(shape)
 
     def encode(self, values: Array, plane: str) -> Array:
-        """With `absmax` and groups of 256, this equals ggml's own encoder."""
+        """Return a plane. With `absmax` and groups of 256, it is that of ggml's encoder."""
         sizes = np.abs(values).reshape(-1, self.group_size)
         if self.method == "absmax":
             scales = sizes.max(axis=1, keepdims=True)

@@ -26,15 +26,15 @@ def array_shapes(shape: Shape, codec: Ternary) -> dict[str, Shape]:
 
 def unpack(name: str, tensor: Tensor) -> Planes:
     codec, planes = _parts(tensor)
-    return _checked(name, planes, tensor.shape, codec)
+    return _check_planes(name, planes, tensor.shape, codec)
 
 
 def pack(name: str, arrays: Mapping[str, Tensor], shape: Shape, codec: Ternary) -> Tensor:
-    return Packed(shape, codec, _checked(name, arrays, shape, codec))
+    return Packed(shape, codec, _check_planes(name, arrays, shape, codec))
 
 
 def export(name: str, tensor: Tensor, container: Codec) -> Tensor:
-    """The same weights in TQ1_0 or TQ2_0."""
+    """Return the same weights in TQ1_0 or TQ2_0."""
     codec, planes = _parts(tensor)
     if codec.group_size % TQ_BLOCK:
         raise RefoldError(
@@ -54,15 +54,15 @@ def _parts(tensor: Tensor) -> tuple[Ternary, Planes]:
     return tensor.codec, planes
 
 
-def _checked(name: str, arrays: Mapping[str, Tensor], shape: Shape, codec: Ternary) -> Planes:
-    """Reading these fails at a value that is not ternary, or a scale that f16 cannot hold."""
+def _check_planes(name: str, arrays: Mapping[str, Tensor], shape: Shape, codec: Ternary) -> Planes:
+    """Return planes whose reading fails at a code that is not ternary, or a scale beyond f16."""
     planes = {}
     for key, array_shape in array_shapes(shape, codec).items():
         column = Column(name, key, array_shape, 1, _MEANINGS[key], codec.container.name)
-        read = partial(_read_checked, column, arrays[key])
+        read = partial(_read_and_check, column, arrays[key])
         planes[key] = blockwise(array_shape, column.meaning.codec, 1, read, cost=2)
     return planes
 
 
-def _read_checked(column: Column, array: Tensor, rows: Index, cols: range) -> Array:
+def _read_and_check(column: Column, array: Tensor, rows: Index, cols: range) -> Array:
     return column.meaning.values(column.read_raw(array, rows, cols))

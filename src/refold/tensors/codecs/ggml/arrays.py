@@ -35,7 +35,7 @@ class Column:
     type_name: str
 
     def raw(self, values: Array, rows: Index, blocks: range) -> Array:
-        """The bits that store these values, which are those of `blocks` in each of `rows`."""
+        """Return the bits that store these values, those of `blocks` in each of `rows`."""
         with np.errstate(all="ignore"):
             raw = self.meaning.raw(values)
             wrong = self.meaning.unstorable(values, raw)
@@ -67,7 +67,7 @@ def array_shapes(shape: Shape, codec: Codec) -> dict[str, Shape]:
 
 
 def unpack(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Reading an array fails at a value that could not be packed again."""
+    """Return an array for each field. Reading one fails at a value that cannot be packed again."""
     form, stored = format_of(tensor.codec.name), Shared(to_blocks(tensor))
     arrays: dict[str, Tensor] = {}
     for key, column in _columns(name, tensor.shape, tensor.codec).items():
@@ -80,7 +80,7 @@ def unpack(name: str, tensor: Tensor) -> dict[str, Tensor]:
 
 
 def pack(name: str, arrays: Mapping[str, Tensor], shape: Shape, codec: Codec) -> Tensor:
-    """From arrays of `array_shapes`, in any types. Reading fails at what cannot be stored."""
+    """Return the tensor of these fields, of any types. Reading fails at what cannot be stored."""
     form = format_of(codec.name)
     put = partial(_put, name, codec.name, arrays, _columns(name, shape, codec))
     cost = -(-form.values // form.size)

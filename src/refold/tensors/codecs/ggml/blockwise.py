@@ -17,14 +17,14 @@ BlockFunction = Callable[[Index, range], Array]
 def blockwise(
     shape: Shape, codec: Scalar, width: int, function: BlockFunction, *, cost: int = 1
 ) -> Tensor:
-    """A block has `width` elements here. `cost` is as for `Computed`."""
+    """Return a tensor with `width` elements to a block. `cost` is as for `Computed`."""
     return Computed(shape, codec, partial(_compute, width, function), cost=cost)
 
 
 def read_blocks(
     tensor: Tensor, width: int, rows: Index, blocks: range, dtype: DType | None = None
 ) -> Array:
-    """A contiguous array with one row for each block of `width` elements."""
+    """Return a contiguous array with one row for each block of `width` elements."""
     cols = range(blocks.start * width, blocks.stop * width)
     values = tensor.read(rows, cols, tensor.codec.value_type if dtype is None else dtype)
     return np.ascontiguousarray(values).reshape(-1, width)

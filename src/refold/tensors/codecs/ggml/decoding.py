@@ -11,7 +11,7 @@ from refold.tensors.index import Array
 
 
 def decode_blocks(name: str, blocks: Array, dtype: DType) -> Array:
-    """In bf16 if that is `dtype`, and otherwise in f32. Both arrays have a row for each block."""
+    """Return a row of values for each block, in bf16 if that is `dtype`, and otherwise in f32."""
     form = format_of(name)
     out = np.empty((len(blocks), form.values), dtype if dtype == BF16.dtype else F32.dtype)
     for batch in form.batches(len(blocks)):
@@ -40,7 +40,7 @@ def _product(fields: Mapping[str, Array], key: str) -> Array:
 
 
 def _levels(codes: Array, fields: Mapping[str, Array], codebook: Codebook) -> Array:
-    """Each value's multiple of the codebook's unit, which is also the size of a delta."""
+    """Return each value's multiple of the codebook's unit, which is also the size of a delta."""
     words = codebook.levels.view(f"u{codebook.levels.shape[1]}").ravel()
     entries = np.empty(len(codes), words.dtype)
     look_up_entries(words, codes, entries)

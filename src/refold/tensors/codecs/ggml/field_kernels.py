@@ -25,7 +25,7 @@ def move_bits(source: Buffer, target: Buffer, moves: Buffer) -> None:
 def scale_levels(
     levels: Buffer, scales: Buffer, offsets: Buffer | None, out: Buffer, *, size: int
 ) -> None:
-    """Each scale and offset serves `size` levels, a multiple of `LANES`."""
+    """Fill `out` with the values. A scale and offset serve `size` levels, a multiple of `LANES`."""
     for group in loop(scales.size):
         scale, offset = floats(scales[group]), floats(offsets[group]) if offsets else None
         for start in range(0, size, LANES) if size <= 2 * LANES else loop(0, size, LANES):

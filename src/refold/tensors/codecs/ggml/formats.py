@@ -82,12 +82,12 @@ def _half(byte: int, sign: int = 1) -> Described:
 
 
 def _signs(places: Array) -> Described:
-    """Seven bits to an element leave the eighth sign implied."""
+    """Describe a field of signs. Seven bits to an element leave the eighth sign implied."""
     return (places, Signs(even=True)) if places.shape[1] == 7 else (places.reshape(-1, 8), Signs())
 
 
 def _six_bits(byte: int, nibble: int) -> Described:
-    """Eight of Q4_K's: four lie in one byte each, and four in a nibble and the bits left over."""
+    """Describe eight of Q4_K's: four in a byte each, and four in a nibble and leftover bits."""
     rest = low_high(spaced(12, 4, (4, 8), bit=4 * nibble), spaced(byte, 2, (4, 8), bit=6))
     return _whole(np.vstack([spaced(byte, 6, (4, 8)), rest]))
 
@@ -115,7 +115,7 @@ def _floats(dtype: type, count: int) -> Array:
 
 
 def _e2m1(zero: float) -> Array:
-    """ggml decodes the code for -0 as 0."""
+    """Return the value of each code, with this zero for code 8, which ggml decodes as 0."""
     values = _floats(ml_dtypes.float4_e2m1fn, 16)
     values[8] = zero
     return values[:, None]

@@ -23,7 +23,7 @@ class Meaning(ABC):
         """What can be stored, for an error message."""
 
     def count(self, raw_count: int) -> int:
-        """How many values so many raw elements hold."""
+        """Return how many values so many raw elements hold."""
         return raw_count
 
     @abstractmethod
@@ -31,10 +31,10 @@ class Meaning(ABC):
 
     @abstractmethod
     def raw(self, values: Array) -> Array:
-        """From any type of number. It gives some valid bits even for what cannot be stored."""
+        """Return the bits for numbers of any type. They are valid even for unstorable ones."""
 
     def unstorable(self, values: Array, raw: Array) -> Array:
-        """Where `raw` does not stand for `values`."""
+        """Return where `raw` does not stand for `values`."""
         return np.asarray(self.values(raw) != values)
 
 

@@ -14,7 +14,7 @@ _WORD = 8  # bytes that one move loads and stores
 
 
 def spaced(byte: int, width: int, *steps: tuple[int, int], bit: int = 0) -> Array:
-    """Elements of `width` bits. Each step is a count and a distance in bits, outermost first."""
+    """Return places of `width`-bit elements. Steps are (count, distance), outermost first."""
     starts = np.array([8 * byte + bit])
     for count, distance in steps:
         starts = (starts[:, None] + distance * np.arange(count)).ravel()
@@ -22,13 +22,13 @@ def spaced(byte: int, width: int, *steps: tuple[int, int], bit: int = 0) -> Arra
 
 
 def run(byte: int, count: int, width: int, *, lanes: int = 1) -> Array:
-    """Elements that fill the low bits of `lanes` bytes, then their next bits, and then move on."""
+    """Return places that fill the low bits of `lanes` bytes, then their next bits, and move on."""
     levels = 8 // width
     return spaced(byte, width, (count // (levels * lanes), 8 * lanes), (levels, width), (lanes, 8))
 
 
 def low_high(low: Array, high: Array) -> Array:
-    """Elements whose bits lie in two places."""
+    """Return the places of elements whose low and high bits lie apart."""
     return np.hstack([low, high])
 
 
@@ -49,7 +49,7 @@ class Mover:
         return rows.view(self.dtype)[:, : len(self.places)]
 
     def put(self, raw: Array, blocks: Array) -> None:
-        """`blocks` is contiguous, and the field's bits in it are still zero."""
+        """Write the field into contiguous `blocks`, in which its bits are still zero."""
         from refold.tensors.codecs.ggml.field_kernels import move_bits
 
         assert (raw.dtype, raw.shape) == (self.dtype, (len(blocks), len(self.places)))
@@ -78,6 +78,6 @@ class Mover:
 
 
 def _window(bits: tuple[int, ...], size: int) -> tuple[int, int]:
-    """The first byte of a word that holds these bits and ends within `size`, and their mask."""
+    """Return the first byte of a word that holds these bits within `size`, and their mask."""
     start = min(min(bits) // 8, size - _WORD)
     return start, sum(1 << (bit - 8 * start) for bit in bits)

@@ -39,7 +39,7 @@ def byte_shape(shape: Shape, codec: Codec) -> Shape:
 
 
 def from_blocks(blocks: Tensor, shape: Shape, codec: Codec) -> Tensor:
-    """`blocks` is U8, of any shape with the right size. For a scalar type it must be `Stored`."""
+    """Return the tensor that U8 `blocks` of any shape store. A scalar type needs them `Stored`."""
     if isinstance(codec, Scalar):
         assert isinstance(blocks, Stored)
         return Stored(blocks.blob, shape, codec)
@@ -49,7 +49,7 @@ def from_blocks(blocks: Tensor, shape: Shape, codec: Codec) -> Tensor:
 
 
 def to_blocks(tensor: Tensor) -> Tensor:
-    """What to write: a scalar tensor as it is, and otherwise rows of whole blocks, as U8."""
+    """Return what to write: a scalar tensor as it is, and otherwise rows of blocks, as U8."""
     if not tensor.codec.quantized:
         return tensor
     if isinstance(tensor, _Mxfp4):

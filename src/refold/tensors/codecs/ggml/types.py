@@ -109,19 +109,19 @@ def codec_of(type_id: int) -> Codec:
 
 
 def type_id(codec: Codec) -> int | None:
-    """None if ggml has no such type."""
+    """Return the type's id, or None if ggml has no such type."""
     return _IDS.get(codec)
 
 
 def codec_named(name: str) -> Codec:
-    """In any letter case."""
+    """Return the type of this name, in any letter case."""
     if name.upper() not in BY_NAME:
         raise RefoldError(f"{name:.60} is not a ggml type. Those are {listed(BY_NAME, 40)}.")
     return BY_NAME[name.upper()]
 
 
 def block_size(codec: Codec) -> tuple[int, int]:
-    """The values and the bytes of one block, as ggml stores it."""
+    """Return the values and the bytes of one block, as ggml stores it."""
     if codec == MXFP4:
         return BLOCK, 1 + BLOCK // 2
     if isinstance(codec, GgmlCodec):

@@ -3,12 +3,11 @@
 import numpy as np
 
 from refold.tensors.arrays import bits, cast
-from refold.tensors.codec import F8_E4M3, F32, Scalar
+from refold.tensors.codec import E2M1_VALUES, F8_E4M3, F32, Scalar
 from refold.tensors.codecs.mlx import kernels
 from refold.tensors.codecs.nearest import rounded
 from refold.tensors.index import Array
 
-_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6.0]).astype(np.float32).ravel()
 _E4M3 = np.arange(256, dtype=np.uint8).view(F8_E4M3.dtype).astype(np.float32)
 _LARGEST_E4M3, _TOP_E2M1 = np.float32(448), np.float32(6)
 _EXPONENT_BIAS = 127
@@ -26,7 +25,7 @@ def float_values(codes: Array, scales: Array, mode: str) -> Array:
 
 def levels_of(mode: str) -> Array:
     """Return the value of each code of a small float."""
-    return _E4M3 if mode == "mxfp8" else _E2M1
+    return _E4M3 if mode == "mxfp8" else E2M1_VALUES
 
 
 def scale_values(scales: Array, mode: str) -> Array:
@@ -36,17 +35,17 @@ def scale_values(scales: Array, mode: str) -> Array:
         return np.asarray(np.ldexp(np.float32(1), scales.ravel().astype(np.int32) - _EXPONENT_BIAS))
 
 
-def rounded_affine(groups: Array, width: int) -> tuple[Array, Array, Array]:
+def round_affine(groups: Array, width: int) -> tuple[Array, Array, Array]:
     """Return codes, scales and offsets. The codes are for scales that are not yet rounded."""
     top = 2.0**width - 1
     scales, offsets = kernels.spanning_grids(*kernels.extremes(groups), top)
     return kernels.affine_codes(groups, scales, offsets, top), scales, offsets
 
 
-def searched_affine(
+def search_affine(
     values: Array, importance: Array, width: int, size: int, precision: Scalar
 ) -> tuple[Array, Array, Array]:
-    """As `rounded_affine`, with the least weighted error that a search finds, and never more."""
+    """Return what `round_affine` does, with less weighted error wherever a search finds it."""
     from refold.tensors.codecs.mlx.search import search_grids, weighted_errors
 
     groups, top = values.reshape(-1, size), 2.0**width - 1
@@ -62,7 +61,7 @@ def searched_affine(
     return kernels.affine_codes(groups, scales, offsets, top), scales, offsets
 
 
-def rounded_floats(groups: Array, mode: str, precision: Scalar) -> tuple[Array, Array]:
+def round_floats(groups: Array, mode: str, precision: Scalar) -> tuple[Array, Array]:
     """Return codes and scales. A power of two is rounded up, so that no value is clipped."""
     lows, highs = kernels.extremes(groups)
     peaks, reach = np.abs(np.maximum(-lows, highs)), _LARGEST_E4M3 if mode == "mxfp8" else _TOP_E2M1

@@ -39,7 +39,7 @@ def _runs_of_group(groups: Buffer, number: Value) -> Iterator[Run]:
     return map(Run, loop(number * size, (number + 1) * size, LANES))
 
 
-def _ordered(word: Value) -> Value:
+def _to_ordered(word: Value) -> Value:
     """Map a float's bits to an integer of the same order, in which -0 is below 0, and back."""
     return word ^ -(word >> 31) >> 1
 
@@ -56,11 +56,11 @@ def _find_extremes(groups: Buffer, lows: Buffer, highs: Buffer) -> None:
     for i in loop(lows.size):
         low, high = Variable(ints(0x7FFFFFFF)), Variable(ints(-0x7FFFFFFF))
         for run in _runs_of_group(groups, i):
-            key = _ordered(to_bits(groups[run]))
+            key = _to_ordered(to_bits(groups[run]))
             low.set(smaller(low, key))
             high.set(larger(high, key))
-        lows[i] = from_bits(_ordered(fold(low, smaller)))
-        highs[i] = from_bits(_ordered(fold(high, larger)))
+        lows[i] = from_bits(_to_ordered(fold(low, smaller)))
+        highs[i] = from_bits(_to_ordered(fold(high, larger)))
 
 
 def spanning_grids(lows: Array, highs: Array, top: float) -> tuple[Array, Array]:
@@ -103,7 +103,7 @@ def _fill_affine_codes(
 
 
 def e2m1_codes(steps: Array) -> Array:
-    """A tie goes to the even code, and a negative value that rounds to zero keeps its sign."""
+    """Return the nearest codes, with ties to even. A negative value keeps its sign even at zero."""
     codes = np.empty(steps.shape, np.uint8)
     _fill_e2m1_codes(steps, codes)
     return codes

@@ -94,14 +94,14 @@ class MlxCodec(BlockCodec):
 
         groups, form = values.reshape(-1, self.block(1)), self.form
         if form.mode == AFFINE:
-            return self.pack(len(values), plane, *arrays.rounded_affine(groups, form.bits))
-        fields = arrays.rounded_floats(groups, form.mode, self.precision)
+            return self.pack(len(values), plane, *arrays.round_affine(groups, form.bits))
+        fields = arrays.round_floats(groups, form.mode, self.precision)
         return self.pack(len(values), plane, *fields)
 
     def encode_weighted(self, values: Array, plane: str, importance: Array) -> Array:
-        from refold.tensors.codecs.mlx.arrays import searched_affine
+        from refold.tensors.codecs.mlx.arrays import search_affine
 
-        fields = searched_affine(values, importance, self.form.bits, self.block(1), self.precision)
+        fields = search_affine(values, importance, self.form.bits, self.block(1), self.precision)
         return self.pack(len(values), plane, *fields)
 
     @property

@@ -96,7 +96,7 @@ class Grid:
         return multiply_add(shifted, floats(2 / 16**i), floats(1))
 
     def code(self, points: Value) -> Value:
-        """The number by which a block refers to a point."""
+        """Return the number by which a block refers to a point."""
         levels = [to_floats(self.level(points, i)) for i in range(self.size)]
         return self._codes.gather(self.pattern(levels))
 

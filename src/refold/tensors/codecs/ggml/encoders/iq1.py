@@ -37,7 +37,7 @@ class _BestSplit:
         return self._choice >= 0
 
     def level(self, rank: Value) -> Value:
-        """From 0 to 2, for a positive scale."""
+        """Return the level, from 0 to 2, for a positive scale."""
         first, second = self._choice >> 16, self._choice >> 8 & 0xFF
         level = where(rank < first, 0.0, where(rank < second, 1.0, 2.0))
         return where(self.fit.scale < 0, 2 - level, level)
@@ -69,7 +69,7 @@ def _in_order(ranks: Rows, *columns: Rows) -> list[Rows]:
 
 
 def _split_with_one_shift(x: Rows, weights: Rows, ranks: Rows) -> _BestSplit:
-    """IQ1_S's search, from running sums."""
+    """Find IQ1_S's best split, from running sums."""
     count, best = x.count, _BestSplit()
     x, weights = _in_order(ranks, x, weights)
     sum_x, sum_w = float_rows(count + 1), float_rows(count + 1)
@@ -98,7 +98,7 @@ def _split_with_one_shift(x: Rows, weights: Rows, ranks: Rows) -> _BestSplit:
 
 
 def _split_with_two_shifts(x: Rows, weights: Rows, ranks: Rows) -> _BestSplit:
-    """IQ1_M's search. ggml adds up each split afresh; splits that start alike share that start."""
+    """Find IQ1_M's best split. ggml adds up each afresh; here those that start alike share that."""
     count, best = x.count, _BestSplit()
     in_second_group = each(count, lambda i: floats(to_floats(i // 8)))
     x, weights, in_second_group = _in_order(ranks, x, weights, in_second_group)
@@ -158,7 +158,7 @@ def _fit(
     negligible: float,
     split: Callable[[Rows, Rows, Rows], _BestSplit],
 ) -> _Fitted:
-    """Each sub-block's best split, moved onto the grid."""
+    """Return each sub-block's best split, moved onto the grid."""
     fitted, variance = (
         _Fitted(int_rows(32), int_rows(32), float_rows(256 // size)),
         block.variance(2),

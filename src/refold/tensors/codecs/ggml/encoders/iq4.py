@@ -27,7 +27,7 @@ def _levels() -> list[float]:
 
 
 def _of_nearest_level(value: Value, results: Sequence[float]) -> Value:
-    """The one of 16 results that goes with the nearest level. A tie, or a NaN, goes up."""
+    """Return the one of 16 results that goes with the nearest level. A tie or a NaN goes up."""
     borders = [(low + high) / 2 for low, high in pairwise(_levels())]
     if not processor().permute_width:
         found = floats(results[15])
@@ -42,7 +42,7 @@ def _of_nearest_level(value: Value, results: Sequence[float]) -> Value:
 
 
 def _fit(x: Rows, weights: Rows) -> Value:
-    """The best of 16 scales: one puts the extreme value at the top, and the rest at the bottom."""
+    """Return the best of 16 scales. One puts the extreme at the top, the rest at the bottom."""
     levels, most = _levels(), extreme(x)
 
     def sums_for(inverse: Value) -> Sums:

@@ -27,7 +27,7 @@ _TRIES = {2: Tries(-0.5, 0.1, 16, squared=False), 4: Tries(-1, 0.1, 21), 5: Trie
 
 
 def with_offsets(block: Block, bits: int) -> Fields:
-    """Q2_K, Q4_K and Q5_K, in which each sub-block has a scale and an offset."""
+    """Encode Q2_K, Q4_K or Q5_K, in which each sub-block has a scale and an offset."""
     size, top_code = (16, 15) if bits == 2 else (32, 63)
     count, top, weighted = 256 // size, (1 << bits) - 1, block.importance is not None
     levels = int_rows(256)
@@ -109,7 +109,7 @@ def _keep_stored_bits(scale_codes: Rows, offset_codes: Rows, bits: int, clamped:
 
 
 def _choose_again(x: Rows, levels: Rows, middle: int, step: Value, codes: Rows) -> None:
-    """The levels for the scales as they are stored. A scale of 0 leaves them alone."""
+    """Choose the levels for the scales as they are stored. A scale of 0 leaves them alone."""
     for j in loop(16):
         scale = step * to_floats(codes[j])
         for i in loop(16 * j, 16 * j + 16):

@@ -20,9 +20,9 @@ from refold.tensors.index import Array
 
 _ENCODERS: dict[str, Callable[[Block], Fields]] = {
     "Q1_0": plain.q1_0,
-    "Q4_0": partial(plain.centred, bits=4),
+    "Q4_0": partial(plain.without_offset, bits=4),
     "Q4_1": partial(plain.with_offset, bits=4),
-    "Q5_0": partial(plain.centred, bits=5),
+    "Q5_0": partial(plain.without_offset, bits=5),
     "Q5_1": partial(plain.with_offset, bits=5),
     "Q8_0": plain.q8_0,
     "MXFP4": plain.mxfp4,
@@ -66,7 +66,7 @@ def run_encoder(name: str, values: Array, importance: Array | None) -> Array:
 
 
 def _in_whole_lanes(rows: Array) -> list[tuple[int, Array]]:
-    """Runs of a multiple of `LANES` rows, and where they start. The last may be filled up."""
+    """Return batches of a multiple of `LANES` rows, and their starts. The last may be filled up."""
     whole = len(rows) // LANES * LANES
     rest = [(whole, np.resize(rows[whole:], (LANES, rows.shape[1])))] if whole < len(rows) else []
     return [(0, rows[:whole]), *rest]
@@ -83,7 +83,7 @@ def _encode(
     *,
     name: str,
 ) -> None:
-    """`start` is the number of the first block, counted from the beginning of a row."""
+    """Encode the blocks, of which the first is number `start` from the beginning of a row."""
     form = format_of(name)
     size = form.values
     for first in loop(0, blocks.shape[0], LANES):
@@ -92,11 +92,11 @@ def _encode(
         if weights:
             importance = load_rows(weights + (start + first) % per_row * size, size, size)
         fields = _ENCODERS[name](Block(x, importance, variances[Run(first)] if variances else None))
-        store_rows(out.raw + first * form.size, form.size, _packed(form, fields))
+        store_rows(out.raw + first * form.size, form.size, _pack_fields(form, fields))
 
 
-def _packed(form: Format, fields: Fields) -> Rows:
-    """The block's 32-bit words, with each field's bits where `formats` says that they lie."""
+def _pack_fields(form: Format, fields: Fields) -> Rows:
+    """Return the block's 32-bit words, with each field's bits where `formats` has them."""
     words = int_rows(-(-form.size // 16) * 4)
     for i in loop(words.count):
         words[i] = 0
@@ -116,7 +116,7 @@ def _packed(form: Format, fields: Fields) -> Rows:
 
 
 def _moves(places: Array) -> Array:
-    """For each run of bits that stays together: its row, low bit and mask, its word and shift."""
+    """Return for each run of bits that stays together its row, low bit, mask, word and shift."""
     starts = (np.diff(places, axis=1, prepend=-2) != 1) | (places % 32 == 0)
     rows, lows = np.nonzero(starts)
     widths = np.diff(np.flatnonzero(starts), append=places.size)
@@ -124,7 +124,7 @@ def _moves(places: Array) -> Array:
 
 
 def _row_variances(values: Array) -> Array:
-    """Each row's mean square, added up from left to right as ggml does."""
+    """Return each row's mean square, added up from left to right as ggml does."""
     variances = np.empty(len(values) + LANES, np.float32)
     for start, batch in _in_whole_lanes(values):
         _fill_variances(batch, variances[start:])

@@ -28,15 +28,15 @@ from refold.tensors.codecs.ggml.encoders.steps import (
     half,
     inverse_or_zero,
     largest_size,
-    truncated,
+    truncate,
 )
 
 _BELOW_A_HALF = 0.5 - 2.0**-25
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12)
 
 
-def centred(block: Block, bits: int) -> Fields:
-    """Q4_0 and Q5_0."""
+def without_offset(block: Block, bits: int) -> Fields:
+    """Encode Q4_0 or Q5_0."""
     x, middle = block.x, 1 << bits - 1
     if block.row_variance is not None:
         levels = int_rows(32)
@@ -44,12 +44,12 @@ def centred(block: Block, bits: int) -> Fields:
     else:
         scale = extreme(x) / -middle
         inverse, top = inverse_or_zero(scale), 2 * middle - 1
-        levels = each(32, lambda i: at_most(truncated(x[i] * inverse + (middle + 0.5)), top))
+        levels = each(32, lambda i: at_most(truncate(x[i] * inverse + (middle + 0.5)), top))
     return {"codes": levels, "scales": half(scale).bits}
 
 
 def with_offset(block: Block, bits: int) -> Fields:
-    """Q4_1 and Q5_1."""
+    """Encode Q4_1 or Q5_1."""
     x, top = block.x, (1 << bits) - 1
     if block.row_variance is not None:
         levels, weights = int_rows(32), block.weights(0, 32, block.row_variance)
@@ -59,24 +59,24 @@ def with_offset(block: Block, bits: int) -> Fields:
         low, high = bounds(x)
         scale = (high - low) / top
         inverse = inverse_or_zero(scale)
-        levels = each(32, lambda i: at_most(truncated((x[i] - low) * inverse + 0.5), top))
+        levels = each(32, lambda i: at_most(truncate((x[i] - low) * inverse + 0.5), top))
     return {"codes": levels, "scales": half(scale).bits, "offsets": half(low).bits}
 
 
-def _rounded(x: Rows, scale: Value, zero: int) -> Rows:
+def _round_away(x: Rows, scale: Value, zero: int) -> Rows:
     """Return the levels as C's `roundf` gives them, with ties away from zero."""
     inverse = inverse_or_zero(scale)
 
     def level(i: Value) -> Value:
         position = x[i] * inverse
-        return truncated(position + with_sign_of(_BELOW_A_HALF, position)) + zero
+        return truncate(position + with_sign_of(_BELOW_A_HALF, position)) + zero
 
     return each(x.count, level)
 
 
 def q8_0(block: Block) -> Fields:
     scale = largest_size(block.x) / 127
-    return {"codes": _rounded(block.x, scale, zero=0), "scales": half(scale).bits}
+    return {"codes": _round_away(block.x, scale, zero=0), "scales": half(scale).bits}
 
 
 def q1_0(block: Block) -> Fields:
@@ -86,7 +86,7 @@ def q1_0(block: Block) -> Fields:
 
 
 def _e2m1_code(value: Value, half_scale: Value) -> Value:
-    """Unlike the MX specification, ggml rounds ties toward zero and never writes -0."""
+    """Return the nearest code. Unlike the specification, ggml rounds ties down and has no -0."""
     code, least = ints(0), abs(value)
     for candidate in range(1, 8):
         error = abs(_DOUBLED_E2M1[candidate] * half_scale - abs(value))
@@ -113,9 +113,9 @@ def mxfp4(block: Block) -> Fields:
 
 
 def tq1_0(block: Block) -> Fields:
-    """Each byte is a fraction in base 3, rounded up, of up to five trits that lie a run apart."""
+    """Encode TQ1_0, whose bytes are fractions in base 3, rounded up, of trits a run apart."""
     scale = largest_size(block.x)
-    trits, codes = _rounded(block.x, scale, zero=1), int_rows(52)
+    trits, codes = _round_away(block.x, scale, zero=1), int_rows(52)
     for start, run, digits in ((0, 32, 5), (32, 16, 5), (48, 4, 4)):
         for i in loop(run):
             number = ints(0)
@@ -127,4 +127,4 @@ def tq1_0(block: Block) -> Fields:
 
 def tq2_0(block: Block) -> Fields:
     scale = largest_size(block.x)
-    return {"codes": _rounded(block.x, scale, zero=1), "scales": half(scale).bits}
+    return {"codes": _round_away(block.x, scale, zero=1), "scales": half(scale).bits}

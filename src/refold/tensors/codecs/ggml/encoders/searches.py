@@ -76,11 +76,11 @@ class Weighted:
 
 
 def fit_centred(part: Weighted, middle: int, levels: Rows, *, finite: bool = True) -> Value:
-    """The best of 19 scales that put the extreme value near `-middle`. Levels count from there."""
+    """Return the best of 19 scales that put the extreme value near `-middle`, the first level."""
     x, most = part.x, extreme(part.x)
 
     def sums_for(inverse: Value, last_step: int) -> Sums:
-        """Levels are held within bounds only where tries up to `last_step` could pass them."""
+        """Return the sums, clamping levels only where tries up to `last_step` need it."""
 
         def level_of(i: Value) -> Value:
             position = inverse * x[i]
@@ -107,7 +107,7 @@ def fit_centred(part: Weighted, middle: int, levels: Rows, *, finite: bool = Tru
 
 
 def fit_centred_by_moves(part: Weighted, middle: int, levels: Rows) -> Value:
-    """As `fit_centred`, but from one scale, by moving single levels."""
+    """Fit as `fit_centred` does, but from one scale, by moving single levels."""
     x, most = part.x, extreme(part.x)
     inverse = -middle / most
     signed = each(x.count, lambda i: nearest_float(inverse * x[i], -middle, middle - 1))
@@ -124,7 +124,7 @@ def fit_centred_by_moves(part: Weighted, middle: int, levels: Rows) -> Value:
 
 
 def fit_positive(part: Weighted, top: int) -> tuple[Value, Rows]:
-    """The scale and the levels, from 0 to `top`, of values that are seldom negative.
+    """Return the scale and the levels, from 0 to `top`, of values that are seldom negative.
 
     ggml keeps these levels in bytes, so a negative one wraps around.
     """
@@ -170,7 +170,7 @@ def _move_levels(
     move: Callable[[Value, Sums], tuple[Value, Value]],
     as_stored: Callable[[Value], Value],
 ) -> Value:
-    """The scale after up to five rounds of moving one level at a time, where that helps.
+    """Return the scale after up to five rounds of moving one level at a time, where that helps.
 
     From the sums of all other values, `move` gives a value's best level, and where it is allowed.
     """

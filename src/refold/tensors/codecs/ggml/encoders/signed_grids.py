@@ -91,7 +91,7 @@ def signed_grid(block: Block, name: str) -> Fields:
 
 
 def odd_multiples(scales: Rows, step: Value, top: int) -> Rows:
-    """For each scale, the `n` up to `top` that brings `(2 * n + 1) * step` nearest."""
+    """Return for each scale the `n` up to `top` that brings `(2 * n + 1) * step` nearest."""
     inverse = 1 / step
     return each(scales.count, lambda j: nearest_within(0.5 * (inverse * scales[j] - 1), 0, top))
 
@@ -104,7 +104,7 @@ def _weights(block: Block, name: str, number: Value, size: int, variance: Value)
 
 
 def _split_signs(x: Rows, weights: Rows, even: bool, signs: Rows) -> Rows:
-    """The sizes of the values, with a bit in `signs` for each that is negative.
+    """Return the sizes of the values, with a bit in `signs` for each that is negative.
 
     Where a run of 8 must have an even number and has not, the value that matters least takes the
     wrong sign, and so a negative size.
@@ -136,7 +136,7 @@ class _Search:
         self.search = PointSearch(grid, part.x, roots, floats(1), 2)
 
     def run(self, most: Value, guess: Value, points: Rows) -> Value:
-        """The scale, from tries that put `most` near the top level, or else from `guess`."""
+        """Return the scale, from tries that put `most` near the top level, or else from `guess`."""
         recipe, top = self.recipe, 2 * self.grid.level_count - 1
         count = 2 * recipe.reach + 1
         inverses = each(count, lambda t: (to_floats(t - recipe.reach) * recipe.step + top) / most)
@@ -155,7 +155,7 @@ class _Search:
         return self._round_again(best.scale, inverse, points)
 
     def _round_again(self, scale: Value, inverse: Value, points: Rows) -> Value:
-        """The final scale. `inverse` gave the points, and is 0 where no try was of any use."""
+        """Return the final scale. `inverse` gave the points, and is 0 where no try helped."""
         chosen, changed = int_rows(self.groups), Variable(ints(int(self.recipe.again == "all")))
         if self.recipe.again == "any":
             changed.set(1, only=inverse == 0)

@@ -40,7 +40,7 @@ class Block(NamedTuple):
     row_variance: Value | None  # the mean square of the block's row, for the types that ask
 
     def weights(self, number: Operand, count: int, variance: Value) -> Rows:
-        """What errors weigh in a sub-block: by importance and size, or else by their squares."""
+        """Return the weights of a sub-block's errors: by importance and size, else by squares."""
         x = self.x.part(number, count)
         if self.importance is None:
             return each(count, lambda i: x[i] * x[i])
@@ -48,7 +48,7 @@ class Block(NamedTuple):
         return each(count, lambda i: importance[i] * sqrt(variance + x[i] * x[i]))
 
     def variance(self, factor: int) -> Value:
-        """A multiple of the mean square."""
+        """Return a multiple of the mean square."""
         return factor * sum_of_squares(self.x) / self.x.count
 
 
@@ -58,7 +58,7 @@ class Half(NamedTuple):
 
 
 def half(value: Value) -> Half:
-    """`value` rounded to a float16."""
+    """Round to a float16."""
     word = to_f16(value)
     return Half(one_row(word), from_f16(word))
 
@@ -68,7 +68,7 @@ def sum_of_squares(x: Rows) -> Value:
 
 
 def nearest(value: Value) -> Value:
-    """ggml's rounding to an integer: ties to even, and beyond 2**22 whatever the bits give."""
+    """Round as ggml does: ties to even, and beyond 2**22 to whatever the bits give."""
     return (to_bits(value + ROUNDER) & 0x7FFFFF) - 0x400000
 
 
@@ -77,7 +77,7 @@ def nearest_within(value: Value, low: int, high: int) -> Value:
 
 
 def nearest_float(value: Value, low: int, high: int) -> Value:
-    """`nearest_within` as a float, in fewer instructions than converting it would take."""
+    """Return `nearest_within` as a float, in fewer instructions than converting it would take."""
     shifted = from_bits(to_bits(value + ROUNDER) & 0x7FFFFF | 0x4B000000)
     return at_most(at_least(shifted, ROUNDER + low), ROUNDER + high) - ROUNDER
 
@@ -102,8 +102,8 @@ def round_rows(
             levels[i] = nearest_float(position(i), 0, top)
 
 
-def truncated(value: Value) -> Value:
-    """C's cast to a byte on x86, where an infinity or a NaN gives 0."""
+def truncate(value: Value) -> Value:
+    """Cast to a byte as C does on x86, where an infinity or a NaN gives 0."""
     return where(abs(value) < 2.0**31, to_ints(value), 0)
 
 
@@ -112,7 +112,7 @@ def inverse_or_zero(value: Value) -> Value:
 
 
 def largest(x: Rows) -> Value:
-    """The greatest value, or 0 if none is positive. A NaN wins only as the last, as in ggml."""
+    """Return the greatest value, or 0 if none is positive. As in ggml, only a last NaN wins."""
     most = Variable(floats(0))
     for i in loop(x.count):
         most.set(larger(most, x[i]))
@@ -127,7 +127,7 @@ def largest_size(x: Rows) -> Value:
 
 
 def extreme(x: Rows) -> Value:
-    """The first of the values that lie farthest from 0."""
+    """Return the first of the values that lie farthest from 0."""
     found, size = Variable(floats(0)), Variable(floats(0))
     for i in loop(x.count):
         found.set(x[i], only=abs(x[i]) > size)
