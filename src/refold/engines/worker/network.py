@@ -17,7 +17,7 @@ from refold.engines.worker.swap import Swap
 
 _ONLY_FILES = {"trust_remote_code": False, "local_files_only": True}
 _SEQUENCE = 512  # tokens, as in llama-imatrix
-_SWAP_BUDGET = 512 * 2**20
+_SWAP_BUDGET = 512 * 2**20  # for each output
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -30,7 +30,7 @@ class Network:
         self.config = _config(self.folder)
         self.names: list[str] = [name for name, _, _ in task["tensors"]]
         self.batch_tokens = 1024 if self.device.type == "cpu" else 8192
-        budget = task.get("swap_budget", _SWAP_BUDGET)
+        budget = task.get("swap_budget", _SWAP_BUDGET * task.get("outputs", 1))
         if self.device.type == "cuda" and "swap_budget" not in task:
             budget = torch.cuda.mem_get_info(self.device)[0] // 3
         self.swap = Swap(self.folder, budget)
