@@ -139,7 +139,12 @@ def test_a_fact_that_one_side_only_guesses_is_not_compared(tmp_path):
     rope = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope |= {"original_max_position_embeddings": 8192, "factor": 16.0}
     source = save(tmp_path / "hf", *small_llama(rope_scaling=rope))
-    assert refold.convert(source, tmp_path / "meta", to="meta", verify=True).verified == "identical"
+    with pytest.raises(refold.RefoldError, match=r"factor is 16\.0 and would be 8\.0"):
+        refold.convert(source, tmp_path / "meta", to="meta")
+    written = refold.convert(
+        source, tmp_path / "meta", to="meta", verify=True, accept="rope_scaling"
+    )
+    assert written.verified == "close"
     report = refold.diff(source, tmp_path / "meta")
     assert report.verdict == "identical" and "rope_scaling.factor=8" in report.warnings[0]
 

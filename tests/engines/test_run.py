@@ -9,7 +9,7 @@ import pytest
 
 import refold
 from refold.engines import processes
-from refold.families.common.gguf_architectures import architectures_of
+from refold.spellings.gguf.architectures import architectures_of
 from tests.families import prediction, tiny
 from tests.support import cli, models, oracles
 

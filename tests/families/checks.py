@@ -3,9 +3,9 @@
 import pytest
 
 import refold
-from refold.families.common.gguf_architectures import architectures_of
-from refold.families.common.hf import expert_forms, in_hf
 from refold.model.traits import Trait
+from refold.spellings.gguf.architectures import architectures_of
+from refold.spellings.hf import expert_forms
 from tests.families import consumers, tiny
 from tests.support import adapters, cli, llama_cpp, models
 from tests.support.models import torch
@@ -84,11 +84,9 @@ class Conformance:
         llama_cpp.assert_same_tensors(case.root / "ours.gguf", theirs)
 
     def test_transformers_loads_each_form_of_experts(self, case):
-        spelling = in_hf(case.family)
-        loadable = [spelling.bare_form] if spelling.bare_form else spelling.loadable_forms
-        for form in set(expert_forms(case.family)) & set(loadable):
-            if form in ("fused", "split"):
-                refold.convert(case.folder, case.root / form, experts=form)
+        for form in {"fused", "split"}.intersection(expert_forms(case.family)):
+            report = refold.convert(case.folder, case.root / form, experts=form)
+            if not report.edited:  # or else the form is a trainer's, and refold has said so
                 assert torch.equal(case.logits_of(case.root / form), case.logits)
                 assert refold.diff(case.root / form, case.folder).verdict == "identical"
 

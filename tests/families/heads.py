@@ -3,7 +3,7 @@
 import numpy as np
 
 import refold
-from refold.families.common import heads
+from refold.spellings import heads
 from tests.families import tiny
 from tests.layouts.gguf import home_made
 from tests.support import adapters, cli, llama_cpp, models

@@ -69,7 +69,7 @@ REFUSED = {
         {"activation_sparsity_pattern": [0.5, 0.0]},
         "sparsity",
     ),
-    "neox-with-relu": ("gpt_neox", {"hidden_act": "relu"}, "always uses GELU"),
+    "neox-with-relu": ("gpt_neox", {"hidden_act": "relu"}, 'would be "gelu'),
     "mpt-scaled": ("mpt", {"attn_config": {"softmax_scale": 0.5}}, "softmax_scale"),
 }
 

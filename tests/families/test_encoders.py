@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import refold
-from refold.families.common.gguf_architectures import architectures_of
-from refold.families.common.heads import NONE, SEQUENCE, variants
-from refold.model.mapping.table import as_row
+from refold.model.rows import as_row
+from refold.spellings.gguf.architectures import architectures_of
+from refold.spellings.heads import NONE, SEQUENCE, variants
 from tests.families import heads, tiny
 from tests.support import adapters, llama_cpp, models
 from tests.support.models import torch
@@ -51,13 +51,13 @@ def test_it_comes_back_and_quantizes(tmp_path, name):
 @pytest.mark.parametrize("labels", [heads.LABELS, {"num_labels": 1}], ids=["three", "one"])
 def test_llama_cpp_computes_the_scores(tmp_path, name, labels):
     folder, gguf = heads.save(name, SEQUENCE, tmp_path / "hf", **labels), tmp_path / "model.gguf"
-    report = refold.convert(folder, gguf, dtype="f32", verify=True)
+    report = refold.convert(folder, gguf, dtype="f32", verify=True, accept="type_vocab_size")
     model = heads.load(folder)
     expected = heads.output(model, heads.ids_of(folder))
     actual = heads.embed(gguf)[: len(expected)]
     torch.testing.assert_close(actual, expected, atol=heads.BOUND, rtol=0)
     typed = getattr(model.config, "type_vocab_size", 1) > 1
-    assert any("gives every token the type 0" in w for w in report.warnings) == typed
+    assert report.accepted == ["type_vocab_size"] * typed
     refold.convert(gguf, tmp_path / "back")
     back = heads.load(tmp_path / "back")
     assert back.config.id2label == model.config.id2label
@@ -70,12 +70,13 @@ def test_llama_cpp_computes_the_scores(tmp_path, name, labels):
     ("name", "ending", "changes", "cause"),
     [
         *((name, SEQUENCE, {}, "no such head") for name in tiny.ENCODERS if name not in RANKING),
+        ("bert", SEQUENCE, {}, "gives every token the type 0"),
         ("bert", "ForTokenClassification", {}, "no such head"),
-        ("bert", NONE, {"hidden_act": "relu"}, "always uses GELU"),
+        ("bert", NONE, {"hidden_act": "relu"}, 'would be "gelu"'),
         ("bert", NONE, {"is_decoder": True}, "is_decoder"),
         ("bert", NONE, {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("nomic_bert", NONE, {"prenorm": True}, "prenorm"),
-        ("modernbert", NONE, {"hidden_activation": "silu"}, "always uses GELU"),
+        ("modernbert", NONE, {"hidden_activation": "silu"}, 'would be "gelu"'),
         ("modernbert", NONE, {"norm_bias": True}, "no bias on"),
         ("modernbert", SEQUENCE, {"classifier_pooling": "cls"}, "classifier_pooling"),
     ],
@@ -107,7 +108,8 @@ def test_an_adapter_brings_a_classifier(tmp_path, name, ending):
     folder = heads.save(name, ending, tmp_path / "hf")
     model = heads.class_of(name, SEQUENCE).from_pretrained(folder, dtype=torch.float32).eval()
     merged = heads.assert_merges_like_peft(folder, model, tmp_path, "SEQ_CLS")
-    refold.convert(folder, tmp_path / "merged.gguf", lora=tmp_path / "adapter", dtype="f32")
+    options = {"lora": tmp_path / "adapter", "dtype": "f32", "accept": "type_vocab_size"}
+    refold.convert(folder, tmp_path / "merged.gguf", **options)
     assert refold.diff(merged, tmp_path / "merged.gguf").verdict == "identical"
 
 

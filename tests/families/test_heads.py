@@ -5,13 +5,13 @@ import json
 import pytest
 
 import refold
-from refold.families import family_of
-from refold.families.common.gguf_architectures import architectures_of
-from refold.families.common.heads import NONE, SEQUENCE, TOKEN, head_roles, variants
-from refold.families.common.hf import hf_table
+from refold.catalog import family_of
 from refold.model.config import with_version_4_keys
 from refold.model.mapping.slots import slots
 from refold.model.model import Model
+from refold.spellings.gguf.architectures import architectures_of
+from refold.spellings.heads import NONE, SEQUENCE, TOKEN, head_roles, variants
+from refold.spellings.hf import hf_table
 from tests.families import heads, tiny
 from tests.support import llama_cpp, models
 from tests.support.models import torch, transformers

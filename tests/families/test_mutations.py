@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 import refold
-from refold.families import llama, mentioning, mistral
-from refold.families.common.gguf_architectures import architectures_of
-from refold.model.mapping.table import as_row
+from refold.families import llama, mistral
+from refold.model.rows import as_row
+from refold.spellings.gguf.architectures import architectures_of
 from tests.families import checks, tiny
+from tests.manual import family_index
 from tests.support import models
 
 SWAPS = [
@@ -48,8 +49,5 @@ def test_a_family_copied_from_llama_cannot_lose_its_own_facts(monkeypatch, tmp_p
     assert {"key": "gain", "a": 2.0, "b": None} in refold.diff(source, original).config
 
 
-@pytest.mark.parametrize("family", mentioning(), ids=lambda family: family.name)
-def test_a_family_is_found_by_each_name_that_a_file_may_state(family):
-    own = [spelling for spelling in family.spellings if not getattr(spelling, "borrowed", False)]
-    names = {getattr(spelling, field, None) for spelling in own for field in ("name", "model_type")}
-    assert [name for name in {family.name, *names} - {None} if family not in mentioning(name)] == []
+def test_the_index_lists_every_family_file():
+    assert family_index.PAGE.read_text() == family_index.page(), "run scripts/generate"

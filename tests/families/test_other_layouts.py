@@ -13,6 +13,8 @@ from tests.support.models import torch
 PLAIN = {"head_dim": 32, "attention_bias": False, "attention_out_bias": False, "use_bias": False}
 UNGROUPED = ("baichuan", "internlm", "phi-msft", "mixformer")
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
+# The engine's own code is wrong, so the stand-in judges only the file.
+MISCOMPUTED = {("gemma2", "mlc"): ["attn_logit_softcapping"], ("cohere", "rtp-llm"): ["rope_theta"]}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,11 @@ def test_its_consumer_agrees_and_it_comes_back(source, tmp_path, name, layout):
         refold.convert(folder, tmp_path / "packed", quant="mxfp4")
         refold.convert(tmp_path / "packed", folder := tmp_path / "rounded", dtype="bf16")
         expected, exact = models.logits(folder), {"quant": "mxfp4"}
-    refold.convert(folder, tmp_path / "out", to=layout, verify=True, **exact)
+    accept = MISCOMPUTED.get((name, layout), [])
+    report = refold.convert(
+        folder, tmp_path / "out", to=layout, verify=True, accept=accept, **exact
+    )
+    assert report.accepted == accept
     if judge := consumers.JUDGES.get(layout):
         judge.check(tmp_path / "out", folder, expected)
     refold.convert(tmp_path / "out", tmp_path / "back", dtype="f32")

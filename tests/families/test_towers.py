@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import refold
-from refold.families.common.multimodal import Alone, multimodal_of, wrappers_mentioning
-from refold.families.common.towers import described_towers
+from refold.catalog import all_wrappers, multimodal_of
+from refold.catalog.towers import described_towers
 from refold.model.facts import resolve
 from refold.model.model import Model
 from tests.families import checks, test_defaults, tiny, wrapped
@@ -20,7 +20,7 @@ class Case:
     def __init__(self, setup, root):
         self.setup, self.root = setup, root
         self.folder, self.gguf = setup.save(root / "hf"), root / "model.gguf"
-        self.report = refold.convert(self.folder, self.gguf, verify=True)
+        self.report = refold.convert(self.folder, self.gguf, verify=True, accept=setup.accept)
         self.model = wrapped.load(self.folder)
         self.embeddings = setup.embeddings(self.model, self.folder)
 
@@ -41,17 +41,17 @@ def case(request, tmp_path_factory):
 
 def test_every_wrapper_with_a_tower_is_judged():
     judged = {multimodal_of(setup.stock_config().to_dict()) for setup in SETUPS.values()}
-    assert [kind.name for kind in wrappers_mentioning() if kind.towers and kind not in judged] == []
+    assert [kind.name for kind in all_wrappers() if kind.towers and kind not in judged] == []
 
 
 def test_llama_cpp_computes_the_embeddings_and_logits_of_transformers(case):
     path, expected = case.root / "f32.gguf", case.embeddings
-    refold.convert(case.folder, path, dtype="f32")
-    warned = any("projector" in text for text in case.report.warnings)
-    assert warned == bool(case.setup.as_run and case.setup.warns)
+    refold.convert(case.folder, path, dtype="f32", accept=case.setup.accept)
+    assert case.report.accepted == list(case.setup.accept)
     if case.setup.as_run:
         case.setup.as_run(model := wrapped.load(case.folder))
         expected = case.setup.embeddings(model, case.folder)
+        assert tiny.error(expected, case.embeddings[: len(expected)]) > 0.1
     actual = mtmd.embeddings(path, case.root / "mmproj-f32.gguf", case.setup.sample())
     assert tiny.error(actual[: len(expected)], expected) < checks.BOUND
     ids, logits = llama_cpp.logits(path, tiny.PROMPT)
@@ -96,7 +96,8 @@ def test_a_merge_is_pefts(case, tmp_path):
         target_modules=case.setup.targets,
         task_type=None,
     )
-    refold.convert(case.folder, tmp_path / "out.gguf", lora=tmp_path / "adapter", dtype="f32")
+    options = {"lora": tmp_path / "adapter", "dtype": "f32", "accept": case.setup.accept}
+    refold.convert(case.folder, tmp_path / "out.gguf", **options)
     refold.convert(tmp_path / "out.gguf", tmp_path / "merged")
     expected = tuned.merge_and_unload()
     assert tiny.error(case.setup.embeddings(expected, case.folder), case.embeddings) > 0.001
@@ -117,7 +118,7 @@ def test_a_towers_defaults_are_its_classs(name):
     assert [(t.maths, t.geometry) for t in ours] == [(t.maths, t.geometry) for t in theirs] != []
 
 
-@pytest.mark.parametrize("name", [n for n, f in tiny.LOADABLE.items() if f.spelling(Alone)])
+@pytest.mark.parametrize("name", [n for n, f in tiny.LOADABLE.items() if f.alone])
 def test_a_wrapped_familys_defaults_are_its_classs(name):
     family, stock = tiny.LOADABLE[name], test_defaults.stock_config(name)
     ours, theirs = resolve(family, {}), resolve(family, stock)

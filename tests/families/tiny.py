@@ -5,9 +5,8 @@ import functools
 import importlib
 from pathlib import Path
 
-from refold.families import all_families
-from refold.families.common.hf import in_hf
-from refold.families.common.multimodal import Alone
+from refold.catalog import all_families
+from refold.spellings.hf import in_hf
 from tests.layouts.gguf import home_made
 from tests.support.models import torch, transformers
 
@@ -40,10 +39,10 @@ SIZES = {
 }
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 PROMPT = "the quick brown fox jumps over 333 lazy dogs, then thinks of other things"
-LOADABLE = {name: f for name, f in sorted(all_families().items()) if not in_hf(f).unloadable}
+LOADABLE = {name: f for name, f in sorted(all_families().items()) if f.spellings("hf")}
 # Those that exist only inside a multimodal model are judged there, by test_towers.py.
-FAMILIES = {n: f for n, f in LOADABLE.items() if not (f.spelling(Alone) or in_hf(f).only_wrapped)}
-ENCODERS = [name for name, family in FAMILIES.items() if in_hf(family).heads]
+FAMILIES = {n: f for n, f in LOADABLE.items() if not (f.alone or "towers" in in_hf(f).assumes)}
+ENCODERS = [name for name, family in FAMILIES.items() if family.heads]
 
 
 @functools.cache

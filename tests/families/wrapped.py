@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from refold.families.common.multimodal import multimodal_of
+from refold.catalog import multimodal_of
 from tests.families import tiny
 from tests.layouts.gguf import home_made
 from tests.support.models import torch, transformers
@@ -32,7 +32,7 @@ class Setup:
     size: tuple[int, ...]  # of an input that neither side resizes
     embed: Callable = features
     as_run: Callable | None = None  # makes a model compute as llama.cpp does
-    warns: bool = True  # of `as_run`, which a fault of the pinned build alone does not deserve
+    accept: tuple[str, ...] = ()  # what refold refuses, where the newest llama.cpp is wrong too
     prepare: Callable = lambda model: model  # gives tensors the values that they need
     targets: str = "all-linear"  # of an adapter
     options: dict = field(default_factory=dict)  # for the call of the processor

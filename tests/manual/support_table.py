@@ -1,9 +1,7 @@
 """Writes the support page from the tests' own lists: `python -m tests.manual.support_table`."""
 
-from refold.families import all_families
-from refold.families.common.gguf_architectures import architectures_of
-from refold.families.common.multimodal import in_mmproj, wrappers_mentioning
-from refold.families.dialects.megatron.spellings import spelling_of
+from refold.catalog import all_families, all_wrappers
+from refold.spellings.gguf.architectures import architectures_of
 from tests.families import consumers, glm5_next, test_dense_wrapped, tiny
 from tests.families.consumers import OWN_CODE, STAND_IN, WAY_BACK
 from tests.layouts.megatron import families as megatron
@@ -99,17 +97,17 @@ def family_row(name, family):
         vllm_mark(name),
         f"{gguf_mark(name)} {', '.join(architectures)}" if architectures else "",
         OWN_CODE if name in mlx.JUDGED else "",
-        megatron_mark(name) if spelling_of(family) else "",
+        megatron_mark(name) if family.spellings("megatron") else "",
         ", ".join(other_layouts(family)),
     ]
 
 
 def wrapper_rows():
     rows = {}
-    for kind in wrappers_mentioning():
+    for kind in all_wrappers():
         text = f"`{kind.text}`" + ", or another" * kind.any_text
         projectors = rows.setdefault(kind.name, (text, {}))[1]
-        projectors |= dict.fromkeys(f"`{in_mmproj(tower).projector}`" for tower in kind.towers)
+        projectors |= dict.fromkeys(f"`{tower.spelling('gguf').name}`" for tower in kind.towers)
     return [[f"`{name}`", text, ", ".join(each)] for name, (text, each) in sorted(rows.items())]
 
 

@@ -2,8 +2,7 @@
 
 import csv
 
-from refold.families import family_named
-from refold.families.common.multimodal import multimodal_of
+from refold.catalog import family_named, multimodal_of
 from tests.families import tiny
 from tests.manual.support_table import PAGE, page
 from tests.support import oracles

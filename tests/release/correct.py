@@ -1,6 +1,6 @@
 """Records that jobs now write other bytes on purpose, and why.
 
-python -m tests.release.correct "The reason, as a sentence." [JOB_GLOB]
+python -m tests.release.correct "The reason, as a sentence." [JOB_GLOB]...
 """
 
 import json
@@ -14,11 +14,11 @@ from tests.release import digests
 from tests.release.jobs import JOBS, Outputs
 
 
-def main(reason, glob="*"):
+def main(reason, *globs):
     expected, lines = digests.expected(), []
     with tempfile.TemporaryDirectory() as name:
         outputs = Outputs(Path(name))
-        for job in (job for job in JOBS if fnmatchcase(job, glob)):
+        for job in (job for job in JOBS if any(fnmatchcase(job, g) for g in globs or "*")):
             now = digests.digests(outputs.path(job).parent)
             if changed := digests.changes(expected[job], now):
                 print(f"{job}: {digests.in_words(expected[job], now)}")

@@ -167,7 +167,16 @@ JOBS = list(
 )
 
 # A job that a release ran and that is now refused: the differences under which it still runs.
-ACCEPTED = {}
+ACCEPTED = {
+    "gemma2 > mlc": ["attn_logit_softcapping"],
+    "cohere > rtp-llm tp=2": ["rope_theta"],
+    "llava-clip > gguf": ["vision_tower"],
+    **{
+        f"deepseek_v3 > megatron {form}{back}": ["topk_group"]
+        for form in ("container=torch_dist", "tp=2 ep=2")
+        for back in ("", " > hf")
+    },
+}
 
 
 class Outputs:

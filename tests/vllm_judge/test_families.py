@@ -3,7 +3,7 @@
 import pytest
 
 import refold
-from refold.families import all_families
+from refold.catalog import all_families
 from tests.families import tiny
 from tests.support import models
 from tests.support.models import torch

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from refold.cli import convert, diff, imatrix, inspect, layouts
+from refold.cli import convert, diff, explain, imatrix, inspect, layouts
 from refold.cli.flags import SectionedCommand
 from refold.cli.terminal import show
 
@@ -18,6 +18,7 @@ app.command(
 )(diff.command)
 app.command("imatrix", cls=SectionedCommand, epilog=imatrix.EXAMPLES)(imatrix.command)
 app.command("inspect", cls=SectionedCommand, epilog=inspect.EXAMPLES)(inspect.command)
+app.command("explain", cls=SectionedCommand, epilog=explain.EXAMPLES)(explain.command)
 app.command("layouts")(layouts.command)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -16,6 +16,7 @@ from refold.containers.weight_set import WeightSource
 from refold.model.adapter import Adapter
 from refold.model.cards.names import last_part, title
 from refold.model.job import Job
+from refold.model.mapping.stored_roles import find_roles
 from refold.model.model import Model
 from refold.model.options import OF_THE_SOURCE, Options
 from refold.pipeline import prompting
@@ -25,6 +26,7 @@ from refold.pipeline.trainers import gather
 from refold.storage.folder import Source
 from refold.storage.locate import locate
 from refold.tensors.notes import Notes
+from refold.tensors.tensor import Tensors
 from refold.write.report import family_name, tensor_rows
 
 _WIDEST = 80  # characters of a value
@@ -37,10 +39,19 @@ Examples:
 """
 
 
+class _Parts(NamedTuple):
+    """The parts of a summary that are made only if they will be shown."""
+
+    metadata: bool
+    roles: bool
+
+
 @flags.with_flags(*options_of(Options, OF_THE_SOURCE))
 def command(
     src: Annotated[str, flags.source_argument("SRC")],
-    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="List every tensor, with its roles.")
+    ] = False,
     metadata: Annotated[
         bool, typer.Option("--metadata", help="List every key of a GGUF or of the config.")
     ] = False,
@@ -52,11 +63,12 @@ def command(
 ) -> None:
     """Say what a checkpoint is, from its headers."""
     job = start_job(parse_options(Options, keywords), reads_values=check)
+    parts = _Parts(metadata, roles=tensors or as_json)
     if check:
-        summary = _checked(src, job, metadata)
+        summary = _checked(src, job, parts)
     else:
         opened = open_source(src, job)
-        summary = _summary(opened, read_content(opened), job, metadata)
+        summary = _summary(opened, read_content(opened), job.notes, parts)
     if as_json:
         print_json(summary)
     else:
@@ -70,10 +82,15 @@ def command(
 
 
 def _summary(
-    opened: Opened, content: Model | Adapter, job: Job, metadata: bool, *, join_ranks: bool = True
+    opened: Opened,
+    content: Model | Adapter,
+    notes: Notes,
+    parts: _Parts,
+    *,
+    join_ranks: bool = True,
 ) -> dict[str, Any]:
-    identity = _identity(content, job.notes) if isinstance(content, Model) else {}
-    warnings = job.notes.texts("warning", "refused")
+    identity = _identity(content, notes) if isinstance(content, Model) else {}
+    warnings = notes.texts("warning", "refused")
     known = isinstance(content, Model) and content.family is not None
     checkpoint = opened.checkpoint
     stored = opened.layout.joined(checkpoint, opened.job) if join_ranks else checkpoint.ranks[0]
@@ -85,11 +102,16 @@ def _summary(
         "parameters": content.parameters,
         "ranks": len(checkpoint.ranks),
         **identity,
-        **({"metadata": _stored_keys(content, checkpoint.config)} if metadata else {}),
+        **({"metadata": _stored_keys(content, checkpoint.config)} if parts.metadata else {}),
         "config": content.maths if isinstance(content, Model) and known else {},
-        "tensors": tensor_rows(stored),
+        "tensors": _with_roles(content, stored) if parts.roles else tensor_rows(stored),
         "warnings": warnings,
     }
+
+
+def _with_roles(content: Model | Adapter, stored: Tensors) -> list[dict[str, Any]]:
+    roles = find_roles(content, stored) if isinstance(content, Model) and content.family else {}
+    return [row | {"roles": roles.get(row["name"], [])} for row in tensor_rows(stored)]
 
 
 def _identity(model: Model, notes: Notes) -> dict[str, Any]:
@@ -110,7 +132,7 @@ def _stored_keys(content: Model | Adapter, config: Document | None) -> Document:
     return config or content.origin.config or {}
 
 
-def _checked(src: str, job: Job, metadata: bool) -> dict[str, Any]:
+def _checked(src: str, job: Job, parts: _Parts) -> dict[str, Any]:
     """Once a checkpoint is found, whatever stops its reading is one of its problems."""
     from refold.basics.threads import default_threads
     from refold.compare.health import problems_of, problems_of_unreadable
@@ -126,7 +148,7 @@ def _checked(src: str, job: Job, metadata: bool) -> dict[str, Any]:
         with progress_bar("checking") as progress:
             workers = Workers(default_threads(), progress)
             problems = problems_of(opened, side, job.notes, workers)
-        summary = _summary(opened, side.content, job, metadata, join_ranks=not side.problem)
+        summary = _summary(opened, side.content, job.notes, parts, join_ranks=not side.problem)
     except TransientError:
         raise
     except RefoldError as error:
@@ -180,7 +202,9 @@ def _show(summary: dict[str, Any], each_tensor: bool) -> None:
         show_table((key, _shortened(value)) for key, value in summary["metadata"].items())
     if each_tensor:
         show()
-        show_table((row["name"], row["dtype"], row["shape"]) for row in rows)
+        show_table(
+            (row["name"], row["dtype"], row["shape"], " ".join(row["roles"])) for row in rows
+        )
 
 
 def _shortened(value: Any) -> str:

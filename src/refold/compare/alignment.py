@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from refold.basics.errors import RefoldError
+from refold.catalog.towers import plain_tower_name
 from refold.compare.adapters import effects
 from refold.compare.finding import Finding
 from refold.compare.heads import module_tensors
@@ -11,8 +12,6 @@ from refold.compare.naming import Named, name_of
 from refold.compare.pair import Pair
 from refold.compare.side import Side
 from refold.compare.tolerance import Tolerance
-from refold.families.common.hf import hf_tables
-from refold.families.common.towers import plain_tower_name
 from refold.model.adapter import Adapter
 from refold.model.mapping.assembly import DERIVED_BUFFERS
 from refold.model.mapping.slots import slots
@@ -22,6 +21,7 @@ from refold.model.roles import EMBED, HEAD, WEIGHT, Key
 from refold.model.traits import Trait, traits_by_name
 from refold.pipeline.steps import bake_head
 from refold.quantize.drift import drift, is_calibrated, typical_error
+from refold.spellings.hf import hf_tables
 from refold.tensors.computed import Cast, Replicated, Shifted
 from refold.tensors.mapped import Mapped
 from refold.tensors.notes import Notes

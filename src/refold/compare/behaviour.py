@@ -8,8 +8,8 @@ from typing import Any
 from refold.basics.errors import listed
 from refold.compare.heads import differing_labels, differing_modules
 from refold.compare.settings import Difference, differing_facts, differing_tokens, towers_by_section
-from refold.compare.stated import stated_config, without_kept_facts
-from refold.layouts.gguf.hyperparameters import KEPT
+from refold.compare.stated import stated_config
+from refold.layouts.gguf.reading import find_misread_facts
 from refold.model.config import TIED, Config, lookup, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.model import Model
@@ -44,7 +44,7 @@ def compare_configs(a: Model, b: Model) -> Behaviour:
         found.differences += [*differing_labels(a, b), *differing_modules(a, b)]
         guessed = sorted((a.guessed | b.guessed) & _dotted(a.maths | b.maths).keys())
         found.not_compared += [f"inferred facts ({listed(guessed, 3)})"] if guessed else []
-    found.warnings += [*_ignored_by_llama_cpp("A", a), *_ignored_by_llama_cpp("B", b)]
+        found.differences += _misread_by_llama_cpp(a, b)
     ours, theirs = _own_keys(a, b), _own_keys(b, a)
     if ours is not None and theirs is not None:
         if not known or a.origin.names == b.origin.names:
@@ -60,13 +60,13 @@ def compare_configs(a: Model, b: Model) -> Behaviour:
     return found
 
 
-def _ignored_by_llama_cpp(label: str, model: Model) -> Iterator[str]:
-    """A GGUF keeps such facts for the way back, so they compare as equal."""
-    metadata = model.origin.metadata
-    if metadata and model.family and KEPT in metadata:
-        as_run = without_kept_facts(model)
-        if keys := [key for key, _, _ in differences(model.maths, as_run.maths)]:
-            yield f"llama.cpp does not run {label} with its {listed(keys)}. --run shows the effect."
+def _misread_by_llama_cpp(a: Model, b: Model) -> list[Difference]:
+    """Return the facts that one side keeps for the way back, and that its engine does not obey."""
+    if (a.origin.metadata is None) == (b.origin.metadata is None):
+        return []
+    if a.origin.metadata is None:
+        return [(key, ours, theirs) for key, ours, theirs in find_misread_facts(b)]
+    return [(key, theirs, ours) for key, ours, theirs in find_misread_facts(a)]
 
 
 def _own_keys(model: Model, other: Model) -> Config | None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from refold.compare.naming import Named
 from refold.compare.side import Side
-from refold.families.common.heads import ending_of
 from refold.layouts.gguf.heads import with_held_head
 from refold.model.facts import differences
 from refold.model.model import Model
@@ -14,6 +13,7 @@ from refold.model.module_files import modules_of, other_tensors
 from refold.model.parts.heads import LABELS, SCORE, label_names
 from refold.model.roles import EMBED
 from refold.model.traits import Trait
+from refold.spellings.heads import ending_of
 from refold.tensors.notes import Notes
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from functools import cache
 
-from refold.families.common.hf import expert_forms, hf_table
 from refold.model.family import Family
-from refold.model.mapping.table import as_row, fill, for_layer
 from refold.model.model import Model
 from refold.model.roles import Key
+from refold.model.rows import as_row, fill, for_layer
+from refold.spellings.hf import expert_forms, hf_table
 from refold.tensors.tensor import Tensor
 
 Named = Mapping[str, tuple[Tensor, Key | None]]  # with the role, where that helps a diagnosis

@@ -5,9 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from refold.basics.errors import RefoldError
+from refold.catalog.towers import described_towers
 from refold.containers.documents import read_json
-from refold.families.common.multimodal import in_wrapper
-from refold.families.common.towers import described_towers
 from refold.model.facts import SPECIAL_TOKENS, differences, same_code
 from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_HEAD
@@ -45,7 +44,7 @@ def towers_by_section(model: Model) -> dict[str, Model]:
     with suppress(RefoldError):
         if model.wrapper and model.towers:
             towers = described_towers(model.wrapper.config, model)
-            return {in_wrapper(t.known_family).section: t for t in towers if t.maths}
+            return {t.known_family.section: t for t in towers if t.maths}
     return {}
 
 

@@ -92,6 +92,8 @@ def measure_merge(translation: Translation, written: Location, job: Job) -> None
 def _asked_for(job: Job, source: Side, result: Side) -> Iterator[str]:
     """Yield what `--set` changes in the output alone, so that the source cannot vouch for it."""
     before, after = (getattr(side.content.origin, "metadata", None) for side in (source, result))
+    if isinstance(source.content, Model) and source.content.family and job.notes.names("accepted"):
+        yield "config"  # the engine reads another one, as the user has accepted
     for key in job.options.set:
         yield from next((what for glob, what in _CHANGED_BY.items() if fnmatchcase(key, glob)), ())
         if after and not before and key.startswith(f"{scalar(after, ARCHITECTURE)}."):

@@ -17,7 +17,7 @@ from refold.containers.gguf.reader import find_gguf, open_gguf
 from refold.containers.gguf.writer import write_file
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import find_weights, write_weights
-from refold.families.common.gguf_architectures import architecture_of, own_keys
+from refold.layouts.common.reconcile import find_broken
 from refold.layouts.gguf.reading import as_llama_cpp_runs
 from refold.model.config import Config
 from refold.model.facts import differences
@@ -26,6 +26,7 @@ from refold.model.options import Layers
 from refold.pipeline.layer_cuts import cut_config, cut_gguf, cut_tensors, numbered_layers
 from refold.pipeline.layers import keep_layers
 from refold.pipeline.reading import Opened
+from refold.spellings.gguf.architectures import architecture_of, own_keys
 from refold.storage.folder import Source
 from refold.storage.local import LocalFile
 from refold.tensors.notes import Notes
@@ -110,12 +111,12 @@ def _cut_for_llama_cpp(gguf: Gguf, kept: Layers) -> Gguf:
                 "have in the whole model. Layers from 0 on keep their kinds."
             )
         architecture = architecture_of(ran)
-        for limit in architecture.spelling.limits:
-            if limit.refuses and limit.exceeded(ran.facts) and not limit.exceeded(whole.facts):
-                raise RefoldError(
-                    f"--layers: llama.cpp's {architecture.name} architecture {limit.text}. "
-                    "Keep more layers."
-                )
+        in_cut, in_whole = (find_broken(m, architecture.spelling.assumes) for m in (ran, whole))
+        for name in in_cut.keys() - in_whole.keys():
+            raise RefoldError(
+                f"--layers: llama.cpp's {architecture.name} architecture {in_cut[name].text}. "
+                "Keep more layers."
+            )
     return cut
 
 

@@ -1,49 +1,90 @@
 """Apertus: norms on q and k, and an MLP with no gate whose activation, xIELU, is learned."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import IN_KEY, InGguf
-from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.table import Table, scalar, under
-from refold.model.part import Part, When, roles
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.spellings import Config, Family, Spelling, gguf, hf, mlx, parts, scalar, written
 
-_NUMBERS = ("alpha_p", "alpha_n", "beta", "eps")
-_XIELU = Part(roles(**{f"xielu_{name}": "one" for name in _NUMBERS}), {"one": 1})
-_MLP = (mlp(gated=False), When(lambda facts: facts["hidden_act"] == "xielu", _XIELU))
-_HF_ROWS: Table = {
-    "attention_layernorm": "attn_norm",
-    "feedforward_layernorm": "mlp_norm",
-    "mlp.act_fn.alpha_p{|}": "xielu_alpha_p",
-    "mlp.act_fn.alpha_n{|}": "xielu_alpha_n",
-    "mlp.act_fn.beta{|}": scalar("xielu_beta"),
-    "mlp.act_fn.eps{|}": scalar("xielu_eps"),
-}
-_GGUF_ROWS = {f"xielu.{name}{IN_KEY}": f"xielu_{name}" for name in _NUMBERS}
-_SCALING = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
+_XIELU = parts.Part(
+    parts.roles(**{f"xielu_{name}": "one" for name in ("alpha_p", "alpha_n", "beta", "eps")}),
+    {"one": 1},
+)
 
 
-def _saved(config: Config, facts: Config) -> Config:
-    """transformers takes a null scaling for the release's."""
+def _respell_config(config: Config, facts: Config) -> Config:
+    """Spell out the lack of a scaling, since transformers takes null for the release's."""
     return config | {"rope_scaling": facts["rope_scaling"] or {"rope_type": "default"}}
 
 
+_HF_ROWS = hf.DECODER | {
+    "model.layers.{layer}.attention_layernorm": "attn_norm",
+    "model.layers.{layer}.feedforward_layernorm": "mlp_norm",
+    "model.layers.{layer}.mlp.act_fn.alpha_p{|}": "xielu_alpha_p",
+    "model.layers.{layer}.mlp.act_fn.alpha_n{|}": "xielu_alpha_n",
+    "model.layers.{layer}.mlp.act_fn.beta{|}": scalar("xielu_beta"),
+    "model.layers.{layer}.mlp.act_fn.eps{|}": scalar("xielu_eps"),
+}
+
 APERTUS = Family(
-    "apertus",
-    "ApertusForCausalLM",
-    decoder(ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, _MLP),
-    defaults(vocab=131072, ff=14336, context=65536, hidden_act="xielu", rms_norm_eps=1e-5)
-    | {"rope_scaling": _SCALING | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
-    | {"rope_theta": 12e6},
-    (
-        InHf(under(LAYER, _HF_ROWS), saved=_saved),
-        InGguf("apertus", _GGUF_ROWS, biases="q k v o", head="required", rope_factors=("llama3",)),
+    name="apertus",
+    architecture="ApertusForCausalLM",
+    releases=("Apertus",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(qk_norm="shared"),
+        parts.MLP_NORM,
+        (parts.mlp(gated=False), parts.When(lambda facts: facts["hidden_act"] == "xielu", _XIELU)),
     ),
-    biases=ATTENTION_BIAS,
+    defaults={
+        "vocab_size": 131072,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "xielu",
+        "max_position_embeddings": 65536,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 12000000.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "original_max_position_embeddings": 8192,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+        },
+        "tie_word_embeddings": False,
+    },
+    biases={"q k v o": "attention_bias"},
+    hf=Spelling(
+        engine="models/apertus",
+        rows=_HF_ROWS,
+        respell=_respell_config,
+    ),
+    gguf=Spelling(
+        engine="src/models/apertus.cpp",
+        rows=gguf.DECODER
+        | {
+            "xielu.alpha_p[{layer}]{|}": "xielu_alpha_p",
+            "xielu.alpha_n[{layer}]{|}": "xielu_alpha_n",
+            "xielu.beta[{layer}]{|}": "xielu_beta",
+            "xielu.eps[{layer}]{|}": "xielu_eps",
+        },
+        head="stored",
+        biases="q k v o",
+        rope_scalings=("llama3",),
+    ),
+    mlx=Spelling(
+        engine="models/apertus.py",
+        rows=_HF_ROWS
+        | {
+            "model.layers.{layer}.mlp.act_fn.alpha_p{|}": scalar("xielu_alpha_p"),
+            "model.layers.{layer}.mlp.act_fn.alpha_n{|}": scalar("xielu_alpha_n"),
+        },
+        keys={
+            "mlp_bias": written(False),
+            "post_norm": written(False),
+            "qk_norm": written(True),
+        },
+        assumes={**mlx.EVEN_HEADS, "attention_bias": False},
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [APERTUS]

@@ -1,31 +1,23 @@
 """Bamba: Mamba2 layers, and a few with attention that rotates half of each head."""
 
-from dataclasses import replace
+from refold.spellings import (
+    Config,
+    Document,
+    Family,
+    Spelling,
+    computed,
+    gguf,
+    hf,
+    layer_keys,
+    mamba,
+    parts,
+    wrong_if,
+)
 
-from refold.containers.documents import Document
-from refold.families.common import mamba
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import PAIRS, Limit
-from refold.families.common.gguf_layers import attention_layers, has_one_size
-from refold.families.common.hf import LAYER, LLAMA_BIASES, InHf
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed
-from refold.model.mapping.table import under
-from refold.model.part import Part, When, roles
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.mamba import MAMBA2
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import FULL
-from refold.model.parts.recurrent import LINEAR, recurs
-
-_INDICES, _FRACTION = "attn_layer_indices", "partial_rotary_factor"
 # Pairs lie within the first section of a head. The order of the second does not matter, so long
 # as queries and keys share it.
-_SECTIONS = Part(
-    roles(q="group* head* section half freq | hidden", k="group* section half freq | hidden"),
+_SECTIONS = parts.Part(
+    parts.roles(q="group* head* section half freq | hidden", k="group* section half freq | hidden"),
     {
         "hidden": "hidden_size",
         "group": "num_key_value_heads",
@@ -37,8 +29,13 @@ _SECTIONS = Part(
 )
 
 
+def _list_layer_types(facts: Config) -> Config:
+    attending, layers = facts["attn_layer_indices"] or (), range(facts["num_hidden_layers"])
+    return {"layer_types": [parts.FULL if layer in attending else parts.LINEAR for layer in layers]}
+
+
 def is_bamba(keys: Document) -> bool:
-    """Granite 4 shares the architecture, and rotates whole heads or nothing."""
+    """Return whether a GGUF rotates half of each head. Granite 4 rotates all of it, or nothing."""
     rotated, heads = keys.get("rope.dimension_count"), keys.get("attention.head_count")
     if not (isinstance(rotated, int) and isinstance(heads, int)):
         return False
@@ -46,32 +43,76 @@ def is_bamba(keys: Document) -> bool:
     return halved and not keys.get("expert_count") and keys.get("rope.scaling.finetuned", True)
 
 
-def _layer_types(facts: Config) -> Config:
-    attending, layers = facts[_INDICES] or (), range(facts["num_hidden_layers"])
-    return {"layer_types": [FULL if layer in attending else LINEAR for layer in layers]}
-
-
-_KEYS = attention_layers(lambda marks, _: {_INDICES: [i for i, mark in enumerate(marks) if mark]})
-_HALF = Limit(lambda f: f[_FRACTION] != 0.5, "is written only for a Bamba that rotates half a head")
-_GGUF = replace(
-    mamba.GGUF_2,
-    name="granitehybrid",
-    rows={**mamba.GGUF_2.rows, **PAIRS},
-    keys={**mamba.GGUF_2.keys, **_KEYS, "rope.scaling.finetuned": computed(True, bool)},
-    biases=f"{mamba.GGUF_2.biases} q k v o gate up down",
-    limits=(*mamba.GGUF_2.limits, mamba.TWICE_AS_WIDE, _HALF),
-    claims=lambda keys: has_one_size(keys) and is_bamba(keys),
-)
-
 BAMBA = Family(
-    "bamba",
-    "BambaForCausalLM",
-    decoder(ATTN_NORM, When(recurs, MAMBA2, (attention(), _SECTIONS)), MLP_NORM, mlp()),
-    defaults(vocab=128000, ff=14336, kv_heads=8, context=262144, rms_norm_eps=1e-5)
-    | {**mamba.DEFAULTS_2, _FRACTION: 0.5, _INDICES: None, "layer_types": None},
-    (InHf({**mamba.JAMBA_ROWS, **under(f"{LAYER}mamba.", mamba.MIXER_2)}), _GGUF),
-    biases={**LLAMA_BIASES, **mamba.biases_2("mamba_proj_bias")},
-    derive=_layer_types,
+    name="bamba",
+    architecture="BambaForCausalLM",
+    releases=("Bamba",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.When(parts.recurs, parts.MAMBA2, (parts.attention(), _SECTIONS)),
+        parts.MLP_NORM,
+        parts.mlp(),
+    ),
+    defaults={
+        "vocab_size": 128000,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 8,
+        "mamba_d_state": 256,
+        "mamba_d_conv": 4,
+        "mamba_expand": 2,
+        "mamba_conv_bias": True,
+        "mamba_n_heads": 128,
+        "mamba_d_head": None,
+        "mamba_n_groups": 1,
+        "partial_rotary_factor": 0.5,
+        "attn_layer_indices": None,
+        "layer_types": None,
+    },
+    biases={
+        "q k v o": "attention_bias",
+        "gate up down": "mlp_bias",
+        "conv_x conv_b conv_c": "mamba_conv_bias",
+        "ssm_gate ssm_x ssm_b ssm_c ssm_dt": "mamba_proj_bias",
+        "ssm_o": "mamba_proj_bias",
+    },
+    derive=_list_layer_types,
+    layer_keys={"attn_layer_indices": layer_keys.numbers},
+    hf=Spelling(
+        engine="models/bamba",
+        rows=hf.DECODER | mamba.HF_HYBRID_2 | mamba.HF_JAMBA,
+    ),
+    gguf=Spelling(
+        name="granitehybrid",
+        engine="src/models/granite-hybrid.cpp",
+        claims=lambda keys: gguf.has_one_size(keys) and is_bamba(keys),
+        rows=gguf.DECODER | mamba.GGUF_ROWS_2 | gguf.INTERLEAVED_QK,
+        older=(mamba.GGUF_ONE_GROUP,),
+        keys={
+            **mamba.GGUF_KEYS_2,
+            **gguf.attention_layers(
+                lambda marks, _: {"attn_layer_indices": [i for i, mark in enumerate(marks) if mark]}
+            ),
+            "rope.scaling.finetuned": computed(True, bool),
+        },
+        assumes={
+            **mamba.GGUF_ASSUMES_2,
+            **mamba.GGUF_TWICE_AS_WIDE,
+            "partial_rotary_factor": wrong_if(
+                lambda f: f["partial_rotary_factor"] != 0.5,
+                "is written only for a Bamba that rotates half a head",
+            ),
+        },
+        biases="conv_x conv_b conv_c q k v o gate up down",
+    ),
 )
 
 FAMILIES = [BAMBA]

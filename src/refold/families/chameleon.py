@@ -1,44 +1,97 @@
 """Chameleon's language model: LayerNorms on each head of q and k. Its images are tokens too."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import BLOCK, HEADS_FILL_HIDDEN, PAIRS, InGguf, Limit
-from refold.families.common.hf import ATTENTION, LLAMA_BIASES, InHf
-from refold.families.common.multimodal import Alone, Multimodal
-from refold.model.family import Family
-from refold.model.mapping.config_map import flag
-from refold.model.mapping.table import stored
-from refold.model.part import Part
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.spellings import (
+    Alone,
+    Family,
+    Multimodal,
+    Spelling,
+    bool_key,
+    gguf,
+    hf,
+    parts,
+    stored,
+    wrong_if,
+)
 
-_NORMS = ("q_norm", "k_norm")
-_LAYER_NORMS = Part(code={"qk_norm": "layer_norm"}, restated=("model_parallel_size", "vq_config"))
-_GGUF = InGguf(
-    "chameleon",
-    {**PAIRS, **{f"{BLOCK}attn_{role}": stored(role, "... | freq half") for role in _NORMS}},
-    {"swin_norm": flag("swin_norm", False)},  # the norms come after each sublayer
-    limits=(
-        HEADS_FILL_HIDDEN,
-        Limit(lambda f: f["vocab_size"] < 8196, "takes the tokens from 4 to 8195 to be images"),
-        Limit(
-            lambda facts: facts["swin_norm"],
-            "leaves the residual out of the MLP's input under swin_norm, so its logits will differ",
-            refuses=False,
-        ),
-    ),
-    pre_tokenizer="chameleon",
+_LAYER_NORMS = parts.Part(
+    code={"qk_norm": "layer_norm"}, restated=("model_parallel_size", "vq_config")
 )
 
 CHAMELEON = Family(
-    "chameleon",
-    "ChameleonForConditionalGeneration",
-    decoder(ATTN_NORM, attention(qk_norm="each head"), _LAYER_NORMS, MLP_NORM, mlp()),
-    defaults(vocab=65536, kv_heads=32, context=4096, rms_norm_eps=1e-5, swin_norm=False),
-    (InHf({ATTENTION + r: stored(r, "... | half freq") for r in _NORMS}), _GGUF, Alone(None)),
-    biases={**LLAMA_BIASES, "q_norm k_norm": True},
+    name="chameleon",
+    architecture="ChameleonForConditionalGeneration",
+    releases=("Chameleon",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(qk_norm="each head"),
+        _LAYER_NORMS,
+        parts.MLP_NORM,
+        parts.mlp(),
+    ),
+    defaults={
+        "vocab_size": 65536,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 32,
+        # With it, the norms come after each sublayer.
+        "swin_norm": False,
+    },
+    biases={
+        "q k v o": "attention_bias",
+        "gate up down": "mlp_bias",
+        "q_norm k_norm": True,
+    },
+    alone=Alone(None),
+    hf=Spelling(
+        engine="models/chameleon",
+        rows=hf.DECODER
+        | {
+            "model.layers.{layer}.self_attn.q_norm": stored("q_norm", "... | half freq"),
+            "model.layers.{layer}.self_attn.k_norm": stored("k_norm", "... | half freq"),
+        },
+    ),
+    gguf=Spelling(
+        engine="src/models/chameleon.cpp",
+        rows=gguf.DECODER
+        | gguf.INTERLEAVED_QK
+        | {
+            "blk.{layer}.attn_q_norm": stored("q_norm", "... | freq half"),
+            "blk.{layer}.attn_k_norm": stored("k_norm", "... | freq half"),
+        },
+        keys={
+            "swin_norm": bool_key("swin_norm", False),
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("chameleon"),
+        },
+        assumes={
+            **gguf.EVEN_HEADS,
+            "vocab_size": wrong_if(
+                lambda f: f["vocab_size"] < 8196, "takes the tokens from 4 to 8195 to be images"
+            ),
+            "swin_norm": wrong_if(
+                lambda facts: facts["swin_norm"],
+                "leaves the residual out of the MLP's input under swin_norm, so its "
+                "logits will differ",
+            ),
+        },
+    ),
 )
 
 FAMILIES = [CHAMELEON]
-WRAPPERS = [Multimodal("chameleon", CHAMELEON.architecture, CHAMELEON.name, ())]
+
+WRAPPERS = [
+    Multimodal(
+        name="chameleon",
+        architecture="ChameleonForConditionalGeneration",
+        releases=("Chameleon",),
+        text="chameleon",
+        prefixes=(),
+    ),
+]

@@ -1,38 +1,83 @@
 """Command R7B and Command A: Command-R with windows, and with positions only inside them."""
 
-from refold.families.cohere import COHERE, HF_PAIRS, KEYS
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
-from refold.families.common.gguf_keys import windows
-from refold.families.common.gguf_limits import NEEDS_WINDOW
-from refold.families.common.hf import ATTENTION_BIAS, InHf
-from refold.model.family import Family
-from refold.model.part import of_kind
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import PARALLEL, decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS
-from refold.model.parts.positions import SLIDING, full_every, rotary_where
+from refold.spellings import (
+    ABSENT,
+    ConfigKey,
+    Family,
+    Spelling,
+    float_key,
+    gguf,
+    hf,
+    layer_keys,
+    mlx,
+    parts,
+    rope_type,
+    written,
+    zero_is,
+)
 
-_PERIOD = "sliding_window_pattern"
-_ATTENTION = attention(positions=rotary_where(of_kind(SLIDING), _PERIOD))
-_GGUF = InGguf(
-    "cohere2",
-    PAIRS,
-    {**KEYS, **windows(4)},
-    head="tied",
-    limits=(HEADS_FILL_HIDDEN, NEEDS_WINDOW),
-    pre_tokenizer="command-r",
+_ATTENTION = parts.attention(
+    positions=parts.rotary_where(parts.of_kind(parts.SLIDING), "sliding_window_pattern")
 )
 
 COHERE2 = Family(
-    "cohere2",
-    "Cohere2ForCausalLM",
-    decoder(ATTN_NORM, _ATTENTION, mlp(), PARALLEL, norms=LAYER_NORMS),
-    defaults(COHERE.defaults, rope_theta=10000.0, sliding_window=4096, layer_types=None),
-    (InHf(HF_PAIRS), _GGUF),
-    biases=ATTENTION_BIAS,
-    derive=lambda facts: {"layer_types": full_every(facts.get(_PERIOD) or 4, facts)},
+    name="cohere2",
+    architecture="Cohere2ForCausalLM",
+    releases=("Command R7B", "Command A"),
+    tower=parts.decoder(
+        parts.ATTN_NORM, _ATTENTION, parts.mlp(), parts.PARALLEL, norms=parts.LAYER_NORMS
+    ),
+    defaults={
+        "vocab_size": 256000,
+        "hidden_size": 8192,
+        "intermediate_size": 22528,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 64,
+        "hidden_act": "silu",
+        "max_position_embeddings": 8192,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "layer_norm_eps": 1e-05,
+        "logit_scale": 0.0625,
+        "sliding_window": 4096,
+        "layer_types": None,
+    },
+    biases={"q k v o": "attention_bias"},
+    derive=lambda facts: {
+        "layer_types": parts.full_every(facts.get("sliding_window_pattern") or 4, facts)
+    },
+    layer_keys={"sliding_window_pattern": layer_keys.period_unless("layer_types")},
+    hf=Spelling(
+        engine="models/cohere2",
+        rows=hf.DECODER | hf.INTERLEAVED_QK,
+    ),
+    gguf=Spelling(
+        engine="src/models/cohere2.cpp",
+        rows=gguf.DECODER | gguf.INTERLEAVED_QK,
+        keys={
+            "context_length": ConfigKey(  # the real one stands under another key
+                "max_position_embeddings",
+                int,
+                encode=lambda f: f.get("model_max_length") or f["max_position_embeddings"] or 2048,
+            ),
+            "logit_scale": zero_is(1.0, float_key("logit_scale")),
+            "rope.scaling.type": written(
+                lambda facts: "none" if rope_type(facts["rope_scaling"]) == "default" else ABSENT
+            ),
+            **gguf.windows(4),
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("command-r"),
+        },
+        assumes={**gguf.EVEN_HEADS, **gguf.A_SLIDING_LAYER},
+        head="tied",
+    ),
+    mlx=Spelling(
+        engine="models/cohere2.py",
+        rows=hf.DECODER | hf.INTERLEAVED_QK,
+        keys={"sliding_window_pattern": written(mlx.count_period)},
+        assumes={**mlx.periodic_layers(), **mlx.BOTH_KINDS_OF_LAYER},
+        head="tied",
+    ),
 )
 
 FAMILIES = [COHERE2]

@@ -1,87 +1,148 @@
 """Cohere's mixtures: Command A's parallel block, with either kind of norm."""
 
-from refold.containers.documents import Document
-from refold.families.cohere import COHERE, HF_PAIRS, KEYS
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import JOINED_EXPERTS, PAIRS, InGguf
-from refold.families.common.gguf_keys import EXPERT_COUNTS, ROUTING, SIGMOID, SOFTMAX, Keys
-from refold.families.common.gguf_layers import SLIDING_AFTER_FULL
-from refold.families.common.hf import ATTENTION_BIAS, InHf
-from refold.families.common.mixtures import LISTED_DENSE, NUM_EXPERTS
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import coded, whole
-from refold.model.part import LAYER, Part, When
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import PARALLEL, decoder
-from refold.model.parts.feed_forward import MLP_KINDS, experts, mlp, mlp_kinds, shared_experts
-from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, RMS_NORMS
-from refold.model.parts.positions import SLIDING, full_every, rotary_where
-
-_DENSE_SIZE, _DENSE_PERIOD = "prefix_dense_intermediate_size", "prefix_dense_sliding_window_pattern"
-_PERIOD, _SCORING = "sliding_window_pattern", "expert_selection_fn"
-_SHARED, _COMBINING = "n_shared_experts", "shared_expert_combination_strategy"
+from refold.spellings import (
+    ABSENT,
+    Config,
+    ConfigKey,
+    Document,
+    Family,
+    Spelling,
+    coded,
+    float_key,
+    gguf,
+    hf,
+    int_key,
+    layer_keys,
+    parts,
+    rope_type,
+    written,
+    zero_is,
+)
 
 
 def _is_dense(facts: Config) -> bool:
-    return bool(facts[MLP_KINDS][facts[LAYER]] == "dense")
+    return bool(facts["mlp_layer_types"][facts[parts.LAYER]] == "dense")
 
 
 def _rotates(facts: Config) -> bool:
-    sliding = facts["layer_types"][facts[LAYER]] == SLIDING
-    return sliding or (_is_dense(facts) and facts[_DENSE_PERIOD] == 1)
+    sliding = facts["layer_types"][facts[parts.LAYER]] == parts.SLIDING
+    return sliding or (_is_dense(facts) and facts["prefix_dense_sliding_window_pattern"] == 1)
 
 
-def _derived(facts: Config) -> Config:
-    """The dense layers have a period of their own. A softmax is over the chosen experts."""
+_MIXTURE = (
+    parts.experts(),
+    parts.shared_experts(),
+    parts.When("n_shared_experts", parts.Part(facts=("shared_expert_combination_strategy",))),
+)
+
+
+def _derive_facts(facts: Config) -> Config:
+    """Return the kinds of layers and the routing. The dense layers have a period of their own."""
     dense = facts.get("first_k_dense_replace") or 0
-    runs = ((_DENSE_PERIOD, dense), (_PERIOD, facts["num_hidden_layers"] - dense))
-    usual = [kind for key, n in runs for kind in full_every(facts[key], {"num_hidden_layers": n})]
+    runs = (
+        ("prefix_dense_sliding_window_pattern", dense),
+        ("sliding_window_pattern", facts["num_hidden_layers"] - dense),
+    )
+    usual = [
+        kind for key, n in runs for kind in parts.full_every(facts[key], {"num_hidden_layers": n})
+    ]
     return {
-        **mlp_kinds(facts, dense),
+        **parts.mlp_kinds(facts, dense),
         "layer_types": facts["layer_types"] or usual,
-        "norm_topk_prob": facts["norm_topk_prob"] or facts[_SCORING] == "softmax",
-        _SCORING: facts[_SCORING],
-        _DENSE_SIZE: facts[_DENSE_SIZE] or facts["intermediate_size"],
+        "norm_topk_prob": facts["norm_topk_prob"] or facts["expert_selection_fn"] == "softmax",
+        "expert_selection_fn": facts["expert_selection_fn"],
+        "prefix_dense_intermediate_size": facts["prefix_dense_intermediate_size"]
+        or facts["intermediate_size"],
     }
 
 
 def _normalizes_a_softmax(keys: Document) -> bool:
-    return keys.get("expert_gating_func") != SOFTMAX or bool(keys.get("expert_weights_norm"))
+    return keys.get("expert_gating_func") != gguf.SOFTMAX or bool(keys.get("expert_weights_norm"))
 
-
-_MIXTURE = (experts(), shared_experts(), When(_SHARED, Part(facts=(_COMBINING,))))
-_KEYS: Keys = {
-    **KEYS,
-    **EXPERT_COUNTS,
-    **LISTED_DENSE,
-    **{key: ROUTING[key] for key in ("expert_shared_count", "expert_weights_norm")},
-    "feed_forward_length": whole(_DENSE_SIZE, required=True),
-    "expert_feed_forward_length": whole("intermediate_size", required=True),
-    "expert_gating_func": coded(_SCORING, {SOFTMAX: "softmax", SIGMOID: "sigmoid"}, SIGMOID),
-    "attention.sliding_window": whole("sliding_window", required=True),
-    "attention.sliding_window_pattern": SLIDING_AFTER_FULL,
-}
 
 COHERE2_MOE = Family(
-    "cohere2_moe",
-    "Cohere2MoeForCausalLM",
-    decoder(
-        (ATTN_NORM, attention(positions=rotary_where(_rotates))),
-        (When(_is_dense, mlp(_DENSE_SIZE), _MIXTURE), PARALLEL),
-        norms=When("rms_norm_eps", RMS_NORMS, LAYER_NORMS),
+    name="cohere2_moe",
+    architecture="Cohere2MoeForCausalLM",
+    releases=("Cohere's mixtures",),
+    tower=parts.decoder(
+        (parts.ATTN_NORM, parts.attention(positions=parts.rotary_where(_rotates))),
+        (
+            parts.When(_is_dense, parts.mlp("prefix_dense_intermediate_size"), _MIXTURE),
+            parts.PARALLEL,
+        ),
+        norms=parts.When("rms_norm_eps", parts.RMS_NORMS, parts.LAYER_NORMS),
     ),
-    defaults(COHERE.defaults, rope_theta=1e4, head_dim=128, experts=8, top_k=2, sliding_window=4096)
-    | dict.fromkeys(("rms_norm_eps", "layer_types", MLP_KINDS, _DENSE_SIZE))
-    | {_PERIOD: 4, _DENSE_PERIOD: 1, _SHARED: 0, _COMBINING: "average", _SCORING: "softmax"}
-    | {"norm_topk_prob": True},
-    (
-        InHf(HF_PAIRS),
-        InGguf("cohere2moe", PAIRS, _KEYS, older=(JOINED_EXPERTS,), claims=_normalizes_a_softmax),
+    defaults={
+        "vocab_size": 256000,
+        "hidden_size": 8192,
+        "intermediate_size": 22528,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 64,
+        "hidden_act": "silu",
+        "max_position_embeddings": 8192,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "layer_norm_eps": 1e-05,
+        "logit_scale": 0.0625,
+        "head_dim": 128,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "sliding_window": 4096,
+        "rms_norm_eps": None,
+        "layer_types": None,
+        "mlp_layer_types": None,
+        "prefix_dense_intermediate_size": None,
+        "sliding_window_pattern": 4,
+        "prefix_dense_sliding_window_pattern": 1,
+        "n_shared_experts": 0,
+        "shared_expert_combination_strategy": "average",
+        "expert_selection_fn": "softmax",
+        "norm_topk_prob": True,
+    },
+    biases={"q k v o": "attention_bias"},
+    renamed={"num_experts": "num_local_experts", "num_shared_experts": "n_shared_experts"},
+    derive=_derive_facts,
+    layer_keys={
+        "first_k_dense_replace": layer_keys.leading,
+        "sliding_window_pattern": layer_keys.period_unless("layer_types"),
+    },
+    hf=Spelling(
+        engine="models/cohere2_moe",
+        rows=hf.DECODER | hf.SHARED_EXPERTS | hf.INTERLEAVED_QK | hf.ROUTER,
+        forms=hf.EXPERT_FORMS,
     ),
-    biases=ATTENTION_BIAS,
-    renamed={**NUM_EXPERTS, "num_shared_experts": _SHARED},
-    derive=_derived,
+    gguf=Spelling(
+        name="cohere2moe",
+        engine="src/models/cohere2moe.cpp",
+        claims=_normalizes_a_softmax,
+        rows=gguf.DECODER | gguf.EXPERTS | gguf.INTERLEAVED_QK,
+        older=(gguf.FUSED_EXPERTS,),
+        keys={
+            "context_length": ConfigKey(  # the real one stands under another key
+                "max_position_embeddings",
+                int,
+                encode=lambda f: f.get("model_max_length") or f["max_position_embeddings"] or 2048,
+            ),
+            "logit_scale": zero_is(1.0, float_key("logit_scale")),
+            "rope.scaling.type": written(
+                lambda facts: "none" if rope_type(facts["rope_scaling"]) == "default" else ABSENT
+            ),
+            **gguf.EXPERT_SIZES,
+            **gguf.LISTED_DENSE,
+            "expert_shared_count": gguf.SIGMOID_ROUTING["expert_shared_count"],
+            "expert_weights_norm": gguf.SIGMOID_ROUTING["expert_weights_norm"],
+            "feed_forward_length": int_key("prefix_dense_intermediate_size", required=True),
+            "expert_feed_forward_length": int_key("intermediate_size", required=True),
+            "expert_gating_func": coded(
+                "expert_selection_fn",
+                {gguf.SOFTMAX: "softmax", gguf.SIGMOID: "sigmoid"},
+                gguf.SIGMOID,
+            ),
+            "attention.sliding_window": int_key("sliding_window", required=True),
+            "attention.sliding_window_pattern": gguf.SLIDING_AFTER_FULL,
+        },
+    ),
 )
 
 FAMILIES = [COHERE2_MOE]

@@ -1,36 +1,49 @@
 """EuroBERT: Llama, with attention in both directions."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.encoders import NOT_CAUSAL, usual_heads
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.heads import SEQUENCE
-from refold.families.common.hf import ATTENTION_BIAS, Head, InHf
-from refold.families.llama import TOWER
-from refold.model.family import Family
-from refold.model.parts.encoder import BIDIRECTIONAL
-from refold.model.parts.heads import SEQUENCE_SCORES, square
+from refold.spellings import Family, Head, Spelling, encoders, gguf, heads, hf, parts
 
 _CLASSIFIER = Head(
-    SEQUENCE,
-    (square("head_dense"), SEQUENCE_SCORES),
+    heads.SEQUENCE,
+    (parts.square("head_dense"), parts.SEQUENCE_SCORES),
     {"dense": "head_dense", "classifier": "score"},
     {"head_dense score": True},
     {"classifier_pooling": "late"},
 )
 
 EUROBERT = Family(
-    "eurobert",
-    "EuroBertForMaskedLM",
-    replace(TOWER, first=(BIDIRECTIONAL, TOWER.first)),
-    defaults(vocab=128256, hidden=768, ff=3072, layers=12, heads=12, context=8192)
-    | {"rms_norm_eps": 1e-5},
-    (
-        InHf(heads=(*usual_heads(pooler=False, answers=False), _CLASSIFIER)),
-        InGguf("eurobert", keys=NOT_CAUSAL, head="none", limits=(HEADS_FILL_HIDDEN,)),
+    name="eurobert",
+    architecture="EuroBertForMaskedLM",
+    releases=("EuroBERT",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(),
+        parts.MLP_NORM,
+        parts.mlp(),
+        embedding=(parts.BIDIRECTIONAL, parts.EMBEDDING),
     ),
-    biases={**ATTENTION_BIAS, "gate up down head": "mlp_bias"},
+    defaults={
+        "vocab_size": 128256,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "hidden_act": "silu",
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+    },
+    biases={"q k v o": "attention_bias", "gate up down head": "mlp_bias"},
+    heads=(*encoders.usual_heads(pooler=False, answers=False), _CLASSIFIER),
+    hf=Spelling(engine="models/eurobert", rows=hf.DECODER),
+    gguf=Spelling(
+        engine="src/models/eurobert.cpp",
+        rows=gguf.DECODER,
+        keys=encoders.NOT_CAUSAL,
+        assumes=gguf.EVEN_HEADS,
+        head="none",
+    ),
 )
 
 FAMILIES = [EUROBERT]

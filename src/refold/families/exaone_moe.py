@@ -1,65 +1,95 @@
 """K-EXAONE: DeepSeek-V3's mixture, and rotary positions only in the sliding layers."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.delta_net import HF_ROWS
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import windows
-from refold.families.common.gguf_limits import NEEDS_WINDOW
-from refold.families.common.hf import MLP, InHf
-from refold.families.common.mixtures import (
-    LISTED_DENSE,
-    NUM_EXPERTS,
-    ROUTING_LIMITS,
-    SIGMOID_ROUTING,
-)
-from refold.families.exaone4 import POSITIONS, layer_types
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed
-from refold.model.parts import feed_forward
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-
-_PREDICTION, _BIAS = "num_nextn_predict_layers", "e_score_correction_bias{|}"
-_TOWER = decoder(
-    (ATTN_NORM, attention(qk_norm="shared", positions=POSITIONS), MLP_NORM),
-    feed_forward.dense_where_listed(feed_forward.SIGMOID_MIXTURE),
-    prediction=(
-        _PREDICTION,
-        (ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, feed_forward.mlp()),
-    ),
-)
-_HF = InHf(
-    {MLP + _BIAS: "selection_bias", **{n: r for n, r in HF_ROWS.items() if n.startswith("mtp.")}},
-    older=({f"{MLP}gate.{_BIAS}": "selection_bias"},),
-    prediction_prefix="mtp.layers.{prediction}.",
-)
-_KEYS = {**SIGMOID_ROUTING, **LISTED_DENSE, **windows(4, 128)}
-_KEYS["expert_shared_feed_forward_length"] = computed(
-    lambda facts: facts["moe_intermediate_size"] * facts["n_shared_experts"]
-)
-_GGUF = InGguf(
-    "exaone-moe",
-    {},
-    _KEYS,
-    head="required",
-    rope_factors=("llama3",),
-    limits=(*ROUTING_LIMITS, NEEDS_WINDOW),
-    predicts=True,
-)
-
+from refold.families.exaone4 import POSITIONS, list_layer_types
+from refold.spellings import Family, Spelling, computed, gguf, hf, layer_keys, mlx, parts, written
 
 EXAONE_MOE = Family(
-    "exaone_moe",
-    "ExaoneMoeForCausalLM",
-    _TOWER,
-    defaults(vocab=102400, ff=16384, kv_heads=32, rms_norm_eps=1e-5, expert_ff=1024, experts=64)
-    | defaults({_PREDICTION: 1}, top_k=8, n_shared_experts=1, first_k_dense_replace=1)
-    | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
-    | {"sliding_window": 4096, "layer_types": None, "mlp_layer_types": None},
-    (_HF, _GGUF),
-    renamed={**NUM_EXPERTS, "num_shared_experts": "n_shared_experts"},
-    derive=lambda f: layer_types(f) | feed_forward.mlp_kinds(f, f["first_k_dense_replace"]),
+    name="exaone_moe",
+    architecture="ExaoneMoeForCausalLM",
+    releases=("K-EXAONE",),
+    tower=parts.decoder(
+        (parts.ATTN_NORM, parts.attention(qk_norm="shared", positions=POSITIONS), parts.MLP_NORM),
+        parts.dense_where_listed(parts.SIGMOID_MIXTURE),
+        prediction=(
+            "num_nextn_predict_layers",
+            (parts.ATTN_NORM, parts.attention(qk_norm="shared"), parts.MLP_NORM, parts.mlp()),
+        ),
+    ),
+    defaults={
+        "vocab_size": 102400,
+        "hidden_size": 4096,
+        "intermediate_size": 16384,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 32,
+        "moe_intermediate_size": 1024,
+        "num_local_experts": 64,
+        "num_nextn_predict_layers": 1,
+        "num_experts_per_tok": 8,
+        "n_shared_experts": 1,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
+        "sliding_window": 4096,
+        "layer_types": None,
+        "mlp_layer_types": None,
+    },
+    renamed={"num_experts": "num_local_experts", "num_shared_experts": "n_shared_experts"},
+    derive=lambda f: list_layer_types(f) | parts.mlp_kinds(f, f["first_k_dense_replace"]),
+    layer_keys={
+        "first_k_dense_replace": layer_keys.leading,
+        "sliding_window_pattern": layer_keys.period_unless("layer_types"),
+    },
+    hf=Spelling(
+        engine="models/exaone_moe",
+        rows=hf.DECODER
+        | hf.SHARED_EXPERTS
+        | hf.MTP
+        | hf.ROUTER
+        | {
+            "model.layers.{layer}.mlp.e_score_correction_bias{|}": "selection_bias",
+            "mtp.pre_fc_norm_embedding": "next_embed_norm",
+            "mtp.pre_fc_norm_hidden": "next_hidden_norm",
+            "mtp.fc": "next_join",
+            "mtp.norm": "next_final_norm",
+        },
+        forms=hf.EXPERT_FORMS,
+        older=({"model.layers.{layer}.mlp.gate.e_score_correction_bias{|}": "selection_bias"},),
+        mtp_prefix="mtp.layers.{mtp}.",
+    ),
+    gguf=Spelling(
+        name="exaone-moe",
+        engine="src/models/exaone-moe.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS | gguf.MTP,
+        keys={
+            **gguf.SIGMOID_ROUTING,
+            **gguf.LISTED_DENSE,
+            **gguf.windows(4, 128),
+            "expert_shared_feed_forward_length": computed(
+                lambda facts: facts["moe_intermediate_size"] * facts["n_shared_experts"]
+            ),
+        },
+        assumes={**gguf.SOME_GROUPS, **gguf.A_SHARED_EXPERT, **gguf.A_SLIDING_LAYER},
+        head="stored",
+        rope_scalings=("llama3",),
+    ),
+    mlx=Spelling(
+        engine="models/exaone_moe.py",
+        rows=hf.DECODER | hf.SHARED_EXPERTS | mlx.EXPERTS | hf.ROUTER,
+        types={"router": mlx.FLOAT},
+        keys={
+            "is_moe_layer": written(lambda facts: list(map(bool, parts.flag_sparse_layers(facts)))),
+        },
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [EXAONE_MOE]

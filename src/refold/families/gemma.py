@@ -1,40 +1,69 @@
 """Gemma: norms that multiply by 1 + w, a scaled embedding, and GELU."""
 
-from refold.families.common import mlc
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.hf import ATTENTION_BIAS
-from refold.families.common.rtp_llm import InRtpLlm
-from refold.model.family import Family
-from refold.model.part import Parts, Tower
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import SCALED_EMBEDDING, decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM, rms_norms
-
-TANH_GELU = "gelu_pytorch_tanh"
+from refold.spellings import Family, Spelling, gguf, hf, mlc, parts, rtp_llm, written
 
 
-def tower(*layer: Parts) -> Tower:
-    return decoder(*layer, norms=rms_norms(offset=1.0), embedding=SCALED_EMBEDDING)
+def gemma_decoder(*layer: parts.Parts) -> parts.Tower:
+    return parts.decoder(
+        *layer, norms=parts.rms_norms(offset=1.0), embedding=parts.SCALED_EMBEDDING
+    )
 
 
-def in_mlc(name: str, own_fields: str = "", **ignores: str | None) -> mlc.InMlc:
-    keys = mlc.keys(f"num_key_value_heads head_dim rms_norm_eps {own_fields}") | {**mlc.BASE}
-    constants = {"attention_bias": False, "hidden_activation": TANH_GELU}
-    return mlc.InMlc(name, mlc.fused("qkv_proj"), keys, constants, head="tied", ignores=ignores)
-
-
-_SIZES = defaults(vocab=256000, hidden=3072, ff=24576, layers=28, heads=16, kv_heads=16)
 GEMMA = Family(
-    "gemma",
-    "GemmaForCausalLM",
-    tower(ATTN_NORM, attention(), MLP_NORM, mlp()),
-    defaults(_SIZES, head_dim=256, hidden_act=TANH_GELU, context=8192, tied=True),
-    (InGguf("gemma", head="tied"), in_mlc("gemma"), InRtpLlm("gemma")),
-    biases=ATTENTION_BIAS,
+    name="gemma",
+    architecture="GemmaForCausalLM",
+    releases=("Gemma", "CodeGemma"),
+    tower=gemma_decoder(parts.ATTN_NORM, parts.attention(), parts.MLP_NORM, parts.mlp()),
+    defaults={
+        "vocab_size": 256000,
+        "hidden_size": 3072,
+        "intermediate_size": 24576,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 16,
+        "head_dim": 256,
+    },
+    biases={"q k v o": "attention_bias"},
     # The released configs say `gelu` and mean the approximation.
-    derive=lambda facts: {"hidden_act": TANH_GELU} if facts["hidden_act"] == "gelu" else {},
+    derive=lambda facts: (
+        {"hidden_act": "gelu_pytorch_tanh"} if facts["hidden_act"] == "gelu" else {}
+    ),
+    hf=Spelling(engine="models/gemma", rows=hf.DECODER),
+    gguf=Spelling(
+        engine="src/models/gemma.cpp",
+        rows=gguf.DECODER,
+        head="tied",
+    ),
+    mlx=Spelling(
+        engine="models/gemma.py",
+        rows=hf.DECODER,
+        assumes={"attention_bias": False},
+        head="tied",
+    ),
+    mlc=Spelling(
+        name="gemma",
+        engine="model/gemma/gemma_model.py",
+        rows=mlc.DECODER,
+        keys={
+            **mlc.fields("head_dim num_key_value_heads rms_norm_eps"),
+            **mlc.BASE,
+            "attention_bias": written(False),
+            "hidden_activation": written("gelu_pytorch_tanh"),
+        },
+        head="tied",
+    ),
+    rtp_llm=Spelling(
+        name="gemma",
+        engine="models/llama.py",
+        rows=rtp_llm.DECODER,
+        keys=rtp_llm.SCALED,
+    ),
 )
 
 FAMILIES = [GEMMA]

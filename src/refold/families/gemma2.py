@@ -1,58 +1,134 @@
 """Gemma 2: Gemma with four norms, sliding windows and capped logits."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import windows
-from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
-from refold.families.gemma import GEMMA, TANH_GELU, in_mlc, tower
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import Facts, real, zero_is
-from refold.model.parts.attention import attention
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM
-from refold.model.parts.positions import full_every
+import math
 
-SCALAR = "query_pre_attn_scalar"
-FINAL_CAP, _ATTENTION_CAP = "final_logit_softcapping", "attn_logit_softcapping"
+from refold.families.gemma import gemma_decoder
+from refold.spellings import (
+    Assumption,
+    Config,
+    Family,
+    Spelling,
+    float_key,
+    folded,
+    gguf,
+    hf,
+    layer_keys,
+    mlc,
+    mlx,
+    parts,
+    written,
+    wrong_if,
+    zero_is,
+)
 
 
-def derived(facts: Config) -> Config:
-    kinds = full_every(facts.get("sliding_window_pattern") or 2, facts)
+def derive_facts(facts: Config) -> Config:
+    kinds = parts.full_every(facts.get("sliding_window_pattern") or 2, facts)
     return {"hidden_act": facts["hidden_activation"], "layer_types": kinds}
 
 
-def query_scale(large_layers: int) -> Facts:
-    """At one depth llama.cpp scales queries by hidden size / heads, and otherwise by head size."""
+def query_scalar(role: str, *, even_at: int | None = None) -> Assumption:
+    """State that an engine scales queries by the head size, and mend that in this role's weights.
 
-    def scalar(facts: Facts) -> int:
+    In a model of `even_at` layers, it takes the hidden size over the heads instead.
+    """
+
+    def assumed(facts: Config) -> int:
         share = facts["hidden_size"] // facts["num_attention_heads"]
-        return int(share if facts["num_hidden_layers"] == large_layers else facts["head_dim"])
+        return int(share if facts["num_hidden_layers"] == even_at else facts["head_dim"])
 
-    return {SCALAR: scalar}
+    return folded(assumed, lambda f: {role: math.sqrt(assumed(f) / f["query_pre_attn_scalar"])})
 
 
-CAPS = {FINAL_CAP: 30.0, _ATTENTION_CAP: 50.0}
-_KEYS = {**windows(2, 4096), **{cap: zero_is(CAPS[cap], real(cap)) for cap in reversed(CAPS)}}
 GEMMA2 = Family(
-    "gemma2",
-    "Gemma2ForCausalLM",
-    tower(ATTN_NORM, attention(), ATTN_OUT_NORM, MLP_NORM, mlp(), MLP_OUT_NORM),
-    defaults(GEMMA.defaults, hidden=2304, ff=9216, layers=26, heads=8, kv_heads=4)
-    | {"hidden_activation": TANH_GELU, SCALAR: 256, "sliding_window": 4096, "layer_types": None}
-    | CAPS,
-    (
-        InHf(OUTPUT_NORMS),
-        InGguf("gemma2", {}, _KEYS, query_scale(46), head="tied", tolerated=(SCALAR,)),
-        in_mlc(
-            "gemma2",
-            f"{_ATTENTION_CAP} {FINAL_CAP} {SCALAR} sliding_window",
-            query_pre_attn_scalar="head_dim",
-            attn_logit_softcapping=None,
-        ),
+    name="gemma2",
+    architecture="Gemma2ForCausalLM",
+    releases=("Gemma 2",),
+    tower=gemma_decoder(
+        parts.ATTN_NORM,
+        parts.attention(),
+        parts.ATTN_OUT_NORM,
+        parts.MLP_NORM,
+        parts.mlp(),
+        parts.MLP_OUT_NORM,
     ),
-    biases=ATTENTION_BIAS,
-    derive=derived,
+    defaults={
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "hidden_act": "gelu_pytorch_tanh",
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "layer_types": None,
+        "final_logit_softcapping": 30.0,
+        "attn_logit_softcapping": 50.0,
+    },
+    biases={"q k v o": "attention_bias"},
+    derive=derive_facts,
+    layer_keys={"sliding_window_pattern": layer_keys.period_unless("layer_types")},
+    hf=Spelling(
+        engine="models/gemma2",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+    ),
+    gguf=Spelling(
+        engine="src/models/gemma2.cpp",
+        rows=gguf.DECODER,
+        keys={
+            **gguf.windows(2, 4096),
+            "attn_logit_softcapping": zero_is(50.0, float_key("attn_logit_softcapping")),
+            "final_logit_softcapping": zero_is(30.0, float_key("final_logit_softcapping")),
+        },
+        assumes={"query_pre_attn_scalar": query_scalar("q", even_at=46)},
+        head="tied",
+    ),
+    mlx=Spelling(
+        engine="models/gemma2.py",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+        assumes={
+            "attention_bias": False,
+            **mlx.NO_WINDOW,
+            "logit_softcapping": wrong_if(
+                lambda facts: (
+                    not (facts["attn_logit_softcapping"] and facts["final_logit_softcapping"])
+                ),
+                "always caps the logits",
+            ),
+        },
+        head="tied",
+    ),
+    mlc=Spelling(
+        name="gemma2",
+        engine="model/gemma2/gemma2_model.py",
+        rows=mlc.DECODER
+        | {
+            "model.layers.{layer}.post_attention_layernorm": "attn_out_norm",
+            "model.layers.{layer}.pre_feedforward_layernorm": "mlp_norm",
+        },
+        keys={
+            **mlc.fields(
+                "head_dim num_key_value_heads rms_norm_eps attn_logit_softcapping "
+                "final_logit_softcapping query_pre_attn_scalar sliding_window"
+            ),
+            **mlc.BASE,
+            "attention_bias": written(False),
+            "hidden_activation": written("gelu_pytorch_tanh"),
+        },
+        assumes={
+            "query_pre_attn_scalar": query_scalar("q"),
+            "attn_logit_softcapping": None,
+        },
+        head="tied",
+    ),
 )
 
 FAMILIES = [GEMMA2]

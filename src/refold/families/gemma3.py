@@ -1,48 +1,192 @@
 """Gemma 3 and EmbeddingGemma: Gemma 2 with norms on q and k, and a base for the sliding layers."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import windows
-from refold.families.common.gguf_limits import NEEDS_WINDOW
-from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
-from refold.families.gemma import tower
-from refold.families.gemma2 import CAPS, FINAL_CAP, GEMMA2, SCALAR, derived, query_scale
-from refold.model.config import with_local_scaling
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed, real, zero_is
-from refold.model.parts.attention import attention
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM
+import math
+from typing import Any
 
-_KEYS = {  # the older names are Ollama's
-    "rope.freq_base": real("rope_theta", 10000.0, older=("rope.global.freq_base",)),
-    **windows(6),
-    "rope.freq_base_swa": real("rope_local_base_freq", 10000.0, older=("rope.local.freq_base",)),
-    FINAL_CAP: zero_is(None, real(FINAL_CAP)),
-}
-_BOTH_WAYS = "use_bidirectional_attention"
-_GGUF = InGguf(
-    "gemma3", {}, _KEYS, query_scale(62), tolerated=(SCALAR,), when=lambda f: not f[_BOTH_WAYS]
+from refold.families.gemma import gemma_decoder
+from refold.families.gemma2 import derive_facts, query_scalar
+from refold.spellings import (
+    Config,
+    ConfigKey,
+    Facts,
+    Family,
+    Spelling,
+    computed,
+    float_key,
+    gguf,
+    hf,
+    int_key,
+    layer_keys,
+    megatron,
+    mlx,
+    parts,
+    with_local_scaling,
+    written,
+    zero_is,
 )
-_EMBEDDER = InGguf(
-    "gemma-embedding",
-    keys={**_KEYS, "attention.causal": computed(False, bool)},
-    implied={_BOTH_WAYS: True, SCALAR: lambda facts: facts["head_dim"]},
-    head="none",
-    dense_modules=True,
-    limits=(NEEDS_WINDOW,),
-    tolerated=(SCALAR,),
-)
+
+
+def _decode_rope_bases(bases: Any, _: Facts) -> Config:
+    return dict(zip(("rope_local_base_freq", "rope_theta"), map(float, bases), strict=True))
+
+
+def _decode_attention_pattern(pattern: Any, facts: Facts) -> Config:
+    if isinstance(pattern[0], str):
+        return {
+            "layer_types": [kind for kind, _ in zip(pattern, megatron.layers(facts), strict=True)]
+        }
+    local, period = pattern[0], sum(pattern)
+    return {
+        "layer_types": [
+            parts.SLIDING if n % period < local else parts.FULL for n in megatron.layers(facts)
+        ]
+    }
+
+
+def _decode_query_scalar(scale: Any, _: Facts) -> Config:
+    scalar = scale**-2
+    return {
+        "query_pre_attn_scalar": round(scalar) if math.isclose(scalar, round(scalar)) else scalar
+    }
+
+
 GEMMA3 = Family(
-    "gemma3_text",
-    "Gemma3ForCausalLM",
-    tower(ATTN_NORM, attention(qk_norm="shared"), ATTN_OUT_NORM, MLP_NORM, mlp(), MLP_OUT_NORM),
-    defaults(GEMMA2.defaults, vocab=262208, context=131072, rope_theta=1e6)
-    | {"rope_local_base_freq": 10000.0, "sliding_window_pattern": 6, **dict.fromkeys(CAPS)}
-    | {_BOTH_WAYS: False, "rope_local_scaling": None},
-    (InHf(OUTPUT_NORMS, saved=with_local_scaling), _GGUF, _EMBEDDER),
-    biases=ATTENTION_BIAS,
-    derive=derived,
+    name="gemma3_text",
+    architecture="Gemma3ForCausalLM",
+    releases=("Gemma 3", "EmbeddingGemma"),
+    tower=gemma_decoder(
+        parts.ATTN_NORM,
+        parts.attention(qk_norm="shared"),
+        parts.ATTN_OUT_NORM,
+        parts.MLP_NORM,
+        parts.mlp(),
+        parts.MLP_OUT_NORM,
+    ),
+    defaults={
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "hidden_act": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 1000000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "layer_types": None,
+        "final_logit_softcapping": None,
+        "attn_logit_softcapping": None,
+        "rope_local_base_freq": 10000.0,
+        "sliding_window_pattern": 6,
+        "use_bidirectional_attention": False,
+        "rope_local_scaling": None,
+    },
+    biases={"q k v o": "attention_bias"},
+    derive=derive_facts,
+    layer_keys={"sliding_window_pattern": layer_keys.period_unless("layer_types")},
+    hf=Spelling(
+        engine="models/gemma3",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+        respell=with_local_scaling,
+    ),
+    gguf=(
+        Spelling(
+            name="gemma3",
+            engine="src/models/gemma3.cpp",
+            when=lambda f: not f["use_bidirectional_attention"],
+            rows=gguf.DECODER,
+            keys={
+                # The older names are Ollama's.
+                "rope.freq_base": float_key(
+                    "rope_theta", 10000.0, older=("rope.global.freq_base",)
+                ),
+                **gguf.windows(6),
+                "rope.freq_base_swa": float_key(
+                    "rope_local_base_freq", 10000.0, older=("rope.local.freq_base",)
+                ),
+                "final_logit_softcapping": zero_is(None, float_key("final_logit_softcapping")),
+            },
+            assumes={"query_pre_attn_scalar": query_scalar("q_norm", even_at=62)},
+        ),
+        Spelling(
+            name="gemma-embedding",
+            engine="src/models/gemma-embedding.cpp",
+            rows=gguf.DECODER,
+            keys={
+                "rope.freq_base": float_key(
+                    "rope_theta", 10000.0, older=("rope.global.freq_base",)
+                ),
+                **gguf.windows(6),
+                "rope.freq_base_swa": float_key(
+                    "rope_local_base_freq", 10000.0, older=("rope.local.freq_base",)
+                ),
+                "final_logit_softcapping": zero_is(None, float_key("final_logit_softcapping")),
+                "attention.causal": computed(False, bool),
+                **gguf.DENSE_MODULES,
+            },
+            assumes={
+                "use_bidirectional_attention": True,
+                **gguf.A_SLIDING_LAYER,
+                "query_pre_attn_scalar": query_scalar("q_norm"),
+            },
+            head="none",
+        ),
+    ),
+    mlx=Spelling(
+        engine="models/gemma3_text.py",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+        keys={"sliding_window_pattern": written(mlx.count_period)},
+        assumes={
+            "attention_bias": False,
+            "attn_logit_softcapping": None,
+            "final_logit_softcapping": None,
+            "rope_local_scaling": None,
+            "use_bidirectional_attention": False,
+            **mlx.periodic_layers(),
+            **mlx.BOTH_KINDS_OF_LAYER,
+        },
+        rope_scalings=mlx.ANY_SCALING,
+    ),
+    megatron=Spelling(
+        engine="Megatron-Bridge, models/gemma/gemma3_provider.py",
+        rows=megatron.DECODER
+        | {
+            "decoder.layers.{layer}.self_attention.linear_proj.post_layernorm": "attn_out_norm",
+            "decoder.layers.{layer}.mlp.linear_fc2.post_layernorm": "mlp_out_norm",
+        },
+        keys={
+            "rotary_base": ConfigKey(
+                "rope_theta",
+                encode=lambda facts: (facts.get("rope_local_base_freq"), facts["rope_theta"]),
+                decode=_decode_rope_bases,
+            ),
+            **megatron.activation("fast_gelu", "gelu_pytorch_tanh"),
+            **megatron.unheld("seq_len_interpolation_factor window_attn_skip_freq"),
+            "rope_scaling_factor": ConfigKey(
+                "rope_scaling",
+                encode=lambda facts: (facts["rope_scaling"] or {}).get("factor", 1.0),
+                decode=lambda x, _: megatron.scaled("linear", factor=x) if x != 1 else {},
+            ),
+            "window_size": int_key("sliding_window"),
+            "interleaved_attn_pattern": ConfigKey("layer_types", decode=_decode_attention_pattern),
+            "softmax_scale": ConfigKey(
+                "query_pre_attn_scalar",
+                encode=lambda facts: 1 / math.sqrt(facts["query_pre_attn_scalar"]),
+                decode=_decode_query_scalar,
+            ),
+        },
+        assumes={
+            "embedding_scale": "sqrt(hidden_size)",
+            "use_bidirectional_attention": False,
+            "hidden_activation": "gelu_pytorch_tanh",
+        },
+    ),
 )
 
 FAMILIES = [GEMMA3]

@@ -2,68 +2,114 @@
 
 import math
 
-from refold.families.common import vision
-from refold.families.common.multimodal import (
+from refold.spellings import (
     OUTSIDE,
-    PROCESSOR,
-    WIDTH,
-    InMmproj,
-    InWrapper,
+    ConfigKey,
+    Family,
     Multimodal,
+    Spelling,
+    parts,
+    plus,
+    qwen_vision,
+    shaped,
+    transposed,
+    vision,
+    written,
 )
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey
-from refold.model.mapping.table import plus, transposed, under
-from refold.model.part import Tower
-from refold.model.parts.norms import FINAL_NORM, LAYER_NORMS, norm
-from refold.model.parts.vision import PATCHES, linear, patch_count, patch_positions
-from refold.model.traits import Trait
 
-_TOKENS = "mm_tokens_per_image"
 _POOLING = ConfigKey(
-    _TOKENS,
+    "mm_tokens_per_image",
     int,
     4,
-    encode=lambda facts: math.isqrt(patch_count(dict(facts)) // facts[_TOKENS]),
-    decode=lambda side, facts: {_TOKENS: patch_count(dict(facts)) // side**2},
+    encode=lambda facts: math.isqrt(parts.patch_count(dict(facts)) // facts["mm_tokens_per_image"]),
+    decode=lambda side, facts: {"mm_tokens_per_image": parts.patch_count(dict(facts)) // side**2},
 )
-_IN_WRAPPER = InWrapper(
-    under("vision_tower.vision_model.", vision.CLIP_ROWS)
-    | {"multi_modal_projector.mm_soft_emb_norm": "project_norm"}
-    | {"multi_modal_projector.mm_input_projection_weight{|}": transposed("project")},
-    {
-        **vision.PIXEL_KEYS,
-        _TOKENS: _TOKENS,
-        f"{PROCESSOR}.size": vision.square("height", "width"),
-        f"{PROCESSOR}.image_seq_length": vision.repeated(_TOKENS),
-    },
-    {f"{PROCESSOR}.image_processor_type": "Gemma3ImageProcessor"},
-    unused=("vision_tower.head.",),
-    without_unused={"vision_config.vision_use_head": False},
-)
-_IN_MMPROJ = InMmproj(
-    "gemma3",
-    {**vision.MMPROJ_ROWS, "mm.soft_emb_norm": plus("project_norm", 1.0)}
-    | {"mm.input_projection": transposed("project")},
-    {**vision.MMPROJ_KEYS, "vision.projector.scale_factor": _POOLING},
-    older=(vision.SWAPPED_MLP,),
-    limits=(vision.OBLONG_MLP,),
-)
+
 TOWER = Family(
-    "siglip_vision_model",
-    "SiglipVisionModel",
-    Tower(
-        (PATCHES, patch_positions(), LAYER_NORMS),
+    name="siglip_vision_model",
+    architecture="SiglipVisionModel",
+    tower=parts.Tower(
+        (parts.PATCHES, parts.patch_positions(), parts.LAYER_NORMS),
         vision.PLAIN_LAYER,
-        (FINAL_NORM, norm("project_norm"), linear("project", "hidden_size", WIDTH, Trait.FLOAT32)),
+        (
+            parts.FINAL_NORM,
+            parts.norm("project_norm"),
+            parts.linear("project", "hidden_size", "text_hidden_size", parts.Trait.FLOAT32),
+        ),
     ),
-    vision.SIGLIP_DEFAULTS | {"image_size": 224, _TOKENS: 256},
-    (_IN_WRAPPER, _IN_MMPROJ),
-    biases={f"patch {vision.LAYER_BIASES} final_norm": True},
+    defaults={
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "num_channels": 3,
+        "patch_size": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+        "layer_norm_eps": 1e-06,
+        "image_size": 224,
+        "mm_tokens_per_image": 256,
+    },
+    biases={"patch attn_norm q k v o mlp_norm up down final_norm": True},
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "vision_tower.vision_model.embeddings.patch_embedding": shaped(
+                "patch", "hidden | color | row | col"
+            ),
+            "vision_tower.vision_model.embeddings.position_embedding": "positions",
+            "vision_tower.vision_model.encoder.layers.{layer}.layer_norm1": "attn_norm",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.q_proj": "q",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.k_proj": "k",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.v_proj": "v",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.out_proj": "o",
+            "vision_tower.vision_model.encoder.layers.{layer}.layer_norm2": "mlp_norm",
+            "vision_tower.vision_model.encoder.layers.{layer}.mlp.fc1": "up",
+            "vision_tower.vision_model.encoder.layers.{layer}.mlp.fc2": "down",
+            "vision_tower.vision_model.post_layernorm": "final_norm",
+            "multi_modal_projector.mm_soft_emb_norm": "project_norm",
+            "multi_modal_projector.mm_input_projection_weight{|}": transposed("project"),
+        },
+        unused={"vision_tower.head.": {"vision_config.vision_use_head": False}},
+        keys={
+            **vision.PIXEL_KEYS,
+            "mm_tokens_per_image": "mm_tokens_per_image",
+            "preprocessor.size": vision.square("height", "width"),
+            "preprocessor.image_seq_length": vision.repeated("mm_tokens_per_image"),
+            "preprocessor.image_processor_type": written("Gemma3ImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="gemma3",
+        engine="tools/mtmd/models/siglip.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "mm.soft_emb_norm": plus("project_norm", 1.0),
+            "mm.input_projection": transposed("project"),
+        },
+        older=(vision.SWAPPED_MLP,),
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            **vision.MMPROJ_KEYS,
+            "vision.projector.scale_factor": _POOLING,
+        },
+        assumes=vision.OBLONG_MLP,
+    ),
 )
-_IDS = {"boi_token_index": "<start_of_image>", "eoi_token_index": "<end_of_image>"}
-_IDS |= {"image_token_index": "<image_soft_token>"}
 
 WRAPPERS = [
-    Multimodal("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", OUTSIDE, (TOWER,), _IDS)
+    Multimodal(
+        name="gemma3",
+        architecture="Gemma3ForConditionalGeneration",
+        releases=("Gemma 3", "MedGemma"),
+        text="gemma3_text",
+        prefixes=OUTSIDE,
+        towers=(TOWER,),
+        tokens={
+            "boi_token_index": "<start_of_image>",
+            "eoi_token_index": "<end_of_image>",
+            "image_token_index": "<image_soft_token>",
+        },
+    ),
 ]

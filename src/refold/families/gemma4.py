@@ -3,47 +3,99 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import JOINED_EXPERTS, USUAL_ROWS, InGguf, Limit
-from refold.families.common.gguf_keys import Keys
-from refold.families.common.gguf_layers import SLIDING_LAYERS, by_layer
-from refold.families.common.gguf_limits import NEEDS_WINDOW
-from refold.families.common.hf import ATTENTION_BIAS, LAYER, OUTPUT_NORMS, InHf
-from refold.families.common.per_layer import PER_LAYER_GGUF, PER_LAYER_HF, SHARES_LAST_TWO
-from refold.model import part
-from refold.model.config import ABSENT, Config, rope_type, with_rope_by_layer_type
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, Facts, computed, real, whole
-from refold.model.mapping.table import Table, join, only, stack, under
-from refold.model.part import EXPERT_AXIS, Formula, Part, Varying, When, of_kind, roles
-from refold.model.parts.decoder import SCALED_EMBEDDING, decoder
-from refold.model.parts.feed_forward import experts, mlp
-from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM, norm
-from refold.model.parts.per_layer import (
-    PER_LAYER_EMBEDDING,
-    PER_LAYER_INPUT,
-    PER_LAYER_SIZE,
-    PER_LAYER_VOCAB,
-    SHARED_LAYERS,
-    reuses_keys,
-    sharing_attention,
+from refold.spellings import (
+    ABSENT,
+    Config,
+    ConfigKey,
+    Facts,
+    Family,
+    Formula,
+    Spelling,
+    computed,
+    float_key,
+    gguf,
+    hf,
+    int_key,
+    join,
+    layer_keys,
+    mlx,
+    parts,
+    per_layer,
+    rope_type,
+    stack,
+    unused,
+    with_rope_by_layer_type,
+    written,
+    wrong_if,
 )
-from refold.model.parts.positions import FULL, full_every
-
-_GROUPS, _FULL_GROUPS = "num_key_value_heads", "num_global_key_value_heads"
-_K_AS_V, _MIXTURE, _DOUBLE = "attention_k_eq_v", "enable_moe_block", "use_double_wide_mlp"
-_CAP, _BOTH_WAYS = "final_logit_softcapping", "use_bidirectional_attention"
 
 
-def _derived(facts: Config) -> Config:
-    """Releases give the sizes of full attention, and transformers saves those of each layer."""
-    kinds = [*full_every(6, facts)[:-1], FULL]
-    groups = facts[_FULL_GROUPS] or facts[_GROUPS]
-    full = {"head_dim": facts["global_head_dim"], _GROUPS: groups}
-    full |= {} if facts[_K_AS_V] else {_GROUPS: facts[_GROUPS]}
+def _size_in_layer(key: str, layer: int | None = None) -> Formula:
+    def size(facts: Config) -> int:
+        number = facts[parts.LAYER] if layer is None else layer % facts["num_hidden_layers"]
+        return int(facts["per_layer_config"][number][key])
+
+    return size
+
+
+_ATTENTION = parts.When(
+    lambda facts: facts["attention_k_eq_v"] and parts.of_kind(parts.FULL)(facts),
+    parts.sharing_attention(values=False),
+    parts.sharing_attention(),
+)
+
+
+def _mlp_size(facts: Config) -> int:
+    return int(
+        facts["intermediate_size"]
+        * (2 if facts["use_double_wide_mlp"] and parts.reuses_keys(facts) else 1)
+    )
+
+
+_EXPERTS = (
+    (parts.norm("dense_out_norm"), parts.norm("experts_norm"), parts.experts(norm_topk_prob=True)),
+    parts.Part(
+        parts.roles(router_scale="hidden", expert_scales="expert"),
+        {"hidden": "hidden_size", "expert": "num_local_experts"},
+    ),
+    parts.norm("experts_out_norm"),
+)
+_TOWER = parts.decoder(
+    (
+        parts.ATTN_NORM,
+        parts.Varying(
+            _ATTENTION, {k: _size_in_layer(k) for k in ("head_dim", "num_key_value_heads")}
+        ),
+    ),
+    (
+        parts.ATTN_OUT_NORM,
+        parts.MLP_NORM,
+        parts.mlp(_mlp_size),
+        parts.When("enable_moe_block", _EXPERTS),
+        parts.MLP_OUT_NORM,
+    ),
+    (
+        parts.When("hidden_size_per_layer_input", parts.PER_LAYER_INPUT),
+        parts.Part(parts.roles(layer_scale="one"), {"one": 1}),
+    ),
+    embedding=(
+        parts.SCALED_EMBEDDING,
+        parts.When("hidden_size_per_layer_input", parts.PER_LAYER_EMBEDDING),
+    ),
+)
+
+
+def _derive_facts(facts: Config) -> Config:
+    """Return the sizes of each layer, where a release gives only those of full attention."""
+    kinds = [*parts.full_every(6, facts)[:-1], parts.FULL]
+    groups = facts["num_global_key_value_heads"] or facts["num_key_value_heads"]
+    full = {"head_dim": facts["global_head_dim"], "num_key_value_heads": groups}
+    full |= (
+        {} if facts["attention_k_eq_v"] else {"num_key_value_heads": facts["num_key_value_heads"]}
+    )
     stated = facts["per_layer_config"]
     if stated is None:
-        stated = {layer: full for layer, kind in enumerate(kinds) if kind == FULL}
+        stated = {layer: full for layer, kind in enumerate(kinds) if kind == parts.FULL}
     own = {int(layer): sizes for layer, sizes in stated.items()}
     usual = {key: facts[key] for key in full}
     sizes = {layer: usual | own.get(layer, {}) for layer in range(len(kinds))}
@@ -51,163 +103,218 @@ def _derived(facts: Config) -> Config:
         "layer_types": kinds,
         "per_layer_config": sizes,
         "hidden_act": facts["hidden_activation"],
-        _DOUBLE: bool(facts[_DOUBLE] and facts[SHARED_LAYERS]),
+        "use_double_wide_mlp": bool(facts["use_double_wide_mlp"] and facts["num_kv_shared_layers"]),
     }
 
 
-def _in_layer(key: str, layer: int | None = None) -> Formula:
-    def size(facts: Config) -> int:
-        number = facts[part.LAYER] if layer is None else layer % facts["num_hidden_layers"]
-        return int(facts["per_layer_config"][number][key])
-
-    return size
-
-
-def _mlp_size(facts: Config) -> int:
-    return int(facts["intermediate_size"] * (2 if facts[_DOUBLE] and reuses_keys(facts) else 1))
-
-
-_ATTENTION = When(
-    lambda facts: facts[_K_AS_V] and of_kind(FULL)(facts),
-    sharing_attention(values=False),
-    sharing_attention(),
-)
-_EXPERTS = (
-    (norm("dense_out_norm"), norm("experts_norm"), experts(norm_topk_prob=True)),
-    Part(
-        roles(router_scale="hidden", expert_scales=EXPERT_AXIS),
-        {"hidden": "hidden_size", EXPERT_AXIS: "num_local_experts"},
-    ),
-    norm("experts_out_norm"),
-)
-_TOWER = decoder(
-    (ATTN_NORM, Varying(_ATTENTION, {k: _in_layer(k) for k in ("head_dim", _GROUPS)})),
-    (ATTN_OUT_NORM, MLP_NORM, mlp(_mlp_size), When(_MIXTURE, _EXPERTS), MLP_OUT_NORM),
-    (When(PER_LAYER_SIZE, PER_LAYER_INPUT), Part(roles(layer_scale="one"), {"one": 1})),
-    embedding=(SCALED_EMBEDDING, When(PER_LAYER_SIZE, PER_LAYER_EMBEDDING)),
-)
-
-_HF_ROWS: Table = {
-    "model.layers.{layer}.post_feedforward_layernorm_1": "dense_out_norm",
-    "model.layers.{layer}.pre_feedforward_layernorm_2": "experts_norm",
-    "model.layers.{layer}.post_feedforward_layernorm_2": "experts_out_norm",
-    "model.layers.{layer}.router.proj": "router",
-    "model.layers.{layer}.router.scale{|}": "router_scale",
-    "model.layers.{layer}.router.per_expert_scale{|}": "expert_scales",
-    "model.layers.{layer}.layer_scalar{|}": "layer_scale",
-}
-_FUSED: Table = {
-    "model.layers.{layer}.experts.gate_up_proj{|}": stack(join("expert_gate expert_up")),
-    "model.layers.{layer}.experts.down_proj{|}": stack("expert_down"),
-}
-_SPLIT = under(
-    LAYER + "experts.{expert}.", {f"{r}_proj": f"expert_{r}" for r in ("gate", "up", "down")}
-)
-_GGUF_ROWS: Table = {
-    "blk.{layer}.post_ffw_norm_1": "dense_out_norm",
-    "blk.{layer}.pre_ffw_norm_2": "experts_norm",
-    "blk.{layer}.post_ffw_norm_2": "experts_out_norm",
-    "blk.{layer}.ffn_gate_inp.scale{|}": "router_scale",
-    "blk.{layer}.ffn_down_exps.scale{|}": "expert_scales",
-    "blk.{layer}.layer_output_scale": "layer_scale",
-}
-
-
-def _groups(sizes: list[int], _: Facts) -> Config:
-    """The last layer always has full attention."""
-    return {_GROUPS: next((n for n in sizes if n != sizes[-1]), sizes[-1]), _FULL_GROUPS: sizes[-1]}
-
-
-def _of_experts(fact: str) -> ConfigKey:
-    return replace(whole(fact), encode=lambda facts: facts[fact] if facts[_MIXTURE] else ABSENT)
-
-
-_FULL_SIZE = computed(lambda facts: _in_layer("head_dim", -1)(dict(facts)))
-_KEYS: Keys = {
-    "feed_forward_length": by_layer(
-        _mlp_size, lambda sizes, _: {"intermediate_size": sizes[0], _DOUBLE: sizes[-1] != sizes[0]}
-    ),
-    "attention.head_count_kv": by_layer(_in_layer(_GROUPS), _groups),
-    "attention.key_length": replace(_FULL_SIZE, fact="global_head_dim", required=True),
-    **dict.fromkeys(("attention.value_length", "rope.dimension_count"), _FULL_SIZE),
-    "attention.key_length_swa": whole("head_dim", required=True),
-    "attention.value_length_swa": computed(lambda facts: facts["head_dim"]),
-    "rope.dimension_count_swa": computed(lambda facts: facts["head_dim"]),
-    "rope.freq_base_swa": real("rope_local_base_freq", 10000.0),
-    "attention.sliding_window": whole("sliding_window", required=True),
-    "attention.sliding_window_pattern": SLIDING_LAYERS,
-    "attention.shared_kv_layers": whole(SHARED_LAYERS, 0),
-    "embedding_length_per_layer_input": replace(
-        whole(PER_LAYER_SIZE, 0), encode=lambda facts: facts[PER_LAYER_SIZE] or 0
-    ),
-    _CAP: replace(
-        real(_CAP, 30.0), encode=lambda f: f[_CAP] or 0, decode=lambda cap, _: {_CAP: cap or None}
-    ),
-    "expert_count": _of_experts("num_local_experts"),
-    "expert_used_count": _of_experts("num_experts_per_tok"),
-    "expert_feed_forward_length": _of_experts("moe_intermediate_size"),
-}
-
-
-def _shown(names: Collection[str]) -> Facts:
+def _facts_in_tensors(names: Collection[str]) -> Facts:
     keys = (name for name in names if name.endswith(".attn_k.weight"))
     return {
-        _K_AS_V: any(name.replace("attn_k", "attn_v") not in names for name in keys),
-        _MIXTURE: "blk.0.ffn_gate_inp.weight" in names,
+        "attention_k_eq_v": any(name.replace("attn_k", "attn_v") not in names for name in keys),
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in names,
     }
 
 
-_GGUF = InGguf(
-    "gemma4",
-    {**PER_LAYER_GGUF, **JOINED_EXPERTS, **_GGUF_ROWS},
-    _KEYS,
-    implied={
-        PER_LAYER_VOCAB: lambda facts: facts["vocab_size"],
-        # No key says how images attend. This is how the releases have it.
-        _BOTH_WAYS: lambda facts: None if facts[PER_LAYER_SIZE] else "vision",
-    },
-    older=(only(USUAL_ROWS, ("expert_gate", "expert_up")),),
-    biases="",
-    rope_factors=("proportional",),
-    limits=(
-        Limit(lambda facts: facts[_BOTH_WAYS] == "all", "is causal, and this model is not"),
-        NEEDS_WINDOW,
-        Limit(
-            lambda facts: rope_type(facts["rope_scaling"]) != "proportional",
-            "needs the rope type proportional in the layers with full attention",
-        ),
-        SHARES_LAST_TWO,
-    ),
-    claims=lambda _: True,
-    shown=_shown,
-    kept=(_BOTH_WAYS,),
+def _decode_kv_heads(sizes: list[int], _: Facts) -> Config:
+    """Return the KV head counts of sliding and full layers. The last layer is always full."""
+    return {
+        "num_key_value_heads": next((n for n in sizes if n != sizes[-1]), sizes[-1]),
+        "num_global_key_value_heads": sizes[-1],
+    }
+
+
+def _expert_key(fact: str) -> ConfigKey:
+    return replace(
+        int_key(fact), encode=lambda facts: facts[fact] if facts["enable_moe_block"] else ABSENT
+    )
+
+
+_FULL_HEAD_SIZE = _size_in_layer("head_dim", -1)
+_FULL_KV_HEADS = _size_in_layer("num_key_value_heads", -1)
+_FULL_SIZE = computed(_FULL_HEAD_SIZE)
+
+_HF_ROWS = (
+    hf.DECODER
+    | per_layer.HF_ROWS
+    | hf.OUTPUT_NORMS
+    | {
+        "model.layers.{layer}.post_feedforward_layernorm_1": "dense_out_norm",
+        "model.layers.{layer}.pre_feedforward_layernorm_2": "experts_norm",
+        "model.layers.{layer}.post_feedforward_layernorm_2": "experts_out_norm",
+        "model.layers.{layer}.router.proj": "router",
+        "model.layers.{layer}.router.scale{|}": "router_scale",
+        "model.layers.{layer}.router.per_expert_scale{|}": "expert_scales",
+        "model.layers.{layer}.layer_scalar{|}": "layer_scale",
+    }
 )
 
 GEMMA4 = Family(
-    "gemma4_text",
-    "Gemma4ForCausalLM",
-    _TOWER,
-    defaults(without="hidden_act", vocab=262144, hidden=2304, ff=9216, layers=30, tied=True)
-    | defaults({}, heads=8, kv_heads=4, head_dim=256, context=131072, rope_theta=1e6)
-    | defaults({}, experts=None, top_k=None, expert_ff=None, sliding_window=512, layer_types=None)
-    | {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
-    | {"rope_local_base_freq": 1e4, "rope_local_scaling": None, "rope_local_rotary_factor": None}
-    | {"global_head_dim": 512, _FULL_GROUPS: None, "per_layer_config": None, _K_AS_V: False}
-    | {PER_LAYER_VOCAB: 262144, PER_LAYER_SIZE: 256, SHARED_LAYERS: 0, _DOUBLE: False}
-    | {"hidden_activation": "gelu_pytorch_tanh", _MIXTURE: False, _CAP: None, _BOTH_WAYS: None},
-    (
-        InHf(
-            {**OUTPUT_NORMS, **PER_LAYER_HF, **_HF_ROWS},
-            {"fused": _FUSED, "split": _SPLIT},
-            loadable_forms=("fused",),
-            saved=with_rope_by_layer_type,
-        ),
-        _GGUF,
-    ),
-    biases=ATTENTION_BIAS,
+    name="gemma4_text",
+    architecture="Gemma4ForCausalLM",
+    releases=("Gemma 4",),
+    tower=_TOWER,
+    defaults={
+        "vocab_size": 262144,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 1000000.0,
+        "rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "num_local_experts": None,
+        "num_experts_per_tok": None,
+        "moe_intermediate_size": None,
+        "sliding_window": 512,
+        "layer_types": None,
+        "rope_local_base_freq": 10000.0,
+        "rope_local_scaling": None,
+        "rope_local_rotary_factor": None,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": None,
+        "per_layer_config": None,
+        "attention_k_eq_v": False,
+        "vocab_size_per_layer_input": 262144,
+        "hidden_size_per_layer_input": 256,
+        "num_kv_shared_layers": 0,
+        "use_double_wide_mlp": False,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "enable_moe_block": False,
+        "final_logit_softcapping": None,
+        "use_bidirectional_attention": None,
+    },
+    biases={"q k v o": "attention_bias"},
     renamed={"num_experts": "num_local_experts", "top_k_experts": "num_experts_per_tok"},
     aliases={"expert_intermediate_size": "moe_intermediate_size"},
-    derive=_derived,
+    derive=_derive_facts,
+    layer_keys={
+        "num_kv_shared_layers": layer_keys.entangling,
+        "hidden_size_per_layer_input": layer_keys.entangling,
+        "per_layer_config": layer_keys.by_number,
+    },
+    hf=Spelling(
+        engine="models/gemma4",
+        rows=_HF_ROWS,
+        forms={
+            "fused": {
+                "model.layers.{layer}.experts.gate_up_proj{|}": stack(
+                    join("expert_gate expert_up")
+                ),
+                "model.layers.{layer}.experts.down_proj{|}": stack("expert_down"),
+            },
+            "split": {
+                "model.layers.{layer}.experts.{expert}.gate_proj": "expert_gate",
+                "model.layers.{layer}.experts.{expert}.up_proj": "expert_up",
+                "model.layers.{layer}.experts.{expert}.down_proj": "expert_down",
+            },
+        },
+        respell=with_rope_by_layer_type,
+        assumes=hf.NO_SPLIT_EXPERTS,
+    ),
+    gguf=Spelling(
+        name="gemma4",
+        engine="src/models/gemma4.cpp",
+        claims=lambda _: True,
+        rows=gguf.DECODER
+        | per_layer.GGUF_ROWS
+        | gguf.EXPERTS
+        | gguf.FUSED_EXPERTS
+        | {
+            "blk.{layer}.post_ffw_norm_1": "dense_out_norm",
+            "blk.{layer}.pre_ffw_norm_2": "experts_norm",
+            "blk.{layer}.post_ffw_norm_2": "experts_out_norm",
+            "blk.{layer}.ffn_gate_inp.scale{|}": "router_scale",
+            "blk.{layer}.ffn_down_exps.scale{|}": "expert_scales",
+            "blk.{layer}.layer_output_scale": "layer_scale",
+        },
+        older=(
+            {
+                "blk.{layer}.ffn_gate_exps": stack("expert_gate"),
+                "blk.{layer}.ffn_up_exps": stack("expert_up"),
+            },
+        ),
+        keys={
+            "feed_forward_length": gguf.by_layer(
+                _mlp_size,
+                lambda sizes, _: {
+                    "intermediate_size": sizes[0],
+                    "use_double_wide_mlp": sizes[-1] != sizes[0],
+                },
+            ),
+            "attention.head_count_kv": gguf.by_layer(
+                _size_in_layer("num_key_value_heads"), _decode_kv_heads
+            ),
+            "attention.key_length": replace(_FULL_SIZE, fact="global_head_dim", required=True),
+            "attention.value_length": _FULL_SIZE,
+            "rope.dimension_count": _FULL_SIZE,
+            "attention.key_length_swa": int_key("head_dim", required=True),
+            "attention.value_length_swa": computed(lambda facts: facts["head_dim"]),
+            "rope.dimension_count_swa": computed(lambda facts: facts["head_dim"]),
+            "rope.freq_base_swa": float_key("rope_local_base_freq", 10000.0),
+            "attention.sliding_window": int_key("sliding_window", required=True),
+            "attention.sliding_window_pattern": gguf.SLIDING_LAYERS,
+            "attention.shared_kv_layers": int_key("num_kv_shared_layers", 0),
+            "embedding_length_per_layer_input": replace(
+                int_key("hidden_size_per_layer_input", 0),
+                encode=lambda facts: facts["hidden_size_per_layer_input"] or 0,
+            ),
+            "final_logit_softcapping": replace(
+                float_key("final_logit_softcapping", 30.0),
+                encode=lambda f: f["final_logit_softcapping"] or 0,
+                decode=lambda cap, _: {"final_logit_softcapping": cap or None},
+            ),
+            "expert_count": _expert_key("num_local_experts"),
+            "expert_used_count": _expert_key("num_experts_per_tok"),
+            "expert_feed_forward_length": _expert_key("moe_intermediate_size"),
+            "tensors": gguf.shown_by_tensors(_facts_in_tensors),
+        },
+        assumes={
+            "vocab_size_per_layer_input": lambda facts: facts["vocab_size"],
+            # No key says how images attend. This is how the releases have it.
+            "use_bidirectional_attention": unused(
+                lambda facts: None if facts["hidden_size_per_layer_input"] else "vision"
+            ),
+            "is_causal": wrong_if(
+                lambda facts: facts["use_bidirectional_attention"] == "all",
+                "is causal, and this model is not",
+            ),
+            **gguf.A_SLIDING_LAYER,
+            "rope_type": wrong_if(
+                lambda facts: rope_type(facts["rope_scaling"]) != "proportional",
+                "needs the rope type proportional in the layers with full attention",
+            ),
+            **per_layer.GGUF_ASSUMES,
+        },
+        biases="",
+        rope_scalings=("proportional",),
+    ),
+    mlx=Spelling(
+        engine="models/gemma4_text.py",
+        rows=_HF_ROWS
+        | {
+            "model.layers.{layer}.experts.switch_glu.gate_proj": stack("expert_gate"),
+            "model.layers.{layer}.experts.switch_glu.up_proj": stack("expert_up"),
+            "model.layers.{layer}.experts.switch_glu.down_proj": stack("expert_down"),
+        },
+        types={"router": mlx.EIGHT_BITS},
+        keys={
+            "per_layer_config": None,
+            "global_head_dim": written(_FULL_HEAD_SIZE),
+            "num_global_key_value_heads": written(_FULL_KV_HEADS),
+        },
+        assumes={
+            "attention_bias": False,
+            "use_bidirectional_attention": None,
+            "per_layer_config": None,
+            "global_head_dim": _FULL_HEAD_SIZE,
+            "num_global_key_value_heads": _FULL_KV_HEADS,
+        },
+        rope_scalings=(*mlx.ANY_SCALING, "proportional"),
+    ),
 )
 
 FAMILIES = [GEMMA4]

@@ -1,104 +1,166 @@
 """Gemma 4's vision tower: Gemma's own layers, over patches of an image of any shape."""
 
 from refold.families import gemma4_audio
-from refold.families.common import vision
-from refold.families.common.clamps import CLAMPED, clamps, inside_modules, with_bounds
-from refold.families.common.defaults import defaults
-from refold.families.common.multimodal import (
+from refold.spellings import (
     INSIDE,
-    PROCESSOR,
-    WIDTH,
-    InMmproj,
-    InWrapper,
+    Config,
+    ConfigKey,
+    Facts,
+    Family,
     Multimodal,
-)
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, Facts, real, whole, written
-from refold.model.mapping.table import only, order, overlay, shaped, under
-from refold.model.part import Part, Tower, When, roles
-from refold.model.parts.attention import attention
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM, RMS_NORMS
-from refold.model.parts.vision import PATCHES, linear
-from refold.model.traits import Trait
-
-_SIDE, _POOL, _STANDARD = "position_embedding_size", "pooling_kernel_size", "standardize"
-_POSITIONS = Part(
-    roles(Trait.LOOKUP | Trait.FLOAT32, positions="direction position | hidden"),
-    {"direction": 2, "position": _SIDE, "hidden": "hidden_size"},
-)
-_STANDARDS = Part(roles(mean="hidden", scale="hidden"), {"hidden": "hidden_size"})
-_TABLES = shaped("positions", "direction | position | hidden")
-_LINEARS = {f"self_attn.{role}_proj": role for role in "qkvo"}
-_LINEARS |= {f"mlp.{role}_proj": role for role in ("gate", "up", "down")}
-_LAYER_ROWS = {
-    **inside_modules(_LINEARS),
-    "input_layernorm": "attn_norm",
-    "self_attn.q_norm": "q_norm",
-    "self_attn.k_norm": "k_norm",
-    "post_attention_layernorm": "attn_out_norm",
-    "pre_feedforward_layernorm": "mlp_norm",
-    "post_feedforward_layernorm": "mlp_out_norm",
-}
-_IN_WRAPPER = InWrapper(
-    {
-        **under("model.vision_tower.encoder.layers.{layer}.", _LAYER_ROWS),
-        "model.vision_tower.patch_embedder.input_proj": order("patch", "row col color"),
-        "model.vision_tower.patch_embedder.position_embedding_table{|}": _TABLES,
-        "model.vision_tower.std_bias{|}": "mean",
-        "model.vision_tower.std_scale{|}": "scale",
-        "model.embed_vision.embedding_projection": "project",
-    },
-    {**vision.PIXEL_KEYS}
-    | {f"{PROCESSOR}.{key}": vision.repeated(key) for key in ("patch_size", _POOL)},
-    {f"{PROCESSOR}.image_processor_type": "Gemma4ImageProcessor"},
+    Spelling,
+    clamps,
+    float_key,
+    int_key,
+    order,
+    parts,
+    qwen_vision,
+    shaped,
+    vision,
+    written,
 )
 
+_POSITIONS = parts.Part(
+    parts.roles(parts.Trait.LOOKUP | parts.Trait.FLOAT32, positions="direction position | hidden"),
+    {"direction": 2, "position": "position_embedding_size", "hidden": "hidden_size"},
+)
+_STANDARDS = parts.Part(parts.roles(mean="hidden", scale="hidden"), {"hidden": "hidden_size"})
 
-def _heads(heads: int, facts: Facts) -> Config:
+
+def _decode_heads(heads: int, facts: Facts) -> Config:
     counts = {"num_attention_heads": heads, "num_key_value_heads": heads}
     return counts | {"head_dim": facts["hidden_size"] // heads}
 
 
-_IN_MMPROJ = InMmproj(
-    "gemma4v",
-    overlay(vision.MMPROJ_ROWS, {"v.position_embd": _TABLES, "mm.input_projection": "project"})
-    | with_bounds(only(vision.MMPROJ_ROWS, list(_LINEARS.values())))
-    | {"v.std_bias{|}": "mean", "v.std_scale{|}": "scale"},
-    {
-        **vision.MMPROJ_KEYS,
-        "use_gelu": written(True),  # llama.cpp's converter leaves it out, by mistake
-        "vision.image_size": written(224),
-        "vision.attention.head_count": ConfigKey(
-            "num_attention_heads", int, required=True, decode=_heads
-        ),
-        "vision.attention.layer_norm_epsilon": real("rms_norm_eps"),
-        "vision.projector.scale_factor": whole(_POOL),
-        "v.position_embd.weight": vision.measured(_SIDE, lambda shape, _: shape[1]),
-        "v.std_bias": vision.present(_STANDARD),
-        "v.blk.0.attn_q.input_min": vision.present(CLAMPED),
-    },
-)
-_ATTENTION = (ATTN_NORM, attention(qk_norm="shared", positions=()), ATTN_OUT_NORM)
+_HF_LINEARS = {
+    "model.vision_tower.encoder.layers.{layer}.self_attn.q_proj": "q",
+    "model.vision_tower.encoder.layers.{layer}.self_attn.k_proj": "k",
+    "model.vision_tower.encoder.layers.{layer}.self_attn.v_proj": "v",
+    "model.vision_tower.encoder.layers.{layer}.self_attn.o_proj": "o",
+    "model.vision_tower.encoder.layers.{layer}.mlp.gate_proj": "gate",
+    "model.vision_tower.encoder.layers.{layer}.mlp.up_proj": "up",
+    "model.vision_tower.encoder.layers.{layer}.mlp.down_proj": "down",
+}
+
 TOWER = Family(
-    "gemma4_vision",
-    "Gemma4VisionModel",
-    Tower(
-        (PATCHES, _POSITIONS, RMS_NORMS),
-        (_ATTENTION, MLP_NORM, mlp(), MLP_OUT_NORM, clamps(_LINEARS)),
-        (When(_STANDARD, _STANDARDS), linear("project", "hidden_size", WIDTH)),
+    name="gemma4_vision",
+    architecture="Gemma4VisionModel",
+    tower=parts.Tower(
+        (parts.PATCHES, _POSITIONS, parts.RMS_NORMS),
+        (
+            (parts.ATTN_NORM, parts.attention(qk_norm="shared", positions=()), parts.ATTN_OUT_NORM),
+            parts.MLP_NORM,
+            parts.mlp(),
+            parts.MLP_OUT_NORM,
+            clamps.clamps(_HF_LINEARS),
+        ),
+        (
+            parts.When("standardize", _STANDARDS),
+            parts.linear("project", "hidden_size", "text_hidden_size"),
+        ),
     ),
-    defaults(vision.SIGLIP_DEFAULTS, without="layer_norm_eps", layers=16, kv_heads=12, head_dim=64)
-    | {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "rms_norm_eps": 1e-6, "rope_theta": 100.0}
-    | {_SIDE: 10240, _POOL: 3, _STANDARD: False, CLAMPED: False},
-    (_IN_WRAPPER, _IN_MMPROJ),
+    defaults={
+        "image_mean": [0.0, 0.0, 0.0],
+        "image_std": [1.0, 1.0, 1.0],
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 12,
+        "num_channels": 3,
+        "patch_size": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+        "num_key_value_heads": 12,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 100.0,
+        "position_embedding_size": 10240,
+        "pooling_kernel_size": 3,
+        "standardize": False,
+        "use_clipped_linears": False,
+    },
     renamed={"hidden_activation": "hidden_act"},
+    section="vision_config",
+    hf=Spelling(
+        rows=clamps.inside_modules(_HF_LINEARS)
+        | {
+            "model.vision_tower.encoder.layers.{layer}.input_layernorm": "attn_norm",
+            "model.vision_tower.encoder.layers.{layer}.self_attn.q_norm": "q_norm",
+            "model.vision_tower.encoder.layers.{layer}.self_attn.k_norm": "k_norm",
+            "model.vision_tower.encoder.layers.{layer}.post_attention_layernorm": "attn_out_norm",
+            "model.vision_tower.encoder.layers.{layer}.pre_feedforward_layernorm": "mlp_norm",
+            "model.vision_tower.encoder.layers.{layer}.post_feedforward_layernorm": "mlp_out_norm",
+            "model.vision_tower.patch_embedder.input_proj": order("patch", "row col color"),
+            "model.vision_tower.patch_embedder.position_embedding_table{|}": shaped(
+                "positions", "direction | position | hidden"
+            ),
+            "model.vision_tower.std_bias{|}": "mean",
+            "model.vision_tower.std_scale{|}": "scale",
+            "model.embed_vision.embedding_projection": "project",
+        },
+        keys={
+            **vision.PIXEL_KEYS,
+            "preprocessor.patch_size": vision.repeated("patch_size"),
+            "preprocessor.pooling_kernel_size": vision.repeated("pooling_kernel_size"),
+            "preprocessor.image_processor_type": written("Gemma4ImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="gemma4v",
+        engine="tools/mtmd/models/gemma4v.cpp",
+        rows=vision.MMPROJ_ROWS
+        | clamps.with_bounds(
+            {
+                "v.blk.{layer}.attn_q": "q",
+                "v.blk.{layer}.attn_k": "k",
+                "v.blk.{layer}.attn_v": "v",
+                "v.blk.{layer}.attn_out": "o",
+                "v.blk.{layer}.ffn_gate": "gate",
+                "v.blk.{layer}.ffn_up": "up",
+                "v.blk.{layer}.ffn_down": "down",
+            }
+        )
+        | {
+            "v.position_embd": shaped("positions", "direction | position | hidden"),
+            "mm.input_projection": "project",
+            "v.std_bias{|}": "mean",
+            "v.std_scale{|}": "scale",
+        },
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.image_size": written(224),
+            "vision.attention.head_count": ConfigKey(
+                "num_attention_heads", int, required=True, decode=_decode_heads
+            ),
+            "vision.attention.layer_norm_epsilon": float_key("rms_norm_eps"),
+            "use_gelu": written(True),  # llama.cpp's converter leaves it out, by mistake
+            "vision.projector.scale_factor": int_key("pooling_kernel_size"),
+            "v.position_embd.weight": vision.measured(
+                "position_embedding_size", lambda shape, _: shape[1]
+            ),
+            "v.std_bias": vision.present("standardize"),
+            "v.blk.0.attn_q.input_min": vision.present("use_clipped_linears"),
+        },
+    ),
 )
-_IDS = {"boi_token_id": "<|image>", "eoi_token_id": "<image|>", "image_token_id": "<|image|>"}
-_IDS |= {"boa_token_id": "<|audio>", "eoa_token_index": "<audio|>", "audio_token_id": "<|audio|>"}
-_TOWERS = (TOWER, gemma4_audio.TOWER)
 
 WRAPPERS = [
-    Multimodal("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", INSIDE, _TOWERS, _IDS)
+    Multimodal(
+        name="gemma4",
+        architecture="Gemma4ForConditionalGeneration",
+        releases=("Gemma 4",),
+        text="gemma4_text",
+        prefixes=INSIDE,
+        towers=(
+            TOWER,
+            gemma4_audio.TOWER,
+        ),
+        tokens={
+            "boi_token_id": "<|image>",
+            "eoi_token_id": "<image|>",
+            "image_token_id": "<|image|>",
+            "boa_token_id": "<|audio>",
+            "eoa_token_index": "<audio|>",
+            "audio_token_id": "<|audio|>",
+        },
+    ),
 ]

@@ -1,34 +1,108 @@
 """GLM-4.7-Flash: DeepSeek-V3 with a config that lists its dense layers."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.latent import LATENT_BIASES, LATENT_BLOCK, LATENT_MIXTURE, latent_sizes
-from refold.families.common.mixtures import LISTED_DENSE, N_ROUTED
-from refold.families.deepseek_v3 import DEEPSEEK_V3, PREDICTION
-from refold.model.family import Family
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import (
-    MLP_KINDS,
-    SIGMOID_MIXTURE,
-    dense_where_listed,
-    mlp_kinds,
+from refold.spellings import (
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    latent,
+    megatron,
+    mlx,
+    parts,
+    unused,
+    written,
 )
 
-_KEYS = {**LATENT_MIXTURE.keys, **LISTED_DENSE}
-
 GLM4_MOE_LITE = Family(
-    "glm4_moe_lite",
-    "Glm4MoeLiteForCausalLM",
-    decoder(LATENT_BLOCK, dense_where_listed(SIGMOID_MIXTURE), prediction=PREDICTION),
-    defaults(DEEPSEEK_V3.defaults, without="first_k_dense_replace", vocab=154880, hidden=2048)
-    | defaults(latent_sizes(q=768, nope=192, v=256), ff=10240, layers=47, heads=20, kv_heads=20)
-    | defaults({MLP_KINDS: None}, context=202752, expert_ff=1536, experts=64, top_k=4)
-    | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5},
-    (replace(LATENT_MIXTURE.for_kin(), keys=_KEYS, kept=(MLP_KINDS,)),),
-    biases=LATENT_BIASES,
-    renamed=N_ROUTED,
-    derive=lambda facts: mlp_kinds(facts, 1),
+    name="glm4_moe_lite",
+    architecture="Glm4MoeLiteForCausalLM",
+    releases=("GLM-4.7-Flash",),
+    tower=parts.decoder(
+        (parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM),
+        parts.dense_where_listed(parts.SIGMOID_MIXTURE),
+        prediction=(
+            "num_nextn_predict_layers",
+            ((parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM), parts.SIGMOID_MIXTURE),
+        ),
+    ),
+    defaults={
+        "vocab_size": 154880,
+        "hidden_size": 2048,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 47,
+        "num_attention_heads": 20,
+        "hidden_act": "silu",
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 20,
+        "q_lora_rank": 768,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 192,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 256,
+        "moe_intermediate_size": 1536,
+        "num_local_experts": 64,
+        "num_experts_per_tok": 4,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.8,
+        "norm_topk_prob": True,
+        "rope_interleave": True,
+        "num_nextn_predict_layers": 1,
+        "mlp_layer_types": None,
+    },
+    biases={"q_down kv_down k_rope o": "attention_bias"},
+    renamed={"n_routed_experts": "num_local_experts"},
+    derive=lambda facts: parts.mlp_kinds(facts, 1),
+    hf=Spelling(
+        engine="models/glm4_moe_lite",
+        rows=hf.DECODER | hf.MTP | latent.HF_ROWS | hf.SHARED_EXPERTS | hf.ROUTER,
+        forms=hf.EXPERT_FORMS,
+        keys=latent.SIGMOID_ROUTER_KEYS,
+    ),
+    gguf=Spelling(
+        name="deepseek2",
+        engine="src/models/deepseek2.cpp",
+        borrowed=True,
+        rows=gguf.DECODER | gguf.EXPERTS | latent.GGUF_ROWS,
+        older=(latent.GGUF_JOINED_KV, gguf.FUSED_EXPERTS),
+        keys={**latent.GGUF_KEYS, **gguf.SIGMOID_ROUTING, **gguf.LISTED_DENSE},
+        assumes={
+            **latent.ALL_HEADS,
+            "rope_interleave": True,
+            "mlp_layer_types": unused(),
+            **latent.GGUF_WHOLE_QUERY_BY_DEPTH,
+            **latent.GGUF_YARN,
+            **gguf.SOME_GROUPS,
+            **gguf.A_SHARED_EXPERT,
+        },
+    ),
+    mlx=Spelling(
+        engine="models/glm4_moe_lite.py",
+        rows=hf.DECODER
+        | latent.HF_ROWS
+        | hf.SHARED_EXPERTS
+        | mlx.EXPERTS
+        | hf.ROUTER
+        | latent.MLX_SPLIT_KV,
+        types={"router": mlx.FLOAT},
+        keys={
+            **latent.SIGMOID_ROUTER_KEYS,
+            "first_k_dense_replace": written(parts.count_leading_dense),
+            "moe_layer_freq": written(1),
+        },
+        assumes={"rope_interleave": True, "mlp_bias": None, **mlx.DENSE_LAYERS_FIRST},
+        head="stored",
+        rope_scalings=mlx.ANY_SCALING,
+    ),
+    megatron=Spelling(
+        engine="core/models/gpt/gpt_model.py",
+        rows=megatron.DECODER | latent.MEGATRON_ROWS | megatron.EXPERTS | megatron.MTP,
+    ),
 )
 
 FAMILIES = [GLM4_MOE_LITE]

@@ -1,39 +1,66 @@
 """GLM-4V's language model: GLM-4, with rotary sections."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import FUSED_GATE_UP, InGguf
-from refold.families.common.gguf_keys import rope_sections
-from refold.families.common.hf import in_hf
-from refold.families.common.multimodal import Alone, with_sections
 from refold.families.glm4 import GLM4
-from refold.model.mapping.table import order
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, ATTN_OUT_NORM, MLP_NORM, MLP_OUT_NORM
-from refold.model.parts.vision import ATTENTION_IN_SPANS
+from refold.spellings import Alone, Family, Spelling, gguf, hf, join, order, parts, with_sections
 
-SECTIONS = {"rope.dimension_sections": rope_sections(interleaved=False)}
-# With sections, llama.cpp rotates pairs that lie apart.
-_APART = {f"blk.{{layer}}.attn_{r}": replace(order(r, "half freq"), within="span") for r in "qk"}
-GGUF = InGguf(
-    "glm4",
-    {**FUSED_GATE_UP, **_APART},
-    SECTIONS,
-    pre_tokenizer="glm4",
-    claims=lambda keys: SECTIONS.keys() <= keys.keys(),
-)
-
-GLM4V = replace(
-    GLM4,
+GLM4V = Family(
     name="glm4v_text",
     architecture="Glm4vTextModel",
-    tower=decoder(ATTN_NORM, ATTENTION_IN_SPANS, ATTN_OUT_NORM, MLP_NORM, mlp(), MLP_OUT_NORM),
-    defaults=defaults(vocab=151552, ff=13696, layers=40, kv_heads=2, context=32768)
-    | {"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0, "attention_bias": True},
-    spellings=(in_hf(GLM4), GGUF, Alone(GLM4)),
+    releases=("GLM-4.1V",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.ATTENTION_IN_SPANS,
+        parts.ATTN_OUT_NORM,
+        parts.MLP_NORM,
+        parts.mlp(),
+        parts.MLP_OUT_NORM,
+    ),
+    defaults={
+        "vocab_size": 151552,
+        "hidden_size": 4096,
+        "intermediate_size": 13696,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 2,
+        "partial_rotary_factor": 1.0,
+        "attention_bias": True,
+    },
+    biases={"q k v": "attention_bias"},
     derive=lambda facts: with_sections(facts, 8, 12, 12),
+    alone=Alone(GLM4),
+    hf=Spelling(
+        engine="models/glm4v",
+        rows=hf.DECODER
+        | {
+            "model.layers.{layer}.mlp.gate_up_proj": join("gate up"),
+            "model.layers.{layer}.post_self_attn_layernorm": "attn_out_norm",
+            "model.layers.{layer}.post_mlp_layernorm": "mlp_out_norm",
+        },
+    ),
+    gguf=Spelling(
+        name="glm4",
+        engine="src/models/glm4.cpp",
+        claims=lambda keys: (
+            {"rope.dimension_sections": gguf.rope_sections(interleaved=False)}.keys() <= keys.keys()
+        ),
+        # With sections, llama.cpp rotates pairs that lie apart.
+        rows=gguf.DECODER
+        | gguf.FUSED_GATE_UP
+        | {
+            "blk.{layer}.attn_q": order("q", "half freq", within="span"),
+            "blk.{layer}.attn_k": order("k", "half freq", within="span"),
+        },
+        keys={
+            "rope.dimension_sections": gguf.rope_sections(interleaved=False),
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("glm4"),
+        },
+    ),
 )
 
 FAMILIES = [GLM4V]

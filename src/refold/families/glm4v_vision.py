@@ -2,123 +2,266 @@
 
 from dataclasses import replace
 
-from refold.families.common import qwen_vision as qwen
-from refold.families.common import vision
-from refold.families.common.multimodal import (
+from refold.spellings import (
     INSIDE,
-    PROCESSOR,
-    WIDTH,
-    InMmproj,
-    InWrapper,
+    Family,
     Multimodal,
+    Spelling,
+    float_key,
+    join,
+    parts,
+    qwen_vision,
+    shaped,
+    vision,
+    written,
 )
-from refold.model.family import Family
-from refold.model.mapping.config_map import real
-from refold.model.mapping.table import Table, overlay, shaped, under
-from refold.model.part import Part, Parts, Size, Tower, roles
-from refold.model.parts.attention import attention
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, FINAL_NORM, MLP_NORM, RMS_NORMS, norm
-from refold.model.parts.vision import FRAME_PATCHES, linear, norm_over, patch_positions, projector
-from refold.model.traits import Trait
-
-_FF, _BIAS = "intermediate_size", "attention_bias"
-_KERNEL = shaped("merge", "outputs | hidden | row | col")
-_ROWS: Table = {
-    **qwen.ROWS,
-    **qwen.GATED_MLP,
-    "embeddings.position_embedding": "positions",
-    "post_conv_layernorm": "patch_norm",
-    "blocks.{layer}.attn.q_norm": "q_norm",
-    "blocks.{layer}.attn.k_norm": "k_norm",
-    "post_layernorm": "final_norm",
-    "downsample": _KERNEL,
-    "merger.proj": "mix",
-    "merger.post_projection_norm": "mix_norm",
-    "merger.gate_proj": "project_gate",
-    "merger.up_proj": "project_up",
-    "merger.down_proj": "project",
-}
-_MMPROJ_ROWS: Table = {
-    **qwen.FUSED_QKV,
-    "v.norm_embd": "patch_norm",
-    "mm.patch_merger": _KERNEL,
-    "mm.model.fc": "mix",
-    "mm.post_norm": "mix_norm",
-    "mm.gate": "project_gate",
-    "mm.up": "project_up",
-    "mm.down": "project",
-}
-_IN_WRAPPER = InWrapper(
-    under("model.visual.", _ROWS),
-    qwen.KEYS | qwen.OUT_WIDTH,
-    {f"{PROCESSOR}.image_processor_type": "Glm4vImageProcessor"},
-)
-_KEYS = {**vision.MMPROJ_KEYS, "vision.attention.layer_norm_epsilon": real("rms_norm_eps")}
-_KEYS |= {"v.blk.0.attn_qkv.bias": vision.present(_BIAS)}
-_IN_MMPROJ = InMmproj("glm4v", overlay(qwen.MMPROJ_ROWS, _MMPROJ_ROWS), _KEYS)
 
 
-def _merger(inner: Size) -> Parts:
-    axes: dict[str, Size] = {"outputs": WIDTH, "hidden": "hidden_size", "row": 2, "col": 2}
-    merge = Part(roles(Trait.FLOAT32, merge="outputs | hidden row col"), axes)
-    mix = linear("mix", WIDTH, WIDTH), norm_over("mix_norm", WIDTH)
+def _merger(inner: parts.Size) -> parts.Parts:
+    axes: dict[str, parts.Size] = {
+        "outputs": "text_hidden_size",
+        "hidden": "hidden_size",
+        "row": 2,
+        "col": 2,
+    }
+    merge = parts.Part(parts.roles(parts.Trait.FLOAT32, merge="outputs | hidden row col"), axes)
+    mix = (
+        parts.linear("mix", "text_hidden_size", "text_hidden_size"),
+        parts.norm_over("mix_norm", "text_hidden_size"),
+    )
     return (
-        FINAL_NORM,
+        parts.FINAL_NORM,
         merge,
         mix,
-        linear("project_gate", WIDTH, inner),
-        projector(WIDTH, inner, WIDTH),
+        parts.linear("project_gate", "text_hidden_size", inner),
+        parts.projector("text_hidden_size", inner, "text_hidden_size"),
     )
 
 
 TOWER = Family(
-    "glm4v_vision",
-    "Glm4vVisionModel",
-    Tower(
-        (FRAME_PATCHES, norm("patch_norm"), patch_positions(), RMS_NORMS),
-        (ATTN_NORM, attention(positions=()), MLP_NORM, mlp(WIDTH)),
-        _merger(_FF),
+    name="glm4v_vision",
+    architecture="Glm4vVisionModel",
+    tower=parts.Tower(
+        (parts.FRAME_PATCHES, parts.norm("patch_norm"), parts.patch_positions(), parts.RMS_NORMS),
+        (
+            parts.ATTN_NORM,
+            parts.attention(positions=()),
+            parts.MLP_NORM,
+            parts.mlp("text_hidden_size"),
+        ),
+        _merger("intermediate_size"),
     ),
-    {**qwen.DEFAULTS, **vision.CLIP_PIXELS, "num_hidden_layers": 24, "num_attention_heads": 12}
-    | {"hidden_size": 1536, _FF: 13696, "image_size": 336, "hidden_act": "silu"}
-    | {"rms_norm_eps": 1e-5},
-    (
-        _IN_WRAPPER,
-        replace(_IN_MMPROJ, keys=_KEYS | {"mm.up.weight": vision.dimensions(_FF)}),
+    defaults={
+        "num_attention_heads": 12,
+        "num_channels": 3,
+        "patch_size": 14,
+        "rope_theta": 10000.0,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "num_hidden_layers": 24,
+        "hidden_size": 1536,
+        "intermediate_size": 13696,
+        "image_size": 336,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-05,
+    },
+    biases={"patch merge mix_norm": True, "q k v": "attention_bias"},
+    renamed={
+        "depth": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "in_channels": "num_channels",
+    },
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "model.visual.patch_embed.proj": shaped(
+                join("patch next_patch", per="color", inputs=True),
+                "hidden | color | ... | row | col",
+            ),
+            "model.visual.blocks.{layer}.norm1": "attn_norm",
+            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
+            "model.visual.blocks.{layer}.attn.proj": "o",
+            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            "model.visual.blocks.{layer}.mlp.gate_proj": "gate",
+            "model.visual.blocks.{layer}.mlp.up_proj": "up",
+            "model.visual.blocks.{layer}.mlp.down_proj": "down",
+            "model.visual.embeddings.position_embedding": "positions",
+            "model.visual.post_conv_layernorm": "patch_norm",
+            "model.visual.post_layernorm": "final_norm",
+            "model.visual.downsample": shaped("merge", "outputs | hidden | row | col"),
+            "model.visual.merger.proj": "mix",
+            "model.visual.merger.post_projection_norm": "mix_norm",
+            "model.visual.merger.gate_proj": "project_gate",
+            "model.visual.merger.up_proj": "project_up",
+            "model.visual.merger.down_proj": "project",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "vision_config.out_hidden_size": written(lambda facts: facts["text_hidden_size"]),
+            "preprocessor.image_processor_type": written("Glm4vImageProcessor"),
+        },
     ),
-    biases={"patch merge mix_norm": True, "q k v": _BIAS},
-    renamed=qwen.RENAMED,
+    gguf=Spelling(
+        name="glm4v",
+        engine="tools/mtmd/models/glm4v.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "v.patch_embd.weight.1{|}": shaped("next_patch", "hidden | color | row | col"),
+            "v.blk.{layer}.attn_qkv": join("q k v"),
+            "v.norm_embd": "patch_norm",
+            "mm.patch_merger": shaped("merge", "outputs | hidden | row | col"),
+            "mm.model.fc": "mix",
+            "mm.post_norm": "mix_norm",
+            "mm.gate": "project_gate",
+            "mm.up": "project_up",
+            "mm.down": "project",
+        },
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.attention.layer_norm_epsilon": float_key("rms_norm_eps"),
+            "v.blk.0.attn_qkv.bias": vision.present("attention_bias"),
+            "mm.up.weight": vision.dimensions("intermediate_size"),
+        },
+    ),
 )
-_OCR_TOWER = replace(
-    TOWER,
+
+_OCR_TOWER = Family(
+    name="glm4v_vision",
     architecture="GlmOcrVisionModel",
-    tower=Tower(
-        (FRAME_PATCHES, RMS_NORMS),
-        (ATTN_NORM, attention(qk_norm="shared", positions=()), MLP_NORM, mlp()),
-        _merger(lambda facts: facts[WIDTH] * facts["num_channels"]),
+    tower=parts.Tower(
+        (parts.FRAME_PATCHES, parts.RMS_NORMS),
+        (
+            parts.ATTN_NORM,
+            parts.attention(qk_norm="shared", positions=()),
+            parts.MLP_NORM,
+            parts.mlp(),
+        ),
+        _merger(lambda facts: facts["text_hidden_size"] * facts["num_channels"]),
     ),
-    defaults={**TOWER.defaults, "num_attention_heads": 16, "hidden_size": 1024, _FF: 4096}
-    | {_BIAS: True},
-    spellings=(_IN_WRAPPER, _IN_MMPROJ),
-    biases={"patch merge mix_norm": True, "q k v o gate up down": _BIAS},
+    defaults={
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "patch_size": 14,
+        "rope_theta": 10000.0,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "image_size": 336,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-05,
+        "attention_bias": True,
+    },
+    biases={"patch merge mix_norm": True, "q k v o gate up down": "attention_bias"},
+    renamed={
+        "depth": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "in_channels": "num_channels",
+    },
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "model.visual.patch_embed.proj": shaped(
+                join("patch next_patch", per="color", inputs=True),
+                "hidden | color | ... | row | col",
+            ),
+            "model.visual.blocks.{layer}.norm1": "attn_norm",
+            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
+            "model.visual.blocks.{layer}.attn.proj": "o",
+            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            "model.visual.blocks.{layer}.mlp.gate_proj": "gate",
+            "model.visual.blocks.{layer}.mlp.up_proj": "up",
+            "model.visual.blocks.{layer}.mlp.down_proj": "down",
+            "model.visual.blocks.{layer}.attn.q_norm": "q_norm",
+            "model.visual.blocks.{layer}.attn.k_norm": "k_norm",
+            "model.visual.post_layernorm": "final_norm",
+            "model.visual.downsample": shaped("merge", "outputs | hidden | row | col"),
+            "model.visual.merger.proj": "mix",
+            "model.visual.merger.post_projection_norm": "mix_norm",
+            "model.visual.merger.gate_proj": "project_gate",
+            "model.visual.merger.up_proj": "project_up",
+            "model.visual.merger.down_proj": "project",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "vision_config.out_hidden_size": written(lambda facts: facts["text_hidden_size"]),
+            "preprocessor.image_processor_type": written("Glm4vImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="glm4v",
+        engine="tools/mtmd/models/glm4v.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "v.patch_embd.weight.1{|}": shaped("next_patch", "hidden | color | row | col"),
+            "v.blk.{layer}.attn_qkv": join("q k v"),
+            "mm.patch_merger": shaped("merge", "outputs | hidden | row | col"),
+            "mm.model.fc": "mix",
+            "mm.post_norm": "mix_norm",
+            "mm.gate": "project_gate",
+            "mm.up": "project_up",
+            "mm.down": "project",
+        },
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.attention.layer_norm_epsilon": float_key("rms_norm_eps"),
+            "v.blk.0.attn_qkv.bias": vision.present("attention_bias"),
+        },
+    ),
 )
-_IDS = {"image_token_id": "<|image|>", "video_token_id": "<|video|>"}
-_IDS |= {f"{kind}_start_token_id": f"<|begin_of_{kind}|>" for kind in ("image", "video")}
-_IDS |= {f"{kind}_end_token_id": f"<|end_of_{kind}|>" for kind in ("image", "video")}
 
 WRAPPERS = [
     Multimodal(
-        name,
-        f"{kind}ForConditionalGeneration",
-        f"{name}_text",
-        INSIDE,
-        (replace(tower, name=f"{name}_vision"),),
-        _IDS,
-    )
-    for name, kind, tower in (
-        ("glm4v", "Glm4v", TOWER),
-        ("glm4v_moe", "Glm4vMoe", TOWER),
-        ("glm_ocr", "GlmOcr", _OCR_TOWER),
-    )
+        name="glm4v",
+        architecture="Glm4vForConditionalGeneration",
+        releases=("GLM-4.1V",),
+        text="glm4v_text",
+        prefixes=INSIDE,
+        towers=(TOWER,),
+        tokens={
+            "image_token_id": "<|image|>",
+            "video_token_id": "<|video|>",
+            "image_start_token_id": "<|begin_of_image|>",
+            "video_start_token_id": "<|begin_of_video|>",
+            "image_end_token_id": "<|end_of_image|>",
+            "video_end_token_id": "<|end_of_video|>",
+        },
+    ),
+    Multimodal(
+        name="glm4v_moe",
+        architecture="Glm4vMoeForConditionalGeneration",
+        releases=("GLM-4.5V",),
+        text="glm4v_moe_text",
+        prefixes=INSIDE,
+        towers=(replace(TOWER, name="glm4v_moe_vision"),),
+        tokens={
+            "image_token_id": "<|image|>",
+            "video_token_id": "<|video|>",
+            "image_start_token_id": "<|begin_of_image|>",
+            "video_start_token_id": "<|begin_of_video|>",
+            "image_end_token_id": "<|end_of_image|>",
+            "video_end_token_id": "<|end_of_video|>",
+        },
+    ),
+    Multimodal(
+        name="glm_ocr",
+        architecture="GlmOcrForConditionalGeneration",
+        releases=("GLM-OCR",),
+        text="glm_ocr_text",
+        prefixes=INSIDE,
+        towers=(replace(_OCR_TOWER, name="glm_ocr_vision"),),
+        tokens={
+            "image_token_id": "<|image|>",
+            "video_token_id": "<|video|>",
+            "image_start_token_id": "<|begin_of_image|>",
+            "video_start_token_id": "<|begin_of_video|>",
+            "image_end_token_id": "<|end_of_image|>",
+            "video_end_token_id": "<|end_of_video|>",
+        },
+    ),
 ]

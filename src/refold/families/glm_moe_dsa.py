@@ -1,62 +1,165 @@
 """GLM-5: DeepSeek-V3.2, in which a layer may reuse the choice of an earlier layer's indexer."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import Limit
-from refold.families.common.latent import latent_sizes
-from refold.families.deepseek_v32 import DEEPSEEK_V32, GGUF, tower
-from refold.model.config import Config
-from refold.model.mapping.config_map import ConfigKey
-from refold.model.part import When, of_kind
-from refold.model.parts.feed_forward import mlp_kinds
-from refold.model.parts.indexer import indexer
-
-_KINDS, _INDEXER = "indexer_types", indexer(interleaved=True)
-KINDS_KEY = ConfigKey(
-    _KINDS,
-    list,
-    encode=lambda facts: [kind == "full" for kind in facts[_KINDS]],
-    decode=lambda flags, _: {_KINDS: ["full" if flag else "shared" for flag in flags]},
+from refold.families.deepseek_v32 import indexed_decoder
+from refold.spellings import (
+    Config,
+    ConfigKey,
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    latent,
+    layer_keys,
+    mlx,
+    parts,
+    written,
+    wrong_in_older_builds,
 )
-_LIMITS = (
-    Limit(
-        lambda facts: facts["max_position_embeddings"] > facts["index_topk"],
-        "ignores the indexer in build 9222, so beyond index_topk tokens it needs a newer build",
-        refuses=False,
-    ),
-    Limit(
-        lambda facts: "shared" in facts[_KINDS],
-        "needs an indexer in every layer in build 9222, so only a newer build loads this file",
-        refuses=False,
-    ),
-)
-_KEYS = {**GGUF.keys, "attention.indexer.types": KINDS_KEY}
 
 
-def derived(facts: Config) -> Config:
+def derive_facts(facts: Config) -> Config:
     period, start = max(facts.get("index_topk_freq", 1), 1), facts.get("index_skip_topk_offset", 2)
     usual = [
         "S" if max(i - start + 1, 0) % period else "F" for i in range(facts["num_hidden_layers"])
     ]
-    kinds = facts[_KINDS] or facts.get("index_topk_pattern") or usual
+    kinds = facts["indexer_types"] or facts.get("index_topk_pattern") or usual
     named = [{"F": "full", "S": "shared"}.get(kind, kind) for kind in kinds]
-    return {_KINDS: named, **mlp_kinds(facts, facts["first_k_dense_replace"])}
+    return {"indexer_types": named, **parts.mlp_kinds(facts, facts["first_k_dense_replace"])}
 
 
-GLM_MOE_DSA = replace(
-    DEEPSEEK_V32,
+KINDS_KEY = ConfigKey(
+    "indexer_types",
+    list,
+    encode=lambda facts: [kind == "full" for kind in facts["indexer_types"]],
+    decode=lambda flags, _: {"indexer_types": ["full" if flag else "shared" for flag in flags]},
+)
+
+GLM_MOE_DSA = Family(
     name="glm_moe_dsa",
     architecture="GlmMoeDsaForCausalLM",
-    tower=tower(When(of_kind("full", _KINDS), _INDEXER), _INDEXER),
-    defaults=defaults(DEEPSEEK_V32.defaults, vocab=154880, hidden=6144, ff=12288, layers=78)
-    | defaults(latent_sizes(q=2048, nope=192, v=256), heads=64, kv_heads=64, context=202752)
-    | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5, "index_n_heads": 32, _KINDS: None},
-    spellings=(
-        DEEPSEEK_V32.spellings[0],
-        replace(GGUF, name="glm-dsa", keys=_KEYS, limits=(*GGUF.limits, *_LIMITS)),
+    releases=("GLM-5",),
+    tower=indexed_decoder(
+        parts.When(parts.of_kind("full", "indexer_types"), parts.indexer(interleaved=True)),
+        parts.indexer(interleaved=True),
     ),
-    derive=derived,
+    defaults={
+        "vocab_size": 154880,
+        "hidden_size": 6144,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 78,
+        "num_attention_heads": 64,
+        "hidden_act": "silu",
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 64,
+        "q_lora_rank": 2048,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 192,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 256,
+        "moe_intermediate_size": 2048,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
+        "first_k_dense_replace": 3,
+        "num_nextn_predict_layers": 1,
+        "mlp_layer_types": None,
+        "index_topk": 2048,
+        "index_head_dim": 128,
+        "index_n_heads": 32,
+        "indexer_types": None,
+    },
+    biases={
+        "q_down kv_down k_rope o": "attention_bias",
+        "index_k_norm": True,
+        "gate up down shared_gate shared_up shared_down": "mlp_bias",
+    },
+    renamed={"n_routed_experts": "num_local_experts"},
+    aliases={"num_experts": "num_local_experts"},
+    derive=derive_facts,
+    layer_keys={"first_k_dense_replace": layer_keys.leading},
+    hf=Spelling(
+        engine="models/glm_moe_dsa",
+        rows=hf.DECODER
+        | hf.MTP
+        | latent.HF_ROWS
+        | latent.HF_INDEXER
+        | hf.SHARED_EXPERTS
+        | hf.ROUTER,
+        forms=hf.EXPERT_FORMS,
+        # vLLM, models/deepseek_v2.py, reads these.
+        keys={
+            **latent.SIGMOID_ROUTER_KEYS,
+            "indexer_rope_interleave": written(True),
+            "index_topk_pattern": written(
+                lambda f: "".join(kind[0].upper() for kind in f["indexer_types"])
+            ),
+        },
+    ),
+    gguf=Spelling(
+        name="glm-dsa",
+        engine="src/models/glm-dsa.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS | latent.GGUF_ROWS | gguf.MTP | latent.GGUF_INDEXER,
+        older=(latent.GGUF_JOINED_KV, gguf.FUSED_EXPERTS),
+        keys={
+            **latent.GGUF_KEYS,
+            **gguf.SIGMOID_ROUTING,
+            **gguf.LISTED_DENSE,
+            **latent.GGUF_INDEXER_KEYS,
+            "attention.indexer.types": KINDS_KEY,
+        },
+        assumes={
+            **latent.ALL_HEADS,
+            "rope_interleave": True,
+            **latent.GGUF_YARN,
+            **gguf.SOME_GROUPS,
+            **gguf.A_SHARED_EXPERT,
+            **latent.GGUF_UNIT_MSCALE,
+            "index_topk": wrong_in_older_builds(
+                lambda facts: facts["max_position_embeddings"] > facts["index_topk"],
+                "ignores the indexer in build 9222, so beyond index_topk tokens it needs a newer one",
+            ),
+            "indexer_types": wrong_in_older_builds(
+                lambda facts: "shared" in facts["indexer_types"],
+                "needs an indexer in every layer in build 9222, so only a newer one loads this file",
+            ),
+        },
+    ),
+    mlx=Spelling(
+        engine="models/glm_moe_dsa.py",
+        rows=hf.DECODER
+        | latent.HF_ROWS
+        | latent.HF_INDEXER
+        | hf.SHARED_EXPERTS
+        | mlx.EXPERTS
+        | hf.ROUTER
+        | latent.MLX_SPLIT_KV,
+        types={"router": mlx.FLOAT},
+        keys={
+            **latent.SIGMOID_ROUTER_KEYS,
+            "first_k_dense_replace": written(parts.count_leading_dense),
+            "moe_layer_freq": written(1),
+            "rope_parameters": written(mlx.rope_parameters),
+        },
+        assumes={
+            "rope_interleave": None,
+            "mlp_bias": False,
+            **mlx.DENSE_LAYERS_FIRST,
+            "indexer_types": wrong_in_older_builds(
+                lambda facts: "shared" in facts["indexer_types"],
+                "needs an indexer in every layer in build 9222, so only a newer one loads this file",
+            ),
+        },
+        head="stored",
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [GLM_MOE_DSA]

@@ -1,40 +1,89 @@
 """StarCoder and SantaCoder: GPT-2 with one key/value head, and matrices the usual way round."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import FUSED_QKV, InGguf
-from refold.families.common.gguf_limits import ANY_GELU
-from refold.families.common.hf import InHf, in_hf
-from refold.families.gpt2 import GPT2
-from refold.model.config import Config
-from refold.model.mapping.config_map import ConfigKey
-from refold.model.mapping.table import as_row, join
-
-_ROWS = {name: replace(as_row(row), transposed=False) for name, row in in_hf(GPT2).rows.items()}
-_ROWS["transformer.h.{layer}.attn.c_attn"] = join("q k v", per="group")
-_GROUPS = ConfigKey("num_key_value_heads", int, 0, decode=lambda n, _: {"multi_query": n == 1})
-_KEYS = {"attention.head_count_kv": _GROUPS}
+from refold.spellings import Config, ConfigKey, Family, Spelling, gguf, hf, join, parts
 
 
-def _derived(facts: Config) -> Config:
+def _derive_facts(facts: Config) -> Config:
     return {
         "intermediate_size": facts["intermediate_size"] or 4 * facts["hidden_size"],
         "num_key_value_heads": 1 if facts["multi_query"] else facts["num_attention_heads"],
     }
 
 
-GPT_BIGCODE = replace(
-    GPT2,
+_HF_ROWS = hf.DECODER | {
+    "transformer.wte": "embed",
+    "transformer.wpe": "positions",
+    "transformer.h.{layer}.ln_1": "attn_norm",
+    "transformer.h.{layer}.attn.c_attn": join("q k v", per="group"),
+    "transformer.h.{layer}.attn.c_proj": "o",
+    "transformer.h.{layer}.ln_2": "mlp_norm",
+    "transformer.h.{layer}.mlp.c_fc": "up",
+    "transformer.h.{layer}.mlp.c_proj": "down",
+    "transformer.ln_f": "final_norm",
+}
+
+GPT_BIGCODE = Family(
     name="gpt_bigcode",
     architecture="GPTBigCodeForCausalLM",
-    defaults=defaults(GPT2.defaults, without="scale_attn_by_inverse_layer_idx")
-    | {"hidden_act": "gelu_pytorch_tanh", "multi_query": True},
-    spellings=(
-        InHf(_ROWS),
-        InGguf("starcoder", FUSED_QKV, _KEYS, limits=(ANY_GELU,), kept=("hidden_act",)),
+    releases=("StarCoder", "SantaCoder"),
+    tower=parts.decoder(
+        (
+            parts.ATTN_NORM,
+            parts.attention(positions=()),
+            parts.EVEN_HEADS,
+            parts.MLP_NORM,
+            parts.mlp(gated=False),
+        ),
+        norms=parts.LAYER_NORMS,
+        embedding=(parts.EMBEDDING, parts.POSITIONS),
     ),
-    derive=_derived,
+    defaults={
+        "vocab_size": 50257,
+        "hidden_size": 768,
+        "intermediate_size": None,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "max_position_embeddings": 1024,
+        "tie_word_embeddings": True,
+        "hidden_act": "gelu_pytorch_tanh",
+        "layer_norm_eps": 1e-05,
+        "scale_attn_weights": True,
+        "add_cross_attention": False,
+        "multi_query": True,
+    },
+    biases={"attn_norm q k v o mlp_norm up down final_norm": True},
+    renamed={
+        "n_embd": "hidden_size",
+        "n_inner": "intermediate_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "layer_norm_epsilon": "layer_norm_eps",
+        "n_positions": "max_position_embeddings",
+        "activation_function": "hidden_act",
+    },
+    derive=_derive_facts,
+    hf=Spelling(engine="models/gpt_bigcode", rows=_HF_ROWS),
+    gguf=Spelling(
+        name="starcoder",
+        engine="src/models/starcoder.cpp",
+        rows=gguf.DECODER | gguf.FUSED_QKV,
+        keys={
+            "attention.head_count_kv": ConfigKey(
+                "num_key_value_heads", int, 0, decode=lambda n, _: {"multi_query": n == 1}
+            ),
+        },
+        assumes=gguf.ANY_GELU,
+    ),
+    mlx=Spelling(
+        engine="models/gpt_bigcode.py",
+        rows=_HF_ROWS,
+        assumes={
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": None,
+            "add_cross_attention": False,
+            "multi_query": True,
+        },
+    ),
 )
 
 FAMILIES = [GPT_BIGCODE]

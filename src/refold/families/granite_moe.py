@@ -1,51 +1,86 @@
 """Granite with experts."""
 
-from dataclasses import replace
-
-from refold.families.common import multipliers
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf_keys import EXPERT_COUNTS
-from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
-from refold.families.granite import GRANITE
-from refold.families.llama import GGUF
-from refold.model.family import Family
-from refold.model.mapping.config_map import whole
-from refold.model.mapping.table import Table, join, stack, under
-from refold.model.part import When
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import experts, shared_expert
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-
-SHARED, _SHARED_KEY = "shared_intermediate_size", "expert_shared_feed_forward_length"
-_MOE = f"{LAYER}block_sparse_moe."
-_GATE_UP, _DOWN = stack(join("expert_gate expert_up")), stack("expert_down")
-_RELEASED: Table = {"router.layer": "router", "input_linear": _GATE_UP, "output_linear": _DOWN}
-_IN_MEMORY: Table = {
-    "router": "router",
-    "experts.gate_up_proj{|}": _GATE_UP,
-    "experts.down_proj{|}": _DOWN,
-}
-_SHARED_ROWS: Table = {
-    "input_linear": join("shared_gate shared_up"),
-    "output_linear": "shared_down",
-}
-HF = InHf(
-    under(f"{LAYER}shared_mlp.", _SHARED_ROWS),
-    {"fused": under(_MOE, _RELEASED)},
-    older=(under(_MOE, _IN_MEMORY),),
-)
-MOE_KEYS = {**multipliers.GGUF_KEYS, **EXPERT_COUNTS, _SHARED_KEY: whole(SHARED, 0)}
-MOE_GGUF = replace(GGUF, name="granitemoe", keys=MOE_KEYS)
-EXPERTS, SHARED_EXPERT = experts(norm_topk_prob=True), When(SHARED, shared_expert(SHARED))
+from refold.spellings import Family, Spelling, gguf, granite, hf, int_key, join, mlx, parts, stack
 
 GRANITE_MOE = Family(
-    "granitemoe",
-    "GraniteMoeForCausalLM",
-    decoder(ATTN_NORM, attention(), MLP_NORM, EXPERTS),
-    defaults(GRANITE.defaults, experts=8, top_k=2),
-    (HF, replace(MOE_GGUF, claims=lambda keys: not keys.get(_SHARED_KEY))),
-    biases=ATTENTION_BIAS,
+    name="granitemoe",
+    architecture="GraniteMoeForCausalLM",
+    releases=("Granite 3 MoE",),
+    tower=parts.decoder(
+        parts.ATTN_NORM, parts.attention(), parts.MLP_NORM, parts.experts(norm_topk_prob=True)
+    ),
+    defaults={
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "embedding_multiplier": 1.0,
+        "residual_multiplier": 1.0,
+        "attention_multiplier": 1.0,
+        "logits_scaling": 1.0,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    biases={"q k v o": "attention_bias"},
+    hf=Spelling(
+        engine="models/granitemoe",
+        rows=hf.DECODER,
+        forms={
+            "fused": {
+                "model.layers.{layer}.block_sparse_moe.router.layer": "router",
+                "model.layers.{layer}.block_sparse_moe.input_linear": stack(
+                    join("expert_gate expert_up")
+                ),
+                "model.layers.{layer}.block_sparse_moe.output_linear": stack("expert_down"),
+            },
+        },
+        older=(
+            {
+                "model.layers.{layer}.block_sparse_moe.router": "router",
+                "model.layers.{layer}.block_sparse_moe.experts.gate_up_proj{|}": stack(
+                    join("expert_gate expert_up")
+                ),
+                "model.layers.{layer}.block_sparse_moe.experts.down_proj{|}": stack("expert_down"),
+            },
+        ),
+    ),
+    gguf=Spelling(
+        engine="src/models/granite-moe.cpp",
+        claims=lambda keys: not keys.get("expert_shared_feed_forward_length"),
+        rows=gguf.DECODER | gguf.EXPERTS | gguf.INTERLEAVED_QK,
+        keys={
+            **granite.GGUF_KEYS,
+            **gguf.EXPERT_COUNTS,
+            "expert_shared_feed_forward_length": int_key("shared_intermediate_size", 0),
+        },
+        biases="q k v o",
+        rope_scalings=("llama3", "longrope"),
+    ),
+    mlx=Spelling(
+        engine="models/granitemoe.py",
+        rows=hf.DECODER
+        | {
+            "model.layers.{layer}.block_sparse_moe.router.layer": "router",
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.gate_proj": stack("expert_gate"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.up_proj": stack("expert_up"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.down_proj": stack("expert_down"),
+        },
+        types={
+            "router": mlx.EIGHT_BITS,
+            "o": mlx.EIGHT_BITS,
+            "expert_down": mlx.EIGHT_BITS,
+            "head": mlx.EIGHT_BITS,
+        },
+        assumes=mlx.EVEN_HEADS,
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [GRANITE_MOE]

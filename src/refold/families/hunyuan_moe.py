@@ -1,40 +1,75 @@
 """Hunyuan with experts, and a shared one of their size. Its config counts them for each layer."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import EXPERT_COUNTS
-from refold.families.common.hf import ATTENTION_BIAS, MLP, InHf
-from refold.families.common.mixtures import NUM_EXPERTS, SHARED_SIZE, projections
-from refold.families.hunyuan_dense import ATTENTION, HF_ROWS, HUNYUAN_DENSE, stretched_base
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import experts, shared_expert
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-
-_SIZE, _COUNTS = "intermediate_size", ("num_local_experts", "num_experts_per_tok")
-_ROWS = {**HF_ROWS, f"{MLP}gate.wg": "router", **projections(f"{MLP}shared_mlp.", "shared_")}
-_SIZES = dict.fromkeys(("expert_feed_forward_length", SHARED_SIZE), computed(lambda f: f[_SIZE]))
-_KEYS = {**EXPERT_COUNTS, **_SIZES, "expert_shared_count": computed(1)}
+from refold.families.hunyuan_dense import ATTENTION, stretch_rope_base
+from refold.spellings import Config, Family, Spelling, computed, gguf, hf, parts
 
 
-def _derived(facts: Config) -> Config:
-    """A list of equal counts is one count. Any other list is refused as no number."""
-    counts = {key: facts[key] or 1 for key in _COUNTS}
+def _derive_facts(facts: Config) -> Config:
+    """Take a list of equal counts as one count. Any other list is refused as no number."""
+    counts = {key: facts[key] or 1 for key in ("num_local_experts", "num_experts_per_tok")}
     same = {key: n[0] for key, n in counts.items() if isinstance(n, list) and len(set(n)) == 1}
-    return counts | same | stretched_base(facts) | {"moe_intermediate_size": facts[_SIZE]}
+    return (
+        counts
+        | same
+        | stretch_rope_base(facts)
+        | {"moe_intermediate_size": facts["intermediate_size"]}
+    )
 
 
 HUNYUAN_MOE = Family(
-    "hunyuan_v1_moe",
-    "HunYuanMoEV1ForCausalLM",
-    decoder(ATTN_NORM, ATTENTION, MLP_NORM, experts(norm_topk_prob=True), shared_expert(_SIZE)),
-    defaults(HUNYUAN_DENSE.defaults, experts=None, top_k=None),
-    (InHf(_ROWS), InGguf("hunyuan-moe", {}, _KEYS)),
-    biases=ATTENTION_BIAS,
-    renamed={**NUM_EXPERTS, "moe_topk": "num_experts_per_tok"},
-    derive=_derived,
+    name="hunyuan_v1_moe",
+    architecture="HunYuanMoEV1ForCausalLM",
+    releases=("Hunyuan-A13B",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        ATTENTION,
+        parts.MLP_NORM,
+        parts.experts(norm_topk_prob=True),
+        parts.shared_expert("intermediate_size"),
+    ),
+    defaults={
+        "vocab_size": 290943,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "head_dim": None,
+        "num_local_experts": None,
+        "num_experts_per_tok": None,
+    },
+    biases={"q k v o": "attention_bias"},
+    renamed={"num_experts": "num_local_experts", "moe_topk": "num_experts_per_tok"},
+    derive=_derive_facts,
+    hf=Spelling(
+        engine="models/hunyuan_v1_moe",
+        rows=hf.DECODER
+        | {
+            "model.layers.{layer}.self_attn.query_layernorm": "q_norm",
+            "model.layers.{layer}.self_attn.key_layernorm": "k_norm",
+            "model.layers.{layer}.mlp.gate.wg": "router",
+            "model.layers.{layer}.mlp.shared_mlp.gate_proj": "shared_gate",
+            "model.layers.{layer}.mlp.shared_mlp.up_proj": "shared_up",
+            "model.layers.{layer}.mlp.shared_mlp.down_proj": "shared_down",
+        },
+        forms=hf.EXPERT_FORMS,
+    ),
+    gguf=Spelling(
+        name="hunyuan-moe",
+        engine="src/models/hunyuan-moe.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS,
+        keys={
+            **gguf.EXPERT_SIZES,
+            "expert_feed_forward_length": computed(lambda f: f["intermediate_size"]),
+            "expert_shared_feed_forward_length": computed(lambda f: f["intermediate_size"]),
+            "expert_shared_count": computed(1),
+        },
+    ),
 )
 
 FAMILIES = [HUNYUAN_MOE]

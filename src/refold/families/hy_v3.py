@@ -1,72 +1,101 @@
 """Tencent's Hy3: norms on q and k, and sigmoid routing with a selection bias."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.hf import LAYER, LLAMA_BIASES, MLP, InHf
-from refold.families.common.mixtures import (
-    NUM_EXPERTS,
-    PLAIN_SIGMOID_ROUTING,
-    SHARED_SIZE,
-    dense_layers_shown,
-    projections,
-)
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey
-from refold.model.mapping.table import under
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import (
-    MLP_KINDS,
-    SIGMOID_MIXTURE,
-    dense_where_listed,
-    mlp_kinds,
-)
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.spellings import ConfigKey, Family, Spelling, gguf, hf, parts, written
 
-_SHARED, _SIZE, _PREDICTION = (
-    "n_shared_experts",
-    "moe_intermediate_size",
-    "num_nextn_predict_layers",
-)
-_BLOCK = (ATTN_NORM, attention(qk_norm="shared"), MLP_NORM)
-_RELEASED = {"router.gate": "router", "expert_bias{|}": "selection_bias"}
-_IN_MEMORY = {"gate": "router", "e_score_correction_bias{|}": "selection_bias"}
-_HF = InHf(
-    under(MLP, {**_RELEASED, **projections("shared_mlp.", "shared_")})
-    | {f"{LAYER}final_layernorm": "next_final_norm"},
-    older=(under(MLP, {**_IN_MEMORY, **projections("shared_experts.", "shared_")}),),
-)
 _SHARED_KEY = ConfigKey(
-    _SHARED,
+    "n_shared_experts",
     int,
     0,
-    encode=lambda f: f[_SHARED] * f[_SIZE],
-    decode=lambda size, f: {_SHARED: size // f[_SIZE] or 1},
-)
-_GGUF = InGguf(
-    "hy_v3",
-    {"blk.{layer}.exp_probs_b{|}": "selection_bias"},
-    {**PLAIN_SIGMOID_ROUTING, SHARED_SIZE: _SHARED_KEY},
-    shown=dense_layers_shown,
-    predicts=True,
+    encode=lambda f: f["n_shared_experts"] * f["moe_intermediate_size"],
+    decode=lambda size, f: {"n_shared_experts": size // f["moe_intermediate_size"] or 1},
 )
 
 HY_V3 = Family(
-    "hy_v3",
-    "HYV3ForCausalLM",
-    decoder(
-        _BLOCK,
-        dense_where_listed(SIGMOID_MIXTURE),
-        prediction=(_PREDICTION, (_BLOCK, SIGMOID_MIXTURE)),
+    name="hy_v3",
+    architecture="HYV3ForCausalLM",
+    releases=("Hy3",),
+    tower=parts.decoder(
+        (parts.ATTN_NORM, parts.attention(qk_norm="shared"), parts.MLP_NORM),
+        parts.dense_where_listed(parts.SIGMOID_MIXTURE),
+        prediction=(
+            "num_nextn_predict_layers",
+            (
+                (parts.ATTN_NORM, parts.attention(qk_norm="shared"), parts.MLP_NORM),
+                parts.SIGMOID_MIXTURE,
+            ),
+        ),
     ),
-    defaults(vocab=120832, ff=13312, layers=80, heads=64, kv_heads=8, head_dim=128, context=131072)
-    | defaults({}, expert_ff=1536, experts=192, top_k=8, rms_norm_eps=1e-5, rope_theta=11158840.0)
-    | {_SHARED: 1, "routed_scaling_factor": 2.826, MLP_KINDS: None, _PREDICTION: 0},
-    (_HF, _GGUF),
-    biases={**LLAMA_BIASES, "shared_gate shared_up shared_down": "mlp_bias"},
-    renamed={**NUM_EXPERTS, "num_shared_experts": _SHARED}
-    | {"router_scaling_factor": "routed_scaling_factor"},
-    derive=lambda facts: mlp_kinds(facts, 1),
+    defaults={
+        "vocab_size": 120832,
+        "hidden_size": 4096,
+        "intermediate_size": 13312,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "hidden_act": "silu",
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 11158840.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "moe_intermediate_size": 1536,
+        "num_local_experts": 192,
+        "num_experts_per_tok": 8,
+        "n_shared_experts": 1,
+        "routed_scaling_factor": 2.826,
+        "mlp_layer_types": None,
+        "num_nextn_predict_layers": 0,
+    },
+    biases={
+        "q k v o": "attention_bias",
+        "gate up down": "mlp_bias",
+        "shared_gate shared_up shared_down": "mlp_bias",
+    },
+    renamed={
+        "num_experts": "num_local_experts",
+        "num_shared_experts": "n_shared_experts",
+        "router_scaling_factor": "routed_scaling_factor",
+    },
+    derive=lambda facts: parts.mlp_kinds(facts, 1),
+    hf=Spelling(
+        engine="models/hy_v3",
+        rows=hf.DECODER
+        | hf.MTP
+        | {
+            "model.layers.{layer}.mlp.router.gate": "router",
+            "model.layers.{layer}.mlp.expert_bias{|}": "selection_bias",
+            "model.layers.{layer}.mlp.shared_mlp.gate_proj": "shared_gate",
+            "model.layers.{layer}.mlp.shared_mlp.up_proj": "shared_up",
+            "model.layers.{layer}.mlp.shared_mlp.down_proj": "shared_down",
+            "model.layers.{layer}.final_layernorm": "next_final_norm",
+        },
+        forms=hf.EXPERT_FORMS,
+        older=(
+            hf.SHARED_EXPERTS
+            | hf.ROUTER
+            | {"model.layers.{layer}.mlp.e_score_correction_bias{|}": "selection_bias"},
+        ),
+        # vLLM, models/hy_v3.py, reads these.
+        keys={
+            "first_k_dense_replace": written(parts.count_leading_dense),
+            "expert_hidden_dim": written(lambda facts: facts["moe_intermediate_size"]),
+            "route_norm": written(True),
+            "qk_norm": written(True),
+        },
+    ),
+    gguf=Spelling(
+        engine="src/models/hy-v3.cpp",
+        rows=gguf.DECODER
+        | gguf.EXPERTS
+        | gguf.MTP
+        | {"blk.{layer}.exp_probs_b{|}": "selection_bias"},
+        keys={
+            **gguf.PLAIN_SIGMOID_ROUTING,
+            "expert_shared_feed_forward_length": _SHARED_KEY,
+            "tensors": gguf.shown_by_tensors(gguf.list_dense_layers),
+        },
+    ),
 )
 
 FAMILIES = [HY_V3]

@@ -2,71 +2,115 @@
 
 from dataclasses import replace
 
-from refold.families.common import vision
-from refold.families.common.multimodal import (
+from refold.spellings import (
     INSIDE_AS_TEXT,
-    PROCESSOR,
-    WHOLE_PROCESSOR,
-    WIDTH,
-    InMmproj,
-    InWrapper,
+    Family,
     Multimodal,
+    Spelling,
+    int_key,
+    parts,
+    qwen_vision,
+    shaped,
+    vision,
+    written,
 )
-from refold.families.llama import LLAMA
-from refold.model.family import Family
-from refold.model.mapping.config_map import whole, written
-from refold.model.mapping.table import under
-from refold.model.part import Tower
-from refold.model.parts.norms import FINAL_NORM, LAYER_NORMS
-from refold.model.parts.vision import PATCHES, linear, merged, patch_count, patch_positions
 
-_SCALE, _EDGE = "scale_factor", "longest_edge"  # an image is cut into tiles once it has this edge
-_IN_WRAPPER = InWrapper(
-    under("model.vision_model.", vision.CLIP_ROWS)
-    | {"model.connector.modality_projection.proj": "project"},
-    {
-        **vision.PIXEL_KEYS,
-        _SCALE: _SCALE,
-        f"{PROCESSOR}.size.{_EDGE}": _EDGE,
-        f"{PROCESSOR}.max_image_size": vision.square(_EDGE),
-        f"{WHOLE_PROCESSOR}.image_seq_len": written(
-            lambda f: patch_count(dict(f)) // f[_SCALE] ** 2
-        ),
-    },
-)
-_IN_MMPROJ = InMmproj(
-    "idefics3",
-    {**vision.MMPROJ_ROWS, "mm.model.fc": "project"},
-    {**vision.MMPROJ_KEYS, "vision.projector.scale_factor": whole(_SCALE, required=True)}
-    | {"vision.preproc_image_size": whole(_EDGE)},
-    older=(vision.SWAPPED_MLP,),
-    limits=(vision.OBLONG_MLP,),
-)
 TOWER = Family(
-    "idefics3_vision",
-    "Idefics3VisionTransformer",
-    Tower(
-        (PATCHES, patch_positions(), LAYER_NORMS),
+    name="idefics3_vision",
+    architecture="Idefics3VisionTransformer",
+    tower=parts.Tower(
+        (parts.PATCHES, parts.patch_positions(), parts.LAYER_NORMS),
         vision.PLAIN_LAYER,
-        (FINAL_NORM, linear("project", merged(_SCALE), WIDTH)),
+        (
+            parts.FINAL_NORM,
+            parts.linear("project", parts.merged("scale_factor"), "text_hidden_size"),
+        ),
     ),
-    vision.SIGLIP_DEFAULTS
-    | {"hidden_size": 1152, "num_attention_heads": 16, "image_size": 224, "patch_size": 32}
-    | {_SCALE: 2, _EDGE: 1456},
-    (_IN_WRAPPER, _IN_MMPROJ),
-    biases={f"patch {vision.LAYER_BIASES} final_norm": True},
+    defaults={
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "hidden_size": 1152,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "patch_size": 32,
+        "hidden_act": "gelu_pytorch_tanh",
+        "layer_norm_eps": 1e-06,
+        "image_size": 224,
+        "scale_factor": 2,
+        # An image is cut into tiles once it has this edge.
+        "longest_edge": 1456,
+    },
+    biases={"patch attn_norm q k v o mlp_norm up down final_norm": True},
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "model.vision_model.embeddings.patch_embedding": shaped(
+                "patch", "hidden | color | row | col"
+            ),
+            "model.vision_model.embeddings.position_embedding": "positions",
+            "model.vision_model.encoder.layers.{layer}.layer_norm1": "attn_norm",
+            "model.vision_model.encoder.layers.{layer}.self_attn.q_proj": "q",
+            "model.vision_model.encoder.layers.{layer}.self_attn.k_proj": "k",
+            "model.vision_model.encoder.layers.{layer}.self_attn.v_proj": "v",
+            "model.vision_model.encoder.layers.{layer}.self_attn.out_proj": "o",
+            "model.vision_model.encoder.layers.{layer}.layer_norm2": "mlp_norm",
+            "model.vision_model.encoder.layers.{layer}.mlp.fc1": "up",
+            "model.vision_model.encoder.layers.{layer}.mlp.fc2": "down",
+            "model.vision_model.post_layernorm": "final_norm",
+            "model.connector.modality_projection.proj": "project",
+        },
+        keys={
+            **vision.PIXEL_KEYS,
+            "scale_factor": "scale_factor",
+            "preprocessor.size.longest_edge": "longest_edge",
+            "preprocessor.max_image_size": vision.square("longest_edge"),
+            "processor.image_seq_len": written(
+                lambda f: parts.patch_count(dict(f)) // f["scale_factor"] ** 2
+            ),
+        },
+    ),
+    gguf=Spelling(
+        name="idefics3",
+        engine="tools/mtmd/models/siglip.cpp",
+        rows=vision.MMPROJ_ROWS | {"mm.model.fc": "project"},
+        older=(vision.SWAPPED_MLP,),
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            **vision.MMPROJ_KEYS,
+            "vision.projector.scale_factor": int_key("scale_factor", required=True),
+            "vision.preproc_image_size": int_key("longest_edge"),
+        },
+        assumes=vision.OBLONG_MLP,
+    ),
 )
 
 WRAPPERS = [
     Multimodal(
-        name,
-        f"{kind}ForConditionalGeneration",
-        LLAMA.name,
-        INSIDE_AS_TEXT,
-        (replace(TOWER, name=f"{name}_vision"),),
-        {"image_token_id": "<image>"},
+        name="idefics3",
+        architecture="Idefics3ForConditionalGeneration",
+        releases=("Idefics 3", "SmolVLM"),
+        text="llama",
         any_text=True,
-        constants={f"{PROCESSOR}.image_processor_type": f"{kind}ImageProcessor"},
-    )
-    for name, kind in (("idefics3", "Idefics3"), ("smolvlm", "SmolVLM"))
+        prefixes=INSIDE_AS_TEXT,
+        towers=(TOWER,),
+        tokens={"image_token_id": "<image>"},
+        keys={
+            "preprocessor.image_processor_type": written("Idefics3ImageProcessor"),
+        },
+    ),
+    Multimodal(
+        name="smolvlm",
+        architecture="SmolVLMForConditionalGeneration",
+        releases=("SmolVLM2",),
+        text="llama",
+        any_text=True,
+        prefixes=INSIDE_AS_TEXT,
+        towers=(replace(TOWER, name="smolvlm_vision"),),
+        tokens={"image_token_id": "<image>"},
+        keys={
+            "preprocessor.image_processor_type": written("SmolVLMImageProcessor"),
+        },
+    ),
 ]

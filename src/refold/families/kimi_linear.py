@@ -1,90 +1,216 @@
 """Kimi Linear: delta attention in most layers, and latent attention with no positions."""
 
-from refold.families.common import kda
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf, Limit
-from refold.families.common.hf import FUSED_EXPERTS, LAYER, MLP, InHf, experts_under
-from refold.families.common.latent import JOINED_KV, LATENT_BIASES, latent_sizes
-from refold.families.common.mixtures import (
-    LISTED_DENSE,
-    ROUTING_LIMITS,
-    SIGMOID_ROUTING,
-    projections,
+from refold.spellings import (
+    NEGATIVE_EXP,
+    Config,
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    join,
+    kda,
+    latent,
+    layer_keys,
+    lookup,
+    mapped,
+    mlx,
+    parts,
+    shaped,
+    stack,
+    stored,
+    written,
+    wrong_if,
 )
-from refold.model.config import Config, lookup
-from refold.model.family import Family
-from refold.model.mapping.table import Rows, shaped
-from refold.model.part import When
-from refold.model.parts.attention import latent_attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import (
-    MLP_KINDS,
-    SIGMOID_MIXTURE,
-    dense_where_listed,
-    mlp_kinds,
-)
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import FULL
-from refold.model.parts.recurrent import KIMI_DELTA, LINEAR, recurs
-
-_A_LOG, _MOE = shaped("a_log", "1 | 1 | ... | 1"), f"{LAYER}block_sparse_moe."
 
 
-def _mixture(module: str) -> Rows:
-    router = {"gate": "router", "gate.e_score_correction_bias{|}": "selection_bias"}
-    shared = projections(f"{module}shared_experts.", "shared_")
-    return {module + name: role for name, role in router.items()} | shared
-
-
-def _derived(facts: Config) -> Config:
+def _derive_facts(facts: Config) -> Config:
     layers = range(facts["num_hidden_layers"])
-    listed = lookup(facts, f"{kda.SECTION}.full_attn_layers")
+    listed = lookup(facts, "linear_attn_config.full_attn_layers")
     attending = [layer + 1 for layer in layers[4::4]] if listed is None else listed
-    kinds = facts["layer_types"] or [FULL if i + 1 in attending else LINEAR for i in layers]
-    return {"layer_types": kinds, **mlp_kinds(facts, facts["first_k_dense_replace"])}
+    kinds = facts["layer_types"] or [
+        parts.FULL if i + 1 in attending else parts.LINEAR for i in layers
+    ]
+    return {"layer_types": kinds, **parts.mlp_kinds(facts, facts["first_k_dense_replace"])}
 
 
-_HF = InHf(
-    kda.hf_rows(_A_LOG) | _mixture(_MOE),
-    experts_under("block_sparse_moe", "w1 w3 w2"),
-    older=(
-        projections(_MOE),  # transformers saves the dense MLP there too
-        {**kda.rows_in_memory(_A_LOG), **_mixture(MLP), **FUSED_EXPERTS},
-    ),
-)
-_WHOLE_QUERY = Limit(lambda f: f["q_lora_rank"], "has no low-rank query, and this model has one")
-_GGUF = InGguf(
-    "kimi-linear",
-    kda.gguf_rows(shaped("a_log", "... | 1")),
-    {**kda.GGUF_KEYS, **SIGMOID_ROUTING, **LISTED_DENSE, "expert_weights_norm": None},
-    {**kda.IMPLIED, "norm_topk_prob": True, "moe_router_activation_func": "sigmoid"},
-    # llama.cpp's converter writes leading axes of length 1, which llama-quantize leaves out.
-    older=(kda.gguf_rows(_A_LOG, "1 | "), JOINED_KV),
-    biases="",
-    head="required",
-    limits=(kda.EQUAL_HEADS, _WHOLE_QUERY, *ROUTING_LIMITS),
-)
+def _number_layers(facts: Config, kind: str) -> list[int]:
+    """Return the numbers of these layers, counting from one."""
+    return [number for number, own in enumerate(facts["layer_types"], 1) if own == kind]
+
+
+def _linear_attn_config(facts: Config) -> Config:
+    return {
+        "kda_layers": _number_layers(facts, parts.LINEAR),
+        "full_attn_layers": _number_layers(facts, parts.FULL),
+        "num_heads": facts["linear_num_heads"],
+        "head_dim": facts["linear_head_dim"],
+        "short_conv_kernel_size": facts["linear_conv_kernel_dim"],
+    }
+
 
 KIMI_LINEAR = Family(
-    "kimi_linear",
-    "KimiLinearForCausalLM",
-    decoder(
-        (ATTN_NORM, When(recurs, KIMI_DELTA, latent_attention(positions=()))),
-        (MLP_NORM, dense_where_listed(SIGMOID_MIXTURE)),
+    name="kimi_linear",
+    architecture="KimiLinearForCausalLM",
+    releases=("Kimi Linear",),
+    tower=parts.decoder(
+        (
+            parts.ATTN_NORM,
+            parts.When(parts.recurs, parts.KIMI_DELTA, parts.latent_attention(positions=())),
+        ),
+        (parts.MLP_NORM, parts.dense_where_listed(parts.SIGMOID_MIXTURE)),
     ),
-    defaults(without="rope_theta rope_scaling", vocab=163840, hidden=2304, ff=9216, layers=27)
-    | defaults(latent_sizes(q=0), kv_heads=32, context=2**20, rms_norm_eps=1e-5, q_lora_rank=None)
-    | defaults({}, expert_ff=1024, experts=256, top_k=8, n_shared_experts=1, norm_topk_prob=True)
-    | {"routed_scaling_factor": 2.446, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-    | {kda.HEADS: 32, kda.SIZE: 128, kda.KERNEL: 4, "layer_types": None, MLP_KINDS: None},
-    (_HF, _GGUF),
-    biases=LATENT_BIASES,
-    renamed={**kda.RENAMED, "model_max_length": "max_position_embeddings"}
-    | {"moe_renormalize": "norm_topk_prob", "num_expert_group": "n_group"}
-    | {"num_experts": "num_local_experts", "num_experts_per_token": "num_experts_per_tok"}
-    | {"num_shared_experts": "n_shared_experts"},
-    derive=_derived,
-    foreign=("attn_res_block_size", "routed_expert_hidden_size"),  # Kimi K3 has this `model_type`
+    defaults={
+        "vocab_size": 163840,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 1048576,
+        "rms_norm_eps": 1e-05,
+        "tie_word_embeddings": False,
+        "q_lora_rank": None,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "num_key_value_heads": 32,
+        "moe_intermediate_size": 1024,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.446,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "linear_num_heads": 32,
+        "linear_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "layer_types": None,
+        "mlp_layer_types": None,
+    },
+    biases={"q_down kv_down k_rope o": "attention_bias"},
+    renamed={
+        "linear_attn_config.num_heads": "linear_num_heads",
+        "linear_attn_config.head_dim": "linear_head_dim",
+        "linear_attn_config.short_conv_kernel_size": "linear_conv_kernel_dim",
+        "model_max_length": "max_position_embeddings",
+        "moe_renormalize": "norm_topk_prob",
+        "num_expert_group": "n_group",
+        "num_experts": "num_local_experts",
+        "num_experts_per_token": "num_experts_per_tok",
+        "num_shared_experts": "n_shared_experts",
+    },
+    derive=_derive_facts,
+    layer_keys={
+        "first_k_dense_replace": layer_keys.leading,
+        "linear_attn_config.full_attn_layers": layer_keys.numbers_from_1,
+        "linear_attn_config.kda_layers": layer_keys.numbers_from_1,
+    },
+    # Kimi K3 has this `model_type` too.
+    foreign=("attn_res_block_size", "routed_expert_hidden_size"),
+    hf=Spelling(
+        engine="models/kimi_linear",
+        rows=hf.DECODER
+        | kda.HF_ROWS
+        | latent.HF_ROWS
+        | {
+            "model.layers.{layer}.self_attn.A_log{|}": stored("a_log", "1 | 1 | ... | 1"),
+            "model.layers.{layer}.block_sparse_moe.gate": "router",
+            "model.layers.{layer}.block_sparse_moe.gate.e_score_correction_bias{|}": "selection_bias",
+            "model.layers.{layer}.block_sparse_moe.shared_experts.gate_proj": "shared_gate",
+            "model.layers.{layer}.block_sparse_moe.shared_experts.up_proj": "shared_up",
+            "model.layers.{layer}.block_sparse_moe.shared_experts.down_proj": "shared_down",
+        },
+        forms={
+            "split": {
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w1": "expert_gate",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w3": "expert_up",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w2": "expert_down",
+            },
+            "fused": {
+                "model.layers.{layer}.block_sparse_moe.experts.gate_up_proj{|}": stack(
+                    join("expert_gate expert_up")
+                ),
+                "model.layers.{layer}.block_sparse_moe.experts.down_proj{|}": stack("expert_down"),
+            },
+        },
+        # transformers saves the dense MLP under block_sparse_moe too.
+        older=(
+            {
+                "model.layers.{layer}.block_sparse_moe.gate_proj": "gate",
+                "model.layers.{layer}.block_sparse_moe.up_proj": "up",
+                "model.layers.{layer}.block_sparse_moe.down_proj": "down",
+            },
+            kda.HF_IN_MEMORY
+            | hf.SHARED_EXPERTS
+            | hf.ROUTER
+            | hf.FUSED_EXPERTS
+            | {
+                "model.layers.{layer}.self_attn.forget_gate.A_log{|}": stored(
+                    "a_log", "1 | 1 | ... | 1"
+                )
+            },
+        ),
+        keys={**kda.HF_KEYS, "moe_router_activation_func": written("sigmoid")},
+    ),
+    gguf=Spelling(
+        name="kimi-linear",
+        engine="src/models/kimi-linear.cpp",
+        rows=gguf.DECODER
+        | kda.GGUF_ROWS
+        | gguf.EXPERTS
+        | latent.GGUF_ROWS
+        | {"blk.{layer}.ssm_a{|}": mapped(stored("a_log", "... | 1"), NEGATIVE_EXP)},
+        older=(
+            kda.GGUF_ROWS
+            | kda.GGUF_LEADING_AXIS
+            | {"blk.{layer}.ssm_a{|}": mapped(stored("a_log", "1 | 1 | ... | 1"), NEGATIVE_EXP)},
+            latent.GGUF_JOINED_KV,
+        ),
+        keys={
+            **kda.GGUF_KEYS,
+            **gguf.SIGMOID_ROUTING,
+            **gguf.LISTED_DENSE,
+            "expert_weights_norm": None,
+        },
+        assumes={
+            "norm_topk_prob": True,
+            **kda.GGUF_ASSUMES,
+            "q_lora_rank": wrong_if(
+                lambda f: f["q_lora_rank"], "has no low-rank query, and this model has one"
+            ),
+            **gguf.SOME_GROUPS,
+            **gguf.A_SHARED_EXPERT,
+        },
+        head="stored",
+    ),
+    mlx=Spelling(
+        engine="models/kimi_linear.py",
+        rows=hf.DECODER
+        | kda.HF_ROWS
+        | latent.HF_ROWS
+        | hf.SHARED_EXPERTS
+        | mlx.EXPERTS
+        | latent.MLX_SPLIT_KV
+        | hf.ROUTER
+        | {
+            "model.layers.{layer}.self_attn.A_log{|}": stored("a_log", "1 | 1 | ... | 1"),
+            "model.layers.{layer}.self_attn.q_conv.conv": shaped("conv_q", "... | kernel | 1"),
+            "model.layers.{layer}.self_attn.k_conv.conv": shaped("conv_k", "... | kernel | 1"),
+            "model.layers.{layer}.self_attn.v_conv.conv": shaped("conv_v", "... | kernel | 1"),
+            "model.layers.{layer}.mlp.e_score_correction_bias{|}": "selection_bias",
+        },
+        types={"router": mlx.EIGHT_BITS},
+        keys={
+            "first_k_dense_replace": written(parts.count_leading_dense),
+            "linear_attn_config": written(_linear_attn_config),
+            "rope_theta": written(10000.0),
+            "mla_use_nope": written(True),
+        },
+        assumes=mlx.DENSE_LAYERS_FIRST,
+    ),
 )
 
 FAMILIES = [KIMI_LINEAR]

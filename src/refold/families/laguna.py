@@ -1,126 +1,187 @@
 """Poolside's Laguna: gated attention, with heads and rotary positions that differ by layer."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import Keys
-from refold.families.common.gguf_layers import SLIDING_AFTER_FULL, by_layer
-from refold.families.common.hf import ATTENTION, ATTENTION_BIAS, MLP, InHf
-from refold.families.common.mixtures import (
-    LISTED_DENSE,
-    NUM_EXPERTS,
-    PLAIN_SIGMOID_ROUTING,
-    SHARED_SIZE,
-    projections,
+from refold.spellings import (
+    ABSENT,
+    Config,
+    ConfigKey,
+    Facts,
+    Family,
+    Spelling,
+    Tensors,
+    float_key,
+    gguf,
+    hf,
+    int_key,
+    mlx,
+    parts,
+    with_rope_by_layer_type,
+    wrong_if,
 )
-from refold.model.config import ABSENT, LOCAL_ROPE, Config, with_rope_by_layer_type
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, Facts, real, whole
-from refold.model.mapping.table import under
-from refold.model.part import LAYER, Varying
-from refold.model.parts.attention import attention, head_gate
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import (
-    MLP_KINDS,
-    SIGMOID_EXPERTS,
-    dense_where_listed,
-    mlp_kinds,
-    shared_expert,
-)
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import (
-    FULL,
-    LOCAL_ROTARY,
-    SLIDING,
-    local_rope,
-    rotary_fraction,
-)
-from refold.tensors.tensor import Tensors
 
-_HEADS, _EACH = "num_attention_heads", "num_attention_heads_per_layer"
-_SHARED, _FRACTION = "shared_expert_intermediate_size", "partial_rotary_factor"
-_LOCAL_BASE, _LOCAL_FRACTION = LOCAL_ROPE["rope_theta"], LOCAL_ROPE[_FRACTION]
-_USUAL_ROPE = {"rope_theta": 5e5, _FRACTION: 0.5, _LOCAL_BASE: 1e4, _LOCAL_FRACTION: 1.0}
-_GATE = head_gate(
+_GATE = parts.head_gate(
     "softplus", lambda f: 1 if f["gating"] in (True, "per-head") else f["head_dim"], "gating"
 )
-_ATTENTION = Varying((attention(qk_norm="shared"), _GATE), {_HEADS: lambda f: f[_EACH][f[LAYER]]})
-_MIXTURE = (SIGMOID_EXPERTS, shared_expert(_SHARED))
+_ATTENTION = parts.Varying(
+    (parts.attention(qk_norm="shared"), _GATE),
+    {"num_attention_heads": lambda f: f["num_attention_heads_per_layer"][f[parts.LAYER]]},
+)
+_USUAL_ROPE = {
+    "rope_theta": 5e5,
+    "partial_rotary_factor": 0.5,
+    "rope_local_base_freq": 1e4,
+    "rope_local_rotary_factor": 1.0,
+}
 
 
-def _derived(facts: Config) -> Config:
-    """The class's rotary defaults hold only if the config has no `rope_parameters` at all."""
-    stated = {_FRACTION: facts[_FRACTION] or 1.0}
+def _derive_facts(facts: Config) -> Config:
+    """Fill in the lists by layer, and the usual rope if the config has no `rope_parameters`."""
+    stated = {"partial_rotary_factor": facts["partial_rotary_factor"] or 1.0}
     layers = facts["num_hidden_layers"]
     return {
-        **(stated | local_rope(facts | stated) if facts["rope_theta"] else _USUAL_ROPE),
-        **mlp_kinds(facts, 1),
+        **(stated | parts.local_rope(facts | stated) if facts["rope_theta"] else _USUAL_ROPE),
+        **parts.mlp_kinds(facts, 1),
         "gating": True if facts["gating"] is None else facts["gating"],
-        "layer_types": facts["layer_types"] or [FULL] * layers,
-        _EACH: facts[_EACH] or [facts[_HEADS]] * layers,
+        "layer_types": facts["layer_types"] or [parts.FULL] * layers,
+        "num_attention_heads_per_layer": facts["num_attention_heads_per_layer"]
+        or [facts["num_attention_heads"]] * layers,
     }
 
 
-def _window(size: int, facts: Facts) -> Config:
-    unwindowed = {"layer_types": [FULL] * facts["num_hidden_layers"]}
-    return {"sliding_window": size} if size else unwindowed
-
-
-def _gating(tensors: Tensors) -> Facts:
+def _find_gating(tensors: Tensors) -> Facts:
     gate, queries = (tensors.get(f"blk.0.attn_{name}.weight") for name in ("gate", "q"))
     return {"gating": "per-element" if gate and queries and gate.rows == queries.rows else True}
 
 
-_KEYS: Keys = {
-    **PLAIN_SIGMOID_ROUTING,
-    **LISTED_DENSE,
-    SHARED_SIZE: whole(_SHARED, required=True),
-    "attention.head_count": by_layer(
-        lambda f: f[_EACH][f[LAYER]], lambda each, _: {_HEADS: each[0], _EACH: each}
-    ),
-    "attention.sliding_window_pattern": SLIDING_AFTER_FULL,
-    "attention.sliding_window": ConfigKey(
-        "sliding_window",
-        int,
-        0,
-        encode=lambda f: f["sliding_window"] if SLIDING in f["layer_types"] else ABSENT,
-        decode=_window,
-    ),
-    "rope.freq_base_swa": real(_LOCAL_BASE),
-    "rope.dimension_count_swa": ConfigKey(
-        _LOCAL_FRACTION,
-        int,
-        encode=lambda f: int(f["head_dim"] * f[_LOCAL_FRACTION]),
-        decode=lambda size, f: {_LOCAL_FRACTION: rotary_fraction(size, f["head_dim"])},
-    ),
-}
-_BIAS = "e_score_correction_bias{|}"
-_HF = InHf(
-    {f"{ATTENTION}g_proj": "head_gate", f"{MLP}experts.{_BIAS}": "selection_bias"}
-    | projections(f"{MLP}shared_expert.", "shared_"),
-    older=(
-        under(
-            MLP, {f"gate.{_BIAS}": "selection_bias", **projections("shared_experts.", "shared_")}
-        ),
-    ),
-    saved=with_rope_by_layer_type,
-)
-_GGUF = InGguf(
-    "laguna", {"blk.{layer}.attn_gate": "head_gate"}, _KEYS, shown=_gating, yarn_betas=True
+def _decode_window(size: int, facts: Facts) -> Config:
+    unwindowed = {"layer_types": [parts.FULL] * facts["num_hidden_layers"]}
+    return {"sliding_window": size} if size else unwindowed
+
+
+_HF_ROWS = (
+    hf.DECODER
+    | hf.ROUTER
+    | {
+        "model.layers.{layer}.self_attn.g_proj": "head_gate",
+        "model.layers.{layer}.mlp.experts.e_score_correction_bias{|}": "selection_bias",
+        "model.layers.{layer}.mlp.shared_expert.gate_proj": "shared_gate",
+        "model.layers.{layer}.mlp.shared_expert.up_proj": "shared_up",
+        "model.layers.{layer}.mlp.shared_expert.down_proj": "shared_down",
+    }
 )
 
 LAGUNA = Family(
-    "laguna",
-    "LagunaForCausalLM",
-    decoder(ATTN_NORM, _ATTENTION, LOCAL_ROTARY, MLP_NORM, dense_where_listed(_MIXTURE)),
-    defaults(vocab=100352, hidden=2048, ff=8192, layers=40, heads=48, kv_heads=8, head_dim=128)
-    | defaults({_SHARED: 512}, context=131072, expert_ff=512, experts=256, top_k=8)
-    | dict.fromkeys((*LOCAL_ROPE, *LOCAL_ROPE.values(), "layer_types", MLP_KINDS, _EACH))
-    | {"sliding_window": 512, "routed_scaling_factor": 1.0, "moe_router_logit_softcapping": 0.0}
-    | {"moe_apply_router_weight_on_input": False, "gating": None},
-    (_HF, _GGUF),
-    biases=ATTENTION_BIAS,
-    renamed={**NUM_EXPERTS, "moe_routed_scaling_factor": "routed_scaling_factor"},
-    derive=_derived,
+    name="laguna",
+    architecture="LagunaForCausalLM",
+    releases=("Laguna",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        _ATTENTION,
+        parts.LOCAL_ROTARY,
+        parts.MLP_NORM,
+        parts.dense_where_listed(
+            (parts.SIGMOID_EXPERTS, parts.shared_expert("shared_expert_intermediate_size"))
+        ),
+    ),
+    defaults={
+        "vocab_size": 100352,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 48,
+        "hidden_act": "silu",
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": None,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "shared_expert_intermediate_size": 512,
+        "moe_intermediate_size": 512,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+        "partial_rotary_factor": None,
+        "rope_local_base_freq": None,
+        "rope_local_scaling": None,
+        "rope_local_rotary_factor": None,
+        "layer_types": None,
+        "mlp_layer_types": None,
+        "num_attention_heads_per_layer": None,
+        "sliding_window": 512,
+        "routed_scaling_factor": 1.0,
+        "moe_router_logit_softcapping": 0.0,
+        "moe_apply_router_weight_on_input": False,
+        "gating": None,
+    },
+    biases={"q k v o": "attention_bias"},
+    renamed={
+        "num_experts": "num_local_experts",
+        "moe_routed_scaling_factor": "routed_scaling_factor",
+    },
+    derive=_derive_facts,
+    hf=Spelling(
+        engine="models/laguna",
+        rows=_HF_ROWS,
+        forms=hf.EXPERT_FORMS,
+        older=(
+            hf.SHARED_EXPERTS
+            | {"model.layers.{layer}.mlp.gate.e_score_correction_bias{|}": "selection_bias"},
+        ),
+        respell=with_rope_by_layer_type,
+    ),
+    gguf=Spelling(
+        engine="src/models/laguna.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS | {"blk.{layer}.attn_gate": "head_gate"},
+        keys={
+            **gguf.PLAIN_SIGMOID_ROUTING,
+            **gguf.LISTED_DENSE,
+            "expert_shared_feed_forward_length": int_key(
+                "shared_expert_intermediate_size", required=True
+            ),
+            "attention.head_count": gguf.by_layer(
+                lambda f: f["num_attention_heads_per_layer"][f[parts.LAYER]],
+                lambda each, _: {
+                    "num_attention_heads": each[0],
+                    "num_attention_heads_per_layer": each,
+                },
+            ),
+            "attention.sliding_window_pattern": gguf.SLIDING_AFTER_FULL,
+            "attention.sliding_window": ConfigKey(
+                "sliding_window",
+                int,
+                0,
+                encode=lambda f: (
+                    f["sliding_window"] if parts.SLIDING in f["layer_types"] else ABSENT
+                ),
+                decode=_decode_window,
+            ),
+            "rope.freq_base_swa": float_key("rope_local_base_freq"),
+            "rope.dimension_count_swa": ConfigKey(
+                "rope_local_rotary_factor",
+                int,
+                encode=lambda f: int(f["head_dim"] * f["rope_local_rotary_factor"]),
+                decode=lambda size, f: {
+                    "rope_local_rotary_factor": parts.rotary_fraction(size, f["head_dim"])
+                },
+            ),
+            **gguf.YARN_BETAS,
+            "tensors": gguf.shown_by_tensors(_find_gating),
+        },
+    ),
+    mlx=Spelling(
+        engine="models/laguna.py",
+        rows=_HF_ROWS | mlx.EXPERTS | hf.ROUTER | {"model.layers.{layer}.mlp.gate.proj": "router"},
+        types={"router": mlx.EIGHT_BITS},
+        assumes={
+            "attention_bias": False,
+            "moe_apply_router_weight_on_input": False,
+            "gating": True,
+            "layer_types": wrong_if(
+                lambda f: parts.FULL not in f["layer_types"], "needs a layer with full attention"
+            ),
+        },
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [LAGUNA]

@@ -3,89 +3,135 @@
 import math
 from dataclasses import replace
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.gguf_layers import attention_layers, has_one_size
-from refold.families.common.hf import LAYER, InHf, experts_under
-from refold.model.config import TIED, Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import whole
-from refold.model.mapping.table import Table, join, shaped, under
-from refold.model.part import Varying, When
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import FULL
-from refold.model.parts.recurrent import SHORT_CONVOLUTION, recurs
-
-_WIDTH, _ADJUSTS = "intermediate_size", "block_auto_adjust_ff_dim"
-_IN = join("conv_in_gate conv_out_gate conv_in")
-_ROWS: Table = {
-    "operator_norm": "attn_norm",
-    "conv.in_proj": _IN,
-    "conv.conv": shaped("conv", "... | 1 | kernel"),
-    "conv.out_proj": "conv_out",
-    "self_attn.q_layernorm": "q_norm",
-    "self_attn.k_layernorm": "k_norm",
-    "self_attn.out_proj": "o",
-    "ffn_norm": "mlp_norm",
-    "feed_forward.w1": "gate",
-    "feed_forward.w3": "up",
-    "feed_forward.w2": "down",
-    "feed_forward.gate": "router",
-    "feed_forward.expert_bias{|}": "selection_bias",
-}
-HF = InHf(
-    under(LAYER, _ROWS) | {"model.embedding_norm": "final_norm"},
-    experts_under("feed_forward", "w1 w3 w2"),
+from refold.spellings import (
+    Config,
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    int_key,
+    join,
+    layer_keys,
+    mlx,
+    parts,
+    shaped,
+    written,
 )
-GGUF = InGguf(
-    "lfm2",
-    under("blk.{layer}.shortconv.", {"in_proj": _IN, "conv": "conv", "out_proj": "conv_out"})
-    | {"token_embd_norm": "final_norm"},
-    attention_layers(lambda marks, _: {"layer_types": [FULL if m else "conv" for m in marks]})
-    | {"shortconv.l_cache": whole("conv_L_cache", required=True)},
-    biases="",
-    limits=(HEADS_FILL_HIDDEN,),
-    claims=lambda keys: has_one_size(keys) and not keys.get("attention.sliding_window"),
+
+MIXER = (
+    parts.ATTN_NORM,
+    parts.When(parts.recurs, parts.SHORT_CONVOLUTION, parts.attention(qk_norm="shared")),
+    parts.MLP_NORM,
 )
 
 
-def _width(facts: Config) -> int:
+def _mlp_width(facts: Config) -> int:
     factor, step = facts["block_ffn_dim_multiplier"], facts["block_multiple_of"]
-    width: int = int(2 * facts[_WIDTH] / 3) if facts[_ADJUSTS] else facts[_WIDTH]
-    if facts[_ADJUSTS] and factor is not None:
+    width: int = (
+        int(2 * facts["intermediate_size"] / 3)
+        if facts["block_auto_adjust_ff_dim"]
+        else facts["intermediate_size"]
+    )
+    if facts["block_auto_adjust_ff_dim"] and factor is not None:
         return int(math.ceil(int(factor * width) / step) * step)
     return width
 
 
-def layer_types(facts: Config) -> Config:
+def list_layer_types(facts: Config) -> Config:
     attending, layers = facts.get("full_attn_idxs"), range(facts["num_hidden_layers"])
-    kinds = [FULL if attending is None or layer in attending else "conv" for layer in layers]
+    kinds = [parts.FULL if attending is None or layer in attending else "conv" for layer in layers]
     return {"layer_types": facts["layer_types"] or kinds}
 
 
-MIXER = (ATTN_NORM, When(recurs, SHORT_CONVOLUTION, attention(qk_norm="shared")), MLP_NORM)
-DEFAULTS = defaults(vocab=65536, kv_heads=8, context=128000, rms_norm_eps=1e-5, rope_theta=1e6)
-DEFAULTS |= {TIED: True, "conv_L_cache": 3, "layer_types": None}
 _WIDTH_KEY = replace(
-    whole(_WIDTH, required=True),
-    encode=lambda facts: _width(dict(facts)),
-    decode=lambda width, _: {_WIDTH: width, "block_ff_dim": width, _ADJUSTS: False},
+    int_key("intermediate_size", required=True),
+    encode=lambda facts: _mlp_width(dict(facts)),
+    decode=lambda width, _: {
+        "intermediate_size": width,
+        "block_ff_dim": width,
+        "block_auto_adjust_ff_dim": False,
+    },
 )
 
+_HF_ROWS = hf.DECODER | {
+    "model.layers.{layer}.operator_norm": "attn_norm",
+    "model.layers.{layer}.conv.in_proj": join("conv_in_gate conv_out_gate conv_in"),
+    "model.layers.{layer}.conv.conv": shaped("conv", "... | 1 | kernel"),
+    "model.layers.{layer}.conv.out_proj": "conv_out",
+    "model.layers.{layer}.self_attn.q_layernorm": "q_norm",
+    "model.layers.{layer}.self_attn.k_layernorm": "k_norm",
+    "model.layers.{layer}.self_attn.out_proj": "o",
+    "model.layers.{layer}.ffn_norm": "mlp_norm",
+    "model.layers.{layer}.feed_forward.w1": "gate",
+    "model.layers.{layer}.feed_forward.w3": "up",
+    "model.layers.{layer}.feed_forward.w2": "down",
+    "model.embedding_norm": "final_norm",
+}
+
 LFM2 = Family(
-    "lfm2",
-    "Lfm2ForCausalLM",
-    decoder(MIXER, Varying(mlp(), {_WIDTH: _width})),
-    defaults(DEFAULTS, hidden=2560, ff=12288, block_multiple_of=256, block_ffn_dim_multiplier=1.0)
-    | {_ADJUSTS: True},
-    (HF, replace(GGUF, keys={**GGUF.keys, "feed_forward_length": _WIDTH_KEY})),
-    biases={" ".join((*_IN.roles, "conv", "conv_out")): "conv_bias"},
+    name="lfm2",
+    architecture="Lfm2ForCausalLM",
+    releases=("LFM2",),
+    tower=parts.decoder(MIXER, parts.Varying(parts.mlp(), {"intermediate_size": _mlp_width})),
+    defaults={
+        "vocab_size": 65536,
+        "hidden_size": 2560,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 128000,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 1000000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 8,
+        "conv_L_cache": 3,
+        "layer_types": None,
+        "block_multiple_of": 256,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": True,
+    },
+    biases={"conv_in_gate conv_out_gate conv_in conv conv_out": "conv_bias"},
     renamed={"norm_eps": "rms_norm_eps"},
-    aliases={"tie_embedding": TIED, "block_ff_dim": _WIDTH},
-    derive=layer_types,
+    aliases={"tie_embedding": "tie_word_embeddings", "block_ff_dim": "intermediate_size"},
+    derive=list_layer_types,
+    layer_keys={"full_attn_idxs": layer_keys.numbers},
+    hf=Spelling(
+        engine="models/lfm2",
+        rows=_HF_ROWS,
+        # vLLM, models/lfm2.py, reads these.
+        keys={
+            "block_dim": written(lambda facts: facts["hidden_size"]),
+            "conv_dim": written(lambda facts: facts["hidden_size"]),
+        },
+    ),
+    gguf=Spelling(
+        engine="src/models/lfm2.cpp",
+        claims=lambda keys: gguf.has_one_size(keys) and not keys.get("attention.sliding_window"),
+        rows=gguf.DECODER
+        | {
+            "blk.{layer}.shortconv.in_proj": join("conv_in_gate conv_out_gate conv_in"),
+            "blk.{layer}.shortconv.conv": "conv",
+            "blk.{layer}.shortconv.out_proj": "conv_out",
+            "token_embd_norm": "final_norm",
+        },
+        keys={
+            **gguf.attention_layers(
+                lambda marks, _: {"layer_types": [parts.FULL if m else "conv" for m in marks]}
+            ),
+            "shortconv.l_cache": int_key("conv_L_cache", required=True),
+            "feed_forward_length": _WIDTH_KEY,
+        },
+        assumes=gguf.EVEN_HEADS,
+    ),
+    mlx=Spelling(
+        engine="models/lfm2.py",
+        rows=_HF_ROWS | {"model.layers.{layer}.conv.conv": shaped("conv", "... | kernel | 1")},
+        keys={"block_dim": written(lambda facts: facts["hidden_size"])},
+        assumes=mlx.EVEN_HEADS,
+        head="tied",
+    ),
 )
 
 FAMILIES = [LFM2]

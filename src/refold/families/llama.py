@@ -1,84 +1,120 @@
-"""Llama, and Baichuan-13B, which is a Llama with ALiBi."""
+"""Llama: pre-norm attention with rotary positions, and a gated MLP."""
 
-from dataclasses import replace
-
-from refold.families.common import mlc
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
-from refold.families.common.hf import LLAMA_BIASES, InHf
-from refold.families.common.rtp_llm import UNSCALED, InRtpLlm
-from refold.model.family import Family
-from refold.model.mapping.config_map import written
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import NORMALIZED_HEAD, decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import ALIBI
-
-ALIBI_LAYERS = 40  # how engines tell Baichuan-13B from 7B
-TOWER = decoder(ATTN_NORM, attention(), MLP_NORM, mlp())
-GGUF = InGguf("llama", PAIRS, biases="q k v o gate up down", rope_factors=("llama3", "longrope"))
-_BAICHUAN = InGguf("baichuan", PAIRS, head="required", limits=(HEADS_FILL_HIDDEN,))
-_UNEVEN_HEADS = (
-    "transformers will not load a Llama whose head count does not divide its hidden size. "
-    "Use --set model_type=mistral --set sliding_window=null for the same maths."
+from refold.spellings import (
+    Family,
+    Spelling,
+    dialects,
+    gguf,
+    hf,
+    megatron,
+    mlc,
+    mlx,
+    parts,
+    rtp_llm,
+    torchtitan,
+    written,
+    wrong_if,
 )
-_MLC = mlc.InMlc(
-    "llama",
-    mlc.fused("qkv_proj"),
-    mlc.keys("num_key_value_heads head_dim rms_norm_eps tie_word_embeddings")
-    | {**mlc.BASE, **mlc.one_scaling("llama3", "rope_type")},
-    {"pipeline_parallel_stages": 1, "disaggregation": False},
-)
-_RTP_BAICHUAN = InRtpLlm(
-    "baichuan",
-    dialect="baichuan",
-    keys={**UNSCALED, NORMALIZED_HEAD: written(lambda facts: bool(facts.get(NORMALIZED_HEAD)))},
-)
-_RTP_ALIBI = replace(
-    _RTP_BAICHUAN,
-    warnings={
-        f"RTP-LLM turns ALiBi on only for a Baichuan of {ALIBI_LAYERS} layers.": lambda facts: (
-            facts["num_hidden_layers"] != ALIBI_LAYERS
-        )
-    },
-)
-
-
-def _second_generation(first: InRtpLlm) -> InRtpLlm:
-    return replace(first, model_type="baichuan2", when=lambda f: f.get(NORMALIZED_HEAD))
-
 
 LLAMA = Family(
-    "llama",
-    "LlamaForCausalLM",
-    TOWER,
-    defaults(),
-    (
-        InHf(warnings={_UNEVEN_HEADS: lambda f: f["hidden_size"] % f["num_attention_heads"]}),
-        GGUF,
-        # llama.cpp's own names for two dialects, which refold reads and does not write.
-        replace(_BAICHUAN, claims=lambda keys: keys.get("block_count") != ALIBI_LAYERS),
-        InGguf("internlm2", PAIRS, head="required"),
-        _MLC,
-        _second_generation(_RTP_BAICHUAN),
-        InRtpLlm("llama", also_read=("xverse", "aquila")),
-    ),
-    biases=LLAMA_BIASES,
+    name="llama",
+    architecture="LlamaForCausalLM",
+    releases=("Llama 2", "Llama 3", "Code Llama", "SmolLM2", "TinyLlama", "Yi"),
+    tower=parts.decoder(parts.ATTN_NORM, parts.attention(), parts.MLP_NORM, parts.mlp()),
+    defaults={
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+    },
+    biases={"q k v o": "attention_bias", "gate up down": "mlp_bias"},
     aliases={"max_sequence_length": "max_position_embeddings"},
-)
-BAICHUAN_ALIBI = Family(
-    "baichuan-alibi",
-    "BaichuanForCausalLM",
-    decoder(ATTN_NORM, attention(positions=ALIBI), MLP_NORM, mlp()),
-    defaults(),
-    (
-        InHf(unloadable="Baichuan-13B has ALiBi instead of rotary positions, so it is not a Llama"),
-        replace(_BAICHUAN, claims=lambda keys: keys.get("block_count") == ALIBI_LAYERS),
-        _second_generation(_RTP_ALIBI),
-        _RTP_ALIBI,
+    hf=Spelling(
+        engine="models/llama",
+        rows=hf.DECODER,
+        assumes={
+            "num_attention_heads": wrong_if(
+                lambda facts: facts["hidden_size"] % facts["num_attention_heads"],
+                "will not load a Llama whose head count does not divide its hidden size",
+                instead={"model_type": "mistral", "sliding_window": None},
+            ),
+        },
     ),
-    aliases=LLAMA.aliases,
+    gguf=(
+        Spelling(
+            engine="src/models/llama.cpp",
+            rows=gguf.DECODER | gguf.INTERLEAVED_QK,
+            biases="q k v o gate up down",
+            rope_scalings=("llama3", "longrope"),
+        ),
+        Spelling(
+            # llama.cpp's own names for two dialects, which refold reads and does not write.
+            name="baichuan",
+            engine="src/models/baichuan.cpp",
+            # With 40 layers it is the 13B, which has ALiBi.
+            claims=lambda keys: keys.get("block_count") != 40,
+            rows=gguf.DECODER | gguf.INTERLEAVED_QK,
+            assumes=gguf.EVEN_HEADS,
+            head="stored",
+        ),
+        Spelling(
+            name="internlm2",
+            engine="src/models/internlm2.cpp",
+            rows=gguf.DECODER | gguf.INTERLEAVED_QK,
+            head="stored",
+        ),
+    ),
+    mlx=Spelling(
+        engine="models/llama.py",
+        rows=hf.DECODER,
+        rope_scalings=mlx.ANY_SCALING,
+    ),
+    megatron=Spelling(engine="core/models/gpt/gpt_model.py", rows=megatron.DECODER),
+    torchtitan=Spelling(
+        engine="models/llama3",
+        rows=torchtitan.DECODER | torchtitan.INTERLEAVED_QKV,
+        older=(*torchtitan.OLDER_INTERLEAVED_ATTENTION, *torchtitan.OLDER_OTHERS),
+    ),
+    mlc=Spelling(
+        name="llama",
+        engine="model/llama/llama_model.py",
+        rows=mlc.DECODER,
+        keys={
+            **mlc.fields("head_dim num_key_value_heads rms_norm_eps tie_word_embeddings"),
+            **mlc.BASE,
+            **mlc.one_scaling("llama3", "rope_type"),
+            "pipeline_parallel_stages": written(1),
+            "disaggregation": written(False),
+        },
+    ),
+    rtp_llm=(
+        Spelling(
+            name="baichuan2",
+            engine="models/llama.py",
+            rows=rtp_llm.DECODER,
+            when=lambda facts: facts.get("normalize_head"),
+            keys={
+                **rtp_llm.UNSCALED,
+                "model_type": written("baichuan"),
+                "normalize_head": written(lambda facts: bool(facts.get("normalize_head"))),
+            },
+        ),
+        Spelling(
+            name="llama",
+            engine="models/llama.py",
+            rows=rtp_llm.DECODER,
+            claims=lambda config: config.get("model_type") in ("xverse", "aquila"),
+            keys=rtp_llm.SCALED,
+        ),
+    ),
+    dialects=dialects.OF_LLAMA,
 )
 
-FAMILIES = [LLAMA, BAICHUAN_ALIBI]
+FAMILIES = [LLAMA]

@@ -1,96 +1,194 @@
 """Llama 4: attention in chunks, layers without rotary positions, and experts every few layers."""
 
-from refold.families.cohere import HF_PAIRS
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import PAIRS, InGguf
-from refold.families.common.gguf_keys import EXPERT_COUNTS, Keys
-from refold.families.common.hf import ATTENTION_BIAS, LAYER, InHf
-from refold.families.common.mixtures import projections
-from refold.model import part
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, computed, whole
-from refold.model.mapping.table import join, stack, transposed, under
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import experts, mlp, shared_expert
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import FULL, rotary_where
+from refold.spellings import (
+    OUTSIDE,
+    Config,
+    ConfigKey,
+    Family,
+    Spelling,
+    computed,
+    gguf,
+    hf,
+    int_key,
+    join,
+    layer_keys,
+    mlx,
+    parts,
+    stack,
+    transposed,
+    within,
+    wrong_if,
+)
 
-_STEP, _ROTATES, _CHUNK = "interleave_moe_layer_step", "no_rope_layers", "attention_chunk_size"
-_CHUNKED, _TUNING = "chunked_attention", "attn_temperature_tuning"
-_FIXED_IN_LLAMA_CPP = {_CHUNK: 8192, _TUNING: True, "floor_scale": 8192, "attn_scale": 0.1}
+_CHUNKS = parts.Part(restate=lambda facts: {"chunked": parts.of_kind("chunked_attention")(facts)})
 
 
-def _derived(facts: Config) -> Config:
-    layers, step = range(facts["num_hidden_layers"]), facts[_STEP]
+def _derive_facts(facts: Config) -> Config:
+    layers, step = range(facts["num_hidden_layers"]), facts["interleave_moe_layer_step"]
     usual = [int((i + 1) % facts["no_rope_layer_interval"] != 0) for i in layers]
-    rotates, chunk = facts[_ROTATES] or usual, facts[_CHUNK]  # in that list, 1 means that it does
+    rotates, chunk = (
+        facts["no_rope_layers"] or usual,
+        facts["attention_chunk_size"],
+    )  # in that list, 1 means that it does
     return {
-        _ROTATES: rotates,
-        _CHUNK: chunk,
-        _TUNING: bool(facts[_TUNING]),
-        "layer_types": facts["layer_types"] or [_CHUNKED if r and chunk else FULL for r in rotates],
+        "no_rope_layers": rotates,
+        "attention_chunk_size": chunk,
+        "attn_temperature_tuning": bool(facts["attn_temperature_tuning"]),
+        "layer_types": facts["layer_types"]
+        or ["chunked_attention" if r and chunk else parts.FULL for r in rotates],
         "moe_layers": list(layers[step - 1 :: step])
         if facts["moe_layers"] is None
         else facts["moe_layers"],
     }
 
 
-_CHUNKS = part.Part(restate=lambda facts: {"chunked": part.of_kind(_CHUNKED)(facts)})
-_MIXTURE = (experts(scoring_func="sigmoid of the input"), shared_expert("intermediate_size"))
-_TOWER = decoder(
-    (ATTN_NORM, attention(positions=rotary_where(lambda f: f[_ROTATES][f[part.LAYER]], _ROTATES))),
-    (_CHUNKS, MLP_NORM),
-    part.When(lambda f: f[part.LAYER] in f["moe_layers"], _MIXTURE, mlp("intermediate_size_mlp")),
-)
+def _untuned_tokens(facts: Config) -> int:
+    """Return how many tokens come before the first whose query is scaled, here or in llama.cpp."""
+    return int(min(facts["floor_scale"], 8192) - 1)
 
 
-_MODULE = f"{LAYER}feed_forward."
-_FUSED = {
-    "gate_up_proj{|}": stack(transposed(join("expert_gate expert_up"))),
-    "down_proj{|}": stack(transposed("expert_down")),
-}
-_HF = InHf(
-    {**HF_PAIRS, f"{_MODULE}router": "router"}
-    | {**projections(_MODULE), **projections(f"{_MODULE}shared_expert.", "shared_")},
-    {
-        "fused": under(f"{_MODULE}experts.", _FUSED),
-        "split": projections(
-            _MODULE + "experts.{expert}.", "expert_"
-        ),  # as in its quantized releases
-    },
-    loadable_forms=("fused",),
-)
-_KEYS: Keys = {
-    **EXPERT_COUNTS,
-    "feed_forward_length": whole("intermediate_size_mlp", required=True),
-    "expert_feed_forward_length": whole("intermediate_size", required=True),
-    _STEP: ConfigKey(_STEP, int, encode=lambda facts: [*facts["moe_layers"], -1][0] + 1),
-    "attention.sliding_window_pattern": computed(4),
-}
-_GGUF = InGguf(
-    "llama4",
-    PAIRS,
-    _KEYS,
-    {**_FIXED_IN_LLAMA_CPP, "use_qk_norm": lambda facts: facts["num_local_experts"] != 128},
-    rope_factors=("llama3",),
-    tolerated=tuple(_FIXED_IN_LLAMA_CPP),
-    pre_tokenizer="llama4",
-    claims=lambda keys: keys.get("attention.sliding_window") != 0,
+_HF_ROWS = (
+    hf.DECODER
+    | hf.INTERLEAVED_QK
+    | {
+        "model.layers.{layer}.feed_forward.router": "router",
+        "model.layers.{layer}.feed_forward.gate_proj": "gate",
+        "model.layers.{layer}.feed_forward.up_proj": "up",
+        "model.layers.{layer}.feed_forward.down_proj": "down",
+        "model.layers.{layer}.feed_forward.shared_expert.gate_proj": "shared_gate",
+        "model.layers.{layer}.feed_forward.shared_expert.up_proj": "shared_up",
+        "model.layers.{layer}.feed_forward.shared_expert.down_proj": "shared_down",
+    }
 )
 
 LLAMA4 = Family(
-    "llama4_text",
-    "Llama4ForCausalLM",
-    _TOWER,
-    defaults(vocab=202048, hidden=5120, ff=8192, layers=48, heads=40, kv_heads=8, head_dim=128)
-    | defaults(_FIXED_IN_LLAMA_CPP, context=131072, experts=16, top_k=1, rms_norm_eps=1e-5)
-    | {"rope_theta": 5e5, "intermediate_size_mlp": 16384, "use_qk_norm": True, "layer_types": None}
-    | {_STEP: 1, "moe_layers": None, _ROTATES: None, "no_rope_layer_interval": 4},
-    (_HF, _GGUF),
-    biases=ATTENTION_BIAS,
-    derive=_derived,
+    name="llama4_text",
+    architecture="Llama4ForCausalLM",
+    releases=("Llama 4",),
+    tower=parts.decoder(
+        (
+            parts.ATTN_NORM,
+            parts.attention(
+                positions=parts.rotary_where(
+                    lambda f: f["no_rope_layers"][f[parts.LAYER]], "no_rope_layers"
+                )
+            ),
+        ),
+        (_CHUNKS, parts.MLP_NORM),
+        parts.When(
+            lambda f: f[parts.LAYER] in f["moe_layers"],
+            (
+                parts.experts(scoring_func="sigmoid of the input"),
+                parts.shared_expert("intermediate_size"),
+            ),
+            parts.mlp("intermediate_size_mlp"),
+        ),
+    ),
+    defaults={
+        "vocab_size": 202048,
+        "hidden_size": 5120,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 40,
+        "hidden_act": "silu",
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 500000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "attention_chunk_size": 8192,
+        "attn_temperature_tuning": True,
+        "floor_scale": 8192,
+        "attn_scale": 0.1,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 1,
+        "intermediate_size_mlp": 16384,
+        "use_qk_norm": True,
+        "layer_types": None,
+        "interleave_moe_layer_step": 1,
+        "moe_layers": None,
+        "no_rope_layers": None,
+        "no_rope_layer_interval": 4,
+    },
+    biases={"q k v o": "attention_bias"},
+    derive=_derive_facts,
+    layer_keys={
+        "moe_layers": layer_keys.numbers,
+        "interleave_moe_layer_step": layer_keys.period,
+        "no_rope_layer_interval": layer_keys.period_unless("no_rope_layers"),
+    },
+    hf=Spelling(
+        engine="models/llama4",
+        rows=_HF_ROWS,
+        forms={
+            "fused": {
+                "model.layers.{layer}.feed_forward.experts.gate_up_proj{|}": stack(
+                    transposed(join("expert_gate expert_up"))
+                ),
+                "model.layers.{layer}.feed_forward.experts.down_proj{|}": stack(
+                    transposed("expert_down")
+                ),
+            },
+            # As in its quantized releases.
+            "split": {
+                "model.layers.{layer}.feed_forward.experts.{expert}.gate_proj": "expert_gate",
+                "model.layers.{layer}.feed_forward.experts.{expert}.up_proj": "expert_up",
+                "model.layers.{layer}.feed_forward.experts.{expert}.down_proj": "expert_down",
+            },
+        },
+        assumes=hf.NO_SPLIT_EXPERTS,
+    ),
+    gguf=Spelling(
+        name="llama4",
+        engine="src/models/llama4.cpp",
+        claims=lambda keys: keys.get("attention.sliding_window") != 0,
+        rows=gguf.DECODER | gguf.EXPERTS | gguf.INTERLEAVED_QK,
+        keys={
+            **gguf.EXPERT_SIZES,
+            "feed_forward_length": int_key("intermediate_size_mlp", required=True),
+            "expert_feed_forward_length": int_key("intermediate_size", required=True),
+            "interleave_moe_layer_step": ConfigKey(
+                "interleave_moe_layer_step",
+                int,
+                encode=lambda facts: [*facts["moe_layers"], -1][0] + 1,
+            ),
+            "attention.sliding_window_pattern": computed(4),
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("llama4"),
+        },
+        assumes={
+            "use_qk_norm": lambda facts: facts["num_local_experts"] != 128,
+            "attention_chunk_size": within(
+                8192, lambda f: min(f["attention_chunk_size"] or 8192, 8192)
+            ),
+            "attn_temperature_tuning": within(True, _untuned_tokens),
+            "floor_scale": within(8192, _untuned_tokens),
+            "attn_scale": within(0.1, _untuned_tokens),
+        },
+        rope_scalings=("llama3",),
+    ),
+    mlx=Spelling(
+        name="llama4",
+        engine="models/llama4.py",
+        rows=_HF_ROWS
+        | {
+            "model.layers.{layer}.feed_forward.experts.gate_proj": stack("expert_gate"),
+            "model.layers.{layer}.feed_forward.experts.up_proj": stack("expert_up"),
+            "model.layers.{layer}.feed_forward.experts.down_proj": stack("expert_down"),
+        },
+        prefixes=OUTSIDE,
+        assumes={
+            "moe_layers": None,
+            "no_rope_layers": None,
+            "no_rope_layer_interval": 4,
+            "num_experts_per_tok": wrong_if(
+                lambda f: f["num_experts_per_tok"] != 1, "gives a token only one expert"
+            ),
+        },
+        head="stored",
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [LLAMA4]

@@ -1,96 +1,131 @@
 """Llama 4's vision tower, whose patches go through an MLP in squares, and then a projection."""
 
-from refold.families.common import vision
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import Limit
-from refold.families.common.multimodal import (
+from refold.spellings import (
+    ABSENT,
     OUTSIDE,
-    PROCESSOR,
-    WHOLE_PROCESSOR,
-    WIDTH,
-    InMmproj,
-    InWrapper,
+    ConfigKey,
+    Family,
     Multimodal,
-)
-from refold.model.config import ABSENT
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, written
-from refold.model.mapping.table import Table, under
-from refold.model.part import Tower
-from refold.model.parts.norms import FINAL_NORM, norm
-from refold.model.parts.vision import (
-    CLASS_TOKEN,
-    PATCHES,
-    linear,
-    patch_count,
-    patch_positions,
-    projector,
+    Spelling,
+    parts,
+    qwen_vision,
+    vision,
+    written,
+    wrong_if,
 )
 
-_RATIO = "pixel_shuffle_ratio"
-_IN, _OUT, _LAST = "projector_input_dim", "projector_output_dim", "vision_output_dim"
-_ROWS: Table = {
-    "class_embedding{|}": "class_token",
-    "positional_embedding_vlm{|}": "positions",
-    "patch_embedding.linear": "patch",
-    "layernorm_pre": "first_norm",
-    "model.layers.{layer}.input_layernorm": "attn_norm",
-    **{f"model.layers.{{layer}}.self_attn.{role}_proj": role for role in "qkvo"},
-    "model.layers.{layer}.post_attention_layernorm": "mlp_norm",
-    "model.layers.{layer}.mlp.fc1": "up",
-    "model.layers.{layer}.mlp.fc2": "down",
-    "layernorm_post": "final_norm",
-    "vision_adapter.mlp.fc1": "adapt_up",
-    "vision_adapter.mlp.fc2": "adapt",
-}
-_IN_WRAPPER = InWrapper(
-    under("vision_model.", _ROWS) | {"multi_modal_projector.linear_1": "project"},
-    {**vision.PIXEL_KEYS, f"{PROCESSOR}.size": vision.square("height", "width")}
-    | {f"{WHOLE_PROCESSOR}.{key}": vision.repeated(key) for key in ("patch_size", _RATIO)},
-    {f"{PROCESSOR}.image_processor_type": "Llama4ImageProcessor"},
-)
-_BY_COLUMNS = Limit(
-    lambda _: True,
-    "gives the tokens of a tile column by column, and transformers row by row",
-    refuses=False,
-)
-_IN_MMPROJ = InMmproj(
-    "llama4",
-    {**vision.MMPROJ_ROWS, "v.patch_embd": "patch", "mm.model.fc": "project"}
-    | {"mm.model.mlp.1": "adapt_up", "mm.model.mlp.2": "adapt"},
-    {
-        **vision.MMPROJ_KEYS,
-        "vision.attention.layer_norm_epsilon": written(1e-5),
-        "vision.projector.scale_factor": ConfigKey(
-            _RATIO, int, encode=lambda f: round(1 / f[_RATIO]), decode=lambda n, _: {_RATIO: 1 / n}
-        ),
-        "mm.model.mlp.2.weight": ConfigKey(
-            encode=lambda _: ABSENT, decode=lambda s, _: dict.fromkeys((_IN, _OUT, _LAST), s[0])
-        ),
-    },
-    limits=(_BY_COLUMNS,),
-)
 TOWER = Family(
-    "llama4_vision_model",
-    "Llama4VisionModel",
-    Tower(
-        (PATCHES, CLASS_TOKEN, patch_positions(lambda f: patch_count(f) + 1), norm("first_norm")),
+    name="llama4_vision_model",
+    architecture="Llama4VisionModel",
+    tower=parts.Tower(
+        (
+            parts.PATCHES,
+            parts.CLASS_TOKEN,
+            parts.patch_positions(lambda f: parts.patch_count(f) + 1),
+            parts.norm("first_norm"),
+        ),
         vision.PLAIN_LAYER,
         (
-            FINAL_NORM,
-            projector("intermediate_size", _IN, _OUT, "adapt"),
-            linear("project", _LAST, WIDTH),
+            parts.FINAL_NORM,
+            parts.projector(
+                "intermediate_size", "projector_input_dim", "projector_output_dim", "adapt"
+            ),
+            parts.linear("project", "vision_output_dim", "text_hidden_size"),
         ),
     ),
-    defaults(vision.HALF_PIXELS, hidden=768, ff=5632, layers=34, heads=16, num_channels=3)
-    | {"image_size": 448, "patch_size": 14, "hidden_act": "gelu", "rope_theta": 1e4, _RATIO: 0.5}
-    | {_IN: 4096, _OUT: 4096, _LAST: 7680},
-    (_IN_WRAPPER, _IN_MMPROJ),
-    biases={f"first_norm {vision.LAYER_BIASES} final_norm": True},
+    defaults={
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "hidden_size": 768,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 34,
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "image_size": 448,
+        "patch_size": 14,
+        "hidden_act": "gelu",
+        "rope_theta": 10000.0,
+        "pixel_shuffle_ratio": 0.5,
+        "projector_input_dim": 4096,
+        "projector_output_dim": 4096,
+        "vision_output_dim": 7680,
+    },
+    biases={"first_norm attn_norm q k v o mlp_norm up down final_norm": True},
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "vision_model.class_embedding{|}": "class_token",
+            "vision_model.positional_embedding_vlm{|}": "positions",
+            "vision_model.patch_embedding.linear": "patch",
+            "vision_model.layernorm_pre": "first_norm",
+            "vision_model.model.layers.{layer}.input_layernorm": "attn_norm",
+            "vision_model.model.layers.{layer}.self_attn.q_proj": "q",
+            "vision_model.model.layers.{layer}.self_attn.k_proj": "k",
+            "vision_model.model.layers.{layer}.self_attn.v_proj": "v",
+            "vision_model.model.layers.{layer}.self_attn.o_proj": "o",
+            "vision_model.model.layers.{layer}.post_attention_layernorm": "mlp_norm",
+            "vision_model.model.layers.{layer}.mlp.fc1": "up",
+            "vision_model.model.layers.{layer}.mlp.fc2": "down",
+            "vision_model.layernorm_post": "final_norm",
+            "vision_model.vision_adapter.mlp.fc1": "adapt_up",
+            "vision_model.vision_adapter.mlp.fc2": "adapt",
+            "multi_modal_projector.linear_1": "project",
+        },
+        keys={
+            **vision.PIXEL_KEYS,
+            "preprocessor.size": vision.square("height", "width"),
+            "processor.patch_size": vision.repeated("patch_size"),
+            "processor.pixel_shuffle_ratio": vision.repeated("pixel_shuffle_ratio"),
+            "preprocessor.image_processor_type": written("Llama4ImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="llama4",
+        engine="tools/mtmd/models/llama4.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "v.patch_embd": "patch",
+            "mm.model.fc": "project",
+            "mm.model.mlp.1": "adapt_up",
+            "mm.model.mlp.2": "adapt",
+        },
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.attention.layer_norm_epsilon": written(1e-05),
+            "vision.projector.scale_factor": ConfigKey(
+                "pixel_shuffle_ratio",
+                int,
+                encode=lambda f: round(1 / f["pixel_shuffle_ratio"]),
+                decode=lambda n, _: {"pixel_shuffle_ratio": 1 / n},
+            ),
+            "mm.model.mlp.2.weight": ConfigKey(
+                encode=lambda _: ABSENT,
+                decode=lambda s, _: dict.fromkeys(
+                    ("projector_input_dim", "projector_output_dim", "vision_output_dim"), s[0]
+                ),
+            ),
+        },
+        assumes={
+            "vision_tower": wrong_if(
+                lambda _: True,
+                "gives the tokens of a tile column by column, and transformers row by row",
+            ),
+        },
+    ),
 )
-_IDS = {"boi_token_index": "<|image_start|>", "eoi_token_index": "<|image_end|>"}
-_IDS |= {"image_token_index": "<|patch|>"}
 
 WRAPPERS = [
-    Multimodal("llama4", "Llama4ForConditionalGeneration", "llama4_text", OUTSIDE, (TOWER,), _IDS)
+    Multimodal(
+        name="llama4",
+        architecture="Llama4ForConditionalGeneration",
+        releases=("Llama 4",),
+        text="llama4_text",
+        prefixes=OUTSIDE,
+        towers=(TOWER,),
+        tokens={
+            "boi_token_index": "<|image_start|>",
+            "eoi_token_index": "<|image_end|>",
+            "image_token_index": "<|patch|>",
+        },
+    ),
 ]

@@ -1,32 +1,61 @@
 """Mamba: nothing but state spaces."""
 
-from dataclasses import replace
-
-from refold.families.common import mamba
-from refold.families.common.defaults import defaults
-from refold.families.common.hf import InHf
-from refold.model.family import Family
-from refold.model.mapping.config_map import written
-from refold.model.parts import mamba as parts
-from refold.model.parts.decoder import decoder
-from refold.model.parts.norms import ATTN_NORM
-
-NORMED = "ssm.dt_b_c_rms"
-KEYS = {"context_length": written(2**20), "attention.value_length": None}
-KEYS |= {"feed_forward_length": written(0), "attention.head_count": written(0)}
-GGUF = replace(mamba.GGUF, keys={**mamba.GGUF.keys, **KEYS}, claims=lambda k: not k.get(NORMED))
-DEFAULTS = defaults({"hidden_act": "silu", "rms_norm_eps": 1e-5})
-RENAMED = {**mamba.RENAMED, "state_size": parts.STATE}
-HF = InHf(mamba.backbone(mamba.MIXER), older=({"backbone.embedding": "embed"},))
+from refold.spellings import Family, Spelling, gguf, mamba, parts, shaped
 
 MAMBA = Family(
-    "mamba",
-    "MambaForCausalLM",
-    decoder(ATTN_NORM, parts.MAMBA),
-    defaults(DEFAULTS, vocab=50280, hidden=768, layers=32, tied=True, **mamba.DEFAULTS),
-    (HF, GGUF),
-    biases=mamba.biases("use_bias"),
-    renamed={**RENAMED, "intermediate_size": parts.INNER, "time_step_rank": parts.RANK},
+    name="mamba",
+    architecture="MambaForCausalLM",
+    releases=("Mamba",),
+    tower=parts.decoder(parts.ATTN_NORM, parts.MAMBA),
+    defaults={
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-05,
+        "vocab_size": 50280,
+        "hidden_size": 768,
+        "num_hidden_layers": 32,
+        "tie_word_embeddings": True,
+        "mamba_d_state": 16,
+        "mamba_d_conv": 4,
+        "mamba_expand": 2,
+        "mamba_conv_bias": True,
+        "mamba_dt_rank": None,
+    },
+    biases={
+        "conv_x": "mamba_conv_bias",
+        "ssm_dt_up": True,
+        "ssm_x ssm_gate ssm_o": "use_bias",
+    },
+    renamed={
+        "layer_norm_epsilon": "rms_norm_eps",
+        "conv_kernel": "mamba_d_conv",
+        "expand": "mamba_expand",
+        "use_conv_bias": "mamba_conv_bias",
+        "state_size": "mamba_d_state",
+        "intermediate_size": "mamba_d_ssm",
+        "time_step_rank": "mamba_dt_rank",
+    },
+    hf=Spelling(
+        engine="models/mamba",
+        rows=mamba.HF_BACKBONE | {"lm_head": "head"},
+        older=({"backbone.embedding": "embed"},),
+    ),
+    gguf=Spelling(
+        engine="src/models/mamba.cpp",
+        claims=lambda k: not k.get("ssm.dt_b_c_rms"),
+        rows=gguf.DECODER | mamba.GGUF_ROWS,
+        keys={**mamba.GGUF_KEYS, **mamba.GGUF_NO_ATTENTION},
+        assumes=mamba.GGUF_ASSUMES,
+        biases="conv_x",
+    ),
+    mlx=Spelling(
+        engine="models/mamba.py",
+        rows=mamba.HF_BACKBONE
+        | {
+            "lm_head": "head",
+            "backbone.layers.{layer}.mixer.conv1d": shaped("conv_x", "... | kernel | 1"),
+        },
+        assumes={"rms_norm_eps": 1e-05},
+    ),
 )
 
 FAMILIES = [MAMBA]

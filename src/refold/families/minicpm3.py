@@ -2,41 +2,22 @@
 
 from dataclasses import replace
 
-from refold.families.common import latent
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf, Limit
-from refold.families.common.gguf_keys import Keys
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed, whole
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-
-_AS_IN_OTHERS = ("rope.dimension_count", "attention.q_lora_rank", "attention.kv_lora_rank")
-_KEYS: Keys = {key: latent.LATENT_KEYS[key] for key in _AS_IN_OTHERS} | {
-    "attention.head_count_kv": computed(lambda facts: facts["num_attention_heads"]),
-    # Keys are read in order, and the size of the rotary part comes later.
-    "attention.key_length": replace(
-        whole(latent.NOPE, required=True),
-        encode=lambda facts: facts[latent.NOPE] + facts[latent.ROPE],
-        decode=lambda size, _: {"_key": size},
-    ),
-    "attention.value_length": whole("v_head_dim"),
-}
-_IMPLIED = {**latent.ALL_HEADS, latent.NOPE: lambda facts: facts["_key"] - facts[latent.ROPE]}
-_LIMITS = (Limit(lambda facts: not facts["q_lora_rank"], "needs a low-rank query"),)
-_GGUF = InGguf(
-    "minicpm3",
-    latent.JOINED_KV,
-    _KEYS,
-    _IMPLIED,
-    biases="",
-    limits=_LIMITS,
-    rope_factors=("longrope",),
+from refold.spellings import (
+    Config,
+    Family,
+    Spelling,
+    computed,
+    gguf,
+    hf,
+    int_key,
+    kda,
+    latent,
+    parts,
+    wrong_if,
 )
 
 
-def _derived(facts: Config) -> Config:
+def _derive_facts(facts: Config) -> Config:
     hidden, depth = facts["hidden_size"], facts["num_hidden_layers"]
     usual = {"v_head_dim": hidden // facts["num_attention_heads"], "dim_model_base": hidden}
     return {
@@ -45,15 +26,77 @@ def _derived(facts: Config) -> Config:
 
 
 MINICPM3 = Family(
-    "minicpm3",
-    "MiniCPM3ForCausalLM",
-    decoder(latent.LATENT_BLOCK, mlp()),
-    defaults(vocab=73448, hidden=2560, ff=6400, layers=62, heads=40, kv_heads=40, context=32768)
-    | defaults(latent.latent_sizes(q=768, kv=256, nope=64, rope=32), v_head_dim=None, tied=True)
-    | {"rms_norm_eps": 1e-5, "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256},
-    (_GGUF,),
-    biases={**latent.LATENT_BIASES, "gate up down": "mlp_bias"},
-    derive=_derived,
+    name="minicpm3",
+    architecture="MiniCPM3ForCausalLM",
+    releases=("MiniCPM3",),
+    tower=parts.decoder((parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM), parts.mlp()),
+    defaults={
+        "vocab_size": 73448,
+        "hidden_size": 2560,
+        "intermediate_size": 6400,
+        "num_hidden_layers": 62,
+        "num_attention_heads": 40,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 40,
+        "q_lora_rank": 768,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": None,
+        "scale_emb": 12,
+        "scale_depth": 1.4,
+        "dim_model_base": 256,
+    },
+    biases={"q_down kv_down k_rope o": "attention_bias", "gate up down": "mlp_bias"},
+    derive=_derive_facts,
+    hf=Spelling(
+        engine="models/minicpm3",
+        rows=hf.DECODER | latent.HF_ROWS,
+    ),
+    gguf=Spelling(
+        engine="src/models/minicpm3.cpp",
+        rows=gguf.DECODER | latent.GGUF_ROWS | latent.GGUF_JOINED_KV,
+        keys={
+            "rope.dimension_count": replace(
+                int_key("qk_rope_head_dim", required=True),
+                decode=lambda size, f: {
+                    "qk_rope_head_dim": size,
+                    "qk_nope_head_dim": f["_key"] - size,
+                },
+            ),
+            "attention.q_lora_rank": kda.GGUF_KEYS["attention.q_lora_rank"],
+            "attention.kv_lora_rank": kda.GGUF_KEYS["attention.kv_lora_rank"],
+            "attention.head_count_kv": computed(lambda facts: facts["num_attention_heads"]),
+            # Keys are read in order, and the size of the rotary part comes later.
+            "attention.key_length": replace(
+                int_key("qk_nope_head_dim", required=True),
+                encode=lambda facts: facts["qk_nope_head_dim"] + facts["qk_rope_head_dim"],
+                decode=lambda size, _: {"_key": size},
+            ),
+            "attention.value_length": int_key("v_head_dim"),
+        },
+        assumes={
+            **latent.ALL_HEADS,
+            "q_lora_rank": wrong_if(
+                lambda facts: not facts["q_lora_rank"], "needs a low-rank query"
+            ),
+        },
+        rope_scalings=("longrope",),
+    ),
+    mlx=Spelling(
+        engine="models/minicpm3.py",
+        rows=hf.DECODER | latent.HF_ROWS,
+        assumes={
+            "v_head_dim": lambda facts: facts["hidden_size"] // facts["num_attention_heads"],
+            "rope_type": wrong_if(lambda facts: not facts["rope_scaling"], "needs LongRoPE"),
+        },
+        rope_scalings=("longrope",),
+    ),
 )
 
 FAMILIES = [MINICPM3]

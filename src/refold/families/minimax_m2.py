@@ -1,48 +1,120 @@
 """MiniMax-M2: experts in every layer, partial rotary, and norms on q and k across all heads."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import EXPERT_COUNTS, SIGMOID
-from refold.families.common.hf import FUSED_EXPERTS, LAYER, InHf
-from refold.families.mixtral import SPLIT_EXPERTS
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed
-from refold.model.mapping.table import Table
-from refold.model.part import Part
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import SIGMOID_EXPERTS
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
+from refold.spellings import (
+    Config,
+    Family,
+    Spelling,
+    computed,
+    gguf,
+    hf,
+    megatron,
+    mlx,
+    parts,
+    stack,
+    written,
+)
 
-_FRACTION, _BIAS = "partial_rotary_factor", "e_score_correction_bias{|}"
-_EXPERTS: dict[str, Table] = {
-    "split": {**SPLIT_EXPERTS, f"{LAYER}block_sparse_moe.{_BIAS}": "selection_bias"},
-    "fused": {**FUSED_EXPERTS, f"{LAYER}mlp.{_BIAS}": "selection_bias"},
-}
-_KEYS = {
-    **EXPERT_COUNTS,
-    "expert_feed_forward_length": computed(lambda facts: facts["intermediate_size"]),
-    "expert_gating_func": computed(SIGMOID),
-}
-# Its remote code, and vLLM, read the size.
-_IMPLIED = {"rotary_dim": lambda facts: int(facts["head_dim"] * facts[_FRACTION])}
-_MIXTURE = (SIGMOID_EXPERTS, Part(code={"norm_topk_prob": True}))
+_MIXTURE = (parts.SIGMOID_EXPERTS, parts.Part(code={"norm_topk_prob": True}))
 
 
-def _rotated(facts: Config) -> Config:
+def _derive_rotary_fraction(facts: Config) -> Config:
     size = facts["head_dim"]
-    return {_FRACTION: facts[_FRACTION] or (facts.get("rotary_dim") or size) / size}
+    return {
+        "partial_rotary_factor": facts["partial_rotary_factor"]
+        or (facts.get("rotary_dim") or size) / size
+    }
 
+
+# The release's own code, vLLM and mlx-lm read the size in place of the fraction.
+_ROTARY_SIZE = written(lambda facts: int(facts["head_dim"] * facts["partial_rotary_factor"]))
 
 MINIMAX_M2 = Family(
-    "minimax_m2",
-    "MiniMaxM2ForCausalLM",
-    decoder(ATTN_NORM, attention(qk_norm="all heads"), MLP_NORM, _MIXTURE),
-    defaults(vocab=200064, hidden=3072, ff=1536, layers=62, heads=48, kv_heads=8, head_dim=128)
-    | defaults({_FRACTION: None}, context=196608, experts=256, top_k=8, rope_theta=5e6),
-    (InHf(experts=_EXPERTS), InGguf("minimax-m2", {}, _KEYS, _IMPLIED, head="required")),
-    derive=_rotated,
+    name="minimax_m2",
+    architecture="MiniMaxM2ForCausalLM",
+    releases=("MiniMax-M2",),
+    tower=parts.decoder(
+        parts.ATTN_NORM, parts.attention(qk_norm="all heads"), parts.MLP_NORM, _MIXTURE
+    ),
+    defaults={
+        "vocab_size": 200064,
+        "hidden_size": 3072,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 62,
+        "num_attention_heads": 48,
+        "hidden_act": "silu",
+        "max_position_embeddings": 196608,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 5000000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "partial_rotary_factor": None,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+    },
+    derive=_derive_rotary_fraction,
+    hf=Spelling(
+        engine="models/minimax_m2",
+        rows=hf.DECODER,
+        forms={
+            "split": {
+                "model.layers.{layer}.block_sparse_moe.gate": "router",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w1": "expert_gate",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w3": "expert_up",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w2": "expert_down",
+                "model.layers.{layer}.block_sparse_moe.e_score_correction_bias{|}": "selection_bias",
+            },
+            "fused": hf.FUSED_EXPERTS
+            | hf.ROUTER
+            | {"model.layers.{layer}.mlp.e_score_correction_bias{|}": "selection_bias"},
+        },
+        # vLLM, models/minimax_m2.py, reads these.
+        keys={
+            "rotary_dim": _ROTARY_SIZE,
+            "scoring_func": written("sigmoid"),
+            "use_routing_bias": written(True),
+        },
+    ),
+    gguf=Spelling(
+        name="minimax-m2",
+        engine="src/models/minimax-m2.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS,
+        keys={
+            **gguf.EXPERT_SIZES,
+            "expert_feed_forward_length": computed(lambda facts: facts["intermediate_size"]),
+            "expert_gating_func": computed(2),
+        },
+        head="stored",
+    ),
+    mlx=Spelling(
+        engine="models/minimax.py",
+        rows=hf.DECODER
+        | {
+            "model.layers.{layer}.block_sparse_moe.gate": "router",
+            "model.layers.{layer}.block_sparse_moe.e_score_correction_bias{|}": "selection_bias",
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.gate_proj": stack("expert_gate"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.up_proj": stack("expert_up"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.down_proj": stack("expert_down"),
+        },
+        types={"router": mlx.EIGHT_BITS},
+        keys={
+            "shared_intermediate_size": written(0),
+            "rotary_dim": _ROTARY_SIZE,
+        },
+    ),
+    megatron=Spelling(
+        engine="Megatron-Bridge, models/minimax_m2/minimax_m2_provider.py",
+        rows=megatron.DECODER | megatron.EXPERTS,
+        forms={
+            "slime": {
+                "decoder.layers.{layer}.self_attention.q_norm": "q_norm",
+                "decoder.layers.{layer}.self_attention.k_norm": "k_norm",
+            }
+        },
+        keys={megatron.NORM_ACROSS_HEADS: written(True)},
+        assumes={"qk_norm": "all heads"},
+    ),
 )
 
 FAMILIES = [MINIMAX_M2]

@@ -1,125 +1,232 @@
 """MiniMax-M3's language model: a mixture whose attention picks blocks of tokens by an indexer."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import BLOCK, InGguf
-from refold.families.common.gguf_keys import Keys
-from refold.families.common.hf import ATTENTION, FUSED_EXPERTS, LAYER, MLP, InHf, experts_under
-from refold.families.common.latent import INDEXER_KEYS
-from refold.families.common.mixtures import LISTED_DENSE, PLAIN_SIGMOID_ROUTING, projections
-from refold.families.common.multimodal import OUTSIDE, Multimodal
-from refold.model.config import Config, lookup
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, Facts, whole
-from refold.model.mapping.table import Rows, join, under
-from refold.model.part import Part, When, of_kind, roles
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import MLP_KINDS, SIGMOID_EXPERTS, mlp, shared_expert
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM, rms_norms
-from refold.model.parts.positions import FULL
-from refold.model.traits import Trait
+from refold.spellings import (
+    OUTSIDE,
+    Config,
+    ConfigKey,
+    Facts,
+    Family,
+    Multimodal,
+    Spelling,
+    gguf,
+    hf,
+    int_key,
+    join,
+    latent,
+    lookup,
+    mlx,
+    parts,
+    stack,
+    written,
+    wrong_if,
+)
 
-_INDEXED, _SECTION = "indexed_attention", "sparse_attention_config"
-_DENSE, _SHARED, _SIZE = "dense_intermediate_size", "shared_intermediate_size", "intermediate_size"
-_INDEXER = Part(
-    roles(Trait.FLOAT32, index_q="index_head index_dim | hidden", index_k="index_dim | hidden")
-    | roles(Trait.NORM, index_q_norm="index_dim", index_k_norm="index_dim"),
+_INDEXER = parts.Part(
+    parts.roles(
+        parts.Trait.FLOAT32, index_q="index_head index_dim | hidden", index_k="index_dim | hidden"
+    )
+    | parts.roles(parts.Trait.NORM, index_q_norm="index_dim", index_k_norm="index_dim"),
     {"hidden": "hidden_size", "index_head": "index_n_heads", "index_dim": "index_head_dim"},
     ("index_block_size", "index_topk_blocks", "index_local_blocks"),
 )
-_TOWER = decoder(
-    (ATTN_NORM, attention(qk_norm="shared"), When(of_kind(_INDEXED), _INDEXER), MLP_NORM),
-    When(of_kind("sparse", MLP_KINDS), (SIGMOID_EXPERTS, shared_expert(_SHARED)), mlp(_DENSE)),
-    norms=rms_norms(offset=1.0),
-)
 
 
-def _derived(facts: Config) -> Config:
-    """The release flags the layers. The class has one activation, whatever the config names."""
+def _derive_facts(facts: Config) -> Config:
+    """Read the release's flags for layers. The class has one activation, whatever is stated."""
     layers = facts["num_hidden_layers"]
-    indexed = lookup(facts, f"{_SECTION}.sparse_attention_freq") or [0] * layers
+    indexed = lookup(facts, "sparse_attention_config.sparse_attention_freq") or [0] * layers
     sparse = facts.get("moe_layer_freq") or [1] * layers
     return {
-        "layer_types": facts["layer_types"] or [_INDEXED if flag else FULL for flag in indexed],
-        MLP_KINDS: facts[MLP_KINDS] or ["sparse" if flag else "dense" for flag in sparse],
+        "layer_types": facts["layer_types"]
+        or ["indexed_attention" if flag else parts.FULL for flag in indexed],
+        "mlp_layer_types": facts["mlp_layer_types"]
+        or ["sparse" if flag else "dense" for flag in sparse],
         "hidden_act": "silu",
     }
 
 
-def _indexer(prefix: str) -> Rows:
-    projecting: Rows = {f"{prefix}{name}_proj": f"index_{name}" for name in "qk"}
-    return projecting | {f"{prefix}{name}_norm": f"index_{name}_norm" for name in "qk"}
+def _decode_layer_types(flags: list[bool] | None, facts: Facts) -> Config:
+    flags = flags or [kind == "sparse" for kind in facts["mlp_layer_types"]]
+    return {"layer_types": ["indexed_attention" if flag else parts.FULL for flag in flags]}
 
-
-_MIXTURE = f"{LAYER}block_sparse_moe."
-_RELEASED = {
-    **experts_under("block_sparse_moe", "w1 w3 w2")["split"],
-    **under(_MIXTURE, {"gate": "router", "e_score_correction_bias{|}": "selection_bias"}),
-    **projections(f"{_MIXTURE}shared_experts.", "shared_"),
-    **_indexer(f"{ATTENTION}index_"),
-}
-_IN_MEMORY = {
-    **FUSED_EXPERTS,
-    f"{MLP}gate_up_proj": join("gate up"),
-    f"{MLP}shared_experts.gate_up_proj": join("shared_gate shared_up"),
-    **_indexer(f"{ATTENTION}indexer."),
-}
-
-
-def _layer_types(flags: list[bool] | None, facts: Facts) -> Config:
-    flags = flags or [kind == "sparse" for kind in facts[MLP_KINDS]]
-    return {"layer_types": [_INDEXED if flag else FULL for flag in flags]}
-
-
-_KEYS: Keys = {
-    **PLAIN_SIGMOID_ROUTING,
-    **LISTED_DENSE,
-    **INDEXER_KEYS,
-    "feed_forward_length": whole(_DENSE, required=True),
-    "expert_feed_forward_length": whole(_SIZE, required=True),
-    "expert_shared_count": ConfigKey(
-        _SHARED,
-        int,
-        required=True,
-        encode=lambda f: f[_SHARED] // f[_SIZE] or 1,
-        decode=lambda count, f: {_SHARED: count * f[_SIZE]},
-    ),
-    "attention.indexer.top_k": whole("index_topk_blocks", required=True),
-    "attention.indexer.block_size": whole("index_block_size", required=True),
-    "attention.indexer.local_blocks": whole("index_local_blocks"),
-    "attention.indexer.types": ConfigKey(
-        "layer_types",
-        list,
-        None,
-        encode=lambda facts: [kind == _INDEXED for kind in facts["layer_types"]],
-        decode=_layer_types,
-    ),
-}
 
 MINIMAX_M3 = Family(
-    "minimax_m3_vl_text",
-    "MiniMaxM3VLForCausalLM",
-    _TOWER,
-    defaults(vocab=200064, hidden=6144, ff=3072, layers=60, heads=64, kv_heads=4, head_dim=128)
-    | defaults({_DENSE: 12288, _SHARED: 3072}, context=2**19, experts=128, top_k=4, rope_theta=5e6)
-    | {"routed_scaling_factor": 2.0, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
-    | {"index_n_heads": 4, "index_head_dim": 128, "index_block_size": 128, "index_topk_blocks": 16}
-    | {"index_local_blocks": 1, "partial_rotary_factor": 1.0, "layer_types": None, MLP_KINDS: None},
-    (
-        InHf(experts={"split": _RELEASED, "fused": _IN_MEMORY}, bare_form="fused"),
-        InGguf("minimax-m3", _indexer(f"{BLOCK}indexer."), _KEYS, head="required"),
+    name="minimax_m3_vl_text",
+    architecture="MiniMaxM3VLForCausalLM",
+    releases=("MiniMax-M3",),
+    tower=parts.decoder(
+        (
+            parts.ATTN_NORM,
+            parts.attention(qk_norm="shared"),
+            parts.When(parts.of_kind("indexed_attention"), _INDEXER),
+            parts.MLP_NORM,
+        ),
+        parts.When(
+            parts.of_kind("sparse", "mlp_layer_types"),
+            (parts.SIGMOID_EXPERTS, parts.shared_expert("shared_intermediate_size")),
+            parts.mlp("dense_intermediate_size"),
+        ),
+        norms=parts.rms_norms(offset=1.0),
     ),
-    aliases={
-        f"{_SECTION}.sparse_num_index_heads": "index_n_heads",
-        f"{_SECTION}.sparse_index_dim": "index_head_dim",
-        f"{_SECTION}.sparse_block_size": "index_block_size",
-        f"{_SECTION}.sparse_topk_blocks": "index_topk_blocks",
-        f"{_SECTION}.sparse_local_block": "index_local_blocks",
+    defaults={
+        "vocab_size": 200064,
+        "hidden_size": 6144,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 60,
+        "num_attention_heads": 64,
+        "hidden_act": "silu",
+        "max_position_embeddings": 524288,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 5000000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "dense_intermediate_size": 12288,
+        "shared_intermediate_size": 3072,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+        "routed_scaling_factor": 2.0,
+        "swiglu_alpha": 1.702,
+        "swiglu_limit": 7.0,
+        "index_n_heads": 4,
+        "index_head_dim": 128,
+        "index_block_size": 128,
+        "index_topk_blocks": 16,
+        "index_local_blocks": 1,
+        "partial_rotary_factor": 1.0,
+        "layer_types": None,
+        "mlp_layer_types": None,
     },
-    derive=_derived,
+    aliases={
+        "sparse_attention_config.sparse_num_index_heads": "index_n_heads",
+        "sparse_attention_config.sparse_index_dim": "index_head_dim",
+        "sparse_attention_config.sparse_block_size": "index_block_size",
+        "sparse_attention_config.sparse_topk_blocks": "index_topk_blocks",
+        "sparse_attention_config.sparse_local_block": "index_local_blocks",
+    },
+    derive=_derive_facts,
+    hf=Spelling(
+        engine="models/minimax_m3_vl",
+        rows=hf.DECODER,
+        forms={
+            "split": {
+                "model.layers.{layer}.mlp.gate_proj": "gate",
+                "model.layers.{layer}.mlp.up_proj": "up",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w1": "expert_gate",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w3": "expert_up",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w2": "expert_down",
+                "model.layers.{layer}.block_sparse_moe.gate": "router",
+                "model.layers.{layer}.block_sparse_moe.e_score_correction_bias{|}": "selection_bias",
+                "model.layers.{layer}.block_sparse_moe.shared_experts.gate_proj": "shared_gate",
+                "model.layers.{layer}.block_sparse_moe.shared_experts.up_proj": "shared_up",
+                "model.layers.{layer}.block_sparse_moe.shared_experts.down_proj": "shared_down",
+                "model.layers.{layer}.self_attn.index_q_proj": "index_q",
+                "model.layers.{layer}.self_attn.index_k_proj": "index_k",
+                "model.layers.{layer}.self_attn.index_q_norm": "index_q_norm",
+                "model.layers.{layer}.self_attn.index_k_norm": "index_k_norm",
+            },
+            "fused": hf.ROUTER
+            | hf.FUSED_EXPERTS
+            | hf.SHARED_EXPERTS
+            | latent.HF_INDEXER
+            | {
+                "model.layers.{layer}.mlp.gate_up_proj": join("gate up"),
+                "model.layers.{layer}.mlp.shared_experts.gate_up_proj": join(
+                    "shared_gate shared_up"
+                ),
+                "model.layers.{layer}.self_attn.indexer.q_proj": "index_q",
+                "model.layers.{layer}.self_attn.indexer.k_proj": "index_k",
+                "model.layers.{layer}.self_attn.indexer.q_norm": "index_q_norm",
+            },
+        },
+        assumes={
+            "experts": wrong_if(
+                lambda facts: facts[hf.EXPERT_FORM] == "split" and not facts[hf.WRAPPED],
+                "renames split experts only inside the multimodal model, and would give these "
+                "random weights without failing",
+            ),
+        },
+    ),
+    gguf=Spelling(
+        name="minimax-m3",
+        engine="src/models/minimax-m3.cpp",
+        rows=gguf.DECODER
+        | gguf.EXPERTS
+        | latent.GGUF_INDEXER
+        | {
+            "blk.{layer}.indexer.q_proj": "index_q",
+            "blk.{layer}.indexer.k_proj": "index_k",
+            "blk.{layer}.indexer.q_norm": "index_q_norm",
+        },
+        keys={
+            **gguf.PLAIN_SIGMOID_ROUTING,
+            "expert_feed_forward_length": int_key("intermediate_size", required=True),
+            **gguf.LISTED_DENSE,
+            **latent.GGUF_INDEXER_KEYS,
+            "attention.indexer.top_k": int_key("index_topk_blocks", required=True),
+            "feed_forward_length": int_key("dense_intermediate_size", required=True),
+            "expert_shared_count": ConfigKey(
+                "shared_intermediate_size",
+                int,
+                required=True,
+                encode=lambda f: f["shared_intermediate_size"] // f["intermediate_size"] or 1,
+                decode=lambda count, f: {
+                    "shared_intermediate_size": count * f["intermediate_size"]
+                },
+            ),
+            "attention.indexer.block_size": int_key("index_block_size", required=True),
+            "attention.indexer.local_blocks": int_key("index_local_blocks"),
+            "attention.indexer.types": ConfigKey(
+                "layer_types",
+                list,
+                None,
+                encode=lambda facts: [kind == "indexed_attention" for kind in facts["layer_types"]],
+                decode=_decode_layer_types,
+            ),
+        },
+        head="stored",
+    ),
+    mlx=Spelling(
+        name="minimax_m3_vl",
+        engine="models/minimax_m3_vl.py",
+        rows=hf.DECODER
+        | {
+            "model.layers.{layer}.block_sparse_moe.gate": "router",
+            "model.layers.{layer}.block_sparse_moe.e_score_correction_bias{|}": "selection_bias",
+            "model.layers.{layer}.block_sparse_moe.shared_experts.gate_proj": "shared_gate",
+            "model.layers.{layer}.block_sparse_moe.shared_experts.up_proj": "shared_up",
+            "model.layers.{layer}.block_sparse_moe.shared_experts.down_proj": "shared_down",
+            "model.layers.{layer}.self_attn.index_q_proj": "index_q",
+            "model.layers.{layer}.self_attn.index_k_proj": "index_k",
+            "model.layers.{layer}.self_attn.index_q_norm": "index_q_norm",
+            "model.layers.{layer}.self_attn.index_k_norm": "index_k_norm",
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.gate_proj": stack("expert_gate"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.up_proj": stack("expert_up"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.down_proj": stack("expert_down"),
+        },
+        prefixes=OUTSIDE,
+        types={"router": mlx.EIGHT_BITS},
+        keys={
+            "rope_parameters": written(mlx.rope_parameters),
+            "rotary_dim": written(
+                lambda facts: int(facts["head_dim"] * facts["partial_rotary_factor"])
+            ),
+            "use_qk_norm": written(True),
+            "use_gemma_norm": written(True),
+        },
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [MINIMAX_M3]
+
 WRAPPERS = [
-    Multimodal("minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration", MINIMAX_M3.name, OUTSIDE)
+    Multimodal(
+        name="minimax_m3_vl",
+        architecture="MiniMaxM3SparseForConditionalGeneration",
+        releases=("MiniMax-M3",),
+        text="minimax_m3_vl_text",
+        prefixes=OUTSIDE,
+    ),
 ]

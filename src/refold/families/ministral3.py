@@ -2,37 +2,111 @@
 
 from dataclasses import replace
 
-from refold.families.common.defaults import defaults
-from refold.families.llama import GGUF, TOWER
-from refold.model.config import ABSENT, lookup
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, real, whole
-from refold.model.parts.positions import QUERY_TEMPERATURE
+from refold.spellings import (
+    ABSENT,
+    Config,
+    ConfigKey,
+    Family,
+    Spelling,
+    float_key,
+    gguf,
+    hf,
+    int_key,
+    lookup,
+    mlx,
+    parts,
+    written,
+    wrong_if,
+)
 
-_ALL_DIM, _BETA = "rope_scaling.mscale_all_dim", "rope_scaling.llama_4_scaling_beta"
-_YARN = {"rope_type": "yarn", "type": "yarn", "factor": 16.0, "beta_fast": 32.0, "beta_slow": 1.0}
-_YARN |= {"original_max_position_embeddings": 16384, "max_position_embeddings": 262144}
-_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
-_TEMPERATURE = "attention.temperature_scale"
-_KEYS = {
-    _TEMPERATURE: replace(real(_BETA), encode=lambda f: lookup(f, _BETA) or 0),
-    "rope.scaling.original_context_length": whole("rope_scaling.original_max_position_embeddings"),
-    "rope.scaling.yarn_log_multiplier": ConfigKey(  # transformers obeys the two only together
-        _ALL_DIM,
-        float,
-        encode=lambda f: (lookup(f, "rope_scaling.mscale") and lookup(f, _ALL_DIM)) or ABSENT,
-        decode=lambda value, _: {_ALL_DIM: value, "rope_scaling.mscale": 1.0},
-    ),
-}
+_YARN = (
+    {"rope_type": "yarn", "type": "yarn", "factor": 16.0, "beta_fast": 32.0, "beta_slow": 1.0}
+    | {"original_max_position_embeddings": 16384, "max_position_embeddings": 262144}
+    | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+)
+
+
+def _spell_query_scaling(facts: Config) -> Config:
+    scaling, original = facts["rope_scaling"], "original_max_position_embeddings"
+    beta = scaling.get("llama_4_scaling_beta")
+    return {original: scaling.get(original), "beta": beta} if beta else ABSENT
+
 
 MINISTRAL3 = Family(
-    "ministral3",
-    "Ministral3ForCausalLM",
-    replace(TOWER, layer=(TOWER.layer, QUERY_TEMPERATURE)),
-    defaults(vocab=131072, ff=14336, layers=34, kv_heads=8, head_dim=128, context=262144)
-    | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
-    (replace(GGUF, name="mistral3", keys=_KEYS, claims=lambda keys: _TEMPERATURE in keys),),
+    name="ministral3",
+    architecture="Ministral3ForCausalLM",
+    releases=("Ministral 3", "Devstral 2"),
+    tower=parts.decoder(
+        parts.ATTN_NORM, parts.attention(), parts.MLP_NORM, parts.mlp(), parts.QUERY_TEMPERATURE
+    ),
+    defaults={
+        "vocab_size": 131072,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 34,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 1000000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "sliding_window": None,
+    },
     derive=lambda facts: {"rope_scaling": facts["rope_scaling"] or _YARN},
+    hf=Spelling(
+        engine="models/ministral3",
+        rows=hf.DECODER,
+        # vLLM, models/mistral.py, reads these.
+        keys={
+            "llama_4_scaling": written(_spell_query_scaling),
+        },
+    ),
+    gguf=Spelling(
+        name="mistral3",
+        engine="src/models/mistral3.cpp",
+        claims=lambda keys: "attention.temperature_scale" in keys,
+        rows=gguf.DECODER | gguf.INTERLEAVED_QK,
+        keys={
+            "attention.temperature_scale": replace(
+                float_key("rope_scaling.llama_4_scaling_beta"),
+                encode=lambda f: lookup(f, "rope_scaling.llama_4_scaling_beta") or 0,
+            ),
+            "rope.scaling.original_context_length": int_key(
+                "rope_scaling.original_max_position_embeddings"
+            ),
+            "rope.scaling.yarn_log_multiplier": ConfigKey(  # transformers obeys the two only together
+                "rope_scaling.mscale_all_dim",
+                float,
+                encode=lambda f: (
+                    (lookup(f, "rope_scaling.mscale") and lookup(f, "rope_scaling.mscale_all_dim"))
+                    or ABSENT
+                ),
+                decode=lambda value, _: {
+                    "rope_scaling.mscale_all_dim": value,
+                    "rope_scaling.mscale": 1.0,
+                },
+            ),
+            **gguf.YARN_BETAS,
+        },
+        assumes={
+            "attention_factor": wrong_if(
+                lambda f: (
+                    f["rope_scaling"].get("attention_factor") and f["rope_scaling"].get("mscale")
+                ),
+                "cannot take YaRN's attention_factor together with mscale",
+            ),
+        },
+        rope_scalings=("llama3", "longrope"),
+    ),
+    mlx=Spelling(
+        engine="models/ministral3.py",
+        rows=hf.DECODER,
+        keys={"rope_parameters": written(mlx.rope_parameters)},
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [MINISTRAL3]

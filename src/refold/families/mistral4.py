@@ -1,61 +1,124 @@
 """Mistral Small 4: latent attention with Ministral's growing queries, and a softmax router."""
 
-from dataclasses import replace
+from refold.spellings import (
+    Config,
+    Family,
+    Spelling,
+    computed,
+    float_key,
+    gguf,
+    hf,
+    int_key,
+    latent,
+    layer_keys,
+    mlx,
+    parts,
+    rope_type,
+    written,
+)
 
-from refold.families.common import latent
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf_keys import SOFTMAX
-from refold.families.common.hf import FUSED_EXPERTS, SPLIT_EXPERTS, InHf
-from refold.families.common.mixtures import N_ROUTED
-from refold.families.deepseek_v3 import DEEPSEEK_V3
-from refold.model.config import Config, rope_type
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed, real, whole
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import dense_first, experts, shared_experts
-from refold.model.parts.positions import QUERY_TEMPERATURE
-
-_BETA, _ORIGINAL = "llama_4_scaling_beta", "original_max_position_embeddings"
-_YARN = {"rope_type": "yarn", "type": "yarn", "factor": 128.0, "beta_fast": 32.0, "beta_slow": 1.0}
-_YARN |= {_ORIGINAL: 8192, "max_position_embeddings": 1048576}
-_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, _BETA: 0.1}
-_GGUF = replace(
-    latent.LATENT_MIXTURE,
-    name="mistral4",
-    keys={
-        **latent.LATENT_MIXTURE.keys,
-        "expert_gating_func": computed(SOFTMAX),
-        "attention.temperature_scale": real(f"rope_scaling.{_BETA}", 0.0),
-        "attention.temperature_length": whole(f"rope_scaling.{_ORIGINAL}"),
-    },
-    implied={**latent.ALL_HEADS, "rope_interleave": True},
-    limits=(*latent.LATENT_MIXTURE.limits, latent.UNIT_MSCALE),
+_YARN = (
+    {"rope_type": "yarn", "type": "yarn", "factor": 128.0, "beta_fast": 32.0, "beta_slow": 1.0}
+    | {"original_max_position_embeddings": 8192, "max_position_embeddings": 1048576}
+    | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 )
 
 
-def _saved(config: Config, facts: Config) -> Config:
-    """Its class finds the rotary part of a head only if the config has `rope_parameters`."""
-    scaling = {_ORIGINAL: facts["max_position_embeddings"], **facts["rope_scaling"]}
+def _respell_config(config: Config, facts: Config) -> Config:
+    """Spell rope as `rope_parameters`, without which the class finds no rotary part of a head."""
+    scaling = {
+        "original_max_position_embeddings": facts["max_position_embeddings"],
+        **facts["rope_scaling"],
+    }
     rope = scaling | {"rope_type": rope_type(scaling), "rope_theta": facts["rope_theta"]}
     flat = ("rope_scaling", "rope_theta", "partial_rotary_factor", "head_dim")
     return {k: v for k, v in config.items() if k not in flat} | {"rope_parameters": rope}
 
 
 MISTRAL4 = Family(
-    "mistral4",
-    "Mistral4ForCausalLM",
-    decoder(latent.LATENT_BLOCK, QUERY_TEMPERATURE, dense_first((experts(), shared_experts()))),
-    defaults(DEEPSEEK_V3.defaults, without="num_nextn_predict_layers", vocab=131072, hidden=4096)
-    | defaults(latent.latent_sizes(q=1024, kv=256, nope=64), ff=12288, layers=36, context=1048576)
-    | defaults({}, heads=32, kv_heads=32, experts=128, top_k=4, first_k_dense_replace=0)
-    | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0},
-    (
-        InHf({}, {"fused": FUSED_EXPERTS, "split": SPLIT_EXPERTS}, ("fused",), saved=_saved),
-        _GGUF,
+    name="mistral4",
+    architecture="Mistral4ForCausalLM",
+    releases=("Mistral Small 4",),
+    tower=parts.decoder(
+        (parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM),
+        parts.QUERY_TEMPERATURE,
+        parts.dense_first((parts.experts(), parts.shared_experts())),
     ),
-    biases=latent.LATENT_BIASES,
-    renamed=N_ROUTED,
+    defaults={
+        "vocab_size": 131072,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 1048576,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 32,
+        "q_lora_rank": 1024,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "moe_intermediate_size": 2048,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.0,
+        "norm_topk_prob": True,
+        "first_k_dense_replace": 0,
+        "rope_interleave": True,
+    },
+    biases={"q_down kv_down k_rope o": "attention_bias"},
+    renamed={"n_routed_experts": "num_local_experts"},
     derive=lambda facts: {"rope_scaling": facts["rope_scaling"] or _YARN},
+    layer_keys={"first_k_dense_replace": layer_keys.leading},
+    hf=Spelling(
+        engine="models/mistral4",
+        rows=hf.DECODER | latent.HF_ROWS | hf.SHARED_EXPERTS | hf.ROUTER,
+        forms={"fused": hf.FUSED_EXPERTS, "split": hf.SPLIT_EXPERTS},
+        respell=_respell_config,
+        assumes=hf.NO_SPLIT_EXPERTS,
+    ),
+    gguf=Spelling(
+        engine="src/models/mistral4.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS | latent.GGUF_ROWS,
+        older=(latent.GGUF_JOINED_KV, gguf.FUSED_EXPERTS),
+        keys={
+            **latent.GGUF_KEYS,
+            **gguf.SIGMOID_ROUTING,
+            "expert_gating_func": computed(1),
+            "attention.temperature_scale": float_key("rope_scaling.llama_4_scaling_beta", 0.0),
+            "attention.temperature_length": int_key(
+                "rope_scaling.original_max_position_embeddings"
+            ),
+        },
+        assumes={
+            **latent.ALL_HEADS,
+            "rope_interleave": True,
+            **latent.GGUF_WHOLE_QUERY_BY_DEPTH,
+            **latent.GGUF_YARN,
+            **gguf.SOME_GROUPS,
+            **gguf.A_SHARED_EXPERT,
+            **latent.GGUF_UNIT_MSCALE,
+        },
+    ),
+    mlx=Spelling(
+        engine="models/mistral4.py",
+        rows=hf.DECODER
+        | latent.HF_ROWS
+        | hf.SHARED_EXPERTS
+        | mlx.EXPERTS
+        | latent.MLX_SPLIT_KV
+        | hf.ROUTER,
+        keys={"rope_parameters": written(mlx.rope_parameters)},
+        head="stored",
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [MISTRAL4]

@@ -2,26 +2,52 @@
 
 from dataclasses import replace
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.hf import LLAMA_BIASES
-from refold.model.family import Family
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM, NORM_OFFSET
-
-_NORMS = replace(LAYER_NORMS, code={**LAYER_NORMS.code, NORM_OFFSET: 1.0})
+from refold.spellings import Family, Spelling, gguf, hf, parts
 
 NEMOTRON = Family(
-    "nemotron",
-    "NemotronForCausalLM",
-    decoder(ATTN_NORM, attention(), MLP_NORM, mlp(gated=False), norms=_NORMS),
-    defaults(without="rms_norm_eps", vocab=256000, hidden=6144, ff=24576, heads=48, context=4096)
-    | {"hidden_act": "relu2", "layer_norm_eps": 1e-5, "partial_rotary_factor": 0.5},
-    (InGguf("nemotron", biases="q k v o up down", head="required", limits=(HEADS_FILL_HIDDEN,)),),
-    biases={**LLAMA_BIASES, "attn_norm mlp_norm final_norm": True},
+    name="nemotron",
+    architecture="NemotronForCausalLM",
+    releases=("Nemotron-4", "Minitron"),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(),
+        parts.MLP_NORM,
+        parts.mlp(gated=False),
+        norms=replace(parts.LAYER_NORMS, code={**parts.LAYER_NORMS.code, "norm_offset": 1.0}),
+    ),
+    defaults={
+        "vocab_size": 256000,
+        "hidden_size": 6144,
+        "intermediate_size": 24576,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 48,
+        "hidden_act": "relu2",
+        "max_position_embeddings": 4096,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "layer_norm_eps": 1e-05,
+        "partial_rotary_factor": 0.5,
+    },
+    biases={
+        "q k v o": "attention_bias",
+        "up down": "mlp_bias",
+        "attn_norm mlp_norm final_norm": True,
+    },
     renamed={"norm_eps": "layer_norm_eps"},
+    hf=Spelling(engine="models/nemotron", rows=hf.DECODER),
+    gguf=Spelling(
+        engine="src/models/nemotron.cpp",
+        rows=gguf.DECODER,
+        assumes=gguf.EVEN_HEADS,
+        head="stored",
+        biases="q k v o up down",
+    ),
+    mlx=Spelling(
+        engine="models/nemotron.py",
+        rows=hf.DECODER,
+        rope_scalings=("linear",),
+    ),
 )
 
 FAMILIES = [NEMOTRON]

@@ -2,147 +2,389 @@
 
 from dataclasses import replace
 
-from refold.families.common import mamba
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import MLP_NORM_AFTER_ATTENTION, PAIRS, InGguf, Limit
-from refold.families.common.gguf_keys import EXPERTS, ROUTING, Keys
-from refold.families.common.gguf_layers import KV_HEADS, by_layer, has_one_size
-from refold.families.common.hf import InHf
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.mapping.config_map import Facts, whole, written, zero_is
-from refold.model.mapping.table import Rows, Table, stack, under
-from refold.model.part import When, of_kind
-from refold.model.parts import mamba as parts
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import experts, mlp, shared_expert
-from refold.model.parts.latent_experts import in_latent_space
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import FULL
-from refold.model.parts.recurrent import LINEAR, recurs
+from refold.spellings import (
+    Config,
+    Facts,
+    Family,
+    Keys,
+    Spelling,
+    float_key,
+    gguf,
+    hf,
+    int_key,
+    join,
+    mamba,
+    mlx,
+    parts,
+    shaped,
+    stack,
+    written,
+    wrong_if,
+    zero_is,
+)
 
-_PATTERN, _SHARED = "hybrid_override_pattern", "moe_shared_expert_intermediate_size"
-_LATENT, _KV = "moe_latent_size", "num_key_value_heads"
-_KINDS = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
-_ROUTING = {"routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
-_attends = of_kind((FULL, "attention"))
-
-_ATTENTION = attention(positions=())
-_EXPERTS = experts(gated=False, selection_bias=True, scoring_func="sigmoid")
-_EXPERTS = replace(_EXPERTS, facts=(*_EXPERTS.facts, *_ROUTING))
+_ROUTED = parts.experts(gated=False, selection_bias=True, scoring_func="sigmoid")
+_ROUTING = ("routed_scaling_factor", "n_group", "topk_group", "norm_topk_prob")
+_EXPERTS = replace(_ROUTED, facts=(*_ROUTED.facts, *_ROUTING))
+_KINDS = {"M": parts.LINEAR, "*": parts.FULL, "-": "mlp", "E": "moe"}
+_attends = parts.of_kind((parts.FULL, "attention"))
 _MIXTURE = (
-    When(_LATENT, in_latent_space(_EXPERTS, _LATENT), _EXPERTS),
-    shared_expert(_SHARED, gated=False),
-)
-_FEED_FORWARD = When(of_kind("moe"), _MIXTURE, mlp(gated=False))
-
-_ATTENTION_ROWS = {f"{role}_proj": role for role in "qkvo"}
-_MIXTURE_ROWS = {
-    "gate": "router",
-    "gate.e_score_correction_bias{|}": "selection_bias",
-    "fc1_latent_proj": "latent_down",
-    "fc2_latent_proj": "latent_up",
-    "shared_experts.up_proj": "shared_up",
-    "shared_experts.down_proj": "shared_down",
-}
-_MIXER = {**mamba.MIXER_2, **_ATTENTION_ROWS, "up_proj": "up", "down_proj": "down", **_MIXTURE_ROWS}
-_FORMS: dict[str, Table] = {
-    "split": {f"experts.{{expert}}.{side}_proj": f"expert_{side}" for side in ("up", "down")},
-    "fused": {f"experts.{side}_proj{{|}}": stack(f"expert_{side}") for side in ("up", "down")},
-}
-# The one prediction layer is stored as two: attention, and then experts.
-_FIRST, _SECOND = "mtp.layers.{prediction}.", "mtp.layers.{prediction+1}."
-_PREDICTION = {
-    **under(_FIRST, {"enorm": "next_embed_norm", "hnorm": "next_hidden_norm"}),
-    **under(_FIRST, {"eh_proj": "next_join", "norm": "attn_norm"}),
-    **under(f"{_FIRST}mixer.", _ATTENTION_ROWS),
-    **under(_SECOND, {"norm": "mlp_norm", "final_layernorm": "next_final_norm"}),
-    **under(f"{_SECOND}mixer.", _MIXTURE_ROWS),
-}
-
-
-def _expert_rows(form: str, root: str = "backbone") -> Rows:
-    rows = _FORMS[form]
-    return under(f"{root}.layers.{{layer}}.mixer.", rows) | under(f"{_SECOND}mixer.", rows)
-
-
-_IN_MEMORY = {**mamba.backbone(_MIXER, "model"), **_PREDICTION}
-_HF = InHf(
-    {**mamba.backbone(_MIXER), **_PREDICTION},
-    {form: _expert_rows(form) for form in _FORMS},
-    older=tuple(_IN_MEMORY | _expert_rows(form, "model") for form in _FORMS),
+    parts.When("moe_latent_size", parts.in_latent_space(_EXPERTS, "moe_latent_size"), _EXPERTS),
+    parts.shared_expert("moe_shared_expert_intermediate_size", gated=False),
 )
 
 
-def _gguf(name: str, letter: str, width: str, keys: Keys) -> InGguf:
-    """llama.cpp tells a layer's kind by which of two sizes is 0."""
+def _derive_facts(facts: Config) -> Config:
+    kinds = facts["layer_types"] or [
+        _KINDS[letter] for letter in facts["hybrid_override_pattern"] or "ME*-"
+    ]
+    return {"layer_types": kinds, "num_hidden_layers": len(kinds), "hybrid_override_pattern": None}
 
-    def widths(sizes: list[int], _: Facts) -> Config:
+
+def _layer_keys(letter: str, width: str) -> Keys:
+    """Return the two sizes for each layer. llama.cpp tells a layer's kind by which is 0."""
+
+    def decode_widths(sizes: list[int], _: Facts) -> Config:
         return {"_widths": sizes} | ({width: max(sizes)} if any(sizes) else {})
 
-    def kinds(heads: list[int], facts: Facts) -> Config:
+    def decode_kinds(heads: list[int], facts: Facts) -> Config:
         layers = zip(facts["_widths"], heads, strict=True)
         pattern = "".join(letter if wide else "*" if kv else "M" for wide, kv in layers)
-        return {_PATTERN: pattern, _KV: max(heads) or facts["num_attention_heads"]}
+        kv_heads = max(heads) or facts["num_attention_heads"]
+        return {"hybrid_override_pattern": pattern, "num_key_value_heads": kv_heads}
 
-    feeds = of_kind(_KINDS[letter])
-    sizes = {
-        "feed_forward_length": by_layer(lambda f: f[width] if feeds(f) else 0, widths),
-        KV_HEADS: by_layer(lambda f: f[_KV] if _attends(f) else 0, kinds),
-        "rope.scaling.finetuned": written(False),
+    feeds = parts.of_kind(_KINDS[letter])
+    return {
+        "feed_forward_length": gguf.by_layer(lambda f: f[width] if feeds(f) else 0, decode_widths),
+        "attention.head_count_kv": gguf.by_layer(
+            lambda f: f["num_key_value_heads"] if _attends(f) else 0, decode_kinds
+        ),
     }
-    latent = {f"blk.{{layer}}.ffn_{role}": role for role in ("latent_down", "latent_up")}
-    mixed = Limit(
-        lambda facts: {"moe", "mlp"} <= set(facts["layer_types"]),
-        "has MLPs or experts, and this model has both",
-    )
-    return replace(
-        mamba.GGUF_2,
-        name=name,
-        rows={**mamba.GGUF_2.rows, **PAIRS, **MLP_NORM_AFTER_ATTENTION, **latent},
-        keys={**mamba.GGUF_2.keys, **sizes, **keys},
-        biases=f"{mamba.GGUF_2.biases} up down",
-        limits=(*mamba.GGUF_2.limits, mixed),
-        claims=has_one_size,
-        when=lambda facts: ("moe" in facts["layer_types"]) == (letter == "E"),
-    )
 
 
-_MOE_KEYS = {**EXPERTS, **ROUTING, "expert_shared_count": written(1)}
-_MOE_KEYS |= {"expert_shared_feed_forward_length": whole(_SHARED, required=True)}
-_MOE_KEYS |= {_LATENT: zero_is(None, whole(_LATENT))}
-
-
-def _derived(facts: Config) -> Config:
-    kinds = facts["layer_types"] or [_KINDS[letter] for letter in facts[_PATTERN] or "ME*-"]
-    return {"layer_types": kinds, "num_hidden_layers": len(kinds), _PATTERN: None}
-
+_OTHER_KEYS: Keys = {
+    "rope.scaling.finetuned": written(False),
+    # Build 9222 reads the first of these, and newer builds only the second.
+    "attention.layer_norm_rms_epsilon": float_key(
+        "rms_norm_eps", older=("attention.layer_norm_epsilon",)
+    ),
+    "attention.layer_norm_epsilon": written(lambda facts: float(facts["rms_norm_eps"])),
+}
 
 NEMOTRON_H = Family(
-    "nemotron_h",
-    "NemotronHForCausalLM",
-    decoder(
-        (ATTN_NORM, When(recurs, parts.MAMBA2, When(_attends, _ATTENTION, _FEED_FORWARD))),
-        prediction=("num_nextn_predict_layers", (ATTN_NORM, _ATTENTION, MLP_NORM, _MIXTURE)),
+    name="nemotron_h",
+    architecture="NemotronHForCausalLM",
+    releases=("Nemotron-H", "Nemotron 3"),
+    tower=parts.decoder(
+        (
+            parts.ATTN_NORM,
+            parts.When(
+                parts.recurs,
+                parts.MAMBA2,
+                parts.When(
+                    _attends,
+                    parts.attention(positions=()),
+                    parts.When(parts.of_kind("moe"), _MIXTURE, parts.mlp(gated=False)),
+                ),
+            ),
+        ),
+        prediction=(
+            "num_nextn_predict_layers",
+            (parts.ATTN_NORM, parts.attention(positions=()), parts.MLP_NORM, _MIXTURE),
+        ),
     ),
-    defaults(without="rope_theta rope_scaling", vocab=131072, ff=21504, layers=4, context=4096)
-    | defaults(mamba.DEFAULTS_2, kv_heads=8, head_dim=128, rms_norm_eps=1e-5, hidden_act="relu2")
-    | defaults(_ROUTING, experts=8, top_k=2, expert_ff=7688, num_nextn_predict_layers=0)
-    | {parts.STATE: 128, parts.HEAD_SIZE: 64, parts.GROUPS: 8, "mamba_hidden_act": "silu"}
-    | {"layer_types": None, _PATTERN: None, _SHARED: 7688, _LATENT: None},
-    (
-        _HF,
-        _gguf("nemotron_h", "-", "intermediate_size", {}),
-        _gguf("nemotron_h_moe", "E", "moe_intermediate_size", _MOE_KEYS),
-    ),
-    biases={"up down shared_up shared_down latent_down latent_up": "mlp_bias"}
-    | {**mamba.biases_2("use_bias")},
-    renamed={**mamba.RENAMED, "layers_block_type": "layer_types", "mlp_hidden_act": "hidden_act"}
-    | {"mamba_num_heads": parts.HEADS, "mamba_head_dim": parts.HEAD_SIZE, "n_groups": parts.GROUPS}
-    | {"ssm_state_size": parts.STATE, "n_routed_experts": "num_local_experts"},
+    defaults={
+        "vocab_size": 131072,
+        "hidden_size": 4096,
+        "intermediate_size": 21504,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 32,
+        "hidden_act": "relu2",
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-05,
+        "tie_word_embeddings": False,
+        "mamba_d_state": 128,
+        "mamba_d_conv": 4,
+        "mamba_expand": 2,
+        "mamba_conv_bias": True,
+        "mamba_n_heads": 128,
+        "mamba_d_head": 64,
+        "mamba_n_groups": 8,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "routed_scaling_factor": 1.0,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 7688,
+        "num_nextn_predict_layers": 0,
+        "mamba_hidden_act": "silu",
+        "layer_types": None,
+        "hybrid_override_pattern": None,
+        "moe_shared_expert_intermediate_size": 7688,
+        "moe_latent_size": None,
+    },
+    biases={
+        "up down shared_up shared_down latent_down latent_up": "mlp_bias",
+        "conv_x conv_b conv_c": "mamba_conv_bias",
+        "ssm_gate ssm_x ssm_b ssm_c ssm_dt": "use_bias",
+        "ssm_o": "use_bias",
+    },
+    renamed={
+        "layer_norm_epsilon": "rms_norm_eps",
+        "conv_kernel": "mamba_d_conv",
+        "expand": "mamba_expand",
+        "use_conv_bias": "mamba_conv_bias",
+        "layers_block_type": "layer_types",
+        "mlp_hidden_act": "hidden_act",
+        "mamba_num_heads": "mamba_n_heads",
+        "mamba_head_dim": "mamba_d_head",
+        "n_groups": "mamba_n_groups",
+        "ssm_state_size": "mamba_d_state",
+        "n_routed_experts": "num_local_experts",
+    },
     aliases={"attention_head_dim": "head_dim"},
-    derive=_derived,
+    derive=_derive_facts,
+    hf=Spelling(
+        engine="models/nemotron_h",
+        rows=mamba.HF_BACKBONE_2
+        | hf.MTP
+        | {
+            "lm_head": "head",
+            "backbone.layers.{layer}.norm": "attn_norm",
+            "backbone.layers.{layer}.mixer.q_proj": "q",
+            "backbone.layers.{layer}.mixer.k_proj": "k",
+            "backbone.layers.{layer}.mixer.v_proj": "v",
+            "backbone.layers.{layer}.mixer.o_proj": "o",
+            "backbone.layers.{layer}.mixer.up_proj": "up",
+            "backbone.layers.{layer}.mixer.down_proj": "down",
+            "backbone.layers.{layer}.mixer.gate": "router",
+            "backbone.layers.{layer}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+            "backbone.layers.{layer}.mixer.fc1_latent_proj": "latent_down",
+            "backbone.layers.{layer}.mixer.fc2_latent_proj": "latent_up",
+            "backbone.layers.{layer}.mixer.shared_experts.up_proj": "shared_up",
+            "backbone.layers.{layer}.mixer.shared_experts.down_proj": "shared_down",
+            # The one MTP layer is stored as two: attention, and then experts.
+            "mtp.layers.{mtp}.enorm": "next_embed_norm",
+            "mtp.layers.{mtp}.hnorm": "next_hidden_norm",
+            "mtp.layers.{mtp}.eh_proj": "next_join",
+            "mtp.layers.{mtp}.norm": "attn_norm",
+            "mtp.layers.{mtp}.mixer.q_proj": "q",
+            "mtp.layers.{mtp}.mixer.k_proj": "k",
+            "mtp.layers.{mtp}.mixer.v_proj": "v",
+            "mtp.layers.{mtp}.mixer.o_proj": "o",
+            "mtp.layers.{mtp+1}.norm": "mlp_norm",
+            "mtp.layers.{mtp+1}.final_layernorm": "next_final_norm",
+            "mtp.layers.{mtp+1}.mixer.gate": "router",
+            "mtp.layers.{mtp+1}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+            "mtp.layers.{mtp+1}.mixer.fc1_latent_proj": "latent_down",
+            "mtp.layers.{mtp+1}.mixer.fc2_latent_proj": "latent_up",
+            "mtp.layers.{mtp+1}.mixer.shared_experts.up_proj": "shared_up",
+            "mtp.layers.{mtp+1}.mixer.shared_experts.down_proj": "shared_down",
+        },
+        forms={
+            "split": {
+                "backbone.layers.{layer}.mixer.experts.{expert}.up_proj": "expert_up",
+                "backbone.layers.{layer}.mixer.experts.{expert}.down_proj": "expert_down",
+                "mtp.layers.{mtp+1}.mixer.experts.{expert}.up_proj": "expert_up",
+                "mtp.layers.{mtp+1}.mixer.experts.{expert}.down_proj": "expert_down",
+            },
+            "fused": {
+                "backbone.layers.{layer}.mixer.experts.up_proj{|}": stack("expert_up"),
+                "backbone.layers.{layer}.mixer.experts.down_proj{|}": stack("expert_down"),
+                "mtp.layers.{mtp+1}.mixer.experts.up_proj{|}": stack("expert_up"),
+                "mtp.layers.{mtp+1}.mixer.experts.down_proj{|}": stack("expert_down"),
+            },
+        },
+        older=(
+            {
+                "model.embeddings": "embed",
+                "model.layers.{layer}.norm": "attn_norm",
+                "model.norm_f": "final_norm",
+                "model.layers.{layer}.mixer.in_proj": join("ssm_gate ssm_x ssm_b ssm_c ssm_dt"),
+                "model.layers.{layer}.mixer.conv1d": shaped(
+                    join("conv_x conv_b conv_c"), "... | 1 | kernel"
+                ),
+                "model.layers.{layer}.mixer.dt_bias{|}": "dt_bias",
+                "model.layers.{layer}.mixer.A_log{|}": "a_log",
+                "model.layers.{layer}.mixer.D{|}": "ssm_skip",
+                "model.layers.{layer}.mixer.norm": "ssm_norm",
+                "model.layers.{layer}.mixer.out_proj": "ssm_o",
+                "model.layers.{layer}.mixer.q_proj": "q",
+                "model.layers.{layer}.mixer.k_proj": "k",
+                "model.layers.{layer}.mixer.v_proj": "v",
+                "model.layers.{layer}.mixer.o_proj": "o",
+                "model.layers.{layer}.mixer.up_proj": "up",
+                "model.layers.{layer}.mixer.down_proj": "down",
+                "model.layers.{layer}.mixer.gate": "router",
+                "model.layers.{layer}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+                "model.layers.{layer}.mixer.fc1_latent_proj": "latent_down",
+                "model.layers.{layer}.mixer.fc2_latent_proj": "latent_up",
+                "model.layers.{layer}.mixer.shared_experts.up_proj": "shared_up",
+                "model.layers.{layer}.mixer.shared_experts.down_proj": "shared_down",
+                "mtp.layers.{mtp}.enorm": "next_embed_norm",
+                "mtp.layers.{mtp}.hnorm": "next_hidden_norm",
+                "mtp.layers.{mtp}.eh_proj": "next_join",
+                "mtp.layers.{mtp}.norm": "attn_norm",
+                "mtp.layers.{mtp}.mixer.q_proj": "q",
+                "mtp.layers.{mtp}.mixer.k_proj": "k",
+                "mtp.layers.{mtp}.mixer.v_proj": "v",
+                "mtp.layers.{mtp}.mixer.o_proj": "o",
+                "mtp.layers.{mtp+1}.norm": "mlp_norm",
+                "mtp.layers.{mtp+1}.final_layernorm": "next_final_norm",
+                "mtp.layers.{mtp+1}.mixer.gate": "router",
+                "mtp.layers.{mtp+1}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+                "mtp.layers.{mtp+1}.mixer.fc1_latent_proj": "latent_down",
+                "mtp.layers.{mtp+1}.mixer.fc2_latent_proj": "latent_up",
+                "mtp.layers.{mtp+1}.mixer.shared_experts.up_proj": "shared_up",
+                "mtp.layers.{mtp+1}.mixer.shared_experts.down_proj": "shared_down",
+                "model.layers.{layer}.mixer.experts.{expert}.up_proj": "expert_up",
+                "model.layers.{layer}.mixer.experts.{expert}.down_proj": "expert_down",
+                "mtp.layers.{mtp+1}.mixer.experts.{expert}.up_proj": "expert_up",
+                "mtp.layers.{mtp+1}.mixer.experts.{expert}.down_proj": "expert_down",
+            },
+            {
+                "model.embeddings": "embed",
+                "model.layers.{layer}.norm": "attn_norm",
+                "model.norm_f": "final_norm",
+                "model.layers.{layer}.mixer.in_proj": join("ssm_gate ssm_x ssm_b ssm_c ssm_dt"),
+                "model.layers.{layer}.mixer.conv1d": shaped(
+                    join("conv_x conv_b conv_c"), "... | 1 | kernel"
+                ),
+                "model.layers.{layer}.mixer.dt_bias{|}": "dt_bias",
+                "model.layers.{layer}.mixer.A_log{|}": "a_log",
+                "model.layers.{layer}.mixer.D{|}": "ssm_skip",
+                "model.layers.{layer}.mixer.norm": "ssm_norm",
+                "model.layers.{layer}.mixer.out_proj": "ssm_o",
+                "model.layers.{layer}.mixer.q_proj": "q",
+                "model.layers.{layer}.mixer.k_proj": "k",
+                "model.layers.{layer}.mixer.v_proj": "v",
+                "model.layers.{layer}.mixer.o_proj": "o",
+                "model.layers.{layer}.mixer.up_proj": "up",
+                "model.layers.{layer}.mixer.down_proj": "down",
+                "model.layers.{layer}.mixer.gate": "router",
+                "model.layers.{layer}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+                "model.layers.{layer}.mixer.fc1_latent_proj": "latent_down",
+                "model.layers.{layer}.mixer.fc2_latent_proj": "latent_up",
+                "model.layers.{layer}.mixer.shared_experts.up_proj": "shared_up",
+                "model.layers.{layer}.mixer.shared_experts.down_proj": "shared_down",
+                "mtp.layers.{mtp}.enorm": "next_embed_norm",
+                "mtp.layers.{mtp}.hnorm": "next_hidden_norm",
+                "mtp.layers.{mtp}.eh_proj": "next_join",
+                "mtp.layers.{mtp}.norm": "attn_norm",
+                "mtp.layers.{mtp}.mixer.q_proj": "q",
+                "mtp.layers.{mtp}.mixer.k_proj": "k",
+                "mtp.layers.{mtp}.mixer.v_proj": "v",
+                "mtp.layers.{mtp}.mixer.o_proj": "o",
+                "mtp.layers.{mtp+1}.norm": "mlp_norm",
+                "mtp.layers.{mtp+1}.final_layernorm": "next_final_norm",
+                "mtp.layers.{mtp+1}.mixer.gate": "router",
+                "mtp.layers.{mtp+1}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+                "mtp.layers.{mtp+1}.mixer.fc1_latent_proj": "latent_down",
+                "mtp.layers.{mtp+1}.mixer.fc2_latent_proj": "latent_up",
+                "mtp.layers.{mtp+1}.mixer.shared_experts.up_proj": "shared_up",
+                "mtp.layers.{mtp+1}.mixer.shared_experts.down_proj": "shared_down",
+                "model.layers.{layer}.mixer.experts.up_proj{|}": stack("expert_up"),
+                "model.layers.{layer}.mixer.experts.down_proj{|}": stack("expert_down"),
+                "mtp.layers.{mtp+1}.mixer.experts.up_proj{|}": stack("expert_up"),
+                "mtp.layers.{mtp+1}.mixer.experts.down_proj{|}": stack("expert_down"),
+            },
+        ),
+    ),
+    gguf=(
+        Spelling(
+            engine="src/models/nemotron-h.cpp",
+            when=lambda facts: "moe" not in facts["layer_types"],
+            claims=gguf.has_one_size,
+            rows=gguf.DECODER
+            | mamba.GGUF_ROWS_2
+            | gguf.EXPERTS
+            | gguf.INTERLEAVED_QK
+            | gguf.MLP_NORM_AFTER_ATTENTION
+            | {
+                "blk.{layer}.ffn_latent_down": "latent_down",
+                "blk.{layer}.ffn_latent_up": "latent_up",
+            },
+            older=(mamba.GGUF_ONE_GROUP,),
+            keys={**mamba.GGUF_KEYS_2, **_layer_keys("-", "intermediate_size"), **_OTHER_KEYS},
+            assumes={
+                **mamba.GGUF_ASSUMES_2,
+                "layer_types": wrong_if(
+                    lambda facts: {"moe", "mlp"} <= set(facts["layer_types"]),
+                    "has MLPs or experts, and this model has both",
+                ),
+            },
+            biases="conv_x conv_b conv_c up down",
+        ),
+        Spelling(
+            name="nemotron_h_moe",
+            engine="src/models/nemotron-h-moe.cpp",
+            when=lambda facts: "moe" in facts["layer_types"],
+            claims=gguf.has_one_size,
+            rows=gguf.DECODER
+            | mamba.GGUF_ROWS_2
+            | gguf.EXPERTS
+            | gguf.INTERLEAVED_QK
+            | gguf.MLP_NORM_AFTER_ATTENTION
+            | {
+                "blk.{layer}.ffn_latent_down": "latent_down",
+                "blk.{layer}.ffn_latent_up": "latent_up",
+            },
+            older=(mamba.GGUF_ONE_GROUP,),
+            keys={
+                **mamba.GGUF_KEYS_2,
+                **_layer_keys("E", "moe_intermediate_size"),
+                **_OTHER_KEYS,
+                **gguf.EXPERT_SIZES,
+                **gguf.ROUTING,
+                "expert_shared_count": written(1),
+                "expert_shared_feed_forward_length": int_key(
+                    "moe_shared_expert_intermediate_size", required=True
+                ),
+                "moe_latent_size": zero_is(None, int_key("moe_latent_size")),
+            },
+            assumes={
+                **mamba.GGUF_ASSUMES_2,
+                "layer_types": wrong_if(
+                    lambda facts: {"moe", "mlp"} <= set(facts["layer_types"]),
+                    "has MLPs or experts, and this model has both",
+                ),
+            },
+            biases="conv_x conv_b conv_c up down",
+        ),
+    ),
+    mlx=Spelling(
+        engine="models/nemotron_h.py",
+        rows=mamba.HF_BACKBONE_2
+        | {
+            "lm_head": "head",
+            "backbone.layers.{layer}.mixer.conv1d": shaped(
+                join("conv_x conv_b conv_c"), "... | kernel | 1"
+            ),
+            "backbone.layers.{layer}.mixer.q_proj": "q",
+            "backbone.layers.{layer}.mixer.k_proj": "k",
+            "backbone.layers.{layer}.mixer.v_proj": "v",
+            "backbone.layers.{layer}.mixer.o_proj": "o",
+            "backbone.layers.{layer}.mixer.up_proj": "up",
+            "backbone.layers.{layer}.mixer.down_proj": "down",
+            "backbone.layers.{layer}.mixer.gate": "router",
+            "backbone.layers.{layer}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+            "backbone.layers.{layer}.mixer.fc1_latent_proj": "latent_down",
+            "backbone.layers.{layer}.mixer.fc2_latent_proj": "latent_up",
+            "backbone.layers.{layer}.mixer.shared_experts.up_proj": "shared_up",
+            "backbone.layers.{layer}.mixer.shared_experts.down_proj": "shared_down",
+            "backbone.layers.{layer}.mixer.switch_mlp.fc1": stack("expert_up"),
+            "backbone.layers.{layer}.mixer.switch_mlp.fc2": stack("expert_down"),
+        },
+        types={"router": mlx.FLOAT},
+        keys={
+            "attention_bias": written(False),
+            "mamba_proj_bias": written(lambda f: bool(f.get("use_bias"))),
+        },
+        head="stored",
+    ),
 )
 
 FAMILIES = [NEMOTRON_H]

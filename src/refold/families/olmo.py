@@ -2,28 +2,55 @@
 
 from dataclasses import replace
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, PAIRS, InGguf
-from refold.families.common.hf import ATTENTION_BIAS
-from refold.model.config import ABSENT
-from refold.model.family import Family
-from refold.model.mapping.config_map import computed, real, zero_is
-from refold.model.part import Part
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import HEAD, decoder
-from refold.model.parts.feed_forward import mlp
+from refold.spellings import (
+    ABSENT,
+    Family,
+    Spelling,
+    Unsupported,
+    computed,
+    float_key,
+    gguf,
+    hf,
+    parts,
+    zero_is,
+)
 
-_NORMS = Part(code={"norm_kind": "layer_norm without weights"})
-CLAMP = replace(zero_is(None, real("clip_qkv")), encode=lambda facts: facts["clip_qkv"] or ABSENT)
-_KEYS = {"attention.layer_norm_epsilon": computed(1e-5, float), "attention.clamp_kqv": CLAMP}
+_NORMS = parts.Part(code={"norm_kind": "layer_norm without weights"})
 
 OLMO = Family(
-    "olmo",
-    "OlmoForCausalLM",
-    decoder(attention(), mlp(), norms=_NORMS, head=HEAD),
-    defaults(without="rms_norm_eps", vocab=50304, clip_qkv=None),
-    (InGguf("olmo", PAIRS, _KEYS, limits=(HEADS_FILL_HIDDEN,), pre_tokenizer="olmo"),),
-    biases=ATTENTION_BIAS,
+    name="olmo",
+    architecture="OlmoForCausalLM",
+    releases=("OLMo",),
+    tower=parts.decoder(parts.attention(), parts.mlp(), norms=_NORMS, head=parts.HEAD),
+    defaults={
+        "vocab_size": 50304,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "clip_qkv": None,
+    },
+    biases={"q k v o": "attention_bias"},
+    hf=Spelling(engine="models/olmo", rows=hf.DECODER),
+    gguf=Spelling(
+        engine="src/models/olmo.cpp",
+        rows=gguf.DECODER | gguf.INTERLEAVED_QK,
+        keys={
+            "attention.layer_norm_epsilon": computed(1e-05, float),
+            "attention.clamp_kqv": replace(
+                zero_is(None, float_key("clip_qkv")),
+                encode=lambda facts: facts["clip_qkv"] or ABSENT,
+            ),
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("olmo"),
+        },
+        assumes=gguf.EVEN_HEADS,
+    ),
+    mlx=Unsupported("mlx-lm knows only its original form, with other names"),
 )
 
 FAMILIES = [OLMO]

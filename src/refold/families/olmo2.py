@@ -1,27 +1,45 @@
 """OLMo 2: norms only after each sublayer, and on q and k across all heads."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.hf import ATTENTION_BIAS, OUTPUT_NORMS, InHf
-from refold.model.family import Family
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_OUT_NORM, MLP_OUT_NORM
+from refold.spellings import Family, Spelling, gguf, hf, mlx, parts
 
-GGUF = InGguf(
-    "olmo2",
-    head="required",
-    limits=(HEADS_FILL_HIDDEN,),
-    claims=lambda keys: not keys.get("attention.sliding_window"),  # with one it is OLMo 3
-)
 OLMO2 = Family(
-    "olmo2",
-    "Olmo2ForCausalLM",
-    decoder(attention(qk_norm="all heads"), ATTN_OUT_NORM, mlp(), MLP_OUT_NORM),
-    defaults(vocab=50304, rms_norm_eps=1e-5),
-    (InHf(OUTPUT_NORMS), GGUF),
-    biases=ATTENTION_BIAS,
+    name="olmo2",
+    architecture="Olmo2ForCausalLM",
+    releases=("OLMo 2",),
+    tower=parts.decoder(
+        parts.attention(qk_norm="all heads"), parts.ATTN_OUT_NORM, parts.mlp(), parts.MLP_OUT_NORM
+    ),
+    defaults={
+        "vocab_size": 50304,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+    },
+    biases={"q k v o": "attention_bias"},
+    hf=Spelling(
+        engine="models/olmo2",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+    ),
+    gguf=Spelling(
+        engine="src/models/olmo2.cpp",
+        # With a window it is OLMo 3.
+        claims=lambda keys: not keys.get("attention.sliding_window"),
+        rows=gguf.DECODER,
+        assumes=gguf.EVEN_HEADS,
+        head="stored",
+    ),
+    mlx=Spelling(
+        engine="models/olmo2.py",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [OLMO2]

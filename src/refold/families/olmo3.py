@@ -1,37 +1,70 @@
 """OLMo 3: OLMo 2 with a window in three layers of four, whose positions are never scaled."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN
-from refold.families.common.gguf_keys import windows
-from refold.families.common.gguf_limits import NEEDS_WINDOW
-from refold.families.common.hf import OUTPUT_NORMS, InHf
-from refold.families.olmo2 import GGUF, OLMO2
-from refold.model.config import Config, with_rope_by_layer_type
-from refold.model.parts.positions import full_every
-
-_THETA, _LOCAL = 500000.0, "rope_local_base_freq"
+from refold.spellings import Config, Family, Spelling, gguf, hf, mlx, parts, with_rope_by_layer_type
 
 
-def _saved(config: Config, facts: Config) -> Config:
-    """transformers 5 gives the sliding layers its own default, whatever `rope_theta` says."""
-    usual = facts[_LOCAL] == _THETA and not facts["rope_local_scaling"]
-    return config if usual else with_rope_by_layer_type(config, facts)
+def _respell_config(config: Config, facts: Config) -> Config:
+    """Add the rope of each kind of layer where transformers 5 would use its own default.
+
+    transformers 4 reads only the flat keys, so they stay.
+    """
+    usual = facts["rope_local_base_freq"] == 500000.0 and not facts["rope_local_scaling"]
+    return config if usual else config | with_rope_by_layer_type(config, facts)
 
 
-_GGUF = replace(GGUF, name="olmo2", keys=windows(4), limits=(HEADS_FILL_HIDDEN, NEEDS_WINDOW))
-OLMO3 = replace(
-    OLMO2,
+OLMO3 = Family(
     name="olmo3",
     architecture="Olmo3ForCausalLM",
-    defaults=defaults(OLMO2.defaults, rope_theta=_THETA, sliding_window=4096, layer_types=None)
-    | {_LOCAL: None, "rope_local_scaling": None},
-    spellings=(
-        InHf(OUTPUT_NORMS, saved=_saved),
-        replace(_GGUF, claims=lambda keys: bool(keys.get("attention.sliding_window"))),
+    releases=("OLMo 3",),
+    tower=parts.decoder(
+        parts.attention(qk_norm="all heads"), parts.ATTN_OUT_NORM, parts.mlp(), parts.MLP_OUT_NORM
     ),
-    derive=lambda f: {"layer_types": full_every(4, f), _LOCAL: f[_LOCAL] or f["rope_theta"]},
+    defaults={
+        "vocab_size": 50304,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 500000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "sliding_window": 4096,
+        "layer_types": None,
+        "rope_local_base_freq": None,
+        "rope_local_scaling": None,
+    },
+    biases={"q k v o": "attention_bias"},
+    derive=lambda f: {
+        "layer_types": parts.full_every(4, f),
+        "rope_local_base_freq": f["rope_local_base_freq"] or f["rope_theta"],
+    },
+    hf=Spelling(
+        engine="models/olmo3",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+        respell=_respell_config,
+    ),
+    gguf=Spelling(
+        name="olmo2",
+        engine="src/models/olmo2.cpp",
+        claims=lambda keys: bool(keys.get("attention.sliding_window")),
+        rows=gguf.DECODER,
+        keys=gguf.windows(4),
+        assumes={**gguf.EVEN_HEADS, **gguf.A_SLIDING_LAYER},
+        head="stored",
+    ),
+    mlx=Spelling(
+        engine="models/olmo3.py",
+        rows=hf.DECODER | hf.OUTPUT_NORMS,
+        assumes={
+            "rope_local_base_freq": lambda facts: facts["rope_theta"],
+            "rope_local_scaling": None,
+            **mlx.BOTH_KINDS_OF_LAYER,
+        },
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [OLMO3]

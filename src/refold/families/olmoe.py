@@ -1,27 +1,52 @@
 """OLMoE: experts in every layer, and norms on q and k across all heads."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.gguf_keys import EXPERT_COUNTS
-from refold.families.common.hf import ATTENTION_BIAS
-from refold.families.common.mixtures import NUM_EXPERTS, UNGROUPED_HEADS
-from refold.model.family import Family
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import experts
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-
-_LIMITS = (HEADS_FILL_HIDDEN, UNGROUPED_HEADS)
+from refold.spellings import Family, Spelling, gguf, hf, mlx, parts
 
 OLMOE = Family(
-    "olmoe",
-    "OlmoeForCausalLM",
-    decoder(ATTN_NORM, attention(qk_norm="all heads"), MLP_NORM, experts()),
-    defaults(vocab=50304, hidden=2048, ff=2048, layers=16, heads=16, context=4096, experts=64)
-    | defaults({}, top_k=8, rms_norm_eps=1e-5, norm_topk_prob=False, clip_qkv=None),
-    (InGguf("olmoe", {}, EXPERT_COUNTS, biases="", head="required", limits=_LIMITS),),
-    biases=ATTENTION_BIAS,
-    renamed=NUM_EXPERTS,
+    name="olmoe",
+    architecture="OlmoeForCausalLM",
+    releases=("OLMoE",),
+    tower=parts.decoder(
+        parts.ATTN_NORM, parts.attention(qk_norm="all heads"), parts.MLP_NORM, parts.experts()
+    ),
+    defaults={
+        "vocab_size": 50304,
+        "hidden_size": 2048,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 16,
+        "hidden_act": "silu",
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_local_experts": 64,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+        "clip_qkv": None,
+    },
+    biases={"q k v o": "attention_bias"},
+    renamed={"num_experts": "num_local_experts"},
+    hf=Spelling(
+        engine="models/olmoe",
+        rows=hf.DECODER | hf.ROUTER,
+        forms=hf.EXPERT_FORMS,
+    ),
+    gguf=Spelling(
+        engine="src/models/olmoe.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS,
+        keys=gguf.EXPERT_COUNTS,
+        assumes={**gguf.EVEN_HEADS, **gguf.UNGROUPED_HEADS},
+        head="stored",
+        biases="",
+    ),
+    mlx=Spelling(
+        engine="models/olmoe.py",
+        rows=hf.DECODER | mlx.EXPERTS | hf.ROUTER,
+        assumes={"clip_qkv": None},
+        rope_scalings=mlx.ANY_SCALING,
+    ),
 )
 
 FAMILIES = [OLMOE]

@@ -1,64 +1,115 @@
 """Phi-3 and Phi-4: a Llama with fused projections."""
 
-from refold.families.common import mlc
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import FUSED_GATE_UP, FUSED_QKV, HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.gguf_keys import WINDOW
-from refold.families.common.hf import ATTENTION, MLP, InHf
-from refold.families.common.rtp_llm import InRtpLlm, has_window
-from refold.families.llama import LLAMA
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, whole, zero_is
-from refold.model.mapping.table import join
+from refold.spellings import (
+    ConfigKey,
+    Family,
+    Spelling,
+    dialects,
+    gguf,
+    hf,
+    int_key,
+    join,
+    megatron,
+    mlc,
+    mlx,
+    parts,
+    rtp_llm,
+    written,
+    zero_is,
+)
 
-_ORIGINAL = "original_max_position_embeddings"
-GGUF = InGguf(
-    "phi3",
-    {**FUSED_QKV, **FUSED_GATE_UP},
-    {
-        "attention.sliding_window": WINDOW,
-        "rope.scaling.original_context_length": zero_is(4096, whole(_ORIGINAL)),
-    },
-    rope_factors=("longrope",),
-    limits=(HEADS_FILL_HIDDEN,),
-    pre_tokenizer="dbrx",
-)
-_MLC = mlc.InMlc(
-    "phi3",
-    {
-        "transformer.embd": "embed",
-        "transformer.h.{layer}.ln": "attn_norm",
-        "transformer.h.{layer}.mixer.qkv_proj": join("q k v"),
-        "transformer.h.{layer}.mixer.out_proj": "o",
-        "transformer.h.{layer}.post_attention_layernorm": "mlp_norm",
-        "transformer.h.{layer}.mlp.gate_up_proj": join("gate up"),
-        "transformer.h.{layer}.mlp.down_proj": "down",
-        "transformer.norm": "final_norm",
-    },
-    mlc.keys("num_key_value_heads rms_norm_eps partial_rotary_factor tie_word_embeddings")
-    | {
-        "max_position_embeddings": "max_position_embeddings",
-        _ORIGINAL: ConfigKey(_ORIGINAL, decode=lambda size, _: {_ORIGINAL: size} if size else {}),
-        **mlc.BASE,
-        **mlc.one_scaling("longrope", "type", "short_factor", "long_factor"),
-    },
-    {"model_type": "phi3"},
-)
+_HF_ROWS = hf.DECODER | {
+    "model.layers.{layer}.self_attn.qkv_proj": join("q k v"),
+    "model.layers.{layer}.mlp.gate_up_proj": join("gate up"),
+}
 
 PHI3 = Family(
-    "phi3",
-    "Phi3ForCausalLM",
-    LLAMA.tower,
-    defaults(vocab=32064, hidden=3072, ff=8192, context=4096, rms_norm_eps=1e-5)
-    | {_ORIGINAL: 4096, "partial_rotary_factor": 1.0, "sliding_window": None},
-    (
-        InHf({ATTENTION + "qkv_proj": join("q k v"), MLP + "gate_up_proj": join("gate up")}),
-        GGUF,
-        _MLC,
-        InRtpLlm("mistral", "mistral", when=has_window),
-        InRtpLlm("llama", "llama"),
+    name="phi3",
+    architecture="Phi3ForCausalLM",
+    releases=("Phi-3", "Phi-3.5", "Phi-4"),
+    tower=parts.decoder(parts.ATTN_NORM, parts.attention(), parts.MLP_NORM, parts.mlp()),
+    defaults={
+        "vocab_size": 32064,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "original_max_position_embeddings": 4096,
+        "partial_rotary_factor": 1.0,
+        "sliding_window": None,
+    },
+    aliases={"max_sequence_length": "max_position_embeddings"},
+    hf=Spelling(engine="models/phi3", rows=_HF_ROWS),
+    gguf=Spelling(
+        engine="src/models/phi3.cpp",
+        rows=gguf.DECODER | gguf.FUSED_QKV | gguf.FUSED_GATE_UP,
+        keys={
+            "attention.sliding_window": gguf.WINDOW,
+            "rope.scaling.original_context_length": zero_is(
+                4096, int_key("original_max_position_embeddings")
+            ),
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("dbrx"),
+        },
+        assumes={**gguf.EVEN_HEADS, "sliding_window": None},
+        rope_scalings=("longrope",),
     ),
-    aliases=LLAMA.aliases,
+    mlx=Spelling(
+        engine="models/phi3.py",
+        rows=_HF_ROWS,
+        assumes={**mlx.EVEN_HEADS, **mlx.NO_WINDOW},
+        rope_scalings=("linear", "longrope"),
+    ),
+    megatron=Spelling(engine="core/models/gpt/gpt_model.py", rows=megatron.DECODER),
+    mlc=Spelling(
+        name="phi3",
+        engine="model/phi3/phi3_model.py",
+        rows=mlc.DECODER
+        | {
+            "transformer.embd": "embed",
+            "transformer.h.{layer}.ln": "attn_norm",
+            "transformer.h.{layer}.mixer.qkv_proj": join("q k v"),
+            "transformer.h.{layer}.mixer.out_proj": "o",
+            "transformer.h.{layer}.post_attention_layernorm": "mlp_norm",
+            "transformer.h.{layer}.mlp.gate_up_proj": join("gate up"),
+            "transformer.h.{layer}.mlp.down_proj": "down",
+            "transformer.norm": "final_norm",
+        },
+        keys={
+            **mlc.fields(
+                "num_key_value_heads rms_norm_eps partial_rotary_factor "
+                "tie_word_embeddings max_position_embeddings"
+            ),
+            "original_max_position_embeddings": ConfigKey(
+                "original_max_position_embeddings",
+                decode=lambda size, _: {"original_max_position_embeddings": size} if size else {},
+            ),
+            **mlc.BASE,
+            **mlc.one_scaling("longrope", "type", "short_factor", "long_factor"),
+            "model_type": written("phi3"),
+        },
+    ),
+    rtp_llm=(
+        Spelling(
+            name="mistral",
+            engine="models/llama.py",
+            rows=rtp_llm.DECODER,
+            when=rtp_llm.has_window,
+            keys={**rtp_llm.SCALED, "model_type": written("mistral")},
+        ),
+        Spelling(
+            name="llama",
+            engine="models/llama.py",
+            rows=rtp_llm.DECODER,
+            keys={**rtp_llm.SCALED, "model_type": written("llama")},
+        ),
+    ),
+    dialects=dialects.OF_LLAMA,
 )
 
 FAMILIES = [PHI3]

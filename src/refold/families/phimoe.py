@@ -1,29 +1,73 @@
 """Phi-3.5-MoE: Mixtral with LayerNorms and the SparseMixer router. llama.cpp has neither."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.hf import ATTENTION_BIAS, FUSED_EXPERTS, MLP, InHf
-from refold.families.mixtral import MIXTRAL, SPLIT_EXPERTS
-from refold.model.family import Family
-from refold.model.mapping.table import Table
-from refold.model.part import Part
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import experts
-from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
+from refold.spellings import Family, Spelling, hf, mlx, parts, stack
 
-_NORMS = Part(facts=("rms_norm_eps",), code=LAYER_NORMS.code)
-_EXPERTS: dict[str, Table] = {
-    "split": SPLIT_EXPERTS,
-    "fused": {**FUSED_EXPERTS, f"{MLP}router": "router"},
-}
+_NORMS = parts.Part(facts=("rms_norm_eps",), code=parts.LAYER_NORMS.code)
 
 PHIMOE = Family(
-    "phimoe",
-    "PhimoeForCausalLM",
-    decoder(ATTN_NORM, attention(), MLP_NORM, experts(scoring_func="sparsemixer"), norms=_NORMS),
-    defaults(MIXTRAL.defaults, vocab=32064, ff=6400, experts=16, router_jitter_noise=0.01),
-    (InHf(experts=_EXPERTS),),
-    biases={**ATTENTION_BIAS, "attn_norm mlp_norm final_norm": True, "head": "lm_head_bias"},
+    name="phimoe",
+    architecture="PhimoeForCausalLM",
+    releases=("Phi-3.5-MoE",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(),
+        parts.MLP_NORM,
+        parts.experts(scoring_func="sparsemixer"),
+        norms=_NORMS,
+    ),
+    defaults={
+        "vocab_size": 32064,
+        "hidden_size": 4096,
+        "intermediate_size": 6400,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-05,
+        "rope_theta": 1000000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 8,
+        "sliding_window": None,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 2,
+        "router_jitter_noise": 0.01,
+    },
+    biases={
+        "q k v o": "attention_bias",
+        "attn_norm mlp_norm final_norm": True,
+        "head": "lm_head_bias",
+    },
+    hf=Spelling(
+        engine="models/phimoe",
+        rows=hf.DECODER,
+        forms={
+            "split": {
+                "model.layers.{layer}.block_sparse_moe.gate": "router",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w1": "expert_gate",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w3": "expert_up",
+                "model.layers.{layer}.block_sparse_moe.experts.{expert}.w2": "expert_down",
+            },
+            "fused": hf.FUSED_EXPERTS | {"model.layers.{layer}.mlp.router": "router"},
+        },
+    ),
+    mlx=Spelling(
+        engine="models/phimoe.py",
+        rows=hf.DECODER
+        | {
+            "model.layers.{layer}.block_sparse_moe.gate": "router",
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.gate_proj": stack("expert_gate"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.up_proj": stack("expert_up"),
+            "model.layers.{layer}.block_sparse_moe.switch_mlp.down_proj": stack("expert_down"),
+        },
+        assumes={
+            **mlx.EVEN_HEADS,
+            "attention_bias": True,
+            "lm_head_bias": True,
+            **mlx.NO_WINDOW,
+        },
+        head="stored",
+    ),
 )
 
 FAMILIES = [PHIMOE]

@@ -1,139 +1,282 @@
 """Pixtral's vision tower, alone in LLaVA's wrapper or with a merger in Mistral 3 and LightOnOCR."""
 
-from dataclasses import replace
-
-from refold.families.common import vision
-from refold.families.common.defaults import defaults
-from refold.families.common.multimodal import (
+from refold.spellings import (
     INSIDE,
     OUTSIDE,
-    PROCESSOR,
-    WHOLE_PROCESSOR,
-    WIDTH,
-    InMmproj,
-    InWrapper,
+    ConfigKey,
+    Constant,
+    Family,
     Multimodal,
+    Spelling,
+    int_key,
+    interleaved,
+    parts,
+    qwen_vision,
+    shaped,
+    vision,
+    written,
 )
-from refold.families.llama import LLAMA
-from refold.families.mistral import MISTRAL
-from refold.families.qwen3 import QWEN3
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, whole, written
-from refold.model.mapping.table import Table, interleaved, overlay, under
-from refold.model.part import Parts, Tower
-from refold.model.parts.norms import norm
-from refold.model.parts.vision import PATCHES, linear, merged, projector
 
-_MERGE, _BIAS, _LAYER = "spatial_merge_size", "multimodal_projector_bias", "vision_feature_layer"
-_ROWS: Table = {
-    "patch_conv": vision.PATCH,
-    "ln_pre": "first_norm",
-    "transformer.layers.{layer}.attention_norm": "attn_norm",
-    **{f"transformer.layers.{{layer}}.attention.{role}_proj": role for role in "qkvo"},
-    "transformer.layers.{layer}.ffn_norm": "mlp_norm",
-    **{f"transformer.layers.{{layer}}.feed_forward.{r}_proj": r for r in ("gate", "up", "down")},
-}
-_PROJECTOR: Table = {"linear_1": "project_up", "linear_2": "project"}
-_PROJECTOR = {**_PROJECTOR, "norm": "merge_norm", "patch_merger.merging_layer": "merge"}
-_MMPROJ_ROWS: Table = {
-    "v.blk.{layer}.attn_q": interleaved("q"),
-    "v.blk.{layer}.attn_k": interleaved("k"),
-    "mm.input_norm": "merge_norm",
-    "mm.patch_merger": "merge",
-    "mm.1": "project_up",
-    "mm.2": "project",
-}
-_KEYS: dict[str, ConfigKey | str] = {**vision.PIXEL_KEYS, _BIAS: _BIAS, _LAYER: _LAYER}
-_KEYS |= {"projector_hidden_act": "projector_hidden_act"}
-_KEYS |= {f"{PROCESSOR}.size": vision.square("longest_edge")}
-_KEYS |= {
-    f"{where}.patch_size": vision.repeated("patch_size") for where in (PROCESSOR, WHOLE_PROCESSOR)
-}
-_IN_WRAPPER = InWrapper(
-    under("vision_tower.", _ROWS) | under("multi_modal_projector.", _PROJECTOR),
-    _KEYS,
-    {f"{PROCESSOR}.image_processor_type": "PixtralImageProcessor"},
+
+def _tower(*last: parts.Parts) -> parts.Tower:
+    return parts.Tower((parts.PATCHES, parts.norm("first_norm")), vision.GATED_LAYER, last)
+
+
+_MERGER = (
+    parts.norm("merge_norm"),
+    parts.linear("merge", parts.merged("spatial_merge_size"), "hidden_size"),
 )
-_IN_MMPROJ = InMmproj(
-    "pixtral",
-    overlay(vision.MMPROJ_ROWS, _MMPROJ_ROWS),
-    {**vision.MMPROJ_KEYS, "vision.attention.layer_norm_epsilon": written(1e-5)}
-    | {"mm.1.bias": vision.present(_BIAS)},
-    token_rows={"v.token_embd.img_break": "[IMG_BREAK]"},
-)
-_DEFAULTS = defaults(vision.CLIP_PIXELS, hidden=1024, ff=4096, layers=24, heads=16, num_channels=3)
-_DEFAULTS |= {"image_size": 1024, "patch_size": 16, "hidden_act": "gelu", "rope_theta": 1e4}
-_DEFAULTS |= {"projector_hidden_act": "gelu", _LAYER: -1}
-
-
-def _tower(*last: Parts) -> Tower:
-    return Tower((PATCHES, norm("first_norm")), vision.GATED_LAYER, last)
-
-
-_MERGER = (norm("merge_norm"), linear("merge", merged(_MERGE), "hidden_size"))
-_MERGING = replace(
-    _IN_WRAPPER,
-    keys=_KEYS | {_MERGE: _MERGE, f"{WHOLE_PROCESSOR}.{_MERGE}": vision.repeated(_MERGE)},
-)
-_MERGING_KEYS = {**_IN_MMPROJ.keys, f"vision.{_MERGE}": whole(_MERGE, required=True)}
 
 MERGING_TOWER = Family(
-    "pixtral",
-    "PixtralVisionModel",
-    _tower(_MERGER, projector("hidden_size", WIDTH, WIDTH)),
-    _DEFAULTS | {_MERGE: 2, _BIAS: False},
-    (_MERGING, replace(_IN_MMPROJ, keys=_MERGING_KEYS)),
-    biases={"project_up project": _BIAS},
-)
-_PLAIN_TOWER = replace(
-    MERGING_TOWER,
-    tower=_tower(projector("hidden_size", WIDTH, WIDTH)),
-    defaults=_DEFAULTS | {_BIAS: True},
-    spellings=(
-        replace(
-            _IN_WRAPPER,
-            keys=_KEYS | {_LAYER: ConfigKey(_LAYER, default=-2)},
-            constants={**_IN_WRAPPER.constants, "vision_feature_select_strategy": "full"},
-            claims=lambda own: own.get("model_type") == "pixtral",
-        ),
-        _IN_MMPROJ,
+    name="pixtral",
+    architecture="PixtralVisionModel",
+    tower=_tower(_MERGER, parts.projector("hidden_size", "text_hidden_size", "text_hidden_size")),
+    defaults={
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "image_size": 1024,
+        "patch_size": 16,
+        "hidden_act": "gelu",
+        "rope_theta": 10000.0,
+        "projector_hidden_act": "gelu",
+        "vision_feature_layer": -1,
+        "spatial_merge_size": 2,
+        "multimodal_projector_bias": False,
+    },
+    biases={"project_up project": "multimodal_projector_bias"},
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "vision_tower.patch_conv": shaped("patch", "hidden | color | row | col"),
+            "vision_tower.ln_pre": "first_norm",
+            "vision_tower.transformer.layers.{layer}.attention_norm": "attn_norm",
+            "vision_tower.transformer.layers.{layer}.attention.q_proj": "q",
+            "vision_tower.transformer.layers.{layer}.attention.k_proj": "k",
+            "vision_tower.transformer.layers.{layer}.attention.v_proj": "v",
+            "vision_tower.transformer.layers.{layer}.attention.o_proj": "o",
+            "vision_tower.transformer.layers.{layer}.ffn_norm": "mlp_norm",
+            "vision_tower.transformer.layers.{layer}.feed_forward.gate_proj": "gate",
+            "vision_tower.transformer.layers.{layer}.feed_forward.up_proj": "up",
+            "vision_tower.transformer.layers.{layer}.feed_forward.down_proj": "down",
+            "multi_modal_projector.linear_1": "project_up",
+            "multi_modal_projector.linear_2": "project",
+            "multi_modal_projector.norm": "merge_norm",
+            "multi_modal_projector.patch_merger.merging_layer": "merge",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "multimodal_projector_bias": "multimodal_projector_bias",
+            "vision_feature_layer": "vision_feature_layer",
+            "projector_hidden_act": "projector_hidden_act",
+            "preprocessor.size": vision.square("longest_edge"),
+            "preprocessor.patch_size": vision.repeated("patch_size"),
+            "processor.patch_size": vision.repeated("patch_size"),
+            "spatial_merge_size": "spatial_merge_size",
+            "processor.spatial_merge_size": vision.repeated("spatial_merge_size"),
+            "preprocessor.image_processor_type": written("PixtralImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="pixtral",
+        engine="tools/mtmd/models/pixtral.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "v.blk.{layer}.attn_q": interleaved("q"),
+            "v.blk.{layer}.attn_k": interleaved("k"),
+            "mm.input_norm": "merge_norm",
+            "mm.patch_merger": "merge",
+            "mm.1": "project_up",
+            "mm.2": "project",
+        },
+        constants={"v.token_embd.img_break": Constant(token="[IMG_BREAK]")},
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.attention.layer_norm_epsilon": written(1e-05),
+            "mm.1.bias": vision.present("multimodal_projector_bias"),
+            "vision.spatial_merge_size": int_key("spatial_merge_size", required=True),
+        },
     ),
 )
-_OCR_ROWS = under("model.vision_encoder.", _ROWS) | under("model.vision_projection.", _PROJECTOR)
-_OCR_TOWER = replace(
-    MERGING_TOWER,
-    spellings=(
-        replace(_MERGING, rows=_OCR_ROWS),
-        replace(_IN_MMPROJ, projector="lightonocr", keys=_MERGING_KEYS, token_rows={}),
+
+_PLAIN_TOWER = Family(
+    name="pixtral",
+    architecture="PixtralVisionModel",
+    tower=_tower(parts.projector("hidden_size", "text_hidden_size", "text_hidden_size")),
+    defaults={
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "image_size": 1024,
+        "patch_size": 16,
+        "hidden_act": "gelu",
+        "rope_theta": 10000.0,
+        "projector_hidden_act": "gelu",
+        "vision_feature_layer": -1,
+        "multimodal_projector_bias": True,
+    },
+    biases={"project_up project": "multimodal_projector_bias"},
+    section="vision_config",
+    hf=Spelling(
+        claims=lambda own: own.get("model_type") == "pixtral",
+        rows={
+            "vision_tower.patch_conv": shaped("patch", "hidden | color | row | col"),
+            "vision_tower.ln_pre": "first_norm",
+            "vision_tower.transformer.layers.{layer}.attention_norm": "attn_norm",
+            "vision_tower.transformer.layers.{layer}.attention.q_proj": "q",
+            "vision_tower.transformer.layers.{layer}.attention.k_proj": "k",
+            "vision_tower.transformer.layers.{layer}.attention.v_proj": "v",
+            "vision_tower.transformer.layers.{layer}.attention.o_proj": "o",
+            "vision_tower.transformer.layers.{layer}.ffn_norm": "mlp_norm",
+            "vision_tower.transformer.layers.{layer}.feed_forward.gate_proj": "gate",
+            "vision_tower.transformer.layers.{layer}.feed_forward.up_proj": "up",
+            "vision_tower.transformer.layers.{layer}.feed_forward.down_proj": "down",
+            "multi_modal_projector.linear_1": "project_up",
+            "multi_modal_projector.linear_2": "project",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "multimodal_projector_bias": "multimodal_projector_bias",
+            "vision_feature_layer": ConfigKey("vision_feature_layer", default=-2),
+            "projector_hidden_act": "projector_hidden_act",
+            "preprocessor.size": vision.square("longest_edge"),
+            "preprocessor.patch_size": vision.repeated("patch_size"),
+            "processor.patch_size": vision.repeated("patch_size"),
+            "preprocessor.image_processor_type": written("PixtralImageProcessor"),
+            "vision_feature_select_strategy": written("full"),
+        },
+    ),
+    gguf=Spelling(
+        name="pixtral",
+        engine="tools/mtmd/models/pixtral.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "v.blk.{layer}.attn_q": interleaved("q"),
+            "v.blk.{layer}.attn_k": interleaved("k"),
+            "mm.1": "project_up",
+            "mm.2": "project",
+        },
+        constants={"v.token_embd.img_break": Constant(token="[IMG_BREAK]")},
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.attention.layer_norm_epsilon": written(1e-05),
+            "mm.1.bias": vision.present("multimodal_projector_bias"),
+        },
+    ),
+)
+
+_OCR_TOWER = Family(
+    name="pixtral",
+    architecture="PixtralVisionModel",
+    tower=_tower(_MERGER, parts.projector("hidden_size", "text_hidden_size", "text_hidden_size")),
+    defaults={
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "image_size": 1024,
+        "patch_size": 16,
+        "hidden_act": "gelu",
+        "rope_theta": 10000.0,
+        "projector_hidden_act": "gelu",
+        "vision_feature_layer": -1,
+        "spatial_merge_size": 2,
+        "multimodal_projector_bias": False,
+    },
+    biases={"project_up project": "multimodal_projector_bias"},
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "model.vision_encoder.patch_conv": shaped("patch", "hidden | color | row | col"),
+            "model.vision_encoder.ln_pre": "first_norm",
+            "model.vision_encoder.transformer.layers.{layer}.attention_norm": "attn_norm",
+            "model.vision_encoder.transformer.layers.{layer}.attention.q_proj": "q",
+            "model.vision_encoder.transformer.layers.{layer}.attention.k_proj": "k",
+            "model.vision_encoder.transformer.layers.{layer}.attention.v_proj": "v",
+            "model.vision_encoder.transformer.layers.{layer}.attention.o_proj": "o",
+            "model.vision_encoder.transformer.layers.{layer}.ffn_norm": "mlp_norm",
+            "model.vision_encoder.transformer.layers.{layer}.feed_forward.gate_proj": "gate",
+            "model.vision_encoder.transformer.layers.{layer}.feed_forward.up_proj": "up",
+            "model.vision_encoder.transformer.layers.{layer}.feed_forward.down_proj": "down",
+            "model.vision_projection.linear_1": "project_up",
+            "model.vision_projection.linear_2": "project",
+            "model.vision_projection.norm": "merge_norm",
+            "model.vision_projection.patch_merger.merging_layer": "merge",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "multimodal_projector_bias": "multimodal_projector_bias",
+            "vision_feature_layer": "vision_feature_layer",
+            "projector_hidden_act": "projector_hidden_act",
+            "preprocessor.size": vision.square("longest_edge"),
+            "preprocessor.patch_size": vision.repeated("patch_size"),
+            "processor.patch_size": vision.repeated("patch_size"),
+            "spatial_merge_size": "spatial_merge_size",
+            "processor.spatial_merge_size": vision.repeated("spatial_merge_size"),
+            "preprocessor.image_processor_type": written("PixtralImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="lightonocr",
+        engine="tools/mtmd/models/pixtral.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "v.blk.{layer}.attn_q": interleaved("q"),
+            "v.blk.{layer}.attn_k": interleaved("k"),
+            "mm.input_norm": "merge_norm",
+            "mm.patch_merger": "merge",
+            "mm.1": "project_up",
+            "mm.2": "project",
+        },
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.attention.layer_norm_epsilon": written(1e-05),
+            "mm.1.bias": vision.present("multimodal_projector_bias"),
+            "vision.spatial_merge_size": int_key("spatial_merge_size", required=True),
+        },
     ),
 )
 
 WRAPPERS = [
     Multimodal(
-        "mistral3",
-        "Mistral3ForConditionalGeneration",
-        MISTRAL.name,
-        OUTSIDE,
-        (MERGING_TOWER,),
-        {"image_token_index": "[IMG]"},
+        name="mistral3",
+        architecture="Mistral3ForConditionalGeneration",
+        releases=("Mistral Small 3.1", "Ministral 3"),
+        text="mistral",
         any_text=True,
+        prefixes=OUTSIDE,
+        towers=(MERGING_TOWER,),
+        tokens={"image_token_index": "[IMG]"},
     ),
     Multimodal(
-        "llava",
-        "LlavaForConditionalGeneration",
-        LLAMA.name,
-        OUTSIDE,
-        (_PLAIN_TOWER,),
-        {"image_token_index": "[IMG]"},
+        name="llava",
+        architecture="LlavaForConditionalGeneration",
+        releases=("LLaVA",),
+        text="llama",
         any_text=True,
+        prefixes=OUTSIDE,
+        towers=(_PLAIN_TOWER,),
+        tokens={"image_token_index": "[IMG]"},
     ),
     Multimodal(
-        "lighton_ocr",
-        "LightOnOcrForConditionalGeneration",
-        QWEN3.name,
-        INSIDE,
-        (_OCR_TOWER,),
-        {"image_token_id": "<|image_pad|>"},
+        name="lighton_ocr",
+        architecture="LightOnOcrForConditionalGeneration",
+        releases=("LightOnOCR",),
+        text="qwen3",
         any_text=True,
+        prefixes=INSIDE,
+        towers=(_OCR_TOWER,),
+        tokens={"image_token_id": "<|image_pad|>"},
     ),
 ]

@@ -1,83 +1,194 @@
 """The vision towers of Qwen2-VL and Qwen2.5-VL, which adds windows, gates and RMS norms."""
 
-from dataclasses import replace
+from refold.spellings import (
+    ConfigKey,
+    Family,
+    Multimodal,
+    Spelling,
+    int_key,
+    join,
+    parts,
+    qwen_vision,
+    shaped,
+    vision,
+    written,
+)
 
-from refold.families.common import qwen_vision as qwen
-from refold.families.common import vision
-from refold.families.common.multimodal import WIDTH, InMmproj, InWrapper, Multimodal
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, whole, written
-from refold.model.mapping.table import under
-from refold.model.part import Tower
-from refold.model.parts.norms import FINAL_NORM
-from refold.model.parts.vision import FRAME_PATCHES
-
-_FF, _WHOLE = "intermediate_size", "fullatt_block_indexes"
-_ROWS = {**qwen.ROWS, "merger.ln_q": "final_norm"}
-_ROWS |= {"merger.mlp.0": "project_up", "merger.mlp.2": "project"}
-_PLAIN_MLP = {"blocks.{layer}.mlp.fc1": "up", "blocks.{layer}.mlp.fc2": "down"}
-_SIZES = {  # here `hidden_size` is that of the language model
-    "vision_config.embed_dim": whole("hidden_size", 1280),
-    "vision_config.hidden_size": written(lambda facts: facts[WIDTH]),
-    "vision_config.mlp_ratio": ConfigKey(
-        _FF,
-        default=4,
-        encode=lambda facts: facts[_FF] // facts["hidden_size"],
-        decode=lambda ratio, facts: {_FF: int(ratio * facts["hidden_size"])},
-    ),
-}
 _PERIOD = ConfigKey(
-    _WHOLE,
+    "fullatt_block_indexes",
     int,
     required=True,
-    encode=lambda facts: min(facts[_WHOLE], default=facts["num_hidden_layers"]) + 1,
-    decode=lambda n, facts: {_WHOLE: list(range(n - 1, facts["num_hidden_layers"], n))},
+    encode=lambda facts: (
+        min(facts["fullatt_block_indexes"], default=facts["num_hidden_layers"]) + 1
+    ),
+    decode=lambda n, facts: {
+        "fullatt_block_indexes": list(range(n - 1, facts["num_hidden_layers"], n))
+    },
 )
-_MMPROJ = InMmproj(
-    "qwen2vl_merger",
-    qwen.MMPROJ_ROWS,
-    {**qwen.MMPROJ_KEYS, "vision.image_size": written(560)},
-    older=(vision.SWAPPED_MLP,),
-    limits=(vision.OBLONG_MLP,),
-)
-_DEFAULTS = {**qwen.DEFAULTS, **vision.CLIP_PIXELS, "num_hidden_layers": 32}
 
 TOWER_2 = Family(
-    "qwen2_vl_vision",
-    "Qwen2VisionTransformerPretrainedModel",
-    Tower(FRAME_PATCHES, vision.PLAIN_LAYER, (FINAL_NORM, qwen.MERGER)),
-    _DEFAULTS | {"hidden_size": 1280, _FF: 5120, "hidden_act": "quick_gelu"},
-    (InWrapper(under("visual.", _ROWS | _PLAIN_MLP), qwen.KEYS | _SIZES, qwen.CONSTANTS), _MMPROJ),
-    biases={f"{vision.LAYER_BIASES} final_norm project_up project": True},
-    renamed=qwen.RENAMED,
-)
-TOWER_2_5 = Family(
-    "qwen2_5_vl_vision",
-    "Qwen2_5_VisionTransformerPretrainedModel",
-    Tower(FRAME_PATCHES, vision.GATED_LAYER, (FINAL_NORM, qwen.MERGER)),
-    _DEFAULTS
-    | {"hidden_size": 3584, _FF: 3420, "hidden_act": "silu"}
-    | {"window_size": 112, _WHOLE: [7, 15, 23, 31]},
-    (
-        InWrapper(
-            under("visual.", {**_ROWS, **qwen.GATED_MLP}),
-            qwen.KEYS | qwen.OUT_WIDTH,
-            qwen.CONSTANTS | {"vision_config.tokens_per_second": 2},
-        ),
-        replace(
-            _MMPROJ,
-            projector="qwen2.5vl_merger",
-            keys={**_MMPROJ.keys, "vision.n_wa_pattern": _PERIOD},
-        ),
+    name="qwen2_vl_vision",
+    architecture="Qwen2VisionTransformerPretrainedModel",
+    tower=parts.Tower(
+        parts.FRAME_PATCHES, vision.PLAIN_LAYER, (parts.FINAL_NORM, qwen_vision.MERGER)
     ),
+    defaults={
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "patch_size": 14,
+        "rope_theta": 10000.0,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "num_hidden_layers": 32,
+        "hidden_size": 1280,
+        "intermediate_size": 5120,
+        "hidden_act": "quick_gelu",
+    },
+    biases={"attn_norm q k v o mlp_norm up down final_norm project_up project": True},
+    renamed={
+        "depth": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "in_channels": "num_channels",
+    },
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "visual.patch_embed.proj": shaped(
+                join("patch next_patch", per="color", inputs=True),
+                "hidden | color | ... | row | col",
+            ),
+            "visual.blocks.{layer}.norm1": "attn_norm",
+            "visual.blocks.{layer}.attn.qkv": join("q k v"),
+            "visual.blocks.{layer}.attn.proj": "o",
+            "visual.blocks.{layer}.norm2": "mlp_norm",
+            "visual.merger.ln_q": "final_norm",
+            "visual.merger.mlp.0": "project_up",
+            "visual.merger.mlp.2": "project",
+            "visual.blocks.{layer}.mlp.fc1": "up",
+            "visual.blocks.{layer}.mlp.fc2": "down",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            # Here `hidden_size` is that of the language model.
+            "vision_config.embed_dim": int_key("hidden_size", 1280),
+            "vision_config.hidden_size": written(lambda facts: facts["text_hidden_size"]),
+            "vision_config.mlp_ratio": ConfigKey(
+                "intermediate_size",
+                default=4,
+                encode=lambda facts: facts["intermediate_size"] // facts["hidden_size"],
+                decode=lambda ratio, facts: {
+                    "intermediate_size": int(ratio * facts["hidden_size"])
+                },
+            ),
+            "preprocessor.image_processor_type": written("Qwen2VLImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="qwen2vl_merger",
+        engine="tools/mtmd/models/qwen2vl.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "mm.0": "project_up",
+            "mm.2": "project",
+            "v.patch_embd.weight.1{|}": shaped("next_patch", "hidden | color | row | col"),
+        },
+        older=(vision.SWAPPED_MLP,),
+        keys={**qwen_vision.MMPROJ_KEYS, "vision.image_size": written(560)},
+        assumes=vision.OBLONG_MLP,
+    ),
+)
+
+TOWER_2_5 = Family(
+    name="qwen2_5_vl_vision",
+    architecture="Qwen2_5_VisionTransformerPretrainedModel",
+    tower=parts.Tower(
+        parts.FRAME_PATCHES, vision.GATED_LAYER, (parts.FINAL_NORM, qwen_vision.MERGER)
+    ),
+    defaults={
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "patch_size": 14,
+        "rope_theta": 10000.0,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "num_hidden_layers": 32,
+        "hidden_size": 3584,
+        "intermediate_size": 3420,
+        "hidden_act": "silu",
+        "window_size": 112,
+        "fullatt_block_indexes": [7, 15, 23, 31],
+    },
     biases={"q k v o gate up down project_up project": True},
-    renamed=qwen.RENAMED,
+    renamed={
+        "depth": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "in_channels": "num_channels",
+    },
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "visual.patch_embed.proj": shaped(
+                join("patch next_patch", per="color", inputs=True),
+                "hidden | color | ... | row | col",
+            ),
+            "visual.blocks.{layer}.norm1": "attn_norm",
+            "visual.blocks.{layer}.attn.qkv": join("q k v"),
+            "visual.blocks.{layer}.attn.proj": "o",
+            "visual.blocks.{layer}.norm2": "mlp_norm",
+            "visual.merger.ln_q": "final_norm",
+            "visual.merger.mlp.0": "project_up",
+            "visual.merger.mlp.2": "project",
+            "visual.blocks.{layer}.mlp.gate_proj": "gate",
+            "visual.blocks.{layer}.mlp.up_proj": "up",
+            "visual.blocks.{layer}.mlp.down_proj": "down",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "vision_config.out_hidden_size": written(lambda facts: facts["text_hidden_size"]),
+            "preprocessor.image_processor_type": written("Qwen2VLImageProcessor"),
+            "vision_config.tokens_per_second": written(2),
+        },
+    ),
+    gguf=Spelling(
+        name="qwen2.5vl_merger",
+        engine="tools/mtmd/models/qwen2vl.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "mm.0": "project_up",
+            "mm.2": "project",
+            "v.patch_embd.weight.1{|}": shaped("next_patch", "hidden | color | row | col"),
+        },
+        older=(vision.SWAPPED_MLP,),
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.image_size": written(560),
+            "vision.n_wa_pattern": _PERIOD,
+        },
+        assumes=vision.OBLONG_MLP,
+    ),
 )
 
 WRAPPERS = [
-    Multimodal(name, f"{kind}ForConditionalGeneration", f"{name}_text", (), (tower,), qwen.TOKENS)
-    for name, kind, tower in (
-        ("qwen2_vl", "Qwen2VL", TOWER_2),
-        ("qwen2_5_vl", "Qwen2_5_VL", TOWER_2_5),
-    )
+    Multimodal(
+        name="qwen2_vl",
+        architecture="Qwen2VLForConditionalGeneration",
+        releases=("Qwen2-VL",),
+        text="qwen2_vl_text",
+        prefixes=(),
+        towers=(TOWER_2,),
+        tokens=qwen_vision.TOKENS,
+    ),
+    Multimodal(
+        name="qwen2_5_vl",
+        architecture="Qwen2_5_VLForConditionalGeneration",
+        releases=("Qwen2.5-VL",),
+        text="qwen2_5_vl_text",
+        prefixes=(),
+        towers=(TOWER_2_5,),
+        tokens=qwen_vision.TOKENS,
+    ),
 ]

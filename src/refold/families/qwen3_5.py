@@ -1,37 +1,114 @@
 """Qwen3.5: gated delta nets, whose value heads llama.cpp holds in another order."""
 
-from refold.families.common import delta_net
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import rope_sections
-from refold.families.common.hf import InHf
-from refold.families.common.multimodal import with_sections
-from refold.model.config import Config
-from refold.model.family import Family
-from refold.model.parts.feed_forward import mlp
-
-
-def derived(facts: Config) -> Config:
-    return delta_net.layer_types(facts) | with_sections(facts, 11, 11, 10)
-
-
-HF = InHf(delta_net.HF_ROWS, prediction_prefix=delta_net.PREDICTION_PREFIX)
-GGUF = InGguf(
-    "qwen35",
-    delta_net.gguf_rows(delta_net.tiled),
-    {**delta_net.GGUF_KEYS, "rope.dimension_sections": rope_sections(interleaved=True)},
-    older=(delta_net.TILED_AND_JOINED,),
-    limits=(delta_net.EQUAL_HEAD_SIZES,),
+from refold.spellings import (
+    OUTSIDE,
+    Config,
+    Family,
+    Spelling,
+    delta_net,
+    gguf,
+    hf,
+    join,
+    layer_keys,
+    megatron,
+    mlx,
+    parts,
+    shaped,
+    with_sections,
+    written,
 )
 
+
+def derive_facts(facts: Config) -> Config:
+    return delta_net.list_layer_types(facts) | with_sections(facts, 11, 11, 10)
+
+
 QWEN3_5 = Family(
-    "qwen3_5_text",
-    "Qwen3_5ForCausalLM",
-    delta_net.tower(mlp()),
-    defaults(vocab=248320, ff=12288, heads=16, kv_heads=4, context=32768, **delta_net.DEFAULTS),
-    (HF, GGUF),
-    biases=delta_net.BIASES,
-    derive=derived,
+    name="qwen3_5_text",
+    architecture="Qwen3_5ForCausalLM",
+    releases=("Qwen3.5", "Qwen3.6"),
+    tower=delta_net.tower(parts.mlp()),
+    defaults={
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "layer_types": None,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_value_head_dim": 128,
+        "linear_num_value_heads": 32,
+        "mtp_num_hidden_layers": 1,
+    },
+    biases={"q q_gate k v o": "attention_bias"},
+    derive=derive_facts,
+    layer_keys={"full_attention_interval": layer_keys.period_unless("layer_types")},
+    hf=Spelling(
+        engine="models/qwen3_5",
+        rows=hf.DECODER
+        | delta_net.HF_ROWS
+        | {
+            "model.layers.{layer}.embed_tokens": "next_embed",
+            "model.layers.{layer}.shared_head.head": "next_head",
+        },
+        mtp_prefix="mtp.layers.{mtp}.",
+    ),
+    gguf=Spelling(
+        name="qwen35",
+        engine="src/models/qwen35.cpp",
+        rows=gguf.DECODER | delta_net.GGUF_ROWS,
+        older=(delta_net.GGUF_JOINED,),
+        keys={
+            **delta_net.GGUF_KEYS,
+            "rope.dimension_sections": gguf.rope_sections(interleaved=True),
+        },
+        assumes=delta_net.GGUF_ASSUMES,
+    ),
+    mlx=Spelling(
+        name="qwen3_5",
+        engine="models/qwen3_5.py",
+        rows=hf.DECODER | delta_net.HF_ROWS | mlx.SHIFTED_NORMS | delta_net.MLX_ROWS,
+        prefixes=OUTSIDE,
+        keys={
+            "full_attention_interval": written(mlx.count_period),
+            "rope_parameters": written(mlx.rope_parameters),
+        },
+        assumes=mlx.periodic_layers(parts.LINEAR),
+        rope_scalings=mlx.ANY_SCALING,
+    ),
+    megatron=Spelling(
+        engine="core/models/gpt/gpt_model.py",
+        rows=megatron.DECODER | delta_net.MEGATRON_ROWS | megatron.MTP,
+        forms={
+            "slime": {
+                "decoder.layers.{layer}.self_attention.linear_attn.in_proj_qkv": join(
+                    "lin_q lin_k lin_v"
+                ),
+                "decoder.layers.{layer}.self_attention.linear_attn.in_proj_z": "lin_gate",
+                "decoder.layers.{layer}.self_attention.linear_attn.in_proj_b": "lin_beta",
+                "decoder.layers.{layer}.self_attention.linear_attn.in_proj_a": "lin_alpha",
+                "decoder.layers.{layer}.self_attention.linear_attn.conv1d": shaped(
+                    join("conv_q conv_k conv_v"), "... | 1 | kernel"
+                ),
+                "decoder.layers.{layer}.self_attention.linear_attn.dt_bias{|}": "dt_bias",
+                "decoder.layers.{layer}.self_attention.linear_attn.A_log{|}": "a_log",
+                "decoder.layers.{layer}.self_attention.linear_attn.norm": "lin_norm",
+                "decoder.layers.{layer}.self_attention.linear_attn.out_proj": "lin_o",
+            }
+        },
+    ),
 )
 
 FAMILIES = [QWEN3_5]

@@ -1,28 +1,83 @@
 """Qwen3 with experts."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import EXPERTS
-from refold.families.common.hf import ATTENTION_BIAS
-from refold.families.common.mixtures import LOCAL_OR_NUM_EXPERTS
-from refold.families.qwen2 import DEFAULTS
-from refold.model.family import Family
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import dense_between, experts
-from refold.model.parts.norms import ATTN_NORM, MLP_NORM
-from refold.model.parts.positions import windows_from
+from refold.spellings import (
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    layer_keys,
+    megatron,
+    mlx,
+    parts,
+    torchtitan,
+)
 
 QWEN3_MOE = Family(
-    "qwen3_moe",
-    "Qwen3MoeForCausalLM",
-    decoder(ATTN_NORM, attention(qk_norm="shared"), MLP_NORM, dense_between(experts())),
-    defaults(DEFAULTS, hidden=2048, ff=6144, layers=24, kv_heads=4, expert_ff=768, experts=128)
-    | defaults({}, top_k=8, norm_topk_prob=False, decoder_sparse_step=1, mlp_only_layers=[]),
-    (InGguf("qwen3moe", {}, EXPERTS, {"norm_topk_prob": True}, tolerated=("norm_topk_prob",)),),
-    biases=ATTENTION_BIAS,
-    renamed=LOCAL_OR_NUM_EXPERTS,
-    derive=lambda facts: windows_from(facts, first=0),
+    name="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    releases=("Qwen3 MoE", "Qwen3-Coder"),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(qk_norm="shared"),
+        parts.MLP_NORM,
+        parts.dense_between(parts.experts()),
+    ),
+    defaults={
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 4,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "moe_intermediate_size": 768,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    },
+    biases={"q k v o": "attention_bias"},
+    renamed={"num_local_experts": "num_local_experts", "num_experts": "num_local_experts"},
+    derive=lambda facts: parts.windows_from(facts, first=0),
+    layer_keys={
+        "mlp_only_layers": layer_keys.numbers,
+        "decoder_sparse_step": layer_keys.period,
+    },
+    hf=Spelling(
+        engine="models/qwen3_moe",
+        rows=hf.DECODER | hf.ROUTER,
+        forms=hf.EXPERT_FORMS,
+    ),
+    gguf=Spelling(
+        name="qwen3moe",
+        engine="src/models/qwen3moe.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS,
+        keys=gguf.EXPERT_SIZES,
+        assumes={"norm_topk_prob": True},
+    ),
+    mlx=Spelling(
+        engine="models/qwen3_moe.py",
+        rows=hf.DECODER | mlx.EXPERTS | hf.ROUTER,
+        types={"router": mlx.EIGHT_BITS},
+        assumes={"attention_bias": False, **mlx.NO_WINDOW},
+    ),
+    megatron=Spelling(
+        engine="core/models/gpt/gpt_model.py",
+        rows=megatron.DECODER | megatron.EXPERTS,
+    ),
+    torchtitan=Spelling(
+        engine="models/qwen3",
+        rows=torchtitan.DECODER | torchtitan.EXPERTS,
+        older=(*torchtitan.OLDER_ATTENTION, *torchtitan.OLDER_OTHERS),
+    ),
 )
 
 FAMILIES = [QWEN3_MOE]

@@ -3,111 +3,242 @@
 import math
 from dataclasses import replace
 
-from refold.containers.documents import Document
-from refold.families.common import qwen_vision as qwen
-from refold.families.common import vision
-from refold.families.common.multimodal import INSIDE, WIDTH, InMmproj, InWrapper, Multimodal
-from refold.families.qwen3_vl import TAPS
-from refold.model.config import lookup
-from refold.model.family import Family
-from refold.model.mapping.config_map import ConfigKey, Facts, written
-from refold.model.mapping.table import overlay, under
-from refold.model.model import Prefixes
-from refold.model.part import LAYER, Tower, When
-from refold.model.parts.norms import FINAL_NORM
-from refold.model.parts.vision import FRAME_PATCHES, norm_over, patch_positions, projector
+from refold.spellings import (
+    INSIDE,
+    ConfigKey,
+    Document,
+    Family,
+    Multimodal,
+    Spelling,
+    join,
+    lookup,
+    parts,
+    qwen_vision,
+    shaped,
+    vision,
+    written,
+)
 
-_TAPPED, _POSITIONS = "deepstack_visual_indexes", "num_position_embeddings"
-_MERGERS = "model.visual.deepstack_merger_list."
-_ROWS = {
-    **qwen.ROWS,
-    "pos_embed": "positions",
-    "blocks.{layer}.mlp.linear_fc1": "up",
-    "blocks.{layer}.mlp.linear_fc2": "down",
-    "deepstack_merger_list.{layer}.norm": "tap_norm",
-    "deepstack_merger_list.{layer}.linear_fc1": "tap_up",
-    "deepstack_merger_list.{layer}.linear_fc2": "tap",
-    "merger.norm": "final_norm",
-    "merger.linear_fc1": "project_up",
-    "merger.linear_fc2": "project",
-}
-_MMPROJ_ROWS = {
-    **qwen.FUSED_QKV,
-    "v.deepstack.{layer}.norm": "tap_norm",
-    "v.deepstack.{layer}.fc1": "tap_up",
-    "v.deepstack.{layer}.fc2": "tap",
-}
-_KEYS = {
-    **qwen.MMPROJ_KEYS,
-    "vision.image_size": written(lambda f: math.isqrt(f[_POSITIONS]) * f["patch_size"]),
-    "v.position_embd.weight": vision.dimensions(_POSITIONS),
-    "vision.spatial_merge_size": written(2),
-}
+_TAP = (
+    parts.norm_over("tap_norm", qwen_vision.MERGED),
+    parts.projector(qwen_vision.MERGED, qwen_vision.MERGED, "text_hidden_size", "tap"),
+)
 _FLAGS = ConfigKey(
-    _TAPPED,
+    "deepstack_visual_indexes",
     list,
     [],
-    encode=lambda facts: [layer in facts[_TAPPED] for layer in range(facts["num_hidden_layers"])],
-    decode=lambda flags, _: {_TAPPED: [layer for layer, flag in enumerate(flags) if flag]},
+    encode=lambda facts: [
+        layer in facts["deepstack_visual_indexes"] for layer in range(facts["num_hidden_layers"])
+    ],
+    decode=lambda flags, _: {
+        "deepstack_visual_indexes": [layer for layer, flag in enumerate(flags) if flag]
+    },
 )
 
 
-def _numbered_in_turn(facts: Facts) -> Prefixes:
-    taps = enumerate(facts[_TAPPED])
-    return tuple((f"{_MERGERS}{layer}.", f"{_MERGERS}{number}.") for number, layer in taps)
-
-
-def _tap_count(config: Document) -> int:
-    tapped = lookup(config, f"vision_config.{_TAPPED}", TOWER.defaults[_TAPPED])
+def _count_taps(config: Document) -> int:
+    tapped = lookup(config, "vision_config.deepstack_visual_indexes", [8, 16, 24])
     return len(tapped) if isinstance(tapped, list) else 0
 
 
-_IN_WRAPPER = InWrapper(under("model.visual.", _ROWS), qwen.KEYS | qwen.OUT_WIDTH, qwen.CONSTANTS)
-_IN_MMPROJ = InMmproj("qwen3vl_merger", overlay(qwen.MMPROJ_ROWS, _MMPROJ_ROWS), _KEYS)
-_TAP = (norm_over("tap_norm", qwen.MERGED), projector(qwen.MERGED, qwen.MERGED, WIDTH, "tap"))
-
 TOWER_3_5 = Family(
-    "qwen3_5_vision",
-    "Qwen3_5VisionModel",
-    Tower(
-        (FRAME_PATCHES, patch_positions(_POSITIONS)), vision.PLAIN_LAYER, (FINAL_NORM, qwen.MERGER)
+    name="qwen3_5_vision",
+    architecture="Qwen3_5VisionModel",
+    tower=parts.Tower(
+        (parts.FRAME_PATCHES, parts.patch_positions("num_position_embeddings")),
+        vision.PLAIN_LAYER,
+        (parts.FINAL_NORM, qwen_vision.MERGER),
     ),
-    {**qwen.DEFAULTS, **vision.HALF_PIXELS, "patch_size": 16, "hidden_act": vision.TANH_GELU}
-    | {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, _POSITIONS: 2304},
-    (_IN_WRAPPER, _IN_MMPROJ),
-    biases={f"patch {vision.LAYER_BIASES} final_norm project_up project tap_norm tap_up tap": True},
-    renamed=qwen.RENAMED,
+    defaults={
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "patch_size": 16,
+        "rope_theta": 10000.0,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "hidden_act": "gelu_pytorch_tanh",
+        "num_hidden_layers": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_position_embeddings": 2304,
+    },
+    biases={"patch attn_norm q k v o mlp_norm up down final_norm project_up project": True},
+    renamed={
+        "depth": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "in_channels": "num_channels",
+    },
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "model.visual.patch_embed.proj": shaped(
+                join("patch next_patch", per="color", inputs=True),
+                "hidden | color | ... | row | col",
+            ),
+            "model.visual.blocks.{layer}.norm1": "attn_norm",
+            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
+            "model.visual.blocks.{layer}.attn.proj": "o",
+            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            "model.visual.pos_embed": "positions",
+            "model.visual.blocks.{layer}.mlp.linear_fc1": "up",
+            "model.visual.blocks.{layer}.mlp.linear_fc2": "down",
+            "model.visual.merger.norm": "final_norm",
+            "model.visual.merger.linear_fc1": "project_up",
+            "model.visual.merger.linear_fc2": "project",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "vision_config.out_hidden_size": written(lambda facts: facts["text_hidden_size"]),
+            "preprocessor.image_processor_type": written("Qwen2VLImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="qwen3vl_merger",
+        engine="tools/mtmd/models/qwen3vl.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "mm.0": "project_up",
+            "mm.2": "project",
+            "v.patch_embd.weight.1{|}": shaped("next_patch", "hidden | color | row | col"),
+            "v.blk.{layer}.attn_qkv": join("q k v"),
+        },
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.image_size": written(
+                lambda f: math.isqrt(f["num_position_embeddings"]) * f["patch_size"]
+            ),
+            "v.position_embd.weight": vision.dimensions("num_position_embeddings"),
+            "vision.spatial_merge_size": written(2),
+        },
+    ),
 )
-TOWER = replace(
-    TOWER_3_5,
+
+TOWER = Family(
     name="qwen3_vl_vision",
     architecture="Qwen3VLVisionModel",
     tower=replace(
-        TOWER_3_5.tower, layer=(vision.PLAIN_LAYER, When(lambda f: f[LAYER] in f[_TAPPED], _TAP))
+        TOWER_3_5.tower,
+        layer=(
+            vision.PLAIN_LAYER,
+            parts.When(lambda f: f[parts.LAYER] in f["deepstack_visual_indexes"], _TAP),
+        ),
     ),
-    defaults={**TOWER_3_5.defaults, _TAPPED: [8, 16, 24]},
-    spellings=(
-        replace(_IN_WRAPPER, moved=_numbered_in_turn),
-        replace(_IN_MMPROJ, keys={**_KEYS, "vision.is_deepstack_layers": _FLAGS}),
+    defaults={
+        "num_attention_heads": 16,
+        "num_channels": 3,
+        "patch_size": 16,
+        "rope_theta": 10000.0,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "hidden_act": "gelu_pytorch_tanh",
+        "num_hidden_layers": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_position_embeddings": 2304,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+    biases={
+        "patch attn_norm q k v o mlp_norm up down final_norm project_up project": True,
+        "tap_norm tap_up tap": True,
+    },
+    renamed={
+        "depth": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "in_channels": "num_channels",
+    },
+    section="vision_config",
+    hf=Spelling(
+        rows={
+            "model.visual.patch_embed.proj": shaped(
+                join("patch next_patch", per="color", inputs=True),
+                "hidden | color | ... | row | col",
+            ),
+            "model.visual.blocks.{layer}.norm1": "attn_norm",
+            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
+            "model.visual.blocks.{layer}.attn.proj": "o",
+            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            "model.visual.pos_embed": "positions",
+            "model.visual.blocks.{layer}.mlp.linear_fc1": "up",
+            "model.visual.blocks.{layer}.mlp.linear_fc2": "down",
+            "model.visual.deepstack_merger_list.{nth}.norm": "tap_norm",
+            "model.visual.deepstack_merger_list.{nth}.linear_fc1": "tap_up",
+            "model.visual.deepstack_merger_list.{nth}.linear_fc2": "tap",
+            "model.visual.merger.norm": "final_norm",
+            "model.visual.merger.linear_fc1": "project_up",
+            "model.visual.merger.linear_fc2": "project",
+        },
+        keys={
+            **qwen_vision.HF_KEYS,
+            "vision_config.out_hidden_size": written(lambda facts: facts["text_hidden_size"]),
+            "preprocessor.image_processor_type": written("Qwen2VLImageProcessor"),
+        },
+    ),
+    gguf=Spelling(
+        name="qwen3vl_merger",
+        engine="tools/mtmd/models/qwen3vl.cpp",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "mm.0": "project_up",
+            "mm.2": "project",
+            "v.patch_embd.weight.1{|}": shaped("next_patch", "hidden | color | row | col"),
+            "v.blk.{layer}.attn_qkv": join("q k v"),
+            "v.deepstack.{layer}.norm": "tap_norm",
+            "v.deepstack.{layer}.fc1": "tap_up",
+            "v.deepstack.{layer}.fc2": "tap",
+        },
+        keys={
+            **qwen_vision.MMPROJ_KEYS,
+            "vision.image_size": written(
+                lambda f: math.isqrt(f["num_position_embeddings"]) * f["patch_size"]
+            ),
+            "v.position_embd.weight": vision.dimensions("num_position_embeddings"),
+            "vision.spatial_merge_size": written(2),
+            "vision.is_deepstack_layers": _FLAGS,
+        },
     ),
 )
 
-
-def _wrapper(name: str, kind: str, tower: Family) -> Multimodal:
-    return Multimodal(
-        name,
-        f"{kind}ForConditionalGeneration",
-        f"{name}_text",
-        INSIDE,
-        (replace(tower, name=f"{name}_vision"),),
-        qwen.TOKENS,
-        text_facts={TAPS: _tap_count} if tower is TOWER else {},
-    )
-
-
 WRAPPERS = [
-    _wrapper("qwen3_vl", "Qwen3VL", TOWER),
-    _wrapper("qwen3_vl_moe", "Qwen3VLMoe", TOWER),
-    _wrapper("qwen3_5", "Qwen3_5", TOWER_3_5),
-    _wrapper("qwen3_5_moe", "Qwen3_5Moe", TOWER_3_5),
+    Multimodal(
+        name="qwen3_vl",
+        architecture="Qwen3VLForConditionalGeneration",
+        releases=("Qwen3-VL",),
+        text="qwen3_vl_text",
+        prefixes=INSIDE,
+        towers=(TOWER,),
+        tokens=qwen_vision.TOKENS,
+        text_facts={"num_deepstack_layers": _count_taps},
+    ),
+    Multimodal(
+        name="qwen3_vl_moe",
+        architecture="Qwen3VLMoeForConditionalGeneration",
+        releases=("Qwen3-VL MoE",),
+        text="qwen3_vl_moe_text",
+        prefixes=INSIDE,
+        towers=(replace(TOWER, name="qwen3_vl_moe_vision"),),
+        tokens=qwen_vision.TOKENS,
+        text_facts={"num_deepstack_layers": _count_taps},
+    ),
+    Multimodal(
+        name="qwen3_5",
+        architecture="Qwen3_5ForConditionalGeneration",
+        releases=("Qwen3.5",),
+        text="qwen3_5_text",
+        prefixes=INSIDE,
+        towers=(TOWER_3_5,),
+        tokens=qwen_vision.TOKENS,
+    ),
+    Multimodal(
+        name="qwen3_5_moe",
+        architecture="Qwen3_5MoeForConditionalGeneration",
+        releases=("Qwen3.5 MoE",),
+        text="qwen3_5_moe_text",
+        prefixes=INSIDE,
+        towers=(replace(TOWER_3_5, name="qwen3_5_moe_vision"),),
+        tokens=qwen_vision.TOKENS,
+    ),
 ]

@@ -1,31 +1,61 @@
 """Qwen3-VL's language model: Qwen3, with rotary sections for time, height and width."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf, Limit
-from refold.families.common.gguf_keys import rope_sections
-from refold.families.common.multimodal import Alone, with_sections
 from refold.families.qwen3 import QWEN3
-from refold.model.mapping.config_map import whole
-
-TAPS = "num_deepstack_layers"  # so many of the first layers add features of the vision tower
-KEYS = {"rope.dimension_sections": rope_sections(interleaved=True)}
-KEYS |= {"n_deepstack_layers": whole(TAPS, 0)}
-DEFAULTS = defaults(vocab=151936, context=128000, rope_theta=5e5) | {TAPS: 0}
-TAP_AT_THE_END = Limit(
-    lambda facts: facts[TAPS] >= facts["num_hidden_layers"],
-    "fails where the last layer takes features of the vision tower, as it does here",
+from refold.spellings import (
+    Alone,
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    int_key,
+    parts,
+    with_sections,
+    wrong_if,
 )
-NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
 
-QWEN3_VL = replace(
-    QWEN3,
+QWEN3_VL = Family(
     name="qwen3_vl_text",
     architecture="Qwen3VLTextModel",
-    defaults=defaults(DEFAULTS, ff=22016, kv_heads=32, head_dim=128),
-    spellings=(InGguf("qwen3vl", {}, KEYS, limits=(TAP_AT_THE_END,)), Alone(QWEN3, NO_WINDOW)),
+    releases=("Qwen3-VL",),
+    tower=parts.decoder(
+        parts.ATTN_NORM, parts.attention(qk_norm="shared"), parts.MLP_NORM, parts.mlp()
+    ),
+    defaults={
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "intermediate_size": 22016,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 128000,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 500000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        # So many of the first layers add features of the vision tower.
+        "num_deepstack_layers": 0,
+        "num_key_value_heads": 32,
+        "head_dim": 128,
+    },
+    biases={"q k v o": "attention_bias"},
     derive=lambda facts: with_sections(facts, 24, 20, 20),
+    alone=Alone(QWEN3, {"use_sliding_window": False, "sliding_window": None}),
+    hf=Spelling(engine="models/qwen3_vl", rows=hf.DECODER),
+    gguf=Spelling(
+        name="qwen3vl",
+        engine="src/models/qwen3vl.cpp",
+        rows=gguf.DECODER,
+        keys={
+            "rope.dimension_sections": gguf.rope_sections(interleaved=True),
+            "n_deepstack_layers": int_key("num_deepstack_layers", 0),
+        },
+        assumes={
+            "num_deepstack_layers": wrong_if(
+                lambda facts: facts["num_deepstack_layers"] >= facts["num_hidden_layers"],
+                "fails where the last layer takes features of the vision tower, as it does here",
+            ),
+        },
+    ),
 )
 
 FAMILIES = [QWEN3_VL]

@@ -1,40 +1,111 @@
 """Qwen3-VL's language model with experts, which are released as [inputs, outputs]."""
 
-from dataclasses import replace
-
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_keys import EXPERTS
-from refold.families.common.hf import FUSED_EXPERTS, InHf
-from refold.families.common.multimodal import Alone
 from refold.families.qwen3_moe import QWEN3_MOE
-from refold.families.qwen3_vl import DEFAULTS, KEYS, NO_WINDOW, QWEN3_VL, TAP_AT_THE_END
-from refold.model.mapping.table import transposed
+from refold.spellings import (
+    Alone,
+    Config,
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    int_key,
+    join,
+    layer_keys,
+    parts,
+    stack,
+    transposed,
+    with_sections,
+    wrong_if,
+)
 
-_SQUARE_EXPERTS = {
-    "transformers 5 takes square experts to be [outputs, inputs], and these are stored the other "
-    "way round, as released. It would load them wrongly without failing.": lambda facts: (
-        facts["hidden_size"] / facts["moe_intermediate_size"] in (1, 2)
-    )
-}
 
-QWEN3_VL_MOE = replace(
-    QWEN3_MOE,
+def _has_square_experts(facts: Config) -> bool:
+    """Return whether transformers 5, which tells the two forms by their shapes, would misread."""
+    square = facts["hidden_size"] / facts["moe_intermediate_size"] in (1, 2)
+    saved_by_4 = str(facts.get("transformers_version")).startswith("4.")
+    return square and facts[hf.EXPERT_FORM] == "fused" and not saved_by_4
+
+
+QWEN3_VL_MOE = Family(
     name="qwen3_vl_moe_text",
     architecture="Qwen3VLMoeTextModel",
-    defaults=defaults(DEFAULTS, hidden=2048, ff=5632, layers=24, heads=16, kv_heads=16)
-    | defaults({}, tied=True, expert_ff=1408, experts=60, top_k=4)
-    | {"decoder_sparse_step": 1, "mlp_only_layers": []},
-    spellings=(
-        InHf(
-            experts={"fused": {name: transposed(row) for name, row in FUSED_EXPERTS.items()}},
-            older=(FUSED_EXPERTS,),
-            warnings=_SQUARE_EXPERTS,
-        ),
-        InGguf("qwen3vlmoe", {}, {**EXPERTS, **KEYS}, limits=(TAP_AT_THE_END,)),
-        Alone(QWEN3_MOE, NO_WINDOW | {"norm_topk_prob": True}),
+    releases=("Qwen3-VL MoE",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(qk_norm="shared"),
+        parts.MLP_NORM,
+        parts.dense_between(parts.experts()),
     ),
-    derive=QWEN3_VL.derive,
+    defaults={
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "hidden_act": "silu",
+        "max_position_embeddings": 128000,
+        "rms_norm_eps": 1e-06,
+        "rope_theta": 500000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "num_deepstack_layers": 0,
+        "num_key_value_heads": 16,
+        "moe_intermediate_size": 1408,
+        "num_local_experts": 60,
+        "num_experts_per_tok": 4,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    },
+    biases={"q k v o": "attention_bias"},
+    renamed={"num_local_experts": "num_local_experts", "num_experts": "num_local_experts"},
+    derive=lambda facts: with_sections(facts, 24, 20, 20),
+    layer_keys={
+        "mlp_only_layers": layer_keys.numbers,
+        "decoder_sparse_step": layer_keys.period,
+    },
+    alone=Alone(
+        QWEN3_MOE,
+        {
+            "use_sliding_window": False,
+            "sliding_window": None,
+            "norm_topk_prob": True,
+        },
+    ),
+    hf=Spelling(
+        engine="models/qwen3_vl_moe",
+        rows=hf.DECODER | hf.ROUTER,
+        forms={
+            "fused": {
+                "model.layers.{layer}.mlp.experts.gate_up_proj{|}": stack(
+                    transposed(join("expert_gate expert_up"))
+                ),
+                "model.layers.{layer}.mlp.experts.down_proj{|}": stack(transposed("expert_down")),
+            },
+            "untransposed": hf.FUSED_EXPERTS,
+        },
+        assumes={
+            "experts": wrong_if(
+                _has_square_experts,
+                "takes square experts to be [outputs, inputs], so it would load these wrongly",
+            ),
+        },
+    ),
+    gguf=Spelling(
+        name="qwen3vlmoe",
+        engine="src/models/qwen3vlmoe.cpp",
+        rows=gguf.DECODER | gguf.EXPERTS,
+        keys={
+            **gguf.EXPERT_SIZES,
+            "rope.dimension_sections": gguf.rope_sections(interleaved=True),
+            "n_deepstack_layers": int_key("num_deepstack_layers", 0),
+        },
+        assumes={
+            "num_deepstack_layers": wrong_if(
+                lambda facts: facts["num_deepstack_layers"] >= facts["num_hidden_layers"],
+                "fails where the last layer takes features of the vision tower, as it does here",
+            ),
+        },
+    ),
 )
 
 FAMILIES = [QWEN3_VL_MOE]

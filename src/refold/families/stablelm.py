@@ -2,52 +2,76 @@
 
 from collections.abc import Collection
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import BLOCK, HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.hf import ATTENTION, InHf
-from refold.model.family import Family
-from refold.model.mapping.config_map import Facts
-from refold.model.mapping.table import stack
-from refold.model.part import EXPERT_AXIS, Part, When, roles
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import EVEN_HEADS, PARALLEL, decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
-from refold.model.traits import Trait
+from refold.spellings import Facts, Family, Spelling, gguf, hf, parts, stack
 
-_PARALLEL = "use_parallel_residual"
 _HEAD_NORMS = tuple(
-    Part(roles(Trait.NORM | Trait.NUMBERED, **{role: "dim"}), {"dim": "head_dim", EXPERT_AXIS: n})
+    parts.Part(
+        parts.roles(parts.Trait.NORM | parts.Trait.NUMBERED, **{role: "dim"}),
+        {"dim": "head_dim", "expert": n},
+    )
     for role, n in (("q_head_norm", "num_attention_heads"), ("k_head_norm", "num_key_value_heads"))
 )
-_HF_ROWS = {f"{ATTENTION}{x}_layernorm.norms.{{expert}}": f"{x}_head_norm" for x in "qk"}
-_GGUF_ROWS = {f"{BLOCK}attn_{x}_norm": stack(f"{x}_head_norm") for x in "qk"}
-_LAYER = (
-    ATTN_NORM,
-    attention(),
-    EVEN_HEADS,
-    _HEAD_NORMS,
-    When(_PARALLEL, PARALLEL, MLP_NORM),
-    mlp(),
-)
 
 
-def _shown(names: Collection[str]) -> Facts:
-    return {_PARALLEL: "blk.0.ffn_norm.weight" not in names}
+def _facts_in_tensors(names: Collection[str]) -> Facts:
+    return {"use_parallel_residual": "blk.0.ffn_norm.weight" not in names}
 
+
+_HF_ROWS = hf.DECODER | {
+    "model.layers.{layer}.self_attn.q_layernorm.norms.{expert}": "q_head_norm",
+    "model.layers.{layer}.self_attn.k_layernorm.norms.{expert}": "k_head_norm",
+}
 
 STABLELM = Family(
-    "stablelm",
-    "StableLmForCausalLM",
-    decoder(_LAYER, norms=LAYER_NORMS),
-    defaults(without="rms_norm_eps", vocab=50304, hidden=2560, ff=6912, kv_heads=32, context=4096)
-    | {"layer_norm_eps": 1e-5, "partial_rotary_factor": 0.25, _PARALLEL: False},
-    (
-        InHf(_HF_ROWS),
-        InGguf("stablelm", _GGUF_ROWS, head="required", limits=(HEADS_FILL_HIDDEN,), shown=_shown),
+    name="stablelm",
+    architecture="StableLmForCausalLM",
+    releases=("StableLM",),
+    tower=parts.decoder(
+        (
+            parts.ATTN_NORM,
+            parts.attention(),
+            parts.EVEN_HEADS,
+            _HEAD_NORMS,
+            parts.When("use_parallel_residual", parts.PARALLEL, parts.MLP_NORM),
+            parts.mlp(),
+        ),
+        norms=parts.LAYER_NORMS,
     ),
+    defaults={
+        "vocab_size": 50304,
+        "hidden_size": 2560,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 4096,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 32,
+        "layer_norm_eps": 1e-05,
+        "partial_rotary_factor": 0.25,
+        "use_parallel_residual": False,
+    },
     biases={"attn_norm mlp_norm final_norm": True, "q k v": "use_qkv_bias"},
     optional={"q_head_norm k_head_norm": "qk_layernorm"},
+    hf=Spelling(engine="models/stablelm", rows=_HF_ROWS),
+    gguf=Spelling(
+        engine="src/models/stablelm.cpp",
+        rows=gguf.DECODER
+        | {
+            "blk.{layer}.attn_q_norm": stack("q_head_norm"),
+            "blk.{layer}.attn_k_norm": stack("k_head_norm"),
+        },
+        keys={"tensors": gguf.shown_by_tensors(_facts_in_tensors)},
+        assumes=gguf.EVEN_HEADS,
+        head="stored",
+    ),
+    mlx=Spelling(
+        engine="models/stablelm.py",
+        rows=_HF_ROWS,
+        head="stored",
+    ),
 )
 
 FAMILIES = [STABLELM]

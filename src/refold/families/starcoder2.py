@@ -1,29 +1,53 @@
 """StarCoder2: Llama's names, with LayerNorm, biases and no gate."""
 
-from refold.families.common.defaults import defaults
-from refold.families.common.gguf import HEADS_FILL_HIDDEN, InGguf
-from refold.families.common.gguf_limits import needs_biases
-from refold.families.common.hf import MLP, InHf
-from refold.model.family import Family
-from refold.model.parts.attention import attention
-from refold.model.parts.decoder import decoder
-from refold.model.parts.feed_forward import mlp
-from refold.model.parts.norms import ATTN_NORM, LAYER_NORMS, MLP_NORM
+from refold.spellings import Family, Spelling, gguf, hf, mlx, parts
 
-_BIASED = "q k v o up down"
+_HF_ROWS = hf.DECODER | {
+    "model.layers.{layer}.mlp.c_fc": "up",
+    "model.layers.{layer}.mlp.c_proj": "down",
+}
+
 STARCODER2 = Family(
-    "starcoder2",
-    "Starcoder2ForCausalLM",
-    decoder(ATTN_NORM, attention(), MLP_NORM, mlp(gated=False), norms=LAYER_NORMS),
-    defaults(without="rms_norm_eps", vocab=49152, hidden=3072, ff=12288, layers=30, heads=24)
-    | defaults({}, kv_heads=2, context=4096, tied=True, sliding_window=None, use_bias=True)
-    | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-5},
-    (
-        InHf({MLP + "c_fc": "up", MLP + "c_proj": "down"}),
-        InGguf("starcoder2", biases=_BIASED, limits=(HEADS_FILL_HIDDEN, needs_biases("use_bias"))),
+    name="starcoder2",
+    architecture="Starcoder2ForCausalLM",
+    releases=("StarCoder2",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(),
+        parts.MLP_NORM,
+        parts.mlp(gated=False),
+        norms=parts.LAYER_NORMS,
     ),
-    biases={"attn_norm mlp_norm final_norm": True, _BIASED: "use_bias"},
+    defaults={
+        "vocab_size": 49152,
+        "hidden_size": 3072,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 24,
+        "hidden_act": "gelu_pytorch_tanh",
+        "max_position_embeddings": 4096,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 2,
+        "sliding_window": None,
+        "use_bias": True,
+        "layer_norm_eps": 1e-05,
+    },
+    biases={"attn_norm mlp_norm final_norm": True, "q k v o up down": "use_bias"},
     renamed={"norm_epsilon": "layer_norm_eps"},
+    hf=Spelling(engine="models/starcoder2", rows=_HF_ROWS),
+    gguf=Spelling(
+        engine="src/models/starcoder2.cpp",
+        rows=gguf.DECODER,
+        assumes={**gguf.EVEN_HEADS, "use_bias": gguf.needs_biases("use_bias")},
+        biases="q k v o up down",
+    ),
+    mlx=Spelling(
+        engine="models/starcoder2.py",
+        rows=_HF_ROWS,
+        assumes={**mlx.EVEN_HEADS, "use_bias": True, **mlx.NO_WINDOW},
+    ),
 )
 
 FAMILIES = [STARCODER2]

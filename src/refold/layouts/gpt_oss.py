@@ -4,7 +4,6 @@ from refold.basics.errors import RefoldError
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import read_files, split_into_shards, write_weight_file
-from refold.families.dialects.openai import OPENAI
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.table_layout import TableLayout
@@ -12,6 +11,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.quantize.releases import mxfp4_pairs
+from refold.spellings.dialects.openai import OPENAI
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensors
 
@@ -20,7 +20,7 @@ class OpenAI(TableLayout):
     quants = ("mxfp4",)
 
     def detect(self, source: Source) -> str | None:
-        if self.recognises(hf_folder.config_of(source) or {}):
+        if self.dialect.recognises(hf_folder.config_of(source) or {}):
             return "config.json has experts_per_token and swiglu_limit, and no model_type"
         return None
 
@@ -59,4 +59,4 @@ class OpenAI(TableLayout):
         return [*files, json_file("dtypes.json", types)]
 
 
-LAYOUT = OpenAI.of(OPENAI, flags=("max_shard_size",))
+LAYOUT = OpenAI(OPENAI, flags=("max_shard_size",))

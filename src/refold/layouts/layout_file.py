@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from refold.basics.errors import RefoldError, listed
+from refold.catalog import all_families, family_named
 from refold.containers.documents import Document, read_yaml
 from refold.containers.versions import require_version
-from refold.families import all_families, family_named
 from refold.layouts.common.table_layout import TableLayout
 from refold.model.family import Family
 from refold.model.mapping.config_map import ConfigMap
-from refold.model.mapping.table import FIELD, REST, SPELLINGS, Row, in_order, plus
+from refold.model.row_checks import row_mistakes
+from refold.model.rows import REST, Row, plus
+from refold.model.spelling import Spelling
 from refold.model.traits import Trait
+from refold.spellings.dialects.dialect import Dialect
 from refold.storage.blob import Blob
 from refold.storage.local import LocalFile
 
@@ -42,20 +45,19 @@ def load_layout_file(name: str, built_in: Collection[str]) -> TableLayout:
     family, config = family_named(document["family"]), document.get("config", {})
     assert family
     _refuse(name, _table_mistakes(document["tensors"], family))
-    return TableLayout(
-        name=path.name if document["name"] in built_in else document["name"],
-        summary=f"the layout of {name}",
-        family=family,
-        table={template: _row(entry) for template, entry in document["tensors"].items()},
-        config=ConfigMap(
-            config.get("keys", {}),
-            implied=config.get("implied", {}),
-            constants={"model_type": document["name"]},
-            carries_others=True,
+    dialect = Dialect(
+        spelling=Spelling(
+            name=path.name if document["name"] in built_in else document["name"],
+            rows={template: _row(entry) for template, entry in document["tensors"].items()},
+            keys=config.get("keys", {}),
+            assumes=config.get("implied", {}),
         ),
+        summary=f"the layout of {name}",
+        family=family.name,
+        reading=ConfigMap(constants={"model_type": document["name"]}, carries_others=True),
         model_types=(document["name"],),
-        config_file=config.get("file", "config.json"),
     )
+    return TableLayout(dialect, config.get("file", "config.json"), in_house=True)
 
 
 def _refuse(name: str, mistakes: Iterator[str]) -> None:
@@ -105,8 +107,8 @@ def _table_mistakes(rows: Document, family: Family) -> Iterator[str]:
             mistakes = list(_key_mistakes(entry, _ROW_KEYS)) if isinstance(entry, dict) else []
         if not mistakes:
             row = _row(entry)
-            mistakes += _role_mistakes(row, family) or _axis_mistakes(row, family)
-            mistakes += _name_mistakes(template, row, family)
+            mistakes += _join_mistakes(row, family)
+            mistakes += row_mistakes(template, row, family.placed_roles) if row.roles else []
             mistakes += [f"row {holders[r]} holds {r} already" for r in row.roles if r in holders]
             holders |= dict.fromkeys(row.roles, number)
         yield from (f"row {number} ({template}): {mistake}" for mistake in mistakes)
@@ -114,58 +116,15 @@ def _table_mistakes(rows: Document, family: Family) -> Iterator[str]:
         yield f"no row holds {listed(missing, 20)}"
 
 
-def _role_mistakes(row: Row, family: Family) -> list[str]:
+def _join_mistakes(row: Row, family: Family) -> list[str]:
+    """Return the mistakes in a row that a layout file can make and a family's file cannot."""
     if not row.roles or len(set(row.roles)) < len(row.roles):
         return ["it needs one or more distinct roles"]
-    if unknown := [role for role in row.roles if role not in family.roles]:
-        return [f"{family.name} has no role {listed(unknown)}. It has {listed(family.roles, 40)}"]
+    patterns = {role: family.roles[role] for role in row.roles if role in family.roles}
     kinds = {
-        (
-            family.roles[role].inputs,
-            role in family.layer_roles,
-            family.roles[role].traits & Trait.EXPERT,
-        )
-        for role in row.roles
+        (p.inputs, r in family.layer_roles, p.traits & Trait.EXPERT) for r, p in patterns.items()
     }
-    return [f"{listed(row.roles)} cannot be joined: their inputs differ"] if len(kinds) > 1 else []
-
-
-def _axis_mistakes(row: Row, family: Family) -> list[str]:
-    outputs, inputs = (
-        [family.roles[role].outputs for role in row.roles],
-        family.roles[row.roles[0]].inputs,
-    )
-    known, last = (
-        {axis for axes in (*outputs, inputs) for axis in axes},
-        row.shape[-1] if row.shape else (),
-    )
-    if strange := [axis for axis in (*row.order, *last) if axis not in known]:
-        return [f"its roles have no axis {listed(strange)}. They have {listed(sorted(known))}"]
-    if len(set(row.order)) < len(row.order):
-        return ["order names an axis twice"]
-    if last and inputs:
-        return ["last_axis is for vectors"]
-    if row.per:
-        arranged = [in_order(axes, row.order) for axes in outputs]
-        outer = {
-            tuple(axes[: axes.index(row.per) + 1]) if row.per in axes else () for axes in arranged
-        }
-        if len(outer) > 1 or () in outer:
-            return [f"its roles do not all begin with the same axes up to {row.per}"]
-    return []
-
-
-def _name_mistakes(template: str, row: Row, family: Family) -> list[str]:
-    fields = {field for field, _ in FIELD.findall(template)}
-    mistakes = []
-    if set("{}") & set(SPELLINGS.sub("", FIELD.sub("", template))):
-        mistakes.append("only {layer}, {layers}, {expert} and {weight|bias} may stand in braces")
-    if not family.roles.keys() >= {*row.roles}:
-        return mistakes
-    if ("layer" in fields) != (not family.layer_roles.isdisjoint(row.roles)):
-        mistakes.append("{layer} belongs in the name exactly when each layer has this role")
-    if ("expert" in fields) + row.stacked != bool(family.roles_with(Trait.EXPERT) & {*row.roles}):
-        mistakes.append(
-            "a role of experts needs either {expert} or `stacked`, and no other role does"
-        )
-    return mistakes
+    if len(kinds) > 1:
+        return [f"{listed(row.roles)} cannot be joined: their inputs differ"]
+    is_matrix = any(pattern.inputs for pattern in patterns.values())
+    return ["last_axis is for vectors"] if row.shape and is_matrix else []

@@ -6,15 +6,17 @@ from dataclasses import replace
 
 from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, read_whole
-from refold.families.common.hf import hf_table
 from refold.families.llama import LLAMA
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.table_layout import TableLayout
 from refold.model.job import Job
 from refold.model.mapping.config_map import ConfigMap
-from refold.model.mapping.table import join, overlay
 from refold.model.model import Model
+from refold.model.rows import join, overlay
+from refold.model.spelling import Spelling
+from refold.spellings.dialects.dialect import Dialect
+from refold.spellings.hf import hf_table
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.codec import F32, I8
@@ -135,10 +137,12 @@ def _literal(text: str) -> object:
 
 
 LAYOUT = SmoothQuant(
-    name="smoothquant",
-    summary="the int8 .col export of a Llama",
-    family=LLAMA,
-    table=_TABLE,
-    config=ConfigMap(carries_others=True),
+    Dialect(
+        spelling=Spelling(name="smoothquant", rows=_TABLE),
+        summary="the int8 .col export of a Llama",
+        family="llama",
+        reading=ConfigMap(carries_others=True),
+    ),
     config_file=_INI,
+    in_house=True,
 )

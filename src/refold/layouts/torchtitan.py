@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 
@@ -15,66 +14,15 @@ from refold.layouts.common.hf_model import describe_hf_model, read_hf_model
 from refold.layouts.common.layout import Checkpoint, Layout
 from refold.model.family import Family
 from refold.model.job import Job
-from refold.model.mapping.assembly import assemble, best_table
-from refold.model.mapping.table import Row, Table, as_row, interleaved, join, only, stack
+from refold.model.mapping.assembly import assemble, table_among
 from refold.model.model import Model, Origin
+from refold.model.rows import only
+from refold.model.spelling import Spelling
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.codec import F32
 from refold.tensors.tensor import Tensor
 
-_COMMON: Table = {
-    "tok_embeddings": "embed",
-    "layers.{layer}.attention_norm": "attn_norm",
-    "layers.{layer}.attention.q_norm": "q_norm",
-    "layers.{layer}.attention.k_norm": "k_norm",
-    "layers.{layer}.attention.wo": "o",
-    "layers.{layer}.ffn_norm": "mlp_norm",
-    "layers.{layer}.feed_forward.w2": "down",
-    "norm": "final_norm",
-}
-# Each of these has the spelling of torchtitan 0.4, then those of 0.3 and of 0.2.
-_ATTENTION: tuple[Table, ...] = (
-    {"layers.{layer}.attention.qkv_linear.wqkv": join("q k v", per="group")},
-    {
-        "layers.{layer}.attention.qkv_linear.wq": "q",
-        "layers.{layer}.attention.qkv_linear.wk": "k",
-        "layers.{layer}.attention.qkv_linear.wv": "v",
-    },
-    {
-        "layers.{layer}.attention.wq": "q",
-        "layers.{layer}.attention.wk": "k",
-        "layers.{layer}.attention.wv": "v",
-    },
-)
-_SEPARATE_MLP: Table = {
-    "layers.{layer}.feed_forward.w1": "gate",
-    "layers.{layer}.feed_forward.w3": "up",
-}
-_FEED_FORWARD: tuple[Table, ...] = (
-    {
-        "layers.{layer}.feed_forward.w13": join("gate up"),
-        "layers.{layer}.feed_forward.router.gate": "router",
-        "layers.{layer}.feed_forward.routed_experts.w13": stack(join("expert_gate expert_up")),
-        "layers.{layer}.feed_forward.routed_experts.w2": stack("expert_down"),
-    },
-    {
-        **_SEPARATE_MLP,
-        "layers.{layer}.moe.router.gate": "router",
-        "layers.{layer}.moe.routed_experts.inner_experts.w1_EFD{|}": stack("expert_gate"),
-        "layers.{layer}.moe.routed_experts.inner_experts.w3_EFD{|}": stack("expert_up"),
-        "layers.{layer}.moe.routed_experts.inner_experts.w2_EDF{|}": stack("expert_down"),
-    },
-    {
-        **_SEPARATE_MLP,
-        "layers.{layer}.moe.router.gate": "router",
-        "layers.{layer}.moe.experts.w1{|}": stack("expert_gate"),
-        "layers.{layer}.moe.experts.w3{|}": stack("expert_up"),
-        "layers.{layer}.moe.experts.w2{|}": stack("expert_down"),
-    },
-)
-# Its families, and whether it keeps the rotary pairs of each side by side, as Meta does.
-_IS_INTERLEAVED = {"llama": True, "qwen3": False, "qwen3_moe": False}
 _DERIVED = ("freqs_cis", "rope_cache", "tokens_per_expert")
 _BALANCING = ("expert_bias", "expert_bias_E")
 _STEP = re.compile(r"step-(\d{1,12})/")
@@ -86,7 +34,10 @@ class Torchtitan(Layout[Model]):
     writable = False
 
     def holds(self, family: Family) -> bool:
-        return family.name in _IS_INTERLEAVED
+        return bool(family.spellings(self.name))
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        return [replace(s, rows=only(s.rows, family.roles)) for s in family.spellings(self.name)]
 
     def detect(self, source: Source) -> str | None:
         step = source.once(_step)
@@ -124,9 +75,7 @@ class Torchtitan(Layout[Model]):
                 _leave_bias_out(name, tensor, job)
             else:
                 stored[name] = _gate_over_up(tensor) if ".w13." in name else tensor
-        tables = _tables(model.family)
-        head = "output" if "output.weight" in stored else "lm_head"  # as 0.2 calls it
-        table = {**tables[best_table(model, tables, stored)], head: "head"}
+        table = table_among(model, model.family.spelling(self.name), stored)
         return assemble(replace(model, origin=Origin(self.name)), table, [stored])
 
 
@@ -163,18 +112,6 @@ def _gate_over_up(fused: Tensor) -> Tensor:
         return fused
     *experts, pair, inner, hidden = fused.shape
     return ops.reshape(fused, (*experts, pair * inner, hidden))
-
-
-def _tables(family: Family) -> list[Table]:
-    is_paired = _IS_INTERLEAVED[family.name]
-
-    def ordered(row: Row | str) -> Row | str:
-        return interleaved(row) if is_paired and {"q", "k"} & set(as_row(row).roles) else row
-
-    return [
-        only({**_COMMON, **{n: ordered(row) for n, row in attention.items()}, **mlp}, family.roles)
-        for attention, mlp in product(_ATTENTION, _FEED_FORWARD)
-    ]
 
 
 LAYOUT = Torchtitan()

@@ -18,9 +18,9 @@ from refold.model.adapter import Adapter, Target, Update, misfit
 from refold.model.job import Base, Job
 from refold.model.mapping.assembly import Entry
 from refold.model.mapping.slots import Slot, slots
-from refold.model.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key, length
+from refold.model.rows import Table
 from refold.quantize.policy import TypePolicy
 from refold.storage.local import LocalFolder
 from refold.tensors import ops

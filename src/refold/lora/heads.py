@@ -1,12 +1,12 @@
 """Adapters that bring a classifier to a model that has another head, or other labels."""
 
 from refold.basics.errors import RefoldError, listed
-from refold.families.common import heads
-from refold.families.common.hf import hf_table
 from refold.model.adapter import Adapter, Target
 from refold.model.mapping.slots import slots
 from refold.model.model import Model
 from refold.model.parts.heads import LABELS, SCORE, label_names
+from refold.spellings import heads
+from refold.spellings.hf import hf_table
 
 CLASS_ENDINGS = {  # by PEFT's task_type
     "SEQ_CLS": heads.SEQUENCE,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from refold.basics.errors import RefoldError
-from refold.families.common.wrappers import loaded_as
+from refold.catalog.wrappers import loaded_as
 from refold.lora import fusing, heads, naming, vocabulary
 from refold.lora.merge_by_name import oriented
 from refold.lora.merge_config import with_new_head, with_new_size, with_text_facts

@@ -4,19 +4,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from refold.basics.errors import RefoldError, listed
-from refold.families.common.hf import hf_table, hf_tables, in_hf, root_of
-from refold.families.common.multimodal import INSIDE, INSIDE_AS_TEXT, OUTSIDE
-from refold.families.common.wrappers import language_config
-from refold.families.dialects import DIALECTS
+from refold.catalog.wrappers import language_config
 from refold.lora import fusing
 from refold.lora.vocabulary import implied_size
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.job import Job
 from refold.model.mapping.slots import Slot, slots
-from refold.model.mapping.table import Table
-from refold.model.model import Model, Prefixes, prefixed
+from refold.model.model import Model, prefixed
+from refold.model.multimodal import INSIDE, INSIDE_AS_TEXT, OUTSIDE
 from refold.model.roles import EMBED, HEAD, Key
+from refold.model.rows import Table
+from refold.model.spelling import Prefixes
 from refold.model.traits import Trait
+from refold.spellings.dialects import DIALECTS
+from refold.spellings.hf import hf_table, hf_tables, left_off, root_of
 from refold.tensors.tensor import Shape, Tensor
 
 # Where a decoder may lie in the model that an adapter was trained on.
@@ -24,7 +25,7 @@ _PLACES: tuple[Prefixes, ...] = ((), INSIDE, OUTSIDE, INSIDE_AS_TEXT)
 
 
 @dataclass(frozen=True)
-class Spelling:
+class Naming:
     """The names of a model's tensors."""
 
     table: Table
@@ -39,14 +40,14 @@ def is_multimodal(base: Model) -> bool:
     return bool(base.towers) or language_config(config) is not config
 
 
-def hf_spelling(base: Model, form: str | None = None) -> Spelling:
+def hf_spelling(base: Model, form: str | None = None) -> Naming:
     table = hf_table(base.known_family, form)
     if base.wrapper and base.wrapper.prefixes == INSIDE_AS_TEXT:
-        return Spelling(table, INSIDE_AS_TEXT)
-    return Spelling(table, INSIDE if is_multimodal(base) else ())
+        return Naming(table, INSIDE_AS_TEXT)
+    return Naming(table, INSIDE if is_multimodal(base) else ())
 
 
-def stored_names(base: Model, spelling: Spelling) -> Iterator[str]:
+def stored_names(base: Model, spelling: Naming) -> Iterator[str]:
     """Yield the name of every tensor that an adapter of this model could change."""
     yield from map(spelling.name, fusing.model_slots(spelling.table, base))
 
@@ -58,7 +59,7 @@ def hf_names(model: Model) -> Iterable[str]:
 
 def dialects(base: Model) -> dict[str, Table]:
     """The tables that can hold this model, by layout."""
-    return {name: d.table for name, d in DIALECTS.items() if d.holds(base.known_family)}
+    return {name: d.table for name, d in DIALECTS.items() if d.name in base.known_family.dialects}
 
 
 def _tables(base: Model) -> Iterator[Table]:
@@ -72,18 +73,18 @@ def _tables(base: Model) -> Iterator[Table]:
 def _places(base: Model) -> tuple[Prefixes, ...]:
     """An adapter may have been trained with a head that the model lacks, or without its own."""
     root = root_of(base.known_family)
-    if in_hf(base.known_family).left_off:
+    if left_off(base.known_family):
         return (*_PLACES, (("", root),))
     return (*_PLACES, ((root, ""), ("model.", ""), ("transformer.", "")))
 
 
-def spelling_of(adapter: Adapter, base: Model) -> Spelling:
+def spelling_of(adapter: Adapter, base: Model) -> Naming:
     """The first that has all the adapter's names, or else the one that has the most."""
     names = {*adapter.updates, *adapter.tokens}
     best, most = hf_spelling(base), 0
     for table in _tables(base):
         found = fusing.model_slots(table, base)
-        for spelling in (Spelling(table, prefixes) for prefixes in _places(base)):
+        for spelling in (Naming(table, prefixes) for prefixes in _places(base)):
             count = sum(spelling.name(slot) in names for slot in found)
             if count == len(names):
                 return spelling
@@ -92,7 +93,7 @@ def spelling_of(adapter: Adapter, base: Model) -> Spelling:
     return best
 
 
-def with_roles(adapter: Adapter, base: Model, spelling: Spelling) -> Adapter:
+def with_roles(adapter: Adapter, base: Model, spelling: Naming) -> Adapter:
     """What the spelling does not name keeps its name."""
     for slot in slots(spelling.table, (EMBED, HEAD), base.geometry, base.layers):
         if whole := adapter.saved.get(spelling.name(slot)):
@@ -139,7 +140,7 @@ def are_transposed(updates: Mapping[Target, Update], shapes: Mapping[Target, Sha
     return votes.pop() if len(votes) == 1 else None
 
 
-def with_names(adapter: Adapter, spelling: Spelling, job: Job) -> Adapter:
+def with_names(adapter: Adapter, spelling: Naming, job: Job) -> Adapter:
     """The inverse of `with_roles`. Parts that the spelling fuses are fused."""
     targets = (*adapter.updates, *adapter.saved, *adapter.tokens)
     roles = {target for target in targets if isinstance(target, Key)}

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from refold.basics.errors import RefoldError, listed
 from refold.model.adapter import Target
-from refold.model.model import Prefixes, prefixed
+from refold.model.model import prefixed
+from refold.model.spelling import Prefixes
 from refold.model.traits import Trait, is_numbered, traits_by_name
 
 _Item = TypeVar("_Item")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 Config = dict[str, Any]
+Facts = Mapping[str, Any]
 ABSENT: Any = object()
 TIED = "tie_word_embeddings"
 _FRACTION = "partial_rotary_factor"

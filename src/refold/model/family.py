@@ -5,37 +5,103 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
-from refold.model.part import Formula, Part, Tower, every
+from refold.basics.errors import RefoldError
+from refold.model.config import Config
+from refold.model.layer_keys import LayerKey
+from refold.model.part import Formula, Part, Parts, Tower, every
 from refold.model.parts.norms import NORM_OFFSET
 from refold.model.roles import Pattern
+from refold.model.row_checks import Roles, spelling_mistakes
+from refold.model.rows import Rows, Table, as_row, plus
+from refold.model.spelling import Spelling, Unsupported
 from refold.model.traits import Trait
 
-_Spelling = TypeVar("_Spelling")
 Switches = Mapping[str, str | bool]  # roles, with spaces between: always, or when this fact is true
+# A model is written in the first of several spellings that suits it, and read from any.
+Spellings = Spelling | tuple[Spelling, ...] | Unsupported
+LAYOUTS = ("hf", "gguf", "mlx", "megatron", "torchtitan", "mlc", "rtp_llm")
 
 
 @dataclass(frozen=True, eq=False)
+class Head:
+    """What another class of a family has in place of the language head."""
+
+    ending: str  # of that class's name
+    parts: Parts = ()
+    rows: Table = field(default_factory=dict)  # in `hf`
+    biases: Switches = field(default_factory=dict)
+    defaults: Config = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Alone:
+    """For a family that transformers has only inside a multimodal model: its equal on text."""
+
+    family: Family | None  # None if it has no equal
+    facts: Config = field(default_factory=dict)  # where the defaults of the two differ
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     name: str  # transformers' `model_type`
     architecture: str  # transformers' class
+    releases: tuple[str, ...] = ()  # the names that people know its models by
     tower: Tower
     # Every fact that its config class has and its code reads. One that no part accounts for is
     # compared as it is, so a layout that cannot state it refuses the model.
     defaults: Mapping[str, Any]
-    spellings: tuple[object, ...] = ()  # one for each layout that holds it
     biases: Switches = field(default_factory=dict)
     optional: Switches = field(default_factory=dict)  # roles that only some configs have
     renamed: Mapping[str, str] = field(default_factory=dict)  # its class's key: the fact it states
     aliases: Mapping[str, str] = field(default_factory=dict)  # the same, for keys of older configs
     derive: Formula | None = None  # facts that its config class works out
+    layer_keys: Mapping[str, LayerKey] = field(default_factory=dict)  # how `--layers` changes these
     other_names: tuple[str, ...] = ()  # `model_type`s that releases give to the same class
+    other_classes: tuple[str, ...] = ()  # classes that compute the same
     foreign: tuple[str, ...] = ()  # keys of other architectures that took over its `model_type`
+    heads: tuple[Head, ...] = ()  # its other heads, if they are not those that decoders share
+    alone: Alone | None = None
+    section: str = ""  # for a vision or audio tower: its key in the multimodal model's config
 
-    def spelling(self, kind: type[_Spelling]) -> _Spelling | None:
-        """Return its first spelling of this kind, which is the one that is written."""
-        return next((each for each in self.spellings if isinstance(each, kind)), None)
+    hf: Spellings = ()
+    gguf: Spellings = ()
+    mlx: Spellings = ()
+    megatron: Spellings = ()
+    torchtitan: Spellings = ()
+    mlc: Spellings = ()
+    rtp_llm: Spellings = ()
+    dialects: tuple[str, ...] = ()  # the layouts of `spellings/dialects` that hold it
+
+    # These two are set in a family that was made from the `plain` one, with another head.
+    head: Head | None = None
+    plain: Family | None = None
+
+    def __post_init__(self) -> None:
+        if self.plain is None:
+            for layout in LAYOUTS:
+                for spelling in self.spellings(layout):
+                    if mistakes := spelling_mistakes(spelling, self.placed_roles):
+                        raise ValueError(f"{self.name} in {layout}: {'; '.join(mistakes)}")
+
+    def spellings(self, layout: str) -> tuple[Spelling, ...]:
+        """Return its spellings in one of `LAYOUTS`; none if that layout does not hold it."""
+        stated = getattr(self, layout)
+        return (
+            (stated,) if isinstance(stated, Spelling) else stated if type(stated) is tuple else ()
+        )
+
+    def spelling(self, layout: str) -> Spelling:
+        """Return its first spelling in a layout, or refuse with the reason why it has none."""
+        for spelling in self.spellings(layout):
+            return spelling
+        stated = getattr(self.plain or self, layout)
+        what = self.architecture if self.plain else f"{self.name} model"
+        why = f": {stated.reason}" if isinstance(stated, Unsupported) else ""
+        if self.plain and self.plain.spellings(layout):
+            why = f": its engine has no such head for a {self.name} model"
+        raise RefoldError(f"The {layout.replace('_', '-')} layout cannot hold a {what}{why}.")
 
     @cached_property
     def parts(self) -> list[Part]:
@@ -46,6 +112,13 @@ class Family:
     def roles(self) -> dict[str, Pattern]:
         """Each role that a model of this family can have."""
         return {name: pattern for part in self.parts for name, pattern in part.roles.items()}
+
+    @cached_property
+    def placed_roles(self) -> Roles:
+        """Its roles and those of its other heads, by where they lie."""
+        parts = (part for head in self.heads for part in every(head.parts))
+        of_heads = {name: pattern for part in parts for name, pattern in part.roles.items()}
+        return Roles(of_heads | self.roles, self.layer_roles, self.prediction_roles)
 
     @cached_property
     def layer_roles(self) -> set[str]:
@@ -102,3 +175,12 @@ class Family:
     def norm_offset(self) -> float:
         """What its norms add to their weights before they multiply."""
         return float(self.code.get(NORM_OFFSET, 0.0))
+
+
+def with_norm_offsets(table: Table, family: Family) -> Rows:
+    """Return a table whose norms hold what the family's code adds to them, such as Gemma's 1."""
+    norms = family.roles_with(Trait.NORM) - family.roles_with(Trait.UNSHIFTED)
+    shifted = {
+        n: plus(r, family.norm_offset) for n, r in table.items() if as_row(r).roles[0] in norms
+    }
+    return Rows({**table, **shifted})

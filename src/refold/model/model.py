@@ -15,12 +15,12 @@ from refold.model.facts import Resolved, resolve
 from refold.model.family import Family
 from refold.model.modules import Modules
 from refold.model.roles import EMBED, HEAD, Geometry, Key
+from refold.model.rows import Table
+from refold.model.spelling import Prefixes
 from refold.model.traits import Trait
 from refold.storage.blob import Blob
 from refold.tensors.codec import BF16, FLOATS, Codec, Scalar, float_named
 from refold.tensors.tensor import Tensor
-
-Prefixes = tuple[tuple[str, str], ...]  # (start of a plain name, what a wrapper makes of it)
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Model:
     config: Config  # under the keys of transformers 4
     guessed: frozenset[str] = frozenset()  # dotted keys of `config` that no file stated
     tensors: dict[Key, Tensor] = field(default_factory=dict)
+    table: Table = field(default_factory=dict)  # by which they were read
     extras: dict[str, Tensor] = field(default_factory=dict)  # no role: they travel by name
     strays: tuple[str, ...] = ()  # those of the extras that the config does not explain
     buffers: dict[str, Tensor] = field(default_factory=dict)  # derivable: only a copy keeps them

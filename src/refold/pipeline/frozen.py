@@ -7,7 +7,6 @@ from functools import partial
 
 from refold.basics.errors import RefoldError, TransientError, listed
 from refold.containers.shards import find_weights
-from refold.families.common.hf import hf_table
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
 from refold.layouts.common.hf_model import HF, HfOrigin
 from refold.layouts.common.layout import Checkpoint
@@ -29,6 +28,7 @@ from refold.model.model import Model
 from refold.model.traits import Trait, is_numbered, layer_in_name, traits_by_name
 from refold.pipeline.selecting import explain_collision
 from refold.quantize.releases.scheme import settings_in
+from refold.spellings.hf import hf_table
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
 

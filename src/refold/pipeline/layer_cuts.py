@@ -1,17 +1,18 @@
 """`--layers`, by stored names and keys: fewer layers, renumbered, and a config to match."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from refold.basics.errors import RefoldError
+from refold.catalog.strangers import layer_keys_of
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, all_typed, as_json, from_json
 from refold.containers.gguf.values import Metadata, Value, scalar
-from refold.families.common.gguf_architectures import own_keys
 from refold.layouts.gguf.hyperparameters import KEPT as KEPT_FACTS
 from refold.model.config import Config
+from refold.model.layer_keys import LayerKey
 from refold.model.layer_names import (
     LAYER_COUNTS,
     PREDICTION_COUNTS,
@@ -23,36 +24,13 @@ from refold.model.layer_names import (
     text_config,
 )
 from refold.model.options import Layers
+from refold.spellings.gguf.architectures import own_keys
+from refold.spellings.gguf.keys import LAYER_KEYS
 from refold.tensors.tensor import Tensor, Tensors
 
-# Keys by how they speak of layers. Any other list or pattern with an item for each layer is cut.
-_FIRST_FEW = (
-    *("first_k_dense_replace", "num_dense_layers", "max_window_layers", "moe_layer_start_index"),
-    "leading_dense_block_count",
-)
-_NUMBERS = (
-    *("mlp_only_layers", "moe_layers", "full_attn_idxs", "cross_attention_layers"),
-    *("attn_layer_indices", "attn_layer_idx", "hybrid_layer_ids", "global_attn_idx"),
-)
-_NUMBERS_FROM_1 = ("full_attn_layers", "kda_layers", "ple_layer_ids")
-_PERIODS = (
-    *("decoder_sparse_step", "moe_layer_freq", "interleave_moe_layer_step", "expert_layer_period"),
-    "attn_layer_period",
-)
-_PERIODS_OF_A_LIST = {  # these count only if the list is not stated
-    "sliding_window_pattern": "layer_types",
-    "attention.sliding_window_pattern": "layer_types",
-    "full_attention_interval": "layer_types",
-    "global_attn_every_n_layers": "layer_types",
-    "no_rope_layer_interval": "no_rope_layers",
-}
+# Any other list or pattern that has an item for each layer is cut.
 _NOT_BY_LAYER = re.compile(
     r"token|architectures|rope_?section|rope\.|factor|_size$|ratios$|multipliers$|step_limit$"
-)
-_ENTANGLING = (  # layers that depend on each other, or on their own number
-    *("num_kv_shared_layers", "hidden_size_per_layer_input", "scale_attn_by_inverse_layer_idx"),
-    *("attention.shared_kv_layers", "embedding_length_per_layer_input"),
-    "partial_rotary_factors",
 )
 _SCHEMES = ("quantization_config", "quantization")  # they name modules
 _MODULE = re.compile(r"((?:\w+\.)*?layers\.)(\d{1,6})(\..*)?")
@@ -120,48 +98,35 @@ def cut_config(config: Config, kept: Layers, count: int | None) -> Config:
     return config | changed_keys(own, count, kept) | changes
 
 
-def changed_keys(config: Config, count: int, kept: Layers) -> Config:
-    """Return the keys of one section that the cut changes."""
-    changes: Config = {}
-    for key, value in config.items():
-        if key in _ENTANGLING and value and kept != tuple(range(count)):
-            raise RefoldError(f"--layers: with {key}, this model's layers do not stand alone.")
-        if key in _SCHEMES:
-            changes[key] = _cut_modules(value, kept)
-        elif type(value) is int:
-            if key in LAYER_COUNTS:
-                changes[key] = len(kept)
-            elif key in PREDICTION_COUNTS:
-                changes[key] = 0
-            elif key in _FIRST_FEW:
-                changes[key] = sum(layer < value for layer in kept)
-            elif key in _PERIODS or (
-                key in _PERIODS_OF_A_LIST and not config.get(_PERIODS_OF_A_LIST[key])
-            ):
-                require_period(key, value, kept)
-        elif key == "per_layer_config" and isinstance(value, dict):
-            own = {str(layer).lstrip("0") or "0": sizes for layer, sizes in value.items()}
-            changes[key] = {str(new): own[str(n)] for new, n in enumerate(kept) if str(n) in own}
-        elif key in _NUMBERS and isinstance(value, list):
-            changes[key] = [new for new, old in enumerate(kept) if old in value]
-        elif key in _NUMBERS_FROM_1 and isinstance(value, list):
-            changes[key] = [new for new, old in enumerate(kept, 1) if old + 1 in value]
-        elif key == "linear_attn_config" and isinstance(value, dict):
-            changes[key] = value | changed_keys(value, count, kept)
-        elif isinstance(value, str) and key.endswith("_pattern") and len(value) == count:
-            changes[key] = "".join(value[layer] for layer in kept)
-        elif isinstance(value, list) and len(value) == count and not _NOT_BY_LAYER.search(key):
-            changes[key] = [value[layer] for layer in kept]
-    return changes
+def changed_keys(
+    config: Config, count: int, kept: Layers, rules: Mapping[str, LayerKey] | None = None
+) -> Config:
+    """Return the keys of one section of a config that the cut changes."""
+    rules = layer_keys_of(config) if rules is None else rules
+    cut = {key: _cut_value(key, config, count, kept, rules) for key in config}
+    return {key: value for key, value in cut.items() if value != config[key]}
 
 
-def require_period(what: str, period: int, kept: Sequence[int]) -> None:
-    """Refuse a cut that moves a layer to a place of another kind."""
-    if period > 1 and any((old - new) % period for new, old in enumerate(kept)):
-        raise RefoldError(
-            f"--layers: the kinds of layers repeat every {period} ({what}), so each must keep its "
-            f"place in that cycle. Choose whole cycles, such as 0-{period - 1}."
-        )
+def _cut_value(
+    key: str, config: Config, count: int, kept: Layers, rules: Mapping[str, LayerKey]
+) -> Any:
+    value = config[key]
+    if key in _SCHEMES:
+        return _cut_modules(value, kept)
+    if type(value) is int and key in (*LAYER_COUNTS, *PREDICTION_COUNTS):
+        return len(kept) if key in LAYER_COUNTS else 0
+    if key in rules and kept != tuple(range(count)):
+        ruled = rules[key](key, config, kept)
+        if ruled is not value:  # a rule returns what it does not apply to, such as a list
+            return ruled
+    inner = {name.removeprefix(f"{key}."): r for name, r in rules.items() if f"{key}." in name}
+    if inner and isinstance(value, dict):
+        return value | changed_keys(value, count, kept, inner)
+    if isinstance(value, str) and key.endswith("_pattern") and len(value) == count:
+        return "".join(value[layer] for layer in kept)
+    if isinstance(value, list) and len(value) == count and not _NOT_BY_LAYER.search(key):
+        return [value[layer] for layer in kept]
+    return value
 
 
 def _cut_modules(value: Any, kept: Layers) -> Any:
@@ -190,6 +155,10 @@ def gguf_layers(metadata: Metadata) -> int | None:
     return blocks - predicting if type(blocks) is type(predicting) is int and blocks else None
 
 
+def gguf_rules() -> dict[str, LayerKey]:
+    return layer_keys_of({}) | dict(LAYER_KEYS)
+
+
 def cut_gguf(gguf: Gguf, kept: Layers) -> Gguf:
     count = require_layers(kept, gguf_layers(gguf.metadata))
     prefix = f"{scalar(gguf.metadata, ARCHITECTURE)}."
@@ -200,7 +169,7 @@ def cut_gguf(gguf: Gguf, kept: Layers) -> Gguf:
         for key, value in stored
     }
     metadata = dict(gguf.metadata)
-    for key, plain in changed_keys(own, count, kept).items():
+    for key, plain in changed_keys(own, count, kept, gguf_rules()).items():
         old = metadata[prefix + key]
         new = Value.array(old.items[0], plain) if old.items else Value.of(old.kind, plain)
         metadata[prefix + key] = new

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from refold.containers.gguf.keys import ARCHITECTURE
+from refold.containers.gguf.values import scalar
+from refold.layouts.common.reconcile import CONTEXT
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.model import Model
 from refold.model.text_facts import text_facts, vocabulary_size
@@ -21,8 +24,11 @@ def token_count(model: Model) -> int | None:
 
 
 def context_length(model: Model) -> int | None:
-    stored = (model.origin.metadata or {}).get(f"{model.config.get('model_type')}.context_length")
-    length = text_facts(model).get("max_position_embeddings") or (stored and stored.plain)
+    """Return the context that the engine is told, which a mend may have made shorter."""
+    metadata = model.origin.metadata or {}
+    stored = scalar(metadata, f"{scalar(metadata, ARCHITECTURE)}.context_length")
+    configured = (model.origin.config or {}).get(CONTEXT)
+    length = stored or configured or text_facts(model).get(CONTEXT)
     return length if type(length) is int else None
 
 

@@ -99,7 +99,7 @@ def _likely_layouts(source: Source) -> Iterator[Layout[Any]]:
     )
 
 
-def _named(name: str) -> list[Layout[Any]]:
+def layouts_named(name: str) -> list[Layout[Any]]:
     """The layouts of this name, or the one in the layout file at this path."""
     if layouts := list(all_layouts(name.lower())):
         return layouts
@@ -113,14 +113,16 @@ def _named(name: str) -> list[Layout[Any]]:
 def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
     """The layout of a source, and the evidence for it."""
     source.folder.look_for(_USUAL_FILES)
-    candidates = _named(name) if name else _likely_layouts(source)
+    candidates = layouts_named(name) if name else _likely_layouts(source)
     for layout in candidates:
         if evidence := layout.detect(source):
             return layout, evidence
     if source.refusal and not source.folder.names():
         raise source.refusal
     if name:
-        return min(_named(name), key=lambda layout: layout.kind != "model"), "named by the user"
+        return min(
+            layouts_named(name), key=lambda layout: layout.kind != "model"
+        ), "named by the user"
     inside = _likeliest_folder(source.folder.names())
     hint = f" Perhaps you mean a folder inside it, such as {inside}" if inside else ""
     raise RefoldError(f"{source.name}: holds no checkpoint that refold recognises.{hint}")
@@ -141,4 +143,4 @@ def target_layouts(name: str | None, output_name: str) -> dict[str, Layout[Any]]
     """By kind, since whether the source is a model or an adapter is not yet known."""
     name = name or _BY_SUFFIX.get(PurePath(output_name).suffix.lower())
     names = [name] if name else ["hf", "peft"]
-    return {layout.kind: layout for name in names for layout in _named(name)}
+    return {layout.kind: layout for name in names for layout in layouts_named(name)}

@@ -3,13 +3,13 @@
 import re
 from dataclasses import replace
 
-from refold.families import family_of
-from refold.families.common import heads
+from refold.catalog import family_of
 from refold.layouts.common.hf_folder import restated
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint
 from refold.model.job import Job
 from refold.model.parts.heads import LABELS, label_names, labelled
+from refold.spellings import heads
 
 _CLASSES = "architectures"
 _CAUSAL = re.compile(r"(\w+?)(ForCausalLM|LMHeadModel)")

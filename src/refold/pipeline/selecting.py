@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from itertools import takewhile
 
 from refold.basics.errors import RefoldError, listed
+from refold.catalog.wrappers import is_wrapper
 from refold.containers.selection import Selection
 from refold.containers.weight_set import WeightSet
 from refold.containers.wrapper_names import renamed
-from refold.families.common.hf import in_hf
-from refold.families.common.wrappers import is_wrapper
 from refold.layouts.common.layout import Checkpoint
 from refold.model.mapping.assembly import DERIVED_BUFFERS, MisfitError
 from refold.model.model import Model
+from refold.spellings.hf import left_off
 from refold.tensors.computed import same_values
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
@@ -96,7 +96,7 @@ def require_loadable_prefix(model: Model, entry: str | None) -> None:
         return
     stock = [model.family.architecture]
     prefix = next((new for old, new in wrapper.prefixes if not old), None)
-    if prefix == in_hf(model.family).left_off:  # a base model loads from under its usual name
+    if prefix == left_off(model.family):  # a base model loads from under its usual name
         return
     if prefix and (wrapper.config.get("architectures") or stock) == stock:
         outer = f"{entry}." if entry else ""

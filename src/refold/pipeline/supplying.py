@@ -3,8 +3,7 @@
 import re
 from dataclasses import replace
 
-from refold.families.common.multimodal import Alone
-from refold.families.common.wrappers import standing_alone
+from refold.catalog.wrappers import standing_alone
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint
 from refold.lora.stored_names import StoredNames
@@ -99,7 +98,7 @@ def _inside(model: Model, base: Model) -> Model | None:
 
 
 def _is_its_text_alone(model: Model, base: Model) -> bool:
-    alone = base.known_family.spelling(Alone)
+    alone = base.known_family.alone
     if alone is None or alone.family is not model.family:
         return False
     text = standing_alone(replace(base, wrapper=None), Notes())

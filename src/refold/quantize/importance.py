@@ -9,12 +9,12 @@ import numpy as np
 
 from refold.basics.errors import RefoldError, listed
 from refold.containers.imatrix import Imatrix
-from refold.families.common.gguf_architectures import architectures_of
 from refold.model.mapping.assembly import Entry
 from refold.model.mapping.slots import Slot, slots
 from refold.model.model import Model
 from refold.model.roles import BIAS, HEAD, WEIGHT, Key
 from refold.model.traits import layer_in_name
+from refold.spellings.gguf.architectures import architectures_of
 from refold.tensors import ops
 from refold.tensors.codec import F32, DType
 from refold.tensors.computed import Computed, shift

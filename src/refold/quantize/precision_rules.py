@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from refold.basics import limits
 from refold.basics.errors import RefoldError, listed
-from refold.families import all_roles
+from refold.catalog import all_roles
 from refold.tensors.codec import FLOATS, Codec, float_named
 from refold.tensors.codecs.fp8 import BLOCK_FP8
 from refold.tensors.codecs.ggml.types import BY_NAME

@@ -7,10 +7,11 @@ makes the engine compute the source, and otherwise `refuse`. A harmless one is n
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
-from refold.basics.errors import DifferenceError, listed
+from refold.basics.errors import DifferenceError, RefoldError, listed
 from refold.tensors.tally import Tally
 
 Level = Literal["lossy", "warning", "info", "open"]
@@ -76,6 +77,17 @@ class Notes:
         if names := self.names("refused"):
             remedy = f"To write it all the same, give {_flags(names)}"
             raise DifferenceError("\n".join([*self.texts("refused"), remedy]), names)
+
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        """Name the refused differences in an error that follows them, since they are its cause."""
+        try:
+            yield
+        except (RefoldError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            if isinstance(error, DifferenceError) or not self.names("refused"):
+                raise
+            own = [str(error)] if isinstance(error, RefoldError) else []
+            raise RefoldError("\n".join([*self.texts("refused"), *own])) from error
 
     def _add(self, level: str, text: str, tensor: str | None) -> None:
         tensors = self._notes.setdefault((level, text), {})

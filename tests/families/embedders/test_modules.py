@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import refold
-from refold.families.common.heads import NONE
+from refold.spellings.heads import NONE
 from tests.families import heads, tiny
 from tests.layouts.gguf import home_made
 from tests.support import llama_cpp, models

@@ -126,7 +126,6 @@ def _gemma4(**changes):
         ("Gemma4ImageProcessorPil", {"patch_size": 4}),
         (168, 240),
         as_run=_norm_last,
-        warns=False,
         prepare=_with_bounds,
         text_changes=_GEMMA4_TEXT,
     )
@@ -221,9 +220,7 @@ _KIMI_EYES = {k: v for k, v in _VIT.items() if k not in ("image_size", "layer_no
 WRAPPED = {
     "glm4v": _glm("glm4v", _sections(2, 3, 3, partial_rotary_factor=0.5)),
     "glm4v_moe": _glm("glm4v_moe", _sections(2, 3, 3, partial_rotary_factor=0.5)),
-    "glm_ocr": _glm(
-        "glm_ocr", _sections(6, 9, 9) | {"head_dim": 48}, as_run=_normalised_patches, warns=False
-    ),
+    "glm_ocr": _glm("glm_ocr", _sections(6, 9, 9) | {"head_dim": 48}, as_run=_normalised_patches),
     "paddleocr_vl": Setup(
         "paddleocr_vl",
         "paddleocr_vl_text",
@@ -259,7 +256,14 @@ WRAPPED = {
     ),
     "qwen2_audio": _listener("qwen2_audio", "qwen2", _QWEN_EARS),
     "audioflamingo3": _listener("audioflamingo3", "qwen2", _EARS),
-    "voxtral": _listener("voxtral", "llama", _EARS, as_run=_pooled, text_changes={"head_dim": 32}),
+    "voxtral": _listener(
+        "voxtral",
+        "llama",
+        _EARS,
+        as_run=_pooled,
+        accept=("audio_tower",),
+        text_changes={"head_dim": 32},
+    ),
     "llama4": Setup(
         "llama4",
         "llama4_text",
@@ -267,6 +271,7 @@ WRAPPED = {
         size=(42, 42),
         embed=_llama4,
         as_run=_by_columns,
+        accept=("vision_tower",),
         converter=None,  # the pinned one gives a norm a name that llama.cpp does not read
         **_STAND_IN,
     ),
@@ -349,6 +354,7 @@ WRAPPED = {
         ("CLIPImageProcessorPil", {"size": {"shortest_edge": 42}, "crop_size": 42, **_PIXELS}),
         (42, 42),
         as_run=_class_token_last,
+        accept=("vision_tower",),
         converter=None,
     ),
     "llava-siglip": Setup(

@@ -3,15 +3,14 @@
 import json
 import re
 
-from refold.families.dialects.megatron.spellings import GEMMA3, spelling_of
 from tests.families import tiny
 from tests.support import models
 from tests.support.models import torch
 
 # The language models that exist only inside a multimodal one are in neither list below.
-HELD = [name for name, family in tiny.FAMILIES.items() if spelling_of(family)]
+HELD = [name for name, family in tiny.FAMILIES.items() if family.spellings("megatron")]
 # Megatron-Bridge builds this layer spec of modules that need a GPU, so only its mappings judge it.
-BRIDGE_NAMES_ONLY = [name for name in HELD if spelling_of(tiny.FAMILIES[name]).spec is GEMMA3]
+BRIDGE_NAMES_ONLY = ["gemma3_text"]
 # megatron-core loads these strictly, and gives the logits of transformers. It builds MiniMax-M2
 # with Megatron-Bridge's norms, and GLM-4 with two more norms, under the names that slime has.
 MEGATRON_CORE = [name for name in HELD if name not in BRIDGE_NAMES_ONLY]

@@ -3,7 +3,7 @@
 import pytest
 
 import refold
-from refold.families.dialects.megatron.spellings import SPECS
+from refold.spellings.megatron.specs import UNNAMED_RUNS
 from tests.families import tiny
 from tests.layouts.megatron import families
 from tests.layouts.megatron.running import on_cluster
@@ -49,7 +49,6 @@ PER_RANK = {
     "minimax_m2": {"tp": 4},  # more ranks than key/value heads
     "qwen3_next": {"tp": 2, "ep": 2},
 }
-READ_AS = {name for spec in SPECS for name in spec.read_as}
 RESULTS = [(name, n) for name in CASES for n in range(len(LOADS[name]))]
 RESULTS += [(name, "ranks") for name in PER_RANK]
 
@@ -84,7 +83,7 @@ def test_it_gives_the_logits_of_transformers_and_returns_unchanged(work, tmp_pat
     assert torch.equal(families.logits(family, tmp_path / "back"), expected)
 
 
-@pytest.mark.parametrize("name", [n for n, (family, *_) in CASES.items() if family in READ_AS])
+@pytest.mark.parametrize("name", [n for n, (family, *_) in CASES.items() if family in UNNAMED_RUNS])
 def test_a_run_that_names_no_family_is_read_as_the_same_model(work, tmp_path, name):
     """Only refold's own files have `hf_config` among their arguments."""
     saved = tmp_path / "run"

@@ -93,7 +93,8 @@ def change_json(path, change):
 def test_each_model_type(tiny, tmp_path, family, dialect, model_type, options):
     stock = tiny(family, **options)
     source = dialect(stock, tmp_path / "native") if dialect else stock
-    folder, exact = written(source, tmp_path / "out"), "gemma" not in family
+    uncapped = {"accept": "attn_logit_softcapping"} if family == "gemma2" else {}
+    folder, exact = written(source, tmp_path / "out", **uncapped), "gemma" not in family
     chat = config_of(folder, CHAT)
     assert (chat["model_type"], chat["quantization"]) == (model_type, "q0bf16")
     assert_same_arrays(python_reader(folder), parameters(stock, model_type, "q0bf16"))
@@ -102,7 +103,7 @@ def test_each_model_type(tiny, tmp_path, family, dialect, model_type, options):
     torch.testing.assert_close(
         logits(tmp_path / "back"), logits(stock), atol=0 if exact else 0.05, rtol=0
     )
-    small = written(source, tmp_path / "small", quant="q4f16_0")
+    small = written(source, tmp_path / "small", quant="q4f16_0", **uncapped)
     assert_same_arrays(python_reader(small), parameters(stock, model_type, "q4f16_0"))
     assert refold.diff(source, small).verdict == "close"
 

@@ -2,21 +2,22 @@
 
 import re
 
-from refold.families import all_families
-from refold.families.common.multimodal import Alone
-from refold.families.mlx import REASONS, SPELLINGS, why_not
+from refold.catalog import all_families
+from refold.model.spelling import Unsupported
+
+_ALL = dict(sorted(all_families().items()))
+JUDGED = [name for name, family in _ALL.items() if family.spellings("mlx")]
+KNOWN_TO_MLX_LM = {n: f.mlx.reason for n, f in _ALL.items() if isinstance(f.mlx, Unsupported)}
 
 
 def _reason(family):
-    kin = (alone := family.spelling(Alone)) and alone.family
-    if kin and kin.name in SPELLINGS:
+    kin = family.alone and family.alone.family
+    if kin and kin.name in JUDGED:
         return f"its language model is written as {kin.name}"
-    return why_not(family)
+    return KNOWN_TO_MLX_LM.get(family.name, "mlx-lm has no code for it")
 
 
-JUDGED = sorted(SPELLINGS)
-KNOWN_TO_MLX_LM = dict(sorted(REASONS.items()))
-UNJUDGED = {n: _reason(f) for n, f in sorted(all_families().items()) if n not in SPELLINGS}
+UNJUDGED = {name: _reason(family) for name, family in _ALL.items() if name not in JUDGED}
 
 _EVEN = {"head_dim": 32}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -25,7 +26,7 @@ _LONG = {"rope_type": "longrope", "rope_theta": 300.0, "original_max_position_em
 _LONG |= {"short_factor": _FACTORS, "long_factor": _FACTORS}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 _BASE = {"rope_type": "default", "rope_theta": 300.0}
-# Where mlx-lm cannot run the tiny model of tests/families. refold refuses that, or warns.
+# Where mlx-lm cannot run the tiny model of tests/families. refold mends or refuses that.
 CONFIGS = {
     "mixtral": _EVEN,
     "phimoe": _EVEN | {"sliding_window": None},
@@ -57,3 +58,7 @@ RELEASED_NAMES = {
 RELEASED_FUSED, RELEASED_SPLIT = ("qwen3_5_moe_text",), ("minimax_m3_vl_text",)
 # mlx-lm needs GPT-OSS in MXFP4, as test_moving.py gives it, and weights that Gemma 3n never runs.
 NOT_AS_SAVED = ("gpt_oss", "gemma3n_text")
+
+
+# mlx-lm has the exact GELU where transformers has the approximate one, or the reverse.
+OTHER_GELU = ("gemma", "gpt_bigcode", "gpt_neox", "starcoder2")

@@ -6,7 +6,9 @@ import re
 import pytest
 
 import refold
-from refold.families import all_families
+from refold.catalog import all_families
+from refold.model.rows import as_row
+from refold.spellings.mlx import mlx_table
 from tests.families import only_wrapped, tiny, wrapped
 from tests.layouts.mlx import engine, families
 from tests.support import cli, models
@@ -37,10 +39,9 @@ def test_a_family_both_ways(name, tmp_path):
     original = tiny.save(name, tmp_path / "hf", **families.CONFIGS.get(name, {}))
     expected = models.logits(tiny.load(name, original), [IDS])[0]
     report = refold.convert(original, tmp_path / "f32", to="mlx", dtype="f32")
-    doubts = [text for text in report.warnings if "mlx-lm" in text]
-    assert all("GELU" in text for text in doubts), doubts
+    assert (report.mended, [text for text in report.warnings if "mlx-lm" in text]) == ([], [])
     actual = engine.logits(engine.load(tmp_path / "f32"), IDS)
-    assert tiny.error(actual, expected) < (2e-3 if doubts else 1e-4)
+    assert tiny.error(actual, expected) < (1e-3 if name in families.OTHER_GELU else 1e-4)
 
     refold.convert(original, tmp_path / "q4", to="mlx", quant="q4", set={"group_size": 32})
     refold.convert(original, tmp_path / "bf16", to="mlx")
@@ -54,7 +55,9 @@ def test_a_family_both_ways(name, tmp_path):
     assert cli.run("inspect", theirs, "--json").json["layout"] == "mlx"
     refold.convert(theirs, tmp_path / "back")
     back = models.logits(tiny.load(name, tmp_path / "back"), [IDS])[0]
-    if families.SPELLINGS[name].shifts_norms:  # 1 + w has lost bits in BF16
+    if any(
+        as_row(row).values for row in mlx_table(tiny.FAMILIES[name]).values()
+    ):  # 1 + w has lost bits in BF16
         assert tiny.error(engine.logits(engine.load(theirs), IDS), back) < 1e-4
         assert refold.diff(original, theirs).passed
     else:

@@ -50,8 +50,12 @@ def stock(tiny):
     return lambda family="llama", **options: tiny(family, **SIZES | options)
 
 
+# v0.2.0 does not serve Cohere, nor repeat several key/value heads. The files are still judged.
+UNSERVED = ("rope_theta", "num_key_value_heads")
+
+
 def written(source, folder, tp=1, **options):
-    refold.convert(source, folder, to="rtp-llm", tp=tp, **options)
+    refold.convert(source, folder, to="rtp-llm", accept=UNSERVED, tp=tp, **options)
     return folder
 
 
@@ -110,7 +114,7 @@ def test_a_dialect_goes_in_and_its_own_config_reads_back(stock, tmp_path, dialec
 def test_phi3_is_served_as_a_mistral_within_its_window(stock, tmp_path):
     source = stock("phi3", sliding_window=40)
     report = refold.convert(source, tmp_path / "out", to="rtp-llm", tp=2)
-    assert any("MAX_SEQ_LEN at 40" in warning for warning in report.warnings)
+    assert report.mended == ["sliding_window"]
     config = config_of(tmp_path / "out")
     assert (config["model_type"], config["max_sequence_length"]) == ("mistral", 40)
     assert_logits(Engine(tmp_path / "out"), logits(source))
@@ -119,14 +123,22 @@ def test_phi3_is_served_as_a_mistral_within_its_window(stock, tmp_path):
 
 def test_dynamic_rope_is_turned_off_within_the_context_and_read_back(stock, tmp_path):
     source = stock(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 3000.0})
-    report = refold.convert(source, tmp_path / "out", to="rtp-llm")
-    assert any("MAX_SEQ_LEN at 256" in warning for warning in report.warnings)
+    refold.convert(source, tmp_path / "out", to="rtp-llm")
     config = config_of(tmp_path / "out")
     assert (config["rope_scaling"], config["max_sequence_length"]) == (None, 256)
     assert_logits(Engine(tmp_path / "out"), logits(source))
     refold.convert(tmp_path / "out", tmp_path / "back")
     long = [list(range(100)) * 3]
     assert torch.equal(logits(tmp_path / "back", long), logits(source, long))
+
+
+@pytest.mark.parametrize(
+    ("family", "heads", "name"), [("llama", 2, "num_key_value_heads"), ("cohere", 4, "rope_theta")]
+)
+def test_what_the_engine_would_not_serve_is_refused(stock, tmp_path, family, heads, name):
+    source = stock(family, num_key_value_heads=heads)
+    with pytest.raises(refold.RefoldError, match=f"--accept {name}$"):
+        refold.convert(source, tmp_path / "out", to="rtp-llm", tp=4)
 
 
 def test_the_launch_line_has_a_world_size_that_fits_its_ranks(stock, tmp_path):

@@ -10,11 +10,10 @@ import re
 import pytest
 
 import refold
-from refold.families import family_of
-from refold.families.common.gguf_architectures import architectures_of
-from refold.families.common.multimodal import multimodal_of
-from refold.families.common.wrappers import is_wrapper, language_config
+from refold.catalog import family_of, multimodal_of
+from refold.catalog.wrappers import is_wrapper, language_config
 from refold.model.config import with_version_4_keys
+from refold.spellings.gguf.architectures import architectures_of
 from tests.quantize.releases import inventories
 from tests.support import oracles, sparse
 from tests.support.models import config_of
@@ -28,6 +27,8 @@ def family_in(folder):
 EXPERTS, EXPERT_COUNTS = 16, ("num_experts", "num_local_experts", "n_routed_experts")
 TOWER = re.compile("vision|visual|audio|multi_modal")
 FOLDERS = [p.parent for p in sorted(oracles.REAL.glob("*/config.json")) if family_in(p.parent)]
+# The releases that llama.cpp computes otherwise, whatever the file says.
+RUN_AS_ANOTHER_MODEL = {"kimi-k2-instruct": ["rope_scaling"], "llama-4-scout": ["vision_tower"]}
 
 
 def with_few_experts(config, names):
@@ -64,7 +65,10 @@ def test_the_plan_holds_every_weight(source, tmp_path):
 
     text_only = is_wrapper(config) and not (wrapper and wrapper.towers_in(config))
     folder = written(tmp_path / "in", config, stored)
-    report = refold.convert(folder, tmp_path / "out.gguf", dry_run=True, text_only=text_only)
+    accept = RUN_AS_ANOTHER_MODEL.get(source.name, [])
+    options = {"dry_run": True, "text_only": text_only, "accept": accept}
+    report = refold.convert(folder, tmp_path / "out.gguf", **options)
+    assert report.accepted == accept
 
     sizes = {name: math.prod(shape) for name, shape in shapes.items() if "inv_freq" not in name}
     towers = sum(size for name, size in sizes.items() if TOWER.search(name))

@@ -22,6 +22,7 @@ from refold.layouts.gguf.writing import ggml_holds, weights_and_config, with_tok
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.model import Model
+from refold.model.spelling import Spelling
 from refold.storage.folder import Source
 from refold.tensors.codec import Codec
 from refold.tensors.codecs.ggml.arrays import RESPELLED, ROUNDED
@@ -61,6 +62,9 @@ class Codebook(Layout[Model]):
 
     def holds(self, family: Family) -> bool:
         return GGUF.holds(family)
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        return GGUF.spellings(family)
 
     def detect(self, source: Source) -> str | None:
         folder, file = source.folder, source.file or MANIFEST

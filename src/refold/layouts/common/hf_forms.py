@@ -8,10 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from refold.basics.errors import RefoldError, listed
-from refold.families.common.hf import in_hf
+from refold.model.family import Family
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.part import LAYER, count
+from refold.model.rows import as_row
+from refold.spellings.hf import in_hf, left_off
 from refold.tensors import ops
 from refold.tensors.leaves import InMemory
 from refold.tensors.tensor import Tensor, Tensors
@@ -19,9 +21,15 @@ from refold.tensors.tensor import Tensor, Tensors
 _CHUNK = re.compile(r"(.*\.(\w+))\.shard_(\d{1,6})\.weight")
 
 
+def _chunked_modules(family: Family) -> dict[str, str]:
+    """Return the last part of the name of each table that is saved in chunks, with their count."""
+    rows = ((name, as_row(row)) for name, row in in_hf(family).rows.items())
+    return {name.rpartition(".")[2]: row.chunks for name, row in rows if row.chunks}
+
+
 def with_chunks_joined(model: Model, stored: Mapping[str, Tensor]) -> Tensors:
     """Return the tensors with each table that was saved in chunks as one."""
-    chunked, whole = in_hf(model.known_family).chunked, dict(stored)
+    chunked, whole = _chunked_modules(model.known_family), dict(stored)
     tables: dict[tuple[str, str], dict[int, Tensor]] = {}
     for name in stored if chunked else ():
         if (match := _CHUNK.fullmatch(name)) and match[2] in chunked:
@@ -47,7 +55,7 @@ def as_stored(model: Model, entries: Sequence[Entry], copying: bool) -> list[Ent
 
 def _in_chunks(model: Model, entries: Sequence[Entry]) -> Iterator[Entry]:
     """Yield the entries, with each such table cut as `torch.chunk` cuts it."""
-    chunked = in_hf(model.known_family).chunked
+    chunked = _chunked_modules(model.known_family)
     for entry in entries:
         module = entry.name.removesuffix(".weight")
         if (fact := chunked.get(module.rpartition(".")[2])) is None:
@@ -62,15 +70,13 @@ def _in_chunks(model: Model, entries: Sequence[Entry]) -> Iterator[Entry]:
 
 def _stated_numbers(model: Model) -> Tensors:
     """Return the lists of whole numbers that the config determines and a checkpoint stores."""
-    spelling = in_hf(model.known_family)
-    formula, root = spelling.numbers, spelling.left_off
-    if formula is None:
-        return {}
-    return {
-        name.format(layer=layer).removeprefix(root): InMemory(np.array(numbers, np.int64))
-        for layer in range(model.layers)
-        for name, numbers in formula(model.facts | {LAYER: layer}).items()
-    }
+    family, found = model.known_family, {}
+    for name, constant in in_hf(family).constants.items():
+        for layer in range(model.layers):
+            if constant.where(facts := model.facts | {LAYER: layer}) and callable(constant.value):
+                numbers = np.array(constant.value(facts), np.int64)
+                found[name.format(layer=layer).removeprefix(left_off(family))] = InMemory(numbers)
+    return dict(found)
 
 
 def stored_numbers(model: Model, stored: Mapping[str, Tensor], reads_values: bool) -> Tensors:

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from refold.families.common import heads
-from refold.families.common.hf import in_hf
-from refold.families.common.wrappers import is_wrapper
+from refold.catalog.wrappers import is_wrapper
 from refold.model.family import Family
 from refold.model.mapping.assembly import MisfitError
 from refold.model.model import Model
 from refold.model.traits import Trait
+from refold.spellings import heads
 
 
 def _only_the_head_misfits(misfit: MisfitError) -> bool:
@@ -32,12 +31,12 @@ def headless_family(misfit: MisfitError) -> Family | None:
         return None
     if is_wrapper(model.origin.config):
         return None
-    return heads.variant(family, heads.NONE) if bare_names or in_hf(family).heads else None
+    return heads.variant(family, heads.NONE) if bare_names or family.heads else None
 
 
 def with_config_as_stated(assembled: Model, described: Model) -> Model:
     """Return a masked language model without the key for a tie that is its class's default."""
-    if in_hf(assembled.known_family).heads and described.facts == assembled.facts:
+    if assembled.known_family.heads and described.facts == assembled.facts:
         return replace(assembled, config=described.config)
     return assembled
 
@@ -47,6 +46,6 @@ def may_be_other_code(misfit: MisfitError) -> bool:
 
     Reward models and encoders often are. A causal language model is held to its config.
     """
-    spelling, config = in_hf(misfit.model.known_family), misfit.model.origin.config or {}
-    other_head = bool(spelling.head or spelling.heads)
+    family, config = misfit.model.known_family, misfit.model.origin.config or {}
+    other_head = bool(family.head or family.heads)
     return other_head and ("auto_map" in config or _only_the_head_misfits(misfit))

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from refold.basics.errors import RefoldError
-from refold.families.common import wrappers
-from refold.families.common.hf import hf_table, hf_tables
+from refold.catalog import wrappers
 from refold.layouts.common import hf_folder, hf_forms, hf_heads
 from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.reconcile import find_broken
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.model.config import Config
 from refold.model.job import Job
@@ -18,6 +18,7 @@ from refold.quantize.releases.copying import Release, changes_types
 from refold.quantize.releases.reading import unpacked, without_zero_biases
 from refold.quantize.releases.scheme import UnknownSchemeError, scheme_files, settings_in
 from refold.quantize.releases.undecodable import undecodable
+from refold.spellings.hf import EXPERT_FORM, WRAPPED, expert_forms, hf_table, hf_tables, in_hf
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensors
 from refold.tokenizers.side_files import side_files
@@ -112,7 +113,9 @@ def _assembled(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | N
     numbers = hf_forms.stored_numbers(model, weights, job.reads_values)
     weights = hf_forms.with_chunks_joined(model, weights)
     weights = {name: tensor for name, tensor in weights.items() if name not in numbers}
-    tables = hf_tables(family)
+    # Where shapes cannot tell two forms apart, transformers' reading counts.
+    misread = misread_forms(model)
+    tables = sorted(hf_tables(family), key=lambda each: each[0] in misread)
     form, table = tables[best_table(model, [table for _, table in tables], weights)]
     model = assemble(model, table, [without_zero_biases(weights, model, table, job)], carry=True)
     return (replace(model, buffers=model.buffers | numbers) if numbers else model), form
@@ -157,3 +160,13 @@ def _only_copyable(model: Model, stored: Tensors, refusal: str, source: Source, 
     return replace(
         _without_family(model, config, job), extras=tensors, refusal=refusal, origin=origin
     )
+
+
+def misread_forms(model: Model) -> dict[str, str]:
+    """Return the forms of a model's experts that transformers would misread, each with how."""
+    family, wrapped = model.known_family, model.wrapper is not None
+    broken = {
+        form: find_broken(model, in_hf(family).assumes, **{EXPERT_FORM: form, WRAPPED: wrapped})
+        for form in expert_forms(family)
+    }
+    return {form: found["experts"].text for form, found in broken.items() if "experts" in found}

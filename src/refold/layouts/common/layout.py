@@ -18,6 +18,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.options import Options
+from refold.model.spelling import Spelling
 from refold.storage.folder import Source
 from refold.tensors.codec import Codec
 from refold.tensors.notes import Notes
@@ -81,6 +82,10 @@ class Layout(ABC, Generic[Content]):
     def holds(self, family: Family) -> bool:
         """Whether some model of this family can be stored in this layout."""
         return False
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        """Return how it stores a family, with every row and key that applies, for `explain`."""
+        return []
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         """The roles that it has a place for, among those that change no logit."""

@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from refold.basics.errors import RefoldError
+from refold.catalog import family_named, wrappers
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile
-from refold.families.common import wrappers
-from refold.families.common.hf import hf_table
-from refold.families.dialects.dialect import Dialect
 from refold.layouts.common import hf_folder
 from refold.layouts.common.hf_folder import restated
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.common.resolve_config import describe, require_expressible
+from refold.layouts.common.reconcile import Engine, reconcile
+from refold.layouts.common.resolve_config import describe, describe_stated
+from refold.model.assumptions import as_assumptions
+from refold.model.facts import same_code
+from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import (
     USUAL_SPLIT,
@@ -26,8 +28,12 @@ from refold.model.mapping.assembly import (
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.mapping.ranks import Split
 from refold.model.model import Model, Origin
+from refold.model.rows import only, overlay, roles_in
+from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
 from refold.quantize.releases.reading import decoded
+from refold.spellings.dialects.dialect import Dialect
+from refold.spellings.hf import hf_table
 from refold.storage.folder import Source
 from refold.tensors.codec import BF16
 from refold.tensors.tensor import Tensors
@@ -37,13 +43,36 @@ _STOCK_SIGNS = ("self_attn.q_proj.weight", "self_attn.q_proj.qweight")
 
 
 @dataclass(eq=False)
-class TableLayout(Dialect, Layout[Model]):
+class TableLayout(Layout[Model]):
+    dialect: Dialect
     config_file: str = hf_folder.CONFIG
     flags: Collection[str] = hf_folder.FLAGS
+    in_house: bool = False  # it comes from a layout file, which no family can list
 
-    @classmethod
-    def of(cls, dialect: Dialect, **others: Any) -> Self:
-        return cls(**vars(dialect), **others)
+    def __post_init__(self) -> None:
+        self.name, self.summary = self.dialect.name, self.dialect.summary
+        self.normalizes_head = self.dialect.normalizes_head
+        self.table, self.config = self.dialect.table, self.dialect.config
+
+    @property
+    def family(self) -> Family:
+        family = family_named(self.dialect.family)
+        assert family
+        return family
+
+    def holds(self, family: Family) -> bool:
+        if not self.in_house:
+            return self.name in family.dialects
+        return (
+            roles_in(self.table) >= family.required_roles
+            and family.roles.keys() >= self.family.required_roles
+            and family.required_biases == self.family.required_biases
+            and same_code(family, self.family)
+        )
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        own = replace(self.dialect.spelling, name="", rows=only(self.table, family.roles))
+        return [own] if self.holds(family) else []
 
     @property
     def carries_strays(self) -> bool:
@@ -52,12 +81,13 @@ class TableLayout(Dialect, Layout[Model]):
     def detect(self, source: Source) -> str | None:
         config = hf_folder.config_of(source)
         kind = wrappers.language_config(config or {}).get("model_type")
-        if kind in self.model_types:
+        if kind in self.dialect.model_types:
             return f"config.json has the model_type {kind!r}"
         # Some uploads are relabelled as the stock family and keep their old names.
-        if self.telltale and kind == self.family.name:
+        if self.dialect.telltale and kind == self.dialect.family:
             name = next(
-                (n for n in hf_folder.stored_names(source) if n.endswith(self.telltale)), None
+                (n for n in hf_folder.stored_names(source) if n.endswith(self.dialect.telltale)),
+                None,
             )
             return name and f"it has the tensor {name}"
         return None
@@ -74,19 +104,33 @@ class TableLayout(Dialect, Layout[Model]):
 
     def _as_found(self, checkpoint: Checkpoint) -> Self:
         """Return this layout, or for an upload that has transformers' names or keys, a mix."""
-        if not self.telltale:
+        if not self.dialect.telltale:
             return self
         native = wrappers.language_config(checkpoint.config or {})
-        if native.get("model_type") == self.family.name and native.keys().isdisjoint(
+        if native.get("model_type") == self.dialect.family and native.keys().isdisjoint(
             key for key, row in self.config.rows.items() if row.required and row.fact != key
         ):
-            stock = self.config if self.config.carries_others else ConfigMap(carries_others=True)
-            return replace(self, config=stock)
+            if self.config.carries_others:
+                return self
+            return self._respelled(ConfigMap(carries_others=True), keys={}, assumes={})
         names = [name for stored in checkpoint.ranks for name in stored]
-        if any(name.endswith(self.telltale) for name in names):
+        for older in self.dialect.spelling.older:
+            if any(
+                name.endswith(f"{next(iter(older)).rpartition('}')[2]}.weight") for name in names
+            ):
+                return self._respelled(self.dialect.reading, rows=overlay(self.table, older))
+        if any(name.endswith(self.dialect.telltale) for name in names):
             return self
         stock_names = any(name.endswith(_STOCK_SIGNS) for name in names)
-        return replace(self, table=hf_table(self.family)) if stock_names else self
+        return (
+            self._respelled(self.dialect.reading, rows=hf_table(self.family))
+            if stock_names
+            else self
+        )
+
+    def _respelled(self, reading: ConfigMap, **changes: Any) -> Self:
+        spelling = replace(self.dialect.spelling, **changes)
+        return replace(self, dialect=replace(self.dialect, spelling=spelling, reading=reading))
 
     def _read(self, checkpoint: Checkpoint, job: Job) -> Model:
         model = self._described(checkpoint, job)
@@ -108,7 +152,7 @@ class TableLayout(Dialect, Layout[Model]):
         family = content.known_family if copying else require_roles_only(content, self.name)
         if not self.holds(family):
             raise RefoldError(f"The {self.name} layout cannot hold a {family.name} model.")
-        model = content.with_head() if self.stores_tied_head else content
+        model = content.with_head() if self.dialect.spelling.head == "stored" else content
         split = self.split(model, job, None)
         entries = disassemble(model, self.table, self.name, split, job.options.tp)
         config = json_file(self.config_file, self._written_config(model, job, copying))
@@ -122,12 +166,11 @@ class TableLayout(Dialect, Layout[Model]):
 
     def _written_config(self, model: Model, job: Job, copying: bool) -> Document:
         native = self.config.write(model)
-        require_expressible(
-            model, *self.read_config(native, [], self.config_file), self.name, job.notes
-        )
-        for text, applies in self.warnings.items():
-            if applies(model.facts):
-                job.notes.add("warning", text)
+        read_back = describe_stated(*self.dialect.read_config(native, [], self.config_file))
+        assumes = self.dialect.spelling.assumes
+        conditions = {name: each for name, each in as_assumptions(assumes).items() if each.broken}
+        engine = Engine(f"The code of the {self.name} layout", self.name, conditions, False)
+        reconcile(model, engine, lambda _: read_back, job.notes)
         if copying:  # a copy keeps its remote code
             native |= {k: v for k, v in (model.origin.config or {}).items() if k == "auto_map"}
         dtype = job.options.dtype or (BF16 if model.main_codec.quantized else model.dtype)
@@ -140,7 +183,7 @@ class TableLayout(Dialect, Layout[Model]):
         files = side_files(source, own=[self.config_file], configured=native is not None)
         if native is not None:
             where = f"{source.folder.name}/{self.config_file}"
-            stated, guesses = self.read_config(
+            stated, guesses = self.dialect.read_config(
                 wrappers.language_config(native), checkpoint.ranks, where
             )
             stated = ({} if self.config.carries_others else special_tokens(files)) | stated
@@ -165,9 +208,6 @@ class TableLayout(Dialect, Layout[Model]):
         return USUAL_SPLIT
 
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
-        for old, new in self.older.items():
-            renamed = {name.replace(old, new): tensor for name, tensor in stored.items()}
-            stored = renamed if len(renamed) == len(stored) else stored
         return decoded(stored, model, self.table, source, job)
 
     def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:

@@ -7,13 +7,13 @@ from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, read_files, write_weight_file
-from refold.families.dialects.consolidated import EMBEDDING, META
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.table_layout import TableLayout
 from refold.model.job import Job
 from refold.model.mapping.ranks import Split
 from refold.model.model import Model
+from refold.spellings.dialects.consolidated import EMBEDDING, META
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensors
 
@@ -34,7 +34,9 @@ class Consolidated(TableLayout):
         has_params = source.folder.has(PARAMS)
         if source.file and has_params and not source.folder.has(hf_folder.CONFIG):
             ours = [source.file]
-        if not ours or not self.recognises({"dim": None, **(self.native_config(source) or {})}):
+        if not ours or not self.dialect.recognises(
+            {"dim": None, **(self.native_config(source) or {})}
+        ):
             return None
         if not source.file and source.folder.has(hf_folder.CONFIG) and _has_hf_weights(source):
             return None
@@ -84,4 +86,4 @@ class Meta(Consolidated):
         ]
 
 
-LAYOUT = Meta.of(META, config_file=PARAMS, flags=("tp",))
+LAYOUT = Meta(META, config_file=PARAMS, flags=("tp",))

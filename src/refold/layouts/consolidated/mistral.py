@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from refold.containers.output import OutputFile
 from refold.containers.shards import write_weight_file
-from refold.families.dialects.consolidated import MISTRAL
 from refold.layouts.common.layout import Draft
 from refold.layouts.consolidated.meta import PARAMS, Consolidated
 from refold.model.job import Job
 from refold.model.model import Model
+from refold.spellings.dialects.consolidated import MISTRAL
 from refold.tensors.tensor import Tensors
 
 # What mistral-inference takes for a tokenizer. It stops if it finds two.
@@ -33,4 +33,4 @@ class Mistral(Consolidated):
         return [write_weight_file("consolidated.safetensors", ranks[0])]
 
 
-LAYOUT = Mistral.of(MISTRAL, config_file=PARAMS, flags=())
+LAYOUT = Mistral(MISTRAL, config_file=PARAMS, flags=())

@@ -1,11 +1,11 @@
 """The layouts of the dialects that have a folder like `hf`'s."""
 
-from refold.families.dialects import llama, phi
 from refold.layouts.common.table_layout import TableLayout
+from refold.spellings.dialects import llama, phi
 
-YI = TableLayout.of(llama.YI)
-BAICHUAN = TableLayout.of(llama.BAICHUAN)
-INTERNLM = TableLayout.of(llama.INTERNLM)
-INTERNLM2 = TableLayout.of(llama.INTERNLM2)
-PHI_MSFT = TableLayout.of(phi.PHI_MSFT)
-MIXFORMER = TableLayout.of(phi.MIXFORMER)
+YI = TableLayout(llama.YI)
+BAICHUAN = TableLayout(llama.BAICHUAN)
+INTERNLM = TableLayout(llama.INTERNLM)
+INTERNLM2 = TableLayout(llama.INTERNLM2)
+PHI_MSFT = TableLayout(phi.PHI_MSFT)
+MIXFORMER = TableLayout(phi.MIXFORMER)

@@ -9,22 +9,21 @@ from refold.containers.gguf.reader import find_gguf, open_gguf
 from refold.containers.gguf.values import Kind, Value, scalar
 from refold.containers.gguf.writer import write_gguf
 from refold.containers.shards import WEIGHT_SUFFIXES
-from refold.families.common.gguf_architectures import (
-    Architecture,
-    architecture_of,
-    architectures_of,
-)
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
+from refold.layouts.common.folding import find_factors
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.gguf.folding import multipliers
+from refold.layouts.common.reconcile import find_broken
+from refold.layouts.gguf.hyperparameters import engine_of
 from refold.lora import fusing, naming
-from refold.lora.naming import Spelling
+from refold.lora.naming import Naming
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
+from refold.model.assumptions import as_assumptions
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.model import Model, Origin
 from refold.model.roles import EMBED, HEAD
+from refold.spellings.gguf.architectures import Architecture, architecture_of, architectures_of
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.codec import float_named
@@ -69,7 +68,7 @@ class GgufAdapter(Layout[Adapter]):
         alpha = stated_alpha(scalar(metadata, _ALPHA), where, job)
         updates, norms = _updates(checkpoint.ranks[0], alpha, where)
         for name in norms:
-            job.notes.add("warning", "Left out, since llama.cpp does not apply them", name)
+            job.notes.add("info", "Left out, since llama.cpp does not apply them", name)
         base, origin = base_model(job), Origin(self.name, metadata=metadata)
         adapter = Adapter(base, updates, origin=origin, hf_names=base.family is not None)
         if base.family is None:
@@ -83,9 +82,9 @@ class GgufAdapter(Layout[Adapter]):
             )
         _require_unfolded(architecture, base)
         table = architecture.table_for(dict.fromkeys(map(str, updates)), base)
-        adapter = naming.with_roles(adapter, base, Spelling(table))
+        adapter = naming.with_roles(adapter, base, Naming(table))
         strangers = [t for t in adapter.updates if isinstance(t, str)]
-        require_found(strangers, naming.stored_names(base, Spelling(table)), where)
+        require_found(strangers, naming.stored_names(base, Naming(table)), where)
         return adapter
 
     def write(self, content: Adapter, job: Job) -> Draft:
@@ -127,7 +126,9 @@ class GgufAdapter(Layout[Adapter]):
 
 
 def _require_unfolded(architecture: Architecture, base: Model) -> None:
-    if multipliers(architecture, base):
+    engine = engine_of(architecture, base)
+    mends = [name for name, each in as_assumptions(engine.assumes).items() if not each.broken]
+    if find_factors(engine.assumes, base, [*mends, *find_broken(base, engine.assumes)]):
         raise RefoldError(
             f"A {architecture.name} GGUF has the config's multipliers in its weights, and refold "
             "does not scale an adapter to match. Merge the PEFT adapter with --lora instead."
@@ -157,7 +158,7 @@ def _updates(stored: Tensors, alpha: float, where: str) -> tuple[dict[Target, Up
 
 
 def _require_loadable(adapter: Adapter, head: str) -> None:
-    tied = head == "tied" or (head != "required" and adapter.base.facts["tie_word_embeddings"])
+    tied = head == "tied" or (head != "stored" and adapter.base.facts["tie_word_embeddings"])
     if tied and not {EMBED, HEAD}.isdisjoint(adapter.updates):
         raise RefoldError(
             "llama.cpp cannot run an update of a tied embedding or head. "

@@ -6,18 +6,14 @@ from dataclasses import replace
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.values import Metadata, scalar
-from refold.families.common import heads
-from refold.families.common.gguf_architectures import (
-    Architecture,
-    architecture_of,
-    architectures_of,
-)
 from refold.layouts.gguf.pooling import with_held_modules
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.parts.heads import LABELS, SCORE, label_names
 from refold.model.roles import EMBED, HEAD
 from refold.model.traits import Trait
+from refold.spellings import heads
+from refold.spellings.gguf.architectures import Architecture, architecture_of, architectures_of
 from refold.storage.blob import Blob
 from refold.tensors import ops
 from refold.tensors.leaves import Zeros
@@ -39,10 +35,10 @@ def with_held_head(model: Model, notes: Notes) -> Model:
         return model
     spelling = architecture_of(model).spelling
     if spelling.head == "none" and heads.ending_of(family) is None:
-        kind = f"llama.cpp's {spelling.name} architecture"
+        kind = f"llama.cpp's {architecture_of(model).name} architecture"
         notes.add("lossy", f"Left out the language head, which {kind} does not hold.")
         return heads.with_variant(model, heads.variants(family)[heads.NONE])
-    question = spelling.ranking and spelling.ranking.question
+    question = spelling.classifier and spelling.classifier.question
     if not question or not _is_titled(model, question.title):
         return model
     if heads.ending_of(family) is None:
@@ -59,7 +55,7 @@ def as_held(model: Model, notes: Notes) -> Model:
 
 
 def _is_titled(model: Model, title: str) -> bool:
-    """No config says that a language model is a reranker, so this goes by what it is called."""
+    """Return whether a model is called so. No config says that a language model is a reranker."""
     card = model.files.get("README.md")
     text = card.head(_CARD_LENGTH).decode(errors="replace") if card else ""
     headings = re.findall(r"^# (.*)", text, re.MULTILINE)[:1]
@@ -89,8 +85,8 @@ def _as_classifier(model: Model, answers: tuple[str, ...], notes: Notes) -> Mode
 
 
 def needs_second_label(model: Model) -> bool:
-    """The softmax of one score is always 1. Against a row of zeros it is the score's sigmoid."""
-    ranking = architecture_of(model).spelling.ranking if SCORE in model.tensors else None
+    """Return whether a lone score needs a row of zeros, so that a softmax gives its sigmoid."""
+    ranking = architecture_of(model).spelling.classifier if SCORE in model.tensors else None
     return bool(ranking and ranking.softmax) and model.facts[LABELS] == 1
 
 
@@ -135,4 +131,4 @@ def stored_stand_ins(architecture: Architecture, tensors: Tensors) -> Tensors:
 
 
 def _needs_stand_in(architecture: Architecture) -> bool:
-    return architecture.spelling.head == "required" and HEAD.role not in architecture.family.roles
+    return architecture.spelling.head == "stored" and HEAD.role not in architecture.family.roles

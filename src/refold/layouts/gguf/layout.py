@@ -10,7 +10,6 @@ from refold.containers.gguf.values import scalar
 from refold.containers.gguf.writer import write_gguf
 from refold.containers.output import OutputFile
 from refold.containers.shards import WEIGHT_SUFFIXES
-from refold.families.common.gguf_architectures import architectures_of
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.heads import as_held
 from refold.layouts.gguf.metadata import SETTINGS
@@ -18,9 +17,11 @@ from refold.layouts.gguf.reading import to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
 from refold.model.family import Family
 from refold.model.job import Job
-from refold.model.mapping.table import roles_in
 from refold.model.model import Model
+from refold.model.rows import roles_in
+from refold.model.spelling import Spelling
 from refold.quantize import presets
+from refold.spellings.gguf.architectures import architectures_of
 from refold.storage.folder import Source
 from refold.storage.locate import locate
 from refold.tensors.tensor import Tensors
@@ -38,6 +39,12 @@ class GgufLayout(Layout[Model]):
 
     def holds(self, family: Family) -> bool:
         return bool(architectures_of(family))
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        return [
+            replace(each.spelling, name=each.name, rows=each.table, keys=each.config.keys)
+            for each in architectures_of(family)
+        ]
 
     def quant_in_names(self, quant: str) -> str:
         return quant.upper()

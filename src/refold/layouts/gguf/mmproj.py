@@ -1,32 +1,33 @@
 """Writing the second GGUF of a multimodal model, which holds its other towers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
-from refold.containers.documents import Document, read_json
-from refold.containers.gguf.file import Gguf
-from refold.containers.gguf.keys import ARCHITECTURE, TYPE, all_typed, as_json
-from refold.containers.gguf.values import Kind, Value
-from refold.families.common.multimodal import WIDTH, InMmproj, in_mmproj
-from refold.families.common.towers import (
+from refold.catalog.towers import (
     PREPROCESSOR,
     PROCESSOR_FILES,
     TEXT_ONLY,
     towers_of,
     without_unused,
 )
-from refold.families.common.wrappers import without_language
-from refold.layouts.common.resolve_config import require_same_model
+from refold.catalog.wrappers import without_language
+from refold.containers.documents import Document, read_json
+from refold.containers.gguf.file import Gguf
+from refold.containers.gguf.keys import ARCHITECTURE, TYPE, all_typed, as_json
+from refold.containers.gguf.values import Kind, Value
+from refold.layouts.common.reconcile import Engine, reconcile
 from refold.layouts.gguf.hyperparameters import KEPT
 from refold.layouts.gguf.writing import ggml_holds
+from refold.model.config import Facts
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry, disassemble
-from refold.model.mapping.config_map import Facts
-from refold.model.mapping.table import only
+from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
-from refold.model.roles import BIAS, EMBED, WEIGHT, Key
+from refold.model.multimodal import WIDTH
+from refold.model.roles import EMBED, WEIGHT
+from refold.model.rows import only
 from refold.model.traits import Trait
 from refold.quantize.policy import TypePolicy
 from refold.tensors import ops
@@ -48,10 +49,11 @@ def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
     keys: Document = {}
     tensors: Tensors = {}
     for tower in towers:
-        spelling = in_mmproj(tower.known_family)
+        spelling = tower.known_family.spelling("gguf")
         own = _tensors(tower, model, job)
-        kind = f"{spelling.modality}.projector_type" if towers[1:] else "projector_type"
-        keys |= {kind: spelling.projector} | _keys(tower, own, job)
+        modality = tower.known_family.section.removesuffix("_config")
+        kind = f"{modality}.projector_type" if towers[1:] else "projector_type"
+        keys |= {kind: spelling.name} | _keys(tower, own, job)
         tensors |= own
     outer = without_language(model)
     processors = {n: read_json(blob) for n, blob in model.files.items() if n in PROCESSOR_FILES}
@@ -68,61 +70,53 @@ def tower_as_run(family: Family, keys: Document, tensors: Tensors, usual: Facts)
     Where llama.cpp computes alike for several values of a fact, that of `usual` is taken.
     """
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
-    config = in_mmproj(family).config.read(keys | shapes, "The mmproj file", usual)
+    config = ConfigMap(family.spelling("gguf").keys).read(keys | shapes, "The mmproj file", usual)
     return Model(family, config | {WIDTH: usual[WIDTH]})
 
 
 def _keys(tower: Model, tensors: Tensors, job: Job) -> Document:
     """Return a tower's keys. It is refused if they would mean another tower."""
     family = tower.known_family
-    spelling = in_mmproj(family)
-    for limit in (limit for limit in spelling.limits if limit.exceeded(tower.facts)):
-        text = f"llama.cpp's {spelling.projector} projector {limit.text}."
-        if limit.refuses:
-            raise RefoldError(f"{text} {TEXT_ONLY}")
-        job.notes.add("warning", text)
+    spelling = family.spelling("gguf")
     if assumed := [f"{fact}={tower.facts[fact]}" for fact in sorted(tower.guessed)]:
         job.notes.add(
             "warning",
             f"No {PREPROCESSOR} states these, so refold took the usual ones: "
             f"{', '.join(assumed)}. To supply that file, give --base.",
         )
-    keys = spelling.config.values(tower.facts)
+    keys = ConfigMap(spelling.keys).values(tower.facts)
+    engine = Engine(f"llama.cpp's {spelling.name} projector", "mmproj", spelling.assumes, False)
+    refused = job.notes.names("refused")
     try:
-        run = tower_as_run(family, keys, tensors, tower.facts)
-        require_same_model(tower, run, "mmproj", job.notes)
+        reconcile(
+            tower, engine, lambda _: tower_as_run(family, keys, tensors, tower.facts), job.notes
+        )
     except RefoldError as error:
         raise RefoldError(f"{error}\n{TEXT_ONLY}") from error
+    for name in job.notes.names("refused")[len(refused) :]:
+        job.notes.refuse(name, TEXT_ONLY)
     return keys
 
 
 def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
     family = tower.known_family
-    spelling = in_mmproj(family)
+    spelling = family.spelling("gguf")
     [entries] = disassemble(tower, only(spelling.rows, family.roles), "mmproj")
-    for name, token in spelling.token_rows.items():
-        entries.append(Entry(name, _embedding_of(token, text), role_traits=Trait.FLOAT32))
+    for name, constant in spelling.constants.items():
+        entries.append(
+            Entry(name, _embedding_of(str(constant.token), text), role_traits=Trait.FLOAT32)
+        )
     # An importance matrix is the language model's.
     policy = TypePolicy(tower, replace(job, imatrix=None), "gguf", ggml_holds)
     tensors = {}
     for entry in entries:
-        half = _holds(entry.keys, spelling.halves, WEIGHT)
-        tensor = policy.store(entry, F16 if half else _type(entry, policy))
-        column = is_column(entry.keys, spelling)
-        tensors[entry.name] = ops.reshape(tensor, (tensor.size, 1)) if column else tensor
+        half = any(key.part == WEIGHT and key.role in spelling.types for key in entry.keys)
+        tensors[entry.name] = policy.store(entry, F16 if half else _type(entry, policy))
     return tensors
 
 
-def is_column(keys: Sequence[Key], spelling: InMmproj) -> bool:
-    return _holds(keys, spelling.column_biases, BIAS)
-
-
-def _holds(keys: Sequence[Key], roles: str, part: str) -> bool:
-    return any(key.part == part and key.role in roles.split() for key in keys)
-
-
 def _type(entry: Entry, policy: TypePolicy) -> Codec:
-    """Towers are small and sensitive, so `--quant` takes them no lower than 16 bits."""
+    """Return a tensor's type. Towers are sensitive, so `--quant` leaves them 16 bits or more."""
     options, codec = policy.job.options, policy.default(entry)
     if Trait.FLOAT32 in entry.traits:
         return F32

@@ -4,22 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError, TransientError, listed
-from refold.containers.documents import Document
-from refold.containers.gguf.file import Gguf
-from refold.containers.gguf.keys import ARCHITECTURE, from_json
-from refold.containers.gguf.reader import open_gguf
-from refold.containers.gguf.values import scalar
-from refold.families import family_named
-from refold.families.common.gguf import InGguf
-from refold.families.common.gguf_architectures import architecture_of, own_keys
-from refold.families.common.multimodal import (
-    WIDTH,
-    Multimodal,
-    in_mmproj,
-    multimodal_of,
-    wrappers_mentioning,
-)
-from refold.families.common.towers import (
+from refold.catalog import family_named, multimodal_of, wrappers_called
+from refold.catalog.towers import (
     PROCESSOR_FILES,
     described_towers,
     processor_files,
@@ -27,20 +13,26 @@ from refold.families.common.towers import (
     without_unused,
     wrapper_for,
 )
-from refold.families.common.wrappers import without_language, wrapper_in
+from refold.catalog.wrappers import without_language, wrapper_in
+from refold.containers.documents import Document
+from refold.containers.gguf.file import Gguf
+from refold.containers.gguf.keys import ARCHITECTURE, from_json
+from refold.containers.gguf.reader import open_gguf
+from refold.containers.gguf.values import scalar
 from refold.layouts.gguf.hyperparameters import KEPT
-from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, is_column, tower_as_run
+from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, tower_as_run
 from refold.model.facts import differences
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import assemble, best_table
 from refold.model.mapping.slots import slots
-from refold.model.mapping.table import only, overlay
 from refold.model.mapping.widening import narrowed, with_widened
 from refold.model.model import Model
+from refold.model.multimodal import WIDTH, Multimodal
+from refold.model.rows import only, overlay
+from refold.spellings.gguf.architectures import architecture_of, own_keys
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
-from refold.tensors import ops
 from refold.tensors.tensor import Tensors
 from refold.tokenizers.added_ids import added_ids
 from refold.tokenizers.hf_settings import TEMPLATE_FILE, chat_templates, document
@@ -75,12 +67,12 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     model = replace(model, files=_with_template_file(model.files) | files)
     stated = multimodal_of(outer)
     kinds = sorted(
-        (kind for name in projectors for kind in wrappers_mentioning(name)),
+        (kind for name in projectors for kind in wrappers_called(name)),
         key=lambda kind: kind is not stated,
     )
     errors = []
     for kind in kinds:
-        families = [tower for tower in kind.towers if in_mmproj(tower).projector in projectors]
+        families = [tower for tower in kind.towers if tower.spelling("gguf").name in projectors]
         if len(families) == len(projectors) and (inner := _as_text_of(kind, model)):
             try:
                 return _as_kind(inner, kind, families, gguf, outer, job)
@@ -106,7 +98,7 @@ def _as_text_of(kind: Multimodal, model: Model) -> Model | None:
     if kind.any_text or kind.text == model.known_family.name:
         return model
     family = family_named(kind.text)
-    spelling = family and family.spelling(InGguf)
+    spelling = next(iter(family.spellings("gguf")), None) if family else None
     if spelling and spelling.borrowed and spelling.name == architecture_of(model).name:
         return replace(model, family=family, config=model.config | {"model_type": kind.text})
     return None
@@ -165,15 +157,14 @@ def _same(stated: Model, run: Model) -> bool:
 def _filled(tower: Model, left: Tensors, job: Job) -> Model:
     """Return a tower with its tensors, which are taken out of `left`."""
     family = tower.known_family
-    spelling = in_mmproj(family)
+    spelling = family.spelling("gguf")
     tables = [only(overlay(spelling.rows, rows), family.roles) for rows in ({}, *spelling.older)]
     table = tables[best_table(tower, tables, left)]
     stored = {}
     for slot in slots(table, tower.possible_keys(), tower.geometry, tower.layers):
         if tensor := left.pop(slot.name, None):
-            column = is_column(slot.keys, spelling)
-            stored[slot.name] = ops.reshape(tensor, (tensor.size,)) if column else tensor
-    for name in spelling.token_rows:
+            stored[slot.name] = tensor
+    for name in spelling.constants:
         left.pop(name, None)
     tower = with_widened(assemble(tower, table, [stored]))
     return narrowed(tower, job.notes, reads_values=job.reads_values)

@@ -6,7 +6,6 @@ from refold.basics.errors import listed
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import all_typed, as_json, from_json
 from refold.containers.gguf.values import Metadata
-from refold.families.common.gguf_architectures import Architecture, architecture_of, own_keys
 from refold.model.config import lookup
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
@@ -14,6 +13,8 @@ from refold.model.module_files import SETTINGS, modules_of, with_modules
 from refold.model.modules import Modules
 from refold.model.parts.heads import SCORE
 from refold.model.traits import Trait
+from refold.spellings.gguf.architectures import Architecture, architecture_of, own_keys
+from refold.spellings.gguf.keys import DENSE_MODULES
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
 
@@ -24,38 +25,45 @@ _CODES: dict[tuple[str, ...], int] = {("mean",): 1, ("cls",): 2, ("lasttoken",):
 
 
 def with_held_modules(model: Model, notes: Notes) -> Model:
-    """Return the model with those of its modules that a GGUF holds, and warn of the others."""
+    """Return the model with those of its modules that a GGUF holds, and refuse the others."""
     modules = modules_of(model)
     if modules is None:
         return model
     architecture = architecture_of(model)
     differs = "so its embeddings will differ from those of sentence-transformers"
     if modules.pooling and modules.pooling not in _CODES:
-        notes.add(
-            "warning", f"llama.cpp cannot pool by {' and '.join(modules.pooling)}, {differs}."
+        notes.refuse(
+            "pooling", f"llama.cpp cannot pool by {' and '.join(modules.pooling)}, {differs}."
         )
     if modules.absent:
         lost = f"modules.json lists {listed(modules.absent)}, which the source lacks"
-        notes.add("warning", f"{lost}. The GGUF lacks it too, {differs}.")
+        notes.refuse("modules", f"{lost}. The GGUF would lack it too, {differs}.")
     if not modules.pools_prompt:
-        notes.add("warning", f"llama.cpp pools the tokens of a prompt too, {differs}.")
+        notes.refuse("include_prompt", f"llama.cpp pools the tokens of a prompt too, {differs}.")
     if lookup(modules.settings.get(SETTINGS[0], {}), "modality_config.message"):
-        notes.add("warning", f"llama.cpp does not put a text into the chat template, {differs}.")
+        text = f"llama.cpp does not put a text into the chat template, {differs} unless you do."
+        notes.refuse("chat_template", text)
     if modules.others or not _loads_dense(architecture, modules, model.facts["hidden_size"]):
         folders = [*(name.partition("/")[0] for name in modules.tensors), *modules.others]
         kind = f"llama.cpp's {architecture.name} architecture"
-        notes.add("warning", f"{kind} has no place for the module in {listed(folders)}, {differs}.")
+        notes.refuse(
+            "modules", f"{kind} has no place for the module in {listed(folders)}, {differs}."
+        )
         modules = replace(modules, dense=(), others=())
     return with_modules(model, modules)
 
 
+def _has_dense(architecture: Architecture) -> bool:
+    return DENSE_MODULES.keys() <= architecture.spelling.keys.keys()
+
+
 def _loads_dense(architecture: Architecture, modules: Modules, width: int) -> bool:
-    """llama.cpp takes one or two matrices, which lead back to the model's own width."""
+    """Return whether these are one or two matrices that lead back to the model's own width."""
     dense = modules.dense
     if not dense:
         return True
     chained = [width, *(matrix.rows for matrix in dense)] == [*(m.cols for m in dense), width]
-    return architecture.spelling.dense_modules and len(dense) <= len(DENSE) and chained
+    return _has_dense(architecture) and len(dense) <= len(DENSE) and chained
 
 
 def module_entries(model: Model) -> list[Entry]:
@@ -92,7 +100,7 @@ def read_modules(
     pooling = next((modes for modes, number in _CODES.items() if number == code), other)
     if not pooling:
         return None
-    loaded = architecture.spelling.dense_modules and DENSE[0] in tensors
+    loaded = _has_dense(architecture) and DENSE[0] in tensors
     return Modules(
         pooling,
         pools_prompt=not kept.get("skips_prompt"),

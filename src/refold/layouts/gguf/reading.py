@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
-from refold.containers.gguf.keys import ARCHITECTURE
-from refold.containers.gguf.values import scalar
-from refold.families.common.gguf_architectures import stored_architecture
+from refold.containers.gguf.keys import ARCHITECTURE, from_json
+from refold.containers.gguf.values import Metadata, scalar
+from refold.layouts.common.constants import stored_constants
+from refold.layouts.common.folding import FOLDED, Factors, stored_factors, unfold
+from refold.layouts.common.reconcile import CONTEXT, Difference, as_run, find_unmended, with_context
 from refold.layouts.common.resolve_config import describe
-from refold.layouts.gguf import heads, pooling, rope
-from refold.layouts.gguf.constants import stored_constants
-from refold.layouts.gguf.folding import unfolded
-from refold.layouts.gguf.hyperparameters import KEPT, read_config
+from refold.layouts.gguf import heads, pooling, rope, scale_tensors
+from refold.layouts.gguf.hyperparameters import KEPT, SHORTENED, engine_of, read_config
+from refold.layouts.gguf.identifying import stored_architecture
 from refold.layouts.gguf.metadata import with_settings
 from refold.layouts.gguf.stored_forms import as_in_table
 from refold.model.config import TIED
@@ -23,6 +24,7 @@ from refold.model.mapping.assembly import MisfitError, assemble
 from refold.model.mapping.widening import with_widened
 from refold.model.model import Model, Origin
 from refold.model.roles import HEAD
+from refold.spellings.gguf.architectures import architecture_of, architectures_of
 from refold.storage.blob import Blob
 from refold.tokenizers.special_ids import config_ids
 from refold.tokenizers.to_files import tokenizer_files
@@ -68,13 +70,17 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     model = replace(model, config=config, guessed=guessed, files=files, origin=origin)
     derived = divisors | stored_constants(architecture.spelling, model, stored, job.reads_values)
     derived |= heads.stored_stand_ins(architecture, stored)
+    table = architecture.table_for(stored, model)
+    scales = scale_tensors.find_scales(stored, table)
+    derived |= scales
     modules = pooling.read_modules(architecture, metadata, stored)
     others = {*derived, *pooling.DENSE[: len(modules.dense) if modules else 0]}
     in_table = as_in_table(architecture, model, gguf, job.reads_values)
     weights = {name: tensor for name, tensor in in_table.items() if name not in others}
-    model = assemble(model, architecture.table_for(stored, model), [weights], carry=True)
+    weights = scale_tensors.multiply_weights(weights, scales, job.reads_values)
+    model = with_widened(assemble(model, table, [weights], carry=True))
     return replace(
-        heads.without_second_label(unfolded(with_widened(model), architecture), metadata),
+        heads.without_second_label(unfold(model, factors_in_file(metadata, model)), metadata),
         modules=modules,
         buffers=derived | model.buffers,
         untranslated=untranslated,
@@ -89,3 +95,24 @@ def as_llama_cpp_runs(gguf: Gguf) -> Model:
         return to_model(replace(gguf, metadata=metadata), Job())
     except MisfitError as misfit:
         return misfit.model
+
+
+def factors_in_file(metadata: Metadata, model: Model) -> Factors:
+    """Return the factors by which a file's weights differ from those of its model."""
+    name = scalar(metadata, ARCHITECTURE)
+    own = next((each for each in architectures_of(model.known_family) if each.name == name), None)
+    return stored_factors(own.spelling.assumes, model, from_json(metadata, KEPT)) if own else {}
+
+
+def find_misread_facts(model: Model) -> list[Difference]:
+    """Return where llama.cpp runs a GGUF as another model than refold reads, within its context."""
+    assert isinstance(model.origin, GgufOrigin) and model.origin.gguf
+    stated = as_llama_cpp_runs(model.origin.gguf)
+    if not (stated.family and model.family):
+        return []
+    engine, meant = engine_of(architecture_of(model), model), model
+    kept = from_json(model.origin.gguf.metadata, KEPT)
+    if kept.get(SHORTENED):
+        meant = with_context(model, stated.facts[CONTEXT])
+    run = as_run(meant, stated, engine)
+    return [d for d in find_unmended(meant, run, engine) if d.fact not in kept.get(FOLDED, ())]

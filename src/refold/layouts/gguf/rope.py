@@ -8,11 +8,11 @@ import numpy as np
 from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
 from refold.containers.gguf.keys import Section
-from refold.families.common.gguf_architectures import Architecture
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
 from refold.model.model import Model
 from refold.model.parts.positions import rotary_fraction
+from refold.spellings.gguf.architectures import Architecture
 from refold.tensors.codec import F32
 from refold.tensors.index import Array
 from refold.tensors.leaves import InMemory
@@ -36,29 +36,58 @@ _KEYS = {
         "yarn_beta_slow": "beta_slow",
     },
 }
+_TRUNCATE = "yarn_truncate"  # llama.cpp's converter writes it, and no loader reads it
 _PROPORTIONAL = "proportional"
-IN_TENSORS = ("llama3", "longrope", _PROPORTIONAL)
+_IN_TENSORS = ("llama3", "longrope", _PROPORTIONAL)
 _STOPPED = 1e30  # the divisor of a frequency that does not turn
 _YARN_AS_RUN = {"beta_fast": 32, "beta_slow": 1}  # whatever the file says
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}
 
 
+def rotated_share(architecture: Architecture) -> float:
+    """Return the share of `rope.dimension_count` that an architecture's divisors apply to."""
+    share = architecture.spelling.assumes.get("partial_rotary_factor")
+    return share if isinstance(share, float) else 1.0
+
+
+def _reads_betas(architecture: Architecture) -> bool:
+    return f"{PREFIX}yarn_beta_fast" in architecture.spelling.keys
+
+
+def needs_divisors(architecture: Architecture, model: Model) -> bool:
+    """Return whether a model's scaling goes into tensors, as a YaRN that no key states does."""
+    scaling = model.maths.get("rope_scaling")
+    if rope_type(scaling) != "yarn" or not isinstance(scaling, dict):
+        return rope_type(scaling) in _IN_TENSORS
+    fixed = {"truncate": True} | ({} if _reads_betas(architecture) else _YARN_AS_RUN)
+    unusual = any(scaling[fact] != value for fact, value in fixed.items())
+    has_tensor = (
+        "llama3" in architecture.spelling.rope_scalings and rotated_share(architecture) == 1
+    )
+    return unusual and has_tensor and not scaling.get("mscale_all_dim")
+
+
 def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, Tensors]:
-    """The keys after `PREFIX`, and the tensors."""
+    """Return the keys after `PREFIX`, and the tensors."""
     facts, kind = model.facts, rope_type(model.maths.get("rope_scaling"))
     scaling = facts.get("rope_scaling") or {}
     if kind in ("default", "dynamic"):  # the same, up to the trained context
         return {}, {}
-    if kind not in (*_KEYS, *architecture.spelling.rope_factors):
+    if kind not in (*_KEYS, *architecture.spelling.rope_scalings):
         raise RefoldError(
             f"llama.cpp has no {kind:.40} rope scaling for its {architecture.name} architecture."
         )
     pairs = architecture.config.rows["rope.dimension_count"].value(facts) // 2
     try:
+        if kind == "yarn" and needs_divisors(architecture, model):
+            yarn = model.maths["rope_scaling"]
+            gain = yarn.get("attention_factor") or _yarn_attention(yarn["factor"])
+            divisors = _yarn_divisors(yarn, facts["rope_theta"], pairs)
+            return {"attn_factor": gain}, {FREQUENCIES: InMemory(divisors)}
         if kind in _KEYS:
-            return _plain_keys(kind, scaling, architecture.spelling.yarn_betas), {}
+            return _plain_keys(kind, scaling, _reads_betas(architecture)), {}
         if kind == "llama3":
-            divisors, used = np.ones(pairs, np.float32), int(pairs * architecture.spelling.rotates)
+            divisors, used = np.ones(pairs, np.float32), int(pairs * rotated_share(architecture))
             divisors[:used] = _llama_3_divisors(_LLAMA_3 | scaling, facts["rope_theta"], used)
             return {}, {FREQUENCIES: InMemory(divisors)}
         if kind == _PROPORTIONAL:
@@ -72,16 +101,32 @@ def write_scaling(architecture: Architecture, model: Model) -> tuple[Document, T
 
 
 def _plain_keys(kind: str, scaling: Config, betas: bool) -> Document:
-    """A value that llama.cpp would ignore is left out, so that the difference is noticed."""
+    """Return the keys of linear scaling or YaRN, without betas that llama.cpp would ignore."""
     obeyed = {fact: v for fact, v in scaling.items() if betas or _YARN_AS_RUN.get(fact, v) == v}
     keys = {"type": kind, **{key: obeyed.get(fact) for key, fact in _KEYS[kind].items()}}
     if kind == "yarn" and scaling.get("attention_factor"):
         keys["attn_factor"] = scaling["attention_factor"] / _yarn_attention(scaling["factor"])
+    if kind == "yarn" and scaling.get("truncate") is False:
+        keys[_TRUNCATE] = False
     return keys
 
 
+def _yarn_divisors(yarn: Config, theta: float, pairs: int) -> Array:
+    """Return what YaRN divides each frequency by: 1 for the fast, its factor for the slow."""
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(yarn[_ORIGINAL] / (times * 2 * math.pi)) / math.log(theta)
+
+    low, high = pair_that_turns(yarn["beta_fast"]), pair_that_turns(yarn["beta_slow"])
+    if yarn["truncate"]:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - low) / (high - low or 1e-3), 0, 1)
+    return np.asarray(1 / (slowed / yarn["factor"] + 1 - slowed), np.float32)
+
+
 def _yarn_attention(factor: float) -> float:
-    """What llama.cpp multiplies its `attn_factor` by."""
+    """Return what llama.cpp multiplies its `attn_factor` by."""
     return 1 + 0.1 * math.log(factor)
 
 
@@ -113,7 +158,7 @@ def _proportional_divisors(scaling: Config, pairs: int) -> Array:
 
 
 def _llama_3_divisors(scaling: Config, theta: float, pairs: int) -> Array:
-    """In float32 and in torch's order, where x / tensor multiplies by a reciprocal."""
+    """Return them in float32 and in torch's order, where x / tensor multiplies by a reciprocal."""
     single, original = np.float32, scaling[_ORIGINAL]
     factor, low, high = (float(scaling[f"{k}factor"]) for k in ("", "low_freq_", "high_freq_"))
     exponents = np.arange(pairs, dtype=single) / single(pairs)
@@ -129,12 +174,13 @@ def _llama_3_divisors(scaling: Config, theta: float, pairs: int) -> Array:
 def read_scaling(
     family: Family, section: Section, divisors: dict[str, Array], stated: Config
 ) -> Config | None:
-    """`rope_scaling`, given the other facts and the values of the rope tensors."""
+    """Return `rope_scaling`, given the other facts and the values of the rope tensors."""
     context = stated.get("max_position_embeddings") or 1
     if FREQUENCIES in divisors and rope_type(family.defaults["rope_scaling"]) == _PROPORTIONAL:
         return _from_stopped_frequencies(divisors[FREQUENCIES])
     if FREQUENCIES in divisors:
-        return _from_frequencies(divisors[FREQUENCIES], stated["rope_theta"], context)
+        gain = section.number(f"{PREFIX}attn_factor", 1.0)
+        return _from_frequencies(divisors[FREQUENCIES], gain, stated["rope_theta"], context)
     if divisors:
         original = section.number(f"{PREFIX}original_context_length") or context
         scaling = {fact: _decimals(divisors[name]) for name, fact in LONG_AND_SHORT.items()}
@@ -150,6 +196,7 @@ def read_scaling(
         return None
     if kind not in ("linear", "yarn"):
         raise RefoldError(f"The GGUF has the rope scaling {kind!r:.40}, which refold cannot read.")
+    truncates = section.get(PREFIX + _TRUNCATE, None)
     usual_scaling = family.defaults["rope_scaling"]
     found = {fact: section.number(PREFIX + key) for key, fact in _KEYS[kind].items()}
     if kind == "yarn":  # llama.cpp's converter writes the second key, which llama.cpp ignores
@@ -158,6 +205,7 @@ def read_scaling(
     return {
         **(usual_scaling if rope_type(usual_scaling) == kind else {}),
         **{fact: value for fact, value in found.items() if value},
+        **({"truncate": truncates} if isinstance(truncates, bool) else {}),
         "rope_type": kind,
         "factor": float(factor),
     }
@@ -165,7 +213,7 @@ def read_scaling(
 
 def keys_read(scaling: Config | None) -> set[str]:
     """Return the keys that went into this result of `read_scaling`, or that llama.cpp ignores."""
-    ignored = ("finetuned", "yarn_attn_factor", "yarn_ext_factor")
+    ignored = ("finetuned", "yarn_attn_factor", "yarn_ext_factor", _TRUNCATE)
     own = ("attn_factor",) if rope_type(scaling) in ("yarn", "longrope") else ()
     return {
         "rope.scale_linear",
@@ -173,17 +221,15 @@ def keys_read(scaling: Config | None) -> set[str]:
     }
 
 
-def is_neutral(key: str, value: object) -> bool:
-    return key == f"{PREFIX}attn_factor" and value == 1
-
-
-def _from_frequencies(divisors: Array, theta: float, context: int) -> Config:
-    """Llama 3's formula if it gives these divisors. Otherwise LongRoPE, which can state any."""
+def _from_frequencies(divisors: Array, gain: float, theta: float, context: int) -> Config:
+    """Return Llama 3's scaling if it gives these divisors, or else LongRoPE, which states any."""
     scaling: Config = {"rope_type": "llama3", "factor": max(_decimals(divisors)), **_LLAMA_3}
-    if np.allclose(_llama_3_divisors(scaling, theta, len(divisors)), divisors, rtol=1e-5, atol=0):
+    if gain == 1 and np.allclose(
+        _llama_3_divisors(scaling, theta, len(divisors)), divisors, rtol=1e-5, atol=0
+    ):
         return scaling
     listed = dict.fromkeys(LONG_AND_SHORT.values(), _decimals(divisors))
-    fixed = {"factor": 1.0, "attention_factor": 1.0, _ORIGINAL: context}
+    fixed = {"factor": 1.0, "attention_factor": float(gain), _ORIGINAL: context}
     return {"rope_type": "longrope", **listed, **fixed}
 
 
@@ -201,7 +247,7 @@ def _decimals(values: Array) -> list[Any]:
 
 
 def read_divisors(tensors: Tensors, pairs: int, reads_values: bool) -> dict[str, Array]:
-    """Ones stand in for values that may not be read."""
+    """Return the values of the rope tensors, or ones where values may not be read."""
     if not any(name in tensors for name in TENSORS):
         return {}
     divisors = {}

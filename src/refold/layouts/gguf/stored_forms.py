@@ -9,13 +9,13 @@ from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.values import Metadata
-from refold.families.common.gguf import IN_KEY
-from refold.families.common.gguf_architectures import Architecture
-from refold.layouts.gguf.constants import holds_only
+from refold.layouts.common.constants import holds_only
 from refold.model.mapping.assembly import Entry
-from refold.model.mapping.table import fill
 from refold.model.model import Model
 from refold.model.roles import Key
+from refold.model.rows import Row, as_row, fill
+from refold.spellings.gguf.architectures import Architecture
+from refold.spellings.gguf.rows import IN_KEY
 from refold.tensors import ops
 from refold.tensors.codec import F32
 from refold.tensors.leaves import InMemory
@@ -27,8 +27,8 @@ def as_stored(
 ) -> tuple[Gguf, list[Entry]]:
     """Return the file's keys and entries, given those of its table. A copy has `gguf.tensors`."""
     left = {entry.name: entry for entry in entries}
-    for name in architecture.spelling.padded.keys() & left.keys():
-        padded = _padded(left[name].tensor, model.facts["vocab_size"], gguf.tensors.get(name))
+    for name, row in _padded_rows(architecture).items():
+        padded = _pad(left[name].tensor, model.facts[str(row.padded_to)], gguf.tensors.get(name))
         left[name] = replace(left[name], tensor=padded)
     numbers = {}
     for key, names in _keys(architecture, model).items():
@@ -40,7 +40,9 @@ def as_stored(
 def as_in_table(architecture: Architecture, model: Model, gguf: Gguf, reads: bool) -> Tensors:
     """The inverse of `as_stored`."""
     tensors = dict(gguf.tensors)
-    for name, fact in architecture.spelling.padded.items():
+    for name, row in _padded_rows(architecture).items():
+        pattern, parts = architecture.family.roles[row.roles[0]], architecture.family.parts
+        fact = next(str(p.axes[pattern.outputs[0]]) for p in parts if row.roles[0] in p.roles)
         if name in tensors and tensors[name].rows > (rows := model.facts[fact]):
             padding = ops.take(tensors[name], 0, range(rows, tensors[name].rows))
             if reads and not holds_only(padding, 0):
@@ -65,8 +67,13 @@ def _keys(architecture: Architecture, model: Model) -> dict[str, list[str]]:
     }
 
 
-def _padded(table: Tensor, rows: int, source: Tensor | None) -> Tensor:
-    """A copy keeps its own padding, so that quantized rows need not be decoded."""
+def _padded_rows(architecture: Architecture) -> dict[str, Row]:
+    rows = ((name, as_row(row)) for name, row in architecture.table.items())
+    return {f"{name}.weight": row for name, row in rows if row.padded_to}
+
+
+def _pad(table: Tensor, rows: int, source: Tensor | None) -> Tensor:
+    """Add rows of zeros. A copy keeps its own, so that quantized rows need not be decoded."""
     if source and source.shape == (rows, table.cols) and table.rows < rows:
         return ops.concat([table, ops.take(source, 0, range(table.rows, rows))], 0)
     return ops.pad(table, 0, max(rows, table.rows))

@@ -7,19 +7,12 @@ from refold.basics.errors import RefoldError, listed
 from refold.containers.gguf.file import Gguf
 from refold.containers.gguf.keys import ARCHITECTURE, FILE_TYPE, NAME, TYPE, all_typed
 from refold.containers.gguf.values import Metadata, scalar
-from refold.families.common.gguf_architectures import (
-    HEADLESS,
-    Architecture,
-    architecture_of,
-    stored_architecture,
-)
-from refold.families.common.gguf_keys import TOKEN_TYPE_COUNT
-from refold.families.common.heads import ending_of
-from refold.layouts.gguf import heads, pooling, rope
-from refold.layouts.gguf.folding import folded, multipliers
+from refold.layouts.common.folding import fold
+from refold.layouts.gguf import heads, pooling, rope, scale_tensors
 from refold.layouts.gguf.hyperparameters import EMBEDDING, KEPT, write_config
+from refold.layouts.gguf.identifying import stored_architecture
 from refold.layouts.gguf.metadata import with_settings
-from refold.layouts.gguf.reading import GgufOrigin
+from refold.layouts.gguf.reading import GgufOrigin, factors_in_file
 from refold.layouts.gguf.stored_forms import as_stored
 from refold.model.cards.gguf_keys import with_card_keys
 from refold.model.cards.names import Size
@@ -39,6 +32,9 @@ from refold.model.roles import BIAS, HEAD
 from refold.model.traits import Trait
 from refold.quantize import drift, presets
 from refold.quantize.policy import Holds, TypePolicy
+from refold.spellings.gguf.architectures import HEADLESS, Architecture, architecture_of
+from refold.spellings.gguf.keys import PRE_TOKENIZER, TOKEN_TYPE_COUNT
+from refold.spellings.heads import ending_of
 from refold.tensors.codec import F32, F64, Codec
 from refold.tensors.codecs import ggml
 from refold.tensors.codecs.mxfp4 import MXFP4
@@ -86,10 +82,10 @@ def weights_and_config(
 
 
 def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
-    """Apart from the rest, since it takes time and the tensors do not depend on it."""
+    """Add the tokenizer's keys. That takes time, and the tensors do not depend on it."""
     metadata = gguf.metadata
     if model.family and _needs_tokenizer(metadata, model, job):
-        rows, pre = model.facts["vocab_size"], architecture_of(model).spelling.pre_tokenizer
+        rows, pre = model.facts["vocab_size"], _preferred_pre_tokenizer(model)
         if TOKENS in metadata:
             metadata = {key: value for key, value in metadata.items() if "tokenizer" not in key}
         metadata = metadata | tokenizer_metadata(
@@ -112,6 +108,11 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     return result
 
 
+def _preferred_pre_tokenizer(model: Model) -> str | None:
+    key = architecture_of(model).config.rows.get(PRE_TOKENIZER)
+    return key.default if key else None
+
+
 def _size(model: Model) -> Size:
     routed = model.family.roles_with(Trait.EXPERT) if model.family else set()
     keys = [key for key in model.tensors if key.role in routed]
@@ -124,7 +125,7 @@ def _origin(model: Model) -> GgufOrigin:
 
 
 def _needs_tokenizer(metadata: Metadata, model: Model, job: Job) -> bool:
-    """A copy keeps its own, unless it has none or an adapter has changed it."""
+    """Return whether to write a tokenizer. A copy keeps its own, unless an adapter changed it."""
     origin = _origin(model)
     if origin.gguf is None or TOKENS not in metadata:
         return origin.gguf is None or has_tokenizer(model.files)
@@ -146,9 +147,6 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
         job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")
-    if multipliers(architecture, model):
-        text = "the config's multipliers, as llama.cpp needs. In 16 bits that rounds them"
-        job.notes.add("lossy", f"Multiplied the weights by {text}")
     general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model"})
     keys |= pooling.pooling_keys(model, architecture)
     return Gguf(general | keys, {}), [*entries, *pooling.module_entries(model)]
@@ -157,15 +155,17 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
 def _restated(
     architecture: Architecture, model: Model, layout: str, job: Job
 ) -> tuple[list[Entry], Metadata]:
-    """Every tensor that the config implies, and the keys that state that config."""
+    """Return every tensor that the config implies, and the keys that state that config."""
     _require_loadable(architecture, model, job)
-    stored = model.with_head() if architecture.spelling.head == "required" else model
-    [entries] = disassemble(folded(stored, architecture), architecture.table, layout)
+    stored = model.with_head() if architecture.spelling.head == "stored" else model
+    [entries] = disassemble(stored, architecture.table, layout)
     tensors = {entry.name: entry.tensor for entry in entries}
     translated = replace(model, untranslated={})  # a copy keeps those keys as they are
-    keys, derived = write_config(architecture, translated, tensors, layout, job.notes)
+    config = write_config(architecture, translated, tensors, layout, job.notes)
+    if config.factors:
+        [entries] = disassemble(fold(stored, config.factors), architecture.table, layout)
     entries += heads.stand_in_head(model, architecture)
-    return [*(Entry(name, tensor) for name, tensor in derived.items()), *entries], keys
+    return [*(Entry(name, t) for name, t in config.tensors.items()), *entries], config.keys
 
 
 def _require_loadable(architecture: Architecture, model: Model, job: Job) -> None:
@@ -184,15 +184,10 @@ def _require_loadable(architecture: Architecture, model: Model, job: Job) -> Non
         raise RefoldError(
             f"{kind} does not attend to later tokens as this model does, whose {CAUSAL} is false."
         )
-    for limit in spelling.limits:
-        if limit.exceeded(model.facts):
-            if limit.refuses:
-                raise RefoldError(f"{kind} {limit.text}.")
-            job.notes.add("warning", f"{kind} {limit.text}.")
 
 
 def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
-    """The source's keys, names and order, with whatever `--set` and `--lora` changed."""
+    """Return the source's keys, names and order, with whatever `--set` and `--lora` changed."""
     entries: list[Entry] = []
     metadata, keeps_buffers = source.metadata, True
     if architecture := model.family and stored_architecture(metadata, source.tensors):
@@ -215,7 +210,9 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
             metadata, keeps_buffers = _without_scaling(metadata, architecture, keys) | keys, False
         else:
             table = architecture.table_for(source.tensors, model)
-            [entries] = disassemble(folded(stored, architecture), table, layout)
+            folded = fold(stored, factors_in_file(metadata, model))
+            [entries] = disassemble(folded, table, layout)
+            entries = scale_tensors.divide_entries(entries, model.buffers, job.reads_values)
     places = {name: place for place, name in enumerate(source.tensors)}
     entries = with_the_rest([*entries, *pooling.module_entries(model)], model, keeps_buffers)
     entries.sort(key=lambda entry: places.get(entry.name, -1))
@@ -232,7 +229,7 @@ def _has_new_head(model: Model, stored_as: Architecture, source: Gguf) -> bool:
 
 
 def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metadata) -> Metadata:
-    """Keys whose absence means something, and that the new ones may therefore lack."""
+    """Leave out the keys whose absence means something, unless the new ones have them."""
     stale = (
         KEPT,
         *(f"{architecture.name}.{key}" for key in (rope.PREFIX, *architecture.spelling.keys)),
@@ -241,7 +238,7 @@ def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metada
 
 
 def _typed(entry: Entry, preset: Codec | None, policy: TypePolicy, copying: bool) -> Tensor:
-    """llama.cpp's kernels take norms, biases and routers in F32 only, and nothing in F64."""
+    """Give a tensor its type. llama.cpp takes norms, biases and routers in F32, and no F64."""
     codec = entry.tensor.codec
     if not presets.is_weight_matrix(entry):
         return policy.store(entry, codec if copying else F32)

@@ -1,20 +1,21 @@
 """The config.json of an `hf` output."""
 
-from refold.containers.documents import Document, read_json
-from refold.families.common.hf import in_hf
-from refold.families.common.wrappers import around, language_config
+from refold.catalog.wrappers import around, language_config
+from refold.containers.documents import Document
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
 from refold.model.config import Config, with_version_4_keys
 from refold.model.job import Job
+from refold.model.layer_names import TEXT_SECTIONS
+from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
 from refold.quantize import drift
 from refold.quantize.releases.scheme import KEY, settings_in
+from refold.spellings.hf import in_hf
 from refold.tensors.codec import BF16
-from refold.tensors.notes import Notes
 
 
 def copied_config(model: Model) -> Document | None:
-    """None for a bare state dict. A copy keeps the source's own spelling."""
+    """Return the config, in the source's own spelling for a copy; None for a bare state dict."""
     source = _source_config(model)
     if model.family is None:
         return model.config or None
@@ -28,7 +29,7 @@ def copied_config(model: Model) -> Document | None:
 
 
 def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | None:
-    """For tensors in the types that the job chose, with `scheme` as the `quantization_config`."""
+    """Return the config for the job's types, with `scheme` as its `quantization_config`."""
     config = copied_config(model) or {}
     if not scheme and not config.keys() - {KEY}:
         return None
@@ -41,7 +42,36 @@ def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | No
     if dtype and not config.keys() & DTYPE_KEYS:
         config["torch_dtype"] = dtype.dtype.name
     config |= {drift.CONFIG_KEY: True} if job.is_calibrated else {}
+    if scheme or job.options.dtype or job.options.lora:  # the config is rewritten anyway
+        config = _with_flat_rope(config, model)
     return config | ({KEY: scheme} if scheme else {})
+
+
+def _with_flat_rope(config: Document, model: Model) -> Document:
+    """Add the rope keys of transformers 4, which ignores `rope_parameters` without a word."""
+    if sections := [key for key in TEXT_SECTIONS if isinstance(config.get(key), dict)]:
+        return config | {key: _with_flat_rope(config[key], model) for key in sections}
+    rope, flat = config.get("rope_parameters"), with_version_4_keys(config)
+    if not isinstance(rope, dict) or "rope_parameters" in flat:
+        return config
+    if model.family:
+        spelled = _respelled(flat, model)
+        own = {
+            key: flat[fact]
+            for key, fact in model.family.renamed.items()
+            if fact in flat.keys() - config.keys()
+        }
+        flat = {key: value for key, value in (flat | own).items() if key in spelled.keys() | own}
+    elif "rope_theta" not in rope:  # one set for each kind of layer, which only its family knows
+        return config
+    added = (
+        key
+        for key in flat
+        if key.startswith(("rope_", "rotary_", "partial_rot")) or "_rope_" in key
+    )
+    return config | {
+        key: flat[key] for key in added if config.get(key) is None and flat[key] is not None
+    }
 
 
 def _source_config(model: Model) -> Document | None:
@@ -53,7 +83,7 @@ def _says_the_same(source: Document, model: Model) -> bool:
 
 
 def _with_changes(source: Document, model: Model) -> Document:
-    """A wrapper's config, with whatever `--set` or the tensors changed in its language model."""
+    """Return a wrapper's config, with what `--set` or the tensors changed in its language model."""
     stated = with_version_4_keys(language_config(source))
     changes = {key: value for key, value in model.config.items() if stated.get(key) != value}
     key = model.wrapper and model.wrapper.text_key
@@ -66,7 +96,7 @@ def _with_changes(source: Document, model: Model) -> Document:
 
 
 def _respelled(config: Config, model: Model) -> Config:
-    return in_hf(model.known_family).saved(config, model.facts)
+    return in_hf(model.known_family).respell(config, model.facts)
 
 
 def _fresh(model: Model) -> Document:
@@ -74,32 +104,5 @@ def _fresh(model: Model) -> Document:
     config = {key: value for key, value in model.config_as_saved().items() if key != "auto_map"}
     classes = config.get("architectures") if model.extras else None  # a merged head of its own
     identity = {"architectures": classes or [family.architecture], "model_type": family.name}
-    return dict(sorted(_respelled(config | identity, model).items()))
-
-
-def warn_if_unloadable(model: Model, form: str | None, notes: Notes) -> None:
-    family = model.family
-    if family is None:
-        return
-    bare = None if model.wrapper else in_hf(family).bare_form
-    if form and form not in ((bare,) if bare else in_hf(family).loadable_forms):
-        notes.add(
-            "warning",
-            f"transformers cannot load {family.name} with {form} experts: it would give them "
-            "random weights without failing. For transformers, leave out --experts.",
-        )
-    for text, applies in in_hf(family).warnings.items():
-        if applies(model.facts):
-            notes.add("warning", text)
-    tokenizer = model.files.get("tokenizer_config.json")
-    if tokenizer and model.origin.layout != "hf" and "auto_map" in read_json(tokenizer):
-        notes.add(
-            "warning", "The model loads without remote code, but its tokenizer still names some."
-        )
-    vocabulary = model.files.get("tokenizer.model")
-    if vocabulary and not tokenizer and vocabulary.head(5) == b"IQ== ":
-        notes.add(
-            "warning",
-            "tokenizer.model is a tiktoken file, which transformers does not load alone. "
-            "To add the HF tokenizer, give --base.",
-        )
+    for_others = ConfigMap(in_hf(family).keys).values(model.facts)
+    return dict(sorted(_respelled(for_others | config | identity, model).items()))

@@ -1,17 +1,23 @@
 """`hf`: what stock transformers loads. It also carries architectures that refold does not know."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from refold.basics.errors import RefoldError
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import find_weights, write_weight_file
-from refold.families.common.hf import expert_forms, hf_table, in_hf
-from refold.families.common.wrappers import is_wrapper
 from refold.layouts.common import hf_folder, hf_forms
-from refold.layouts.common.hf_model import HF, HfOrigin, describe_hf_model, read_hf_model
+from refold.layouts.common.hf_model import (
+    HF,
+    HfOrigin,
+    describe_hf_model,
+    misread_forms,
+    read_hf_model,
+)
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
-from refold.layouts.hf.config import copied_config, stock_config, warn_if_unloadable
+from refold.layouts.hf.config import copied_config, stock_config
+from refold.layouts.hf.engine import as_transformers_runs
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.job import Job
@@ -19,10 +25,12 @@ from refold.model.mapping.assembly import Entry, disassemble, require_roles_only
 from refold.model.model import Model
 from refold.model.module_files import written_modules
 from refold.model.options import Options
+from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
 from refold.quantize.releases import expert_types
 from refold.quantize.releases.copying import changes_types
 from refold.quantize.releases.quant_names import QUANTS
+from refold.spellings.hf import expert_forms, hf_table
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensors
 from refold.tokenizers.side_files import carried_files
@@ -37,7 +45,18 @@ class HuggingFace(Layout[Model]):
     holds_towers = True
 
     def holds(self, family: Family) -> bool:
-        return not in_hf(family).unloadable
+        return bool(family.spellings("hf"))
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        own = {fact: key for key, fact in family.renamed.items()}
+        keys = {own.get(fact, fact): fact for fact in family.defaults}
+        return [
+            replace(
+                each, name=form, rows=hf_table(family, form or None), keys={**keys, **each.keys}
+            )
+            for each in family.spellings("hf")
+            for form in [*each.forms] or [""]
+        ]
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         return family.roles
@@ -61,7 +80,8 @@ class HuggingFace(Layout[Model]):
         if job.imatrix and job.options.quant not in QUANTS:
             raise RefoldError("--imatrix has no effect in hf without --quant int4 or int8.")
         job = expert_types.with_type_of_base(content, job)
-        model, form = content, _expert_form(content, job.options)
+        form = _expert_form(content, job.options)
+        model = as_transformers_runs(content, form, job)
         entries, release = _entries(model, form), _origin(model).release
         typed: Tensors = {}
         scheme: Config | None = None
@@ -80,7 +100,6 @@ class HuggingFace(Layout[Model]):
                 policy = TypePolicy(model, job, self.name)
                 tensors = {entry.name: policy.apply(entry) for entry in entries}
             config = stock_config(model, scheme, job)
-        warn_if_unloadable(model, form, job.notes)
         if (
             config is None
             and not settings
@@ -96,7 +115,7 @@ class HuggingFace(Layout[Model]):
                 configs += written_modules(model.modules, model.facts["hidden_size"])
             return [*weights, *configs, *settings, *carried_files(model, self.name, job)]
 
-        return Draft([tensors], files, typed=typed)
+        return Draft([tensors], files, typed=typed, content=model)
 
 
 def _entries(model: Model, form: str | None) -> list[Entry]:
@@ -105,17 +124,7 @@ def _entries(model: Model, form: str | None) -> list[Entry]:
         require_roles_only(model, HF)
     entries: list[Entry] = []
     if family := model.family:
-        if reason := in_hf(family).unloadable:
-            raise RefoldError(
-                f"{reason}, and stock transformers has no class for it. "
-                f"It can go to --to {model.origin.layout} or --to rtp-llm."
-            )
-        came_bare = copying and not is_wrapper(model.origin.config)  # its own code loads it
-        if in_hf(family).only_wrapped and not (model.wrapper or came_bare):
-            raise RefoldError(
-                f"transformers loads a {family.name} model only inside its multimodal model, "
-                "and the source lacks the other towers."
-            )
+        family.spelling(HF)  # refuses a family that transformers lacks
         stored = model.with_head() if copying and model.origin.stored_head else model
         [entries] = disassemble(stored, hf_table(family, form), HF)
         entries = hf_forms.as_stored(model, entries, copying)
@@ -137,8 +146,11 @@ def _expert_form(model: Model, options: Options) -> str | None:
     source = _origin(model)
     copied = source.expert_form if source.release and not changes_types(options) else None
     typed = expert_types.form_for(model, options)
-    bare = in_hf(model.family).bare_form if model.family and not model.wrapper else None
-    return typed or options.experts or copied or bare or next(iter(forms), None)
+    misread = misread_forms(model) if forms else {}
+    if source.expert_form and forms[0] in misread and source.expert_form not in misread:
+        copied = source.expert_form
+    usual = next((form for form in forms if form not in misread), None)
+    return typed or options.experts or copied or usual
 
 
 LAYOUT = HuggingFace()

@@ -7,8 +7,6 @@ from typing import Any
 from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
-from refold.families.dialects.megatron import names
-from refold.families.dialects.megatron.spellings import spelling_of
 from refold.layouts.common.adapter_base import stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.megatron import finding, reading, writing
@@ -18,10 +16,12 @@ from refold.model.adapter import SETTINGS, Adapter, Target, Update
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.slots import Slot
-from refold.model.mapping.table import Row, Table, as_row, only
 from refold.model.model import Model, Origin
 from refold.model.roles import WEIGHT
+from refold.model.rows import Row, Table, as_row, only
 from refold.model.traits import Trait
+from refold.spellings.megatron import names
+from refold.spellings.megatron.specs import in_megatron
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.tensor import Tensor, Tensors
@@ -45,7 +45,7 @@ class MegatronAdapter(Layout[Adapter]):
     settings = (*SETTINGS, *reading.SETTINGS)
 
     def holds(self, family: Family) -> bool:
-        return spelling_of(family) is not None
+        return bool(family.spellings("megatron"))
 
     def detect(self, source: Source) -> str | None:
         found = source.once(finding.find)
@@ -175,7 +175,7 @@ def _fused(adapter: Adapter, job: Job) -> dict[str, Update]:
     dense = base.known_family.layer_roles - base.known_family.roles_with(
         Trait.EXPERT | Trait.ROUTER
     )
-    table = only(writing.spelling_for(base).table(), dense)
+    table = only(in_megatron(base.known_family).table(), dense)
     plain = {name: row for name, row in table.items() if name.startswith("decoder.")}
     touched = fusing.touched_slots(plain, base, adapter.updates, "megatron")
     fused = {slot.name: fusing.fuse(slot, adapter.updates, job) for slot in touched}

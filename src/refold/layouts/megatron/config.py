@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from refold.basics.errors import RefoldError
-from refold.families import family_named
-from refold.families.dialects.megatron.keys import CONTEXT, PLAIN
-from refold.families.dialects.megatron.spellings import OTHER_MATHS, SPECS, Spelling, spelling_of
+from refold.catalog import family_named
+from refold.layouts.common.reconcile import Engine
 from refold.layouts.megatron.arguments import Arguments
 from refold.model.config import TIED, Config
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.family import Family
-from refold.model.mapping.table import fill
 from refold.model.model import Model
 from refold.model.roles import BIAS, WEIGHT, Key
-from refold.tensors.notes import Notes
+from refold.model.rows import fill
+from refold.spellings.megatron.keys import CONTEXT, PLAIN
+from refold.spellings.megatron.specs import ASSUMES, UNNAMED_RUNS, InMegatron, in_megatron
 
 # What refold adds to the arguments that it writes, since Megatron has no place for it.
 HF_CONFIG, HF_KEYS = "hf_config", ("model_type", "attention_bias", "mlp_bias", *SPECIAL_TOKENS)
@@ -48,6 +48,7 @@ _DEFAULTS = {  # Megatron's own, for arguments that older releases lack
 _UNSAID = {"hidden_act": "silu", "swiglu_alpha": 1.702, "partial_rotary_factor": 1}
 _GUESSES = {"rms_norm_eps": 1e-5, TIED: False, "norm_topk_prob": True, **PLAIN}
 _GUESSED_AS_USUAL = ("rope_theta", "num_experts_per_tok")
+ENGINE = Engine("megatron-core", "megatron", ASSUMES, keeps_facts=False)
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -57,7 +58,7 @@ class Unsupported(RefoldError):
 
 def read_config(
     args: Arguments, stored: Collection[str], base: Model | None, given: Config
-) -> tuple[Spelling, Config, dict[str, Any]]:
+) -> tuple[InMegatron, Config, dict[str, Any]]:
     """Return the first family that suits a run, the facts that it states, and guesses at others.
 
     `base` and `given`, which has the facts of `--set`, supply what the arguments leave out.
@@ -88,14 +89,7 @@ def read_config(
     )
 
 
-def warn_of_other_maths(model: Model, notes: Notes) -> None:
-    """Warn where megatron-core computes something else than transformers from the same facts."""
-    for text, applies in OTHER_MATHS.items():
-        if applies(model.maths):
-            notes.add("warning", text)
-
-
-def spelled(spelling: Spelling, stated: Config) -> Config:
+def spelled(spelling: InMegatron, stated: Config) -> Config:
     """Return the facts under the family's own keys too, so that those of a base do not win."""
     renamed = spelling.family.renamed.items()
     return stated | {key: stated[fact] for key, fact in renamed if fact in stated}
@@ -115,18 +109,18 @@ def _as_shown(args: Arguments, stored: Collection[str]) -> Arguments:
     return args.with_values(shown)
 
 
-def _candidates(named: Family | None, stored: Collection[str]) -> Iterator[Spelling]:
+def _candidates(named: Family | None, stored: Collection[str]) -> Iterator[InMegatron]:
     """Yield the named family if it has a place for each tensor, or else those that have most."""
     kinds = {_NUMBER.sub("0", name) for name in stored if ".adapter." not in name}
-    own = named and spelling_of(named)
+    own = in_megatron(named) if named and named.spellings("megatron") else None
     if named and not own:
         raise Unsupported(f"The megatron layout does not cover the {named.name} family.")
     if own and not _strangers(own, kinds):
         yield own
         return
-    families = (family_named(name) for spec in SPECS for name in spec.read_as)
+    families = map(family_named, UNNAMED_RUNS)
     others = []
-    for spelling in filter(None, map(spelling_of, filter(None, families))):
+    for spelling in map(in_megatron, filter(None, families)):
         others.append((_strangers(spelling, kinds), spelling))
         if not others[-1][0]:
             yield spelling
@@ -134,7 +128,7 @@ def _candidates(named: Family | None, stored: Collection[str]) -> Iterator[Spell
         yield from [own] if own else (spelling for count, spelling in others if count == fewest)
 
 
-def _strangers(spelling: Spelling, kinds: set[str]) -> int:
+def _strangers(spelling: InMegatron, kinds: set[str]) -> int:
     templates = {*spelling.table(), *spelling.table(slime=True)}
     keys = [Key("", part=part) for part in (WEIGHT, BIAS)]
     known = {fill(template, key, 0) for template in templates for key in keys}
@@ -164,7 +158,7 @@ def _switches(family: Family, args: Arguments, stored: Collection[str], has_base
 
 
 def _as_family(
-    spelling: Spelling, args: Arguments, switches: Config, base: Model | None, given: Config
+    spelling: InMegatron, args: Arguments, switches: Config, base: Model | None, given: Config
 ) -> tuple[Config, list[str]]:
     """Return a run's config as one of this family, and the arguments that such a model lacks."""
     family = spelling.family
@@ -183,7 +177,7 @@ def _as_family(
     sides = ({fact: side.get(fact) or None for fact in fixed} for side in (found, ours))
     facts = {path.partition(".")[0] for path, *_ in differences(*sides)}
     keys = [key for key, row in spelling.config.rows.items() if row.fact in facts]
-    return stated | spelling.served(model.facts), keys or sorted(facts)
+    return stated, keys or sorted(facts)
 
 
 def _guesses(family: Family, args: Arguments) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from refold.basics import limits
 from refold.basics.errors import RefoldError
 from refold.containers.distcp import DistributedCheckpoint
 from refold.containers.state_dict import is_training_state
-from refold.families.dialects.megatron import names
+from refold.spellings.megatron import names
 from refold.tensors import ops
 from refold.tensors.tensor import Tensor, Tensors
 

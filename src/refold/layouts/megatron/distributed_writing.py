@@ -8,9 +8,9 @@ from refold.containers.distcp_writer import Stack, write_distributed
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile
 from refold.containers.torch_writer import write_torch
-from refold.families.dialects.megatron import names
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import BACKEND, COMMON
+from refold.spellings.megatron import names
 from refold.tensors.tensor import Shape, Tensor, Tensors
 
 NUMBERED = "non_homogeneous_layers"

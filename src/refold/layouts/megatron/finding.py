@@ -10,11 +10,11 @@ from refold.containers.distcp import DistributedCheckpoint
 from refold.containers.documents import Document, read_json, read_yaml
 from refold.containers.tar import unpacked_folder
 from refold.containers.torch_reader import read_torch
-from refold.families.dialects.megatron import names
 from refold.layouts.common import hf_folder
 from refold.layouts.common.rank_files import MEGATRON_FILE, NEMO_FILE, rank_files
 from refold.layouts.megatron import arguments
 from refold.layouts.megatron.arguments import Arguments
+from refold.spellings.megatron import names
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 from refold.tokenizers.side_files import side_files

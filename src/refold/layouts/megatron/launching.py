@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from refold.families.dialects.megatron.names import IMPLEMENTATION
-from refold.families.dialects.megatron.part_keys import DELTA_NET_SIZES
 from refold.layouts.megatron.rank_writing import UNEVEN
+from refold.spellings.megatron.names import IMPLEMENTATION
+from refold.spellings.megatron.part_keys import DELTA_NET_SIZES
 from refold.tensors.notes import Notes
 
 _ROUNDS = "yarn_correction_range_round_to_int"

@@ -9,8 +9,6 @@ from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import DEFAULT_SHARD_SIZE
 from refold.containers.torch_writer import write_torch
 from refold.containers.unpickler import Instance
-from refold.families.dialects.megatron import hybrid, names
-from refold.families.dialects.megatron.spellings import BRIDGE, HYBRID, SLIME, spelling_of
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.rank_files import NEMO_FILE, UNEVEN_STAGES
 from refold.layouts.megatron import (
@@ -30,7 +28,10 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import assemble, disassemble, require_roles_only
 from refold.model.model import Model, Origin
+from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
+from refold.spellings.megatron import hybrid, names
+from refold.spellings.megatron.specs import ASSUMES, BRIDGE, HYBRID, SLIME, in_megatron
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.tensor import Tensors
@@ -48,7 +49,14 @@ class Megatron(Layout[Model]):
     settings = (*reading.SETTINGS, *writing.SETTINGS, LAYER_SPEC)
 
     def holds(self, family: Family) -> bool:
-        return spelling_of(family) is not None
+        return bool(family.spellings("megatron"))
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        if not self.holds(family):
+            return []
+        own = in_megatron(family)
+        assumes = {**ASSUMES, **own.spelling.assumes} if family.sparse else own.spelling.assumes
+        return [replace(own.spelling, rows=own.table(), keys=own.config.keys, assumes=assumes)]
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         return family.prediction_roles
@@ -89,7 +97,7 @@ class Megatron(Layout[Model]):
 
     def write(self, content: Model, job: Job) -> Draft:
         require_roles_only(content, self.name)
-        spelling = writing.spelling_for(content)
+        spelling = in_megatron(content.known_family)
         layer_spec = job.setting(LAYER_SPEC, "gpt", spelling.layer_specs)
         args = writing.trainer_arguments(content, job)
         model, copies = prediction.without_copies(content, job)
@@ -103,7 +111,7 @@ class Megatron(Layout[Model]):
         if layer_spec == HYBRID:
             whole, args = hybrid.apart(whole), args | hybrid.arguments_apart(args)
             args |= {key: 2 * args[key] for key in UNEVEN_STAGES if key in args}
-        trainer = {SLIME: SLIME, HYBRID: BRIDGE}.get(layer_spec, spelling.spec.trainer)
+        trainer = {SLIME: SLIME, HYBRID: BRIDGE}.get(layer_spec, spelling.trainer)
         launching.note_launch_line(args, trainer, job.notes)
         for name in {names.EMBEDDING, names.OUTPUT} & whole.keys():
             whole[name] = ops.pad(whole[name], 0, args["padded_vocab_size"])

@@ -11,12 +11,12 @@ from refold.basics import limits
 from refold.basics.errors import RefoldError, listed
 from refold.containers.state_dict import flatten
 from refold.containers.torch_reader import read_torch
-from refold.families.dialects.megatron import names
-from refold.families.dialects.megatron.cuts import cut_of
-from refold.families.dialects.megatron.names import EXPERT
 from refold.layouts.common.rank_files import UNEVEN_STAGES, Place, complete_grid
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import Found
+from refold.spellings.megatron import names
+from refold.spellings.megatron.cuts import cut_of
+from refold.spellings.megatron.names import EXPERT
 from refold.tensors import ops
 from refold.tensors.computed import replicated
 from refold.tensors.tensor import Tensor, Tensors

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from refold.families.common.hf import in_hf
 from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
+from refold.spellings.hf import in_hf
 from refold.tensors.computed import same_values
 
 COPIES = "prediction_copies"  # among refold's own arguments: the roles that the source had
@@ -29,7 +29,7 @@ def without_copies(model: Model, job: Job) -> tuple[Model, list[str]]:
 def with_copies(model: Model, roles: object) -> Model:
     """Return the model with these copies. If `roles` is None, it has those that releases have."""
     if not isinstance(roles, list):  # layers that follow the others have them
-        roles = [] if in_hf(model.known_family).prediction_prefix else list(_ORIGINALS)
+        roles = [] if in_hf(model.known_family).mtp_prefix else list(_ORIGINALS)
     originals = model.with_head().tensors
     wanted = (key for key in _copies(model) if key.role in roles)
     return replace(

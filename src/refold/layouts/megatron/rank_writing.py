@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
-from refold.families.dialects.megatron import names
-from refold.families.dialects.megatron.cuts import cut_of
 from refold.layouts.common.rank_files import MEGATRON_FILE, Grid, Place
 from refold.layouts.megatron.arguments import Arguments
+from refold.spellings.megatron import names
+from refold.spellings.megatron.cuts import cut_of
 from refold.tensors.tensor import Tensors
 
 UNEVEN = {  # Megatron-LM's name: megatron-core's

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from refold.basics.errors import RefoldError, listed
+from refold.catalog import wrappers
 from refold.containers.documents import read_json
-from refold.families.common import wrappers
-from refold.families.dialects.megatron import hybrid, names
-from refold.families.dialects.megatron.spellings import spelling_of
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.reconcile import check_conditions
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.megatron import config, distributed
 from refold.layouts.megatron.arguments import Arguments
@@ -20,9 +19,11 @@ from refold.model.config import TIED
 from refold.model.facts import differences
 from refold.model.job import Base, Job
 from refold.model.mapping.slots import slots
-from refold.model.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import HEAD
+from refold.model.rows import Table
+from refold.spellings.megatron import hybrid, names
+from refold.spellings.megatron.specs import in_megatron
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.tensors import ops
@@ -115,8 +116,7 @@ def table_tensors(checkpoint: Checkpoint, job: Job) -> Tensors:
 
 def table_of(model: Model, args: Arguments, stored: Tensors) -> Table:
     """Return the table of a run. Where it does not state a switch, the family's code decides."""
-    spelling = spelling_of(model.known_family)
-    assert spelling
+    spelling = in_megatron(model.known_family)
     centered = args.get("layernorm_zero_centered_gamma")
     return spelling.table(
         slime=any(".linear_attn." in name or ".q_norm." in name for name in stored),
@@ -160,7 +160,7 @@ def described(saved: Saved, stored: Tensors, job: Job) -> Model:
     model = describe(config.spelled(spelling, stated), job, guesses)
     if model.family is not spelling.family:
         raise config.Unsupported(f"{args.where}: its arguments fit no class of transformers.")
-    config.warn_of_other_maths(model, job.notes)
+    check_conditions(model, config.ENGINE, job.notes)
     if base and model.family:
         for key, ours, theirs in differences(model.maths, base.maths):
             if key.partition(".")[0] not in {k.partition(".")[0] for k in job.fact_overrides}:

@@ -5,9 +5,8 @@ from typing import Any
 
 from refold.basics.errors import RefoldError, listed
 from refold.containers.unpickler import Symbol
-from refold.families.dialects.megatron.names import ENGINE, GROUPED, IMPLEMENTATION
-from refold.families.dialects.megatron.spellings import Spelling, spelling_of
-from refold.layouts.common.resolve_config import require_expressible
+from refold.layouts.common.reconcile import reconcile
+from refold.layouts.common.resolve_config import describe_stated
 from refold.layouts.megatron import config
 from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
 from refold.layouts.megatron.distributed_writing import NUMBERED
@@ -15,25 +14,20 @@ from refold.layouts.megatron.rank_writing import UNEVEN, stage_sizes
 from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.roles import BIAS
+from refold.spellings.megatron.names import ENGINE, GROUPED, IMPLEMENTATION
+from refold.spellings.megatron.specs import in_megatron
 
 MULTIPLE, _EXPERT_TP = "make_vocab_size_divisible_by", "expert_tensor_parallel_size"
 SETTINGS = (IMPLEMENTATION, GROUPED, MULTIPLE, NUMBERED, _EXPERT_TP, *UNEVEN)
 _NAME = "megatron"
 
 
-def spelling_for(model: Model) -> Spelling:
-    family = model.known_family
-    if spelling := spelling_of(family):
-        return spelling
-    raise RefoldError(f"The {_NAME} layout cannot hold a {family.name} model.")
-
-
 def core_arguments(model: Model, job: Job) -> dict[str, Any]:
     """Return them under megatron-core's names, unless, read back, they mean another model."""
-    spelling, facts = spelling_for(model), model.facts
-    if lost := spelling.misstated(model):
-        each = (f"{k} is {json.dumps(a):.80} and would be {json.dumps(b):.80}" for k, a, b in lost)
-        raise RefoldError(f"The {_NAME} layout cannot express this model: {'; '.join(each)}.")
+    spelling, facts = in_megatron(model.known_family), model.facts
+    for fact, ours, theirs in spelling.misstated(model):
+        text = f"{fact} is {json.dumps(ours):.80} and would be {json.dumps(theirs):.80}"
+        job.notes.refuse(fact.partition(".")[0], f"megatron-core would run another model: {text}.")
     biased = {key.role for key in model.implied_keys() if key.part == BIAS}
     own = {key: facts[key] for key in config.HF_KEYS if key in facts}
     if own.get("model_type") not in spelling.family.other_names:
@@ -42,8 +36,7 @@ def core_arguments(model: Model, job: Job) -> dict[str, Any]:
         own[fact] = bool(facts.get(fact)) if fact in spelling.family.switches else roles in biased
     args = spelling.arguments(model) | {config.HF_CONFIG: own}
     _, stated, guesses = config.read_config(Arguments(args, f"The {_NAME} layout"), (), None, {})
-    require_expressible(model, stated, guesses, _NAME, job.notes)
-    config.warn_of_other_maths(model, job.notes)
+    reconcile(model, config.ENGINE, lambda _: describe_stated(stated, guesses), job.notes)
     return args
 
 
@@ -99,7 +92,7 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         args[NUMBERED] = True
     if args[GROUPED] and args[IMPLEMENTATION] != ENGINE:
         raise RefoldError(f"--set {GROUPED}=true needs {IMPLEMENTATION}={ENGINE}.")
-    trainer = spelling_for(model).spec.trainer
+    trainer = in_megatron(model.known_family).trainer
     if args[IMPLEMENTATION] != ENGINE and (trainer or args.get("apply_layernorm_1p")):
         raise RefoldError(
             f"The local layer spec cannot build a {model.known_family.name} model. "

@@ -1,11 +1,11 @@
 """The part of mlc-chat-config.json about text: sampling, the tokenizer and the chat format."""
 
 from refold.containers.documents import Document, read_json
-from refold.families.common.mlc import DEFAULT_TOKENS
 from refold.layouts.mlc.conversations import CONVERSATIONS, PLAIN
 from refold.layouts.mlc.model_config import NAME
 from refold.model.job import Job
 from refold.model.model import Model
+from refold.spellings.mlc import DEFAULT_TOKENS
 from refold.tokenizers.mlc import Tokenizer
 
 CONV_TEMPLATE = "conv_template"

@@ -7,8 +7,9 @@ from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.mlc_cache import INDEXES, SHARD, altered_shards, read_cache, write_cache
 from refold.containers.output import OutputFile
-from refold.families.common.mlc import InMlc
+from refold.layouts.common.folding import fold, stored_factors, unfold
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.common.reconcile import BEYOND
 from refold.layouts.common.resolve_config import describe
 from refold.layouts.mlc import generation
 from refold.layouts.mlc.model_config import CHAT_CONFIG, NAME, read_config, write_config
@@ -20,6 +21,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import assemble, disassemble, require_roles_only
 from refold.model.mapping.slots import Slot, slots
 from refold.model.model import Model, Origin
+from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
 from refold.storage.folder import Source
 from refold.tensors.codec import BF16
@@ -39,7 +41,10 @@ class Mlc(Layout[Model]):
     settings = generation.SETTINGS
 
     def holds(self, family: Family) -> bool:
-        return family.spelling(InMlc) is not None
+        return bool(family.spellings(NAME))
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        return [replace(s, rows=ModelType(s, family).table) for s in family.spellings(NAME)]
 
     def detect(self, source: Source) -> str | None:
         named = source.file
@@ -91,14 +96,16 @@ class Mlc(Layout[Model]):
                 f"{checkpoint.source.name}: refold does not know MLC's quantization "
                 f"{chat.get('quantization')!r:.60}. It reads {listed(SCHEMES, len(SCHEMES))}."
             )
-        return assemble(model, kind.table, [scheme.unpack(stored, _slots(kind, model))])
+        model = assemble(model, kind.table, [scheme.unpack(stored, _slots(kind, model))])
+        kept = chat[BEYOND] if isinstance(chat.get(BEYOND), dict) else {}
+        return unfold(model, stored_factors(kind.spelling.assumes, model, kept))
 
     def write(self, content: Model, job: Job) -> Draft:
         require_roles_only(content, NAME)
         scheme = _scheme(content, job)
-        kind, model_fields = write_config(content, job)
+        kind, model_fields, factors = write_config(content, job.notes)
         model = content.with_head() if kind.spelling.head == "stored" else content
-        [entries] = disassemble(model, kind.table, NAME)
+        [entries] = disassemble(fold(model, factors), kind.table, NAME)
         tensors = scheme.pack(entries, TypePolicy(model, job, NAME))
 
         def files() -> list[OutputFile]:

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from refold.families import mentioning
-from refold.families.common.mlc import InMlc
-from refold.families.dialects import DIALECTS
-from refold.model.family import Family
-from refold.model.mapping.table import Table
+from refold.catalog import all_families, families_called, family_named
+from refold.model.family import Family, with_norm_offsets
+from refold.model.mapping.config_map import ConfigMap
+from refold.model.rows import Table, only, without
+from refold.model.spelling import Spelling
+from refold.spellings.dialects import DIALECTS
 
 
 class ModelType(NamedTuple):
-    spelling: InMlc
+    spelling: Spelling
     family: Family  # what it is read as
 
     @property
@@ -20,17 +21,24 @@ class ModelType(NamedTuple):
 
     @property
     def table(self) -> Table:
-        return self.spelling.table(self.family)
+        rows = only(self.spelling.rows, self.family.roles)
+        return with_norm_offsets(
+            without(rows, "head") if self.spelling.head == "tied" else rows, self.family
+        )
+
+    @property
+    def config(self) -> ConfigMap:
+        return ConfigMap(self.spelling.keys, assumes=self.spelling.assumes)
 
 
 def model_types(word: object = None) -> Iterator[ModelType]:
     """Yield every type, or at least those that may be called `word`."""
-    for family in mentioning(word):
-        if spelling := family.spelling(InMlc):
+    for family in all_families().values() if word is None else families_called(word):
+        for spelling in family.spellings("mlc"):
             yield ModelType(spelling, family)
     for dialect in DIALECTS.values():
-        if dialect.mlc:
-            yield ModelType(dialect.mlc, dialect.family)
+        if dialect.mlc and (read_as := family_named(dialect.family)):
+            yield ModelType(dialect.mlc, read_as)
 
 
 def type_named(name: object) -> ModelType | None:

@@ -5,25 +5,24 @@ from collections import defaultdict
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError, listed
+from refold.catalog.wrappers import is_wrapper
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.shards import read_set, write_weight_file
-from refold.families.common.multimodal import OUTSIDE
-from refold.families.common.wrappers import is_wrapper
-from refold.families.mlx import in_mlx, mlx_table
-from refold.families.mlx.spelling import InMlx
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.mlx.names import MLX
-from refold.layouts.mlx.reading import prefixes_among, required_spelling, stored_family
+from refold.layouts.mlx.reading import prefixes_among, stored_family
 from refold.lora import fusing, naming
-from refold.lora.naming import Spelling
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, Adapter, Target, Update, checked_update
 from refold.model.config import TIED
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.model import Model, Origin
+from refold.model.multimodal import OUTSIDE
 from refold.model.roles import EMBED, HEAD, Key
+from refold.model.spelling import Spelling
+from refold.spellings.mlx import in_mlx, is_module, mlx_table
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.tensor import Tensor, Tensors
@@ -68,8 +67,8 @@ class MlxAdapter(Layout[Adapter]):
         if base.family is None:
             named = {"base_model_name_or_path": config.get("model")}
             return replace(adapter, description=named, hf_names=False)
-        in_family = required_spelling(stored_family(base))
-        spelling = Spelling(mlx_table(stored_family(base)), prefixes_among(stored, base))
+        in_family = stored_family(base).spelling(MLX)
+        spelling = naming.Naming(mlx_table(stored_family(base)), prefixes_among(stored, base))
         adapter = naming.with_roles(adapter, base, spelling)
         strangers = [t for t in (*adapter.updates, *adapter.saved) if isinstance(t, str)]
         require_found(strangers, naming.stored_names(base, spelling), where)
@@ -82,11 +81,11 @@ class MlxAdapter(Layout[Adapter]):
         content = fusing.without_frozen_copies(content, job)
         undirected = {t: replace(u, magnitude=None) for t, u in content.updates.items()}
         fusing.require_plain(replace(content, updates=undirected), MLX)
-        base, in_family = content.base, required_spelling(stored_family(content.base))
+        base, in_family = content.base, stored_family(content.base).spelling(MLX)
         by_role = _loadable(content, in_family)
         is_own_wrapper = base.origin.layout == MLX and is_wrapper(base.origin.config)
-        prefixes = in_family.wrapped or (OUTSIDE if is_own_wrapper else ())
-        spelling = Spelling(mlx_table(stored_family(base)), prefixes)
+        prefixes = in_family.prefixes or (OUTSIDE if is_own_wrapper else ())
+        spelling = naming.Naming(mlx_table(stored_family(base)), prefixes)
         found = fusing.touched_slots(spelling.table, base, by_role, MLX)
         fused = {_module(spelling.name(slot)): fusing.fuse(slot, by_role, job) for slot in found}
         updates = fusing.with_one_rank(fused, job)
@@ -103,7 +102,7 @@ class MlxAdapter(Layout[Adapter]):
         )
 
 
-def _shares_its_head(base: Model, spelling: InMlx) -> bool:
+def _shares_its_head(base: Model, spelling: Spelling) -> bool:
     """Return whether mlx-lm runs the embedding as the head, with any update of it."""
     return bool(base.facts.get(TIED)) and spelling.head != "stored"
 
@@ -149,9 +148,9 @@ def _update(module: str, held: Tensors) -> Update:
     return replace(update, magnitude=magnitude)
 
 
-def _loadable(adapter: Adapter, spelling: InMlx) -> dict[Target, Update]:
+def _loadable(adapter: Adapter, spelling: Spelling) -> dict[Target, Update]:
     """Return the updates to store, or refuse those that mlx-lm would apply otherwise."""
-    updates, roles = dict(adapter.updates), adapter.base.known_family.roles
+    updates = dict(adapter.updates)
     by_role = [key for key in updates if isinstance(key, Key)]
     has_magnitude = {update.magnitude is not None for update in updates.values()}
     cause = None
@@ -159,7 +158,7 @@ def _loadable(adapter: Adapter, spelling: InMlx) -> dict[Target, Update]:
         embedding, head = updates.get(EMBED), updates.pop(HEAD, None)
         if (embedding and replace(embedding, by_columns=False)) != head:
             cause = "gives a tied embedding and head one update, and this adapter does not"
-    if fixed := [key for key in by_role if not spelling.is_module(key.role, roles[key.role])]:
+    if fixed := [key for key in by_role if not is_module(stored_family(adapter.base), key.role)]:
         cause = f"cannot adapt {listed(fixed, 2)}"
     elif len(has_magnitude) > 1:
         cause = "takes DoRA for all modules or for none"

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from refold.basics.errors import RefoldError
-from refold.families.mlx.spelling import InMlx
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, RECIPES
 from refold.model.config import TIED
+from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
@@ -15,6 +15,7 @@ from refold.model.roles import EMBED, HEAD
 from refold.model.traits import Trait
 from refold.quantize.importance import estimated_importance
 from refold.quantize.policy import TypePolicy
+from refold.spellings.mlx import EIGHT_BITS, is_module
 from refold.tensors.codec import BF16, FLOATS, Codec, Scalar
 from refold.tensors.codecs.mlx import types
 from refold.tensors.codecs.mlx.types import AFFINE, Form
@@ -42,10 +43,13 @@ def _holds(codec: Codec) -> bool:
 class MlxPolicy(TypePolicy):
     """`precision` is the one float type in which mlx-lm will compute."""
 
-    def __init__(self, model: Model, spelling: InMlx, precision: Scalar, job: Job) -> None:
+    def __init__(self, model: Model, family: Family | None, precision: Scalar, job: Job) -> None:
         super().__init__(model, job, MLX, _holds)
-        self.spelling, self.precision, self.searched = spelling, precision, False
+        self.family, self.precision, self.searched = family, precision, False
         self.group_size = job.setting(GROUP_SIZE, types.USUAL_GROUP, types.GROUP_SIZES)
+
+    def _keeps_eight_bits(self, role: str) -> bool:
+        return bool(self.family and self.family.spelling("mlx").types.get(role) == EIGHT_BITS)
 
     def typed(self, entry: Entry) -> Tensor:
         ruled = self.job.precision.choose(entry) if self.job.precision else None
@@ -93,7 +97,7 @@ class MlxPolicy(TypePolicy):
         if not (entry.keys and entry.name.endswith(".weight")):
             return False
         role = entry.keys[0].role
-        return self.spelling.is_module(role, self._model.known_family.roles[role])
+        return self.family is not None and is_module(self.family, role)
 
     def _ruled(self, entry: Entry, ruled: Codec) -> Form | None:
         if ruled is entry.tensor.codec and self._is_packed(entry):
@@ -112,7 +116,7 @@ class MlxPolicy(TypePolicy):
             return None
         usual = types.form_named(quant) or Form(self._bits_in_recipe(entry, quant), None)
         form = usual = replace(usual, group_size=usual.group_size or self.group_size)
-        if quant not in RECIPES and entry.keys[0].role in self.spelling.eight_bits.split():
+        if quant not in RECIPES and self._keeps_eight_bits(entry.keys[0].role):
             form = _EIGHT_BITS
         if (own := types.form_of(entry.tensor.codec)) and self._stays(entry, own, form):
             return own

@@ -1,22 +1,24 @@
-"""The config.json of an `mlx` output, and whether mlx-lm would run it as the same model.
+"""The config.json of an `mlx` output, and whether mlx-lm runs it as the same model.
 
 mlx-lm has other defaults than transformers, and mostly ignores `rope_parameters`. So every fact is
 stated, under the keys of transformers 4.
 """
 
-import json
 import math
 
 from refold.basics.errors import RefoldError
 from refold.containers.documents import Document
-from refold.families.common.hf import in_hf
-from refold.families.mlx.spelling import InMlx, evaluated
 from refold.layouts.common.hf_folder import DTYPE_KEYS
+from refold.layouts.common.reconcile import BEYOND, CONTEXT, Engine, reconcile
 from refold.layouts.mlx.names import MLX
 from refold.layouts.mlx.reading import without_types
-from refold.model.config import ABSENT, TIED, Config, rope_type
-from refold.model.facts import SPECIAL_TOKENS, differences
+from refold.model.assumptions import DEFAULT
+from refold.model.config import TIED, Config, rope_type
+from refold.model.facts import SPECIAL_TOKENS
+from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
+from refold.model.spelling import Spelling
+from refold.spellings.hf import in_hf
 from refold.tensors.notes import Notes
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -24,28 +26,29 @@ _DERIVED = ("head_dim", "num_key_value_heads", TIED)
 _OF_THE_WHOLE = (*SPECIAL_TOKENS, *DTYPE_KEYS, TIED)
 
 
-def fresh_config(model: Model, spelling: InMlx) -> Document:
+def fresh_config(model: Model, spelling: Spelling, kept: Config) -> Document:
+    """Return the config. `kept` has the facts that a mend changed."""
     family, facts = model.known_family, _with_scaling_spelled(model)
     names = (*family.defaults, *_DERIVED, *family.renamed.values())
     stated = dict.fromkeys(family.switches, False) | {k: facts[k] for k in names if k in facts}
     stated |= {key: facts[key] for key in family.switches if key in facts}
     config = model.with_facts(**stated).config_as_saved()
-    config |= in_hf(family).saved(config, facts) | evaluated(spelling.keys, facts)
-    config = {key: value for key, value in config.items() if value is not ABSENT}
+    config |= in_hf(family).respell(config, facts) | ConfigMap(spelling.keys).values(facts)
+    left_out = {"auto_map", BEYOND, *(key for key, row in spelling.keys.items() if row is None)}
     if "layer_types" not in family.defaults:  # mlx-lm's Llama would act on it
-        config.pop("layer_types", None)
-    config = {key: value for key, value in without_types(config).items() if key != "auto_map"}
+        left_out.add("layer_types")
+    config = without_types({key: value for key, value in config.items() if key not in left_out})
     config |= {"architectures": [family.architecture], "model_type": family.name}
-    own = {"model_type": spelling.model_type or family.name}
-    if not spelling.wrapped:
+    config |= {BEYOND: kept} if kept else {}
+    own = {"model_type": spelling.name or family.name}
+    if not spelling.prefixes:
         return config | own
-    return (
-        {key: config[key] for key in _OF_THE_WHOLE if key in config} | own | {"text_config": config}
-    )
+    shared = {key: config[key] for key in _OF_THE_WHOLE if key in config}
+    return shared | own | {"text_config": config}
 
 
 def _with_scaling_spelled(model: Model) -> Config:
-    scaling, meant = model.facts.get("rope_scaling"), _scaling(model)
+    scaling, meant = model.facts.get("rope_scaling"), _find_scaling(model)
     if not scaling or not meant:
         return model.facts
     kind = meant["rope_type"]
@@ -53,60 +56,74 @@ def _with_scaling_spelled(model: Model) -> Config:
     return model.facts | {"rope_scaling": stretched | scaling | {"type": kind, "rope_type": kind}}
 
 
-def _scaling(model: Model) -> Config:
-    """Return that of the layers that have any."""
+def _find_scaling(model: Model) -> Config:
+    """Return the rope scaling of the layers that have any."""
     stated = model.maths.get("rope_scaling")
     return next(filter(None, stated if isinstance(stated, list) else [stated]), {})
 
 
-def require_same_run(model: Model, spelling: InMlx, notes: Notes) -> None:
-    """Refuse a model that mlx-lm would take for another, and warn where it only comes close."""
-    facts, scaling = model.facts, _scaling(model)
-    causes = [text for text, applies in spelling.limits.items() if applies(facts)]
-    as_run = model.with_facts(**spelling.fixed_facts(model.known_family, facts))
-    for key, value, assumed in differences(model.maths, as_run.maths):
-        causes.append(
-            f"it takes {key} to be {json.dumps(assumed):.80}, not {json.dumps(value):.80}"
-        )
-    if extra := set(model.implied_keys()) ^ set(as_run.implied_keys()):
-        causes.append(f"it disagrees on whether there is {min(map(str, extra))}")
-    if spelling.head == "tied" and not facts.get(TIED):
-        causes.append("it ties the head to the embedding")
-    if scaling and rope_type(scaling) not in spelling.scalings:
-        causes.append(f"it has no {rope_type(scaling)} rope scaling for this family")
-    elif not _same_attention_factor(scaling):
-        causes.append("it works out another attention factor for this rope scaling")
-    if causes:
+def reconcile_with_mlx(model: Model, spelling: Spelling, notes: Notes) -> tuple[Model, Config]:
+    """Return the model that the config must state, and the facts that a mend changed in it."""
+    if spelling.head == "tied" and not model.facts.get(TIED):
         raise RefoldError(
-            f"The {MLX} layout cannot express this model, since mlx-lm would run another: "
-            f"{'; '.join(causes)}."
+            "mlx-lm ties this family's head to the embedding, and this model's differs."
         )
-    for text in _warnings(model, spelling, scaling):
-        notes.add("warning", text)
+    scaling = _find_scaling(model)
+    assumes: Config = {key: DEFAULT for key in model.known_family.defaults if "hidden_act" in key}
+    assumes |= {"rope_scaling.truncate": True, **spelling.assumes}
+    if scaling and rope_type(scaling) not in spelling.rope_scalings:
+        assumes["rope_scaling"] = None
+    elif rope_type(scaling) == "yarn" and not _has_usual_gain(scaling):
+        notes.refuse("attention_factor", "mlx-lm works out another attention factor for this YaRN.")
+    stated = reconcile(model, Engine("mlx-lm", MLX, assumes), lambda each: each, notes).model
+    if rope_type(scaling) == "longrope" and "rope_scaling" not in assumes:
+        stated = _mend_long_rope(stated, notes)
+    context = stated.facts.get(CONTEXT)
+    if context != model.facts.get(CONTEXT):
+        notes.add(
+            "warning", f"mlx-lm does not stop at the context of {context:,} tokens. Keep within it."
+        )
+    return stated, {k: v for k, v in model.facts.items() if stated.facts.get(k) != v}
 
 
-def _same_attention_factor(scaling: Config) -> bool:
-    stated = scaling.get("attention_factor")
-    if rope_type(scaling) != "yarn":
-        return stated is None
-
+def _has_usual_gain(yarn: Config) -> bool:
     def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(scaling.get("factor", 1), 1))
+        return 1 + 0.1 * strength * math.log(max(yarn.get("factor", 1), 1))
 
-    theirs = gain(scaling.get("mscale", 1)) / gain(scaling.get("mscale_all_dim", 0))
-    both = scaling.get("mscale") and scaling.get("mscale_all_dim")
-    return math.isclose(stated or (theirs if both else gain(1)), theirs, rel_tol=1e-5)
+    theirs = gain(yarn.get("mscale", 1)) / gain(yarn.get("mscale_all_dim", 0))
+    both = yarn.get("mscale") and yarn.get("mscale_all_dim")
+    ours = yarn.get("attention_factor") or (theirs if both else gain(1))
+    return math.isclose(ours, theirs, rel_tol=1e-5)
 
 
-def _warnings(model: Model, spelling: InMlx, scaling: Config) -> list[str]:
-    texts = [text for text, applies in spelling.warnings.items() if applies(model.facts)]
-    if model.maths.get("sliding_window") and not spelling.windows:
-        texts.append(
-            "mlx-lm ignores this model's sliding window, so its logits differ after "
-            f"{model.facts['sliding_window']} tokens."
-        )
-    if scaling.get("truncate") is False:
-        texts.append("mlx-lm truncates YaRN's range of frequencies, so its logits differ slightly.")
-    if scaling.get("short_factor") != scaling.get("long_factor"):
-        texts.append("mlx-lm uses LongRoPE's long factors for short texts too, so logits differ.")
-    return texts
+def _mend_long_rope(model: Model, notes: Notes) -> Model:
+    """Return the model with its short factors for all lengths, since mlx-lm has only one set.
+
+    mlx-lm works the attention factor out from two lengths, so those are chosen to give it.
+    """
+    facts, scaling = model.facts, model.facts["rope_scaling"]
+    original = facts.get(_ORIGINAL) or scaling.get(_ORIGINAL) or facts[CONTEXT]
+
+    def squared_gain(stretch: float) -> float:
+        return 1 + math.log(max(stretch, 1)) / math.log(original)
+
+    ours = (scaling.get("attention_factor") or 0) ** 2
+    ours = ours or squared_gain(scaling.get("factor") or facts[CONTEXT] / original)
+    one_set = scaling["short_factor"] == scaling["long_factor"]
+    if one_set and math.isclose(ours, squared_gain(facts[CONTEXT] / original), rel_tol=1e-5):
+        return model
+    longest = facts[CONTEXT] if one_set else min(original, facts[CONTEXT])
+    first = math.floor(longest ** (1 / ours) + 1e-9)
+    context = round(first**ours)
+    cause = "mlx-lm uses LongRoPE's long factors from the first token, and its own attention factor"
+    possible = first > 1 and ours >= 1 and abs(math.log(context, first) / ours - 1) < 1e-3
+    text = f"{cause}, so it gets the short ones and a context of {context:,} tokens."
+    if not (possible and notes.mend("rope_scaling", text)):
+        notes.refuse("rope_scaling", f"{cause}, so its logits differ for short texts.")
+        return model
+    own = {
+        key: value for key, value in scaling.items() if key not in ("factor", "attention_factor")
+    }
+    own |= {"long_factor": scaling["short_factor"], _ORIGINAL: first}
+    lengths = {CONTEXT: context} | ({_ORIGINAL: first} if _ORIGINAL in facts else {})
+    return model.with_facts(rope_scaling=own, **lengths)

@@ -1,6 +1,7 @@
 """`mlx`: what mlx-lm loads. Every folder with a config is asked, so the rest is imported late."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from refold.containers.safetensors import looks_like_safetensors, safetensors_metadata
 from refold.containers.shards import find_weights, read_weights
@@ -11,6 +12,8 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
+from refold.model.spelling import Spelling
+from refold.spellings.mlx import mlx_table
 from refold.storage.folder import Source
 from refold.tensors.codec import Codec
 
@@ -23,9 +26,10 @@ class Mlx(Layout[Model]):
     settings = (GROUP_SIZE,)
 
     def holds(self, family: Family) -> bool:
-        from refold.families.mlx import in_mlx
+        return bool(family.spellings(MLX))
 
-        return in_mlx(family) is not None
+    def spellings(self, family: Family) -> list[Spelling]:
+        return [replace(each, rows=mlx_table(family)) for each in family.spellings(MLX)]
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         return family.roles.keys() - family.prediction_roles

@@ -4,13 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
+from refold.catalog import families_called, family_named, multimodal_of, wrappers
 from refold.containers.documents import Document
-from refold.families.common import wrappers
-from refold.families.common.multimodal import OUTSIDE, Alone, multimodal_of
-from refold.families.mlx import SPELLINGS, family_name, in_mlx, mlx_table, why_not
-from refold.families.mlx.spelling import InMlx
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
+from refold.layouts.common.reconcile import BEYOND, restore_facts
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.layouts.mlx import modules
 from refold.layouts.mlx.names import MLX, QUANTIZATION
@@ -19,7 +17,10 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import assemble
 from refold.model.mapping.slots import slots
-from refold.model.model import Model, Origin, Prefixes, Wrapper, prefixed
+from refold.model.model import Model, Origin, Wrapper, prefixed
+from refold.model.multimodal import OUTSIDE
+from refold.model.spelling import Prefixes, Unsupported
+from refold.spellings.mlx import in_mlx, mlx_table
 from refold.storage.folder import Source
 from refold.tokenizers.side_files import side_files
 
@@ -47,13 +48,20 @@ def _language_config(config: Document) -> Document:
     if multimodal_of(config):  # mlx-lm drops the section by which a wrapper is known
         return wrappers.language_config({"vision_config": {}} | config)
     inner = wrappers.language_config(config)
-    name = family_name(inner.get("model_type"))
-    for key, fact in SPELLINGS.get(str(name), InMlx()).read_as.items():
-        if key in inner:
-            inner = {k: v for k, v in inner.items() if k != key} | {fact: inner[key]}
-    if name == inner.get("model_type"):
+    kind = inner.get("model_type")
+    named = (f for f in families_called(kind) if (own := in_mlx(f)) and own.name == kind)
+    family = next(named, None) or family_named(kind)
+    if family is None or (spelling := in_mlx(family)) is None:
         return inner
-    return {k: v for k, v in inner.items() if k != "architectures"} | {"model_type": name}
+    for key, fact in spelling.keys.items():
+        if isinstance(fact, str) and key in inner:
+            inner = {k: v for k, v in inner.items() if k != key} | {fact: inner[key]}
+    inner = restore_facts(
+        {k: v for k, v in inner.items() if k != BEYOND}, inner.get(BEYOND), family
+    )
+    if spelling.name != kind:
+        return inner
+    return {k: v for k, v in inner.items() if k != "architectures"} | {"model_type": family.name}
 
 
 def _why_unknown(model: Model, config: Document) -> str | None:
@@ -61,7 +69,8 @@ def _why_unknown(model: Model, config: Document) -> str | None:
         return None
     spelling = in_mlx(stored_family(model))
     if spelling is None:
-        cause = why_not(model.family)
+        stated = model.family.mlx
+        cause = stated.reason if isinstance(stated, Unsupported) else "mlx-lm has no code for it"
     elif config.get("model_file"):
         cause = "its config names code of its own"
     elif config.get("rope_traditional") and "rope_traditional" not in spelling.keys:
@@ -72,16 +81,10 @@ def _why_unknown(model: Model, config: Document) -> str | None:
 
 
 def stored_family(model: Model) -> Family:
-    """mlx-lm runs the language model of some multimodal ones as a family that stands alone."""
+    """Return the family that mlx-lm runs, which for some language models is their equal on text."""
     family = model.known_family
-    alone = family.spelling(Alone)
-    return alone.family if alone and alone.family and family.name not in SPELLINGS else family
-
-
-def required_spelling(family: Family) -> InMlx:
-    if (spelling := in_mlx(family)) is None:
-        raise RefoldError(f"The {MLX} layout cannot hold a {family.name} model: {why_not(family)}.")
-    return spelling
+    alone = family.alone
+    return alone.family if alone and alone.family and not in_mlx(family) else family
 
 
 def read_model(checkpoint: Checkpoint, job: Job) -> Model:
@@ -106,5 +109,5 @@ def read_model(checkpoint: Checkpoint, job: Job) -> Model:
 
 def prefixes_among(names: Collection[str], model: Model) -> Prefixes:
     """Return where these names have the language model, if it lies in a multimodal one."""
-    [(plain, inside)] = SPELLINGS[stored_family(model).name].wrapped or OUTSIDE
+    [(plain, inside)] = stored_family(model).spelling(MLX).prefixes or OUTSIDE
     return ((plain, inside),) if any(name.startswith(inside) for name in names) else ()

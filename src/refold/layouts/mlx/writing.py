@@ -6,22 +6,25 @@ from refold.basics.errors import RefoldError
 from refold.containers.documents import Document, json_file
 from refold.containers.output import OutputFile
 from refold.containers.shards import write_weights
-from refold.families.mlx import mlx_table
-from refold.families.mlx.spelling import InMlx
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Draft
+from refold.layouts.common.reconcile import BEYOND
 from refold.layouts.mlx import modules
 from refold.layouts.mlx.choosing import MlxPolicy
-from refold.layouts.mlx.config import fresh_config, require_same_run
+from refold.layouts.mlx.config import fresh_config, reconcile_with_mlx
 from refold.layouts.mlx.moving import as_affine
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, QUANTIZATION
-from refold.layouts.mlx.reading import required_spelling, stored_family
+from refold.layouts.mlx.reading import stored_family
+from refold.model.config import Config
+from refold.model.family import Family
 from refold.model.job import Job
+from refold.model.layer_names import text_config
 from refold.model.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
 from refold.model.model import Model, prefixed
 from refold.model.traits import Trait
 from refold.quantize import drift
 from refold.quantize.releases.scheme import KEY
+from refold.spellings.mlx import mlx_table
 from refold.tensors.codec import F32, F64, Scalar
 from refold.tensors.codecs.mlx import types
 from refold.tensors.leaves import Zeros
@@ -31,9 +34,9 @@ from refold.tokenizers.side_files import carried_files
 def draft_model(model: Model, job: Job) -> Draft:
     _check_options(model, job)
     model = _with_codes_moved(model, job)
-    spelling, entries, config = _spelled(model, job)
+    family, entries, config = _spell(model, job)
     precision = _precision(model, job)
-    policy = MlxPolicy(model, spelling, precision, job)
+    policy = MlxPolicy(model, family, precision, job)
     typed = {entry.name: policy.typed(entry) for entry in entries}
     if job.imatrix and not policy.searched:
         raise RefoldError("--imatrix has no effect here: only new affine codes are searched.")
@@ -62,33 +65,36 @@ def _check_options(model: Model, job: Job) -> None:
         raise RefoldError(f"--set {GROUP_SIZE}: {options.quant} has groups of {own.group_size}.")
 
 
-def _spelled(model: Model, job: Job) -> tuple[InMlx, list[Entry], Document]:
-    """Return the tensors under mlx-lm's names, with the config. A copy keeps what it can."""
+def _spell(model: Model, job: Job) -> tuple[Family | None, list[Entry], Document]:
+    """Return the family that mlx-lm runs, its tensors and its config. A copy keeps what it can."""
     copying = model.origin.layout == MLX
     if copying and model.family is None:
-        return InMlx(), with_the_rest([], model, True), model.config
+        return None, with_the_rest([], model, True), model.config
     keeps_wrapper = model.wrapper is not None and model.wrapper.layout == MLX
     if not keeps_wrapper and not copying:
         require_roles_only(model, MLX)
     family = stored_family(model) if keeps_wrapper else model.known_family
-    spelling = required_spelling(family)
-    if not copying or job.fact_overrides:
-        require_same_run(model, spelling, job.notes)
+    spelling, kept = family.spelling(MLX), Config()
+    # A copy runs as its source does, so it is only mended again if that was.
+    if not copying or job.fact_overrides or BEYOND in text_config(model.origin.config or {}):
+        model, kept = reconcile_with_mlx(model, spelling, job.notes)
     if spelling.head == "stored":
         model = model.with_head().with_facts(tie_word_embeddings=False)
-    if spelling.needs_unused:
+    if spelling.constants:  # they are zeros in the places of optional roles
         model = _with_unused(model)
     [entries] = disassemble(model, mlx_table(family), MLX)
-    config = fresh_config(model, spelling)
+    config = fresh_config(model, spelling, kept)
     if model.wrapper and keeps_wrapper:
         key, inner = model.wrapper.text_key, config.get("text_config", config)
         changed = (
             {key: inner} if key else inner | {"model_type": model.wrapper.config["model_type"]}
         )
         config = model.wrapper.config | changed
-    elif spelling.wrapped:
-        entries = [replace(entry, name=prefixed(entry.name, spelling.wrapped)) for entry in entries]
-    return spelling, with_the_rest(entries, model, False), config
+    elif spelling.prefixes:
+        entries = [
+            replace(entry, name=prefixed(entry.name, spelling.prefixes)) for entry in entries
+        ]
+    return family, with_the_rest(entries, model, False), config
 
 
 def _with_unused(model: Model) -> Model:

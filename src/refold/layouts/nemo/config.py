@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from refold.basics.errors import RefoldError
+from refold.catalog import family_of
 from refold.containers.documents import Document
-from refold.families import family_of
-from refold.families.dialects.nemo import OTHER_KEYS, SIZES, assumed_family
 from refold.layouts.common.rank_files import Grid
 from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL
+from refold.layouts.nemo.model_keys import OTHER_KEYS, SIZES, assumed_family
 from refold.model.adapter import Update
 from refold.model.config import Config, lookup, updated
 from refold.model.job import Job

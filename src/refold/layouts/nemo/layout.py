@@ -23,8 +23,8 @@ from refold.model.config import lookup
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.slots import Slot
-from refold.model.mapping.table import Table
 from refold.model.model import Model, Origin
+from refold.model.rows import Table
 from refold.storage.folder import Source
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors

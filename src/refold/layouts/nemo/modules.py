@@ -11,9 +11,9 @@ from refold.lora import fusing
 from refold.model.adapter import Update
 from refold.model.mapping.cuts import Cut
 from refold.model.mapping.slots import Slot
-from refold.model.mapping.table import Row, Table, as_row, interleaved, join, without
 from refold.model.model import Model
 from refold.model.roles import WEIGHT
+from refold.model.rows import Row, Table, as_row, interleaved, join, without
 from refold.tensors.tensor import Tensor
 
 _FC1 = "mlp.adapter_layer.lora_hto4h_adapter"

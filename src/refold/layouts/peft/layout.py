@@ -9,7 +9,6 @@ from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import WEIGHT_SUFFIXES, read_set, read_weights, write_weight_file
 from refold.containers.weight_set import WeightSet
-from refold.families.common.hf import expert_forms, hf_table
 from refold.layouts.common import hf_folder
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
@@ -24,13 +23,14 @@ from refold.layouts.peft.config import (
     TOKENS_ALONE,
 )
 from refold.lora import fusing, heads, naming
-from refold.lora.naming import Spelling
+from refold.lora.naming import Naming
 from refold.lora.stored_names import require_found
 from refold.model.adapter import ALPHA, SETTINGS, Adapter, TrainedTokens, Update
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.model import Origin
 from refold.model.roles import BIAS, WEIGHT
+from refold.spellings.hf import expert_forms, hf_table
 from refold.storage.folder import Source
 from refold.storage.public_names import model_name
 from refold.tokenizers.side_files import side_files
@@ -43,10 +43,10 @@ _MODEL_WEIGHTS = ("model", "pytorch_model", "consolidated")
 
 @dataclass(frozen=True)
 class _PeftOrigin(Origin):
-    spelling: naming.Spelling | None = None
+    spelling: naming.Naming | None = None
 
 
-def _spelling_as_read(adapter: Adapter) -> naming.Spelling | None:
+def _spelling_as_read(adapter: Adapter) -> naming.Naming | None:
     return adapter.origin.spelling if isinstance(adapter.origin, _PeftOrigin) else None
 
 
@@ -155,7 +155,7 @@ def _weights(source: Source) -> WeightSet:
     return read_set(source.folder, name or _WEIGHTS[0])
 
 
-def _spelling(adapter: Adapter, job: Job) -> Spelling | None:
+def _spelling(adapter: Adapter, job: Job) -> Naming | None:
     """That of transformers, with experts in the form and the decoder in the place they came in."""
     base, form, dialect = adapter.base, job.options.experts, job.setting(MODULE_NAMES, "hf")
     if form or dialect != "hf" or not adapter.hf_names:
@@ -166,12 +166,12 @@ def _spelling(adapter: Adapter, job: Job) -> Spelling | None:
         raise RefoldError("--experts needs a mixture of experts of a family that refold knows.")
     if dialect != "hf":
         tables = naming.dialects(base)
-        return Spelling(tables[job.setting(MODULE_NAMES, None, tuple(tables))])
+        return Naming(tables[job.setting(MODULE_NAMES, None, tuple(tables))])
     spelling, came = naming.hf_spelling(base, form), _spelling_as_read(adapter)
-    if not isinstance(came, Spelling):
+    if not isinstance(came, Naming):
         return spelling
     same = not form and any(came.table == hf_table(family, other) for other in expert_forms(family))
-    return Spelling(came.table if same else spelling.table, came.prefixes)
+    return Naming(came.table if same else spelling.table, came.prefixes)
 
 
 def _description(adapter: Adapter, job: Job) -> Document:
@@ -209,7 +209,7 @@ def _same_selection(source: Document) -> Document:
     return fields | {k: sorted(v, key=str) for k in sets if isinstance(v := fields.get(k), list)}
 
 
-def _selection(adapter: Adapter, spelling: Spelling | None) -> Document:
+def _selection(adapter: Adapter, spelling: Naming | None) -> Document:
     """Short names where they select exactly the adapted modules, and whole paths otherwise."""
     names = {str(name): str(name) for name in adapter.updates}
     parameters = {str(name) for name, u in adapter.updates.items() if len(u.shape) == 3}

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NoReturn
 
 from refold.basics.errors import RefoldError
-from refold.families.common.rtp_llm import InRtpLlm
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.rtp_llm import config, names
 from refold.lora import fusing
@@ -36,7 +35,7 @@ class RtpLlmAdapter(Layout[Adapter]):
     flags = ("tp",)
 
     def holds(self, family: Family) -> bool:
-        return family.spelling(InRtpLlm) is not None
+        return bool(family.spellings("rtp_llm"))
 
     def detect(self, source: Source) -> str | None:
         return None

@@ -8,7 +8,6 @@ from refold.basics.errors import RefoldError
 from refold.containers.documents import json_file
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import read_set
-from refold.families.common.rtp_llm import InRtpLlm
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.resolve_config import describe
@@ -23,10 +22,12 @@ from refold.model.model import Model, Origin
 from refold.model.options import Options
 from refold.model.parts.positions import ALIBI
 from refold.model.roles import HEAD
+from refold.model.rows import only
+from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
 from refold.storage.folder import Source
 from refold.tensors import ops
-from refold.tensors.codec import BF16, F16, F32, FLOATS, Scalar, common_codec, float_named
+from refold.tensors.codec import BF16, F16, F32, FLOATS, Scalar
 from refold.tensors.computed import Cast
 from refold.tensors.leaves import InMemory, Zeros
 from refold.tensors.tensor import Tensor, Tensors
@@ -48,7 +49,13 @@ class RtpLlm(Layout[Model]):
     normalizes_head = True
 
     def holds(self, family: Family) -> bool:
-        return family.spelling(InRtpLlm) is not None
+        return bool(family.spellings("rtp_llm"))
+
+    def spellings(self, family: Family) -> list[Spelling]:
+        return [
+            replace(each, rows=only(names.table(family, each.rows, True), family.roles))
+            for each in family.spellings("rtp_llm")
+        ]
 
     def detect(self, source: Source) -> str | None:
         named = source.file
@@ -101,12 +108,17 @@ class RtpLlm(Layout[Model]):
         dtype, by_name = _compute_type(content, job), _ranks(content, job)
         native = config.write_config(content, dtype, by_name[0], job.notes)
         ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(by_name)]
+        if 1 < (heads := content.facts["num_key_value_heads"]) < len(ranks):
+            job.notes.refuse(
+                "num_key_value_heads",
+                f"RTP-LLM v0.2.0 does not load {heads} key/value heads on {len(ranks)} ranks: it "
+                f"repeats a head only if there is just one. Give --tp {heads}.",
+            )
         if dtype == F32:
-            remedy = "--set torch_dtype=float16" if keeps_int8 else "--dtype"
             job.notes.add(
                 "warning",
                 "RTP-LLM computes a float32 model in float16 unless it is started with "
-                f"ACT_TYPE=FP32. For 16-bit weights, give {remedy}.",
+                "ACT_TYPE=FP32. For 16-bit weights, give --dtype.",
             )
 
         def output() -> list[OutputFile]:
@@ -114,7 +126,7 @@ class RtpLlm(Layout[Model]):
             environment = dict.fromkeys(("TP_SIZE", "EP_SIZE", "WORLD_SIZE"), str(len(ranks)))
             environment["ACT_TYPE"] = _ACT_TYPES[dtype]
             settings = " ".join(f"{key}={value}" for key, value in environment.items())
-            line = f'CHECKPOINT_PATH="$PWD" MODEL_TYPE={served.model_type} {settings} {_SERVER}'
+            line = f'CHECKPOINT_PATH="$PWD" MODEL_TYPE={served.name} {settings} {_SERVER}'
             job.notes.add("info", f"Serve it with RTP-LLM v0.2.0, from its folder: {line}")
             return [
                 *files.weight_files(ranks, environment, job.options.max_shard_size),
@@ -200,11 +212,10 @@ def _keeps_int8(model: Model, job: Job) -> bool:
 
 
 def _compute_type(model: Model, job: Job) -> Scalar:
-    """The engine casts nothing as it loads, so every float but the head has this type."""
+    """Return the type of every float but the head. The engine casts nothing as it loads."""
+    if _keeps_int8(model, job):
+        return F16  # beside int8 kernels it computes in this, whatever it is told
     source = model.main_codec
-    if _keeps_int8(model, job):  # --dtype would decode the kernels, so the config's key chooses
-        floats = (t.codec for key, t in model.tensors.items() if key != HEAD and t.codec in FLOATS)
-        source = float_named(job.options.set.get("torch_dtype")) or common_codec(floats)
     dtype = job.options.dtype or (source if isinstance(source, Scalar) else BF16)
     return dtype if dtype in _ACT_TYPES else F32
 

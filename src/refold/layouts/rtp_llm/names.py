@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
-from refold.model.family import Family
+from refold.model.family import Family, with_norm_offsets
 from refold.model.mapping.ranks import Split
-from refold.model.mapping.table import Table, join, norms_plus, overlay, transposed
+from refold.model.rows import Table, only, overlay
+from refold.spellings import rtp_llm
 from refold.tensors.tensor import Tensors
 
 NAME = "rtp-llm"
@@ -15,32 +16,15 @@ FINAL_BIAS, SLOPES = "global.final_layernorm.beta", "global.linear_bias_slopes"
 QKV, QK_NORM = "self_attention_weights.query_weight", "self_attention_weights.qk_layernorm.gamma"
 W13 = "ffn_weights.intermediate_weight13"
 
-_NORMS: Table = {
-    "layers.{layer}.pre_layernorm_weights.{gamma|beta}": "attn_norm",
-    "layers.{layer}.self_attention_weights.q_layernorm.{gamma|beta}": "q_norm",
-    "layers.{layer}.self_attention_weights.k_layernorm.{gamma|beta}": "k_norm",
-    "layers.{layer}.post_layernorm_weights.{gamma|beta}": "mlp_norm",
-    "global.final_layernorm.{gamma|beta}": "final_norm",
-}
-KERNELS: Table = {
-    "layers.{layer}.self_attention_weights.query_weight.{kernel|bias}": transposed(join("q k v")),
-    "layers.{layer}.self_attention_weights.attention_output_weight.{kernel|bias}": transposed("o"),
-    "layers.{layer}.ffn_weights.intermediate_weight.{kernel|bias}": transposed("gate"),
-    "layers.{layer}.ffn_weights.intermediate_weight3.{kernel|bias}": transposed("up"),
-    "layers.{layer}.ffn_weights.intermediate_weight2.{kernel|bias}": transposed("down"),
-}
-_APART: Table = {"global.embedding{|}": "embed", "global.lm_head{|_b}": "head", **_NORMS, **KERNELS}
-_FUSED_W13: Table = {
-    "layers.{layer}.ffn_weights.intermediate_weight13.{kernel|bias}": transposed(join("gate up"))
-}
+KERNELS = only(rtp_llm.DECODER, ("q", "k", "v", "o", "gate", "up", "down"))
 
 _KEY = re.compile(r"rank_([0-9]{1,6})_([0-9]{1,6})_[0-9]{1,6}\.(.+)")
 _SPLIT = Split(roles={"embed": "hidden"}, repeat_groups=True)
 WHOLE_VOCABULARY = replace(_SPLIT, roles={"embed": None, "head": None})  # an option in 2025
 
 
-def table(family: Family, own_rows: Table, fuse_w13: bool) -> Table:
-    return norms_plus(overlay(overlay(_APART, _FUSED_W13 if fuse_w13 else {}), own_rows), family)
+def table(family: Family, rows: Table, fuse_w13: bool) -> Table:
+    return with_norm_offsets(overlay(rows, rtp_llm.FUSED_GATE_UP if fuse_w13 else {}), family)
 
 
 def split(padded_head: bool) -> Split:

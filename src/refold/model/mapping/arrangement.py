@@ -6,8 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from refold.model.mapping.table import REST, Row, in_order
+from refold.model.part import EXPERT_AXIS
 from refold.model.roles import Axes, Side, length
+from refold.model.rows import REST, Row, in_order
 from refold.tensors.index import Index, simplified
 from refold.tensors.tensor import Shape
 
@@ -40,7 +41,8 @@ def arrangement(row: Row, axes: tuple[Axes, ...], is_weight: bool) -> Arrangemen
     first, rows, cols = axes[0], len(outputs.sources), len(inputs.sources)
     if not (first.inputs and is_weight):
         shape = (not first.inputs and _shape(row, first, rows)) or (rows,)
-        return Arrangement(outputs, None, 0, () if row.scalar else shape)
+        column = row.column_bias and not is_weight
+        return Arrangement(outputs, None, 0, () if row.scalar else (rows, 1) if column else shape)
     plain = (cols, rows) if row.transposed else (rows, cols)
     band = rows if row.transposed else _trailing(row, first)
     return Arrangement(outputs, inputs, band, _shape(row, first, rows * cols) or plain)
@@ -77,7 +79,9 @@ def _trailing(row: Row, axes: Axes) -> int:
 
 
 def _shape(row: Row, axes: Axes, size: int) -> Shape:
-    sizes = dict((*axes.outputs, *axes.inputs))
-    dims = [math.prod(sizes.get(axis, 1) for axis in dim) for dim in row.shape]
+    """Return the stored shape of one expert's tensor; empty if the row states none."""
+    sizes = {"1": 1, REST: 1, EXPERT_AXIS: 1, **dict((*axes.outputs, *axes.inputs))}
+    shape = row.shape[1:] if row.stacked and row.shape[:1] == ((EXPERT_AXIS,),) else row.shape
+    dims = [math.prod(sizes[axis] for axis in dim) for dim in shape]
     rest = size // math.prod(dims)
-    return tuple(n * rest if REST in dim else n for n, dim in zip(dims, row.shape, strict=True))
+    return tuple(n * rest if REST in dim else n for n, dim in zip(dims, shape, strict=True))

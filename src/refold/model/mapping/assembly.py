@@ -10,9 +10,10 @@ from refold.model.config import TIED
 from refold.model.family import Family
 from refold.model.mapping.ranks import Sharding, Split
 from refold.model.mapping.slots import Slot, slots, unplaced
-from refold.model.mapping.table import Table, as_row
 from refold.model.model import Model
 from refold.model.roles import HEAD, Key
+from refold.model.rows import Table, as_row, only, overlay
+from refold.model.spelling import Spelling
 from refold.model.traits import Trait, traits_by_name
 from refold.tensors.codec import FLOATS
 from refold.tensors.leaves import Zeros
@@ -101,6 +102,7 @@ def assemble(
     return replace(
         model,
         tensors=sharding.join(shares),
+        table=table,
         buffers=buffers,
         extras=model.extras | strays,
         strays=tuple(strays),
@@ -153,6 +155,15 @@ def best_table(model: Model, tables: Sequence[Table], stored: Mapping[str, objec
         return sum(len(slot.keys) for slot in found), sum(len(slot.keys) for slot in shaped)
 
     return max(range(len(tables)), key=fit)
+
+
+def table_among(model: Model, spelling: Spelling, stored: Mapping[str, object]) -> Table:
+    """Return a spelling's table, with each set of older rows that these tensors fit better."""
+    table = only(spelling.rows, model.known_family.roles)
+    for older in spelling.older:
+        tables = [table, overlay(table, only(older, model.known_family.roles))]
+        table = tables[best_table(model, tables, stored)]
+    return table
 
 
 def disassemble(

@@ -4,106 +4,36 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
-from refold.model.config import ABSENT, Config, lookup, updated
+from refold.model.assumptions import Assumptions, assumed_facts
+from refold.model.config import ABSENT, Config, Facts, lookup, updated
 from refold.model.facts import differences
 from refold.model.family import Family
+from refold.model.keys import ConfigKey, Keys, as_keys
 from refold.model.model import Model
 
 _IDENTITY = ("architectures", "auto_map", "model_type", "quantization_config")
-Facts = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class ConfigKey:
-    """One row: a stored key, and the facts that it states.
+class Unsure(NamedTuple):
+    """A guess that changes what the model computes, and that no known release bears out."""
 
-    Facts may be dotted. One that starts with `_` is only for later rows to see.
-    """
-
-    fact: str | None = None  # a family that lacks this fact skips the row
-    kind: type | None = None  # of the stored value, where the layout is typed
-    default: Any = ABSENT  # the stored value that the layout's code assumes without the key
-    required: bool = False
-    older: tuple[str, ...] = ()  # other names of the key, which are only read
-    # Where the stored value is not the fact itself. `decode` also sees the facts of earlier rows.
-    encode: Callable[[Facts], Any] | None = None
-    decode: Callable[[Any, Facts], Config] | None = None
-    nullable: bool = False  # a stored null is a value, and not the absence of the key
-
-    def value(self, facts: Facts) -> Any:
-        """Return the value to store, or ABSENT."""
-        value = self.encode(facts) if self.encode else lookup(facts, str(self.fact), ABSENT)
-        convertible = self.kind in (float, bool) and isinstance(value, int | float)
-        return self.kind(value) if self.kind and convertible else value
-
-    def facts(self, value: Any, earlier: Facts) -> Config:
-        if self.decode:
-            return self.decode(value, earlier)
-        return {self.fact: value} if self.fact else {}
-
-
-def whole(fact: str, default: Any = ABSENT, *, required: bool = False) -> ConfigKey:
-    return ConfigKey(fact, int, default, required)
-
-
-def real(fact: str, default: Any = ABSENT, *, older: tuple[str, ...] = ()) -> ConfigKey:
-    return ConfigKey(fact, float, default, older=older)
-
-
-def flag(fact: str, default: Any = ABSENT) -> ConfigKey:
-    return ConfigKey(fact, bool, default)
-
-
-def zero_is(meaning: Any, key: ConfigKey) -> ConfigKey:
-    """Make 0, and the absence of the key, stand for `meaning`."""
-    fact = str(key.fact)
-    return replace(key, default=0, decode=lambda value, _: {fact: value or meaning})
-
-
-def coded(fact: str, meanings: Mapping[Any, Any], default: Any = ABSENT) -> ConfigKey:
-    """A key that stores a code for each value of a fact."""
-    codes = {meaning: code for code, meaning in meanings.items()}
-    return ConfigKey(
-        fact,
-        type(next(iter(meanings))),
-        default,
-        encode=lambda facts: codes.get(lookup(facts, fact), ABSENT),
-        decode=lambda code, _: {fact: meanings.get(code, code)},
-    )
-
-
-def computed(formula: Callable[[Facts], Any] | float | str, kind: type = int) -> ConfigKey:
-    """A key that follows from the others. It is not read, but `contradicted` checks it."""
-    return ConfigKey(kind=kind, encode=formula if callable(formula) else lambda _: formula)
-
-
-def written(formula: Callable[[Facts], Any] | float | str) -> ConfigKey:
-    """A key that is written, and means nothing when it is read."""
-    return replace(computed(formula), kind=None, decode=lambda *_: {})
-
-
-def only_read(key: ConfigKey | str) -> ConfigKey:
-    """A key that is obeyed when it is found, and never written."""
-    return replace(ConfigKey(key) if isinstance(key, str) else key, encode=lambda _: ABSENT)
-
-
-Keys = Mapping[str, ConfigKey | str]  # a plain string is a fact stored as it is
+    value: Any
 
 
 @dataclass(frozen=True)
 class ConfigMap:
-    """Keys on either side may be dotted."""
+    """Reads and writes one layout's config. Keys on either side may be dotted."""
 
     keys: Keys = field(default_factory=dict)
     required: tuple[str, ...] = ()  # keys of the layout that have no default
     defaults: Facts = field(default_factory=dict)  # facts when a key is absent or null
-    implied: Facts = field(default_factory=dict)  # facts that its code fixes, or formulas for them
+    assumes: Assumptions = field(default_factory=dict)  # these give the facts that no key states
     derived: tuple[str, ...] = ()  # facts that its code works out, whatever the config says
     constants: Facts = field(default_factory=dict)  # written, and never read
     carries_others: bool = False  # other keys mean what they mean to transformers
@@ -112,7 +42,7 @@ class ConfigMap:
 
     @property
     def rows(self) -> dict[str, ConfigKey]:
-        return {key: ConfigKey(r) if isinstance(r, str) else r for key, r in self.keys.items()}
+        return as_keys(self.keys)
 
     @property
     def names(self) -> set[str]:
@@ -153,14 +83,14 @@ class ConfigMap:
                     value = row.default
                 if value is not ABSENT:
                     found |= row.facts(value, seen)
-            implied = {k: v(seen) if callable(v) else v for k, v in self.implied.items()}
+            assumed = {k: v for k, v in assumed_facts(self.assumes, seen).items() if k not in found}
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise RefoldError(
                 f"{where}: its values do not fit together ({error!r:.80})."
             ) from error
         stated = updated(others, {k: v for k, v in found.items() if not k.startswith("_")})
         absent = {k: v for k, v in self.defaults.items() if lookup(stated, k) is None}
-        return updated(stated, {**absent, **implied})
+        return updated(stated, {**absent, **assumed})
 
     def guessed(self, stated: Facts) -> Config:
         """Return the guesses that suit these facts."""
@@ -178,7 +108,7 @@ class ConfigMap:
             # The layout's defaults may differ from the family's, so every fact is spelled out.
             spelled = (*model.known_family.defaults, "num_key_value_heads", "head_dim")
             facts = {key: model.facts[key] for key in spelled if key in model.facts}
-            own = {*(row.fact for row in self.rows.values()), *self.implied, *self.derived}
+            own = {*(row.fact for row in self.rows.values()), *self.assumes, *self.derived}
             own.update(_IDENTITY)
             others = {k: v for k, v in (model.config | facts).items() if k not in own}
         return updated({**self.constants, **others}, self.values(model.facts))

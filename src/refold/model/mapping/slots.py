@@ -8,8 +8,8 @@ from functools import cache
 
 from refold.basics.errors import RefoldError
 from refold.model.mapping.arrangement import Arrangement, arrangement
-from refold.model.mapping.table import Row, Table, as_row, fill, for_layer
 from refold.model.roles import BIAS, WEIGHT, Axes, Geometry, Key
+from refold.model.rows import Row, Table, as_row, fill, for_layer
 from refold.model.traits import Trait
 from refold.tensors import ops
 from refold.tensors.tensor import Shape, Tensor
@@ -33,7 +33,13 @@ class Slot:
         if self.row.plain:
             return self.axes[0].shape(self.part)
         one = self._arrangement.shape
-        return (len(self.keys) // len(self.axes), *one) if self.row.stacked else one
+        if self.row.shares_first_axis and self.part == WEIGHT:
+            return (self._experts * one[0], *one[1:])
+        return (self._experts, *one) if self.row.stacked else one
+
+    @property
+    def _experts(self) -> int:
+        return len(self.keys) // len(self.axes)
 
     @property
     def is_linear(self) -> bool:
@@ -51,7 +57,9 @@ class Slot:
         if self.row.plain:
             return {self.keys[0]: stored}
         plan, values = self._arrangement, self.row.values if self.part == WEIGHT else None
-        each = ops.unstack(stored) if self.row.stacked else [stored]
+        each = [stored]
+        if self.row.stacked:
+            each = ops.unstack(ops.reshape(stored, (self._experts, *plan.shape)))
         parts = [part for one in each for part in self._parts(_as_matrix(one, plan), plan)]
         return dict(
             zip(self.keys, map(values.from_stored, parts) if values else parts, strict=True)
@@ -149,9 +157,14 @@ def slots(table: Table, keys: Collection[Key], geometry: Geometry, layers: int) 
                 continue
             members = (key,) if row.plain else tuple(_members(row, key, geometry[key].experts))
             if present.issuperset(members):
-                name = fill(template, key, layers)
+                nth = _number_among_peers(key, geometry) if "{nth" in template else 0
+                name = fill(template, key, layers, nth)
                 found.append(Slot(name, row, members, axes, geometry.traits(key)))
     return found
+
+
+def _number_among_peers(key: Key, geometry: Geometry) -> int:
+    return sum(key.role in geometry.by_layer[layer] for layer in range(key.layer or 0))
 
 
 def unplaced(found: Sequence[Slot], keys: Collection[Key]) -> list[Key]:

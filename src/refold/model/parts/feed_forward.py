@@ -119,3 +119,11 @@ def mlp_kinds(facts: Config, leading: int) -> Config:
     """Return the stated list of dense and sparse layers, or else one with leading dense ones."""
     usual = ["dense" if i < leading else "sparse" for i in range(facts["num_hidden_layers"])]
     return {MLP_KINDS: facts.get(MLP_KINDS) or usual}
+
+
+def count_leading_dense(facts: Config) -> int:
+    return int([*facts[MLP_KINDS], "sparse"].index("sparse"))
+
+
+def flag_sparse_layers(facts: Config) -> list[int]:
+    return [int(kind == "sparse") for kind in facts[MLP_KINDS]]

@@ -45,12 +45,14 @@ def _layer_types(facts: Config) -> Config:
 
 
 def _window(facts: Config) -> Config:
-    """A window that spans the context is none."""
+    """Return the window and the kinds of layers. A window that spans the context is none."""
     kinds = facts["layer_types"]
     window = facts["sliding_window"] if SLIDING in kinds else None
     if window and window >= (facts.get(_CONTEXT) or math.inf):
         window = None
-    return {"sliding_window": window, "layer_types": kinds if window and FULL in kinds else None}
+    own_rope = SLIDING in kinds and facts.get(LOCAL_ROPE["rope_theta"])
+    matters = own_rope or (window and FULL in kinds)
+    return {"sliding_window": window, "layer_types": kinds if matters else None}
 
 
 def _rotary(facts: Config) -> Config:

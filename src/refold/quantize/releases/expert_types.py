@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
-from refold.families.common.hf import expert_forms
 from refold.model.config import Config, lookup
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
@@ -13,6 +12,7 @@ from refold.model.options import Options
 from refold.quantize.releases import mxfp4_pairs
 from refold.quantize.releases.quant_names import LIKE_BASE
 from refold.quantize.releases.scheme import KEY, settings_in
+from refold.spellings.hf import expert_forms
 from refold.tensors.tensor import Tensors
 
 QUANTS = (_MXFP4 := "mxfp4",)

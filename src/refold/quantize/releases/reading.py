@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from refold.basics.errors import RefoldError, listed
+from refold.catalog.strangers import has_conv1d
 from refold.model.job import Job
 from refold.model.mapping.slots import slots
-from refold.model.mapping.table import Table
 from refold.model.model import Model
 from refold.model.roles import BIAS
+from refold.model.rows import Table
 from refold.quantize.releases import bitsandbytes, compressed, fp8, gptq, modelopt
 from refold.quantize.releases.scheme import (
     KEY,
@@ -44,8 +45,6 @@ _METHODS = {
     "awq": _Method(gptq.awq_reader, turns_conv1d=True),
     "bitsandbytes": _Method(bitsandbytes.reader, turns_conv1d=True),
 }
-# Architectures whose projections are Conv1D modules, which keep a weight as inputs by outputs.
-CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais")
 _CONV1D_MODULES = (".c_attn.", ".q_attn.", ".c_proj.", ".c_fc.", ".c_fc2.")
 OF_ACTIVATIONS = re.compile(
     r"(input|output|q|k|v|kv|prob)_(global_)?(scale|zero_point)|(\w+_)?activation_scale|qscale_act"
@@ -68,7 +67,7 @@ def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Jo
         raise UnknownSchemeError(named if scheme.method else f"a {KEY} without a quant_method")
     method = _METHODS[scheme.method]
     read = method.reader(scheme)
-    turned = method.turns_conv1d and model.config.get("model_type") in CONV1D_TYPES
+    turned = method.turns_conv1d and has_conv1d(model.config)
     tensors: Tensors = {}
     for module in _modules(stored):
         weights = read(module)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 from refold.basics.errors import RefoldError
+from refold.catalog.wrappers import language_config
 from refold.containers.documents import read_json
-from refold.families.common.wrappers import language_config
 from refold.model.config import Config
 from refold.storage.blob import Blob
 from refold.storage.folder import Source

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
+from refold.catalog.strangers import has_conv1d
 from refold.containers.output import OutputFile
 from refold.model.config import Config
 from refold.model.job import Job
@@ -12,7 +13,6 @@ from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.quantize.policy import TypePolicy
 from refold.quantize.releases import vllm
-from refold.quantize.releases.reading import CONV1D_TYPES
 from refold.tensors import ops
 from refold.tensors.codec import FLOATS, BlockCodec
 from refold.tensors.codecs.nearest import SharedPeak
@@ -46,7 +46,7 @@ class Writer(ABC):
 
     def write(self) -> tuple[Tensors, Config]:
         """Return the stored tensors, and their `quantization_config`."""
-        if self.model.config.get("model_type") in CONV1D_TYPES:
+        if has_conv1d(self.model.config):
             raise RefoldError(
                 f"{self.flag}: transformers has no such form of this model's Conv1D layers."
             )

@@ -1,1 +1,0 @@
-"""What the families share: the usual names, and the kinds of spelling."""

@@ -1,1 +1,0 @@
-"""What Megatron calls each part of a model: its tensors, its arguments, and how ranks cut it."""

@@ -1,0 +1,57 @@
+"""What a multimodal model is: a language model inside a wrapper, beside other towers.
+
+A family's module lists its wrappers in `WRAPPERS`. Each tower is a small family of its own, with
+one spelling in the wrapper (`hf`) and one in llama.cpp's mmproj file (`gguf`). In the second, keys
+come after `clip.`, and a key that has a tensor's name is given that tensor's shape.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from refold.containers.documents import Document
+from refold.model.config import Config, Facts
+from refold.model.family import Family
+from refold.model.keys import Keys
+from refold.model.spelling import Prefixes
+
+# A tower's keys find the language model's facts and the processor's settings in these sections.
+TEXT, PROCESSOR = "text_config", "preprocessor"
+WHOLE_PROCESSOR = "processor"  # settings of the processor that joins text to images
+WIDTH = "text_hidden_size"  # of what a tower hands to the language model
+
+# Where releases put the language model.
+OUTSIDE: Prefixes = (("", "language_model."),)
+INSIDE: Prefixes = (("model.", "model.language_model."),)
+INSIDE_AS_TEXT: Prefixes = (("model.", "model.text_model."),)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Multimodal:
+    name: str  # transformers' `model_type`
+    architecture: str
+    releases: tuple[str, ...] = ()
+    text: str  # the family of its language model
+    prefixes: Prefixes
+    towers: tuple[Family, ...] = ()
+    tokens: Mapping[str, str] = field(default_factory=dict)  # keys that hold these tokens' ids
+    any_text: bool = False  # whether its config may name another family
+    keys: Keys = field(default_factory=dict)  # for a config that is made from an mmproj file
+    also_saved: Prefixes = ()  # what transformers may make of its language model's names
+    loaded_as: Prefixes = ()  # the names that transformers gives stored modules, as adapters have
+    text_defaults: Facts = field(default_factory=dict)  # in place of its language model's own
+    text_facts: Mapping[str, Callable[[Document], object]] = field(default_factory=dict)
+
+    def towers_in(self, config: Document) -> list[Family]:
+        """Return those of its towers that a config declares."""
+        sections = ((tower, config.get(tower.section)) for tower in self.towers)
+        return [t for t, own in sections if isinstance(own, dict) and _claims(t, own)]
+
+
+def _claims(tower: Family, section: Document) -> bool:
+    claims = tower.spelling("hf").claims
+    return claims is None or claims(section)
+
+
+def with_sections(facts: Config, *usual: int) -> Config:
+    """Fill in how many rotary pairs follow time, height and width."""
+    return {"rope_scaling": {"mrope_section": list(usual), **(facts["rope_scaling"] or {})}}

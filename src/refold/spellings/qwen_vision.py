@@ -1,0 +1,21 @@
+"""What the vision towers of Qwen-VL and its descendants share: pairs of frames, and a merger."""
+
+from refold.model.keys import Keys, written
+from refold.model.multimodal import WIDTH
+from refold.model.parts.vision import merged, projector
+from refold.spellings import vision
+
+MERGED = merged("spatial_merge_size")
+MERGER = projector(MERGED, MERGED, WIDTH)
+TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+HF_KEYS: Keys = {
+    **vision.PIXEL_KEYS,
+    "preprocessor.patch_size": vision.repeated("patch_size"),
+    "preprocessor.size": vision.pixel_limits(8, 4096),
+}
+MMPROJ_KEYS: Keys = {**vision.MMPROJ_KEYS, "vision.attention.layer_norm_epsilon": written(1e-6)}
