@@ -82,7 +82,7 @@ def _keep_what_has_roles(model: Model, target: Layout[Any], notes: Notes) -> Mod
             f"{target.name} layout has no such key.\n"
             f"To go on without it, give --set {keys[0]}=null."
         )
-    if own := find_own_class(model):
+    if model.origin.layout == HF and (own := find_own_class(model)):
         notes.refuse(
             "own_code",
             f"The source runs its own code, as {own!r:.60}, and the {target.name} layout would run "

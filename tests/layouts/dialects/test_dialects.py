@@ -152,8 +152,9 @@ def test_mistral_spells_its_window_in_several_ways(tiny, tmp_path, window):
     old = dialects.mistral(
         tiny("mistral"), tmp_path / "old", sliding_window=window, rope_theta=None
     )
-    report = refold.convert(old, tmp_path / "new")
-    assert any("rope_theta=10000" in warning for warning in report.warnings)
+    with pytest.raises(refold.RefoldError, match=r"no known release.*--set rope_theta"):
+        refold.convert(old, tmp_path / "new")
+    refold.convert(old, tmp_path / "new", set={"rope_theta": 10000.0})
     assert torch.equal(logits(tmp_path / "new"), logits(tiny("mistral")))
 
 

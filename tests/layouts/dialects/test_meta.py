@@ -5,6 +5,7 @@ import json
 import pytest
 
 import refold
+from refold.spellings.dialects.consolidated import META
 from tests.layouts.dialects import meta_code
 from tests.support import cli, dialects
 from tests.support.models import assert_same_bits, config_of, logits, save, tensors, torch
@@ -32,7 +33,9 @@ def test_ranks_are_joined_and_cut_as_in_metas_files(tiny, tmp_path, axis, option
     assert_same_bits(tensors(tmp_path / "new"), tensors(stock))
     assert torch.equal(logits(tmp_path / "new"), logits(stock))
 
-    refold.convert(stock, tmp_path / "ours", to="meta", tp=2, set={"embedding_shard_axis": axis})
+    settings = {"set": {"embedding_shard_axis": axis}, "accept": "head_dim"}
+    report = refold.convert(stock, tmp_path / "ours", to="meta", tp=2, **settings)
+    assert report.accepted == [*options.keys() & {"head_dim"}]
     for ours, theirs in zip(rank_files(tmp_path / "ours"), rank_files(old), strict=True):
         assert_same_bits(ours, theirs)
     refold.convert(tmp_path / "ours", tmp_path / "back")
@@ -58,8 +61,8 @@ def test_metas_own_code_agrees(tiny, smollm, tmp_path):
 
 def test_the_rope_factor_is_inferred_reported_and_settable(tiny, tmp_path):
     stock = tiny("llama", **SCALED | {"rope_scaling": LLAMA3_ROPE | {"factor": 32.0}})
-    written = refold.convert(stock, tmp_path / "meta", to="meta")
-    assert any("--set rope_scaling.factor=32.0" in warning for warning in written.warnings)
+    written = refold.convert(stock, tmp_path / "meta", to="meta", accept="rope_scaling")
+    assert written.accepted == ["rope_scaling"]
     guessed = refold.convert(tmp_path / "meta", tmp_path / "guessed")
     assert any("rope_scaling.factor=8.0" in warning for warning in guessed.warnings)
     for way in ({"set": ["rope_scaling.factor=32.0"]}, {"base": stock}):
@@ -89,9 +92,7 @@ def test_both_spellings_of_the_rope_config_give_the_same_params(tiny, tmp_path):
     ],
 )
 def test_the_sizes_of_released_models(params, size, factor):
-    from refold.layouts.consolidated.meta import LAYOUT
-
-    stated, guesses = LAYOUT.read_config(params | {"n_heads": 32, "use_scaled_rope": True}, [], "")
+    stated, guesses = META.read_config(params | {"n_heads": 32, "use_scaled_rope": True}, [], "")
     assert (stated["intermediate_size"], guesses["rope_scaling.factor"]) == (size, factor)
 
 

@@ -26,7 +26,7 @@ def records(folder):
 @pytest.mark.parametrize("model_type", TYPES)
 def test_every_tensor_is_the_one_that_mlcs_converter_wrote(tmp_path, model_type, quant):
     source = oracles.file(oracles.REAL / "mlc-converter" / model_type)
-    refold.convert(source, tmp_path / "out", to="mlc", quant=quant)
+    refold.convert(source, tmp_path / "out", to="mlc", quant=quant, accept="attn_logit_softcapping")
     assert records(tmp_path / "out") == json.loads((source / "expected.json").read_text())[quant]
 
 
@@ -37,16 +37,9 @@ def test_q4f16_2_spares_only_a_head_that_mlc_knows_by_name(tiny, tmp_path):
     assert refold.diff(source, tmp_path / "out").verdict == "close"
 
 
-@pytest.mark.parametrize(
-    ("config", "ignored"),
-    [
-        ({}, "attn_logit_softcapping=50.0"),
-        ({"query_pre_attn_scalar": 16}, "query_pre_attn_scalar=16 and attn_logit_softcapping=50.0"),
-    ],
-)
-def test_what_mlcs_gemma2_ignores_is_named(tiny, tmp_path, config, ignored):
-    report = refold.convert(tiny("gemma2", **config), tmp_path / "out", to="mlc")
-    named = [
-        w.partition("ignores ")[2].partition(",")[0] for w in report.warnings if "ignores" in w
-    ]
-    assert named == [ignored]
+def test_mlcs_gemma2_is_refused_for_its_cap_and_mended_for_its_scalar(tiny, tmp_path):
+    source = tiny("gemma2", query_pre_attn_scalar=16)
+    with pytest.raises(refold.RefoldError, match=r"give --accept attn_logit_softcapping$"):
+        refold.convert(source, tmp_path / "out", to="mlc")
+    report = refold.convert(source, tmp_path / "out", to="mlc", accept="attn_logit_softcapping")
+    assert "query_pre_attn_scalar" in report.mended
