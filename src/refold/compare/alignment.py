@@ -78,7 +78,7 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     if not (ours.family and theirs.family):
         return paired(_by_name(ours, theirs.extras), _by_name(theirs, ours.extras), tolerate)
     if bool(ours.config.get(NORMALIZED_HEAD)) != bool(theirs.config.get(NORMALIZED_HEAD)):
-        ours, theirs = (_baked(model) for model in (ours, theirs))
+        ours, theirs = (_bake_head(model) for model in (ours, theirs))
     keyed = [a.misshapen | ours.tensors, b.misshapen | theirs.tensors]
     left_out = _drop_one_sided_auxiliaries(keyed, (ours, theirs))
     if any(HEAD in tensors for tensors in keyed):
@@ -146,7 +146,7 @@ def _offset(norm: Tensor) -> float:
     return abs(norm.amount) if isinstance(norm, Shifted) else 0.0
 
 
-def _baked(model: Model) -> Model:
+def _bake_head(model: Model) -> Model:
     return bake_head(model, Notes()) if {HEAD, EMBED} & model.tensors.keys() else model
 
 

@@ -42,7 +42,7 @@ def compare_configs(a: Model, b: Model) -> Behaviour:
     if known:
         found.differences += differing_facts(a, b)
         found.differences += [*differing_labels(a, b), *differing_modules(a, b)]
-        guessed = sorted((a.guessed | b.guessed) & _dotted(a.maths | b.maths).keys())
+        guessed = sorted((a.guessed | b.guessed) & _flatten_keys(a.maths | b.maths).keys())
         found.not_compared += [f"inferred facts ({listed(guessed, 3)})"] if guessed else []
         found.differences += _misread_by_llama_cpp(a, b)
     ours, theirs = _own_keys(a, b), _own_keys(b, a)
@@ -118,18 +118,18 @@ def _plain(config: Config) -> Config:
     return plain
 
 
-def _dotted(config: Config, prefix: str = "") -> dict[str, Any]:
+def _flatten_keys(config: Config, prefix: str = "") -> dict[str, Any]:
     """Return each key that counts, with those of sections and of other dicts spelled out."""
     flat = {}
     for key, value in config.items():
         if not any(fnmatchcase(str(key).rpartition(".")[2], glob) for glob in _HARMLESS):
             flat[f"{prefix}{key}"] = value
-            flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {}
+            flat |= _flatten_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else {}
     return flat
 
 
 def _compare_keys(a: Config, b: Config, found: Behaviour) -> None:
-    ours, theirs = _dotted(a), _dotted(b)
+    ours, theirs = _flatten_keys(a), _flatten_keys(b)
     known = {key for key, _, _ in found.differences}
     found.differences += [each for each in _unequal(ours, theirs) if each[0] not in known]
     told = tuple(f"{key}." for key, _, _ in found.differences)

@@ -28,7 +28,9 @@ def with_only_layers(
         raise RefoldError("--layers applies to models, not to adapters.")
     cut = [is_cut_to(model, kept) for model in models]
     if not any(cut):
-        return [_filtered(side, model, kept) for side, model in zip(sides, models, strict=True)]
+        return [
+            _filter_layers(side, model, kept) for side, model in zip(sides, models, strict=True)
+        ]
     result = []
     for side, model, done, own in zip(sides, models, cut, notes, strict=True):
         if not done:
@@ -41,7 +43,7 @@ def with_only_layers(
     return result
 
 
-def _filtered(side: Side, model: Model, kept: Layers) -> Side:
+def _filter_layers(side: Side, model: Model, kept: Layers) -> Side:
     require_layers(kept, layer_count(model))
     if not model.family:
         return replace(side, content=replace(model, extras=only_layers(model.extras, kept)))

@@ -160,7 +160,7 @@ def compare_sides(a: Side, b: Side, request: Request, tolerate: Tolerate) -> Dif
             )
             heads = {pair.name for pair in alignment.pairs if pair.key == HEAD}
             found[-1].differences += (
-                _tying(ours, theirs) if heads & outcome.beyond_tolerance else ()
+                _compare_ties(ours, theirs) if heads & outcome.beyond_tolerance else ()
             )
             aspects = request.excused - {"config"}
             found.append(compare_tokens(ours, theirs, aspects, config_ids=request.config_ids))
@@ -170,7 +170,7 @@ def compare_sides(a: Side, b: Side, request: Request, tolerate: Tolerate) -> Dif
     return _report(outcome, found, request)
 
 
-def _tying(a: Model, b: Model) -> list[Difference]:
+def _compare_ties(a: Model, b: Model) -> list[Difference]:
     ours, theirs = bool(a.facts.get(TIED)), bool(b.facts.get(TIED))
     return [(TIED, ours, theirs)] if ours != theirs and stated_by_both(TIED, a, b) else []
 

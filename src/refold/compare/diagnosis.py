@@ -35,7 +35,7 @@ def diagnose(
             searched = misses[sort] < _PATIENCE and not tuned
             finding = reorderings.find(pair, measure) if searched else None
             misses[sort] = 0 if finding else misses[sort] + 1
-            found[pair.name] = finding or _unexplained(pair, measure)
+            found[pair.name] = finding or _describe_values(pair, measure)
     return found
 
 
@@ -57,7 +57,7 @@ def _offset_or_scale(pair: Pair, measure: Measure) -> Finding | None:
         return None
     size = measure.rms(measure.bb)
     if measure.offset_share >= measure.scale_share * (1 - 1e-6):
-        finding = Finding("offset", f"B = A {_signed(measure.d / measure.count)}")
+        finding = Finding("offset", f"B = A {_format_signed(measure.d / measure.count)}")
         left, size = measure.dd - measure.offset_share, max(size, measure.rms(measure.aa))
     else:
         factor = 1 + measure.ad / measure.aa
@@ -72,11 +72,11 @@ def _offset_or_scale(pair: Pair, measure: Measure) -> Finding | None:
     return finding if size and measure.rms(left) <= min(noise, 0.9 * error) else None
 
 
-def _signed(amount: float) -> str:
+def _format_signed(amount: float) -> str:
     return f"{'-' if amount < 0 else '+'} {abs(amount):.3g}"
 
 
-def _unexplained(pair: Pair, measure: Measure) -> Finding:
+def _describe_values(pair: Pair, measure: Measure) -> Finding:
     if measure.first_far and measure.far < measure.count / 20:
         row, column = measure.first_far
         place = f"row {row}, column {column}" if pair.a.rows > 1 else f"element {column}"

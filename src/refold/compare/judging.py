@@ -39,8 +39,8 @@ class Outcome:
 def judge_values(
     alignment: Alignment, selection: Selection, workers: Workers, *, exact: bool
 ) -> Outcome:
-    pairs, outcome = _selected(alignment, selection)
-    findings, measures = _measured(pairs, workers)
+    pairs, outcome = _select_pairs(alignment, selection)
+    findings, measures = _measure_pairs(pairs, workers)
     findings |= grown_embeddings(pairs, workers)
     failures = []
     for pair in _of_one_shape(pairs):
@@ -81,12 +81,12 @@ def judge_values(
 
 
 def judge_bytes(alignment: Alignment, selection: Selection, workers: Workers) -> Outcome:
-    pairs, outcome = _selected(alignment, selection)
+    pairs, outcome = _select_pairs(alignment, selection)
     alike = [pair for pair in _of_one_shape(pairs) if pair.a.codec == pair.b.codec]
     differing = differing_bytes(alike, workers)
     copies = {pair.name for pair in alike} - differing.keys()
     failing = [pair for pair in pairs if pair.name not in copies]
-    findings, measures = _measured(failing, workers)
+    findings, measures = _measure_pairs(failing, workers)
     for pair in _of_one_shape(failing):
         findings[pair.name] = _other_type(pair) or Finding("values", "")
     moved = [(pair, measures[pair.name]) for pair in alike if pair.name in differing]
@@ -101,7 +101,7 @@ def judge_bytes(alignment: Alignment, selection: Selection, workers: Workers) ->
     return outcome
 
 
-def _selected(alignment: Alignment, selection: Selection) -> tuple[list[Pair], Outcome]:
+def _select_pairs(alignment: Alignment, selection: Selection) -> tuple[list[Pair], Outcome]:
     names = alignment.names
     selection.require_matches(names)
     outcome = Outcome(
@@ -116,7 +116,7 @@ def _of_one_shape(pairs: Sequence[Pair]) -> list[Pair]:
     return [pair for pair in pairs if pair.a.shape == pair.b.shape]
 
 
-def _measured(
+def _measure_pairs(
     pairs: Sequence[Pair], workers: Workers
 ) -> tuple[dict[str, Finding], dict[str, Measure]]:
     """Findings for the pairs of two shapes, and measures of the rest."""

@@ -50,20 +50,20 @@ class Reorderings:
         """Return how B has A's values, if it does. One far from A may have been trained too."""
         is_matrix = pair.a.rows > 1
         drift = DRIFT if is_matrix and measure.rel_rms > UNRELATED else 0.0
-        if is_matrix and (finding := self._transposed(pair, drift)):
+        if is_matrix and (finding := self._find_transpose(pair, drift)):
             return finding
-        if finding := _moved_rows(pair, self._pool(pair), drift, "rows"):
+        if finding := _find_moved_rows(pair, self._pool(pair), drift, "rows"):
             return finding
         if is_matrix and math.isclose(measure.aa, measure.bb, rel_tol=0.5):
             turned = replace(pair, a=ops.transpose(pair.a), b=ops.transpose(pair.b), key=None)
-            finding = _moved_rows(turned, [turned], drift, "columns")
+            finding = _find_moved_rows(turned, [turned], drift, "columns")
             if finding and finding.kind != "values":
                 return Finding("row-order", "the columns are in another order")
             return finding
         return None
 
-    def _transposed(self, pair: Pair, drift: float) -> Finding | None:
-        """A matrix that is not square keeps its shape if it is transposed and then reshaped."""
+    def _find_transpose(self, pair: Pair, drift: float) -> Finding | None:
+        """Return a finding if B is A transposed, and reshaped back where it is not square."""
         a, b = pair.a, pair.b
         if len(a.shape) != 2:
             return None
@@ -109,8 +109,8 @@ def _read_strips(pool: Sequence[Pair]) -> _Strips | None:
     return _Strips(pool, a, b, starts)
 
 
-def _moved_rows(pair: Pair, pool: Sequence[Pair], drift: float, lines: str) -> Finding | None:
-    """`lines` is what the rows are in the tensor as it is stored."""
+def _find_moved_rows(pair: Pair, pool: Sequence[Pair], drift: float, lines: str) -> Finding | None:
+    """Return where B's rows came from. `lines` is what they are in the tensor as it is stored."""
     strips = _read_strips(pool)
     if strips is None:
         return None
@@ -118,13 +118,13 @@ def _moved_rows(pair: Pair, pool: Sequence[Pair], drift: float, lines: str) -> F
     own = np.arange(strips.starts[place], strips.starts[place + 1])
     # Rows may have come from a sibling in a coarser type.
     limit = max(other.tolerance.of_a_sample for other in pool)
-    if finding := _repeated_share(strips.a[own], strips.b[own], lines):
+    if finding := _find_repeated_share(strips.a[own], strips.b[own], lines):
         return finding
     if strips.a.shape[1] > 1:
-        finding = _traced(pair, strips, own, limit, lines)
+        finding = _trace_rows(pair, strips, own, limit, lines)
         if finding or drift <= limit or strips.a.shape[1] < _STRIP_WIDTHS[0]:
             return finding  # with few columns, some row is always that near
-        finding = _traced(pair, strips, own, drift, lines)
+        finding = _trace_rows(pair, strips, own, drift, lines)
         return finding and finding.with_drift()
     a, b = strips.a[:, 0], strips.b[own, 0]
     size = np.linalg.norm(np.abs(b) + pair.tolerance.offset)
@@ -139,7 +139,7 @@ def _moved_rows(pair: Pair, pool: Sequence[Pair], drift: float, lines: str) -> F
     return None
 
 
-def _repeated_share(a: Array, b: Array, lines: str) -> Finding | None:
+def _find_repeated_share(a: Array, b: Array, lines: str) -> Finding | None:
     """Return a finding if one side has two equal shares of these rows, where the other has not."""
     for ranks in (n for n in _RANKS if len(a) % n == 0 and a.size >= n * _LEAST_SHARE):
         for side, ours, theirs in (("B", b, a), ("A", a, b)):
@@ -158,7 +158,9 @@ def _repeated_share(a: Array, b: Array, lines: str) -> Finding | None:
     return None
 
 
-def _traced(pair: Pair, strips: _Strips, own: Array, limit: float, lines: str) -> Finding | None:
+def _trace_rows(
+    pair: Pair, strips: _Strips, own: Array, limit: float, lines: str
+) -> Finding | None:
     """Look in each side for rows of the other that are not where they should be."""
     a, b = strips.a, strips.b
     wrong = own[~_alike(a[own], b[own], limit)]

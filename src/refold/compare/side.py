@@ -22,14 +22,14 @@ class Side:
 
 
 def read_side(opened: Opened) -> Side:
-    """A missing, extra or misshapen tensor is what a comparison is for, so it stops nothing."""
+    """Read a checkpoint for a comparison, which no missing, extra or misshapen tensor stops."""
     try:
         return Side(read_content(opened), opened.layout.name)
     except MisfitError as misfit:
-        return _salvaged(misfit, opened.layout.name)
+        return _salvage(misfit, opened.layout.name)
 
 
-def _salvaged(misfit: MisfitError, layout: str) -> Side:
+def _salvage(misfit: MisfitError, layout: str) -> Side:
     shares: list[dict[Key, Tensor]] = [{} for _ in misfit.ranks]
     misshapen: dict[Key, Tensor] = {}
     for slot in misfit.found:
@@ -38,7 +38,7 @@ def _salvaged(misfit: MisfitError, layout: str) -> Side:
             continue
         if wrong := [tensor for tensor in stored if tensor.shape != slot.shape]:
             misshapen |= dict.fromkeys(slot.keys, wrong[0])
-            stored = [_turned_to_fit(tensor, slot) for tensor in stored]
+            stored = [_turn_to_fit(tensor, slot) for tensor in stored]
         if all(tensor.shape == slot.shape for tensor in stored):
             for share, tensor in zip(shares, stored, strict=True):
                 share |= slot.read(tensor)
@@ -50,7 +50,7 @@ def _salvaged(misfit: MisfitError, layout: str) -> Side:
     return Side(model, layout, str(misfit).rpartition("\n")[0] or str(misfit), misshapen)
 
 
-def _turned_to_fit(tensor: Tensor, slot: Slot) -> Tensor:
+def _turn_to_fit(tensor: Tensor, slot: Slot) -> Tensor:
     """With its last two axes exchanged, if that gives it the slot's shape."""
     if tensor.shape != (*slot.shape[:-2], *slot.shape[:-3:-1]) or len(slot.shape) < 2:
         return tensor

@@ -18,7 +18,7 @@ _MAP_WIDTH, _MAP_ROWS, _RANKED = 64, 24, 5
 LEGEND = ". equal   N error about 10^-N   X fails"
 
 
-def _numbered(noun: str, numbers: Iterable[int | None]) -> list[str]:
+def _format_numbers(noun: str, numbers: Iterable[int | None]) -> list[str]:
     """Such as `layers 0-3, 7`."""
     ordered = sorted({number for number in numbers if number is not None})
     runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0])]
@@ -27,8 +27,8 @@ def _numbered(noun: str, numbers: Iterable[int | None]) -> list[str]:
 
 
 def _where(places: list[Place]) -> str:
-    layers = _numbered("layer", (place.layer for place in places))
-    experts = _numbered("expert", (place.expert for place in places))
+    layers = _format_numbers("layer", (place.layer for place in places))
+    experts = _format_numbers("expert", (place.expert for place in places))
     part = places[0].part.replace("experts.", "") if experts else places[0].part
     return ", ".join([*layers, *experts, part])
 

@@ -17,7 +17,7 @@ def reason(report: DiffReport, *, stored_bytes: bool = False) -> str:
     if report.verdict == "close":
         worst = max((error or 0 for error in report.errors.values()), default=0)
         ending = "" if report.passed else ", but --exact allows none"
-        return f"{_shown(report)}; {tensors} with errors up to {worst:.2g}{ending}"
+        return f"{_describe_evidence(report)}; {tensors} with errors up to {worst:.2g}{ending}"
     of_tokenizer = sum(row["key"].startswith("tokenizer.") for row in report.config)
     counts = (
         (len(report.only_in_a), "only in A"),
@@ -31,7 +31,7 @@ def reason(report: DiffReport, *, stored_bytes: bool = False) -> str:
     return f"{len(report.mismatches):,} of {tensors} mismatch{others}{changed}"
 
 
-def _shown(report: DiffReport) -> str:
+def _describe_evidence(report: DiffReport) -> str:
     quantized = {"A": "A is the quantization of B", "B": "B is the quantization of A"}
     words = {
         "quantized": quantized.get(report.quantized_side or "", "one side quantizes the other"),

@@ -50,7 +50,7 @@ class Chunked(Tensor):
                 continue
             stored = chunk.values
             if isinstance(stored, Blob):
-                stored = _opened(stored, chunk.shape, self.codec)
+                stored = _open_chunk(stored, chunk.shape, self.codec)
             values = stored.read(its_rows, its_cols, dtype)
             if values.shape == (len(rows), len(cols)):
                 return values
@@ -74,7 +74,7 @@ def _inside(places: Sequence[Array], start: Shape, shape: Shape) -> tuple[Index,
 
 
 @lru_cache(maxsize=1024)
-def _opened(blob: Blob, shape: Shape, codec: Scalar) -> Tensor:
+def _open_chunk(blob: Blob, shape: Shape, codec: Scalar) -> Tensor:
     tensor = read_torch(blob)
     if not isinstance(tensor, Tensor) or (tensor.shape, tensor.codec) != (shape, codec):
         raise RefoldError(

@@ -65,7 +65,7 @@ def write_distributed(folder: str, values: Mapping[str, Any], file_size: int) ->
     for name, value in values.items():
         if isinstance(value, Tensor | Stack):
             stack = Stack((), {(): value}) if isinstance(value, Tensor) else value
-            entries[name], chunks = _chunked(name, stack)
+            entries[name], chunks = _cut_into_chunks(name, stack)
             places |= {_index(name, _size(start)): data.add(t) for start, t in chunks.items()}
         else:
             if id(value) not in written:
@@ -81,7 +81,7 @@ def write_distributed(folder: str, values: Mapping[str, Any], file_size: int) ->
     return [*files, plain_file(f"{folder}/{METADATA}", listing)]
 
 
-def _chunked(name: str, stack: Stack) -> tuple[Instance, dict[Shape, Tensor]]:
+def _cut_into_chunks(name: str, stack: Stack) -> tuple[Instance, dict[Shape, Tensor]]:
     """Return a tensor's entry in the metadata, and its chunks by where they start."""
     first = next(iter(stack.parts.values()))
     shape = (1,) * len(stack.counts) + first.shape

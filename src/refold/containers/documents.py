@@ -53,7 +53,7 @@ def parse_json(data: bytes, origin: Blob) -> Document:
     except ValueError as error:
         refuse_impostor(origin)
         raise RefoldError(f"{origin.name}: damaged, not valid JSON ({error}).") from error
-    return _checked(document, origin)
+    return _check_document(document, origin)
 
 
 def with_special_floats(value: Any) -> Any:
@@ -93,7 +93,7 @@ def read_yaml(blob: Blob) -> Document:
     except (yaml.YAMLError, ValueError) as error:
         refuse_impostor(blob)
         raise RefoldError(f"{blob.name}: not valid YAML: {' '.join(str(error).split())}") from error
-    return _checked(document, blob)
+    return _check_document(document, blob)
 
 
 def json_blob(name: str, document: object) -> Blob:
@@ -104,7 +104,7 @@ def json_file(name: str, document: object, indent: int = 2) -> OutputFile:
     return plain_file(name, (json.dumps(document, indent=indent) + "\n").encode())
 
 
-def _checked(document: object, origin: Blob) -> Document:
+def _check_document(document: object, origin: Blob) -> Document:
     if not isinstance(document, dict):
         raise RefoldError(f"{origin.name}: should hold keys with values, and does not.")
     level: list[Any] = [document]

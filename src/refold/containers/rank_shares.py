@@ -50,7 +50,7 @@ def join_ranks(states: Iterable[tuple[str, Any]], origin: str) -> dict[str, Tens
             )
         for name, share in own.items():
             shares.setdefault(name, []).append(share)
-    return {name: _joined(each, f"{origin}: {name}") for name, each in shares.items()}
+    return {name: _join_shares(each, f"{origin}: {name}") for name, each in shares.items()}
 
 
 def _share(value: Any, where: str) -> _Share | None:
@@ -98,7 +98,7 @@ def _cut(placement: Instance, axes: int, where: str) -> _Cut | None:
     return _Cut(range(axes).index(range(axes)[fields["dim"]]), stride)
 
 
-def _joined(shares: Sequence[_Share], where: str) -> Tensor:
+def _join_shares(shares: Sequence[_Share], where: str) -> Tensor:
     shape, codec = shares[0].shape, shares[0].codec
     on_mesh = [share for share in shares if share.cuts]
     if any((share.shape, share.codec) != (shape, codec) for share in shares) or any(

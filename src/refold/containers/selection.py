@@ -19,7 +19,7 @@ class Selection:
         kept = list(names)
         for glob in self.drop:
             if not any(_is_dropped(name, glob) for name in names):
-                raise _unmatched(f"--drop {glob}", names, origin)
+                raise _no_match_error(f"--drop {glob}", names, origin)
             kept = [name for name in kept if not _is_dropped(name, glob)]
         if names and not kept:
             raise RefoldError(f"{origin}: --drop leaves no tensor.")
@@ -27,7 +27,7 @@ class Selection:
         for old, new in self.rename:
             matched = [name for name in kept if name.startswith(old) and name not in edited]
             if not matched:
-                raise _unmatched(f"--rename {old}={new}", kept, origin)
+                raise _no_match_error(f"--rename {old}={new}", kept, origin)
             edited |= {name: new + name.removeprefix(old) for name in matched}
         return {name: edited.get(name, name) for name in kept}
 
@@ -67,7 +67,7 @@ def _is_dropped(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)
 
 
-def _unmatched(flag: str, names: Collection[str], origin: str) -> RefoldError:
+def _no_match_error(flag: str, names: Collection[str], origin: str) -> RefoldError:
     return RefoldError(
         f"{flag}: matches no stored name in {origin}, such as {listed(names, 2)}. "
         "`refold inspect --tensors` lists them."

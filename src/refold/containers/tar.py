@@ -96,7 +96,7 @@ def _members(blob: Blob) -> Iterator[tuple[tarfile.TarInfo, Blob]]:
             return
         member = _header(block)
         if member is None or (member.type in _EXTENDED and member.size > EXTENDED_HEADER_BYTES):
-            raise _damaged(blob)
+            raise _damage_error(blob)
         if member.type not in _EXTENDED:
             member.name = fields.get("path", member.name)
             member.linkname = fields.get("linkpath", member.linkname)
@@ -104,7 +104,7 @@ def _members(blob: Blob) -> Iterator[tuple[tarfile.TarInfo, Blob]]:
             if any(key.startswith("GNU.sparse") for key in fields):
                 member.type = tarfile.GNUTYPE_SPARSE
         data = blob.part(position + _BLOCK, 0 if member.isdir() or member.islnk() else member.size)
-        position += _BLOCK + _padded(data.size)
+        position += _BLOCK + _pad_to_block(data.size)
         if member.type in _LONG_FIELDS:
             fields[_LONG_FIELDS[member.type]] = data.read().rstrip(b"\0").decode(errors="replace")
         elif member.type == tarfile.XHDTYPE:
@@ -122,7 +122,7 @@ def _pax_fields(data: Blob) -> Iterator[tuple[str, str]]:
         digits = rest[:8].partition(b" ")[0]
         length = _number(digits.decode(errors="replace"), data)
         if length <= len(digits):
-            raise _damaged(data)
+            raise _damage_error(data)
         key, _, value = rest[len(digits) + 1 : length - 1].decode(errors="replace").partition("=")
         yield key, value
         rest = rest[length:]
@@ -130,15 +130,15 @@ def _pax_fields(data: Blob) -> Iterator[tuple[str, str]]:
 
 def _number(text: str, blob: Blob) -> int:
     if not (text.isdecimal() and len(text) < 20):
-        raise _damaged(blob)
+        raise _damage_error(blob)
     return int(text)
 
 
-def _damaged(blob: Blob) -> RefoldError:
+def _damage_error(blob: Blob) -> RefoldError:
     return RefoldError(f"{blob.name}: a damaged tar archive. Download or copy it again.")
 
 
-def _padded(size: int, block: int = _BLOCK) -> int:
+def _pad_to_block(size: int, block: int = _BLOCK) -> int:
     return size + -size % block
 
 
@@ -163,5 +163,5 @@ def write_tar(name: str, files: Sequence[OutputFile]) -> OutputFile:
     for file in files:
         add_header(file.name, file.size)
         pieces.append((end, file))
-        end += _padded(file.size)
-    return nested(name, _padded(end + 2 * _BLOCK, tarfile.RECORDSIZE), pieces)
+        end += _pad_to_block(file.size)
+    return nested(name, _pad_to_block(end + 2 * _BLOCK, tarfile.RECORDSIZE), pieces)

@@ -83,9 +83,9 @@ def _inflate(packed: Blob, start: _Mark) -> Iterator[tuple[bytes, _Mark]]:
         try:
             data = inflater.decompress(given, _OUTPUT)
         except zlib.error as error:
-            raise _damaged(packed) from error
+            raise _damage_error(packed) from error
         if not (given or data or inflater.eof):
-            raise _damaged(packed)
+            raise _damage_error(packed)
         position += len(data)
         left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         consumed += len(given) - len(left)
@@ -96,5 +96,5 @@ def _inflate(packed: Blob, start: _Mark) -> Iterator[tuple[bytes, _Mark]]:
             inflater = _start().inflater
 
 
-def _damaged(packed: Blob) -> RefoldError:
+def _damage_error(packed: Blob) -> RefoldError:
     return RefoldError(f"{packed.name}: truncated or damaged gzip. Download or copy it again.")

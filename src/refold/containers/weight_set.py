@@ -33,20 +33,20 @@ class WeightSet:
     def unwrapped(self, origin: str) -> WeightSet:
         """Return the set without the names that wrappers such as DDP added."""
         names = plain_names(self._weight_names())
-        return self._keeping(names | {name: name for name in self.training_state}, origin)
+        return self._keep_only(names | {name: name for name in self.training_state}, origin)
 
     def entry(self, name: str, origin: str) -> WeightSet:
         """Return the one state dict, among several, that lies under this key."""
         names = entry_names(self.tensors, name, origin)
         others = [name for name in self.tensors if name not in names]
-        chosen = replace(self._keeping(names, origin), training_state=set(), other_entries=others)
+        chosen = replace(self._keep_only(names, origin), training_state=set(), other_entries=others)
         return chosen.unwrapped(origin)
 
     def edited(self, selection: Selection, origin: str) -> WeightSet:
         """Return the set after `--drop` and `--rename`."""
         weights = self._weight_names()
         names = selection.edited_names(weights, origin)
-        kept = self._keeping(names | {name: name for name in self.training_state}, origin)
+        kept = self._keep_only(names | {name: name for name in self.training_state}, origin)
         dropped = {name: self.tensors[name] for name in weights if name not in names}
         return replace(kept, selection=selection, dropped=dropped)
 
@@ -65,7 +65,7 @@ class WeightSet:
     def _weight_names(self) -> list[str]:
         return [name for name in self.tensors if name not in self.training_state]
 
-    def _keeping(self, names: Mapping[str, str], origin: str) -> WeightSet:
+    def _keep_only(self, names: Mapping[str, str], origin: str) -> WeightSet:
         """Return the set with only the tensors in `names`, under their new names."""
         if all(names.get(name) == name for name in self.tensors):
             return self

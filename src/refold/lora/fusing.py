@@ -201,7 +201,7 @@ def with_rank(update: Update, rank: int) -> Update:
 def with_one_rank(
     updates: Mapping[_Name, Update], job: Job, multiple: int = 1
 ) -> dict[_Name, Update]:
-    """For a format that states one rank and one alpha, and has no rsLoRA."""
+    """Return the updates with one rank and one alpha and no rsLoRA, as some formats need."""
     rank = multiple * -(-max(update.rank for update in updates.values()) // multiple)
     scale = common_scale(updates.values())
     even = {}
@@ -214,7 +214,7 @@ def with_one_rank(
 
 
 def without_frozen_copies(adapter: Adapter, job: Job) -> Adapter:
-    """PEFT saves the base's own embedding and head beside their factors."""
+    """Leave out the base's own embedding and head, which PEFT saves beside their factors."""
     base = job.base.described if job.base else None
     if not base or not base.family or base.facts["vocab_size"] != adapter.base.facts["vocab_size"]:
         return adapter
@@ -251,7 +251,7 @@ def _same_but_for_rounding(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def require_plain(adapter: Adapter, layout: str) -> None:
-    """For a format that holds only A and B, and addresses them by role."""
+    """Refuse all but A and B, for a format that holds only those and addresses them by role."""
     updates = adapter.updates
     beyond: dict[str, Sequence[Target]] = {
         "DoRA's magnitudes": [target for target, update in updates.items() if update.magnitude],
@@ -284,7 +284,7 @@ def require_base(adapter: Adapter, purpose: str) -> None:
 
 
 def typed(tensors: Mapping[str, Tensor], job: Job, layout: str) -> dict[str, Tensor]:
-    """In their output types. Adapters are often trained in F32, so `--dtype` narrows that too."""
+    """Cast the tensors to their output types. `--dtype` narrows F32 too, as adapters use it."""
     policy = TypePolicy(Model(None, {}), job, layout)
     return {
         name: policy.apply(Entry(name, t), job.options.dtype if t.codec in FLOATS else None)

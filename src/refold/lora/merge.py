@@ -9,7 +9,7 @@ from functools import partial
 from refold.basics.errors import RefoldError
 from refold.catalog.wrappers import loaded_as
 from refold.lora import fusing, heads, naming, vocabulary
-from refold.lora.merge_by_name import oriented
+from refold.lora.merge_by_name import orient_updates
 from refold.lora.merge_config import with_new_head, with_new_size, with_text_facts
 from refold.lora.merge_tokenizer import with_adapters_tokenizer
 from refold.lora.merged import CHANGED, SEEN, UPDATED, Merged, bias_update
@@ -61,7 +61,7 @@ class Merge:
             tokens=names.resolved(adapter.tokens, where),
         )
         if weight != 1:
-            adapter = _weighted(adapter, weight, self.job.notes)
+            adapter = _apply_weight(adapter, weight, self.job.notes)
         if self._is_tied():
             adapter = self._with_both_ends(adapter)
         size = vocabulary_size(self.model)
@@ -71,7 +71,7 @@ class Merge:
         self._replace_tokens(adapter.tokens, where)
         if lost := [target for target in adapter.updates if target not in self.tensors]:
             require_found(lost, [*self.tensors, *naming.hf_names(self.model)], where)
-        updates = oriented(adapter.updates, self.tensors, adapter, where, self.job)
+        updates = orient_updates(adapter.updates, self.tensors, adapter, where, self.job)
         for target, update in updates.items():
             self.updates[target].append(update)
             if update.bias:
@@ -115,10 +115,10 @@ class Merge:
             note("warning", f"{where}: has no tokenizer for its new vocabulary.")
         done: dict[Tensor, Tensor] = {}  # a tied head stays the same tensor
         for target in vocabulary.vocabulary_tensors(self.model, self.tensors, old):
-            table = self._settled(target)
+            table = self._settle_updates(target)
             if table not in done:
                 floats = self._in_floats(table, str(target))
-                done[table] = vocabulary.resized(floats, size, self.job.reads_values)
+                done[table] = vocabulary.resize_rows(floats, size, self.job.reads_values)
             self.tensors[target] = done[table]
             trained = adapter.tokens[target].ids if target in adapter.tokens else ()
             if set(range(old, size)).difference(trained):
@@ -133,7 +133,7 @@ class Merge:
         require_found(lost, self.tensors, where)
         done: dict[tuple[Tensor, TrainedTokens], Tensor] = {}
         for target, trained in present.items():
-            name, table = str(target), self._settled(target)
+            name, table = str(target), self._settle_updates(target)
             if table.shape[1:] != trained.rows.shape[1:] or max(trained.ids) >= table.rows:
                 needed = (max(table.rows, max(trained.ids) + 1), trained.rows.cols)
                 raise RefoldError(f"{where}: {misfit(name, needed, table.shape, True)}")
@@ -141,12 +141,12 @@ class Merge:
                 raise RefoldError(f"{where}: its trained rows of {name} are NaN or infinite.")
             if (table, trained) not in done:
                 floats = self._in_floats(table, name)
-                typed = replace(trained, rows=self._stored_like(table, trained.rows, name))
+                typed = replace(trained, rows=self._cast_like(table, trained.rows, name))
                 done[table, trained] = vocabulary.with_tokens(floats, typed)
             self.tensors[target] = done[table, trained]
             self.job.notes.add("info", f"Replaced the rows of {len(trained.ids):,} tokens", name)
 
-    def _settled(self, target: Target) -> Tensor:
+    def _settle_updates(self, target: Target) -> Tensor:
         """Return a tensor with the updates of earlier adapters in it, so that its rows can move."""
         if self.updates.get(target):
             self.tensors[target], _ = self._add_updates(target)
@@ -154,9 +154,9 @@ class Merge:
         return self.tensors[target]
 
     def _in_floats(self, table: Tensor, name: str) -> Tensor:
-        return self._stored_like(table, table, name)
+        return self._cast_like(table, table, name)
 
-    def _stored_like(self, old: Tensor, new: Tensor, name: str) -> Tensor:
+    def _cast_like(self, old: Tensor, new: Tensor, name: str) -> Tensor:
         """Return `new` in the type that a merge into `old` has."""
         codec = self._type(old)
         if not (old.codec in FLOATS or old.codec.quantized) or codec == new.codec:
@@ -215,7 +215,7 @@ class Merge:
             )
             notes.refuse("modules_to_save", text, name)
         notes.add("info", "Replaced by the adapter's own copy", name)
-        self.tensors[target] = self._stored_like(old, new, name)
+        self.tensors[target] = self._cast_like(old, new, name)
         return True
 
     def _bias_of(self, target: Target, where: str) -> Target:
@@ -225,7 +225,7 @@ class Merge:
         return bias
 
     def _type(self, base: Tensor) -> Codec:
-        """What a merge rounds to. Float32 stays: the target decides whether it is deliberate."""
+        """Return the type that a merge rounds to. F32 stays, for the target to judge."""
         if base.codec == F32:
             return F32
         own = BF16 if base.codec.quantized else base.codec
@@ -250,7 +250,7 @@ class Merge:
         return whole([each.in_type(codec) for each in sums]), whole(sums)
 
     def _head_follows(self) -> bool:
-        """Whether a tied head got the same changes as the embedding."""
+        """Return whether a tied head got the same changes as the embedding."""
         ours, theirs = self.updates.get(EMBED, []), self.updates.get(HEAD, [])
         pairs = [(self.tensors[EMBED], self.tensors[HEAD])]
         for x, y in zip(ours, theirs, strict=False):
@@ -273,7 +273,7 @@ class Merge:
         merged = {target: tensor for target, (tensor, _) in sums.items()}
         sizes = {str(target): tensor.size for target, tensor in merged.items()}
         if sizes:
-            self.job.notes.after_run.append(partial(_report, sizes, self.job))
+            self.job.notes.after_run.append(partial(_report_counts, sizes, self.job))
         for target, tensor in merged.items():
             stored = self.tensors[target].codec
             step = f"Decoded {stored.name} to merge," if stored.quantized else "Merged in float32"
@@ -295,7 +295,7 @@ class Merge:
         return replace(model, tensors=tensors, extras=extras, merged=model.merged | changes)
 
 
-def _weighted(adapter: Adapter, weight: float, notes: Notes) -> Adapter:
+def _apply_weight(adapter: Adapter, weight: float, notes: Notes) -> Adapter:
     """Return the adapter with its scale multiplied, as PEFT's `rescale_adapter_scale` does it."""
     magnitudes = [target for target, update in adapter.updates.items() if update.magnitude]
     for target in (*adapter.saved, *adapter.tokens, *magnitudes):
@@ -311,7 +311,7 @@ def _sibling(target: Target, part: str) -> Target:
     return f"{target.rpartition('.')[0]}.{part}"
 
 
-def _report(sizes: Mapping[str, int], job: Job, tally: Tally) -> None:
+def _report_counts(sizes: Mapping[str, int], job: Job, tally: Tally) -> None:
     """Say how many values changed. Each count is scaled, as a target may read a value twice."""
     if not any(tally[UPDATED, name] or tally[CHANGED, name] for name in sizes):
         job.notes.add("warning", "Every update is zero. The adapter may never have been trained.")

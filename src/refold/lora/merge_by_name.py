@@ -13,25 +13,25 @@ from refold.tensors.codec import FLOATS
 from refold.tensors.tensor import Shape, Tensor
 
 
-def _unrolled(shape: Shape, kernel: Shape) -> Shape:
+def _unroll_kernel(shape: Shape, kernel: Shape) -> Shape:
     """Return the shape of a convolution as a matrix, if it has this kernel."""
     return (shape[0], math.prod(shape[1:])) if shape[2:] == kernel else shape
 
 
-def oriented(
+def orient_updates(
     updates: Mapping[Target, Update],
     tensors: Mapping[Target, Tensor],
     adapter: Adapter,
     where: str,
     job: Job,
 ) -> dict[Target, Update]:
-    """Each update in the shape of its tensor, which may be stored [inputs, outputs].
+    """Return each update in the shape of its tensor, which may be stored [inputs, outputs].
 
     PEFT looks at the class of each layer and corrects `fan_in_fan_out`, so its config can be wrong.
     A square matrix therefore follows the oblong ones in the layers, if they agree.
     """
     shapes = {target: tensors[target].shape for target in updates}
-    shapes |= {t: _unrolled(shapes[t], u.kernel) for t, u in updates.items() if u.kernel}
+    shapes |= {t: _unroll_kernel(shapes[t], u.kernel) for t, u in updates.items() if u.kernel}
     linear = {t: u for t, u in updates.items() if not (u.by_columns or u.kernel)}
     by_name = {t: u for t, u in linear.items() if isinstance(t, str)}
     stated = bool((adapter.origin.config or {}).get(FAN_IN_FAN_OUT))

@@ -78,7 +78,7 @@ def with_adapters_tokenizer(
         new = _Tokenizer(
             {n: b for n, b in offered.items() if n.startswith((*_TEMPLATES, _GENERATION))}
         )
-    model = replace(model, files=_combined(model, old, new))
+    model = replace(model, files=_combine_files(model, old, new))
     for name in new.files:
         notes.add("info", "Taken from the adapter", name)
     tokenizer = new if has_tokenizer(new.files) else _Tokenizer(model.files)
@@ -124,8 +124,8 @@ def _respell_for_version_4(files: dict[str, Blob]) -> dict[str, Blob]:
     return files if settings == stated else files | {_SETTINGS: json_blob(_SETTINGS, settings)}
 
 
-def _combined(model: Model, old: _Tokenizer, new: _Tokenizer) -> dict[str, Blob]:
-    """The adapter's files, and those of the base that still hold beside them."""
+def _combine_files(model: Model, old: _Tokenizer, new: _Tokenizer) -> dict[str, Blob]:
+    """Return the adapter's files, and those of the base that still hold beside them."""
     if not has_tokenizer(new.files):
         stale = [name for name in old.files if name.startswith(_TEMPLATES) and new.has_template]
         return {name: blob for name, blob in old.files.items() if name not in stale} | {**new.files}

@@ -76,13 +76,13 @@ class Merged(Tensor):
                 here = slice(low, low + band)
                 values = cast(old[here], F32.dtype) if exact != F32.dtype else old[here].copy()
                 factors = [(b[here], a) for b, a in each]
-                values = self._applied(values, factors, some[here], span)
-                new = self._rounded(values, old[here])
+                values = self._apply_updates(values, factors, some[here], span)
+                new = self._round_and_count(values, old[here])
                 place = slice(start + low, start + low + len(new))
                 out[place] = pick(new, 1, cols, 0) if whole_rows else new
         return out
 
-    def _applied(
+    def _apply_updates(
         self,
         values: Array,
         factors: Sequence[tuple[Array, Array]],
@@ -102,7 +102,7 @@ class Merged(Tensor):
         tally.count(UPDATED, self.name, updated)
         return values
 
-    def _rounded(self, values: Array, old: Array) -> Array:
+    def _round_and_count(self, values: Array, old: Array) -> Array:
         new = cast(values, self.codec.value_type)
         if lost := count_non_finite(new):
             if count_non_finite(values) > count_non_finite(old):

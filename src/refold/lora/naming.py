@@ -79,7 +79,7 @@ def _places(base: Model) -> tuple[Prefixes, ...]:
 
 
 def spelling_of(adapter: Adapter, base: Model) -> Naming:
-    """The first that has all the adapter's names, or else the one that has the most."""
+    """Return the first spelling that has all the adapter's names, or else that with the most."""
     names = {*adapter.updates, *adapter.tokens}
     best, most = hf_spelling(base), 0
     for table in _tables(base):
@@ -94,11 +94,11 @@ def spelling_of(adapter: Adapter, base: Model) -> Naming:
 
 
 def with_roles(adapter: Adapter, base: Model, spelling: Naming) -> Adapter:
-    """What the spelling does not name keeps its name."""
+    """Return the adapter addressed by role. What the spelling does not name keeps its name."""
     for slot in slots(spelling.table, (EMBED, HEAD), base.geometry, base.layers):
         if whole := adapter.saved.get(spelling.name(slot)):
             base = base.with_facts(vocab_size=whole.rows)
-    base = base.with_facts(vocab_size=size) if (size := _grown(adapter, base)) else base
+    base = base.with_facts(vocab_size=size) if (size := _grown_vocabulary(adapter, base)) else base
     found = {spelling.name(slot): slot for slot in fusing.model_slots(spelling.table, base)}
     # PEFT has changed its mind about which axis of fused experts is the input.
     experts: dict[Target, Update] = {
@@ -127,8 +127,8 @@ def with_roles(adapter: Adapter, base: Model, spelling: Naming) -> Adapter:
     return replace(adapter, base=base, updates=updates, saved=saved, tokens=tokens)
 
 
-def _grown(adapter: Adapter, base: Model) -> int | None:
-    """The size of the vocabulary, if only trained tokens show that it grew."""
+def _grown_vocabulary(adapter: Adapter, base: Model) -> int | None:
+    """Return the size of the vocabulary, if only trained tokens show that it grew."""
     size = implied_size(adapter, base.facts["vocab_size"])
     return size if size != base.facts["vocab_size"] else None
 

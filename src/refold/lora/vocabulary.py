@@ -42,7 +42,7 @@ def implied_size(adapter: Adapter, size: int) -> int:
     return max([needed, *(update.shape[0] for update in ends)])
 
 
-def resized(tensor: Tensor, size: int, reads_values: bool) -> Tensor:
+def resize_rows(tensor: Tensor, size: int, reads_values: bool) -> Tensor:
     """Return a float tensor cut to `size` rows, or continued with the mean of its rows.
 
     That is where transformers starts new rows, to within a tiny noise.

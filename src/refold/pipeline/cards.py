@@ -93,16 +93,16 @@ def _changes(options: Options, adapters: Sequence[str]) -> list[str]:
 def remove_paths(model: Model) -> Model:
     """Cut down to a name the path from which transformers 4 says that it loaded a model."""
 
-    def cleaned(config: Config) -> Config:
+    def clean(config: Config) -> Config:
         result = dict(config)
         for key, value in config.items():
             if key == "_name_or_path" and isinstance(value, str):
                 result[key] = model_name(value)
             elif key.endswith("_config") and isinstance(value, dict) and model.family:
-                result[key] = cleaned(value)  # a checkpoint's own code may load a tower from there
+                result[key] = clean(value)  # a checkpoint's own code may load a tower from there
         return result
 
     origin, wrapper = model.origin, model.wrapper
-    origin = replace(origin, config=origin.config and cleaned(origin.config))
-    wrapper = wrapper and replace(wrapper, config=cleaned(wrapper.config))
-    return replace(model, config=cleaned(model.config), origin=origin, wrapper=wrapper)
+    origin = replace(origin, config=origin.config and clean(origin.config))
+    wrapper = wrapper and replace(wrapper, config=clean(wrapper.config))
+    return replace(model, config=clean(model.config), origin=origin, wrapper=wrapper)

@@ -54,7 +54,7 @@ def note_copied(names: Iterable[str], notes: Notes) -> None:
         notes.add("warning", "Copied from the base, as the run did not save them", name)
 
 
-def completed(saved: Checkpoint, job: Job) -> Checkpoint | None:
+def fill_from_base(saved: Checkpoint, job: Job) -> Checkpoint | None:
     """Return an `hf` checkpoint with its base's other tensors and class, or None if it has all."""
     described = job.base.described if job.base else None
     if not described or described.origin.layout != HF or not described.origin.config:
@@ -67,11 +67,11 @@ def completed(saved: Checkpoint, job: Job) -> Checkpoint | None:
         return None
     state = saved.weights.training_state if saved.weights else ()
     own = {name: tensor for name, tensor in saved.ranks[0].items() if name not in state}
-    offered = _stored(base)
+    offered = _as_transformers_saves(base)
     places = _places(own, offered)
     _require_one_model(places, job.options.entry)
     part_of = partial(_part_of, stated_layers(text_config(config)))
-    frozen = lacking(own, offered, part_of)
+    frozen = find_lacking(own, offered, part_of)
     frozen = _without_ties(frozen, own, text_config(config) | config)
     if not places or not (frozen or (saved.config is None and len(places) == len(own))):
         return None
@@ -111,7 +111,7 @@ def refuse_pruned(whole: Tensors, frozen: Collection[str], notes: Notes) -> None
             )
 
 
-def lacking(own: Tensors, offered: Tensors, part_of: Callable[[str], str | None]) -> Tensors:
+def find_lacking(own: Tensors, offered: Tensors, part_of: Callable[[str], str | None]) -> Tensors:
     """Return the offered tensors that a run lacks.
 
     A tensor of the run that is not offered may hold offered ones in another form, as fused experts
@@ -133,7 +133,7 @@ def lacking(own: Tensors, offered: Tensors, part_of: Callable[[str], str | None]
 def drops_from(base: Model, saved: Checkpoint) -> bool:
     """Return whether `--drop` named tensors of the base, which must not bring them back."""
     dropped = saved.weights.dropped if saved.weights else {}
-    return bool(dropped and _places(dropped, _stored(base)))
+    return bool(dropped and _places(dropped, _as_transformers_saves(base)))
 
 
 def _places(names: Iterable[str], offered: Tensors) -> dict[str, str]:
@@ -157,7 +157,7 @@ def _part_of(layers: int | None, name: str) -> str | None:
     return "prediction" if beyond or PREDICTION_NAME.search(name) else None
 
 
-def _stored(base: Model) -> Tensors:
+def _as_transformers_saves(base: Model) -> Tensors:
     """Return the base's tensors, decoded, under the names that transformers saves."""
     if base.family is None or not isinstance(base.origin, HfOrigin):
         return base.extras

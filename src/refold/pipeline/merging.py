@@ -45,7 +45,7 @@ def _source_and_weight(location: Location, headers_only: bool) -> tuple[Source, 
     match = _WEIGHTED.fullmatch(text)
     if not match or _HOST.fullmatch(match[1]) or os.path.lexists(local_path(text)):
         return locate(location, headers_only=headers_only), 1.0
-    if "://" in text and (whole := _existing(text)):
+    if "://" in text and (whole := _locate_if_present(text)):
         return whole, 1.0
     if abs(weight := float(match[2])) > _HEAVIEST:
         remedy = f"give a weight between -{_HEAVIEST} and {_HEAVIEST}"
@@ -53,7 +53,7 @@ def _source_and_weight(location: Location, headers_only: bool) -> tuple[Source, 
     return locate(match[1], headers_only=headers_only), weight
 
 
-def _existing(url: str) -> Source | None:
+def _locate_if_present(url: str) -> Source | None:
     try:
         source = locate(url)
         return source if source.file or source.folder.has(CONFIG) else None

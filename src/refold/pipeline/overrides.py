@@ -80,7 +80,7 @@ def _changes_key(key: str, plain: Model, model: Model) -> bool:
 
 
 def _changes_fact(key: str, plain: Model, model: Model) -> bool:
-    """A default counts as stated, since an engine would run it. A guess of refold's does not."""
+    """Return whether a fact had another value. A default counts, and a guess of refold's not."""
     top = key.partition(".")[0]
     if any(guess in (key, top) or guess.startswith(f"{key}.") for guess in plain.guessed):
         return False

@@ -148,7 +148,7 @@ def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter
         content = with_source_card(content, opened.checkpoint.source, job.notes)
         content = with_ties_and_narrowing(with_base_tokenizer(content, job), job)
         if job.base:
-            from refold.pipeline.supplying import with_base_parts
+            from refold.pipeline.base_parts import with_base_parts
 
             towers = base_towers and not job.options.text_only
             return with_base_parts(content, opened.checkpoint, job, towers=towers)
@@ -156,23 +156,23 @@ def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter
 
 
 def _read_whole(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adapter:
-    """Where no family accounts for the tensors of an `hf` checkpoint, its base's names do."""
+    """Read a checkpoint, with its base's tensors in place of any that an `hf` run did not save."""
     if layout.name == HF and "score.weight" in checkpoint.ranks[0]:
         from refold.pipeline.scorers import correct_class
 
         checkpoint = correct_class(checkpoint, job)
     if not job.base or layout.name != HF or _holds_an_adapter(layout, checkpoint):
         return _read(layout, checkpoint, job)
-    from refold.pipeline.frozen import completed
+    from refold.pipeline.frozen import fill_from_base
 
     try:
         content = _read(layout, checkpoint, job)
     except MisfitError:
-        if (whole := completed(checkpoint, job)) is None:
+        if (whole := fill_from_base(checkpoint, job)) is None:
             raise
         return _read(layout, whole, job)
     by_name = isinstance(content, Model) and not content.family and not content.refusal
-    whole = completed(checkpoint, job) if by_name else None
+    whole = fill_from_base(checkpoint, job) if by_name else None
     return _read(layout, whole, job) if whole else content
 
 

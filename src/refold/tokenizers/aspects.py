@@ -47,7 +47,7 @@ def _difference(key: str, values: Iterable[Any]) -> Finding:
     return key, ours, theirs
 
 
-def _shown(tokenizer: Tokenizer, number: int) -> str:
+def _show_token(tokenizer: Tokenizer, number: int) -> str:
     known = tokenizer.tokens[number : number + 1] not in ([], [gap(number)])
     return f"{number} is {tokenizer.tokens[number]!r:.60}" if known else f"{number} is absent"
 
@@ -70,7 +70,7 @@ def _vocabulary(a: Tokenizer, b: Tokenizer) -> Findings:
             if unnamed:
                 yield f"{side} does not name {len(unnamed):,} of the other's added tokens."
     if unlike:
-        yield "vocabulary", _shown(a, unlike[0]), _shown(b, unlike[0]) + _more(unlike)
+        yield "vocabulary", _show_token(a, unlike[0]), _show_token(b, unlike[0]) + _more(unlike)
 
 
 def _role(tokenizer: Tokenizer, number: int) -> str | None:
@@ -131,7 +131,9 @@ def _ranking(tokenizer: Tokenizer, by_merges: bool) -> np.ndarray:
     return np.array(scores, np.float32)
 
 
-def _stated(key: str, a: Tokenizer, b: Tokenizer, value: Callable[[Tokenizer], Any]) -> Findings:
+def _compare_fact(
+    key: str, a: Tokenizer, b: Tokenizer, value: Callable[[Tokenizer], Any]
+) -> Findings:
     """Compare one fact. It is no difference where a side only has a default for it."""
     if value(a) == value(b):
         return
@@ -146,13 +148,15 @@ def _pre_tokenizer(a: Tokenizer, b: Tokenizer) -> Findings:
     if a.algorithm == Algorithm.BYTE_LEVEL:
         yield from _cuts(a, b)
     elif a.algorithm == Algorithm.WORD_PIECE:
-        yield from _stated("lowercase", a, b, lambda side: side.lowercase)
-        yield from _stated("strips_accents", a, b, lambda side: side.strips_accents)
+        yield from _compare_fact("lowercase", a, b, lambda side: side.lowercase)
+        yield from _compare_fact("strips_accents", a, b, lambda side: side.strips_accents)
     else:
-        yield from _stated("space_prefix", a, b, lambda side: side.space_prefix)
+        yield from _compare_fact("space_prefix", a, b, lambda side: side.space_prefix)
     if _algorithm(a) == Algorithm.UNIGRAM:
-        yield from _stated("trims_spaces", a, b, lambda side: side.trims_spaces)
-        yield from _stated("character_map", a, b, lambda s: f"CRC {zlib.crc32(s.character_map):x}")
+        yield from _compare_fact("trims_spaces", a, b, lambda side: side.trims_spaces)
+        yield from _compare_fact(
+            "character_map", a, b, lambda s: f"CRC {zlib.crc32(s.character_map):x}"
+        )
     ours, theirs = stages.foreign_steps(a), stages.foreign_steps(b)
     if ours != theirs and a.stages and b.stages:
         yield "normalizer", ours, theirs
@@ -197,12 +201,12 @@ def _added_tokens(a: Tokenizer, b: Tokenizer) -> Findings:
             yield f"Only one side states that these are added tokens but not special: {names}."
         unlike = sorted(set(unlike) - set(doubtful))
     for number in unlike[:1]:
-        ours, theirs = (f"{_shown(s, number)}, {_role(s, number) or 'plain'}" for s in (a, b))
+        ours, theirs = (f"{_show_token(s, number)}, {_role(s, number) or 'plain'}" for s in (a, b))
         yield "added_tokens", ours, theirs + _more(unlike)
     if not (a.in_gguf or b.in_gguf):
         for number in [n for n in a.edges | b.edges if a.edges.get(n) != b.edges.get(n)][:1]:
             yield _difference(
-                "added_tokens", (f"{_shown(s, number)}, {s.edges.get(number)}" for s in (a, b))
+                "added_tokens", (f"{_show_token(s, number)}, {s.edges.get(number)}" for s in (a, b))
             )
 
 
@@ -217,7 +221,7 @@ def _special_tokens(a: Tokenizer, b: Tokenizer) -> Findings:
                 yield f"{side} has {key} {own.ids[kind]}, on which the other's files disagree."
                 break
         else:
-            yield from _stated(key, a, b, partial(_id, kind))
+            yield from _compare_fact(key, a, b, partial(_id, kind))
 
 
 def _id(kind: str, tokenizer: Tokenizer) -> int:
@@ -256,7 +260,7 @@ def _framing(a: Tokenizer, b: Tokenizer) -> Findings:
                 yield f"{side} does not state the ids {value(other)} for {key}, as the other does."
                 break
         else:
-            yield from _stated(key, a, b, value)
+            yield from _compare_fact(key, a, b, value)
 
 
 _FRAMES: dict[str, Callable[[Tokenizer], list[int]]] = {

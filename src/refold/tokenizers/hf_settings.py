@@ -41,12 +41,12 @@ def added_tokens(
     for text, number in document(files, "added_tokens.json").items():
         yield AddedToken(number, text)
     for token in outline.get("added_tokens") or ():
-        yield _added(token["id"], token, binding=False)
+        yield _parse_added_token(token["id"], token, binding=False)
     for number, token in (settings.get("added_tokens_decoder") or {}).items():
-        yield _added(int(number), token, binding=True)
+        yield _parse_added_token(int(number), token, binding=True)
 
 
-def _added(number: int, token: Document, binding: bool) -> AddedToken:
+def _parse_added_token(number: int, token: Document, binding: bool) -> AddedToken:
     edges = tuple(filter(token.get, EDGES))
     return AddedToken(number, token["content"], bool(token.get("special")), edges, binding)
 

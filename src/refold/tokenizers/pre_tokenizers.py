@@ -30,14 +30,14 @@ def recognise(
     patterns: tuple[str, ...] | None, whole_words: bool, preferred: str | None
 ) -> str | None:
     """Return llama.cpp's name for the patterns. `preferred` chooses among names that cut alike."""
-    wanted = _respelled(patterns)
-    alike = [c for c in CUTS if wanted and wanted in map(_respelled, (c.patterns, c.variant))]
+    wanted = _respell(patterns)
+    alike = [c for c in CUTS if wanted and wanted in map(_respell, (c.patterns, c.variant))]
     alike = [cut for cut in alike if cut.whole_words == whole_words] or alike
     names = [name for cut in alike for name in cut.names.split()]
     return preferred if preferred in names else next(iter(names), None)
 
 
-def _respelled(patterns: tuple[str, ...] | None) -> list[str]:
+def _respell(patterns: tuple[str, ...] | None) -> list[str]:
     result = [_CODE_POINT.sub(lambda m: chr(int(m[1] or m[2], 16)), p) for p in patterns or ()]
     for spelling, usual in _RESPELLINGS.items():
         result = [pattern.replace(spelling, usual) for pattern in result]

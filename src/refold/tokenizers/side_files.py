@@ -86,7 +86,7 @@ def _in_subfolders(folder: Folder, own: Collection[str]) -> Iterator[str]:
     for inner in folder.names():
         if not inner.endswith("/") or _matches(inner, (".*", "original/", *own)):
             continue
-        held = _listing(folder, inner)
+        held = _list_or_warn(folder, inner)
         if inner in modules:
             yield from (name for name in _files_under(folder, inner) if "/." not in name)
         elif all(name.endswith(SETTINGS_SUFFIXES) for name in held):
@@ -100,7 +100,7 @@ def _module_folders(folder: Folder) -> set[str]:
     return set()
 
 
-def _listing(folder: Folder, path: str) -> list[str]:
+def _list_or_warn(folder: Folder, path: str) -> list[str]:
     try:
         return folder.names(path)
     except TransientError:
@@ -111,7 +111,7 @@ def _listing(folder: Folder, path: str) -> list[str]:
 
 
 def _files_under(folder: Folder, path: str, depth: int = 2) -> Iterator[str]:
-    for name in _listing(folder, path):
+    for name in _list_or_warn(folder, path):
         if not name.endswith("/"):
             yield path + name
         elif depth > 1:

@@ -81,11 +81,11 @@ def tokenizer_metadata(
             keys.ADD_EOS: len(tokenizer.ends) == 1,
             keys.ADD_SEP: tokenizer.separates,
             **_text_handling(tokenizer, model),
-            keys.KEPT: as_json(_kept(tokenizer, name)),
+            keys.KEPT: as_json(_collect_lost_facts(tokenizer, name)),
             **_templates(tokenizer.templates),
             NAME: name or None,
         }
-        sampling = _sampling(document(files, "generation_config.json"))
+        sampling = _sampling_keys(document(files, "generation_config.json"))
         return _vocabulary(tokenizer, model) | all_typed(plain) | sampling
 
 
@@ -201,7 +201,7 @@ def _strips_like_phi_3(tokenizer: Tokenizer) -> bool:
     return strips and all(token in tokenizer.tokens for token in ("</s>", *keys.NOT_STRIPPING))
 
 
-def _kept(tokenizer: Tokenizer, name: str) -> Document:
+def _collect_lost_facts(tokenizer: Tokenizer, name: str) -> Document:
     """Return what would not come back from the other keys."""
     framing = _framing_ids(tokenizer)
     kept: Document = {
@@ -236,7 +236,7 @@ def _templates(templates: Mapping[str, str]) -> Document:
     }
 
 
-def _sampling(generation: Document) -> Metadata:
+def _sampling_keys(generation: Document) -> Metadata:
     numbers = {key: generation.get(name) for name, key in keys.SAMPLING.items()}
     return {
         key: Value.of(Kind.I32, int(value)) if key.endswith("_k") else Value.of(Kind.F32, value)

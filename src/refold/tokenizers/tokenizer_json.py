@@ -42,9 +42,9 @@ class TokenizerJson:
         form = b"{%b}" if isinstance(whole, dict) else b"[%b]"
         yield whole
         for start, end in self._spans.get(key, ()):
-            yield self._parsed(form % self._data[start:end])
+            yield self._parse_batch(form % self._data[start:end])
 
-    def _parsed(self, batch: bytes) -> Any:
+    def _parse_batch(self, batch: bytes) -> Any:
         try:
             return json.loads(batch)
         except ValueError as error:
@@ -61,5 +61,5 @@ class TokenizerJson:
         """The number of merges, without parsing any but the last batch."""
         if not (spans := self._spans.get("merges")):
             return len(self.outline["model"]["merges"])
-        last = self._parsed(b"[%b]" % self._data[slice(*spans[-1])])
+        last = self._parse_batch(b"[%b]" % self._data[slice(*spans[-1])])
         return (len(spans) - 1) * _BATCH_ITEMS + len(last)

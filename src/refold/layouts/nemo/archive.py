@@ -79,7 +79,7 @@ def shares_of(
     ranks: list[Tensors], grid: Grid, config: Document, layers: int, where: str, job: Job
 ) -> tuple[Shares, str]:
     """Under the model's own layer numbers, and with the spelling of the stack of layers."""
-    matches = [(n, _parsed(stored, where, job)) for n, stored in enumerate(ranks)]
+    matches = [(n, _parse_names(stored, where, job)) for n, stored in enumerate(ranks)]
     if not any(found for _, found in matches):
         raise RefoldError(f"{where}: the adapter is empty, it holds no LoRA factors.")
     every = [match for _, found in matches for match, _ in found]
@@ -112,7 +112,7 @@ def shares_of(
     return dict(shares), every[0]["stack"]
 
 
-def _parsed(stored: Tensors, where: str, job: Job) -> list[tuple[re.Match[str], Tensor]]:
+def _parse_names(stored: Tensors, where: str, job: Job) -> list[tuple[re.Match[str], Tensor]]:
     found, strangers = [], []
     for name, tensor in stored.items():
         if "_extra_state" in name:

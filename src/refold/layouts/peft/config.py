@@ -103,7 +103,7 @@ class Patterns:
             if _PLAIN_PATTERN.fullmatch(pattern):
                 self._plain.setdefault(pattern.replace("\\", ""), number)
             else:
-                self._expressions[number] = _compiled(pattern, f"{where}: {key}")
+                self._expressions[number] = _compile_pattern(pattern, f"{where}: {key}")
             if len(self._expressions) > _MOST_EXPRESSIONS:
                 raise RefoldError(f"{where}: {key} has over {_MOST_EXPRESSIONS} expressions.")
 
@@ -114,8 +114,8 @@ class Patterns:
         return self._values[min(found)] if found else default
 
 
-def _compiled(pattern: str, where: str) -> re.Pattern[str]:
-    """Only expressions that cannot backtrack for long, since the file is untrusted."""
+def _compile_pattern(pattern: str, where: str) -> re.Pattern[str]:
+    """Compile an expression of an untrusted file, unless it could backtrack for long."""
     repeats, choices = (sum(map(pattern.count, marks)) for marks in ("*+{", "(?"))
     if repeats > 3 or choices > 4 or len(pattern) > 400 or re.search(r"\)[*+{]", pattern):
         raise RefoldError(f"{where} has {pattern!r:.80}, which is too intricate. List the names.")

@@ -90,11 +90,14 @@ def read_keys(
     return (
         dict(map(reader.read, modules, modules.values())),
         dict((plain | copies).items()),
-        {f"{name}.weight": _trained(name, tensor, config, where) for name, tensor in rows.items()},
+        {
+            f"{name}.weight": _read_tokens(name, tensor, config, where)
+            for name, tensor in rows.items()
+        },
     )
 
 
-def _trained(module: str, rows: Tensor, config: Document, where: str) -> TrainedTokens:
+def _read_tokens(module: str, rows: Tensor, config: Document, where: str) -> TrainedTokens:
     require_weights(module, rows)
     ids = token_ids(config, module, where)
     if rows.shape[:-1] != (len(ids),):

@@ -112,7 +112,7 @@ class Peft(Layout[Adapter]):
         return replace(adapter, origin=_PeftOrigin(self.name, config, spelling=spelling))
 
     def write(self, content: Adapter, job: Job) -> Draft:
-        spelling = _spelling(content, job)
+        spelling = _choose_spelling(content, job)
         named = naming.with_names(content, spelling, job) if spelling else content
         updates = {str(name): update for name, update in named.updates.items()}
         saved = {str(name): tensor for name, tensor in named.saved.items()}
@@ -124,7 +124,7 @@ class Peft(Layout[Adapter]):
             selection = _selection(named, spelling)
         if updates:
             updates = _even_out_scales(updates, job)
-            config = _description(content, job) | selection | _scaling(updates, selection)
+            config = _description(content, job) | selection | _scale_fields(updates, selection)
         else:
             config = _of_tokens_alone(content, tokens, job)
         if config.get("target_parameters"):
@@ -155,8 +155,8 @@ def _weights(source: Source) -> WeightSet:
     return read_set(source.folder, name or _WEIGHTS[0])
 
 
-def _spelling(adapter: Adapter, job: Job) -> Naming | None:
-    """That of transformers, with experts in the form and the decoder in the place they came in."""
+def _choose_spelling(adapter: Adapter, job: Job) -> Naming | None:
+    """Return the names to write: by default transformers', in the form that the adapter had."""
     base, form, dialect = adapter.base, job.options.experts, job.setting(MODULE_NAMES, "hf")
     if form or dialect != "hf" or not adapter.hf_names:
         fusing.require_base(adapter, "renaming its modules")
@@ -201,7 +201,7 @@ def _of_tokens_alone(adapter: Adapter, tokens: Mapping[str, TrainedTokens], job:
 
 
 def _same_selection(source: Document) -> Document:
-    """PEFT saves its sets as lists in any order."""
+    """Return the source's choice of modules, with the sets that PEFT saves as lists sorted."""
     fields = {key: source.get(key) or default for key, default in SELECTING.items()}
     fields["layers_to_transform"] = source.get("layers_to_transform")  # 0 is a layer
     fields |= {key: source[key] for key in NEWER_SELECTING if source.get(key)}
@@ -256,7 +256,7 @@ def _even_out_scales(updates: dict[str, Update], job: Job) -> dict[str, Update]:
     return {name: fusing.with_scale(update, scale, name, job) for name, update in updates.items()}
 
 
-def _scaling(updates: Mapping[str, Update], selection: Document) -> Document:
+def _scale_fields(updates: Mapping[str, Update], selection: Document) -> Document:
     parameters = set(peft_config.names_in(selection, "target_parameters", CONFIG))
     matched = {
         name.removesuffix(f".{WEIGHT}")

@@ -106,13 +106,13 @@ def _weights(step: Folder, module_only: bool) -> WeightSet:
         elif has_masters or first != _WHOLE_MODULE:
             prefix = optimizers[0]["prefix"] or "" if optimizers else ""
             last = max((int(file["rank"] or 0) for file in files), default=0)
-            weights = _consolidated(step, state, weights.tensors, prefix + _OPTIMIZER, last)
+            weights = _consolidate(step, state, weights.tensors, prefix + _OPTIMIZER, last)
     if is_lightning(state):
         weights.tensors = out_of_lightning_module(weights.tensors, step.name)
     return weights
 
 
-def _consolidated(step: Folder, state: Any, module: Tensors, template: str, last: int) -> WeightSet:
+def _consolidate(step: Folder, state: Any, module: Tensors, template: str, last: int) -> WeightSet:
     """Return masters, frozen parameters and buffers in F32. `last` is the highest rank present."""
     count = state["dp_world_size"]
     files = rank_files(step, template, count)
@@ -138,7 +138,8 @@ def _consolidated(step: Folder, state: Any, module: Tensors, template: str, last
             raise RefoldError(
                 f"{step.name}: refold does not read weights that are offloaded to NVMe."
             )
-        whole = dict(from_cut_parameters(shapes, masters, step.name)) | _frozen(step, state, count)
+        whole = dict(from_cut_parameters(shapes, masters, step.name))
+        whole |= _join_frozen(step, state, count)
         module = {name: t for name, t in module.items() if name in state["buffer_names"]} | whole
     else:
         masters = [optimizer["single_partition_of_fp32_groups"] for optimizer in optimizers]
@@ -169,7 +170,7 @@ def _optimizer(step: Folder, file: str) -> dict[str, Any]:
     return saved
 
 
-def _frozen(step: Folder, first: Any, count: int) -> Tensors:
+def _join_frozen(step: Folder, first: Any, count: int) -> Tensors:
     """Return stage 3's frozen parameters, of which each rank's model state has a share."""
     files = rank_files(step, _STAGE_3_MODULE, count)
     shapes = _shapes(first.get("frozen_param_shapes") or {})

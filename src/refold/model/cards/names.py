@@ -20,9 +20,9 @@ class Size(NamedTuple):
     def label(self) -> str:
         """As llama.cpp has it: a mixture's is its experts times the size with one of them."""
         if not self.experts:
-            return _rounded(self.parameters)
+            return _format_count(self.parameters)
         with_one = self.parameters - self.in_experts + self.in_experts // self.experts
-        return f"{self.experts}x{_rounded(with_one)}"
+        return f"{self.experts}x{_format_count(with_one)}"
 
 
 class NameParts(NamedTuple):
@@ -67,7 +67,7 @@ def _is_size(word: str, parameters: int) -> bool:
     return bool(size and parameters / 8 <= size <= 2 * parameters)
 
 
-def _rounded(parameters: int) -> str:
+def _format_count(parameters: int) -> str:
     unit = next((unit for unit, size in _UNITS.items() if parameters > size), "K")
     amount = parameters / _UNITS[unit]
     return f"{amount:.{int(round(amount) < 10)}f}{unit}"

@@ -16,7 +16,7 @@ from refold.pipeline.frozen import (
     base_with_weights,
     counts_differ,
     drops_from,
-    lacking,
+    find_lacking,
     note_copied,
     refuse_pruned,
 )
@@ -66,7 +66,7 @@ def _with_towers(model: Model, base: Model, notes: Notes) -> Model:
     if whole is None:
         return model
     own = _without(whole.towers, prediction_by_name(whole))
-    frozen = lacking(own, offered, lambda name: "tower" if name in offered else None)
+    frozen = find_lacking(own, offered, lambda name: "tower" if name in offered else None)
     note_copied(frozen, notes)
     refuse_pruned(offered, frozen, notes)
     return replace(whole, extras=whole.extras | frozen)
@@ -128,7 +128,7 @@ def _predictors(model: Model) -> list[Key]:
 
 
 def _with_types(model: Model, base: Model) -> Model:
-    """A run that saves F32 throughout no longer shows which tensors need it."""
+    """Mark the tensors that the base keeps in F32, so that `--dtype` spares them."""
     if model.family is not base.family:
         return model
     keys = (key for key, t in base.tensors.items() if t.codec == F32 and key not in base.widened)
@@ -138,7 +138,7 @@ def _with_types(model: Model, base: Model) -> Model:
 
 
 def _with_processor(model: Model, base: Model) -> Model:
-    """All of the base's files or none, since each of them can override another."""
+    """Add all of the base's processor files or none, since each can override another."""
     if any(map(_PROCESSOR_FILE.fullmatch, model.files)):
         return model
     offered = {name: blob for name, blob in base.files.items() if _PROCESSOR_FILE.fullmatch(name)}
