@@ -14,6 +14,7 @@ import numpy as np
 
 from refold.model.model import Change
 from refold.tensors.codec import F32
+from refold.tensors.index import Array
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor
 
@@ -83,21 +84,26 @@ def _measure(stored: Stored, seed: int) -> _Share:
         each.read(range(top, top + height), range(left, left + width), F32.dtype).astype(np.float64)
         for each in (*stored.change, tensor)
     )
-    size = np.vdot(exact, exact)
+    size = _dot(exact, exact)
     if not (size and np.isfinite([before, exact, held]).all()):
         return _Share(1, 0, 0)
     # A coarse type shrinks the weights and their update alike, which is no loss of the adapter.
     # So only the part of the update that does not lie along the weights counts.
     update = exact - before
-    update -= exact * (np.vdot(update, exact) / size)
-    weight, gain = float(np.vdot(update, update)), np.vdot(held, exact) / size
+    update -= exact * (_dot(update, exact) / size)
+    weight, gain = _dot(update, update), _dot(held, exact) / size
     if not weight or gain <= 0:
         return _Share(0, 0, weight * tensor.size / exact.size)
     error = held / gain - exact
-    slope = float(np.vdot(error, update)) / weight
+    slope = _dot(error, update) / weight
     noise = (error - slope * update) * update
-    variance = float(np.vdot(noise, noise)) / weight**2
+    variance = _dot(noise, noise) / weight**2
     return _Share(1 + slope, variance, weight * tensor.size / exact.size)
+
+
+def _dot(a: Array, b: Array) -> float:
+    """Return the sum of the products, without BLAS, whose threads take longer to wake."""
+    return float(np.einsum("ij,ij", a, b))
 
 
 def _pool(shares: Sequence[_Share]) -> _Share:
