@@ -39,7 +39,3 @@ def page():
     command = ["ruff", "format", "--stdin-filename", PAGE]
     text = HEADER + "".join(rows) + "}\n"
     return subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())

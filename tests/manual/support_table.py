@@ -1,6 +1,6 @@
-"""Writes the support page from the tests' own lists: `python -m tests.manual.support_table`."""
+"""Writes the support page from the tests' own lists."""
 
-from refold.catalog import all_families, all_wrappers
+from refold.catalog import all_families, all_wrappers, family_named, multimodal_of
 from refold.spellings.gguf.architectures import architectures_of
 from tests.families import consumers, glm5_next, test_dense_wrapped, tiny
 from tests.families.consumers import OWN_CODE, STAND_IN, WAY_BACK
@@ -16,7 +16,7 @@ COLUMNS = ("hf", "gguf", "codebook", "mlx", "megatron")
 TEXT = """\
 # Support table
 
-Which layouts hold each family, by transformers' `model_type`.
+Which layouts hold each family, by transformers' `model_type` and by the names of its releases.
 [What was checked](../evidence/checked.md) explains the tests behind the marks.
 
 - **●** The layout's own engine has run refold's output, and agrees with transformers.
@@ -49,7 +49,7 @@ transformers and llama.cpp both know these too.
 
 {others}
 
-`python -m tests.manual.support_table` writes this page from the lists that the tests run.
+`scripts/generate` writes this page from the lists that the tests run.
 """
 
 
@@ -93,6 +93,7 @@ def family_row(name, family):
     architectures = dict.fromkeys(f"`{each.name}`" for each in architectures_of(family))
     return [
         f"`{name}`",
+        ", ".join(family.releases),
         OWN_CODE if name in tiny.LOADABLE else "",
         vllm_mark(name),
         f"{gguf_mark(name)} {', '.join(architectures)}" if architectures else "",
@@ -106,15 +107,20 @@ def wrapper_rows():
     rows = {}
     for kind in all_wrappers():
         text = f"`{kind.text}`" + ", or another" * kind.any_text
-        projectors = rows.setdefault(kind.name, (text, {}))[1]
+        projectors = rows.setdefault(kind.name, (", ".join(kind.releases), text, {}))[-1]
         projectors |= dict.fromkeys(f"`{tower.spelling('gguf').name}`" for tower in kind.towers)
-    return [[f"`{name}`", text, ", ".join(each)] for name, (text, each) in sorted(rows.items())]
+    return [[f"`{name}`", *cells, ", ".join(each)] for name, (*cells, each) in sorted(rows.items())]
+
+
+def is_known(name):
+    return bool(family_named(name) or multimodal_of({"model_type": name}))
 
 
 def unsupported_rows():
     by_reason = {}
     for name, reason in tiny.listed("UNSUPPORTED").items():
-        by_reason.setdefault(reason, []).append(f"`{name}`")
+        if not is_known(name):
+            by_reason.setdefault(reason, []).append(f"`{name}`")
     return [[", ".join(names), reason] for reason, names in by_reason.items()]
 
 
@@ -128,13 +134,19 @@ def page():
     notes += [f"- `{name}` in `mlx`: {why}." for name, why in mlx.KNOWN_TO_MLX_LM.items()]
     return TEXT.format(
         families=table(
-            ["Family", "`hf`", "`hf` in vLLM", "`gguf`", "`mlx`", "`megatron`", "Others"], families
+            [
+                "Family",
+                "Releases",
+                "`hf`",
+                "`hf` in vLLM",
+                "`gguf`",
+                "`mlx`",
+                "`megatron`",
+                "Others",
+            ],
+            families,
         ),
         notes="\n".join([*notes, *vllm_notes()]),
-        wrappers=table(["Model", "Language model", "Projectors"], wrapper_rows()),
+        wrappers=table(["Model", "Releases", "Language model", "Projectors"], wrapper_rows()),
         others=table(["Types", "Why"], unsupported_rows()),
     )
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())

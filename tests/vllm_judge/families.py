@@ -69,6 +69,7 @@ CHANGES = {
     "mistral4": {"kv_lora_rank": 256, "qk_nope_head_dim": 64},
     "nemotron_h": {"hybrid_override_pattern": "M-*-"},  # its experts have no kernel
     "stablelm": {"qk_layernorm": False, "use_parallel_residual": False},
+    **tiny.listed("VLLM"),
 }
 _WRAPPERS = {setup.text: setup for setup in reversed(tiny.listed("WRAPPED").values())}
 

@@ -8,7 +8,7 @@ import refold
 from tests.support import dialects, oracles
 from tests.support.models import assert_same_bits, config_of, logits, tensors, torch
 
-MANUAL = (oracles.ROOT / "docs/contributing/adding-a-layout.md").read_text()
+MANUAL = (oracles.ROOT / "docs/guides/layout-files.md").read_text()
 EXAMPLE = re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 

@@ -41,6 +41,7 @@ CONFIGS = {
     "gemma3_text": {"num_hidden_layers": 8, "query_pre_attn_scalar": 40},
     "gpt_oss": {"intermediate_size": 256},  # square
     "mistral": {"sliding_window": 5},
+    **tiny.listed("MEGATRON"),
 }
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import refold
 from tests.support import oracles
+from tests.support.models import config_of
 
 TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3")
 
@@ -26,7 +27,10 @@ def records(folder):
 @pytest.mark.parametrize("model_type", TYPES)
 def test_every_tensor_is_the_one_that_mlcs_converter_wrote(tmp_path, model_type, quant):
     source = oracles.file(oracles.REAL / "mlc-converter" / model_type)
-    refold.convert(source, tmp_path / "out", to="mlc", quant=quant, accept="attn_logit_softcapping")
+    # MLC's converter keeps the queries as they are, although its Gemma 2 ignores these two facts.
+    ignored = {"query_pre_attn_scalar": config_of(source).get("head_dim")}
+    settings = ignored | {"attn_logit_softcapping": None} if model_type == "gemma2" else {}
+    refold.convert(source, tmp_path / "out", to="mlc", quant=quant, set=settings)
     assert records(tmp_path / "out") == json.loads((source / "expected.json").read_text())[quant]
 
 

@@ -4,6 +4,7 @@ import re
 
 from refold.catalog import all_families
 from refold.model.spelling import Unsupported
+from tests.families import tiny
 
 _ALL = dict(sorted(all_families().items()))
 JUDGED = [name for name, family in _ALL.items() if family.spellings("mlx")]
@@ -62,3 +63,6 @@ NOT_AS_SAVED = ("gpt_oss", "gemma3n_text")
 
 # mlx-lm has the exact GELU where transformers has the approximate one, or the reverse.
 OTHER_GELU = ("gemma", "gpt_bigcode", "gpt_neox", "starcoder2")
+
+
+CONFIGS |= tiny.listed("MLX")
