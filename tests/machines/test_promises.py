@@ -8,10 +8,13 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 
 import refold
-from refold.write import local_destination, plan
+from refold.storage.blob import Blob
+from refold.storage.local import LocalFile
+from refold.write import disk, local_destination, plan
 from refold.write.destination import work_folder
 from tests.release import inputs
 from tests.support import cli
@@ -224,3 +227,14 @@ def test_an_index_names_no_drive_stream_or_device(source, shard):
     (source / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(refold.RefoldError, match=r"cannot name a file|missing"):
         refold.open(source)
+
+
+@on_windows
+def test_reads_and_writes_reach_beyond_4_gib(tmp_path):
+    path, start, rows = tmp_path / "large", 2**32 + 5, inputs.noise("rows", (600, 64))
+    disk.create(path, start + rows.size + 1)
+    disk.write_at(path, [(start, rows.tobytes())])
+    blob = Blob.of(LocalFile(path))
+    assert blob.read(start - 1) == b"\0" + rows.tobytes() + b"\0"
+    np.testing.assert_array_equal(blob.gather(start + 64 * np.arange(600), 16), rows[:, :16])
+    path.unlink()

@@ -247,13 +247,13 @@ def s3():
 def test_s3_gives_the_local_result(root, s3, tmp_path, monkeypatch):
     s3.mkdir("bucket")
     s3.put(f"{root}/", "bucket/models/", recursive=True)
-    fetched, request = [], buckets._BucketFile._request
+    fetched, request = [], buckets._S3File._request
 
     def counted(file, start, stop):
         fetched.append(stop - start)
         return request(file, start, stop)
 
-    monkeypatch.setattr(buckets._BucketFile, "_request", counted)
+    monkeypatch.setattr(buckets._S3File, "_request", counted)
     for name, flags in TARGETS[::2]:
         fetched.clear()
         refold.convert(root / name, tmp_path / "local", force=True, **flags)

@@ -1,8 +1,10 @@
 """S3, and every other kind of URL for which fsspec has a filesystem that can list."""
 
+from contextlib import closing
 from typing import Any
 
 import fsspec
+from fsspec.asyn import sync
 
 from refold.basics.errors import RefoldError
 from refold.storage.blob import Blob
@@ -39,6 +41,33 @@ class _BucketFile(RemoteFile):
                 raise self._change_error()
 
 
+class _S3File(_BucketFile):
+    """S3 gives the ETag with each range, which spares a second request."""
+
+    def _size_and_version(self) -> tuple[object, str | None]:
+        self.filesystem.invalidate_cache(self.path)
+        info = self.filesystem.info(self.path)
+        return info.get("size"), info.get("ETag")
+
+    def _request(self, start: int, stop: int) -> bytes:
+        bucket, key, _ = self.filesystem.split_path(self.path)
+
+        async def get() -> bytes:
+            wanted = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}"}
+            answer = await self.filesystem._call_s3("get_object", **wanted)
+            with closing(answer["Body"]) as body:
+                if answer.get("ETag") != self.version:
+                    raise self._change_error()
+                return bytes(await body.read())
+
+        try:
+            return bytes(sync(self.filesystem.loop, get))
+        except OSError:  # as for a range beyond the end of a shorter object
+            if self._size_and_version() != (self.size, self.version):
+                raise self._change_error() from None
+            raise
+
+
 class _BucketFolder(Folder):
     def __init__(self, filesystem: Any, root: str, name: str) -> None:
         super().__init__(name)
@@ -55,7 +84,8 @@ class _BucketFolder(Folder):
         ]
 
     def _open(self, path: str) -> Blob:
-        file = _BucketFile(self.filesystem, f"{self.root}/{path}", f"{self.name}/{path}")
+        kind = _S3File if self.name.startswith("s3://") and "?" not in path else _BucketFile
+        file = kind(self.filesystem, f"{self.root}/{path}", f"{self.name}/{path}")
         if file.version is None:
             self.findings.warn(UNVERSIONED.format(self.name))
         return Blob.of(file)

@@ -45,8 +45,11 @@ class RemoteFile(File):
         for done in range(0, len(out), _MOST_AT_ONCE):
             piece, start = out[done : done + _MOST_AT_ONCE], offset + done
             numbers = range(start // BLOCK, -(-(start + len(piece)) // BLOCK))
-            data = b"".join(read_blocks(self._identity, self.size, numbers, self._fetch))
-            piece[:] = memoryview(data)[start % BLOCK :][: len(piece)]
+            skipped = start % BLOCK
+            for block in read_blocks(self._identity, self.size, numbers, self._fetch):
+                wanted = memoryview(block)[skipped : skipped + len(piece)]
+                piece[: len(wanted)] = wanted
+                piece, skipped = piece[len(wanted) :], 0
 
     def gather(self, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
         """Fill each row of `out`. Rows that lie close together come in one request."""

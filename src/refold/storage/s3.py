@@ -85,7 +85,7 @@ class Bucket:
         answer = self._call("list_multipart_uploads", key, Prefix=key)
         return [each["UploadId"] for each in answer.get("Uploads", ()) if each["Key"] == key]
 
-    def upload_part(self, key: str, upload: str, number: int, data: bytes | bytearray) -> None:
+    def upload_part(self, key: str, upload: str, number: int, data: bytes) -> None:
         """Upload a part. Their numbers count from 0."""
         self._call_on(key, "upload_part", UploadId=upload, PartNumber=number + 1, Body=data)
 

@@ -24,7 +24,7 @@ def resolve(destination: Location) -> Path:
     """Return DST with links followed, so that the work happens on the disk that will hold it."""
     text = os.fspath(destination)
     if "://" in text.removeprefix("file://") or not text or "\0" in text:
-        raise RefoldError("DST must be a path on this machine, or an s3:// URL.")
+        raise RefoldError("DST must be a path on this machine. `refold convert` also takes s3://.")
     typed = local_path(destination)
     for name in typed.parts[bool(typed.anchor) :]:  # before a device's name is resolved
         if name != os.pardir and not system.is_plain_name(name):

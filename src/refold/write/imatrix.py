@@ -46,7 +46,7 @@ def write_imatrix(
         write_files([file], work)
         system.sync(work / file.name)
         require_permission(LocalStore(), [path], named, run.force)
-        (work / file.name).replace(path)
+        system.rename(work / file.name, path)
     unseen = sum(int((entry.counts == 0).sum()) for entry in entries.values())
     warning = f"{unseen:,} matrices of experts saw no token. Give more text, or more varied text."
     return ImatrixReport(

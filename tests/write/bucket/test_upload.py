@@ -260,7 +260,7 @@ def test_a_job_that_is_given_up_says_how_to_remove_its_parts(source, bucket):
         ("s3://{}/a//b", (), "no empty part"),
         ("s3://me:passw0rd@{}/out?token=passw0rd", (), "no password"),
         ("s3://{}/out", ("--ray", "local"), "--ray"),
-        ("gs://{}/out", (), "or an s3:// URL"),
+        ("gs://{}/out", (), "also takes s3://"),
     ],
 )
 def test_an_impossible_destination_is_refused(source, bucket, url, flags, cause):

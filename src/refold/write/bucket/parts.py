@@ -1,12 +1,14 @@
 """A planned file as a stream of parts of one size, worked out in order and in bounded memory."""
 
+import io
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from refold.basics.threads import ordered_map
+from refold.containers.output import OutputFile
 from refold.tensors.tally import Tally, counting
 from refold.write.plan import Plan, Tile
 from refold.write.tiles import tile_bytes
@@ -21,8 +23,8 @@ Piece = tuple[int, bytes | memoryview]  # at an offset of the file
 class Part:
     file: int
     number: int
-    data: bytearray
-    tally: Tally = field(default_factory=Counter)  # of the tiles that start in it
+    data: bytes  # which the client sends in pieces, where it would copy a bytearray
+    tally: Tally  # of the tiles that start in it
 
 
 def part_spans(size: int, least: int = 0) -> list[range]:
@@ -52,23 +54,30 @@ def stream_parts(
     """Yield the parts of a file from number `first` on, with `patches` laid over the tiles."""
     spans = part_spans(plan.files[file].size)[first:]
     start = spans[0].start if spans else plan.files[file].size
+    if _is_only_copied(plan.files[file]):  # that needs little memory, so ask a server less often
+        plan = replace(plan, tile_bytes=2 * plan.tile_bytes)
     tiles = (tile for tile in plan.tiles_in_order(file) if tile.offset + tile.size > start)
     waiting = deque(sorted(patches, key=lambda patch: patch[0]))
     with closing(_work_out(plan, tiles, threads)) as results:
         current = next(results, None)
         for number, span in enumerate(spans, first):
-            part = Part(file, number, bytearray(len(span)))
+            buffer, counts = io.BytesIO(bytes(len(span))), Counter[tuple[str, str]]()
             while current and current[0].offset < span.stop:
                 tile, data, tally = current
                 if tile.offset >= span.start:
                     check(tally)
-                    part.tally.update(tally)
-                if not _paste((tile.offset, data), span, part.data):
+                    counts.update(tally)
+                if not _paste((tile.offset, data), span, buffer):
                     break
                 current = next(results, None)
-            while waiting and _paste(waiting[0], span, part.data):
+            while waiting and _paste(waiting[0], span, buffer):
                 waiting.popleft()
-            yield part
+            yield Part(file, number, buffer.getvalue(), counts)
+
+
+def _is_only_copied(file: OutputFile) -> bool:
+    tensors = (segment.tensor for segment in file.segments if segment.size)
+    return all(tensor.stored_run(range(1), range(tensor.cols)) for tensor in tensors)
 
 
 def _work_out(
@@ -79,13 +88,14 @@ def _work_out(
             data = tile_bytes(plan, tile)
         return tile, data, tally
 
-    return ordered_map(work, tiles, threads, memory=lambda tile: 2 * tile.size, ahead=threads + 1)
+    return ordered_map(work, tiles, threads, memory=lambda tile: 2 * tile.size, ahead=threads)
 
 
-def _paste(piece: Piece, span: range, part: bytearray) -> bool:
+def _paste(piece: Piece, span: range, part: io.BytesIO) -> bool:
     """Copy what lies within `span` into its part, and return whether the piece ends there."""
     offset, data = piece
     low, high = max(offset, span.start), min(offset + len(data), span.stop)
     if low < high:
-        memoryview(part)[low - span.start : high - span.start] = data[low - offset : high - offset]
+        part.seek(low - span.start)
+        part.write(data[low - offset : high - offset])
     return offset + len(data) <= span.stop

@@ -7,7 +7,7 @@ server then copies those into the final uploads.
 
 import time
 from collections.abc import Generator, Iterable
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import PurePosixPath
 
 from refold.basics.threads import ordered_map
@@ -26,9 +26,9 @@ from refold.write.protocols import Filling
 from refold.write.publishing import RESULT, final_files
 from refold.write.resuming import CHANGED_SOURCE, note_carrying_on, reads_still_hold, touched_paths
 
-_BYTES_IN_FLIGHT = 32 * 2**20  # or two parts, if those are more
+_BYTES_IN_FLIGHT = 24 * 2**20  # or two parts, if those are more
 _MOST_IN_FLIGHT = 4
-_SOURCE_CACHE = 48 * 2**20  # smaller than usual, to leave room for the parts
+_SOURCE_CACHE = 8 * 2**20  # smaller than usual, to leave room for the parts
 _MOST_UNRECORDED, _SECONDS_BETWEEN_RECORDS = 128 * 2**20, 10.0
 _COPIED_PART_BYTES = 256 * 2**20
 
@@ -68,7 +68,7 @@ class Upload:
             files = [
                 n for n in self.order if _reads_other_files(self.plan.files[n]) == patched_late
             ]
-            with holding_at_most(_SOURCE_CACHE), closing(self._send(files, filling)) as parts:
+            with self._source_cache(), closing(self._send(files, filling)) as parts:
                 for size, counts in parts:
                     tally.update(counts)
                     state.parts_done, sent = state.parts_done + 1, sent + size
@@ -121,6 +121,12 @@ class Upload:
         for batch in ([n for n in numbers if n != last], [last]):
             in_parallel(lambda n: self._complete(keys[n], parts[n]), batch)
         state.uploads, state.arriving = {}, []  # so there is nothing to abort or take back
+
+    def _source_cache(self) -> AbstractContextManager[None]:
+        """Shrink the cache, unless a transposed tensor would then be fetched for each tile."""
+        tensors = (segment.tensor for file in self.plan.files for segment in file.segments)
+        transposes = any(tensor.column_major for tensor in tensors)
+        return nullcontext() if transposes else holding_at_most(_SOURCE_CACHE)
 
     def _carry_on(self, filling: Filling) -> None:
         """Keep the parts of an earlier run of this job, if the server has them and they hold."""
