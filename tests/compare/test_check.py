@@ -204,9 +204,9 @@ def test_a_shard_that_was_lost_with_its_entries_in_the_index(tmp_path):
     assert "model-00003-of-00003.safetensors" in problems(tmp_path)
 
 
-def test_absent_prediction_layers_are_only_a_warning(tmp_path):
+def test_absent_mtp_layers_are_only_a_warning(tmp_path):
     result = cli.run("inspect", unknown(tmp_path, num_nextn_predict_layers=1), "--check")
-    assert result.status == 0 and "1 prediction layer" in result.stderr
+    assert result.status == 0 and "1 MTP layer" in result.stderr
 
 
 def test_no_real_release_seems_to_have_lost_a_layer(real):

@@ -10,7 +10,7 @@ import pytest
 import refold
 from refold.engines import processes
 from refold.spellings.gguf.architectures import architectures_of
-from tests.families import prediction, tiny
+from tests.families import mtp, tiny
 from tests.support import cli, models, oracles
 
 
@@ -123,16 +123,16 @@ def test_layers_are_cut_on_both_sides(llama, tmp_path, warm):
     assert not refold.diff(llama, cut, run=True, layers="1,2").run["passed"]
 
 
-def with_prediction_layers(folder):
+def with_mtp_layers(folder):
     tensors = models.tensors(tiny.save("nemotron_h", folder))
     config = models.config_of(folder) | {"num_nextn_predict_layers": 1}
     assert "num_hidden_layers" not in config  # only the length of a list states it
-    return models.save(folder, tensors | prediction.of_nemotron(tensors), config)
+    return models.save(folder, tensors | mtp.of_nemotron(tensors), config)
 
 
 _ALONE = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
 LAYERED = {
-    "a hybrid with prediction layers": (with_prediction_layers, "0-2"),
+    "a hybrid with MTP layers": (with_mtp_layers, "0-2"),
     "sizes by layer": (lambda folder: tiny.save("gemma4_text", folder, **_ALONE), "0,3"),
     "in the GGUF of its kin": (lambda folder: tiny.save("mistral", folder), "1"),
     "a wrapper with a list of its own": (tiny.listed("WRAPPED")["llava-siglip"].save, "1"),

@@ -1,6 +1,6 @@
 """A tiny GLM-5-Next, which transformers has only with its vision tower."""
 
-from tests.families import prediction, tiny
+from tests.families import mtp, tiny
 from tests.layouts.gguf import home_made
 from tests.support import models
 from tests.support.models import torch, transformers
@@ -40,12 +40,12 @@ def save(folder):
     return folder
 
 
-def with_prediction_layer(folder):
+def with_mtp_layer(folder):
     """It follows the last layer, and has no hyper-connections."""
     tensors, config = models.tensors(folder), models.config_of(folder)
     place = "model.language_model.layers.3."
-    layer = prediction.copied(tensors, "model.language_model.layers.1.", place)
+    layer = mtp.copied(tensors, "model.language_model.layers.1.", place)
     own = (place + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
-    tensors |= {n: t for n, t in layer.items() if ".hc_" not in n} | prediction.joining(*own)
+    tensors |= {n: t for n, t in layer.items() if ".hc_" not in n} | mtp.joining(*own)
     config["text_config"]["num_nextn_predict_layers"] = 1
     return models.save(folder, tensors, config)

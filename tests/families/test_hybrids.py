@@ -6,7 +6,7 @@ import re
 import pytest
 
 import refold
-from tests.families import checks, prediction, tiny
+from tests.families import checks, mtp, tiny
 from tests.layouts.gguf import home_made
 from tests.support import adapters, llama_cpp, models
 from tests.support.models import torch
@@ -181,32 +181,32 @@ def test_an_adapter_is_not_written_for_multiplied_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "predict", "form"),
+    ("name", "make_mtp", "form"),
     [
-        ("qwen3_next", prediction.of_qwen, "split"),
+        ("qwen3_next", mtp.of_qwen, "split"),
         (
             "qwen3_5_moe_text",
-            prediction.of_qwen,
+            mtp.of_qwen,
             "fused",
-        ),  # beside a prediction layer that is split
-        ("nemotron_h", prediction.of_nemotron, "split"),
+        ),  # beside an MTP layer that is split
+        ("nemotron_h", mtp.of_nemotron, "split"),
     ],
 )
-def test_a_releases_prediction_layer_has_roles(tmp_path, name, predict, form):
+def test_a_releases_mtp_layer_has_roles(tmp_path, name, make_mtp, form):
     plain = tiny.save(name, tmp_path / "plain")
     refold.convert(plain, tmp_path / "split", experts="split")
     refold.convert(plain, tmp_path / "formed", experts=form)
     split = models.tensors(tmp_path / "split")
-    predicting = predict(split)
+    mtp_tensors = make_mtp(split)
     config = models.config_of(plain) | {"num_nextn_predict_layers": 1}
     release = tmp_path / "release"
-    models.save(release, models.tensors(tmp_path / "formed") | predicting, config)
+    models.save(release, models.tensors(tmp_path / "formed") | mtp_tensors, config)
     home_made.save_bpe(release)
 
     refold.convert(release, tmp_path / "fused", experts="fused")
     assert not any(".experts.0." in stored for stored in models.tensors(tmp_path / "fused"))
     refold.convert(tmp_path / "fused", tmp_path / "back", experts="split")
     torch.testing.assert_close(
-        models.tensors(tmp_path / "back"), split | predicting, rtol=0, atol=0
+        models.tensors(tmp_path / "back"), split | mtp_tensors, rtol=0, atol=0
     )
     assert checks.llama_cpp_error(name, release, tmp_path / "model.gguf") < checks.BOUND

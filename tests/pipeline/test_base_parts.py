@@ -98,8 +98,8 @@ def test_a_tensor_under_another_name_is_not_replaced_by_the_bases(tmp_path):
         refold.convert(run_of(tmp_path / "run", own), tmp_path / "out", base=base)
 
 
-def with_third_layer_predicting(name, folder):
-    """The last of three layers becomes a prediction layer, as DeepSeek and GLM release theirs."""
+def with_third_layer_as_mtp(name, folder):
+    """The last of three layers becomes an MTP layer, as DeepSeek and GLM release theirs."""
     tiny.save(name, folder, num_hidden_layers=3)
     edit_config(folder, num_hidden_layers=2, num_nextn_predict_layers=1)
     shapes = {"enorm": (256,), "hnorm": (256,), "shared_head.norm": (256,), "eh_proj": (256, 512)}
@@ -109,8 +109,8 @@ def with_third_layer_predicting(name, folder):
 
 
 @pytest.mark.parametrize("name", ["glm4_moe", "llama"])
-def test_prediction_layers_come_from_the_base(tmp_path, name):
-    base = with_third_layer_predicting(name, tmp_path / "base")
+def test_mtp_layers_come_from_the_base(tmp_path, name):
+    base = with_third_layer_as_mtp(name, tmp_path / "base")
     own = trained(models.tensors(base), lambda name: ".layers.2." not in name)
     run = run_of(tmp_path / "run", own, models.config_of(base))
     refold.convert(run, tmp_path / "out", base=base, verify=True)

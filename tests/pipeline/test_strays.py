@@ -43,4 +43,4 @@ def test_layers_beyond_the_config_pass_only_in_a_plain_copy(tiny, tmp_path):
     refold.convert(source, tmp_path / "out", dtype="f32", set={"num_hidden_layers": 2})
     assert torch.equal(models.logits(tmp_path / "out"), models.logits(stock))
     models.save(source, models.tensors(stock), config | {"num_nextn_predict_layers": 1})
-    refold.convert(source, tmp_path / "predicting", dtype="f32")
+    refold.convert(source, tmp_path / "mtp", dtype="f32")

@@ -139,7 +139,7 @@ def test_bits_go_where_the_weighted_error_is(fitted, teacher, old_imatrix, imatr
     assert bits_of(reports[1])[UP] < bits_of(reports[0])[UP]
 
 
-def test_a_layer_that_predicts_further_tokens_gets_fewest_bits(tmp_path):
+def test_an_mtp_layer_gets_fewest_bits(tmp_path):
     """It changes no logit, and the layer before it is the model's last."""
     sketch = Sketch("deci", 5, more={"blk.4.nextn.eh_proj.weight": (2, 512)})
     source = sketch.write(tmp_path / "source.gguf")

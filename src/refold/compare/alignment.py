@@ -29,7 +29,7 @@ from refold.tensors.tensor import Tensor
 
 Tolerate = Callable[[Tensor, Tensor, float], Tolerance]
 
-_AUXILIARIES = {Trait.PREDICTION: "prediction layers", Trait.AUXILIARY: "auxiliary tensors"}
+_AUXILIARIES = {Trait.MTP: "MTP layers", Trait.AUXILIARY: "auxiliary tensors"}
 
 
 @dataclass

@@ -28,7 +28,7 @@ DEEPSEEK_V3 = Family(
     tower=parts.decoder(
         (parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM),
         parts.dense_first(parts.SIGMOID_MIXTURE),
-        prediction=(
+        mtp=(
             "num_nextn_predict_layers",
             ((parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM), parts.SIGMOID_MIXTURE),
         ),

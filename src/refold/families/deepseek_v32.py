@@ -3,7 +3,7 @@
 from refold.spellings import Family, Spelling, gguf, hf, latent, layer_keys, mlx, parts, written
 
 
-def indexed_decoder(in_layers: parts.Parts, in_prediction: parts.Parts) -> parts.Tower:
+def indexed_decoder(in_layers: parts.Parts, in_mtp: parts.Parts) -> parts.Tower:
     """Return the tower that has these indexers."""
     block, mixture = (
         (parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM),
@@ -11,7 +11,7 @@ def indexed_decoder(in_layers: parts.Parts, in_prediction: parts.Parts) -> parts
     )
     return parts.decoder(
         (block, in_layers, parts.dense_where_listed(mixture)),
-        prediction=("num_nextn_predict_layers", (block, in_prediction, mixture)),
+        mtp=("num_nextn_predict_layers", (block, in_mtp, mixture)),
     )
 
 

@@ -10,7 +10,7 @@ EXAONE_MOE = Family(
     tower=parts.decoder(
         (parts.ATTN_NORM, parts.attention(qk_norm="shared", positions=POSITIONS), parts.MLP_NORM),
         parts.dense_where_listed(parts.SIGMOID_MIXTURE),
-        prediction=(
+        mtp=(
             "num_nextn_predict_layers",
             (parts.ATTN_NORM, parts.attention(qk_norm="shared"), parts.MLP_NORM, parts.mlp()),
         ),

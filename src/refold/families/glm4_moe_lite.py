@@ -20,7 +20,7 @@ GLM4_MOE_LITE = Family(
     tower=parts.decoder(
         (parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM),
         parts.dense_where_listed(parts.SIGMOID_MIXTURE),
-        prediction=(
+        mtp=(
             "num_nextn_predict_layers",
             ((parts.ATTN_NORM, parts.latent_attention(), parts.MLP_NORM), parts.SIGMOID_MIXTURE),
         ),

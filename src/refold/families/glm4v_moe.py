@@ -21,7 +21,7 @@ GLM4V_MOE = Family(
     tower=parts.decoder(
         (parts.ATTN_NORM, parts.attention(qk_norm="shared"), parts.MLP_NORM),
         parts.dense_first(parts.SIGMOID_MIXTURE),
-        prediction=(
+        mtp=(
             "num_nextn_predict_layers",
             (
                 (parts.ATTN_NORM, parts.attention(qk_norm="shared"), parts.MLP_NORM),

@@ -79,7 +79,7 @@ GLM5_NEXT = Family(
             parts.MLP_NORM,
             parts.dense_where_listed(parts.SIGMOID_MIXTURE),
         ),
-        prediction=(
+        mtp=(
             "num_nextn_predict_layers",
             (
                 parts.ATTN_NORM,

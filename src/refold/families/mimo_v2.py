@@ -92,7 +92,7 @@ MIMO_V2_FLASH = Family(
             ),
         ),
         (parts.MLP_NORM, parts.dense_where_listed(parts.SIGMOID_EXPERTS)),
-        prediction=(
+        mtp=(
             "num_nextn_predict_layers",
             (parts.ATTN_NORM, _SLIDING, parts.MLP_NORM, parts.mlp()),
         ),

@@ -88,7 +88,7 @@ NEMOTRON_H = Family(
                 ),
             ),
         ),
-        prediction=(
+        mtp=(
             "num_nextn_predict_layers",
             (parts.ATTN_NORM, parts.attention(positions=()), parts.MLP_NORM, _MIXTURE),
         ),

@@ -103,7 +103,7 @@ QWEN4_EXP = Family(
             _AROUND,
         ),
         (parts.gated_connection("hc_final", writes=False), parts.HEAD),
-        prediction=(
+        mtp=(
             (
                 parts.norm("next_embed_norm"),
                 _JOINING,
@@ -112,7 +112,7 @@ QWEN4_EXP = Family(
             (parts.attention(qk_norm="shared", gate=True), parts.When("indexer_n_heads", _INDEXER)),
             _AROUND,
         ),
-        prediction_depth="mtp_num_hidden_layers",
+        mtp_depth="mtp_num_hidden_layers",
     ),
     defaults={
         "vocab_size": 248320,

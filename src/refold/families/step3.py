@@ -69,7 +69,7 @@ _TOWER = parts.decoder(
     ),
     parts.Part(restated=("num_sliding_attention_heads", "mtp_layer_types")),
     norms=parts.rms_norms(offset=1.0),
-    prediction=("num_nextn_predict_layers", (_BLOCK, parts.mlp())),
+    mtp=("num_nextn_predict_layers", (_BLOCK, parts.mlp())),
 )
 _LIMITS = {"swiglu_clamp_exp": "swiglu_limits", "swiglu_clamp_shexp": "swiglu_limits_shared"}
 

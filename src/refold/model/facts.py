@@ -96,9 +96,9 @@ class _Resolver:
         self._add(tower.last, None, 2)
         for layer in range(layers):
             self._add(tower.layer, layer, 1)
-        if tower.prediction_depth and facts.get(tower.prediction_depth):
-            for layer in range(count(facts, tower.prediction_depth, limits.LAYERS)):
-                self._add(tower.prediction, layers + layer, 1, Trait.PREDICTION)
+        if tower.mtp_depth and facts.get(tower.mtp_depth):
+            for layer in range(count(facts, tower.mtp_depth, limits.LAYERS)):
+                self._add(tower.mtp, layers + layer, 1, Trait.MTP)
         geometry = Geometry(self.by_layer)
         if geometry.tensor_count > limits.TENSORS:
             raise RefoldError(
@@ -143,7 +143,7 @@ class _Resolver:
 def _unexplained(family: Family) -> list[str]:
     """The defaults that no part accounts for."""
     explained = {key for part in family.parts for key in (*part.compared, *part.restated)}
-    explained |= {*family.switches, *_HARMLESS, str(family.tower.prediction_depth)}
+    explained |= {*family.switches, *_HARMLESS, str(family.tower.mtp_depth)}
     return [key for key in family.defaults if key not in explained]
 
 

@@ -106,7 +106,7 @@ class Family:
     @cached_property
     def parts(self) -> list[Part]:
         tower = self.tower
-        return list(dict.fromkeys(every((tower.first, tower.layer, tower.last, tower.prediction))))
+        return list(dict.fromkeys(every((tower.first, tower.layer, tower.last, tower.mtp))))
 
     @cached_property
     def roles(self) -> dict[str, Pattern]:
@@ -118,16 +118,16 @@ class Family:
         """Its roles and those of its other heads, by where they lie."""
         parts = (part for head in self.heads for part in every(head.parts))
         of_heads = {name: pattern for part in parts for name, pattern in part.roles.items()}
-        return Roles(of_heads | self.roles, self.layer_roles, self.prediction_roles)
+        return Roles(of_heads | self.roles, self.layer_roles, self.mtp_roles)
 
     @cached_property
     def layer_roles(self) -> set[str]:
         return {name for part in every(self.tower.layer) for name in part.roles}
 
     @cached_property
-    def prediction_roles(self) -> set[str]:
-        """The roles that only its prediction layers have."""
-        held = {name for part in every(self.tower.prediction) for name in part.roles}
+    def mtp_roles(self) -> set[str]:
+        """The roles that only its MTP layers have."""
+        held = {name for part in every(self.tower.mtp) for name in part.roles}
         return held - self.layer_roles
 
     def roles_with(self, trait: Trait) -> set[str]:
@@ -140,9 +140,7 @@ class Family:
     @property
     def required_roles(self) -> set[str]:
         optional = {role for roles in self.optional for role in roles.split()}
-        return (
-            self.roles.keys() - optional - self.prediction_roles - self.roles_with(Trait.OPTIONAL)
-        )
+        return self.roles.keys() - optional - self.mtp_roles - self.roles_with(Trait.OPTIONAL)
 
     @property
     def required_biases(self) -> set[str]:

@@ -9,13 +9,13 @@ from refold.model.config import Config
 from refold.tensors.tensor import Tensor
 
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "block_count")
-PREDICTION_COUNTS = (
+MTP_COUNTS = (
     "num_nextn_predict_layers",
     "mtp_num_hidden_layers",
     "num_mtp_modules",
     "nextn_predict_layers",
 )
-PREDICTION_NAME = re.compile(r"mtp|nextn", re.IGNORECASE)
+MTP_NAME = re.compile(r"mtp|nextn", re.IGNORECASE)
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks?|blk)\.)(\d{1,5})\.(.+)")
 _OTHER_TOWER = re.compile(

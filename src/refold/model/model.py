@@ -78,7 +78,7 @@ class Model:
     buffers: dict[str, Tensor] = field(default_factory=dict)  # derivable: only a copy keeps them
     widened: frozenset[Key] = frozenset()  # F32 only because the source's format demands it
     kept_in_f32: frozenset[Key | str] | None = None  # by its base, if the source has F32 alone
-    supplied: frozenset[str] = frozenset()  # prediction layers among the extras, from its base
+    supplied: frozenset[str] = frozenset()  # MTP layers among the extras, from its base
     merged: dict[Tensor, Change] = field(default_factory=dict)  # by the tensor that resulted
     files: dict[str, Blob] = field(default_factory=dict)  # the tokenizer and other side files
     wrapper: Wrapper | None = None
@@ -129,7 +129,7 @@ class Model:
 
     def implied_keys(self) -> list[Key]:
         """Return every tensor that a model of this config must have. A tied head is not one."""
-        keys = self.geometry.keys(without=Trait.OPTIONAL | Trait.PREDICTION | Trait.AUXILIARY)
+        keys = self.geometry.keys(without=Trait.OPTIONAL | Trait.MTP | Trait.AUXILIARY)
         tied = self.facts.get(TIED)
         return [key for key in keys if not (tied and key == HEAD)]
 

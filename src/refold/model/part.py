@@ -140,6 +140,6 @@ class Tower:
     layer: Parts
     last: Parts
     depth: str = "num_hidden_layers"
-    # Layers that predict further tokens. They are numbered after the last layer.
-    prediction: Parts = ()
-    prediction_depth: str | None = None
+    # MTP layers. They are numbered after the last layer.
+    mtp: Parts = ()
+    mtp_depth: str | None = None

@@ -195,10 +195,10 @@ def fill(template: str, key: Key, layers: int, nth: int = 0) -> str:
     return text % tuple([values[field] + step for field, step in fields])
 
 
-def for_layer(templates: Sequence[str], predicts: bool) -> list[str]:
-    """Return those of a role's names that apply. A prediction layer takes its own, if any."""
-    own = [name for name in templates if ("{mtp" in name) == predicts]
-    return own or (list(templates) if predicts else [])
+def for_layer(templates: Sequence[str], is_mtp: bool) -> list[str]:
+    """Return those of a role's names that apply. An MTP layer takes its own, if any."""
+    own = [name for name in templates if ("{mtp" in name) == is_mtp]
+    return own or (list(templates) if is_mtp else [])
 
 
 @cache

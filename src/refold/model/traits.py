@@ -21,7 +21,7 @@ class Trait(Flag):
     FLOAT32 = auto()  # never quantized: every vector and bias, and a few small matrices
     OPTIONAL = auto()  # a checkpoint may lack it, whatever its config says
     AUXILIARY = auto()  # it changes no logit, so a layout with no place for it leaves it out
-    PREDICTION = auto()  # it lies in a layer that predicts further tokens
+    MTP = auto()  # it lies in a multi-token prediction (MTP) layer
     SENSITIVE = auto()  # a projection that quantized releases in `hf` keep in floats
     OTHER_TOWER = auto()  # it lies in a vision or audio tower, or in their projector
 

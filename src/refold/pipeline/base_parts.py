@@ -1,4 +1,4 @@
-"""The towers, prediction layers, types and processor files that `--base` gives a run."""
+"""The towers, MTP layers, types and processor files that `--base` gives a run."""
 
 import re
 from dataclasses import replace
@@ -8,7 +8,7 @@ from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint
 from refold.lora.stored_names import StoredNames
 from refold.model.job import Job
-from refold.model.layer_names import PREDICTION_COUNTS, stated_count, tower_sections
+from refold.model.layer_names import MTP_COUNTS, stated_count, tower_sections
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
@@ -20,7 +20,7 @@ from refold.pipeline.frozen import (
     note_copied,
     refuse_pruned,
 )
-from refold.pipeline.prediction import prediction_by_name
+from refold.pipeline.mtp import find_mtp_by_name
 from refold.quantize.releases.scheme import settings_in
 from refold.tensors.codec import F32, F64
 from refold.tensors.notes import Notes
@@ -35,14 +35,14 @@ def with_base_parts(model: Model, saved: Checkpoint, job: Job, *, towers: bool) 
     if described is None or model.refusal:
         return model
     towers = towers and bool(tower_sections(described.origin.config or {}))
-    predicts = stated_count(described.config, PREDICTION_COUNTS)
+    mtp_count = stated_count(described.config, MTP_COUNTS)
     # A quantized release would have to be decoded to take other tensors.
-    may_lack = model.family and (towers or predicts) and not settings_in(model.config)
+    may_lack = model.family and (towers or mtp_count) and not settings_in(model.config)
     narrows = job.options.dtype and Model(None, {}, extras=saved.ranks[0]).main_codec == F32
     base = base_with_weights(job) if may_lack or narrows else None
     if base and may_lack and _has_its_shapes(model, base) and not drops_from(base, saved):
         model = _with_towers(model, base, job.notes) if towers else model
-        model = _with_prediction(model, base, job)
+        model = _with_mtp(model, base, job)
     if base and narrows and base.main_codec not in (F32, F64):
         model = _with_types(model, base)
     return _with_processor(model, described) if model.wrapper or not model.family else model
@@ -59,13 +59,13 @@ def _has_its_shapes(model: Model, base: Model) -> bool:
 
 
 def _with_towers(model: Model, base: Model, notes: Notes) -> Model:
-    offered = _without(base.towers, prediction_by_name(base))
+    offered = _without(base.towers, find_mtp_by_name(base))
     if not offered or base.origin.layout != HF:
         return model
     whole = _inside(model, base)
     if whole is None:
         return model
-    own = _without(whole.towers, prediction_by_name(whole))
+    own = _without(whole.towers, find_mtp_by_name(whole))
     frozen = find_lacking(own, offered, lambda name: "tower" if name in offered else None)
     note_copied(frozen, notes)
     refuse_pruned(offered, frozen, notes)
@@ -105,13 +105,13 @@ def _is_its_text_alone(model: Model, base: Model) -> bool:
     return (text.maths, text.geometry) == (model.maths, model.geometry)
 
 
-def _with_prediction(model: Model, base: Model, job: Job) -> Model:
-    counts = {key: base.config[key] for key in PREDICTION_COUNTS if key in base.config}
+def _with_mtp(model: Model, base: Model, job: Job) -> Model:
+    counts = {key: base.config[key] for key in MTP_COUNTS if key in base.config}
     asked = counts.keys() & job.fact_overrides.keys()
-    if asked or model.family is not base.family or prediction_by_name(model) or _predictors(model):
+    if asked or model.family is not base.family or find_mtp_by_name(model) or _mtp_keys(model):
         return model
-    whole, keys = model.with_facts(**counts), _predictors(base)
-    named = prediction_by_name(base) if base.origin.layout == HF else []
+    whole, keys = model.with_facts(**counts), _mtp_keys(base)
+    named = find_mtp_by_name(base) if base.origin.layout == HF else []
     if not (keys or named) or any(whole.geometry.shape(k) != base.tensors[k].shape for k in keys):
         return model
     note_copied([*map(str, keys), *named], job.notes)
@@ -123,8 +123,8 @@ def _with_prediction(model: Model, base: Model, job: Job) -> Model:
     )
 
 
-def _predictors(model: Model) -> list[Key]:
-    return [key for key in model.tensors if Trait.PREDICTION in model.traits(key)]
+def _mtp_keys(model: Model) -> list[Key]:
+    return [key for key in model.tensors if Trait.MTP in model.traits(key)]
 
 
 def _with_types(model: Model, base: Model) -> Model:

@@ -11,8 +11,8 @@ from refold.lora.stored_names import StoredNames
 from refold.model.adapter import Adapter
 from refold.model.config import TIED, Config
 from refold.model.layer_names import (
-    PREDICTION_COUNTS,
-    PREDICTION_NAME,
+    MTP_COUNTS,
+    MTP_NAME,
     Stack,
     decoder_stacks,
     stacks_of,
@@ -75,11 +75,11 @@ def report_strays(model: Model, notes: Notes, *, changes_values: bool) -> None:
     kind = f"a {model.known_family.name} model of this config"
     for name in model.strays:
         notes.add("warning", f"Carried along, though {kind} does not have them", name)
-    predicting = stated_count(model.config, PREDICTION_COUNTS) or 0
+    mtp_count = stated_count(model.config, MTP_COUNTS) or 0
     strays = {name: model.extras[name] for name in model.strays}
     for stack in decoder_stacks(stacks_of(strays)) if changes_values else ():
         whole = [n for n, held in stack.layers.items() if len(held) >= _LEAST_IN_A_LAYER]
-        if whole and max(whole) >= model.layers + predicting:
+        if whole and max(whole) >= model.layers + mtp_count:
             key = model.known_family.tower.depth
             notes.refuse(
                 key,
@@ -114,12 +114,12 @@ def lost_parts(tensors: Mapping[str, Tensor], config: Config, notes: Notes) -> l
     count = stated_layers(config)
     if count and not any(re.search(r"\d", name) for name in tensors):
         problems.append(f"The config states {count} layers, and no tensor belongs to a layer.")
-    predicting = stated_count(config, PREDICTION_COUNTS)
+    mtp_count = stated_count(config, MTP_COUNTS)
     beyond = any(max(stack.layers) >= (counts.get(stack.prefix) or 2**31) for stack in stacks)
-    if predicting and count and not beyond and not any(map(PREDICTION_NAME.search, tensors)):
+    if mtp_count and count and not beyond and not any(map(MTP_NAME.search, tensors)):
         notes.add(
             "warning",
-            f"The config states {predicting} prediction layer{'s' * (predicting > 1)}, which the "
+            f"The config states {mtp_count} MTP layer{'s' * (mtp_count > 1)}, which the "
             "checkpoint lacks. It runs without, but cannot use them for speculative decoding.",
         )
     return problems

@@ -15,8 +15,8 @@ from refold.lora.stored_names import StoredNames
 from refold.model.config import TIED, Config
 from refold.model.job import Job
 from refold.model.layer_names import (
-    PREDICTION_COUNTS,
-    PREDICTION_NAME,
+    MTP_COUNTS,
+    MTP_NAME,
     TEXT_SECTIONS,
     stacks_of,
     stated_layers,
@@ -76,9 +76,7 @@ def fill_from_base(saved: Checkpoint, job: Job) -> Checkpoint | None:
     if not places or not (frozen or (saved.config is None and len(places) == len(own))):
         return None
     note_copied(frozen, job.notes)
-    refuse_pruned(
-        {n: t for n, t in offered.items() if part_of(n) != "prediction"}, frozen, job.notes
-    )
+    refuse_pruned({n: t for n, t in offered.items() if part_of(n) != "mtp"}, frozen, job.notes)
     renamed = {places.get(name, name): tensor for name, tensor in saved.ranks[0].items()}
     return replace(saved, ranks=[renamed | frozen], config=config)
 
@@ -154,7 +152,7 @@ def _part_of(layers: int | None, name: str) -> str | None:
     if Trait.OTHER_TOWER in traits_by_name(name, ()):
         return "tower"
     beyond = layers and (layer_in_name(name) or 0) >= layers
-    return "prediction" if beyond or PREDICTION_NAME.search(name) else None
+    return "mtp" if beyond or MTP_NAME.search(name) else None
 
 
 def _as_transformers_saves(base: Model) -> Tensors:
@@ -191,7 +189,7 @@ def counts_differ(own: Config, base: Config) -> bool:
         ours[key] != theirs.get(key, ours[key])
         for ours, theirs in pairs
         for key in ours
-        if _COUNT.fullmatch(key) and key not in PREDICTION_COUNTS
+        if _COUNT.fullmatch(key) and key not in MTP_COUNTS
     )
 
 

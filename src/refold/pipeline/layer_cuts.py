@@ -15,8 +15,8 @@ from refold.model.config import Config
 from refold.model.layer_keys import LayerKey
 from refold.model.layer_names import (
     LAYER_COUNTS,
-    PREDICTION_COUNTS,
-    PREDICTION_NAME,
+    MTP_COUNTS,
+    MTP_NAME,
     TEXT_SECTIONS,
     decoder_stacks,
     stacks_of,
@@ -51,7 +51,7 @@ def numbered_layers(tensors: Mapping[str, Tensor]) -> int | None:
 
 
 def cut_tensors(tensors: Mapping[str, Tensor], kept: Layers) -> Tensors:
-    """Return the tensors with the decoder's layers cut, and without prediction layers."""
+    """Return the tensors with the decoder's layers cut, and without MTP layers."""
     return renumbered(tensors, _decoder_prefix(tensors), kept)
 
 
@@ -76,7 +76,7 @@ def renumbered(tensors: Mapping[str, Tensor], prefix: str, kept: Layers) -> Tens
     places, result = {old: new for new, old in enumerate(kept)}, {}
     for name, tensor in tensors.items():
         if not (match := numbered.match(name)):
-            if not PREDICTION_NAME.search(name):
+            if not MTP_NAME.search(name):
                 result[name] = tensor
         elif int(match[1]) in places:
             result[f"{prefix}{places[int(match[1])]}.{name[match.end() :]}"] = tensor
@@ -113,7 +113,7 @@ def _cut_value(
     value = config[key]
     if key in _SCHEMES:
         return _cut_modules(value, kept)
-    if type(value) is int and key in (*LAYER_COUNTS, *PREDICTION_COUNTS):
+    if type(value) is int and key in (*LAYER_COUNTS, *MTP_COUNTS):
         return len(kept) if key in LAYER_COUNTS else 0
     if key in rules and kept != tuple(range(count)):
         ruled = rules[key](key, config, kept)
@@ -147,12 +147,12 @@ def _cut_modules(value: Any, kept: Layers) -> Any:
 
 
 def gguf_layers(metadata: Metadata) -> int | None:
-    """Return how many layers a GGUF has, without the prediction layers that it counts too."""
+    """Return how many layers a GGUF has, without the MTP layers that it counts too."""
     name = scalar(metadata, ARCHITECTURE)
-    blocks, predicting = (
+    blocks, mtp_count = (
         scalar(metadata, f"{name}.{key}", 0) for key in ("block_count", "nextn_predict_layers")
     )
-    return blocks - predicting if type(blocks) is type(predicting) is int and blocks else None
+    return blocks - mtp_count if type(blocks) is type(mtp_count) is int and blocks else None
 
 
 def gguf_rules() -> dict[str, LayerKey]:
@@ -164,7 +164,7 @@ def cut_gguf(gguf: Gguf, kept: Layers) -> Gguf:
     prefix = f"{scalar(gguf.metadata, ARCHITECTURE)}."
     blocks = scalar(gguf.metadata, prefix + "block_count")
     stored = ((key, gguf.metadata[prefix + key].plain) for key in own_keys(gguf.metadata))
-    own = {  # a list has items for the prediction layers too
+    own = {  # a list has items for the MTP layers too
         key: value[:count] if isinstance(value, list) and len(value) == blocks else value
         for key, value in stored
     }

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection
 
 from refold.lora.merge_config import with_text_facts
-from refold.model.layer_names import PREDICTION_COUNTS, stated_count, stated_layers, text_config
+from refold.model.layer_names import MTP_COUNTS, stated_count, stated_layers, text_config
 from refold.model.model import Model
 from refold.tensors.notes import Notes
 
@@ -16,9 +16,9 @@ _BY_LAYER = re.compile(
 
 
 def misfit_lists(model: Model) -> dict[str, str]:
-    """Return a sentence for each such list of the wrong length. Some count prediction layers."""
+    """Return a sentence for each such list of the wrong length. Some count MTP layers."""
     config, layers = text_config(model.config), _depth(model)
-    lengths = (layers, layers + (stated_count(config, PREDICTION_COUNTS) or 0))
+    lengths = (layers, layers + (stated_count(config, MTP_COUNTS) or 0))
     return {
         key: f"{key} has {len(items)} items, and the model has {layers} layer{'s' * (layers > 1)}."
         for key, items in config.items()

@@ -40,7 +40,7 @@ def layer_count(model: Model) -> int | None:
 
 
 def keep_layers(model: Model, kept: Layers, notes: Notes) -> Model:
-    """Return the model with these layers, no prediction layers, and a config to match."""
+    """Return the model with these layers, no MTP layers, and a config to match."""
     count = require_layers(kept, layer_count(model))
     notes.add("lossy", f"Kept {len(kept)} of {count} layers, so this is a model for debugging.")
     if key := next((key for key in _OVER_THE_DEPTH if model.config.get(key)), None):

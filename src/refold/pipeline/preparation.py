@@ -12,7 +12,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import require_no_strays
 from refold.model.model import Model
 from refold.pipeline.completeness import report_strays
-from refold.pipeline.prediction import with_prediction_settled
+from refold.pipeline.mtp import settle_mtp_layers
 from refold.pipeline.selecting import require_loadable_prefix
 from refold.pipeline.steps import bake_head, without_auxiliary
 from refold.tensors.notes import Notes
@@ -26,7 +26,7 @@ def prepare(model: Model, target: Layout[Any], job: Job) -> Model:
     model = _merge_and_cut(model, job)
     if model.family:
         moves = renames or (model.supplied and target.names != HF)
-        model = with_prediction_settled(model, target.name if moves else None, job.notes)
+        model = settle_mtp_layers(model, target.name if moves else None, job.notes)
     model = _unwrap(model, target, job.notes, text_only=options.text_only, renames=renames)
     if model.family is None:
         return model

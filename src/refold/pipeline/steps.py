@@ -10,7 +10,7 @@ from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.model.roles import HEAD
 from refold.model.traits import Trait
-from refold.pipeline.prediction import note_dropped
+from refold.pipeline.mtp import note_dropped
 from refold.tensors.codec import F32, DType
 from refold.tensors.computed import Computed
 from refold.tensors.index import Array, Index, pick
@@ -19,17 +19,17 @@ from refold.tensors.tensor import Tensor
 
 
 def without_auxiliary(model: Model, held: Collection[str], layout: str, notes: Notes) -> Model:
-    """Leave out the prediction layers and other auxiliary roles, unless their roles are `held`."""
+    """Leave out the MTP layers and other auxiliary roles, unless their roles are `held`."""
     family = model.known_family
-    depth = family.tower.prediction_depth
-    needed = family.prediction_roles - family.roles_with(Trait.OPTIONAL)
+    depth = family.tower.mtp_depth
+    needed = family.mtp_roles - family.roles_with(Trait.OPTIONAL)
     lost_roles = family.roles_with(Trait.AUXILIARY) - set(held)
     lost_layers = depth and model.facts.get(depth) and not needed <= set(held)
     if not (lost_roles or lost_layers):
         return model
     kept = {}
     for key, tensor in model.tensors.items():
-        if lost_layers and Trait.PREDICTION in model.traits(key):
+        if lost_layers and Trait.MTP in model.traits(key):
             note_dropped(layout, notes)
         elif key.role in lost_roles:
             notes.add("lossy", f"Left out, since the {layout} layout does not hold them", str(key))

@@ -97,7 +97,7 @@ class Importance:
             raise RefoldError(
                 f"{where}: has {listed(strange, 3)}, which this model does not. {_ANOTHER}"
             )
-        unrun = prediction_layers(shapes)
+        unrun = mtp_layers(shapes)
         last = max((layer_in_name(name) or 0 for name in names), default=0)
         if (depth := max((layer or 0 for layer in ours - unrun), default=0)) > last:
             raise RefoldError(
@@ -105,8 +105,8 @@ class Importance:
             )
 
 
-def prediction_layers(names: Iterable[str]) -> set[int]:
-    """Return a GGUF's layers that predict further tokens, which llama-imatrix never runs."""
+def mtp_layers(names: Iterable[str]) -> set[int]:
+    """Return a GGUF's MTP layers, which llama-imatrix never runs."""
     return {layer for name in names if ".nextn." in name and (layer := layer_in_name(name))}
 
 

@@ -9,7 +9,7 @@ from refold.containers.gguf.values import Metadata, scalar
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.traits import Trait
-from refold.quantize.importance import prediction_layers
+from refold.quantize.importance import mtp_layers
 from refold.quantize.presets_table import (
     ALWAYS_Q8_0_IN,
     DEPTH_OF_70B,
@@ -95,11 +95,11 @@ def _require_imatrix(
     ]
     if lacking and job.imatrix:
         remedy = "Collect it on more text, or give those tensors a type such as q4_k"
-        unrun = [f"blk.{n}." for n in sorted(prediction_layers(entry.name for entry in matrices))]
+        unrun = [f"blk.{n}." for n in sorted(mtp_layers(entry.name for entry in matrices))]
         if all(name.startswith(tuple(unrun)) for name in lacking):
             globs = ", ".join(f'"{prefix}*"' for prefix in unrun)
             remedy = (
-                "llama-imatrix never runs the layers that predict further tokens. Give them a "
+                "llama-imatrix never runs the MTP layers. Give them a "
                 f"rule such as `{{name: [{globs}], type: q4_0}}`"
             )
         raise RefoldError(

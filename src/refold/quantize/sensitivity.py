@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.traits import Trait, layer_in_name
-from refold.quantize.importance import prediction_layers
+from refold.quantize.importance import mtp_layers
 from refold.quantize.sampled_errors import Errors
 
 # For a relative squared error of 1 in this role of every layer.
@@ -20,7 +20,7 @@ _USUAL_SCORE_SIGNAL = 2.0  # the mean square of a query or key that the figures 
 _EMBEDDING = 0.7  # for a relative squared error of 1
 _HEAD = 0.35  # for a squared error of 1 in each logit
 # A factor on layers that only draft further tokens, worth about a bit for each weight. Not fitted.
-_PREDICTION = 0.25
+_MTP = 0.25
 
 _SAME_WORK = {"q_up": "q", "k_up": "k", "k_rope": "k", "v_up": "v"}
 _ROLES_BY_NAME = {  # for an architecture that has no family
@@ -41,7 +41,7 @@ class Sensitivity:
     def __init__(self, model: Model, entries: Sequence[Entry], has_imatrix: bool) -> None:
         self._model = model
         self._tied = not any("head" in _roles(entry) for entry in entries)
-        self._drafting = prediction_layers(entry.name for entry in entries)
+        self._drafting = mtp_layers(entry.name for entry in entries)
         self._layers = 1 + max(
             {_layer(entry) or 0 for entry in entries} - self._drafting, default=0
         )
@@ -55,7 +55,7 @@ class Sensitivity:
         roles = ["embed"] if is_table else _roles(entry)
         relative = sum(self._of_role(role, layer, errors) for role in roles)
         if layer in self._drafting:
-            relative *= _PREDICTION
+            relative *= _MTP
         absolute = _HEAD * self._logit_scale() ** 2 if self.is_head(entry) else 0
         return absolute + (relative / errors.signal if errors.signal else 0)
 

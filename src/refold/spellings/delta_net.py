@@ -137,7 +137,7 @@ def tower(feed_forward: Parts) -> Tower:
     return decoder(
         (ATTN_NORM, When(of_kind(LINEAR), GATED_DELTA_NET, full), MLP_NORM, feed_forward),
         norms=rms_norms(offset=1.0),
-        prediction=("mtp_num_hidden_layers", (ATTN_NORM, full, MLP_NORM, feed_forward)),
+        mtp=("mtp_num_hidden_layers", (ATTN_NORM, full, MLP_NORM, feed_forward)),
     )
 
 

@@ -92,7 +92,7 @@ def with_variant(model: Model, family: Family, labels: list[str] | None = None) 
 
 
 def head_roles(family: Family) -> set[str]:
-    return family.roles_with(Trait.HEAD) - family.prediction_roles
+    return family.roles_with(Trait.HEAD) - family.mtp_roles
 
 
 def _with_head(family: Family, head: Head) -> Family:

@@ -64,8 +64,8 @@ HF_KEYS: Keys = {"mla_use_nope": written(True)}  # for remote code, and vLLM
 
 
 def _encode_heads(facts: Facts) -> list[int]:
-    predicting = facts.get("num_nextn_predict_layers") or 0
-    return [int(kind != LINEAR) for kind in facts["layer_types"]] + [1] * predicting
+    mtp_count = facts.get("num_nextn_predict_layers") or 0
+    return [int(kind != LINEAR) for kind in facts["layer_types"]] + [1] * mtp_count
 
 
 def _decode_layer_types(heads: list[int], _: Facts) -> Config:

@@ -15,7 +15,7 @@ def test_it_computes_the_logits_of_transformers(tmp_path):
 
 
 def test_its_converter_and_its_quantizer_write_the_same_tensors(tmp_path):
-    folder = glm5_next.with_prediction_layer(glm5_next.save(tmp_path / "hf"))
+    folder = glm5_next.with_mtp_layer(glm5_next.save(tmp_path / "hf"))
     ours, theirs = tmp_path / "ours.gguf", library.convert(folder, tmp_path / "theirs.gguf")
     refold.convert(folder, ours, text_only=True)
     library.assert_same_tensors(ours, theirs)

@@ -1,6 +1,6 @@
 """The tiny models of the families with recurrent layers."""
 
-from tests.families import prediction
+from tests.families import mtp
 
 _DELTA_NET = {"num_hidden_layers": 3, "head_dim": 64, "full_attention_interval": 3}
 _DELTA_NET |= {"shared_expert_intermediate_size": 160, "linear_conv_kernel_dim": 3}
@@ -60,7 +60,7 @@ CONFIGS = {
     | {"ngram_vocab_size_base": 90, "split_ngram_parts": 11},
 }
 NEWER = {"qwen4_exp_text": {}}
-AS_RELEASED = {"qwen4_exp_text": prediction.as_released_qwen4}
+AS_RELEASED = {"qwen4_exp_text": mtp.as_released_qwen4}
 # PEFT refuses `all-linear` for these, since it reaches `out_proj`.
 LORA_TARGETS = dict.fromkeys(
     ("mamba", "falcon_mamba", "mamba2", "nemotron_h", "falcon_h1"), r".*(?<!out)_proj"

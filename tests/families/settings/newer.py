@@ -3,7 +3,7 @@
 import re
 
 import refold
-from tests.families import prediction
+from tests.families import mtp
 from tests.support import models
 from tests.support.models import torch
 
@@ -45,10 +45,10 @@ NEWER = {name: {} for name in CONFIGS}
 
 
 def _hy_v3_as_released(folder):
-    """With its prediction layer."""
+    """With its MTP layer."""
     tensors, place = models.tensors(folder), "model.layers.2."
     own = (place + name for name in ("enorm", "hnorm", "eh_proj", "final_layernorm"))
-    tensors |= prediction.copied(tensors, "model.layers.1.", place) | prediction.joining(*own)
+    tensors |= mtp.copied(tensors, "model.layers.1.", place) | mtp.joining(*own)
     models.save(folder, tensors, models.config_of(folder) | {"num_nextn_predict_layers": 1})
 
 

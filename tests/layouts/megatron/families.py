@@ -46,13 +46,13 @@ CONFIGS = {
 
 
 def save(name, folder, dtype=torch.float32, **changes):
-    """With a prediction layer as releases have it, if the family can. transformers builds none."""
+    """With an MTP layer as releases have it, if the family can. transformers builds none."""
     family = tiny.FAMILIES[name]
     usual = _SIGMOID if "selection_bias" in family.roles and "n_group" in family.defaults else {}
     config = tiny.config_of(name, **usual | CONFIGS.get(name, {}) | changes)
     torch.manual_seed(0)
     tiny.randomized(tiny.class_of(name)(config)).to(dtype).save_pretrained(folder)
-    if depth := family.tower.prediction_depth:
+    if depth := family.tower.mtp_depth:
         stored, last = models.tensors(folder), config.num_hidden_layers - 1
         add = _mtp_module if depth.startswith("mtp") else _further_layer
         models.save(folder, stored | add(stored, last, config.hidden_size))
@@ -61,12 +61,12 @@ def save(name, folder, dtype=torch.float32, **changes):
 
 
 def logits(name, folder):
-    """By transformers, which must miss no tensor, and leave only prediction layers unused."""
+    """By transformers, which must miss no tensor, and leave only MTP layers unused."""
     model, info = tiny.class_of(name).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
-    predicting = (f"model.layers.{model.config.num_hidden_layers}.", "mtp.")
-    assert all(key.startswith(predicting) for key in info.pop("unexpected_keys"))
+    mtp_prefixes = (f"model.layers.{model.config.num_hidden_layers}.", "mtp.")
+    assert all(key.startswith(mtp_prefixes) for key in info.pop("unexpected_keys"))
     assert not any(info.values()), info
     return models.logits(model.eval())
 

@@ -134,7 +134,7 @@ def block_specs(config, args, stage):
                 norms["FullDimQNorm"],
                 norms["FullDimKNorm"],
             )
-    predicting = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(
+    mtp_spec = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(
         config, block, engine, stage
     )
-    return {"transformer_layer_spec": block, "mtp_block_spec": predicting or None}
+    return {"transformer_layer_spec": block, "mtp_block_spec": mtp_spec or None}

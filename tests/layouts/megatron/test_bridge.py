@@ -7,7 +7,7 @@ from tests.layouts.megatron import bridge, families
 from tests.layouts.megatron.running import load_rank
 from tests.support.models import assert_same_bits, tensors, torch, transformers
 
-COPIES = (".embed_tokens.weight", ".shared_head.head.weight")  # in a prediction layer
+COPIES = (".embed_tokens.weight", ".shared_head.head.weight")  # in an MTP layer
 
 
 @pytest.mark.parametrize("name", sorted({*families.BRIDGE, *families.BRIDGE_NAMES_ONLY}))

@@ -60,7 +60,7 @@ def deepseek_layer(config, number):
     projections |= experts(config, count)
     projections |= mlp("mlp.shared_experts", hidden, config["moe_intermediate_size"])
     plain |= {"mlp.gate.weight": (count, hidden), "mlp.gate.e_score_correction_bias": (count,)}
-    if number == config["num_hidden_layers"]:  # the layer that predicts one more token
+    if number == config["num_hidden_layers"]:  # the MTP layer
         plain |= {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
         table = (config["vocab_size"], hidden)
         plain |= {"embed_tokens.weight": table, "shared_head.head.weight": table}

@@ -275,5 +275,5 @@ def require_same_tensors(model: Model, run: Model, layout: str) -> None:
 
 def _shapes(model: Model) -> dict[Key, Shape]:
     """Return the shape of each tensor that changes a logit. One expert stands for all."""
-    keys = model.geometry.keys(without=Trait.PREDICTION | Trait.OPTIONAL | Trait.AUXILIARY)
+    keys = model.geometry.keys(without=Trait.MTP | Trait.OPTIONAL | Trait.AUXILIARY)
     return {key: model.geometry.shape(key) for key in keys if not key.expert}

@@ -111,7 +111,7 @@ def _stated_config(
         native, "The GGUF", family.defaults, prefix
     )
     config |= facts_in_constants(architecture.spelling, tensors) if reads_values else {}
-    if depth := family.tower.prediction_depth:
+    if depth := family.tower.mtp_depth:
         config.setdefault(depth, 0)
     if "rope_scaling" in family.defaults:
         size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]

@@ -132,7 +132,7 @@ def _strangers(spelling: InMegatron, kinds: set[str]) -> int:
     templates = {*spelling.table(), *spelling.table(slime=True)}
     keys = [Key("", part=part) for part in (WEIGHT, BIAS)]
     known = {fill(template, key, 0) for template in templates for key in keys}
-    if not spelling.family.tower.prediction_depth:
+    if not spelling.family.tower.mtp_depth:
         known = {name for name in known if not name.startswith("mtp.")}
     return len(kinds - known)
 

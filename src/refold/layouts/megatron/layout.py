@@ -15,7 +15,7 @@ from refold.layouts.megatron import (
     config,
     distributed_writing,
     launching,
-    prediction,
+    mtp,
     rank_writing,
     reading,
     writing,
@@ -59,7 +59,7 @@ class Megatron(Layout[Model]):
         return [replace(own.spelling, rows=own.table(), keys=own.config.keys, assumes=assumes)]
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
-        return family.prediction_roles
+        return family.mtp_roles
 
     def detect(self, source: Source) -> str | None:
         found = source.once(find)
@@ -92,17 +92,17 @@ class Megatron(Layout[Model]):
             return Model(None, {}, extras=stored, origin=Origin(self.name))
         stored = reading.with_frozen(saved, reading.without_padding(stored, model, job), model, job)
         model = assemble(model, reading.table_of(model, saved.arguments, stored), [stored])
-        copies = saved.arguments.section(config.HF_CONFIG).get(prediction.COPIES)
-        return prediction.with_copies(model, copies)
+        copies = saved.arguments.section(config.HF_CONFIG).get(mtp.COPIES)
+        return mtp.with_copies(model, copies)
 
     def write(self, content: Model, job: Job) -> Draft:
         require_roles_only(content, self.name)
         spelling = in_megatron(content.known_family)
         layer_spec = job.setting(LAYER_SPEC, "gpt", spelling.layer_specs)
         args = writing.trainer_arguments(content, job)
-        model, copies = prediction.without_copies(content, job)
+        model, copies = mtp.without_copies(content, job)
         if args.get("mtp_num_layers"):
-            args[config.HF_CONFIG][prediction.COPIES] = copies
+            args[config.HF_CONFIG][mtp.COPIES] = copies
         centered = bool(spelling.family.norm_offset)
         table = spelling.table(slime=layer_spec == SLIME, zero_centered=centered)
         [entries] = disassemble(model, table, self.name)
@@ -127,7 +127,7 @@ class Megatron(Layout[Model]):
             tracker = plain_file(TRACKER, _RELEASE.encode())
             return [*weights.files(), tracker, *carried_files(content, self.name, job)]
 
-        return Draft(weights.ranks, files, content=prediction.with_copies(model, copies))
+        return Draft(weights.ranks, files, content=mtp.with_copies(model, copies))
 
 
 def _per_rank(whole: Tensors, args: Arguments, run: Document, file_size: int | None) -> Draft:

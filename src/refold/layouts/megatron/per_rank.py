@@ -102,7 +102,7 @@ class Ranks:
         tied = self.arguments.get("share_embeddings_and_output_weights")
         if tied and names.EMBEDDING in copies:
             heads = copies.pop(names.OUTPUT, [])
-            # With prediction layers it has the embedding itself, and never uses this.
+            # With MTP layers it has the embedding itself, and never uses this.
             copies[names.EMBEDDING] += heads if len(copies[names.EMBEDDING]) == 1 else []
         return {name: replicated(_alike(held, name), name) for name, held in copies.items()}
 

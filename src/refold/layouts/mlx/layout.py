@@ -32,7 +32,7 @@ class Mlx(Layout[Model]):
         return [replace(each, rows=mlx_table(family)) for each in family.spellings(MLX)]
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
-        return family.roles.keys() - family.prediction_roles
+        return family.roles.keys() - family.mtp_roles
 
     def fit_candidates(self, entry: Entry, has_importance: bool) -> Sequence[Codec]:
         from refold.layouts.mlx.choosing import candidates

@@ -110,9 +110,9 @@ def assemble(
 
 
 def _expected(found: list[Slot], stored: Mapping[str, Tensor], may_tie: bool) -> list[Slot]:
-    """Leave out what a checkpoint may lack, and does. Prediction layers go together."""
-    predicts = any(slot.name in stored for slot in found if Trait.PREDICTION in slot.traits)
-    dispensable = Trait.OPTIONAL if predicts else Trait.OPTIONAL | Trait.PREDICTION
+    """Leave out what a checkpoint may lack, and does. MTP layers go together."""
+    has_mtp = any(slot.name in stored for slot in found if Trait.MTP in slot.traits)
+    dispensable = Trait.OPTIONAL if has_mtp else Trait.OPTIONAL | Trait.MTP
     return [
         slot
         for slot in found

@@ -140,7 +140,7 @@ def slots(table: Table, keys: Collection[Key], geometry: Geometry, layers: int) 
         led = [n for n, row in rows.items() if row.roles[0] == role and held.keys() >= {*row.roles}]
         return [
             (name, rows[name], tuple(held[role].axes for role in _roles(rows[name], part)))
-            for name in for_layer(led, Trait.PREDICTION in held[role].traits)
+            for name in for_layer(led, Trait.MTP in held[role].traits)
         ]
 
     def place_in_model(key: Key) -> tuple[int, int, int, int, bool]:

@@ -1,4 +1,4 @@
-"""The two ends of a language model, its prediction layers, and the tower that joins them."""
+"""The two ends of a language model, its MTP layers, and the tower that joins them."""
 
 from refold.model.config import TIED
 from refold.model.part import Part, Parts, Tower, roles
@@ -28,8 +28,8 @@ PARALLEL = Part(code={"parallel_block": True})  # attention and the MLP both tak
 # Older code shares the hidden size out among the heads, and reads no other word of a config on it.
 EVEN_HEADS = Part(neutral={"num_key_value_heads": None, "head_dim": None})
 
-# A prediction layer joins the last hidden state to the next token's embedding.
-PREDICTION_INPUT = (
+# An MTP layer joins the last hidden state to the next token's embedding.
+MTP_INPUT = (
     Part(roles(Trait.LOOKUP | Trait.OPTIONAL, next_embed="vocab* | hidden"), _TOKENS),
     norm("next_embed_norm"),
     norm("next_hidden_norm"),
@@ -38,7 +38,7 @@ PREDICTION_INPUT = (
         {"hidden": "hidden_size", "source": 2, "channel": "hidden_size"},
     ),
 )
-PREDICTION_OUTPUT = (
+MTP_OUTPUT = (
     norm("next_final_norm"),
     Part(roles(Trait.HEAD | Trait.OPTIONAL, next_head="vocab* | hidden"), _TOKENS),
 )
@@ -49,10 +49,10 @@ def decoder(
     norms: Parts = RMS_NORMS,
     embedding: Parts = EMBEDDING,
     head: Parts = (FINAL_NORM, HEAD),
-    prediction: tuple[str, Parts] | None = None,
+    mtp: tuple[str, Parts] | None = None,
 ) -> Tower:
-    """A language model. `prediction` is the fact that counts such layers, and their block."""
-    depth, block = prediction or (None, ())
-    predicting = (PREDICTION_INPUT, block, PREDICTION_OUTPUT) if depth else ()
+    """A language model. `mtp` is the fact that counts such layers, and their block."""
+    depth, block = mtp or (None, ())
+    mtp_parts = (MTP_INPUT, block, MTP_OUTPUT) if depth else ()
     first = (embedding, norms, DIRECTION)
-    return Tower(first, layer, head, prediction=predicting, prediction_depth=depth)
+    return Tower(first, layer, head, mtp=mtp_parts, mtp_depth=depth)

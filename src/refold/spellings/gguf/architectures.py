@@ -29,7 +29,7 @@ _CAUSAL, _TOKEN_TYPES = "attention.causal", "token_types.weight"
 _BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
 
-def _prediction_keys(depth: str) -> Keys:
+def _mtp_keys(depth: str) -> Keys:
     """Return the keys that count layers, where llama.cpp counts MTP layers among its blocks."""
     layers, blocks = "num_hidden_layers", USUAL_KEYS["block_count"]
     assert isinstance(blocks, ConfigKey)
@@ -58,8 +58,8 @@ class Architecture:
 
     @cached_property
     def config(self) -> ConfigMap:
-        depth = self.family.tower.prediction_depth
-        counts = _prediction_keys(depth) if depth else {}
+        depth = self.family.tower.mtp_depth
+        counts = _mtp_keys(depth) if depth else {}
         # The counts come first, since arrays are read for as many layers as they leave.
         every = {**counts, **USUAL_KEYS, **counts, **self.spelling.keys}
         return ConfigMap(every, assumes=self.spelling.assumes).of(self.family)
@@ -70,7 +70,7 @@ class Architecture:
     def table_for(self, stored: Mapping[str, object], model: Model) -> Table:
         """Return the table that a file with these tensors follows."""
         changes: Table = {}
-        unwritten = self.family.prediction_roles - roles_in(self.spelling.rows)
+        unwritten = self.family.mtp_roles - roles_in(self.spelling.rows)
         for older in (*self.spelling.older, *([only(MTP, unwritten)] if unwritten else [])):
             tables = [self._table(changes), self._table({**changes, **older})]
             changes = {**changes, **older} if best_table(model, tables, stored) else changes

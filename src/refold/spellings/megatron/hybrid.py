@@ -14,7 +14,7 @@ PATTERN = "hybrid_layer_pattern"
 _FINAL_NORMS = ("decoder.final_layernorm.weight", "decoder.final_norm.weight")
 _PAIRS = re.compile(r"(?:[G*][E-])+")
 _OF_THE_MLP = re.compile(r"\.(mlp|pre_mlp_layernorm)\.")
-_PREDICTING, _INNER = ".transformer_layer.", re.compile(r"(?<=\.transformer_layer\.)layers\.[01]\.")
+_MTP_LAYER, _INNER = ".transformer_layer.", re.compile(r"(?<=\.transformer_layer\.)layers\.[01]\.")
 
 
 def is_hybrid(stored: Tensors, args: Mapping[str, Any]) -> bool:
@@ -36,7 +36,7 @@ def together(stored: Tensors) -> Tensors:
 def _apart(name: str) -> str:
     second = int(_OF_THE_MLP.search(name) is not None)
     name = LAYER.sub(lambda layer: str(2 * int(layer[0]) + second), name)
-    return name.replace(*_FINAL_NORMS).replace(_PREDICTING, f".mtp_model_layer.layers.{second}.")
+    return name.replace(*_FINAL_NORMS).replace(_MTP_LAYER, f".mtp_model_layer.layers.{second}.")
 
 
 def _together(name: str) -> str:
@@ -53,10 +53,10 @@ def arguments_apart(args: Mapping[str, Any]) -> dict[str, Any]:
         strict=True,
     )
     pattern = "".join(("G" if linear else "*") + ("E" if on else "-") for linear, on in kinds)
-    predicting = f"/*{pattern[-1]}" * (args.get("mtp_num_layers") or 0)
+    mtp_pattern = f"/*{pattern[-1]}" * (args.get("mtp_num_layers") or 0)
     return {
         "num_layers": len(pattern),
-        PATTERN: pattern + predicting,
+        PATTERN: pattern + mtp_pattern,
         "linear_attention_freq": [int(kind == "G") for kind in pattern],
         "moe_layer_freq": [int(kind == "E") for kind in pattern],
     }

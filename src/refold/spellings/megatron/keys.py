@@ -12,7 +12,7 @@ from typing import Any
 from refold.basics import limits
 from refold.model.config import ABSENT, TIED, Config, Facts, lookup, rope_type
 from refold.model.keys import ConfigKey, int_key, only_read, written
-from refold.model.layer_names import PREDICTION_COUNTS
+from refold.model.layer_names import MTP_COUNTS
 from refold.model.part import count
 from refold.model.parts.positions import FULL, SLIDING
 from refold.model.roles import Key
@@ -245,8 +245,8 @@ WINDOWS: ArgumentKeys = {
 }
 
 
-def _prediction_layers(facts: Facts) -> Any:
-    depth = facts[MODEL].known_family.tower.prediction_depth
+def _mtp_layers(facts: Facts) -> Any:
+    depth = facts[MODEL].known_family.tower.mtp_depth
     return (facts.get(depth) or None) if depth else ABSENT
 
 
@@ -291,8 +291,8 @@ OTHERS: ArgumentKeys = {
         "mtp_num_layers",
         int,
         nullable=True,
-        encode=_prediction_layers,
-        decode=lambda n, _: dict.fromkeys(("mtp_num_layers", *PREDICTION_COUNTS), n or 0),
+        encode=_mtp_layers,
+        decode=lambda n, _: dict.fromkeys(("mtp_num_layers", *MTP_COUNTS), n or 0),
     ),
     **unheld("mcore_gpt use_legacy_models megatron_legacy no_rope_freq qk_l2_norm use_mup"),
     **unheld("apply_residual_connection_post_layernorm softmax_scale mtp_use_repeated_layer"),

@@ -106,7 +106,7 @@ def modules_with_state(stored: Collection[str], args: Arguments) -> Iterator[str
         plain = args.get(NORM_ACROSS_HEADS) and own in ("q_layernorm", "k_layernorm")
         if _LINEAR.fullmatch(own) or (engine and own.endswith("norm") and not plain):
             yield module
-        # Attention saves one with its sinks, and up to megatron-core 0.16 in a prediction layer.
+        # Attention saves one with its sinks, and up to megatron-core 0.16 in an MTP layer.
         saves = args.get("softmax_type") == "learnable" or module.startswith("mtp.")
         if engine and own == "linear_proj" and saves:
             yield f"{parent}.core_attention"

@@ -1,4 +1,4 @@
-"""Prediction layers as releases store them, which transformers neither loads nor saves."""
+"""MTP layers as releases store them, which transformers neither loads nor saves."""
 
 import json
 
@@ -41,7 +41,7 @@ def of_nemotron(tensors):
 
 
 def as_released_qwen4(folder):
-    """With its prediction layer, and the older name for a layer with attention."""
+    """With its MTP layer, and the older name for a layer with attention."""
     tensors, mixer = models.tensors(folder), "hyper_connection_mixer."
     own = {"pre_fc_norm_embedding": (HIDDEN,), "pre_fc_norm_hidden": (3 * HIDDEN,)}
     own |= dict.fromkeys(("fc_embedding", "fc_hidden"), (HIDDEN, HIDDEN))

@@ -1,4 +1,4 @@
-"""Prediction layers use the model's own embedding and head, of which some releases store copies."""
+"""MTP layers use the model's own embedding and head, of which some releases store copies."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -38,6 +38,6 @@ def with_copies(model: Model, roles: object) -> Model:
 
 
 def _copies(model: Model) -> Iterator[Key]:
-    layers = {key.layer for key in model.tensors if Trait.PREDICTION in model.traits(key)}
+    layers = {key.layer for key in model.tensors if Trait.MTP in model.traits(key)}
     keys = (Key(role, layer) for layer in sorted(filter(None, layers)) for role in _ORIGINALS)
     return filter(model.geometry.get, keys)
