@@ -22,6 +22,17 @@ def stock_config(name):
     return with_version_4_keys(transformers.AutoConfig.for_model(name).to_dict())
 
 
+def unknown_keys(config, known, prefix=""):
+    """Yield the keys that are not known, with a dot for those of a section that is partly known."""
+    for key, value in ((prefix + key, value) for key, value in config.items()):
+        if key in known:
+            continue
+        if isinstance(value, dict) and any(each.startswith(f"{key}.") for each in known):
+            yield from unknown_keys(value, known, f"{key}.")
+        else:
+            yield key
+
+
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_an_empty_config_is_the_classs_own(name):
     family = tiny.FAMILIES[name]
@@ -36,10 +47,9 @@ def test_an_empty_config_is_the_classs_own(name):
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_every_key_of_the_class_is_accounted_for(name):
     family, general = tiny.FAMILIES[name], transformers.PretrainedConfig().to_dict()
-    known = {*family.known_facts, *family.synonyms, *general, *tiny.listed("IGNORED").get(name, ())}
-    assert [
-        key for key in stock_config(name) if key not in known and not HARMLESS.search(key)
-    ] == []
+    known = {*family.known_facts, *family.synonyms, *tiny.listed("IGNORED").get(name, ())}
+    unknown = (key for key in unknown_keys(stock_config(name), known) if not HARMLESS.search(key))
+    assert [key for key in unknown if key.rpartition(".")[2] not in general] == []
 
 
 # What scripts put into the config of every family, whether or not its code reads them.
