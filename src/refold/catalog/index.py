@@ -16,6 +16,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "cohere": ("cohere", "command-r", "rtp-llm"),
     "cohere2": ("cohere2",),
     "cohere2_moe": ("cohere2_moe", "cohere2moe"),
+    "dbrx": ("dbrx",),
     "deepseek_v2": ("deepseek_v2", "deepseek2"),
     "deepseek_v3": ("deepseek_v3", "kimi_k2", "deepseek2"),
     "deepseek_v32": ("deepseek_v32", "deepseek32"),

@@ -14,7 +14,6 @@ _REASONS = {
     "It is a draft model, which runs only beside another.": (
         "gemma4_assistant gemma4_unified_assistant muse_glimmer_assistant"
     ),
-    "It has no family yet.": "dbrx",
     "transformers has no class for it, so nothing could judge a conversion.": "kimi_k3",
     "It has no family yet, and build 9222 of llama.cpp could not judge one.": (
         "beam dots3_note dots3_note_text embedding_gemma2 flint granite_swa granitemoe_swa "
