@@ -31,5 +31,6 @@ def run():
         cost = measure.refold("convert", source, measure.output(out), *flags, "--dry-run")
         yield measure.row(f"DeepSeek-V3, the plan for {name}", cost, seconds=10)
     source, out = sparse_release("kimi-k2-instruct"), measure.output("set") / "{quant}.gguf"
-    cost = measure.refold("convert", source, out, "--quant", SIX_PRESETS, "--dry-run")
+    flags = ("--quant", SIX_PRESETS, "--accept", "rope_scaling", "--dry-run")
+    cost = measure.refold("convert", source, out, *flags)
     yield measure.row("Kimi K2, the plan for six presets", cost, seconds=8)

@@ -141,13 +141,8 @@ class _Computed:
     """The errors and sizes of a batch of points, from each one's levels."""
 
     def __init__(self, grid: Grid, x: Rows, weights: Rows, lowest: Rows, spacing: int) -> None:
-        self.grid, self.x, self.weights, self.lowest, self.spacing = (
-            grid,
-            x,
-            weights,
-            lowest,
-            spacing,
-        )
+        self.grid, self.x, self.weights = grid, x, weights
+        self.lowest, self.spacing = lowest, spacing
 
     def sum_of(self, term: _Term, slot: Value, scale: Value) -> _OfBatch:
         def one(batch: Value, i: int) -> Value:
