@@ -39,7 +39,7 @@ SIZES = {
 }
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 PROMPT = "the quick brown fox jumps over 333 lazy dogs, then thinks of other things"
-LOADABLE = {name: f for name, f in sorted(all_families().items()) if f.spellings("hf")}
+LOADABLE = {name: f for name, f in sorted(all_families().items()) if not f.own_code}
 # Those that exist only inside a multimodal model are judged there, by test_towers.py.
 FAMILIES = {n: f for n, f in LOADABLE.items() if not (f.alone or "towers" in in_hf(f).assumes)}
 ENCODERS = [name for name, family in FAMILIES.items() if family.heads]

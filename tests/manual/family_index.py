@@ -22,6 +22,7 @@ NAMES: dict[str, tuple[str, ...]] = {
 def names_in(module):
     for family in getattr(module, "FAMILIES", ()):
         yield from (family.name, *family.other_names)
+        yield family.architecture if family.own_code else ""
         yield from (each.name for layout in LAYOUTS for each in family.spellings(layout))
         yield "rtp-llm" if family.spellings("rtp_llm") else ""
     for wrapper in getattr(module, "WRAPPERS", ()):

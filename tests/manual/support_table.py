@@ -2,7 +2,7 @@
 
 from refold.catalog import all_families, all_wrappers, family_named, multimodal_of
 from refold.spellings.gguf.architectures import architectures_of
-from tests.families import consumers, glm5_next, test_dense_wrapped, tiny
+from tests.families import consumers, glm5_next, own_code, test_dense_wrapped, tiny
 from tests.families.consumers import OWN_CODE, STAND_IN, WAY_BACK
 from tests.layouts.megatron import families as megatron
 from tests.layouts.mlx import families as mlx
@@ -36,6 +36,15 @@ cast, decoded and merged.
 
 {notes}
 
+### Families with code of their own
+
+transformers has no class for these, and their own code never runs. Each is tested as a stock model
+under its release's names and keys. llama.cpp's converter must write the same tensors of that, and
+llama.cpp and mlx-lm must compute the stock model's logits. Back in `hf`, a model gets
+[the code of `--base`](differences.md#code-of-its-own), or else becomes its kin.
+
+{own_code}
+
 ## Multimodal models
 
 Each projector below is run in llama.cpp, and comes back from its
@@ -56,7 +65,7 @@ transformers and llama.cpp both know these too.
 def gguf_mark(name):
     newer = (*tiny.listed("NEWER"), *test_dense_wrapped.NEWER, glm5_next.NAME)
     wrapped = (setup.text for setup in tiny.listed("WRAPPED").values())
-    run = name in (*tiny.FAMILIES, *wrapped, *test_dense_wrapped.PINNED)
+    run = name in (*tiny.FAMILIES, *own_code.RELEASES, *wrapped, *test_dense_wrapped.PINNED)
     return NEWER_BUILD if name in newer else OWN_CODE if run else WAY_BACK
 
 
@@ -94,13 +103,24 @@ def family_row(name, family):
     return [
         f"`{name}`",
         ", ".join(family.releases),
-        OWN_CODE if name in tiny.LOADABLE else "",
+        OWN_CODE if name in tiny.LOADABLE else STAND_IN if name in own_code.RELEASES else "",
         vllm_mark(name),
         f"{gguf_mark(name)} {', '.join(architectures)}" if architectures else "",
         OWN_CODE if name in mlx.JUDGED else "",
         megatron_mark(name) if family.spellings("megatron") else "",
         ", ".join(other_layouts(family)),
     ]
+
+
+def own_code_rows():
+    for name, release in sorted(own_code.RELEASES.items()):
+        stock = (
+            f"`{release.kin}`" if release.kin else "none: a Llama whose layers the test replaces"
+        )
+        converter = (
+            f"as `{release.converter_class}`" if release.converter_class else "its own class"
+        )
+        yield [f"`{name}`", stock, converter]
 
 
 def wrapper_rows():
@@ -147,6 +167,7 @@ def page():
             families,
         ),
         notes="\n".join([*notes, *vllm_notes()]),
+        own_code=table(["Family", "Kin", "In llama.cpp's converter"], own_code_rows()),
         wrappers=table(["Model", "Releases", "Language model", "Projectors"], wrapper_rows()),
         others=table(["Types", "Why"], unsupported_rows()),
     )

@@ -259,6 +259,38 @@ def test_kimis_tiktoken_file_against_tiktoken(tiny, tmp_path):
     assert llama_cpp.tokenize(path, text) == back(text).input_ids == expected
 
 
+def test_glm_4s_tiktoken_file_against_tiktoken(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama", vocab_size=900), tmp_path / "hf")
+    ranks = {word: rank for rank, word in enumerate(ranked_bytes(folder))}
+    lines = (b"%s %d\n" % (base64.b64encode(word), rank) for word, rank in ranks.items())
+    (folder / "tokenizer.model").write_bytes(b"".join(lines))
+    special = {text: len(ranks) + n for n, text in enumerate(("<|endoftext|>", "[gMASK]", "<sop>"))}
+    added = {number: {"content": text, "special": True} for text, number in special.items()}
+    settings = {"added_tokens_decoder": added, "eos_token": "<|endoftext|>"}
+    settings |= {"tokenizer_class": "ChatGLM4Tokenizer", "chat_template": "[gMASK]<sop>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    encoding = oracles.module("tiktoken").Encoding(
+        "glm",
+        pat_str=home_made.PATTERNS["llama-bpe"],
+        mergeable_ranks=ranks,
+        special_tokens=special,
+    )
+    path, back = there_and_back(folder)
+    expected = encoding.encode(f"[gMASK]<sop>{TEXT}", allowed_special="all")
+    assert llama_cpp.tokenize(path, f"[gMASK]<sop>{TEXT}") == back(TEXT).input_ids == expected
+
+
+def test_chatglm3s_tokens_follow_its_sentencepiece_model(folder):
+    model = home_made.trained_sentencepiece()
+    (folder / "tokenizer.model").write_bytes(model)
+    settings = {"tokenizer_class": "ChatGLMTokenizer", "chat_template": "[gMASK]sop<|user|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    pieces = home_made.sentencepiece.SentencePieceProcessor(model_proto=model)
+    refold.convert(folder, path := folder.with_name("model.gguf"))
+    expected = [*(pieces.vocab_size() + n for n in (1, 3, 6)), *pieces.encode("the lazy dog")]
+    assert llama_cpp.tokenize(path, "[gMASK]sop<|user|>the lazy dog") == expected
+
+
 @pytest.mark.parametrize(("pre", "model"), [("gemma4", "gemma4"), ("sarvam-moe", "gpt2")])
 def test_merges_of_characters_over_whole_lines(folder, pre, model):
     home_made.save_sentencepiece(folder, prefix=False)

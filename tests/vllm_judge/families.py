@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
-from tests.families import heads, tiny, wrapped
+from tests.families import heads, own_code, tiny, wrapped
 from tests.support import models
 from tests.support.models import torch
 from tests.vllm_judge.engine import TOKENS, centred
 
 NOT_RUN = {
+    **dict.fromkeys(
+        own_code.RELEASES, "not run, since most need the config class of their release"
+    ),
     **dict.fromkeys(("baichuan-alibi", "bamba", "chameleon", "mpt"), "vLLM no longer has it"),
     **dict.fromkeys(("distilbert", "jina_embeddings_v3"), "vLLM has no code for its class"),
     **dict.fromkeys(

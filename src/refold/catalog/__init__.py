@@ -48,7 +48,10 @@ def family_named(name: object) -> Family | None:
 
 def family_of(config: Config) -> Family | None:
     """Find a config's family by its `model_type`, since others reuse its names with other maths."""
-    family, stated = family_named(config.get("model_type")), class_named_in(config)
+    name, stated = config.get("model_type"), class_named_in(config)
+    # Releases with code of their own may share a `model_type`, or state none.
+    own = (f for f in families_called(name or stated) if f.own_code and f.architecture == stated)
+    family = next(own, None) or family_named(name)
     if family and stated and family.name.endswith("_text"):  # saved without its wrapper's config
         stated = stated.replace("ForConditionalGeneration", "ForCausalLM")
     if family and stated:

@@ -1,6 +1,16 @@
 """Baichuan-13B: a Llama with ALiBi in place of rotary positions. The 7B is a Llama."""
 
-from refold.spellings import Family, Spelling, Unsupported, gguf, parts, rtp_llm, written, wrong_if
+from refold.spellings import (
+    Family,
+    OwnCode,
+    Spelling,
+    Unsupported,
+    gguf,
+    parts,
+    rtp_llm,
+    written,
+    wrong_if,
+)
 
 _LAYERS = 40  # how engines tell the 13B from the 7B
 _RTP_KEYS = {
@@ -19,6 +29,7 @@ BAICHUAN_ALIBI = Family(
     name="baichuan-alibi",
     architecture="BaichuanForCausalLM",
     releases=("Baichuan-13B",),
+    own_code=OwnCode(),
     tower=parts.decoder(
         parts.ATTN_NORM, parts.attention(positions=parts.ALIBI), parts.MLP_NORM, parts.mlp()
     ),

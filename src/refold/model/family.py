@@ -43,11 +43,20 @@ class Alone:
     facts: Config = field(default_factory=dict)  # where the defaults of the two differ
 
 
+@dataclass(frozen=True, eq=False)
+class OwnCode:
+    """Says that transformers has no class for a model, whose releases bring their own code."""
+
+    kin: str | None = None  # a stock `model_type`, which it becomes where both compute the same
+    facts: Formula = lambda _: {}  # those that the kin states otherwise, or has besides
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     name: str  # transformers' `model_type`
     architecture: str  # transformers' class
     releases: tuple[str, ...] = ()  # the names that people know its models by
+    own_code: OwnCode | None = None
     tower: Tower
     # Every fact that its config class has and its code reads. One that no part accounts for is
     # compared as it is, so a layout that cannot state it refuses the model.

@@ -70,6 +70,15 @@ class Part:
         return {**stated, **self.code, **(self.restate(facts) if self.restate else {})}
 
 
+def usually(**values: Any) -> Part:
+    """Facts that show in the maths only with another value, so that a kin may lack them."""
+
+    def unusual(facts: Config) -> Config:
+        return {key: facts[key] for key, value in values.items() if facts.get(key, value) != value}
+
+    return Part(restate=unusual, restated=tuple(values))
+
+
 @dataclass(frozen=True, eq=False)
 class When:
     """One choice of parts or another. `test` is a fact's name, or a formula."""

@@ -14,7 +14,7 @@ from refold.model.model import Model
 from refold.pipeline.completeness import report_strays
 from refold.pipeline.mtp import settle_mtp_layers
 from refold.pipeline.selecting import require_loadable_prefix
-from refold.pipeline.steps import bake_head, without_auxiliary
+from refold.pipeline.steps import bake_head, bake_head_columns, without_auxiliary
 from refold.tensors.notes import Notes
 
 
@@ -91,6 +91,6 @@ def _keep_what_has_roles(model: Model, target: Layout[Any], notes: Notes) -> Mod
         )
     for name in model.buffers:
         notes.add("info", "Left out, since a loader works them out", name)
-    model = target.as_held(model, notes)
+    model = target.as_held(bake_head_columns(model, notes), notes)
     held = target.auxiliary_roles(model.known_family)
     return without_auxiliary(model, held, target.name, notes)

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from refold.model.config import TIED
 from refold.model.model import Model
-from refold.model.parts.decoder import NORMALIZED_HEAD
+from refold.model.parts.decoder import NORMALIZED_COLUMNS, NORMALIZED_HEAD
 from refold.model.roles import HEAD
 from refold.model.traits import Trait
 from refold.pipeline.mtp import note_dropped
@@ -16,6 +17,8 @@ from refold.tensors.computed import Computed
 from refold.tensors.index import Array, Index, pick
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor
+
+_BAND = 256  # rows of a head that are read at once
 
 
 def without_auxiliary(model: Model, held: Collection[str], layout: str, notes: Notes) -> Model:
@@ -47,6 +50,31 @@ def bake_head(model: Model, notes: Notes) -> Model:
     config = {key: value for key, value in model.config.items() if key != NORMALIZED_HEAD}
     head = _unit_rows(model.with_head().tensors[HEAD])
     return replace(model, config=config | {TIED: False}, tensors=model.tensors | {HEAD: head})
+
+
+def bake_head_columns(model: Model, notes: Notes) -> Model:
+    """Normalise the columns of a head that asks for it, which only the model's own code does."""
+    if NORMALIZED_COLUMNS not in model.maths:
+        return model
+    text = "Normalised the columns of the head, as the model's own code does. That rounds them."
+    notes.mended(NORMALIZED_COLUMNS, text)
+    head = _unit_columns(model.with_head().tensors[HEAD])
+    model = model.with_facts(**{NORMALIZED_COLUMNS: False, TIED: False})
+    return replace(model, tensors=model.tensors | {HEAD: head})
+
+
+def _unit_columns(head: Tensor) -> Tensor:
+    @cache
+    def measure() -> Array:
+        bands = (range(at, min(at + _BAND, head.rows)) for at in range(0, head.rows, _BAND))
+        values = (head.read(band, range(head.cols), F32.dtype) for band in bands)
+        squares = sum(np.square(each, dtype=np.float64).sum(axis=0) for each in values)
+        return np.asarray(np.sqrt(squares) + 1e-7, np.float32)[None]
+
+    def compute(rows: Index, cols: Index, dtype: DType) -> Array:
+        return pick(head.read(rows, range(head.cols), F32.dtype) / measure(), 1, cols, 0)
+
+    return Computed(head.shape, head.codec, compute)
 
 
 def _unit_rows(head: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from refold.model.config import (
     with_local_scaling,
     with_rope_by_layer_type,
 )
-from refold.model.family import Alone, Family, Head, Switches
+from refold.model.family import Alone, Family, Head, OwnCode, Switches
 from refold.model.keys import (
     ConfigKey,
     Keys,
@@ -88,6 +88,7 @@ __all__ = [
     "Head",
     "Keys",
     "Multimodal",
+    "OwnCode",
     "Question",
     "Rows",
     "Spelling",

@@ -12,6 +12,7 @@ from refold.model.part import (
     every,
     of_kind,
     roles,
+    usually,
 )
 from refold.model.parts import ngrams
 from refold.model.parts.attention import attention, head_gate, latent_attention
@@ -31,6 +32,7 @@ from refold.model.parts.decoder import (
     HEAD,
     MTP_INPUT,
     MTP_OUTPUT,
+    NORMALIZED_COLUMNS,
     NORMALIZED_HEAD,
     PARALLEL,
     POSITIONS,
@@ -208,6 +210,7 @@ __all__ = [
     "MLP_SUM_NORM",
     "MTP_INPUT",
     "MTP_OUTPUT",
+    "NORMALIZED_COLUMNS",
     "NORMALIZED_HEAD",
     "NORM_OFFSET",
     "PARALLEL",
@@ -296,5 +299,6 @@ __all__ = [
     "sinkhorn_connection",
     "square",
     "usable_positions",
+    "usually",
     "windows_from",
 ]

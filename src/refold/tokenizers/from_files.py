@@ -22,6 +22,11 @@ _CLASS_OF_MODEL = {  # transformers' choice where tokenizer_config.json names no
     "xlm-roberta": "XLMRobertaTokenizer",
     "t5": "T5Tokenizer",
 }
+# What a release's own code puts before a text.
+_STARTS_OF_CLASS = {
+    "ChatGLMTokenizer": ("[gMASK]", "sop"),
+    "ChatGLM4Tokenizer": ("[gMASK]", "<sop>"),
+}
 
 
 @contextmanager
@@ -67,6 +72,9 @@ def read_files(
     _fill_rows(tokenizer, added, rows or max(len(tokenizer.tokens), highest + 1), notes)
     _read_ids(tokenizer, outline, settings, config)
     _read_frame(tokenizer, outline, settings, notes)
+    if not definition and kind in _STARTS_OF_CLASS:
+        starts = (text for text in _STARTS_OF_CLASS[kind] if text in tokenizer.tokens)
+        tokenizer.starts = list(map(tokenizer.tokens.index, starts))
     size, eos = len(tokenizer.tokens), tokenizer.ids.get("eos")
     tokenizer.stops, tokenizer.generation_stops = read_stops(files, config, eos, size)
     if not tokenizer.generation_stops:
@@ -139,6 +147,10 @@ def _from_older_files(
     files: Mapping[str, Blob], tokenizer_class: str, settings: Document, rows: int
 ) -> Tokenizer | None:
     binary = _binary_model(files)
+    if binary and tokenizer_class == "ChatGLMTokenizer":
+        return sentencepiece_file.read_chatglm(binary)
+    if binary and tokenizer_class == "ChatGLM4Tokenizer":
+        return rank_files.read_glm_4(binary)
     if binary and not rank_files.is_tiktoken(binary):
         return sentencepiece_file.read_sentencepiece(binary)
     if "tekken.json" in files:

@@ -1,4 +1,4 @@
-"""Vocabularies of ranked byte strings: Llama 3's and Kimi's tiktoken files, and tekken.json."""
+"""Vocabularies of ranked byte strings: the tiktoken files of three vendors, and tekken.json."""
 
 from base64 import b64decode
 from collections.abc import Iterable
@@ -48,6 +48,11 @@ def read_kimi(blob: Blob) -> Tokenizer:
     ranked = _tiktoken_words(blob)
     reserved = [f"<|reserved_token_{len(ranked) + number}|>" for number in range(256)]
     return _tokenizer([], ranked, reserved, "kimi-k2")
+
+
+def read_glm_4(blob: Blob) -> Tokenizer:
+    """Read GLM-4's tokenizer.model. tokenizer_config.json has all of its special tokens."""
+    return _tokenizer([], _tiktoken_words(blob), [], "glm4")
 
 
 def _tiktoken_words(blob: Blob) -> list[bytes]:

@@ -63,6 +63,17 @@ def read_t5(blob: Blob, sentinels: int) -> Tokenizer:
     return tokenizer
 
 
+def read_chatglm(blob: Blob) -> Tokenizer:
+    """Read the file and append the tokens that only ChatGLM's code names."""
+    tokenizer = read_sentencepiece(blob)
+    added = ["[MASK]", "[gMASK]", "[sMASK]", "sop", "eop"]
+    added += ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+    tokenizer.tokens += added
+    tokenizer.types += [CONTROL] * len(added)
+    tokenizer.scores += [0.0] * len(added)
+    return tokenizer
+
+
 def write_sentencepiece(tokenizer: Tokenizer) -> bytes:
     tokens, types, scores, ids = tokenizer.tokens, tokenizer.types, tokenizer.scores, tokenizer.ids
     model, unknown = _empty_model(), ids.get("unk", 0)

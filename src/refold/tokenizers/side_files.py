@@ -221,11 +221,13 @@ def special_tokens(files: dict[str, Blob]) -> dict[str, object]:
     return {key: settings[key] for key in SPECIAL_TOKENS if key in settings}
 
 
-def carried_files(model: Model, layout: str, job: Job) -> list[OutputFile]:
+def carried_files(
+    model: Model, layout: str, job: Job, *, with_code: bool = False
+) -> list[OutputFile]:
     """Model code stays behind when the layout changes, since it reads the old names."""
     if model.family and not has_tokenizer(model.files):
         remedy = "Nor has --base." if job.base else "To add one, give --base."
         job.notes.add("warning", f"The source has no tokenizer. {remedy}")
-    same = layout == model.origin.layout
+    same = with_code or layout == model.origin.layout
     kept = {n: blob for n, blob in model.files.items() if same or not _matches(n, _REMOTE_CODE)}
     return [plain_file(name, blob) for name, blob in kept.items()]

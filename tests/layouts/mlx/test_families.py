@@ -15,6 +15,7 @@ from tests.support import cli, models
 from tests.support.models import torch
 
 IDS = list(range(3, 300, 23))
+ONLY_WRAPPED = tiny.LOADABLE.keys() - tiny.FAMILIES.keys()
 
 
 def as_released(name, original, ours, folder):
@@ -73,7 +74,7 @@ def without_towers(original, folder):
     return models.save(folder, tensors, config)
 
 
-@pytest.mark.parametrize("name", [name for name in families.JUDGED if name not in tiny.FAMILIES])
+@pytest.mark.parametrize("name", [name for name in families.JUDGED if name in ONLY_WRAPPED])
 def test_a_family_that_transformers_has_only_beside_a_tower(name, tmp_path):
     original = only_wrapped.NEWER[name](tmp_path / "hf")
     expected = models.logits(wrapped.load(original), [IDS])[0]

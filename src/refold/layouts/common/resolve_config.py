@@ -34,7 +34,10 @@ def describe(
     """
     base = job.base.described if job.base and not complete else None
     offered = {} if base is None else base.config
-    config = {k: v for k, v in offered.items() if k not in _OF_THE_BASE_ALONE}
+    synonyms = base.family.synonyms if base and base.family else {}
+    # The base's own name for a fact would win over what the files state.
+    left_out = {*_OF_THE_BASE_ALONE, *(key for key, fact in synonyms.items() if fact in stated)}
+    config = {k: v for k, v in offered.items() if k not in left_out}
     config |= with_version_4_keys(stated)
     known = {**base.family.defaults, **offered} if base and base.family else offered
     overrides, guessed = job.fact_overrides, set()

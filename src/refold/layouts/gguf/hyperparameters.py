@@ -136,7 +136,8 @@ def _switches(architecture: Architecture, tensors: Tensors, layers: int) -> Conf
             if isinstance(switch, str) and not switches.get(switch):
                 switches[switch] = any(
                     fill(name, Key("", layer, 0, part), layers) in tensors
-                    for name, row in architecture.table.items()
+                    for table in (architecture.table, *architecture.spelling.older)
+                    for name, row in table.items()
                     if as_row(row).roles[0] in roles.split()
                     for layer in range(layers)
                 )

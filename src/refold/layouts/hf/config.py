@@ -13,6 +13,8 @@ from refold.quantize.releases.scheme import KEY, settings_in
 from refold.spellings.hf import in_hf
 from refold.tensors.codec import BF16
 
+_OF_OWN_CODE = ("architectures", "auto_map", "model_type")
+
 
 def copied_config(model: Model) -> Document | None:
     """Return the config, in the source's own spelling for a copy; None for a bare state dict."""
@@ -104,5 +106,7 @@ def _fresh(model: Model) -> Document:
     config = {key: value for key, value in model.config_as_saved().items() if key != "auto_map"}
     classes = config.get("architectures") if model.extras else None  # a merged head of its own
     identity = {"architectures": classes or [family.architecture], "model_type": family.name}
+    if family.own_code:  # its code goes by the names that its release gave it
+        identity |= {key: model.config[key] for key in _OF_OWN_CODE if key in model.config}
     for_others = ConfigMap(in_hf(family).keys).values(model.facts)
     return dict(sorted(_respelled(for_others | config | identity, model).items()))

@@ -18,6 +18,7 @@ from refold.layouts.common.hf_model import (
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.hf.config import copied_config, stock_config
 from refold.layouts.hf.engine import as_transformers_runs
+from refold.layouts.hf.own_code import make_loadable
 from refold.model.config import Config
 from refold.model.family import Family
 from refold.model.job import Job
@@ -79,6 +80,7 @@ class HuggingFace(Layout[Model]):
     def write(self, content: Model, job: Job) -> Draft:
         if job.imatrix and job.options.quant not in QUANTS:
             raise RefoldError("--imatrix has no effect in hf without --quant int4 or int8.")
+        content = make_loadable(content, job.base.described if job.base else None, job.notes)
         job = expert_types.with_type_of_base(content, job)
         form = _expert_form(content, job.options)
         model = as_transformers_runs(content, form, job)
@@ -113,7 +115,8 @@ class HuggingFace(Layout[Model]):
             weights = hf_folder.weight_files(tensors, job)
             if model.modules:
                 configs += written_modules(model.modules, model.facts["hidden_size"])
-            return [*weights, *configs, *settings, *carried_files(model, self.name, job)]
+            carried = carried_files(model, self.name, job, with_code="auto_map" in (config or {}))
+            return [*weights, *configs, *settings, *carried]
 
         return Draft([tensors], files, typed=typed, content=model)
 

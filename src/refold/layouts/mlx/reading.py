@@ -50,7 +50,8 @@ def _language_config(config: Document) -> Document:
     inner = wrappers.language_config(config)
     kind = inner.get("model_type")
     named = (f for f in families_called(kind) if (own := in_mlx(f)) and own.name == kind)
-    family = next(named, None) or family_named(kind)
+    claimed = (f for f in named if not (claims := f.spelling(MLX).claims) or claims(inner))
+    family = next(claimed, None) or family_named(kind)
     if family is None or (spelling := in_mlx(family)) is None:
         return inner
     for key, fact in spelling.keys.items():

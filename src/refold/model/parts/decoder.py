@@ -6,6 +6,7 @@ from refold.model.parts.norms import FINAL_NORM, RMS_NORMS, norm
 from refold.model.traits import Trait
 
 NORMALIZED_HEAD = "normalize_head"  # each row of the head is divided by its length at run time
+NORMALIZED_COLUMNS = "norm_head"  # the same, of each column
 CAUSAL = "is_causal"  # if it is false, every token attends to those after it too
 _TOKENS = {"hidden": "hidden_size", "vocab": "vocab_size"}
 
