@@ -239,7 +239,7 @@ def test_a_merge_into_ranks_of_another_layout(tiny, tmp_path):
 
 @pytest.mark.parametrize(("family", "quant"), [("gpt_oss", "mxfp4"), ("qwen3", "fp8")])
 def test_a_quantized_release_is_decoded_where_it_changes(tiny, tmp_path, family, quant):
-    refold.convert(tiny(family), tmp_path / "base", quant=quant)
+    refold.convert(tiny(family), tmp_path / "base", quant=quant, accept="short_blocks")
     refold.convert(tmp_path / "base", tmp_path / "decoded", dtype="f32")
     experts = {"target_parameters": EXPERTS[:1]} if family == "gpt_oss" else {}
     tuned = train(tmp_path / "decoded", tmp_path / "peft", target_modules=["q_proj"], **experts)

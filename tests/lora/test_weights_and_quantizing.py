@@ -47,7 +47,7 @@ def test_a_weighted_adapter_cannot_be_overwritten(tiny, tmp_path):
         refold.convert(base, tmp_path / "peft", lora=f"{tmp_path / 'peft'}:0.5", force=True)
 
 
-@pytest.mark.parametrize(("to", "quant"), [("gguf", "q8_0"), ("hf", "fp8")])
+@pytest.mark.parametrize(("to", "quant"), [("gguf", "q8_0"), ("hf", "fp8-channel")])
 def test_a_quantizer_gets_the_unrounded_sum_unless_a_dtype_is_given(tiny, tmp_path, to, quant):
     base, adapter = tiny("llama"), tmp_path / "peft"
     train(base, adapter, lora_alpha=0.05)
@@ -71,7 +71,7 @@ def test_a_quantizer_gets_the_unrounded_sum_unless_a_dtype_is_given(tiny, tmp_pa
 def test_what_the_quantizer_leaves_in_floats_keeps_its_type(tiny, tmp_path):
     base = tiny("llama")
     train(base, tmp_path / "peft", target_modules=["lm_head"], modules_to_save=["norm"])
-    for name, quant in (("plain", None), ("fp8", "fp8")):
+    for name, quant in (("plain", None), ("fp8", "fp8-channel")):
         refold.convert(base, tmp_path / name, lora=tmp_path / "peft", quant=quant, verify=True)
     plain, fp8 = (
         {name: t for name, t in models.tensors(tmp_path / each).items() if "_proj" not in name}

@@ -9,6 +9,7 @@ from refold.spellings.hf import in_hf
 
 # Only of architectures that have no family. One that has says so in its own file.
 _CONV1D_TYPES = ("openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais")
+CONV1D_MODULES = (".c_attn.", ".q_attn.", ".c_proj.", ".c_fc.", ".c_fc2.")
 _LAYER_KEYS: dict[str, LayerKey] = {
     "attn_layer_idx": layer_keys.numbers,
     "cross_attention_layers": layer_keys.numbers,

@@ -23,10 +23,12 @@ class Trait(Flag):
     AUXILIARY = auto()  # it changes no logit, so a layout with no place for it leaves it out
     MTP = auto()  # it lies in a multi-token prediction (MTP) layer
     SENSITIVE = auto()  # a projection that quantized releases in `hf` keep in floats
+    ONLY_BLOCK_FP8 = auto()  # a projection that engines take in no other quantized type
     OTHER_TOWER = auto()  # it lies in a vision or audio tower, or in their projector
 
 
 _LAYER = re.compile(r"(?:^|\.)(?:blk|blocks?|h|layers?)\.(\d{1,9})\.")
+TOWER_WORDS = re.compile(r"vision|visual|audio|projector|connector")
 _SIGNS = {
     Trait.EXPERT: re.compile(r"\.experts\.|_exps\."),
     Trait.NORM | Trait.FLOAT32: re.compile(r"norm"),
@@ -36,7 +38,8 @@ _SIGNS = {
     Trait.LOOKUP: re.compile(r"embed|embd|(^|\.)w[tp]e\."),
     Trait.HEAD: re.compile(r"head\b|^output\."),
     Trait.SENSITIVE: re.compile(r"\.(eh_proj|weights_proj|in_proj_(a|b|ba)|dt_proj|x_proj)\."),
-    Trait.OTHER_TOWER: re.compile(r"vision|visual|audio|projector|connector"),
+    Trait.ONLY_BLOCK_FP8: re.compile(r"\.indexer\.wk\."),
+    Trait.OTHER_TOWER: TOWER_WORDS,
 }
 _NUMBERED = re.compile(r"(^|\.)\d+\.")
 _PROJECTION = re.compile(

@@ -105,7 +105,12 @@ def test_an_unknown_architecture_goes_by_names(precision, tmp_path):
     state = {name: torch.ones(2, 3) for name in names}
     state["layers.4.mlp.experts.0.ids"] = torch.ones(2, 3, dtype=torch.int32)
     source = models.save(tmp_path / "source", state, {"model_type": "novel"})
-    types = planned(source, precision("{group: experts, layers: 4-9, type: f16}"), "hf")
+    types = planned(
+        source,
+        precision("{group: experts, layers: 4-9, type: f16}"),
+        "hf",
+        accept="missing_tensors",
+    )
     assert with_type(types, "F16") == {names[1]}
 
 

@@ -4,6 +4,10 @@ import copy
 import functools
 import importlib.util
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 from tests.support import models, oracles
@@ -52,6 +56,14 @@ def edit_scheme(folder, **changes):
     config["quantization_config"] |= changes
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def run_export(program, *arguments):
+    """Run a program of this folder with AutoRound and llm-compressor, from scripts/setup-all."""
+    libraries = oracles.file(oracles.ROOT / ".oracles" / "calibrators")
+    settings = {"PYTHONPATH": str(libraries), "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    command = [sys.executable, Path(__file__).with_name(program), *arguments]
+    subprocess.run(command, env=os.environ | settings, check=True)
 
 
 @functools.cache

@@ -49,11 +49,16 @@ def copy_of(folder, into, **changes):
     return models.save(into, models.tensors(folder) | changes, models.config_of(folder))
 
 
+def config_without_flat_rope(folder):
+    """A config that is rewritten gains transformers 4's key beside `rope_parameters`."""
+    return {key: value for key, value in models.config_of(folder).items() if key != "rope_theta"}
+
+
 def test_decoding_leaves_no_scales_and_no_scheme(tmp_path, release):
     original, folder, expected = release
     report = refold.convert(folder, tmp_path / "out", dtype="bf16", verify=True)
     models.assert_same_bits(models.tensors(tmp_path / "out"), in_bf16(expected))
-    assert models.config_of(tmp_path / "out") == models.config_of(original)
+    assert config_without_flat_rope(tmp_path / "out") == models.config_of(original)
     assert report.parameters == sum(tensor.numel() for tensor in expected.values())
     assert any("Decoded" in line for line in report.lossy)
 
@@ -124,7 +129,7 @@ def test_fusing_experts_decodes_the_whole_release(tmp_path, releases):
     original, folder, expected = releases["fp8"]
     report = refold.convert(folder, tmp_path / "out", experts="fused")
     reference = models.save(tmp_path / "decoded", in_bf16(expected), models.config_of(original))
-    assert models.config_of(tmp_path / "out") == models.config_of(original)
+    assert config_without_flat_rope(tmp_path / "out") == models.config_of(original)
     assert torch.equal(models.logits(tmp_path / "out"), models.logits(reference))
     assert any("whole release was decoded" in line for line in report.warnings)
 
@@ -144,7 +149,7 @@ def test_merging_into_a_quantized_weight_decodes_the_whole_release(tmp_path, rel
     merged = adapter(tmp_path / "lora", decoded, "v_proj")
     refold.convert(folder, tmp_path / "out", lora=tmp_path / "lora")
     torch.testing.assert_close(models.tensors(tmp_path / "out"), in_bf16(merged))
-    assert models.config_of(tmp_path / "out") == models.config_of(original)
+    assert config_without_flat_rope(tmp_path / "out") == models.config_of(original)
 
 
 def test_merging_into_a_plain_weight_keeps_the_release(tmp_path, releases):

@@ -21,9 +21,12 @@ def test_symmetric_zero_points_show_the_format_of_gptq(tmp_path, bits, word, lab
     parts, _ = made.gptq(random(96, 160), bits)
     parts["qzeros"] = torch.full_like(parts["qzeros"], word)
     source = save_module(tmp_path / "in", parts, made.gptq_scheme(bits, checkpoint_format=label))
-    warnings = refold.convert(source, tmp_path / "out", dtype="f32").warnings
+    accept = ["checkpoint_format"] * bool(other)
+    warnings = refold.convert(source, tmp_path / "out", dtype="f32", accept=accept).warnings
     assert len(warnings) == bool(other)
     if other:
+        with pytest.raises(refold.RefoldError, match="off by one step"):
+            refold.convert(source, tmp_path / "refused", dtype="f32")
         advice = warnings[0].rpartition("--set ")[2].removesuffix(".")
         assert advice.endswith(f"={other}")
         assert not refold.convert(source, tmp_path / "advised", dtype="f32", set=advice).warnings

@@ -74,6 +74,19 @@ def test_a_merge_into_a_release_requantizes_only_what_it_changes(tmp_path, tiny,
         assert len({float(scale) for scale in shared}) == 1
 
 
+def test_the_activation_scales_of_a_smoothed_release_are_refused(tmp_path, tiny):
+    model = models.make_tiny("llama", **SIZES)
+    layer = model.model.layers[0]
+    smoothing = made.random(256).exp().bfloat16()
+    layer.post_attention_layernorm.weight.data /= smoothing
+    for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        projection.weight.data *= smoothing
+    made.compress(model, tmp_path / "release", groups(FP8=["Linear"]))
+    source = tiny("llama", **SIZES)
+    with pytest.raises(refold.RefoldError, match="--accept activation_scales"):
+        refold.convert(source, tmp_path / "out", quant="base", base=tmp_path / "release")
+
+
 def test_gpt_oss_goes_back_to_mxfp4(tmp_path, tiny):
     refold.convert(tiny("gpt_oss"), tmp_path / "release", quant="mxfp4")
     refold.convert(tiny("gpt_oss"), tmp_path / "out", quant="base", base=tmp_path / "release")

@@ -64,7 +64,7 @@ def test_the_bytes_and_the_logits_are_the_librarys(tmp_path, quant, dtype, setti
 @pytest.mark.parametrize("quant", ["int4", "fp8-channel"])
 def test_transformers_loads_experts(tmp_path, tiny, quant):
     source = tiny("qwen3_moe", **SIZES, head_dim=32, moe_intermediate_size=128)
-    refold.convert(source, tmp_path / "out", quant=quant)
+    refold.convert(source, tmp_path / "out", quant=quant, accept="activation_scheme")
     refold.convert(tmp_path / "out", tmp_path / "decoded", dtype="bf16")
     assert (
         models.tensors(tmp_path / "out")["model.layers.0.mlp.gate.weight"].dtype == torch.bfloat16
@@ -125,7 +125,7 @@ def test_a_search_lowers_the_weighted_error_of_every_group(levels):
     [
         ("llama", {"quant": "int4"}, "rows of 96 values.*--set group_size=32"),
         ("llama", {"quant": "int4", "set": {"group_size": 48}}, "32, 64, 128, -1"),
-        ("mixtral", {"quant": "nvfp4", "experts": "fused"}, "--experts split"),
+        ("mixtral", {"quant": "nvfp4", "experts": "fused"}, "Leave out --experts"),
         ("gpt_oss", {"quant": "fp8-channel"}, "--quant mxfp4"),
     ],
 )

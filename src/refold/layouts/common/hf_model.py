@@ -13,7 +13,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import DERIVED_BUFFERS, MisfitError, assemble, best_table
 from refold.model.model import Model, Origin
 from refold.model.roles import HEAD
-from refold.quantize.releases import expert_types
+from refold.quantize.releases import expert_types, linear_experts
 from refold.quantize.releases.copying import Release, changes_types
 from refold.quantize.releases.reading import unpacked, without_zero_biases
 from refold.quantize.releases.scheme import UnknownSchemeError, scheme_files, settings_in
@@ -116,6 +116,7 @@ def _assembled(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | N
     # Where shapes cannot tell two forms apart, transformers' reading counts.
     misread = misread_forms(model)
     tables = sorted(hf_tables(family), key=lambda each: each[0] in misread)
+    tables += [(None, t) for t in linear_experts.tables_for(weights, [t for _, t in tables])]
     form, table = tables[best_table(model, [table for _, table in tables], weights)]
     model = assemble(model, table, [without_zero_biases(weights, model, table, job)], carry=True)
     return (replace(model, buffers=model.buffers | numbers) if numbers else model), form

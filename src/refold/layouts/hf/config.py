@@ -9,6 +9,7 @@ from refold.model.layer_names import TEXT_SECTIONS
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
 from refold.quantize import drift
+from refold.quantize.releases.engine_classes import state_expert_type
 from refold.quantize.releases.scheme import KEY, settings_in
 from refold.spellings.hf import in_hf
 from refold.tensors.codec import BF16
@@ -46,7 +47,7 @@ def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | No
     config |= {drift.CONFIG_KEY: True} if job.is_calibrated else {}
     if scheme or job.options.dtype or job.options.lora:  # the config is rewritten anyway
         config = _with_flat_rope(config, model)
-    return config | ({KEY: scheme} if scheme else {})
+    return config | state_expert_type(model, scheme) | {KEY: scheme} if scheme else config
 
 
 def _with_flat_rope(config: Document, model: Model) -> Document:

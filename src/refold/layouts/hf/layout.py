@@ -30,7 +30,7 @@ from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
 from refold.quantize.releases import expert_types
 from refold.quantize.releases.copying import changes_types
-from refold.quantize.releases.quant_names import QUANTS
+from refold.quantize.releases.quant_names import LIKE_BASE, QUANTS
 from refold.spellings.hf import expert_forms, hf_table
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensors
@@ -147,11 +147,14 @@ def _expert_form(model: Model, options: Options) -> str | None:
             else "--experts needs a mixture of experts of a family that refold knows."
         )
     source = _origin(model)
-    copied = source.expert_form if source.release and not changes_types(options) else None
+    keeps_form = options.quant == LIKE_BASE or not changes_types(options)
+    copied = source.expert_form if source.release and keeps_form else None
     typed = expert_types.form_for(model, options)
     misread = misread_forms(model) if forms else {}
     if source.expert_form and forms[0] in misread and source.expert_form not in misread:
         copied = source.expert_form
+    if options.quant:
+        forms.sort(key=lambda form: form != "split")  # the form whose scales every engine reads
     usual = next((form for form in forms if form not in misread), None)
     return typed or options.experts or copied or usual
 

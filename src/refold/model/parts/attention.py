@@ -68,7 +68,7 @@ def attention(
 
 def head_gate(function: str, size: Size = 1, *restated: str) -> Part:
     """Multiplies each head's output by a function of `size` numbers that come from the input."""
-    held = roles(head_gate="group* head* gate_dim | hidden")
+    held = roles(Trait.SENSITIVE, head_gate="group* head* gate_dim | hidden")
     return Part(held, {**_AXES, "gate_dim": size}, code={"head_gate": function}, restated=restated)
 
 

@@ -14,7 +14,8 @@ INDEXER_AXES = {
 def indexer(*, interleaved: bool) -> Part:
     """Its queries come from latent attention's low rank. Its norm is a LayerNorm, with a bias."""
     return Part(
-        roles(index_q="index_head index_dim | q_rank", index_k="index_dim | hidden")
+        roles(index_q="index_head index_dim | q_rank")
+        | roles(Trait.ONLY_BLOCK_FP8, index_k="index_dim | hidden")
         | roles(Trait.NORM, index_k_norm="index_dim")
         | roles(Trait.SENSITIVE, index_weights="index_head | hidden"),
         INDEXER_AXES,

@@ -62,7 +62,8 @@ SHORT_CONVOLUTION = Part(
 # Kimi's delta attention. Each channel has its own decay, and both gates pass through a low rank.
 _CHANNELS = "lin_head* lin_dim"
 KIMI_DELTA = Part(
-    roles(q=f"{_CHANNELS} | hidden", k=f"{_CHANNELS} | hidden", v=f"{_CHANNELS} | hidden")
+    # vLLM makes one matrix of these three, `decay_down` and `lin_beta`, so all stay in floats.
+    roles(Trait.SENSITIVE, **dict.fromkeys("qkv", f"{_CHANNELS} | hidden"))
     | roles(Trait.FLOAT32, **{f"conv_{name}": f"{_CHANNELS} | kernel" for name in "qkv"})
     | roles(Trait.SENSITIVE, decay_down="rank | hidden", decay_up=f"{_CHANNELS} | rank")
     | roles(dt_bias=_CHANNELS, a_log="lin_head*")

@@ -10,6 +10,7 @@ from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.options import Options
 from refold.quantize.policy import TypePolicy
+from refold.quantize.releases.linear_experts import split_like
 from refold.quantize.releases.scheme import GPTQ_FILE
 from refold.storage.blob import Blob
 from refold.tensors.tensor import Tensors
@@ -29,9 +30,11 @@ class Release:
     files: dict[str, Blob]  # the scheme's settings
 
     def copy(self, entries: Sequence[Entry], model: Model, job: Job) -> Tensors | None:
-        """None if the weights must be decoded. One config cannot describe a mixture of both."""
+        """Return the stored tensors, or None if any weight must be decoded, and so all must."""
         if changes_types(job.options):
             return None
+        if not job.options.experts:
+            entries = split_like(self.unpacked, entries, model)
         changed = [entry for entry in entries if entry.tensor is not self.unpacked.get(entry.name)]
         for entry in changed:
             before = self.unpacked.get(entry.name)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
+from refold.containers.shards import find_weights, read_weights
 from refold.model.config import Config, lookup
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
@@ -13,6 +14,7 @@ from refold.quantize.releases import mxfp4_pairs
 from refold.quantize.releases.quant_names import LIKE_BASE
 from refold.quantize.releases.scheme import KEY, settings_in
 from refold.spellings.hf import expert_forms
+from refold.storage.folder import Source
 from refold.tensors.tensor import Tensors
 
 QUANTS = (_MXFP4 := "mxfp4",)
@@ -44,12 +46,25 @@ def packed(stored: Tensors, model: Model) -> tuple[Tensors, Model]:
 
 
 def with_type_of_base(model: Model, job: Job) -> Job:
-    """Return the job with `--quant base` spelled out, if the release has such experts."""
+    """Return the job with `--quant base` spelled out, if the release has such experts.
+
+    If the release has another type, and its experts are fused, the job's are fused too.
+    """
     if job.options.quant != LIKE_BASE:
         return job
     base = job.base.described if job.base else None
     release = base if base and settings_in(base.config) else model
-    return replace(job, options=replace(job.options, quant=_MXFP4)) if _is_stated(release) else job
+    if _is_stated(release):
+        return replace(job, options=replace(job.options, quant=_MXFP4))
+    can_fuse = model.family and "fused" in expert_forms(model.family) and not job.options.experts
+    if can_fuse and job.base and release is base and _has_fused_experts(job.base.source):
+        return replace(job, options=replace(job.options, experts="fused"))
+    return job
+
+
+def _has_fused_experts(source: Source) -> bool:
+    stored = source.once(read_weights).tensors if source.once(find_weights) else {}
+    return any(".experts.down_proj" in name for name in stored)
 
 
 def form_for(model: Model, options: Options) -> str | None:

@@ -64,7 +64,7 @@ def _coarse(shape: Shape, scales: Tensor) -> Block | None:
 
 def multipliers(scales: Tensor) -> Tensor:
     """Scales stored as bytes are E8M0 exponents."""
-    return _retyped(scales, F8_E8M0) if scales.codec == U8 else scales
+    return retype(scales, F8_E8M0) if scales.codec == U8 else scales
 
 
 def mxfp4_weight(module: Module, leaf: str, scale_leaf: str) -> Tensor:
@@ -73,12 +73,12 @@ def mxfp4_weight(module: Module, leaf: str, scale_leaf: str) -> Tensor:
     if shape[-1] % mxfp4.BLOCK:
         raise module.misfit(leaf, codes, f"rows of whole {mxfp4.MXFP4.name} blocks")
     scales = module.take(scale_leaf, EXPONENT_TYPES, grid(shape, (1, mxfp4.BLOCK)))
-    planes = {"blocks": _retyped(codes, U8), "scales": _retyped(scales, U8)}
+    planes = {"blocks": retype(codes, U8), "scales": retype(scales, U8)}
     return Packed(shape, mxfp4.MXFP4, planes)
 
 
-def _retyped(tensor: Tensor, codec: Scalar) -> Tensor:
-    """The same bytes as another type of one byte."""
+def retype(tensor: Tensor, codec: Scalar) -> Tensor:
+    """Return the same bytes as another type of one byte."""
 
     def compute(rows: Index, cols: Index, dtype: DType) -> Array:
         return bits(tensor.read(rows, cols, tensor.codec.value_type)).view(codec.dtype)

@@ -25,14 +25,18 @@ def gptq_reader(scheme: Scheme) -> Reader:
     scheme.choice("is_marlin_format", (False,), False)
     scheme.choice("pack_dtype", ("int32",), "int32")
     scheme.choice("rotation", (None,))
-    # GPTQModel's `dynamic` gives some modules other settings. Their shapes show which they have.
-    dynamic = scheme.settings.get("dynamic")
-    rules = dynamic.values() if isinstance(dynamic, dict) else ()
-    variants = [scheme.settings, *(scheme.settings | r for r in rules if isinstance(r, dict))]
-    schemes = [Scheme(scheme.method, settings, scheme.reads_values) for settings in variants]
+    schemes = _variants(scheme)
     widths = {variant.choice("bits", _WIDTHS) for variant in schemes}
     sizes = {_group_size(variant, "group_size", _WHOLE_ROW) for variant in schemes}
     return partial(_gptq, widths, sizes, form == "gptq", bool(scheme.settings.get("desc_act")))
+
+
+def _variants(scheme: Scheme) -> list[Scheme]:
+    """Return the settings, and those that `dynamic` gives some modules. Shapes show which apply."""
+    dynamic = scheme.settings.get("dynamic")
+    rules = dynamic.values() if isinstance(dynamic, dict) else ()
+    variants = [scheme.settings, *(scheme.settings | r for r in rules if isinstance(r, dict))]
+    return [Scheme(scheme.method, settings, scheme.reads_values) for settings in variants]
 
 
 def _format(scheme: Scheme) -> str:
@@ -41,7 +45,7 @@ def _format(scheme: Scheme) -> str:
 
 
 def wrong_format(scheme: Scheme, stored: Mapping[str, Tensor]) -> str | None:
-    """Return a warning if the zero points of a symmetric release are those of the other format."""
+    """Say so if the zero points of a symmetric release are those of the other format."""
     name = next((name for name in stored if name.endswith(".qzeros")), None)
     if name is None or not scheme.reads_values or scheme.settings.get("sym") is False:
         return None
@@ -63,12 +67,13 @@ def wrong_format(scheme: Scheme, stored: Mapping[str, Tensor]) -> str | None:
 def awq_reader(scheme: Scheme) -> Reader:
     settings = scheme.settings
     scheme.choice("version" if settings.get("version") else "format", ("gemm",), "gemm")
-    scheme.choice("w_bit" if "w_bit" in settings else "bits", (4,), 4)
+    for variant in _variants(scheme):
+        variant.choice("w_bit" if "w_bit" in settings else "bits", (4,), 4)
     scheme.choice("zero_point", (True,), True)
     if settings.get("backend") == "llm-awq":
         raise UnknownSchemeError("awq with backend = 'llm-awq'")
     key = "group_size" if "group_size" in settings else "q_group_size"
-    return partial(_awq, _group_size(scheme, key, 128))
+    return partial(_awq, {_group_size(variant, key, 128) for variant in _variants(scheme)})
 
 
 def _group_size(scheme: Scheme, key: str, default: int) -> int:
@@ -110,7 +115,7 @@ def _plus_one(zeros: Tensor, width: int, rows: Index, cols: Index, dtype: DType)
     return (zeros.read(rows, cols, U8.dtype) + np.uint8(1)) & np.uint8(2**width - 1)
 
 
-def _awq(size: int, module: Module) -> Tensors:
+def _awq(sizes: Collection[int], module: Module) -> Tensors:
     if "qweight" not in module.parts:
         if "scales" in module.parts:  # the activation is divided by them at run time
             raise UnknownSchemeError(f"awq with a scaled activation ({module.prefix}scales)")
@@ -119,7 +124,7 @@ def _awq(size: int, module: Module) -> Tensors:
     outputs, scales = words.cols * _WORD // 4, module.take_matrix("scales", FLOATS)
     if scales.cols != outputs:
         raise module.misfit("scales", scales, f"{outputs} columns")
-    block = (1, _fitting_size(module, [size], words.rows, scales))
+    block = (1, _fitting_size(module, sizes, words.rows, scales))
     packed_zeros = module.take("qzeros", (I32,), (scales.rows, words.cols))
     codes, zeros = (
         ops.transpose(BitFields(packed, 4, outputs, "interleaved"))

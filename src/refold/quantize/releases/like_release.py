@@ -1,7 +1,10 @@
 """`--quant base`: each weight in the type that a release has it in, under that release's config."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
 
 from refold.basics.errors import RefoldError, listed
 from refold.containers.output import OutputFile
@@ -10,14 +13,27 @@ from refold.model.config import Config, lookup
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.quantize.releases import vllm
+from refold.model.traits import Trait
+from refold.quantize.releases import float_modules, linear_experts
 from refold.quantize.releases.copying import Release
-from refold.quantize.releases.projections import is_projection
+from refold.quantize.releases.fp8 import EXPONENT_TYPES, retype
 from refold.quantize.releases.reading import OF_ACTIVATIONS, unpacked
 from refold.quantize.releases.scheme import scheme_files, settings_in
 from refold.quantize.releases.writing import Writer
 from refold.tensors import ops
-from refold.tensors.codec import F8_E4M3, F32, FLOATS, I8, I32, WHOLE, BlockCodec, Codec, Scalar
+from refold.tensors.codec import (
+    F8_E4M3,
+    F8_E8M0,
+    F32,
+    FLOATS,
+    I8,
+    I32,
+    U8,
+    WHOLE,
+    BlockCodec,
+    Codec,
+    Scalar,
+)
 from refold.tensors.codecs import nvfp4
 from refold.tensors.codecs.fp8 import BLOCK_FP8
 from refold.tensors.codecs.nearest import (
@@ -43,6 +59,7 @@ _LEVELS: dict[tuple[str, Codec], Levels] = {
 }
 _OVERALL_SCALES = ("_global_scale", "_scale_2")  # the first divides, and the second multiplies
 _LISTS_OF_FLOATS = ("ignore", "modules_to_not_convert", "ignored_layers")
+_NORMS_COMPARED, _MOST_MOVED = 8, 0.25
 _OTHER_TYPES = "Choose fp8, fp8-channel, int4, int8 or nvfp4 instead."
 
 
@@ -70,10 +87,10 @@ class LikeReleaseWriter(Writer):
     """`own` is the source's release, if it is one. Its weights that nothing changed are copied."""
 
     def __init__(self, entries: Sequence[Entry], model: Model, job: Job, own: Release | None):
-        super().__init__(entries, model, job)
         if job.precision:
-            raise RefoldError(f"{self.flag} takes every type from the release. Omit --precision.")
+            raise RefoldError("--quant base takes every type from the release. Omit --precision.")
         self.release, self.stated = _release(model, own, job)
+        super().__init__(entries, model, job)
         if lookup(self.stated, "transform_config.config_groups"):
             raise RefoldError(f"{self.flag}: the release's weights were rotated. {_OTHER_TYPES}")
         self.is_compressed_tensors = self.stated.get("quant_method") == "compressed-tensors"
@@ -84,9 +101,15 @@ class LikeReleaseWriter(Writer):
         self.changed = {
             n for n, entry in self.entries.items() if entry.tensor is not weights.get(n)
         }
-        for names in vllm.joined_weights(self.entries):
+        for names in (join.names for join in self.joins):
             if not self.changed.isdisjoint(names):  # they must go on sharing one scale
                 self.changed.update(name for name in names if self._shares_a_scale(name))
+
+    def arrange(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        yield from linear_experts.split_like(self.release.unpacked, entries, self.model)
+
+    def choose(self, projections: dict[str, Entry]) -> dict[str, Entry]:
+        return projections
 
     def _parts(self, name: str) -> Tensors:
         """The release's tensors of one weight, by what follows the weight's name."""
@@ -96,12 +119,12 @@ class LikeReleaseWriter(Writer):
     def _shares_a_scale(self, name: str) -> bool:
         return not self._parts(name).keys().isdisjoint(_OVERALL_SCALES)
 
-    def quantized(self, entry: Entry) -> Tensors | None:
+    def quantize(self, entry: Entry) -> Tensors | None:
         name, theirs = entry.name, self.release.unpacked.get(entry.name)
-        if theirs is None and is_projection(entry, self.model):
+        if theirs is None and name in self.chosen:
             raise RefoldError(
                 f"{self.flag}: the release has no {name}, so it is of another model or names its "
-                f"tensors in another way. {_OTHER_TYPES}"
+                f"tensors in another way. {self._remedy(entry)}"
             )
         if theirs is None or not theirs.codec.quantized:
             return None
@@ -114,6 +137,10 @@ class LikeReleaseWriter(Writer):
         if name in self.changed or not isinstance(theirs, Scaled) or len(parts) < 2:
             parts = self._encoded(entry, theirs, parts)
         return {name + end: tensor for end, tensor in parts.items()}
+
+    def _remedy(self, entry: Entry) -> str:
+        asked = self.job.options.experts and Trait.EXPERT in entry.traits
+        return "Leave out --experts." if asked else _OTHER_TYPES
 
     def _encoded(self, entry: Entry, theirs: Tensor, parts: Tensors) -> Tensors:
         codes = "_packed" if "_packed" in parts else ""
@@ -134,6 +161,8 @@ class LikeReleaseWriter(Writer):
             made |= {end: codec.overall_tensor() for end in _OVERALL_SCALES if end in parts}
         elif parts[scales].size == 1:
             made[scales] = ops.take(ops.matrix(planes[SCALES]), 0, range(1))
+        if parts[scales].codec == U8:
+            made[scales] = retype(made[scales], U8)
         return parts | {end: ops.reshape(tensor, parts[end].shape) for end, tensor in made.items()}
 
     def _codec_like(
@@ -144,6 +173,8 @@ class LikeReleaseWriter(Writer):
             arithmetic = self.model.dtype if self.is_compressed_tensors else None
             return nvfp4.encoder(self.peaks[name], arithmetic, across)
         levels = _LEVELS.get((theirs.codec.name, codes.codec))
+        if levels == FP8 and stored in EXPONENT_TYPES:
+            return nearest(FP8, (down, across), F8_E8M0, arithmetic=F32, powers_of_two=True)
         if levels is None or not isinstance(stored, Scalar) or stored not in FLOATS:
             return None
         powers_of_two = self.stated.get("scale_fmt") == "ue8m0"
@@ -166,21 +197,46 @@ class LikeReleaseWriter(Writer):
         stored, settings = super().write()
         weights = {name.rpartition(".")[0] for name in self.entries}
         owners = weights | {module.rpartition(".")[0] for module in weights}
+        kept = {}
         for name, tensor in self.release.stored.items():
             module, _, leaf = name.rpartition(".")
             if OF_ACTIVATIONS.fullmatch(leaf) and module in owners:
-                stored[name] = tensor
+                kept[name] = tensor
                 text = "Kept the release's activation scales, which were calibrated on its weights"
                 self.job.notes.add("warning", text, name)
-        return stored, settings
+        if kept and self.job.reads_values and (norm := self._find_moved_norm()):
+            text = (
+                f"The release's activation scales do not fit this model, since its {norm} is far "
+                f"from this one, as it is after smoothing. {_OTHER_TYPES}"
+            )
+            self.job.notes.refuse("activation_scales", text)
+        return stored | kept, settings
 
-    def settings(self, left_out: list[str], quantized: Collection[str]) -> Config:
+    def _find_moved_norm(self) -> str | None:
+        """Return one of the first norms, if it is further from the release's than tuning goes."""
+        norms = (
+            e
+            for e in self.entries.values()
+            if Trait.NORM in e.traits and e.name.endswith(".weight")
+        )
+        for entry in islice(norms, _NORMS_COMPARED):
+            release = self.release.unpacked.get(entry.name)
+            if release is not None and release.shape == entry.tensor.shape:
+                ours, theirs = (tensor.array(F32.dtype) for tensor in (entry.tensor, release))
+                # Some families add 1 to a norm's weights, which may then be near zero.
+                size = max(np.linalg.norm(theirs), np.linalg.norm(theirs + 1) / 2)
+                if np.linalg.norm(ours - theirs) > _MOST_MOVED * size:
+                    return entry.name
+        return None
+
+    def settings(self, floats: Sequence[Entry], quantized: Collection[str]) -> Config:
         """A head that the fine-tune added must be listed too."""
         key = next(
             (key for key in _LISTS_OF_FLOATS if isinstance(self.stated.get(key), list)), None
         )
         if key is None:
             return self.stated
+        left_out = float_modules.list_modules(floats)
         own = (m for m in left_out if f"{m}.weight" in self.entries and not self.modules.get(m))
         return self.stated | {key: list(dict.fromkeys([*self.stated[key], *own]))}
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from refold.basics.errors import RefoldError, listed
-from refold.catalog.strangers import has_conv1d
+from refold.catalog.strangers import CONV1D_MODULES, has_conv1d
 from refold.model.job import Job
 from refold.model.mapping.slots import slots
 from refold.model.model import Model
 from refold.model.roles import BIAS
 from refold.model.rows import Table
-from refold.quantize.releases import bitsandbytes, compressed, fp8, gptq, modelopt
+from refold.quantize.releases import auto_round, bitsandbytes, compressed, fp8, gptq, modelopt
 from refold.quantize.releases.scheme import (
     KEY,
     Module,
@@ -43,9 +43,11 @@ _METHODS = {
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), _MODELOPT),
     "gptq": _Method(gptq.gptq_reader, turns_conv1d=True, contradiction=gptq.wrong_format),
     "awq": _Method(gptq.awq_reader, turns_conv1d=True),
+    **dict.fromkeys(
+        ("auto-round", "intel/auto-round"), _Method(auto_round.reader, turns_conv1d=True)
+    ),
     "bitsandbytes": _Method(bitsandbytes.reader, turns_conv1d=True),
 }
-_CONV1D_MODULES = (".c_attn.", ".q_attn.", ".c_proj.", ".c_fc.", ".c_fc2.")
 OF_ACTIVATIONS = re.compile(
     r"(input|output|q|k|v|kv|prob)_(global_)?(scale|zero_point)|(\w+_)?activation_scale|qscale_act"
 )
@@ -67,11 +69,11 @@ def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Jo
         raise UnknownSchemeError(named if scheme.method else f"a {KEY} without a quant_method")
     method = _METHODS[scheme.method]
     read = method.reader(scheme)
-    turned = method.turns_conv1d and has_conv1d(model.config)
+    turned = CONV1D_MODULES if method.turns_conv1d and has_conv1d(model.config) else ()
     tensors: Tensors = {}
     for module in _modules(stored):
         weights = read(module)
-        if turned and module.prefix.endswith(_CONV1D_MODULES):
+        if module.prefix.endswith(turned):
             weights = {leaf: ops.transpose(weight) for leaf, weight in weights.items()}
         tensors |= {module.prefix + leaf: weight for leaf, weight in weights.items()}
         for leaf, tensor in module.parts.items():
@@ -88,7 +90,7 @@ def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Jo
         text = f"The {KEY} names {scheme.method}, but no weight is quantized."
         job.notes.add("warning", f"{text} To remove it, give --dtype.")
     elif method.contradiction and (found := method.contradiction(scheme, stored)):
-        job.notes.add("warning", found)
+        job.notes.refuse("checkpoint_format", found)
     return tensors
 
 

@@ -1,8 +1,7 @@
 """`--quant fp8-channel`, `int4`, `int8` and `nvfp4`: weights in compressed-tensors' format."""
 
 import math
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +11,17 @@ from refold.model.config import Config
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.model.traits import Trait, traits_by_name
+from refold.model.traits import Trait
+from refold.quantize.releases import engine_classes, float_modules
 from refold.quantize.releases.projections import is_projection
-from refold.quantize.releases.quant_names import ACTIVATIONS, FP8_CHANNEL, GROUP_SIZE, NVFP4
+from refold.quantize.releases.quant_names import (
+    ACTIVATIONS,
+    COMPRESSED_TENSORS,
+    FP8_CHANNEL,
+    GROUP_SIZE,
+    METHOD,
+    NVFP4,
+)
 from refold.quantize.releases.writing import Writer
 from refold.tensors import ops
 from refold.tensors.codec import F32, F64, WHOLE, BlockCodec
@@ -28,37 +35,40 @@ _INTEGERS = {"int4": PACKED_INT4, "int8": PACKED_INT8}
 _PER_ROW = -1
 _GROUP_SIZES = (32, 64, 128, _PER_ROW)  # those that vLLM has kernels for
 _SYMMETRIC: Config = {"dynamic": False, "symmetric": True}
-_PER_TOKEN = _SYMMETRIC | {"dynamic": True, "num_bits": 8, "strategy": "token", "type": "float"}
-_LEVELS = re.compile(r"(.*\.)?(model|language_model|vision_model)\.")
+DYNAMIC_FP8 = _SYMMETRIC | {"dynamic": True, "num_bits": 8, "type": "float"}
+_NARROWEST = 32  # a role with shorter rows is a few coefficients, and stays in floats
 
 
 class CompressedWriter(Writer):
     def __init__(self, entries: Sequence[Entry], model: Model, job: Job) -> None:
-        dtype = job.options.dtype
-        if dtype:  # the library quantizes a model that it has loaded in one type
-            entries = [
-                replace(e, tensor=Cast(e.tensor, dtype, e.name))
-                if e.tensor.codec != dtype and is_projection(e, model)
-                else e
-                for e in entries
-            ]
-        super().__init__(entries, model, job)
         self.quant = str(job.options.quant)
-        self.dtype = dtype or (F32 if model.dtype == F64 else model.dtype)
-        self.peaks = self.joined_peaks() if self.quant == NVFP4 else {}
+        self.dtype = job.options.dtype or (F32 if model.dtype == F64 else model.dtype)
         self.group = nvfp4.GROUP if self.quant == NVFP4 else _PER_ROW
         if self.quant in _INTEGERS:
             self.group = int(job.setting(GROUP_SIZE, 128, _GROUP_SIZES))
+        super().__init__(entries, model, job)
+        self.peaks = self.joined_peaks() if self.quant == NVFP4 else {}
 
-    def quantized(self, entry: Entry) -> Tensors | None:
-        if not is_projection(entry, self.model) or self.is_spared(entry):
-            return None
+    def arrange(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        """The library quantizes a model that it has loaded in one type, so `--dtype` is first."""
+        dtype = self.job.options.dtype
+        for entry in super().arrange(entries):
+            if dtype and entry.tensor.codec != dtype and is_projection(entry, self.model):
+                yield replace(entry, tensor=Cast(entry.tensor, dtype, entry.name))
+            else:
+                yield entry
+
+    def transformers_splits_experts(self) -> bool:
+        return engine_classes.splits_compressed_experts(self.model)
+
+    def takes(self, entry: Entry) -> bool:
+        too_narrow = entry.keys and self.group != _PER_ROW and entry.tensor.cols < _NARROWEST
+        return not (too_narrow or Trait.ONLY_BLOCK_FP8 in entry.traits)
+
+    def quantize(self, entry: Entry) -> Tensors | None:
         name, shape = entry.name, entry.tensor.shape
-        if len(shape) == 3:
-            raise RefoldError(
-                f"{self.flag}: {name} holds all experts, and compressed-tensors has a module for "
-                "each. Give --experts split, or keep them in floats with --precision."
-            )
+        if name not in self.chosen:
+            return None
         codec = self._codec_for(name)
         if not codec.fits(shape[1]):
             raise self._misfit(name, codec)
@@ -68,9 +78,12 @@ class CompressedWriter(Writer):
         stored = {f"{name}_packed": planes[CODES], f"{name}_scale": planes[SCALES]}
         if not isinstance(codec, nvfp4.Nvfp4):
             return stored | {f"{name}_shape": InMemory(np.array(shape, np.int64))}
-        if ".experts." in name:
-            text = "transformers cannot load experts in NVFP4, since it ignores their global scales"
-            self.job.notes.add("warning", text, name)
+        if Trait.EXPERT in entry.traits and not self.transformers_splits_experts():
+            text = (
+                "transformers ignores the global scales of NVFP4 experts, and runs another model. "
+                "vLLM reads them. Both run --quant int4"
+            )
+            self.job.notes.refuse("nvfp4_experts", text, name)
         return stored | {f"{name}_global_scale": codec.overall_tensor()}
 
     def _codec_for(self, name: str) -> BlockCodec:
@@ -80,7 +93,7 @@ class CompressedWriter(Writer):
         return nearest(_INTEGERS.get(self.quant, FP8), group, self.dtype)
 
     def _misfit(self, name: str, codec: BlockCodec) -> RefoldError:
-        widths = (e.tensor.cols for e in self.entries.values() if is_projection(e, self.model))
+        widths = (entry.tensor.cols for entry in self.chosen.values())
         common = math.gcd(*widths)
         fitting = [size for size in _GROUP_SIZES if common % max(size, 8) == 0]
         remedy = "Keep it in floats with --precision"
@@ -91,26 +104,22 @@ class CompressedWriter(Writer):
             f"not divide into groups of {codec.block(1)}. {remedy}."
         )
 
-    def settings(self, left_out: list[str], quantized: Collection[str]) -> Config:
-        form, weights = self._weights()
-        dynamic = self.quant == FP8_CHANNEL and self.job.setting(
-            ACTIVATIONS, None, (None, "dynamic")
-        )
-        group = {
-            "format": form,
-            "input_activations": _PER_TOKEN if dynamic else None,
-            "output_activations": None,
-            "targets": ["Linear"],
-            "weights": dict(sorted((_SYMMETRIC | weights).items())),
-        }
-        return {
-            "config_groups": {"group_0": group},
-            "format": form,
-            "ignore": _ignored(left_out, quantized),
-            "kv_cache_scheme": None,
-            "quant_method": "compressed-tensors",
-            "quantization_status": "compressed",
-        }
+    def settings(self, floats: Sequence[Entry], quantized: Collection[str]) -> Config:
+        activations = DYNAMIC_FP8 | {"strategy": "token"} if self._scales_activations() else None
+        ignore = float_modules.list_for_compressed_tensors(floats, quantized, self.model)
+        return describe_scheme(*self._weights(), activations, ignore)
+
+    def _scales_activations(self) -> bool:
+        if self.quant != FP8_CHANNEL:
+            return False
+        asked = bool(self.job.setting(ACTIVATIONS, None, (None, "dynamic")))
+        if asked or not any(Trait.EXPERT in entry.traits for entry in self.chosen.values()):
+            return asked
+        need = "vLLM loads FP8 experts only if their activations are quantized too"
+        if self.job.notes.mend(ACTIVATIONS, f"{need}, so the config asks for that."):
+            return True
+        self.job.notes.refuse(ACTIVATIONS, f"{need}, and these are not.")
+        return False
 
     def _weights(self) -> tuple[str, Config]:
         grouped: Config = {"strategy": "channel", "group_size": None}
@@ -124,19 +133,22 @@ class CompressedWriter(Writer):
         return "pack-quantized", grouped | {"type": "int", "num_bits": _INTEGERS[self.quant].width}
 
 
-def _ignored(left_out: list[str], quantized: Collection[str]) -> list[str]:
-    """A multimodal model's class renames its modules on loading, so those go by patterns."""
-    modules = [name.removesuffix(".weight") for name in quantized]
-    if not any(Trait.OTHER_TOWER in traits_by_name(name, ()) for name in left_out):
-        return left_out
-    parts = {part for module in modules for part in module.split(".")}
-    endings = {module[dot.end() :] for module in modules for dot in re.finditer(r"^|\.", module)}
-
-    def pattern(module: str) -> str:
-        tower = module.removeprefix("model.").partition(".")[0]
-        if tower not in parts:
-            return rf"re:(.*\.)?{re.escape(tower)}(\..*)?$"
-        ending = _LEVELS.sub("", module, 1)
-        return module if ending in endings else rf"re:(.*\.)?{re.escape(ending)}$"
-
-    return list(dict.fromkeys(map(pattern, left_out)))
+def describe_scheme(
+    form: str, weights: Config, activations: Config | None, ignore: list[str]
+) -> Config:
+    """Return the `quantization_config` of one scheme for every linear module not in `ignore`."""
+    group = {
+        "format": form,
+        "input_activations": activations,
+        "output_activations": None,
+        "targets": ["Linear"],
+        "weights": dict(sorted((_SYMMETRIC | weights).items())),
+    }
+    return {
+        "config_groups": {"group_0": group},
+        "format": form,
+        "ignore": ignore,
+        "kv_cache_scheme": None,
+        METHOD: COMPRESSED_TENSORS,
+        "quantization_status": "compressed",
+    }

@@ -102,8 +102,8 @@ class Nearest(BlockCodec):
         scales = peaks / np.float32(self.levels.reach)
         if self.powers_of_two:
             fractions, exponents = np.frexp(scales)
-            scales = np.ldexp(np.ceil(fractions), exponents - (fractions == 0.5))
-        scales = rounded(scales, stored)
+            scales = np.ldexp(np.ceil(fractions), np.maximum(exponents - (fractions == 0.5), -126))
+        scales = np.where(scales == 0, scales, rounded(scales, stored))  # E8M0 has no zero
         least = ml_dtypes.finfo(stored.dtype).eps  # type: ignore[no-untyped-call]
         return np.where(scales == 0, np.float32(least), scales)
 
