@@ -37,18 +37,6 @@ AS_THE_SOURCE = {
     "gemma3n_text": "vLLM and transformers differ on the source",
     "laguna": "vLLM does not load the bias by which its router chooses experts",
 }
-# Their configs come back from a GGUF without keys that vLLM reads.
-LACKS_KEYS = (
-    *("afmoe", "deepseek_v4", "glm4_moe", "glm_moe_dsa", "hy_v3", "lfm2", "mimo_v2_flash"),
-    *(
-        "minimax_m2",
-        "ministral3",
-        "glm4v_moe_text",
-        "nomic_bert",
-        "qwen3_vl_moe_text",
-        "xlm-roberta",
-    ),
-)
 # Keys that vLLM reads with a wrong default, where running the tiny model would not show it.
 UNSEEN_KEYS = {"glm_moe_dsa": {"indexer_rope_interleave": True}}
 

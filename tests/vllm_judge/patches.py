@@ -149,6 +149,7 @@ def _values(held, name, width):
     scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
     if packed is None:
         codes = held[name].float()
+        scales = scales.repeat_interleave(codes.shape[-2] // scales.shape[-2], -2)
     elif (overall := held.get(f"{name}_global_scale")) is not None:
         codes = _E2M1.flatten()[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()]
         by_matrix = overall.reshape(len(codes) if codes.ndim == 3 else 1, -1)
