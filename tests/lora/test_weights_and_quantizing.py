@@ -47,15 +47,17 @@ def test_a_weighted_adapter_cannot_be_overwritten(tiny, tmp_path):
         refold.convert(base, tmp_path / "peft", lora=f"{tmp_path / 'peft'}:0.5", force=True)
 
 
-@pytest.mark.parametrize(("to", "quant"), [("gguf", "q8_0"), ("hf", "fp8-channel")])
+@pytest.mark.parametrize(("to", "quant"), [("gguf", "q8_0"), ("hf", "fp8")])
 def test_a_quantizer_gets_the_unrounded_sum_unless_a_dtype_is_given(tiny, tmp_path, to, quant):
     base, adapter = tiny("llama"), tmp_path / "peft"
     train(base, adapter, lora_alpha=0.05)
 
+    accept = ["update", "short_blocks"]
+
     def quantized(source, **options):
         out = tmp_path / f"out.{to}"
         shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
-        refold.convert(source, out, to=to, quant=quant, verify=True, accept="update", **options)
+        refold.convert(source, out, to=to, quant=quant, verify=True, accept=accept, **options)
         weights = refold.open(out)
         name = "blk.1.ffn_up.weight" if to == "gguf" else "model.layers.1.mlp.up_proj.weight"
         return np.asarray(weights[name], np.float32)

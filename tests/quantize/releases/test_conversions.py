@@ -50,8 +50,9 @@ def copy_of(folder, into, **changes):
 
 
 def config_without_flat_rope(folder):
-    """A config that is rewritten gains transformers 4's key beside `rope_parameters`."""
-    return {key: value for key, value in models.config_of(folder).items() if key != "rope_theta"}
+    """A config that is rewritten gains transformers 4's keys beside `rope_parameters`."""
+    flat = ("rope_theta", "partial_rotary_factor")
+    return {key: value for key, value in models.config_of(folder).items() if key not in flat}
 
 
 def test_decoding_leaves_no_scales_and_no_scheme(tmp_path, release):
