@@ -26,9 +26,39 @@ def joining(*names):
     return drawn(dict(zip(names, shapes, strict=True)))
 
 
+def last_layer(tensors):
+    return max(int(name.split(".")[2]) for name in tensors if name.startswith("model.layers."))
+
+
 def of_qwen(tensors):
     own = joining("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
-    return copied(tensors, "model.layers.2.", "mtp.layers.0.") | own
+    attends = max(int(name.split(".")[2]) for name in tensors if ".self_attn." in name)
+    return copied(tensors, f"model.layers.{attends}.", "mtp.layers.0.") | own
+
+
+def further_layer(tensors, norm="shared_head.norm", head="shared_head.head"):
+    """One more layer, as DeepSeek has it. With a `head`, it has copies of the model's two ends."""
+    last = last_layer(tensors)
+    place = f"model.layers.{last + 1}."
+    own = joining(*(place + name for name in ("enorm", "hnorm", "eh_proj", norm)))
+    embedding = tensors["model.embed_tokens.weight"]
+    if head:
+        own[f"{place}embed_tokens.weight"] = embedding
+        own[f"{place}{head}.weight"] = tensors.get("lm_head.weight", embedding)
+    return copied(tensors, f"model.layers.{last}.", place) | own
+
+
+def of_mimo(tensors):
+    """Three layers, each with sliding attention and a dense MLP."""
+    found = {}
+    for place in (f"model.mtp.layers.{number}." for number in range(3)):
+        found |= copied(tensors, "model.layers.0.self_attn.", f"{place}self_attn.")
+        found |= copied(tensors, "model.layers.1.mlp.", f"{place}mlp.")
+        found |= drawn(
+            {place + name: (HIDDEN,) for name in ("input_layernorm", "pre_mlp_layernorm")}
+        )
+        found |= joining(*(place + n for n in ("enorm", "hnorm", "eh_proj", "final_layernorm")))
+    return found
 
 
 def of_nemotron(tensors):

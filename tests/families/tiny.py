@@ -8,6 +8,7 @@ from pathlib import Path
 from refold.catalog import all_families
 from refold.spellings.hf import in_hf
 from tests.layouts.gguf import home_made
+from tests.support import models
 from tests.support.models import torch, transformers
 
 # Every axis has its own size, rows fit K-quants, and q and o are square where heads fill `hidden`.
@@ -86,6 +87,15 @@ def save(name, folder, **changes):
     randomized(class_of(name)(config_of(name, **changes))).save_pretrained(folder)
     home_made.save_bpe(folder)
     return folder
+
+
+def add_mtp_layers(name, folder):
+    """Give a saved model the MTP layers that its release has, and return their tensors."""
+    keys, make = listed("MTP")[name]
+    tensors = models.tensors(folder)
+    added = make(tensors)
+    models.save(folder, tensors | added, models.config_of(folder) | keys)
+    return added
 
 
 def load(name, folder, **changes):

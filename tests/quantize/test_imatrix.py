@@ -197,7 +197,7 @@ def test_a_rule_whose_type_needs_a_matrix_is_refused_without_one(teacher, precis
         refold.convert(teacher, tmp_path / "out.gguf", precision=rules, dry_run=True)
 
 
-def test_mtp_layers_need_no_entry(precision, tmp_path):
+def test_mtp_layers_need_no_entry(tmp_path):
     sketch = Sketch("deci", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
     matrix = write_imatrix(tmp_path / "m.gguf", without("blk.2.")(activations(sketch.shapes())))
     source = sketch.write(tmp_path / "source.gguf")
@@ -205,11 +205,19 @@ def test_mtp_layers_need_no_entry(precision, tmp_path):
     theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", "q4_k_s", "--imatrix", matrix)
     llama_cpp.assert_same_tensors(tmp_path / "ours.gguf", theirs)
     options = {"quant": "iq2_xs", "imatrix": matrix, "dry_run": True}
-    with pytest.raises(refold.RefoldError, match="never runs the MTP layers") as refusal:
-        refold.convert(source, tmp_path / "small.gguf", **options)
-    advised = precision(str(refusal.value).split("`")[1])
-    report = refold.convert(source, tmp_path / "small.gguf", precision=advised, **options)
-    assert {t["dtype"] for t in report.tensors if "blk.2." in t["name"]} == {"Q4_0", "F32"}
+    report = refold.convert(source, tmp_path / "small.gguf", **options)
+    assert {t["dtype"] for t in report.tensors if "blk.2." in t["name"]} <= {"Q4_K", "Q2_K", "F32"}
+    assert not report.warnings
+
+
+def test_a_matrix_with_entries_for_an_mtp_layer_fits_a_model_without_it(tmp_path):
+    whole = Sketch("deci", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
+    entries = activations(whole.shapes())
+    source = Sketch("deci", 2).write(tmp_path / "source.gguf")
+    for name, kept in (("with", entries), ("without", without("blk.2.")(entries))):
+        matrix = write_imatrix(tmp_path / f"{name}.imatrix.gguf", kept)
+        refold.convert(source, tmp_path / f"{name}.gguf", quant="q4_k_s", imatrix=matrix)
+    llama_cpp.assert_same_tensors(tmp_path / "with.gguf", tmp_path / "without.gguf")
 
 
 @pytest.mark.parametrize("changes", [False, True])

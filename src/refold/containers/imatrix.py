@@ -4,6 +4,7 @@ For each weight matrix it holds the mean square of each of its inputs. That of a
 gigabyte, so the values stay in the file.
 """
 
+import re
 import struct
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,7 @@ from refold.tensors.leaves import InMemory, Stored
 from refold.tensors.tensor import Tensor, Tensors, tiles
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
+_GATE_OR_UP = re.compile(r"(?<=\.ffn_)(gate_up|gate|up)(?=_exps\.)")
 _MARKS = "quantize.imatrix."
 _LONGEST_NAME, _LONGEST_PATH = 1024, 4096
 _LONGEST_VALUE = 127  # bytes that llama-quantize keeps of a path
@@ -58,6 +60,10 @@ class Imatrix:
     dataset: str | None
     chunks: int
 
+    def find(self, name: str) -> Activations | None:
+        """Return a weight's entry, or that of another weight with the same inputs."""
+        return next(filter(None, map(self.entries.get, names_with_same_inputs(name))), None)
+
     def marking(self, metadata: Metadata) -> Metadata:
         """Return a model's metadata with the keys by which llama-quantize names this matrix."""
         keys = {
@@ -68,6 +74,11 @@ class Imatrix:
         }
         others = {key: value for key, value in metadata.items() if not key.startswith(_MARKS)}
         return others | all_typed(keys, _MARKS)
+
+
+def names_with_same_inputs(name: str) -> list[str]:
+    """Return a weight's name, and for gate and up experts also their names when fused or split."""
+    return [name, *(_GATE_OR_UP.sub(form, name) for form in ("gate_up", "gate", "up"))]
 
 
 def imatrix_file(name: str, matrix: Imatrix, chunk_size: int) -> OutputFile:

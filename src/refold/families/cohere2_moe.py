@@ -71,6 +71,10 @@ COHERE2_MOE = Family(
             parts.PARALLEL,
         ),
         norms=parts.When("rms_norm_eps", parts.RMS_NORMS, parts.LAYER_NORMS),
+        mtp=(
+            "num_nextn_predict_layers",
+            (parts.ATTN_NORM, parts.attention(), _MIXTURE, parts.PARALLEL),
+        ),
     ),
     defaults={
         "vocab_size": 256000,
@@ -99,6 +103,7 @@ COHERE2_MOE = Family(
         "shared_expert_combination_strategy": "average",
         "expert_selection_fn": "softmax",
         "norm_topk_prob": True,
+        "num_nextn_predict_layers": 0,
     },
     biases={"q k v o": "attention_bias"},
     renamed={"num_experts": "num_local_experts", "num_shared_experts": "n_shared_experts"},
@@ -109,14 +114,14 @@ COHERE2_MOE = Family(
     },
     hf=Spelling(
         engine="models/cohere2_moe",
-        rows=hf.DECODER | hf.SHARED_EXPERTS | hf.INTERLEAVED_QK | hf.ROUTER,
+        rows=hf.DECODER | hf.SHARED_EXPERTS | hf.INTERLEAVED_QK | hf.ROUTER | hf.MTP,
         forms=hf.EXPERT_FORMS,
     ),
     gguf=Spelling(
         name="cohere2moe",
         engine="src/models/cohere2moe.cpp",
         claims=_normalizes_a_softmax,
-        rows=gguf.DECODER | gguf.EXPERTS | gguf.INTERLEAVED_QK,
+        rows=gguf.DECODER | gguf.EXPERTS | gguf.INTERLEAVED_QK | gguf.MTP,
         older=(gguf.FUSED_EXPERTS,),
         keys={
             "context_length": ConfigKey(  # the real one stands under another key

@@ -77,8 +77,9 @@ DEEPSEEK_V3 = Family(
         name="deepseek2",
         engine="src/models/deepseek2.cpp",
         claims=lambda keys: find_gating(keys) == gguf.SIGMOID,
-        rows=gguf.DECODER | gguf.EXPERTS | latent.GGUF_ROWS,
+        rows=gguf.DECODER | gguf.EXPERTS | latent.GGUF_ROWS | gguf.MTP,
         older=(latent.GGUF_JOINED_KV, gguf.FUSED_EXPERTS),
+        mtp_if_asked=gguf.NO_MTP_IN_9222,
         keys={**latent.GGUF_KEYS, **gguf.SIGMOID_ROUTING},
         assumes={
             **latent.ALL_HEADS,

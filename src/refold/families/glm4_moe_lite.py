@@ -68,8 +68,9 @@ GLM4_MOE_LITE = Family(
         name="deepseek2",
         engine="src/models/deepseek2.cpp",
         borrowed=True,
-        rows=gguf.DECODER | gguf.EXPERTS | latent.GGUF_ROWS,
+        rows=gguf.DECODER | gguf.EXPERTS | latent.GGUF_ROWS | gguf.MTP,
         older=(latent.GGUF_JOINED_KV, gguf.FUSED_EXPERTS),
+        mtp_if_asked=gguf.NO_MTP_IN_9222,
         keys={**latent.GGUF_KEYS, **gguf.SIGMOID_ROUTING, **gguf.LISTED_DENSE},
         assumes={
             **latent.ALL_HEADS,

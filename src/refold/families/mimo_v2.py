@@ -10,6 +10,7 @@ from refold.spellings import (
     gguf,
     hf,
     int_key,
+    join,
     latent,
     mlx,
     parts,
@@ -79,6 +80,8 @@ _RELEASE_KEYS: Keys = {
     "swa_head_dim": written(lambda facts: facts["head_dim"]),
     "swa_v_head_dim": written(lambda facts: facts["v_head_dim"]),
 }
+
+_GGUF_SPLIT_QKV = {"blk.{layer}.attn_q": "q", "blk.{layer}.attn_k": "k", "blk.{layer}.attn_v": "v"}
 
 MIMO_V2_FLASH = Family(
     name="mimo_v2_flash",
@@ -163,7 +166,10 @@ MIMO_V2_FLASH = Family(
         rows=gguf.DECODER
         | gguf.EXPERTS
         | gguf.MTP
+        # llama.cpp drafts only with MTP layers whose q, k and v are fused.
+        | {**_GGUF_SPLIT_QKV, "blk.{mtp_layer}.attn_qkv": join("q k v")}
         | {"blk.{layer}.layer_output_norm": "next_final_norm"},
+        older=(_GGUF_SPLIT_QKV, gguf.FUSED_QKV),
         keys={
             **gguf.EXPERT_SIZES,
             "expert_group_count": gguf.SIGMOID_ROUTING["expert_group_count"],

@@ -1,5 +1,6 @@
 """Nemotron-H: each layer is one mixer, be it Mamba2, attention, an MLP or experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from refold.spellings import (
@@ -27,7 +28,7 @@ _ROUTED = parts.experts(gated=False, selection_bias=True, scoring_func="sigmoid"
 _ROUTING = ("routed_scaling_factor", "n_group", "topk_group", "norm_topk_prob")
 _EXPERTS = replace(_ROUTED, facts=(*_ROUTED.facts, *_ROUTING))
 _KINDS = {"M": parts.LINEAR, "*": parts.FULL, "-": "mlp", "E": "moe"}
-_attends = parts.of_kind((parts.FULL, "attention"))
+_ATTENTION = (parts.FULL, "attention")
 _MIXTURE = (
     parts.When("moe_latent_size", parts.in_latent_space(_EXPERTS, "moe_latent_size"), _EXPERTS),
     parts.shared_expert("moe_shared_expert_intermediate_size", gated=False),
@@ -53,11 +54,17 @@ def _layer_keys(letter: str, width: str) -> Keys:
         kv_heads = max(heads) or facts["num_attention_heads"]
         return {"hybrid_override_pattern": pattern, "num_key_value_heads": kv_heads}
 
-    feeds = parts.of_kind(_KINDS[letter])
+    def list_sizes(fact: str, *kinds: str) -> Callable[[Facts], list[int]]:
+        """An MTP layer has both attention and experts."""
+        return lambda f: (
+            [f[fact] if kind in kinds else 0 for kind in f["layer_types"]]
+            + [f[fact]] * (f["num_nextn_predict_layers"] or 0)
+        )
+
     return {
-        "feed_forward_length": gguf.by_layer(lambda f: f[width] if feeds(f) else 0, decode_widths),
-        "attention.head_count_kv": gguf.by_layer(
-            lambda f: f["num_key_value_heads"] if _attends(f) else 0, decode_kinds
+        "feed_forward_length": gguf.by_block(list_sizes(width, _KINDS[letter]), decode_widths),
+        "attention.head_count_kv": gguf.by_block(
+            list_sizes("num_key_value_heads", *_ATTENTION), decode_kinds
         ),
     }
 
@@ -82,7 +89,7 @@ NEMOTRON_H = Family(
                 parts.recurs,
                 parts.MAMBA2,
                 parts.When(
-                    _attends,
+                    parts.of_kind(_ATTENTION),
                     parts.attention(positions=()),
                     parts.When(parts.of_kind("moe"), _MIXTURE, parts.mlp(gated=False)),
                 ),
@@ -308,6 +315,7 @@ NEMOTRON_H = Family(
                 "blk.{layer}.ffn_latent_up": "latent_up",
             },
             older=(mamba.GGUF_ONE_GROUP,),
+            mtp_if_asked=gguf.NO_MTP_IN_9222,
             keys={**mamba.GGUF_KEYS_2, **_layer_keys("-", "intermediate_size"), **_OTHER_KEYS},
             assumes={
                 **mamba.GGUF_ASSUMES_2,
@@ -324,6 +332,7 @@ NEMOTRON_H = Family(
             when=lambda facts: "moe" in facts["layer_types"],
             claims=gguf.has_one_size,
             rows=gguf.DECODER
+            | gguf.MTP
             | mamba.GGUF_ROWS_2
             | gguf.EXPERTS
             | gguf.INTERLEAVED_QK
@@ -333,6 +342,7 @@ NEMOTRON_H = Family(
                 "blk.{layer}.ffn_latent_up": "latent_up",
             },
             older=(mamba.GGUF_ONE_GROUP,),
+            mtp_if_asked=gguf.NO_MTP_IN_9222,
             keys={
                 **mamba.GGUF_KEYS_2,
                 **_layer_keys("E", "moe_intermediate_size"),

@@ -68,7 +68,7 @@ QWEN3_5 = Family(
     gguf=Spelling(
         name="qwen35",
         engine="src/models/qwen35.cpp",
-        rows=gguf.DECODER | delta_net.GGUF_ROWS,
+        rows=gguf.DECODER | delta_net.GGUF_ROWS | gguf.MTP,
         older=(delta_net.GGUF_JOINED,),
         keys={
             **delta_net.GGUF_KEYS,

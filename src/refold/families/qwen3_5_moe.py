@@ -86,6 +86,7 @@ QWEN3_5_MOE = Family(
         rows=gguf.DECODER
         | delta_net.GGUF_ROWS
         | gguf.EXPERTS
+        | gguf.MTP
         | gguf.MLP_NORM_AFTER_ATTENTION
         | {"blk.{layer}.ffn_gate_inp_shexp": shaped("shared_router", "hidden")},
         older=(

@@ -98,6 +98,7 @@ QWEN3_NEXT = Family(
         engine="src/models/qwen3next.cpp",
         rows=gguf.DECODER
         | gguf.EXPERTS
+        | gguf.MTP
         | delta_net.GGUF_ROWS
         | {
             "blk.{layer}.attn_qkv": join("lin_q lin_k lin_v"),
@@ -114,6 +115,7 @@ QWEN3_NEXT = Family(
             {"blk.{layer}.ffn_gate_inp_shexp": "shared_router"},
             gguf.FUSED_EXPERTS,
         ),
+        mtp_if_asked=gguf.NO_MTP_IN_9222,
         keys={
             **delta_net.GGUF_KEYS,
             **gguf.EXPERT_SIZES,

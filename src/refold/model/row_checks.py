@@ -47,7 +47,7 @@ def _name_mistakes(name: str, row: Row, roles: Roles) -> Iterator[str]:
     if set("{}") & set(SPELLINGS.sub("", FIELD.sub("", name))):
         yield "only {layer}, {layers}, {expert} and {weight|bias} may stand in braces"
     lone_table = roles.patterns[role].traits & Trait.LOOKUP  # which only one layer may have
-    if role in roles.in_layers and not lone_table and fields.isdisjoint({"layer", "mtp", "nth"}):
+    if role in roles.in_layers and not lone_table and fields <= {"layers", "expert"}:
         yield "each layer has this role, so {layer} belongs in the name"
     if "layer" in fields and role not in (*roles.in_layers, *roles.in_mtp_layers):
         yield "no layer has this role, so {layer} does not belong in the name"

@@ -1,9 +1,10 @@
 """How a layout's stored tensors are made of roles. A table has no direction.
 
 A name may hold the fields `{layer}`, `{expert}`, `{layers}` (the layer count), `{mtp}` (the
-number of an MTP layer among those) and `{nth}` (that of a layer among those that have the role),
-each with an offset such as `{layer+1}`. It ends in `.weight` or `.bias` unless it spells the two
-itself, as in `mlp1_{weight|bias}` or `gate_up_proj{|_bias}`.
+number of an MTP layer among those), `{mtp_layer}` (`{layer}`, in a row for MTP layers alone) and
+`{nth}` (the number of a layer among those that have the role), each with an offset such as
+`{layer+1}`. It ends in `.weight` or `.bias` unless it spells the two itself, as in
+`mlp1_{weight|bias}` or `gate_up_proj{|_bias}`.
 """
 
 from __future__ import annotations
@@ -177,7 +178,7 @@ def under(prefix: str, rows: Table) -> Rows:
     return Rows({prefix + name: row for name, row in rows.items()})
 
 
-FIELD = re.compile(r"\{(layer|layers|expert|mtp|nth)([+-]\d{1,6})?\}")
+FIELD = re.compile(r"\{(layer|layers|expert|mtp|mtp_layer|nth)([+-]\d{1,6})?\}")
 SPELLINGS = re.compile(r"\{([^{}|]*)\|([^{}|]*)\}")
 
 
@@ -189,6 +190,7 @@ def fill(template: str, key: Key, layers: int, nth: int = 0) -> str:
         "expert": key.expert or 0,
         "layers": layers,
         "mtp": layer - layers,
+        "mtp_layer": layer,
         "nth": nth,
     }
     text, fields = _format(template, key.part)

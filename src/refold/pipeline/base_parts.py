@@ -11,7 +11,6 @@ from refold.model.job import Job
 from refold.model.layer_names import MTP_COUNTS, stated_count, tower_sections
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
-from refold.model.traits import Trait
 from refold.pipeline.frozen import (
     base_with_weights,
     counts_differ,
@@ -20,7 +19,7 @@ from refold.pipeline.frozen import (
     note_copied,
     refuse_pruned,
 )
-from refold.pipeline.mtp import find_mtp_by_name
+from refold.pipeline.mtp import find_mtp_by_name, find_mtp_keys
 from refold.quantize.releases.scheme import settings_in
 from refold.tensors.codec import F32, F64
 from refold.tensors.notes import Notes
@@ -107,10 +106,11 @@ def _is_its_text_alone(model: Model, base: Model) -> bool:
 
 def _with_mtp(model: Model, base: Model, job: Job) -> Model:
     counts = {key: base.config[key] for key in MTP_COUNTS if key in base.config}
-    asked = counts.keys() & job.fact_overrides.keys()
-    if asked or model.family is not base.family or find_mtp_by_name(model) or _mtp_keys(model):
+    unwanted = any(job.fact_overrides.get(key, count) != count for key, count in counts.items())
+    has_own = find_mtp_by_name(model) or find_mtp_keys(model)
+    if unwanted or has_own or model.family is not base.family:
         return model
-    whole, keys = model.with_facts(**counts), _mtp_keys(base)
+    whole, keys = model.with_facts(**counts), find_mtp_keys(base)
     named = find_mtp_by_name(base) if base.origin.layout == HF else []
     if not (keys or named) or any(whole.geometry.shape(k) != base.tensors[k].shape for k in keys):
         return model
@@ -121,10 +121,6 @@ def _with_mtp(model: Model, base: Model, job: Job) -> Model:
         extras=model.extras | {name: base.extras[name] for name in named},
         supplied=frozenset(named),
     )
-
-
-def _mtp_keys(model: Model) -> list[Key]:
-    return [key for key in model.tensors if Trait.MTP in model.traits(key)]
 
 
 def _with_types(model: Model, base: Model) -> Model:

@@ -25,8 +25,7 @@ def prepare(model: Model, target: Layout[Any], job: Job) -> Model:
         raise RefoldError("--mmproj goes with a GGUF, and the source is not one.")
     model = _merge_and_cut(model, job)
     if model.family:
-        moves = renames or (model.supplied and target.names != HF)
-        model = settle_mtp_layers(model, target.name if moves else None, job.notes)
+        model = settle_mtp_layers(model, target, job.fact_overrides, job.notes)
     model = _unwrap(model, target, job.notes, text_only=options.text_only, renames=renames)
     if model.family is None:
         return model

@@ -11,7 +11,6 @@ from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_COLUMNS, NORMALIZED_HEAD
 from refold.model.roles import HEAD
 from refold.model.traits import Trait
-from refold.pipeline.mtp import note_dropped
 from refold.tensors.codec import F32, DType
 from refold.tensors.computed import Computed
 from refold.tensors.index import Array, Index, pick
@@ -22,24 +21,17 @@ _BAND = 256  # rows of a head that are read at once
 
 
 def without_auxiliary(model: Model, held: Collection[str], layout: str, notes: Notes) -> Model:
-    """Leave out the MTP layers and other auxiliary roles, unless their roles are `held`."""
-    family = model.known_family
-    depth = family.tower.mtp_depth
-    needed = family.mtp_roles - family.roles_with(Trait.OPTIONAL)
-    lost_roles = family.roles_with(Trait.AUXILIARY) - set(held)
-    lost_layers = depth and model.facts.get(depth) and not needed <= set(held)
-    if not (lost_roles or lost_layers):
+    """Leave out the roles that change no logit, unless they are `held`."""
+    lost = model.known_family.roles_with(Trait.AUXILIARY) - set(held)
+    if not lost:
         return model
     kept = {}
     for key, tensor in model.tensors.items():
-        if lost_layers and Trait.MTP in model.traits(key):
-            note_dropped(layout, notes)
-        elif key.role in lost_roles:
+        if key.role in lost:
             notes.add("lossy", f"Left out, since the {layout} layout does not hold them", str(key))
         else:
             kept[key] = tensor
-    model = replace(model, tensors=kept, widened=model.widened.intersection(kept))
-    return model.with_facts(**{str(depth): 0}) if lost_layers else model
+    return replace(model, tensors=kept, widened=model.widened.intersection(kept))
 
 
 def bake_head(model: Model, notes: Notes) -> Model:

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from refold.basics.errors import RefoldError, listed
-from refold.containers.imatrix import Imatrix
+from refold.containers.imatrix import Imatrix, names_with_same_inputs
 from refold.model.mapping.assembly import Entry
 from refold.model.mapping.slots import Slot, slots
 from refold.model.model import Model
@@ -69,7 +69,7 @@ class Importance:
         return by_key
 
     def _means(self, name: str, shape: Shape) -> Tensor | None:
-        activations = self.matrix.entries.get(name)
+        activations = self.matrix.find(name)
         if activations is None or len(shape) < 2:
             return None
         bands, cols = math.prod(shape[:-2]), shape[-1]
@@ -84,14 +84,15 @@ class Importance:
         )
 
     def _require_same_tensors(self, shapes: dict[str, Shape]) -> None:
-        where, names = f"--imatrix {self.matrix.file}", self.matrix.entries
+        where, drafting = f"--imatrix {self.matrix.file}", mtp_layers(self.matrix.entries)
+        names = [name for name in self.matrix.entries if layer_in_name(name) not in drafting]
         ours = {layer_in_name(name) for name in shapes if name.startswith("blk.")}
         if not ours and not any(name in shapes for name in names):
             raise RefoldError(
                 f"{where}: names tensors as a GGUF does, and refold knows no such names for this "
                 "model's architecture."
             )
-        known = {*_ENDS, *shapes}
+        known = {*_ENDS, *(twin for name in shapes for twin in names_with_same_inputs(name))}
         strange = [name for name in names if name.endswith(".weight") and name not in known]
         if strange:
             raise RefoldError(

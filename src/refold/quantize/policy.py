@@ -1,13 +1,14 @@
 """Which type each output tensor gets, and what that loses."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from refold.basics.errors import RefoldError, listed
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.model.traits import Trait
-from refold.quantize.importance import Importance, estimated_importance
+from refold.model.traits import Trait, layer_in_name
+from refold.quantize.importance import Importance, estimated_importance, mtp_layers
 from refold.tensors.codec import BF16, F32, F64, FLOATS, BlockCodec, Codec, Scalar
 from refold.tensors.codecs.ggml.encoders import ENCODABLE
 from refold.tensors.codecs.ggml.types import GgmlCodec
@@ -129,11 +130,19 @@ class TypePolicy:
             return None
         importance = self.importance(entry)
         if importance is None and self.job.imatrix and not codec.needs_importance:
-            # llama-imatrix leaves out the embedding, and by default the head.
+            # llama-imatrix leaves out the embedding and MTP layers, and by default the head.
             in_layer = entry.name.startswith("blk.") or any(k.layer is not None for k in entry.keys)
             text = "Not in --imatrix, and so quantized without it"
-            self.job.notes.add("warning" if in_layer else "info", text, entry.name)
+            is_odd = in_layer and not self._is_in_mtp_layer(entry)
+            self.job.notes.add("warning" if is_odd else "info", text, entry.name)
         return importance
+
+    def _is_in_mtp_layer(self, entry: Entry) -> bool:
+        return Trait.MTP in entry.traits or layer_in_name(entry.name) in self._mtp_layers
+
+    @cached_property
+    def _mtp_layers(self) -> set[int]:
+        return mtp_layers(self._model.extras)
 
 
 def _as_stored(tensor: Tensor) -> bool:

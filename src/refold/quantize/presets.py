@@ -31,6 +31,7 @@ QUANTS = tuple(PRESETS)
 
 _HEAD = "output.weight"
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
+_WITHOUT_IMPORTANCE = "q4_k"  # for an MTP layer, which neither llama-imatrix nor calibration runs
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
@@ -75,36 +76,38 @@ def choose_types(entries: Iterable[Entry], metadata: Metadata, job: Job) -> dict
             chosen[entry.name] = _fitting(entry, preset.type_for(kind, place), job)
     if preset.experts and not any(map(_is_stack, matrices)):
         job.notes.add("warning", f"This model has no experts, so {job.options.quant} gives Q8_0")
+    lacking = _find_unmeasured(matrices, chosen, preset, job)
+    drafting = mtp_layers(entry.name for entry in matrices)
     if not job.rounding:
-        _require_imatrix(matrices, chosen, preset, job)
+        _require_imatrix([entry.name for entry in lacking if _layer(entry) not in drafting], job)
+    for entry in (entry for entry in lacking if _layer(entry) in drafting):
+        chosen[entry.name] = _fitting(entry, _WITHOUT_IMPORTANCE, job)
+        text = "An MTP layer has no importance, so these get a type that needs none"
+        job.notes.add("info", text, entry.name)
     return chosen
 
 
-def _require_imatrix(
+def _find_unmeasured(
     matrices: list[Entry], chosen: dict[str, Codec], preset: Preset, job: Job
-) -> None:
-    """Refuses what llama-quantize refuses, which is more than its encoders would."""
-    lacking = [
-        entry.name
+) -> list[Entry]:
+    """Return those that llama-quantize refuses for want of an entry in the matrix."""
+    return [
+        entry
         for entry in matrices
         if chosen[entry.name].name.lower() in (*NEED_IMATRIX, *preset.also_needs_imatrix)
         and chosen[entry.name] != entry.tensor.codec
         and entry.name not in (_HEAD, *_EMBEDDINGS)
-        and not (job.imatrix and entry.name in job.imatrix.entries)
+        and not (job.imatrix and job.imatrix.find(entry.name))
         and not (job.precision and job.precision.choose(entry))
     ]
+
+
+def _require_imatrix(lacking: list[str], job: Job) -> None:
     if lacking and job.imatrix:
-        remedy = "Collect it on more text, or give those tensors a type such as q4_k"
-        unrun = [f"blk.{n}." for n in sorted(mtp_layers(entry.name for entry in matrices))]
-        if all(name.startswith(tuple(unrun)) for name in lacking):
-            globs = ", ".join(f'"{prefix}*"' for prefix in unrun)
-            remedy = (
-                "llama-imatrix never runs the MTP layers. Give them a "
-                f"rule such as `{{name: [{globs}], type: q4_0}}`"
-            )
         raise RefoldError(
             f"--quant {job.options.quant} needs the importance of {listed(lacking, 3)}, which "
-            f"{job.imatrix.file} lacks. {remedy} with --precision."
+            f"{job.imatrix.file} lacks. Collect it on more text, or give those tensors a type "
+            "such as q4_k with --precision."
         )
     if lacking:
         raise RefoldError(

@@ -26,6 +26,13 @@ def logits(path, ids, flash=False):
     return np.fromfile(results, np.float32).reshape(len(ids), -1)
 
 
+def draft(path, ids):
+    """The logits of the first MTP layer."""
+    results = path.with_suffix(".logits")
+    _run(JUDGE, "draft", path, results, *ids)
+    return np.fromfile(results, np.float32).reshape(len(ids), -1)
+
+
 def quantize(source, path):
     _run(JUDGE, "quantize", source, path)
     return path

@@ -60,6 +60,9 @@ class Codebook(Layout[Model]):
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         return GGUF.auxiliary_roles(family)
 
+    def why_no_mtp(self, model: Model) -> str:
+        return GGUF.why_no_mtp(model)
+
     def holds(self, family: Family) -> bool:
         return GGUF.holds(family)
 

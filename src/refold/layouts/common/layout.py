@@ -91,6 +91,10 @@ class Layout(ABC, Generic[Content]):
         """The roles that it has a place for, among those that change no logit."""
         return ()
 
+    def why_no_mtp(self, model: Model) -> str:
+        """Return why it holds a model's MTP layers only on request, if that is so."""
+        return ""
+
     def as_held(self, model: Model, notes: Notes) -> Model:
         """Return a model of a known family with the head that this layout stores it with."""
         return model

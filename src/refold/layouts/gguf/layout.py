@@ -50,7 +50,11 @@ class GgufLayout(Layout[Model]):
         return quant.upper()
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
-        return roles_in(architectures_of(family)[0].table) if self.holds(family) else ()
+        return {role for each in architectures_of(family) for role in roles_in(each.table)}
+
+    def why_no_mtp(self, model: Model) -> str:
+        suited = (each for each in architectures_of(model.known_family) if each.suits(model))
+        return next((each.spelling.mtp_if_asked for each in suited), "")
 
     def detect(self, source: Source) -> str | None:
         # A GGUF often lies beside the weights that it was made from.

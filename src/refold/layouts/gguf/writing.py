@@ -32,7 +32,7 @@ from refold.model.roles import BIAS, HEAD
 from refold.model.traits import Trait
 from refold.quantize import drift, presets
 from refold.quantize.policy import Holds, TypePolicy
-from refold.spellings.gguf.architectures import HEADLESS, Architecture, architecture_of
+from refold.spellings.gguf.architectures import HEADLESS, MTP_COUNT, Architecture, architecture_of
 from refold.spellings.gguf.keys import PRE_TOKENIZER, TOKEN_TYPE_COUNT
 from refold.spellings.heads import ending_of
 from refold.tensors.codec import F32, F64, Codec
@@ -232,7 +232,10 @@ def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metada
     """Leave out the keys whose absence means something, unless the new ones have them."""
     stale = (
         KEPT,
-        *(f"{architecture.name}.{key}" for key in (rope.PREFIX, *architecture.spelling.keys)),
+        *(
+            f"{architecture.name}.{key}"
+            for key in (rope.PREFIX, MTP_COUNT, *architecture.spelling.keys)
+        ),
     )
     return {key: v for key, v in metadata.items() if key in new or not key.startswith(stale)}
 

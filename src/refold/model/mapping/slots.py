@@ -137,10 +137,11 @@ def slots(table: Table, keys: Collection[Key], geometry: Geometry, layers: int) 
     @cache
     def led_by(role: str, layer: int | None, part: str) -> list[tuple[str, Row, tuple[Axes, ...]]]:
         held = geometry.by_layer[layer]
-        led = [n for n, row in rows.items() if row.roles[0] == role and held.keys() >= {*row.roles}]
+        names = [n for n, row in rows.items() if role in row.roles and held.keys() >= {*row.roles}]
         return [
             (name, rows[name], tuple(held[role].axes for role in _roles(rows[name], part)))
-            for name in for_layer(led, Trait.MTP in held[role].traits)
+            for name in for_layer(names, Trait.MTP in held[role].traits)
+            if rows[name].roles[0] == role
         ]
 
     def place_in_model(key: Key) -> tuple[int, int, int, int, bool]:

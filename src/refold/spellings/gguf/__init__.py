@@ -49,6 +49,7 @@ from refold.spellings.gguf.rows import (
     INTERLEAVED_QK,
     MLP_NORM_AFTER_ATTENTION,
     MTP,
+    NO_MTP_IN_9222,
 )
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "MLP_NORM_AFTER_ATTENTION",
     "MTP",
     "NO_MLP",
+    "NO_MTP_IN_9222",
     "PLAIN_SIGMOID_ROUTING",
     "ROUTING",
     "SIGMOID",

@@ -24,6 +24,7 @@ from refold.spellings.gguf.rows import MTP
 from refold.tensors.tensor import Tensors
 
 HEADLESS = "refold.headless"  # without this key, a file that has no head is a tied model
+MTP_COUNT = "nextn_predict_layers"
 _CAUSAL, _TOKEN_TYPES = "attention.causal", "token_types.weight"
 # Any architecture may give these for each layer. If all layers agree, that is one number.
 _BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
@@ -35,7 +36,7 @@ def _mtp_keys(depth: str) -> Keys:
     assert isinstance(blocks, ConfigKey)
     return {
         "block_count": replace(blocks, encode=lambda f: f[layers] + (f[depth] or 0)),
-        "nextn_predict_layers": replace(
+        MTP_COUNT: replace(
             int_key(depth, 0),
             encode=lambda f: f[depth] or ABSENT,
             decode=lambda count, f: {depth: count, layers: f[layers] - count},

@@ -61,3 +61,4 @@ MTP = shared(
         "blk.{layer}.nextn.shared_head_head": "next_head",
     }
 )
+NO_MTP_IN_9222 = "llama.cpp's build 9222 does not load a file that has them"
