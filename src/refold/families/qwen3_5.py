@@ -70,6 +70,7 @@ QWEN3_5 = Family(
         engine="src/models/qwen35.cpp",
         rows=gguf.DECODER | delta_net.GGUF_ROWS | gguf.MTP,
         older=(delta_net.GGUF_JOINED,),
+        mtp_stops="Ollama 0.24",
         keys={
             **delta_net.GGUF_KEYS,
             "rope.dimension_sections": gguf.rope_sections(interleaved=True),

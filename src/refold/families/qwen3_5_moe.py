@@ -94,6 +94,7 @@ QWEN3_5_MOE = Family(
             {"blk.{layer}.ffn_gate_inp_shexp": "shared_router"},
             gguf.FUSED_EXPERTS,
         ),
+        mtp_stops="Ollama 0.24",
         keys={
             **delta_net.GGUF_KEYS,
             "rope.dimension_sections": gguf.rope_sections(interleaved=True),

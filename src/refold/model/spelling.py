@@ -56,6 +56,7 @@ class Spelling:
     older: tuple[Table, ...] = ()  # rows that other writers have in their place; only read
     mtp_prefix: str = ""  # of its MTP layers, if they do not continue the numbers of the others
     mtp_if_asked: str = ""  # why its MTP layers are written only if `--set` gives their number
+    mtp_stops: str = ""  # a program that does not load a file with its MTP layers
     prefixes: Prefixes = ()  # where it lies, if the engine has it only inside a multimodal model
     constants: Mapping[str, Constant] = field(default_factory=dict)
     # The starts of names that nothing runs, each with the config's keys once those are left out.

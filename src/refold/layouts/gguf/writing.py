@@ -147,6 +147,10 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
         job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")
+    depth, stopped = family.tower.mtp_depth, architecture.spelling.mtp_stops
+    if stopped and model.facts[str(depth)]:
+        remedy = f"For {stopped}, which does not load them, give --set {depth}=0."
+        job.notes.add("info", f"Kept the MTP layers, with which llama.cpp drafts. {remedy}")
     general = all_typed({ARCHITECTURE: architecture.name, TYPE: "model"})
     keys |= pooling.pooling_keys(model, architecture)
     return Gguf(general | keys, {}), [*entries, *pooling.module_entries(model)]
