@@ -18,6 +18,7 @@ from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.model.options import OF_THE_SOURCE, OF_THE_WORKER, Options
 from refold.pipeline.reading import Opened, open_source, read_content, start_job
+from refold.pipeline.stored_sizes import split_resizing
 from refold.pipeline.translation import Translation, translate
 from refold.storage.blob import Blob
 from refold.storage.locate import Location
@@ -138,8 +139,8 @@ def open(src: Location, *, rank: int | None = None, **keywords: Any) -> Weights:
     """
     options = parse_options(Options, keywords)
     job = start_job(options if rank is not None else replace(options, tp=1, pp=1, ep=1))
-    if job.options == Options(**{name: getattr(options, name) for name in OF_THE_SOURCE}):
-        opened = open_source(src, job)
+    as_stored = job.options == Options(**{name: getattr(options, name) for name in OF_THE_SOURCE})
+    if as_stored and not split_resizing(opened := open_source(src, job))[1]:
         ranks, config = opened.checkpoint.ranks, partial(_stated_config, opened)
         if rank is None:
             return Weights(opened.layout.joined(opened.checkpoint, opened.job), config)

@@ -1,5 +1,6 @@
 """From a model as it was read to the model that a layout is given to write."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from refold.basics.errors import RefoldError, listed
@@ -13,17 +14,20 @@ from refold.model.mapping.assembly import require_no_strays
 from refold.model.model import Model
 from refold.pipeline.completeness import report_strays
 from refold.pipeline.mtp import settle_mtp_layers
+from refold.pipeline.resizing import resize
 from refold.pipeline.selecting import require_loadable_prefix
 from refold.pipeline.steps import bake_head, bake_head_columns, without_auxiliary
 from refold.tensors.notes import Notes
 
 
-def prepare(model: Model, target: Layout[Any], job: Job) -> Model:
-    """Return the model with the job's edits, and with only what the target can hold."""
+def prepare(model: Model, target: Layout[Any], job: Job, sizes: Mapping[str, int]) -> Model:
+    """Return the model with the job's edits and these sizes, and only what the target can hold."""
     options, renames = job.options, model.origin.names != target.names
     if options.mmproj and not model.origin.metadata:
         raise RefoldError("--mmproj goes with a GGUF, and the source is not one.")
     model = _merge_and_cut(model, job)
+    for key, size in sizes.items():
+        model = resize(model, key, size, job.notes, reads_values=job.reads_values)
     if model.family:
         model = settle_mtp_layers(model, target, job.fact_overrides, job.notes)
     model = _unwrap(model, target, job.notes, text_only=options.text_only, renames=renames)

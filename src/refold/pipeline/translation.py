@@ -21,6 +21,7 @@ from refold.pipeline.preparation import prepare
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
 from refold.pipeline.selecting import advising_flags
+from refold.pipeline.stored_sizes import split_resizing
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 from refold.tokenizers.keys import HF_TEMPLATE
@@ -85,6 +86,7 @@ def _target(targets: Mapping[str, Layout[Any]], source: Layout[Any]) -> Layout[A
 
 def _read_for(target: Layout[Any], opened: Opened) -> Model | Adapter:
     job, options = opened.job, opened.job.options
+    opened, sizes = split_resizing(opened)
     with advising_flags(options.selection):
         content = read_content(opened, base_towers=target.holds_towers)
     if isinstance(content, Model):
@@ -92,7 +94,7 @@ def _read_for(target: Layout[Any], opened: Opened) -> Model | Adapter:
         refuse_incomplete(content, opened.dropped, job.notes, towers=towers)
         report_overrides(content, opened)
         content = fit_lists(content, options.set, job.notes)
-        prepared = apply_settings(prepare(content, target, job), options.set, job.notes)
+        prepared = apply_settings(prepare(content, target, job, sizes), options.set, job.notes)
         refuse_lost_tokenizer(prepared, target.names, job.notes)
         content = remove_paths(with_own_readme(prepared, content.card, job))
     elif options.layers:

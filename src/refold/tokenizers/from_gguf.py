@@ -45,7 +45,7 @@ def read_gguf(metadata: Metadata) -> Tokenizer:
         raise RefoldError(f"refold does not know the GGUF's tokenizer, {model!s:.40}.")
     tokenizer = Tokenizer(
         algorithm,
-        *_columns(metadata),
+        *read_token_lists(metadata),
         pre=scalar(metadata, keys.PRE),
         space_prefix=bool(scalar(metadata, keys.SPACE_PREFIX, model == keys.SENTENCEPIECE)),
         trims_spaces=bool(scalar(metadata, keys.TRIMS_SPACES)),
@@ -88,7 +88,8 @@ def edges_by_name(tokenizer: Tokenizer, name: str) -> dict[int, list[str]]:
     return {n: ["rstrip"] for n in added if tokenizer.tokens[n] not in keys.NOT_STRIPPING}
 
 
-def _columns(metadata: Metadata) -> tuple[list[str], list[int], list[float]]:
+def read_token_lists(metadata: Metadata) -> tuple[list[str], list[int], list[float]]:
+    """Return the tokens, their types and their scores, without the padding at the end."""
     tokens = keys.array(metadata, keys.TOKENS, Kind.STRING)
     types = keys.array(metadata, keys.TYPES, Kind.I32, Kind.U32)
     scores = keys.array(metadata, keys.SCORES, Kind.F32)

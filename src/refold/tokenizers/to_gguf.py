@@ -24,6 +24,7 @@ from refold.tokenizers.tokenizer import (
     GAP_SCORE,
     Algorithm,
     Tokenizer,
+    gap,
     scores_by_merge,
 )
 
@@ -135,6 +136,17 @@ def _vocabulary(tokenizer: Tokenizer, model: str) -> Metadata:
     if tokenizer.character_map and model == keys.UNIGRAM:
         metadata[keys.CHARACTER_MAP] = Value.array(Kind.U8, tokenizer.character_map)
     return metadata
+
+
+def resize_token_lists(metadata: Metadata, rows: int) -> Metadata:
+    """Return the lists that have an item for each token, cut or padded to `rows`."""
+    fillers = {keys.TOKENS: None, keys.TYPES: keys.UNUSED, keys.SCORES: GAP_SCORE}
+    resized: Metadata = {}
+    for key, filler in fillers.items():
+        if key in metadata and (items := metadata[key].items):
+            padding = (gap(n) if filler is None else filler for n in range(items[1], rows))
+            resized[key] = Value.array(items[0], [*metadata[key].plain[:rows], *padding])
+    return resized
 
 
 def _scores(tokenizer: Tokenizer, model: str) -> list[float]:

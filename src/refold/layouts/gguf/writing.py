@@ -42,7 +42,7 @@ from refold.tensors.tensor import Tensor, Tensors
 from refold.tokenizers.keys import TOKENS
 from refold.tokenizers.side_files import has_tokenizer
 from refold.tokenizers.special_ids import overridden_ids
-from refold.tokenizers.to_gguf import tokenizer_metadata
+from refold.tokenizers.to_gguf import resize_token_lists, tokenizer_metadata
 
 _QUANTIZATION_VERSION = {"general.quantization_version": 2}
 
@@ -99,6 +99,8 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
         )
         if TOKEN_TYPE_COUNT in architecture_of(model).spelling.keys:
             metadata |= all_typed({TOKEN_TYPE_COUNT: model.facts.get("type_vocab_size", 1)})
+    elif model.family:
+        metadata = _with_sizes(metadata, model)
     metadata = metadata | all_typed(overridden_ids(job.options.set))
     result = replace(gguf, metadata=with_settings(metadata, job))
     if job.options.set:
@@ -106,6 +108,16 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
 
         check_edits(result, metadata, job)
     return result
+
+
+def _with_sizes(metadata: Metadata, model: Model) -> Metadata:
+    """Return a copy's keys with the sizes that `--set` or an adapter has given its tables."""
+    source, types = _origin(model).gguf, model.facts.get("type_vocab_size")
+    if types and scalar(metadata, TOKEN_TYPE_COUNT, types) != types:
+        metadata = metadata | all_typed({TOKEN_TYPE_COUNT: types})
+    if source and _is_resized(model, source):
+        metadata = metadata | resize_token_lists(metadata, model.facts["vocab_size"])
+    return metadata
 
 
 def _preferred_pre_tokenizer(model: Model) -> str | None:
