@@ -68,11 +68,13 @@ def test_the_public_surface_is_small():
         [
             "ConvertReport",
             "DiffReport",
+            "ImatrixReport",
             "LazyTensor",
             "RefoldError",
             "Weights",
             "convert",
             "diff",
+            "imatrix",
             "open",
         ]
     )
