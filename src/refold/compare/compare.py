@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from refold.basics.errors import RefoldError, listed
 from refold.compare.alignment import Alignment, Tolerate, align, allow_for_calibration, paired
-from refold.compare.behaviour import Behaviour, compare_configs, compare_tokens
 from refold.compare.chosen_layers import is_cut_to, with_only_layers
 from refold.compare.heads import with_same_head
 from refold.compare.judging import Outcome, judge_bytes, judge_values
@@ -15,13 +14,14 @@ from refold.compare.pair import Workers
 from refold.compare.report import DiffReport, Verdict
 from refold.compare.rescaling import explain_rescaling
 from refold.compare.selection import Selection
-from refold.compare.settings import Difference, stated_by_both
 from refold.compare.side import Side, read_side
 from refold.compare.tolerance import Tolerance
 from refold.model.config import TIED
 from refold.model.model import Model
 from refold.model.options import Layers, Options
 from refold.model.roles import HEAD
+from refold.pipeline.behaviour.comparison import Behaviour, compare_configs, compare_tokens
+from refold.pipeline.behaviour.settings import Difference, stated_by_both
 from refold.pipeline.layer_cuts import only_layers
 from refold.pipeline.reading import Opened, detect, open_source, start_job
 from refold.storage.locate import Location

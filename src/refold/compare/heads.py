@@ -1,16 +1,12 @@
 """Heads and sentence-transformers' modules, which a GGUF may hold otherwise than its source."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from refold.compare.naming import Named
 from refold.compare.side import Side
 from refold.layouts.gguf.heads import with_held_head
-from refold.model.facts import differences
 from refold.model.model import Model
 from refold.model.module_files import modules_of, other_tensors
-from refold.model.parts.heads import LABELS, SCORE, label_names
 from refold.model.roles import EMBED
 from refold.model.traits import Trait
 from refold.spellings.heads import ending_of
@@ -56,14 +52,6 @@ def _like_its_gguf(side: Side, other: Side) -> Side:
     return replace(side, content=replace(held, tensors=kept))
 
 
-def differing_labels(a: Model, b: Model) -> Iterator[tuple[str, Any, Any]]:
-    """Yield the names of the labels, if both classifiers have names of their own that differ."""
-    if SCORE in a.tensors and SCORE in b.tensors:
-        ours, theirs = label_names(a.facts), label_names(b.facts)
-        if ours != theirs and label_names({LABELS: len(ours)}) not in (ours, theirs):
-            yield "id2label", ours, theirs
-
-
 def module_tensors(a: Model, b: Model) -> tuple[Named, Named]:
     """Return the weights of each side's modules, if both are embedders."""
     ours, theirs = modules_of(a), modules_of(b)
@@ -72,11 +60,3 @@ def module_tensors(a: Model, b: Model) -> tuple[Named, Named]:
     both = (ours.tensors | other_tensors(a, ours), theirs.tensors | other_tensors(b, theirs))
     named_a, named_b = ({name: (t, None) for name, t in each.items()} for each in both)
     return named_a, named_b
-
-
-def differing_modules(a: Model, b: Model) -> Iterator[tuple[str, Any, Any]]:
-    """Yield the differences in how two embedders make one vector of a text."""
-    both = [modules_of(a), modules_of(b)]
-    stated = [{"pooling": [*m.pooling], "modules": [*m.others]} for m in both if m]
-    if len(stated) == 2:
-        yield from differences(*stated)

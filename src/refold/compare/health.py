@@ -14,10 +14,10 @@ from refold.compare.shard_health import (
     read_each_shard,
 )
 from refold.compare.side import Side
-from refold.compare.stated import stated_config
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.model.traits import Trait
+from refold.pipeline.behaviour.stated import stated_config
 from refold.pipeline.completeness import lost_parts, lost_towers
 from refold.pipeline.layer_lists import misfit_lists
 from refold.pipeline.prompting import bad_templates, impossible_ids

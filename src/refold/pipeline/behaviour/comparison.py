@@ -6,13 +6,19 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from refold.basics.errors import listed
-from refold.compare.heads import differing_labels, differing_modules
-from refold.compare.settings import Difference, differing_facts, differing_tokens, towers_by_section
-from refold.compare.stated import stated_config
 from refold.layouts.gguf.reading import find_misread_facts
 from refold.model.config import TIED, Config, lookup, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.model import Model
+from refold.pipeline.behaviour.settings import (
+    Difference,
+    differing_facts,
+    differing_labels,
+    differing_modules,
+    differing_tokens,
+    towers_by_section,
+)
+from refold.pipeline.behaviour.stated import stated_config
 
 # Keys that change no output, wherever in a config they stand. Every other key counts.
 _HARMLESS = (

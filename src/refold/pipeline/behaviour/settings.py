@@ -9,7 +9,9 @@ from refold.catalog.towers import described_towers
 from refold.containers.documents import read_json
 from refold.model.facts import SPECIAL_TOKENS, differences, same_code
 from refold.model.model import Model
+from refold.model.module_files import modules_of
 from refold.model.parts.decoder import NORMALIZED_HEAD
+from refold.model.parts.heads import LABELS, SCORE, label_names
 from refold.tokenizers.side_files import special_tokens
 
 Difference = tuple[str, Any, Any]  # key, in a, in b
@@ -94,3 +96,19 @@ def _text(token: object) -> object:
 def _ids(value: object) -> set[int]:
     values = value if isinstance(value, list) else [value]
     return {number for number in values if isinstance(number, int) and number >= 0}
+
+
+def differing_labels(a: Model, b: Model) -> Iterator[Difference]:
+    """Yield the names of the labels, if both classifiers have names of their own that differ."""
+    if SCORE in a.tensors and SCORE in b.tensors:
+        ours, theirs = label_names(a.facts), label_names(b.facts)
+        if ours != theirs and label_names({LABELS: len(ours)}) not in (ours, theirs):
+            yield "id2label", ours, theirs
+
+
+def differing_modules(a: Model, b: Model) -> Iterator[Difference]:
+    """Yield the differences in how two embedders make one vector of a text."""
+    both = [modules_of(a), modules_of(b)]
+    stated = [{"pooling": [*m.pooling], "modules": [*m.others]} for m in both if m]
+    if len(stated) == 2:
+        yield from differences(*stated)

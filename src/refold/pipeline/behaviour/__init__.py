@@ -1,0 +1,1 @@
+"""Where two models differ apart from their weights, for `diff` and for `--average`."""
