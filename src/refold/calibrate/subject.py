@@ -5,7 +5,6 @@ import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +17,14 @@ from refold.calibrate.tracing import Marks, Placement, Replacing, groups_of, tra
 from refold.containers.output import OutputFile
 from refold.engines.channel import Message
 from refold.engines.inputs import write_files
-from refold.engines.worker_process import Handlers, run_task
+from refold.engines.worker_process import Handlers, UnknownModelError, run_task
 from refold.layouts.common.hf_folder import CONFIG
 from refold.layouts.common.layout import Draft
 from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.options import CHANGING, LEAST_TOKENS, READING, Options
 from refold.model.roles import HEAD
-from refold.pipeline.translation import Translation, translate
+from refold.pipeline.translation import translate
 from refold.storage.folder import Source
 from refold.tensors.codec import F32, FLOATS, I64, DType
 from refold.tensors.index import Array, simplified
@@ -60,20 +59,17 @@ class Subject:
     """`job` is one that has opened `source`. With `untied`, the head is a role of its own."""
 
     def __init__(self, source: Source, job: Job, request: Request, *, untied: bool = False) -> None:
-        self.request, self.marks, self._threads = request, Marks(), job.threads
-        self._translation = _as_transformers_loads(source, job, request.flag)
-        model = self._translation.content
-        if not isinstance(model, Model):
-            raise RefoldError(
-                f"{request.flag}: the source is an adapter. Name its base, and give it to --lora."
-            )
-        self.model = untie(model) if untied else model
-        self._draft = self._redraft(None)
-        self._outputs: dict[int | None, list[Tensor]] = {None: [*self._draft.ranks[0].values()]}
+        self.request, self.marks = request, Marks()
+        self._source, self._job, self._untied = source, job, untied
+        self._replacing: dict[int | None, Replacing | None] = {None: None}
+        try:
+            self._draft_model(text_only=True)
+        except RefoldError:  # an unknown architecture, or one that exists only beside its towers
+            self._draft_model(text_only=False)
 
     def add_output(self, number: int, replacing: Replacing) -> None:
         """Let the worker read a copy of the model in which some weights are replaced."""
-        self._outputs[number] = list(self._redraft(replacing).ranks[0].values())
+        self._replacing[number] = replacing
 
     def place(self, first_column: Array, first_row: Array, last_row: Array) -> Placement | None:
         """Return where a weight that the worker describes lies in the roles."""
@@ -83,9 +79,37 @@ class Subject:
         self, task: str, folder: Path, start_step: StartStep, handlers: Handlers, **more: object
     ) -> Message:
         """Return the worker's result. `folder` is emptied first, and then left to the caller."""
+        try:
+            return self._run(task, folder, start_step, handlers, more)
+        except UnknownModelError:
+            if not self._translation.job.options.text_only:
+                raise
+        self._draft_model(text_only=False)
+        return self._run(task, folder, start_step, handlers, more)
+
+    def _draft_model(self, *, text_only: bool) -> None:
+        job, flag = self._job, self.request.flag
+        kept = Options(**{name: getattr(job.options, name) for name in _OF_THE_MODEL})
+        options = replace(kept, set=job.fact_overrides, text_only=text_only, to="hf", dtype=F32)
+        try:
+            found = translate(self._source, Job(options, base=job.base, notes=job.notes.blank()))
+        except RefoldError as error:
+            raise type(error)(f"{flag}: transformers cannot run this model.\n{error}") from error
+        if not isinstance(found.content, Model):
+            raise RefoldError(
+                f"{flag}: the source is an adapter. Give it to --lora, with its base."
+            )
+        self._translation = found
+        self.model = untie(found.content) if self._untied else found.content
+
+    def _run(
+        self, task: str, folder: Path, start_step: StartStep, handlers: Handlers, more: Message
+    ) -> Message:
+        drafts = {number: self._redraft(each) for number, each in self._replacing.items()}
+        self._outputs = {number: [*draft.ranks[0].values()] for number, draft in drafts.items()}
         shutil.rmtree(folder, ignore_errors=True)
-        write_files(self._side_files, folder)
-        request, stored, bars = self.request, self._draft.ranks[0], dict[str, Progress | None]()
+        write_files(self._side_files(drafts[None]), folder)
+        request, stored, bars = self.request, drafts[None].ranks[0], dict[str, Progress | None]()
         size = sum(map(size_in_bytes, (*self.model.tensors.values(), *self.model.extras.values())))
 
         def progress(step: str, done: int, total: int) -> None:
@@ -102,14 +126,13 @@ class Subject:
             "tokens": request.tokens or USUAL_TOKENS,
             "least_tokens": request.tokens or LEAST_TOKENS,
             "device": request.device,
-            "threads": self._threads,
+            "threads": self._job.threads,
         }
         own: Handlers = {"read": self._read, "progress": progress}
         return run_task(request.python, request.flag, details | more, {**own, **handlers})
 
-    @cached_property
-    def _side_files(self) -> list[OutputFile]:
-        files = {file.name: file for file in self._draft.files()}
+    def _side_files(self, draft: Draft) -> list[OutputFile]:
+        files = {file.name: file for file in draft.files()}
         for what, present in ((CONFIG, CONFIG in files), ("tokenizer", has_tokenizer(files))):
             if not present:
                 raise RefoldError(
@@ -145,21 +168,3 @@ def untie(model: Model) -> Model:
 
 def _sent_type(tensor: Tensor) -> DType:
     return F32.dtype if tensor.codec.quantized or tensor.codec in FLOATS else I64.dtype
-
-
-def _as_transformers_loads(source: Source, job: Job, flag: str) -> Translation:
-    """The language model alone, unless transformers has no class for it without its towers."""
-    kept = {name: getattr(job.options, name) for name in _OF_THE_MODEL}
-    options = replace(Options(**kept), set=job.fact_overrides, to="hf", dtype=F32)
-
-    def attempt(text_only: bool) -> Translation:
-        own = replace(options, text_only=text_only)
-        return translate(source, Job(own, base=job.base, notes=job.notes.blank()))
-
-    try:
-        return attempt(text_only=True)
-    except RefoldError:
-        try:
-            return attempt(text_only=False)
-        except RefoldError as error:
-            raise type(error)(f"{flag}: transformers cannot run this model.\n{error}") from error

@@ -18,14 +18,20 @@ _THREAD_COUNTS = ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "RAYON_NUM_T
 _SECONDS_TO_END = 10
 
 
+class UnknownModelError(RefoldError):
+    """transformers has no class for the config that the worker was given."""
+
+
+_ERRORS = {"final": RefoldError, "transient": TransientError, "no class": UnknownModelError}
+
+
 def run_task(python: str, flag: str, task: Message, handlers: Handlers) -> Message:
     """Return the result of a task of `worker/tasks.py`. Errors start with `flag`."""
     with _starting(python, flag, task["threads"]) as channel:
         channel.send(**task)
         while (request := (message := channel.receive()).pop("request")) != "done":
             if request == "failed":
-                kind = TransientError if message["transient"] else RefoldError
-                raise kind(f"{flag}: {message['cause']}")
+                raise _ERRORS[message["kind"]](f"{flag}: {message['cause']}")
             answer = handlers[request](**message)
             del message
             channel.send(**answer or {})

@@ -12,7 +12,7 @@ import transformers
 
 from refold.engines.channel import Channel, Message
 from refold.engines.worker.lazy import Joined, Lazy, Read, Stored
-from refold.engines.worker.refusal import RefusalError
+from refold.engines.worker.refusal import NoClassError, RefusalError
 from refold.engines.worker.swap import Swap
 
 _ONLY_FILES = {"trust_remote_code": False, "local_files_only": True}
@@ -146,7 +146,7 @@ def _device(name: str | None) -> torch.device:
 def _config(folder: Path) -> Any:
     stated, _ = transformers.PretrainedConfig.get_config_dict(folder, local_files_only=True)
     if (kind := stated.get("model_type")) not in transformers.CONFIG_MAPPING:
-        raise RefusalError(
+        raise NoClassError(
             f"transformers {transformers.__version__} has no model of the type {kind!r:.60}, and "
             "a checkpoint's own code never runs. A newer transformers may have it."
         )
@@ -158,10 +158,10 @@ def _model_class(config: Any) -> Any:
         kind = getattr(transformers, name, None)
         if getattr(kind, "config_class", None) is type(config):
             return kind
-    for classes in ("IMAGE_TEXT_TO_TEXT_", "CAUSAL_LM_"):
-        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{classes}MAPPING")):
+    for classes in ("FOR_IMAGE_TEXT_TO_TEXT_", "FOR_CAUSAL_LM_", ""):
+        if type(config) in (mapping := getattr(transformers, f"MODEL_{classes}MAPPING")):
             return mapping[type(config)]
-    return transformers.MODEL_MAPPING[type(config)]
+    raise NoClassError(f"transformers has no model for a {type(config).__name__}.")
 
 
 def _layers(model: Any) -> list[Any]:

@@ -9,7 +9,7 @@ import transformers
 from refold.engines.channel import Channel, Message
 from refold.engines.worker.importance import collect_importance
 from refold.engines.worker.network import Network
-from refold.engines.worker.refusal import RefusalError
+from refold.engines.worker.refusal import NoClassError, RefusalError
 from refold.engines.worker.sensitivity import measure_sensitivity
 from refold.engines.worker.sequential import calibrate
 
@@ -46,14 +46,20 @@ def _perform(channel: Channel, task: Message) -> Message:
 
 
 def _explain(error: Exception) -> Message:
-    """Return the cause, and whether the same command may succeed later."""
+    """Return the cause and its kind. After a transient one, the same command may succeed."""
     if isinstance(error, RefusalError):
-        return {"cause": str(error), "transient": False}
+        return {
+            "cause": str(error),
+            "kind": "no class" if isinstance(error, NoClassError) else "final",
+        }
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
         cause = "it ran out of memory. Close other programs, or give another --device."
-        return {"cause": cause, "transient": True}
+        return {"cause": cause, "kind": "transient"}
     if isinstance(error, OSError) and error.strerror:
-        return {"cause": f"{error.filename or 'a work file'}: {error.strerror}.", "transient": True}
+        return {
+            "cause": f"{error.filename or 'a work file'}: {error.strerror}.",
+            "kind": "transient",
+        }
     said = " ".join(str(error).split())[:500]
     cause = f"transformers {transformers.__version__} could not run the model."
-    return {"cause": f"{cause}\n{type(error).__name__}: {said}", "transient": False}
+    return {"cause": f"{cause}\n{type(error).__name__}: {said}", "kind": "final"}
