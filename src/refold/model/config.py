@@ -53,6 +53,8 @@ def with_version_4_keys(config: Mapping[str, Any]) -> Config:
     sliding = None
     if isinstance(rope.get("full_attention"), dict):  # one set of parameters for each layer type
         rope, sliding = rope["full_attention"], rope.get("sliding_attention")
+    elif isinstance(rope.get("sliding_attention"), dict) and rope.get("full_attention", 0) is None:
+        rope = rope["sliding_attention"]  # only those layers rotate
     elif rope and all(isinstance(each, dict) for each in rope.values()):
         return result | {"rope_parameters": rope}  # only its family knows what these sets are for
     flat = _flat_rope(rope)

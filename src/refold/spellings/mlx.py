@@ -43,6 +43,11 @@ BOTH_KINDS_OF_LAYER: Assumptions = {
         "needs a layer with a sliding window and one without",
     )
 }
+A_FULL_LAYER: Assumptions = {
+    "layer_types": wrong_if(
+        lambda facts: FULL not in facts["layer_types"], "needs a layer with full attention"
+    )
+}
 ONE_MAMBA_GROUP: Assumptions = {
     "mamba_n_groups": wrong_if(
         lambda facts: facts["mamba_n_groups"] > 1,

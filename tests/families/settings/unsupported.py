@@ -16,9 +16,9 @@ _REASONS = {
     ),
     "transformers has no class for it, so nothing could judge a conversion.": "kimi_k3",
     "It has no family yet, and build 9222 of llama.cpp could not judge one.": (
-        "beam dots3_note dots3_note_text embedding_gemma2 flint granite_swa granitemoe_swa "
-        "hrm_text hy_v4 inkling2 inkling2_loop inkling2_loop_text inkling2_text kolibri1 lfm3 "
-        "mellum mistral_large4 muse_spark zaya"
+        "dots3_note dots3_note_text embedding_gemma2 "
+        "hrm_text hy_v4 inkling2 inkling2_loop inkling2_loop_text inkling2_text lfm3 "
+        "mistral_large4 muse_spark zaya"
     ),
 }
 UNSUPPORTED = {name: reason for reason, names in _REASONS.items() for name in names.split()}

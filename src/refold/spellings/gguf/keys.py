@@ -17,7 +17,7 @@ from refold.tensors.tensor import Tensors
 # Unlike the others, these two do not follow the architecture's name.
 TOKEN_TYPE_COUNT, PRE_TOKENIZER = "tokenizer.ggml.token_type_count", "tokenizer.ggml.pre"
 TENSORS = "tensors"  # under this name, a key is given the file's tensors
-_LAYERS, _WINDOW = "num_hidden_layers", "sliding_window"
+_LAYERS, _WINDOW, _LOCAL_BASE = "num_hidden_layers", "sliding_window", "rope_local_base_freq"
 
 
 def even_head_size(facts: Facts) -> int:
@@ -82,6 +82,22 @@ WINDOW = ConfigKey(
     0,
     encode=lambda f: f[_WINDOW] or 0,
     decode=lambda size, _: {_WINDOW: size or None},
+)
+
+
+def _decode_used_window(size: int, facts: Facts) -> Config:
+    return {_WINDOW: size} if size else {"layer_types": [FULL] * facts[_LAYERS]}
+
+
+# For an architecture that has sliding layers only with this key. It follows that of their pattern.
+WINDOW_IF_USED = replace(
+    WINDOW,
+    encode=lambda facts: facts[_WINDOW] if SLIDING in facts["layer_types"] else ABSENT,
+    decode=_decode_used_window,
+)
+# The rotary base of the sliding layers, which is that of the others without this key.
+SLIDING_BASE = replace(
+    float_key(_LOCAL_BASE, 0.0), decode=lambda base, f: {_LOCAL_BASE: base or f["rope_theta"]}
 )
 
 
