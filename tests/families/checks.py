@@ -56,8 +56,9 @@ class Conformance:
         case.needs_gguf()
         refold.convert(case.gguf, case.root / "back")
         back, original = (tiny.load(case.name, f) for f in (case.root / "back", case.folder))
-        # 1 + w has lost the last bits of any w that is very near zero.
-        torch.testing.assert_close(back.state_dict(), original.state_dict(), rtol=0, atol=1e-7)
+        # 1 + w has lost the last bits of any w that is very near zero, and a scaled norm its last.
+        close = {"rtol": 2.0**-22, "atol": 1e-7}
+        torch.testing.assert_close(back.state_dict(), original.state_dict(), **close)
         torch.testing.assert_close(models.logits(back), case.logits)
         assert refold.diff(case.folder, case.gguf).passed
 

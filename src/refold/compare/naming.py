@@ -18,7 +18,7 @@ def name_of(target: Key | str, model: Model) -> str:
     if isinstance(target, str):
         return target
     templates, layers = _templates(model.known_family)[target.role], model.layers
-    template = for_layer(list(templates), (target.layer or 0) >= layers)[0]
+    template = for_layer(list(templates), target.layer, layers)[0]
     return model.stored_name(fill(template, target, layers)) + templates[template]
 
 

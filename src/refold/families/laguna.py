@@ -1,7 +1,6 @@
 """Poolside's Laguna: gated attention, with heads and rotary positions that differ by layer."""
 
 from refold.spellings import (
-    ABSENT,
     Config,
     ConfigKey,
     Facts,
@@ -15,7 +14,6 @@ from refold.spellings import (
     mlx,
     parts,
     with_rope_by_layer_type,
-    wrong_if,
 )
 
 _GATE = parts.head_gate(
@@ -50,11 +48,6 @@ def _derive_facts(facts: Config) -> Config:
 def _find_gating(tensors: Tensors) -> Facts:
     gate, queries = (tensors.get(f"blk.0.attn_{name}.weight") for name in ("gate", "q"))
     return {"gating": "per-element" if gate and queries and gate.rows == queries.rows else True}
-
-
-def _decode_window(size: int, facts: Facts) -> Config:
-    unwindowed = {"layer_types": [parts.FULL] * facts["num_hidden_layers"]}
-    return {"sliding_window": size} if size else unwindowed
 
 
 _HF_ROWS = (
@@ -146,15 +139,7 @@ LAGUNA = Family(
                 },
             ),
             "attention.sliding_window_pattern": gguf.SLIDING_AFTER_FULL,
-            "attention.sliding_window": ConfigKey(
-                "sliding_window",
-                int,
-                0,
-                encode=lambda f: (
-                    f["sliding_window"] if parts.SLIDING in f["layer_types"] else ABSENT
-                ),
-                decode=_decode_window,
-            ),
+            "attention.sliding_window": gguf.WINDOW_IF_USED,
             "rope.freq_base_swa": float_key("rope_local_base_freq"),
             "rope.dimension_count_swa": ConfigKey(
                 "rope_local_rotary_factor",
@@ -176,9 +161,7 @@ LAGUNA = Family(
             "attention_bias": False,
             "moe_apply_router_weight_on_input": False,
             "gating": True,
-            "layer_types": wrong_if(
-                lambda f: parts.FULL not in f["layer_types"], "needs a layer with full attention"
-            ),
+            **mlx.A_FULL_LAYER,
         },
         rope_scalings=mlx.ANY_SCALING,
     ),

@@ -7,6 +7,7 @@ from refold.spellings import (
     Config,
     Family,
     Spelling,
+    Table,
     gguf,
     hf,
     int_key,
@@ -53,7 +54,7 @@ _WIDTH_KEY = replace(
     },
 )
 
-_HF_ROWS = hf.DECODER | {
+HF_ROWS = hf.DECODER | {
     "model.layers.{layer}.operator_norm": "attn_norm",
     "model.layers.{layer}.conv.in_proj": join("conv_in_gate conv_out_gate conv_in"),
     "model.layers.{layer}.conv.conv": shaped("conv", "... | 1 | kernel"),
@@ -66,6 +67,11 @@ _HF_ROWS = hf.DECODER | {
     "model.layers.{layer}.feed_forward.w3": "up",
     "model.layers.{layer}.feed_forward.w2": "down",
     "model.embedding_norm": "final_norm",
+}
+GGUF_CONVOLUTION: Table = {
+    "blk.{layer}.shortconv.in_proj": join("conv_in_gate conv_out_gate conv_in"),
+    "blk.{layer}.shortconv.conv": "conv",
+    "blk.{layer}.shortconv.out_proj": "conv_out",
 }
 
 LFM2 = Family(
@@ -99,7 +105,7 @@ LFM2 = Family(
     layer_keys={"full_attn_idxs": layer_keys.numbers},
     hf=Spelling(
         engine="models/lfm2",
-        rows=_HF_ROWS,
+        rows=HF_ROWS,
         # vLLM, models/lfm2.py, reads these.
         keys={
             "block_dim": written(lambda facts: facts["hidden_size"]),
@@ -109,13 +115,7 @@ LFM2 = Family(
     gguf=Spelling(
         engine="src/models/lfm2.cpp",
         claims=lambda keys: gguf.has_one_size(keys) and not keys.get("attention.sliding_window"),
-        rows=gguf.DECODER
-        | {
-            "blk.{layer}.shortconv.in_proj": join("conv_in_gate conv_out_gate conv_in"),
-            "blk.{layer}.shortconv.conv": "conv",
-            "blk.{layer}.shortconv.out_proj": "conv_out",
-            "token_embd_norm": "final_norm",
-        },
+        rows=gguf.DECODER | GGUF_CONVOLUTION | {"token_embd_norm": "final_norm"},
         keys={
             **gguf.attention_layers(
                 lambda marks, _: {"layer_types": [parts.FULL if m else "conv" for m in marks]}
@@ -127,7 +127,7 @@ LFM2 = Family(
     ),
     mlx=Spelling(
         engine="models/lfm2.py",
-        rows=_HF_ROWS | {"model.layers.{layer}.conv.conv": shaped("conv", "... | kernel | 1")},
+        rows=HF_ROWS | {"model.layers.{layer}.conv.conv": shaped("conv", "... | kernel | 1")},
         keys={"block_dim": written(lambda facts: facts["hidden_size"])},
         assumes=mlx.EVEN_HEADS,
         head="tied",

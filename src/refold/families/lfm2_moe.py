@@ -1,6 +1,6 @@
 """LFM2 with experts."""
 
-from refold.families.lfm2 import MIXER, list_layer_types
+from refold.families.lfm2 import GGUF_CONVOLUTION, MIXER, list_layer_types
 from refold.spellings import (
     Family,
     Spelling,
@@ -101,14 +101,7 @@ LFM2_MOE = Family(
         name="lfm2moe",
         engine="src/models/lfm2moe.cpp",
         claims=lambda keys: gguf.has_one_size(keys) and not keys.get("attention.sliding_window"),
-        rows=gguf.DECODER
-        | gguf.EXPERTS
-        | {
-            "blk.{layer}.shortconv.in_proj": join("conv_in_gate conv_out_gate conv_in"),
-            "blk.{layer}.shortconv.conv": "conv",
-            "blk.{layer}.shortconv.out_proj": "conv_out",
-            "token_embd_norm": "final_norm",
-        },
+        rows=gguf.DECODER | gguf.EXPERTS | GGUF_CONVOLUTION | {"token_embd_norm": "final_norm"},
         keys={
             **gguf.attention_layers(
                 lambda marks, _: {"layer_types": [parts.FULL if m else "conv" for m in marks]}

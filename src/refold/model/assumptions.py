@@ -13,7 +13,8 @@ from typing import Any
 from refold.model.config import ABSENT, Config, Facts
 from refold.model.part import Formula
 
-Scales = Callable[[Config], Mapping[str, float]]  # a factor for the weights of each role
+# A factor for the weights of each role, or of each (role, layer).
+Scales = Callable[[Config], Mapping[Any, float]]
 DEFAULT: Any = object()  # as a value: the default of transformers' config class
 
 

@@ -1,10 +1,10 @@
 """How a layout's stored tensors are made of roles. A table has no direction.
 
 A name may hold the fields `{layer}`, `{expert}`, `{layers}` (the layer count), `{mtp}` (the
-number of an MTP layer among those), `{mtp_layer}` (`{layer}`, in a row for MTP layers alone) and
-`{nth}` (the number of a layer among those that have the role), each with an offset such as
-`{layer+1}`. It ends in `.weight` or `.bias` unless it spells the two itself, as in
-`mlp1_{weight|bias}` or `gate_up_proj{|_bias}`.
+number of an MTP layer among those), `{mtp_layer}` (`{layer}`, in a row for MTP layers alone),
+`{upper}` (the number of a layer in the upper half, among those) and `{nth}` (that of a layer among
+those that have the role), each with an offset such as `{layer+1}`. It ends in `.weight` or `.bias`
+unless it spells the two itself, as in `mlp1_{weight|bias}` or `gate_up_proj{|_bias}`.
 """
 
 from __future__ import annotations
@@ -178,7 +178,7 @@ def under(prefix: str, rows: Table) -> Rows:
     return Rows({prefix + name: row for name, row in rows.items()})
 
 
-FIELD = re.compile(r"\{(layer|layers|expert|mtp|mtp_layer|nth)([+-]\d{1,6})?\}")
+FIELD = re.compile(r"\{(layer|layers|expert|mtp|mtp_layer|upper|nth)([+-]\d{1,6})?\}")
 SPELLINGS = re.compile(r"\{([^{}|]*)\|([^{}|]*)\}")
 
 
@@ -191,16 +191,19 @@ def fill(template: str, key: Key, layers: int, nth: int = 0) -> str:
         "layers": layers,
         "mtp": layer - layers,
         "mtp_layer": layer,
+        "upper": layer - layers // 2,
         "nth": nth,
     }
     text, fields = _format(template, key.part)
     return text % tuple([values[field] + step for field, step in fields])
 
 
-def for_layer(templates: Sequence[str], is_mtp: bool) -> list[str]:
-    """Return those of a role's names that apply. An MTP layer takes its own, if any."""
-    own = [name for name in templates if ("{mtp" in name) == is_mtp]
-    return own or (list(templates) if is_mtp else [])
+def for_layer(templates: Sequence[str], layer: int | None, layers: int) -> list[str]:
+    """Return those of a role's names that apply. An MTP or upper layer takes its own, if any."""
+    place = layer or 0
+    mtp, upper = ([name for name in templates if field in name] for field in ("{mtp", "{upper"))
+    own = mtp if place >= layers else upper if place >= layers // 2 else []
+    return own or [name for name in templates if name not in mtp + upper]
 
 
 @cache

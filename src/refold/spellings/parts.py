@@ -15,7 +15,14 @@ from refold.model.part import (
     usually,
 )
 from refold.model.parts import ngrams
-from refold.model.parts.attention import attention, head_gate, latent_attention
+from refold.model.parts.attention import (
+    LATENT_GATE,
+    LATENT_HEAD_GATE,
+    LATENT_SINKS,
+    attention,
+    head_gate,
+    latent_attention,
+)
 from refold.model.parts.compressed_attention import (
     HEAVY,
     RATES,
@@ -86,6 +93,7 @@ from refold.model.parts.heads import (
 from refold.model.parts.hyper_connections import (
     LAST_CONNECTION,
     gated_connection,
+    independent_connection,
     sinkhorn_connection,
 )
 from refold.model.parts.indexer import INDEXER_AXES, indexer
@@ -197,6 +205,9 @@ __all__ = [
     "KIND",
     "LABELS",
     "LAST_CONNECTION",
+    "LATENT_GATE",
+    "LATENT_HEAD_GATE",
+    "LATENT_SINKS",
     "LAYER",
     "LAYER_NORMS",
     "LEADING_DENSE",
@@ -270,6 +281,7 @@ __all__ = [
     "gated_connection",
     "head_gate",
     "in_latent_space",
+    "independent_connection",
     "indexer",
     "label_names",
     "labelled",

@@ -44,6 +44,7 @@ def test_its_converter_writes_the_same_tensors(saved, tmp_path):
     name, folder = saved
     tiny.listed("AS_RELEASED").get(name, lambda _: None)(folder)
     refold.convert(folder, tmp_path / "ours.gguf")
-    theirs = library.convert(folder, tmp_path / "theirs.gguf")
+    raw = name in tiny.listed("RAW_CONFIG")
+    theirs = library.convert(folder, tmp_path / "theirs.gguf", raw_config=raw)
     library.assert_same_tensors(tmp_path / "ours.gguf", theirs)
     assert refold.diff(folder, theirs).passed

@@ -16,8 +16,8 @@ _REASONS = {
     ),
     "transformers has no class for it, so nothing could judge a conversion.": "kimi_k3",
     "It has no family yet, and build 9222 of llama.cpp could not judge one.": (
-        "dots3_note dots3_note_text embedding_gemma2 "
-        "hrm_text hy_v4 inkling2 inkling2_loop inkling2_loop_text inkling2_text lfm3 "
+        "embedding_gemma2 "
+        "inkling2 inkling2_loop inkling2_loop_text inkling2_text "
         "mistral_large4 muse_spark zaya"
     ),
 }

@@ -13,12 +13,12 @@ from refold.tensors.computed import shift
 from refold.tensors.scaled import scaled
 
 FOLDED = "folded"  # among a file's kept facts: the names of the mends that scaled its weights
-Factors = Mapping[str, float]  # by role
+Factors = Mapping[str | tuple[str, int | None], float]  # by role, or by role and layer
 
 
 def find_factors(assumes: Assumptions, model: Model, mends: Collection[str] = ()) -> Factors:
     """Return each role's factor that is not 1: from these mends, and those that always apply."""
-    factors: dict[str, float] = {}
+    factors: dict[str | tuple[str, int | None], float] = {}
     for name, each in as_assumptions(assumes).items():
         if each.scales and (name in mends or (each.value is ABSENT and not each.broken)):
             try:
@@ -26,7 +26,7 @@ def find_factors(assumes: Assumptions, model: Model, mends: Collection[str] = ()
                     factors[role] = factors.get(role, 1) * float(factor)
             except (TypeError, ValueError, LookupError, ArithmeticError) as error:
                 raise RefoldError(f"The config's {name} cannot be right ({error}).") from error
-    if lost := [role for role, factor in factors.items() if not factor]:
+    if lost := [str(role) for role, factor in factors.items() if not factor]:
         raise RefoldError(f"The config multiplies {listed(lost)} by 0, which cannot be undone.")
     return {role: factor for role, factor in factors.items() if factor != 1}
 
@@ -45,10 +45,10 @@ def fold(model: Model, factors: Factors) -> Model:
         model = model.with_head()
     changed = {}
     for key, tensor in model.tensors.items():
-        if key.role in factors:
+        if factor := factors.get((key.role, key.layer)) or factors.get(key.role):
             # A norm multiplies by its weight plus the family's offset, so that sum is scaled.
             offset = model.known_family.norm_offset * (Trait.NORM in model.traits(key))
-            changed[key] = shift(scaled(shift(tensor, offset), factors[key.role]), -offset)
+            changed[key] = shift(scaled(shift(tensor, offset), factor), -offset)
     return replace(model, tensors=model.tensors | changed)
 
 

@@ -140,7 +140,7 @@ def slots(table: Table, keys: Collection[Key], geometry: Geometry, layers: int) 
         names = [n for n, row in rows.items() if role in row.roles and held.keys() >= {*row.roles}]
         return [
             (name, rows[name], tuple(held[role].axes for role in _roles(rows[name], part)))
-            for name in for_layer(names, Trait.MTP in held[role].traits)
+            for name in for_layer(names, layer, layers)
             if rows[name].roles[0] == role
         ]
 

@@ -98,6 +98,12 @@ _LATENT = Part(
 )
 
 
+# What some families add to latent attention: a sigmoid gate on each output or head, and sinks.
+LATENT_GATE = Part(roles(q_gate="head* dim | hidden"), _LATENT_AXES)
+LATENT_HEAD_GATE = Part(roles(head_gate="head* | hidden"), _LATENT_AXES)
+LATENT_SINKS = Part(roles(sinks="head*"), _LATENT_AXES)
+
+
 def latent_attention(positions: Parts = ROTARY) -> Parts:
     """Attention whose keys and values, and perhaps queries, pass through a low rank."""
     whole_query = Part(roles(q="head* qk_dim | hidden"), _LATENT_AXES)

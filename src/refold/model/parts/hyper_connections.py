@@ -19,6 +19,16 @@ def sinkhorn_connection(name: str, traits: Trait = Trait.FLOAT32) -> Part:
     )
 
 
+def independent_connection(name: str) -> Part:
+    """The kind that only reads and writes the streams, and never mixes them."""
+    return Part(
+        roles(Trait.SENSITIVE, **{f"{name}_mix": "kind weight | stream hidden"})
+        | roles(**{f"{name}_base": "kind weight", f"{name}_scale": "kind"}),
+        {"hidden": "hidden_size", "stream": "hc_mult", "weight": "hc_mult", "kind": 2},
+        ("hc_magnitude", "hc_eps"),
+    )
+
+
 # After the last layer, it joins the streams into one.
 LAST_CONNECTION = Part(
     roles(Trait.SENSITIVE, hc_last_mix="weight | stream hidden")
