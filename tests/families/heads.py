@@ -84,7 +84,7 @@ def assert_reshards(folder, target, name):
 
 def assert_types_are_llama_quantizes(folder, gguf):
     ours = gguf.with_name("ours.gguf")
-    refold.convert(folder, ours, quant="q4_k_m", verify=True)
+    refold.convert(folder, ours, quant="q4_k_m", verify=True, accept="type_vocab_size")
     theirs = llama_cpp.quantize(gguf, gguf.with_name("theirs.gguf"), "q4_k_m")
     # Only their shapes differ, since llama-quantize writes a matrix of one row as a vector.
     typed = [{n: (t[0], t[2]) for n, t in llama_cpp.tensors(p).items()} for p in (ours, theirs)]

@@ -9,13 +9,14 @@ from tests.support import llama_cpp, models
 
 
 @pytest.mark.parametrize("swin_norm", [False, True])
-def test_llama_cpp_computes_chameleons_logits_of_text_or_refold_warns(tmp_path, swin_norm):
+def test_llama_cpp_computes_chameleons_logits_of_text_or_refold_refuses(tmp_path, swin_norm):
     folder = save_chameleon(tmp_path / "hf", swin_norm=swin_norm)
-    report = refold.convert(folder, tmp_path / "f32.gguf", dtype="f32", text_only=True)
+    options = {"dtype": "f32", "text_only": True, "accept": "swin_norm"}
+    report = refold.convert(folder, tmp_path / "f32.gguf", **options)
     ids, actual = llama_cpp.logits(tmp_path / "f32.gguf", tiny.PROMPT)
     expected = models.logits(wrapped.load(folder), [ids])[0]
     assert (tiny.error(actual[:, 8196:], expected[:, 8196:]) > checks.BOUND) == swin_norm
-    assert any("swin_norm" in text for text in report.warnings) == swin_norm
+    assert bool(report.accepted) == swin_norm
 
 
 @pytest.mark.parametrize("save", [*PINNED.values(), *NEWER.values()])

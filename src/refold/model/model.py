@@ -82,6 +82,7 @@ class Model:
     merged: dict[Tensor, Change] = field(default_factory=dict)  # by the tensor that resulted
     files: dict[str, Blob] = field(default_factory=dict)  # the tokenizer and other side files
     wrapper: Wrapper | None = None
+    unread_towers: str | None = None  # a file beside it that holds towers, and cannot be read
     modules: Modules | None = None  # an embedder's, where `files` do not describe them
     refusal: str | None = None  # why these tensors can only be copied, if that is so
     untranslated: Config = field(default_factory=dict)  # the source's keys that no fact stands for

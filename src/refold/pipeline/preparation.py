@@ -68,6 +68,9 @@ def _unwrap(
             "--text-only: refold does not know this architecture, so it cannot tell which tensors "
             "are the language model's. Leave the others out with --drop."
         )
+    if renames and model.unread_towers and not text_only:
+        text = f"The towers in {model.unread_towers} cannot be read, so the result would lack them."
+        notes.refuse("mmproj", f"{text} For the language model alone, give --text-only.")
     if text_only or (renames and not model.extras):
         model = wrappers.text_only(model, notes)
     if not model.family or not (renames or text_only):

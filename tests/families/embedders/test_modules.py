@@ -91,17 +91,18 @@ def test_diff_sees_another_dense_matrix_and_another_pooling(gemma, tmp_path):
         ("mean", (256,), torch.nn.Tanh(), "no place for the module in 2_Dense"),
     ],
 )
-def test_what_llama_cpp_cannot_do_warns(sbert, tmp_path, mode, widths, activation, cause):
+def test_what_llama_cpp_cannot_do_is_refused(sbert, tmp_path, mode, widths, activation, cause):
     folder, gguf = save(sbert, tmp_path, "bert", mode, widths, activation), tmp_path / "model.gguf"
-    [warning] = refold.convert(folder, gguf, verify=True).warnings
-    assert cause in warning
+    with pytest.raises(refold.RefoldError, match=cause) as refusal:
+        refold.convert(folder, gguf)
+    refold.convert(folder, gguf, verify=True, accept=refusal.value.accept)
     assert refold.diff(folder, gguf).passed == (not widths)
     if not widths:
         refold.convert(gguf, tmp_path / "back")
         torch.testing.assert_close(encode(sbert, tmp_path / "back"), encode(sbert, folder))
 
 
-def test_a_chat_template_that_only_sentence_transformers_applies_warns(sbert, tmp_path):
+def test_a_chat_template_that_only_sentence_transformers_applies_is_refused(sbert, tmp_path):
     folder = save(sbert, tmp_path, "qwen3", "lasttoken", chat=True)
-    [warning] = refold.convert(folder, tmp_path / "model.gguf").warnings
-    assert "chat template" in warning
+    with pytest.raises(refold.RefoldError, match="--accept chat_template"):
+        refold.convert(folder, tmp_path / "model.gguf")

@@ -32,6 +32,7 @@ from refold.model.traits import Trait
 from refold.quantize.policy import TypePolicy
 from refold.tensors import ops
 from refold.tensors.codec import BF16, F16, F32, F64, Codec
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor, Tensors
 from refold.tokenizers.added_ids import added_ids
 
@@ -45,7 +46,7 @@ def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
     model = without_unused(whole)
     for name in (name for name in whole.extras if name not in model.extras):
         job.notes.add("info", "Left out, since the model never runs them", name)
-    towers = towers_of(model)
+    towers, copying = towers_of(model), model.origin.metadata is not None
     keys: Document = {}
     tensors: Tensors = {}
     for tower in towers:
@@ -53,7 +54,7 @@ def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
         own = _tensors(tower, model, job)
         modality = tower.known_family.section.removesuffix("_config")
         kind = f"{modality}.projector_type" if towers[1:] else "projector_type"
-        keys |= {kind: spelling.name} | _keys(tower, own, job)
+        keys |= {kind: spelling.name} | _keys(tower, own, job.notes, copying=copying)
         tensors |= own
     outer = without_language(model)
     processors = {n: read_json(blob) for n, blob in model.files.items() if n in PROCESSOR_FILES}
@@ -74,27 +75,26 @@ def tower_as_run(family: Family, keys: Document, tensors: Tensors, usual: Facts)
     return Model(family, config | {WIDTH: usual[WIDTH]})
 
 
-def _keys(tower: Model, tensors: Tensors, job: Job) -> Document:
+def _keys(tower: Model, tensors: Tensors, notes: Notes, *, copying: bool) -> Document:
     """Return a tower's keys. It is refused if they would mean another tower."""
     family = tower.known_family
     spelling = family.spelling("gguf")
     if assumed := [f"{fact}={tower.facts[fact]}" for fact in sorted(tower.guessed)]:
-        job.notes.add(
+        notes.add(
             "warning",
             f"No {PREPROCESSOR} states these, so refold took the usual ones: "
             f"{', '.join(assumed)}. To supply that file, give --base.",
         )
     keys = ConfigMap(spelling.keys).values(tower.facts)
-    engine = Engine(f"llama.cpp's {spelling.name} projector", "mmproj", spelling.assumes, False)
-    refused = job.notes.names("refused")
+    assumes = {} if copying else spelling.assumes  # a copy runs as its source did
+    engine = Engine(f"llama.cpp's {spelling.name} projector", "mmproj", assumes, False)
+    refused = notes.names("refused")
     try:
-        reconcile(
-            tower, engine, lambda _: tower_as_run(family, keys, tensors, tower.facts), job.notes
-        )
+        reconcile(tower, engine, lambda _: tower_as_run(family, keys, tensors, tower.facts), notes)
     except RefoldError as error:
         raise RefoldError(f"{error}\n{TEXT_ONLY}") from error
-    for name in job.notes.names("refused")[len(refused) :]:
-        job.notes.refuse(name, TEXT_ONLY)
+    for name in notes.names("refused")[len(refused) :]:
+        notes.refuse(name, TEXT_ONLY)
     return keys
 
 

@@ -54,8 +54,9 @@ def with_towers_from(source: Source, model: Model, job: Job) -> Model:
             raise
         if job.options.mmproj:
             raise RefoldError(f"--mmproj {source.name}: {error}") from error
-        job.notes.add("warning", f"Left out {source.name}: {str(error).splitlines()[0]}")
-        return model
+        text = f"Left out {source.name}: {str(error).splitlines()[0]}"
+        job.notes.add("warning", text)
+        return replace(model, unread_towers=source.name)
 
 
 def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:

@@ -1,0 +1,128 @@
+"""Runs a changed model in transformers and, through refold, in an engine."""
+
+import functools
+import shutil
+
+import numpy as np
+
+import refold
+from refold.model.layer_names import text_config
+from tests.families import heads, tiny
+from tests.families.newer import library
+from tests.layouts.mlx import families as mlx_families
+from tests.support import llama_cpp, models
+
+IDS = [(37 * i * i + 11 * i + 5) % 590 for i in range(24)]
+BOUND = 0.005  # llama.cpp looks GELU up in a table of F16
+NEWER = tiny.listed("NEWER") | tiny.listed("ALSO_NEWER")
+
+
+class LlamaCpp:
+    """Build 9222."""
+
+    layout = "gguf"
+
+    def judges(self, name):
+        return bool(tiny.FAMILIES[name].spellings("gguf")) and name not in NEWER
+
+    def base(self, name):
+        return {}
+
+    def run(self, name, path):
+        return llama_cpp.logits(path, tiny.PROMPT)
+
+    def context(self, path):
+        metadata = llama_cpp.metadata(path)
+        return metadata.get(f"{metadata['general.architecture'][1]}.context_length", (0, None))[1]
+
+
+class NewerLlamaCpp(LlamaCpp):
+    def judges(self, name):
+        return bool(tiny.FAMILIES[name].spellings("gguf"))
+
+    def base(self, name):
+        return NEWER.get(name, {})
+
+    def run(self, name, path):
+        return IDS, library.logits(path, IDS, flash=name in tiny.listed("NEEDS_FLASH"))
+
+
+class MlxLm:
+    layout = "mlx"
+
+    def judges(self, name):
+        return name in mlx_families.JUDGED
+
+    def base(self, name):
+        return mlx_families.CONFIGS.get(name, {})
+
+    def run(self, name, path):
+        from tests.layouts.mlx import engine
+
+        return IDS, engine.logits(engine.load(path), IDS)
+
+    def context(self, path):
+        return text_config(models.config_of(path)).get("max_position_embeddings")
+
+
+ENGINES = {"llama.cpp": LlamaCpp(), "newer-llama.cpp": NewerLlamaCpp(), "mlx-lm": MlxLm()}
+
+
+def _in_transformers(name, folder, settings):
+    """Return the saved model and its results, or None if transformers cannot run that config."""
+    try:
+        if name in tiny.ENCODERS:
+            model = heads.load(heads.save(name, "Model", folder, **settings))
+            results = heads.output(model)
+        else:
+            model = tiny.load(name, tiny.save(name, folder, **settings))
+            results = models.logits(model, [IDS])
+    except Exception:
+        return None
+    return (model, results) if results.isfinite().all() else None
+
+
+@functools.cache
+def _unchanged(name, engine, work):
+    _, results = _in_transformers(name, work / "unchanged", ENGINES[engine].base(name))
+    return results
+
+
+def outcome(name, engine, label, change, work):
+    """Return `invalid`, `refused`, `mended`, `followed` or `ignored`; or else what is wrong."""
+    judge, folder = ENGINES[engine], work / "changed"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    found = _in_transformers(name, folder / "hf", judge.base(name) | change)
+    if found is None:
+        return "invalid"
+    model, results = found
+    before = _unchanged(name, engine, work)
+    moved = results.shape != before.shape or tiny.error(results, before) > 1e-6
+    path = folder / f"out.{judge.layout}"
+    try:
+        report = refold.convert(folder / "hf", path, to=judge.layout, dtype="f32")
+    except refold.RefoldError as error:
+        ignored = label.startswith("foreign") or change.keys() & tiny.listed("IGNORED").get(
+            name, ()
+        )
+        return f"refused for nothing: {error}" if ignored and not moved else "refused"
+    try:
+        error = _engine_error(name, judge, model, folder / "hf", path)
+    except Exception as failure:
+        return f"the engine fails: {str(failure)[-300:]}"
+    if not error < BOUND:
+        return f"the engine is off by {error:.3f}{'' if moved else ', and transformers ignores it'}"
+    return "mended" if report.mended else "followed" if moved else "ignored"
+
+
+def _engine_error(name, judge, model, source, path):
+    if name in tiny.ENCODERS:
+        return heads.hidden_error(source, path.with_name("again.gguf"))
+    ids, actual = judge.run(name, path)
+    if as_run := tiny.listed("AS_RUN").get(
+        name
+    ):  # a harmless difference, which a tiny model magnifies
+        model = tiny.load(name, source, **as_run)
+    within = slice(judge.context(path))
+    return tiny.error(np.asarray(actual)[within], models.logits(model, [ids])[0][within])
