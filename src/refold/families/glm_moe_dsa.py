@@ -152,9 +152,8 @@ GLM_MOE_DSA = Family(
             "rope_interleave": None,
             "mlp_bias": False,
             **mlx.DENSE_LAYERS_FIRST,
-            "indexer_types": wrong_in_older_builds(
-                lambda facts: "shared" in facts["indexer_types"],
-                "needs an indexer in every layer in build 9222, so only a newer one loads this file",
+            "indexer_types": wrong_if(
+                lambda facts: "shared" in facts["indexer_types"], "needs an indexer in every layer"
             ),
         },
         head="stored",
