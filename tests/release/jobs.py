@@ -168,6 +168,7 @@ JOBS = list(
 
 # A job that a release ran and that is now refused: the differences under which it still runs.
 ACCEPTED = {
+    "chat > mlc": ["conv_template"],
     "gemma2 > mlc": ["attn_logit_softcapping"],
     "cohere > rtp-llm tp=2": ["rope_theta"],
     "llava-clip > gguf": ["vision_tower"],

@@ -81,8 +81,8 @@ COHERE = Family(
             **gguf.EVEN_HEADS,
             "use_qk_norm": wrong_if(
                 lambda facts: (facts["num_hidden_layers"] >= 64) != bool(facts.get("use_qk_norm")),
-                "has norms on q and k if, and only if, there are 64 layers or more, so "
-                "llama.cpp will not load this file",
+                "has norms on q and k if, and only if, there are 64 layers or more, so it "
+                "will not load this file",
             ),
         },
         head="tied",

@@ -13,6 +13,7 @@ from refold.spellings import (
     mlx,
     parts,
     written,
+    wrong_if,
     wrong_in_older_builds,
 )
 

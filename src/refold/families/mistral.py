@@ -71,6 +71,8 @@ MISTRAL = Family(
             "sliding_window_size": mlc.WINDOW_SIZE,
             "attention_sink_size": written(4),
         },
+        # Beyond its window, it also attends to the first four tokens.
+        assumes={"sliding_window": None},
         head="stored",
     ),
     rtp_llm=Spelling(

@@ -1,10 +1,12 @@
 """Changes to each key of a family's config class, found from the class and its code."""
 
+import dataclasses
 import inspect
 import re
 import sys
 
 from tests.families import test_defaults, tiny
+from tests.support import oracles
 from tests.support.models import transformers
 
 _GENERAL = transformers.PretrainedConfig().to_dict().keys() - {"tie_word_embeddings"}
@@ -100,7 +102,19 @@ def _lists(items):
     return [[items[0] * 2 or 1, *items[1:]]] if numeric else []
 
 
-def for_family(name, base):
-    if name in tiny.FAMILIES:
-        tiny.class_of(name)  # so that its code is imported
-    return changes_of(tiny.config_of(name, **base))
+def _only_in_mlx(name, config):
+    """Return another value for each setting of mlx-lm's class that transformers' class lacks."""
+    kind = tiny.FAMILIES[name].spelling("mlx").name or name
+    _, arguments = oracles.module("mlx_lm.utils")._get_classes({"model_type": kind})
+    usual = {field.name: field.default for field in dataclasses.fields(arguments)}
+    own = {
+        k: v for k, v in usual.items() if type(v) in (bool, int, float) and not hasattr(config, k)
+    }
+    return {k: not v if type(v) is bool else v * 2 or 1 for k, v in own.items()}
+
+
+def for_family(name, base, layout):
+    tiny.class_of(name)  # so that its code is imported
+    config = tiny.config_of(name, **base)
+    foreign = _only_in_mlx(name, config) if layout == "mlx" else {}
+    return changes_of(config) | {f"foreign {key}": {key: v} for key, v in foreign.items()}

@@ -23,7 +23,8 @@ def pairs(*engines):
 
 def sweep(name, engine, work, choose=list):
     """Return the outcome of each change that `choose` takes, having checked that all are right."""
-    every = changes.for_family(name, judges.ENGINES[engine].base(name))
+    judge = judges.ENGINES[engine]
+    every = changes.for_family(name, judge.base(name), judge.layout)
     found = {
         label: judges.outcome(name, engine, label, change, work)
         for label, change in choose(list(every.items()))

@@ -165,26 +165,24 @@ def test_the_rope_factors_of_llama_3s_releases_are_the_converters(tiny, tmp_path
     llama_cpp.assert_same_tensors(as_gguf(folder, tmp_path), theirs)
 
 
+WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+
+
 @pytest.mark.parametrize(
-    ("family", "config", "fact"),
+    ("family", "config", "mended", "accepted"),
     [
-        ("mistral", {}, "sliding_window"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
-            "slid",
-        ),
-        ("gemma2", {"query_pre_attn_scalar": 50}, "query_pre_attn_scalar"),
-        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling"),
-        ("llama", {"rope_parameters": YARN | {"beta_fast": 4}}, "beta_fast"),
-        ("cohere", {"use_qk_norm": True}, "will not load"),
+        ("mistral", {}, ["sliding_window"], []),
+        ("qwen2", WINDOWED, ["sliding_window"], []),
+        ("qwen3_moe", {"norm_topk_prob": False}, [], ["norm_topk_prob"]),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, [], []),
+        ("llama", {"rope_parameters": YARN | {"beta_fast": 4}}, [], []),
+        ("cohere", {"use_qk_norm": True}, [], ["use_qk_norm"]),
     ],
 )
-def test_what_llama_cpp_ignores_warns_and_still_comes_back(tiny, tmp_path, family, config, fact):
+def test_what_llama_cpp_ignores_still_comes_back(tiny, tmp_path, family, config, mended, accepted):
     folder = tiny(family, **config)
-    report = refold.convert(folder, tmp_path / "model.gguf")
-    assert any("llama.cpp will" in warning and fact in warning for warning in report.warnings)
+    report = refold.convert(folder, tmp_path / "model.gguf", accept=accepted)
+    assert (report.mended, report.accepted) == (mended, accepted)
     assert_comes_back_as(tmp_path / "model.gguf", folder)
     assert models.config_of(tmp_path / "back")["model_type"] == family
 
@@ -197,7 +195,7 @@ def test_what_llama_cpp_ignores_warns_and_still_comes_back(tiny, tmp_path, famil
         ("qwen3", {"attention_bias": True}, "no bias on o"),
         ("qwen2", {"head_dim": 24}, "add up to the hidden size"),
         ("qwen2", {"rope_parameters": LLAMA_3}, "no llama3 rope scaling"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "cannot express"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "no place for the down weight"),
         ("phi", {"qk_layernorm": True}, "k_norm"),
         ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
     ],

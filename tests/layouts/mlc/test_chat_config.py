@@ -100,7 +100,7 @@ def test_it_has_the_fields_of_a_published_config(tiny, real, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "window", "sizes"),
-    [("mistral", 5, (-1, 5, 5)), ("mistral", None, (256, -1, 256)), ("phi3", 40, (40, -1, 40))],
+    [("mistral", 5, (5, -1, 5)), ("mistral", None, (256, -1, 256)), ("phi3", 40, (40, -1, 40))],
 )
 def test_the_context_never_passes_a_window_that_mlc_lacks(tiny, tmp_path, family, window, sizes):
     chat = chat_config(tiny(family), tmp_path, sliding_window=window)
@@ -110,3 +110,15 @@ def test_the_context_never_passes_a_window_that_mlc_lacks(tiny, tmp_path, family
     refold.convert(tmp_path / "out", tmp_path / "back")
     back = config_of(tmp_path / "back")
     assert (back.get("sliding_window"), back["max_position_embeddings"]) == (window, 256)
+
+
+def test_the_format_follows_the_chat_template_or_is_refused(smollm, tiny, tmp_path):
+    source = shutil.copytree(tiny("llama"), tmp_path / "hf")
+    template = transformers.AutoTokenizer.from_pretrained(smollm).chat_template
+    (source / "chat_template.jinja").write_text(template)
+    refold.convert(source, tmp_path / "known", to="mlc")
+    assert config_of(tmp_path / "known", CHAT)["conv_template"]["name"] == "chatml"
+    (source / "chat_template.jinja").write_text(template.replace("im_start", "turn"))
+    with pytest.raises(refold.RefoldError, match="--set conv_template=NAME"):
+        refold.convert(source, tmp_path / "unknown", to="mlc")
+    refold.convert(source, tmp_path / "unknown", to="mlc", set={"conv_template": "LM"})

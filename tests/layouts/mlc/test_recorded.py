@@ -1,6 +1,6 @@
 """Against the logits that MLC's model code gave for refold's files, on TVM.
 
-MLC is not run here. Each file is decoded and run in transformers, within the context that it states.
+MLC is not run here. Each file is decoded and run in transformers, within its stated context.
 """
 
 import json
@@ -29,7 +29,7 @@ def test_the_file_holds_the_model_that_mlc_ran(tmp_path, name, scheme):
     refold.convert(source, tmp_path / "mlc", to="mlc", quant=scheme)
     refold.convert(tmp_path / "mlc", tmp_path / "back", dtype="f32")
     context = models.config_of(tmp_path / "mlc", "mlc-chat-config.json")["context_window_size"]
-    tokens = prompt["tokens"][:context] if context > 0 else prompt["tokens"]
+    tokens = prompt["tokens"][:context]
     ours = models.logits(tmp_path / "back", [tokens])[0, prompt["first_row_is_after_token"] - 1 :]
     theirs = np.load(source / f"logits-{scheme}.npy")[: len(ours)].astype(np.float32)
     assert len(ours) >= 9

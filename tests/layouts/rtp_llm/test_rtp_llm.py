@@ -263,13 +263,16 @@ def test_smoothquant_stays_int8(stock, tmp_path, tp, fused, groups):
     assert last[f"layers.1.{W2}.kernel"].shape == (160 // tp, 128)
     assert last[f"layers.1.{W2}.smoother"].shape == (160 // tp,)
     assert (folder / "smoothquant.ini").exists()
-    assert_logits(Engine(folder), logits(tmp_path / "decoded"))
-    assert refold.diff(export, folder).verdict == "identical"
+    # Beside int8 kernels the engine computes in F16, and casts nothing.
+    assert last["global.embedding"].dtype == torch.float16
+    refold.convert(folder, tmp_path / "rounded", dtype="f32")
+    assert_logits(Engine(folder), logits(tmp_path / "rounded"))
+    torch.testing.assert_close(
+        logits(tmp_path / "rounded"), logits(tmp_path / "decoded"), atol=0.02, rtol=0
+    )
+    assert refold.diff(export, folder).verdict == "close"
     again, direct = written(folder, tmp_path / "again", 2), written(export, tmp_path / "direct", 2)
     assert_same_bits(tensors(again), tensors(direct))
-    halved = written(export, tmp_path / "halved", tp, set={"torch_dtype": "float16"})
-    assert stored_ranks(halved)[0]["global.embedding"].dtype == torch.float16
-    assert stored_ranks(halved)[0][f"layers.1.{W2}.kernel"].dtype == torch.int8
     floats = written(export, tmp_path / "floats", tp, dtype="f32")
     assert {t.dtype for t in tensors(floats).values()} == {torch.float32}
     assert not (floats / "smoothquant.ini").exists()
@@ -348,7 +351,7 @@ def test_a_checkpoint_that_cannot_be_read_is_refused(stock, tmp_path, change, ca
 )
 def test_what_the_engine_would_compute_wrongly_is_refused(tiny, tmp_path, family, options, cause):
     with pytest.raises(refold.RefoldError, match=cause):
-        written(tiny(family), tmp_path / "out", **options)
+        refold.convert(tiny(family), tmp_path / "out", to="rtp-llm", **options)
 
 
 def test_the_forward_pass_notices_a_plain_slice_of_w13(stock, tmp_path):

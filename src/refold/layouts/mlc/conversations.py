@@ -114,3 +114,23 @@ CONVERSATIONS = {
         stops=("<|end|>", "<|endoftext|>"),
     ),
 }
+
+
+# What a chat template holds if it writes each format, the most particular first. None stands for
+# formats that share another's markers and that MLC is not told of here.
+_MARKERS: dict[tuple[str, ...], str | None] = {
+    ("<|im_sep|>",): None,
+    ("[SYSTEM_PROMPT]",): None,
+    ("<|im_start|>", "<|im_end|>"): "chatml",
+    ("<|start_header_id|>", "<|eot_id|>"): "llama-3",
+    ("<<SYS>>", "[INST]"): "llama-2",
+    ("[INST]", "[/INST]"): "mistral_default",
+    ("<start_of_turn>", "<end_of_turn>"): "gemma_instruction",
+    ("<|assistant|>", "<|end|>"): "phi-3",
+}
+
+
+def find_conversation(template: str) -> str | None:
+    """Return the name of the format that a Jinja template writes, going by its markers."""
+    fitting = (name for marks, name in _MARKERS.items() if all(m in template for m in marks))
+    return next(fitting, None)

@@ -1,11 +1,13 @@
 """The part of mlc-chat-config.json about text: sampling, the tokenizer and the chat format."""
 
 from refold.containers.documents import Document, read_json
-from refold.layouts.mlc.conversations import CONVERSATIONS, PLAIN
+from refold.layouts.mlc.conversations import CONVERSATIONS, PLAIN, find_conversation
 from refold.layouts.mlc.model_config import NAME
 from refold.model.job import Job
 from refold.model.model import Model
 from refold.spellings.mlc import DEFAULT_TOKENS
+from refold.tensors.notes import Notes
+from refold.tokenizers.hf_settings import chat_templates, read_settings
 from refold.tokenizers.mlc import Tokenizer
 
 CONV_TEMPLATE = "conv_template"
@@ -31,12 +33,11 @@ def generation_fields(model: Model, job: Job) -> Document:
         job.notes.add("warning", "MLC needs tokenizer.json, tokenizer.model or vocab.json to run.")
     conversation = earlier.get(CONV_TEMPLATE)
     if CONV_TEMPLATE in job.options.set or not isinstance(conversation, dict):
-        name = job.setting(CONV_TEMPLATE, PLAIN, tuple(CONVERSATIONS))
+        chosen = CONV_TEMPLATE in job.options.set
+        usual = PLAIN if chosen else _conversation_of(model, job.notes)
+        name = job.setting(CONV_TEMPLATE, usual, tuple(CONVERSATIONS))
         bos, eos = _ids(stated.get("bos_token_id")), _ids(fields["eos_token_id"])
         conversation = CONVERSATIONS[name].document(name, tokenizer, bos, eos)
-        if CONV_TEMPLATE not in job.options.set:
-            text = "Prompts are plain completion. For a chat model, give --set conv_template=NAME."
-            job.notes.add("info", text)
     vocabulary = model.facts["vocab_size"]
     return fields | {
         "active_vocab_size": min(tokenizer.size or vocabulary, vocabulary),
@@ -45,6 +46,22 @@ def generation_fields(model: Model, job: Job) -> Document:
         CONV_TEMPLATE: conversation,
         "model_task": "chat",
     }
+
+
+def _conversation_of(model: Model, notes: Notes) -> str:
+    """Return the format of a model's chat template. One that has none only completes text."""
+    template = chat_templates(model.files, read_settings(model.files)).get("default")
+    name = find_conversation(template) if template else PLAIN
+    if name is None:
+        notes.refuse(
+            CONV_TEMPLATE,
+            "MLC takes no Jinja, and refold knows no format with this chat template's markers, so "
+            f"chats would be plain completion. Choose with --set {CONV_TEMPLATE}=NAME, from "
+            f"{', '.join(CONVERSATIONS)}.",
+        )
+    elif template:
+        notes.add("info", f"Chats get MLC's {name} format, which has the chat template's markers.")
+    return name or PLAIN
 
 
 def _ids(stated: object) -> list[int]:

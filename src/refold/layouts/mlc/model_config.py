@@ -28,6 +28,7 @@ from refold.tensors.notes import Notes
 
 NAME = "mlc"
 CHAT_CONFIG = "mlc-chat-config.json"
+_WINDOW = "sliding_window_size"
 _LONGEST_CHUNK = 8192
 _WINDOWED_CONTEXT = 32768  # that of Mistral's releases, for which MLC stores -1
 
@@ -75,9 +76,10 @@ def _reconcile(kind: ModelType, model: Model, notes: Notes) -> Reconciled:
             **{CONTEXT: each.facts[CONTEXT]}
         )
 
-    return reconcile(
-        model, Engine(f"MLC's {kind.name} type", NAME, kind.spelling.assumes), read_back, notes
-    )
+    assumes = dict(kind.spelling.assumes)
+    if model.origin.layout == NAME and (model.origin.config or {}).get(_WINDOW, -1) > 0:
+        assumes.pop("sliding_window", None)  # a copy runs as its source does
+    return reconcile(model, Engine(f"MLC's {kind.name} type", NAME, assumes), read_back, notes)
 
 
 def _candidates(model: Model) -> Iterator[ModelType]:
@@ -99,18 +101,19 @@ def _candidates(model: Model) -> Iterator[ModelType]:
 def _fields(kind: ModelType, model: Model, context: int | None, kept: Config) -> Document:
     facts, native, beyond = model.facts, kind.config.write(model), dict(kept)
     context = context or kind.family.defaults[CONTEXT]
-    window = model.maths.get("sliding_window")
+    window, stated = model.maths.get("sliding_window"), model.known_family.defaults
     chunk = min(window or context, context, native.get(PREFILL_CHUNK, _LONGEST_CHUNK))
-    if window and "sliding_window_size" in native:
+    if window and window < context and _WINDOW in native:
         beyond[CONTEXT], context = context, -1
     elif window:
-        beyond |= {key: facts[key] for key in WINDOW_FACTS if key in facts and kept}
+        native |= {_WINDOW: -1} if _WINDOW in native else {}
+        beyond |= {key: facts[key] for key in WINDOW_FACTS if key in stated and kept}
     sizes = {"context_window_size": context, "prefill_chunk_size": chunk}
     return {
         "model_config": native | sizes | {"tensor_parallel_shards": 1, "max_batch_size": 128},
         "vocab_size": facts["vocab_size"],
         **sizes,
-        "sliding_window_size": native.get("sliding_window_size", -1),
+        _WINDOW: native.get(_WINDOW, -1),
         "attention_sink_size": native.get("attention_sink_size", -1),
         "tensor_parallel_shards": 1,
         "pipeline_parallel_stages": 1,

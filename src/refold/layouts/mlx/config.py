@@ -22,6 +22,8 @@ from refold.spellings.hf import in_hf
 from refold.tensors.notes import Notes
 
 _ORIGINAL = "original_max_position_embeddings"
+# Keys that transformers ignores in a family that lacks them, and that mlx-lm would obey.
+_ONLY_MLX_READS = {"rope_traditional"}
 _DERIVED = ("head_dim", "num_key_value_heads", TIED)
 _OF_THE_WHOLE = (*SPECIAL_TOKENS, *DTYPE_KEYS, TIED)
 
@@ -34,7 +36,12 @@ def fresh_config(model: Model, spelling: Spelling, kept: Config) -> Document:
     stated |= {key: facts[key] for key in family.switches if key in facts}
     config = model.with_facts(**stated).config_as_saved()
     config |= in_hf(family).respell(config, facts) | ConfigMap(spelling.keys).values(facts)
-    left_out = {"auto_map", BEYOND, *(key for key, row in spelling.keys.items() if row is None)}
+    left_out = {
+        "auto_map",
+        BEYOND,
+        *(_ONLY_MLX_READS - family.known_facts),
+        *(key for key, row in spelling.keys.items() if row is None),
+    }
     if "layer_types" not in family.defaults:  # mlx-lm's Llama would act on it
         left_out.add("layer_types")
     config = without_types({key: value for key, value in config.items() if key not in left_out})

@@ -30,6 +30,7 @@ from refold.tensors import ops
 from refold.tensors.codec import BF16, F16, F32, FLOATS, Scalar
 from refold.tensors.computed import Cast
 from refold.tensors.leaves import InMemory, Zeros
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor, Tensors
 from refold.tokenizers.side_files import carried_files, side_files
 
@@ -108,12 +109,6 @@ class RtpLlm(Layout[Model]):
         dtype, by_name = _compute_type(content, job), _ranks(content, job)
         native = config.write_config(content, dtype, by_name[0], job.notes)
         ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(by_name)]
-        if 1 < (heads := content.facts["num_key_value_heads"]) < len(ranks):
-            job.notes.refuse(
-                "num_key_value_heads",
-                f"RTP-LLM v0.2.0 does not load {heads} key/value heads on {len(ranks)} ranks: it "
-                f"repeats a head only if there is just one. Give --tp {heads}.",
-            )
         if dtype == F32:
             job.notes.add(
                 "warning",
@@ -122,6 +117,7 @@ class RtpLlm(Layout[Model]):
             )
 
         def output() -> list[OutputFile]:
+            _refuse_repeated_heads(content.facts["num_key_value_heads"], len(ranks), job.notes)
             # Keys hold the expert rank too, so the engine must refuse another EP_SIZE.
             environment = dict.fromkeys(("TP_SIZE", "EP_SIZE", "WORLD_SIZE"), str(len(ranks)))
             environment["ACT_TYPE"] = _ACT_TYPES[dtype]
@@ -136,6 +132,15 @@ class RtpLlm(Layout[Model]):
             ]
 
         return Draft(ranks, output)
+
+
+def _refuse_repeated_heads(heads: int, ranks: int, notes: Notes) -> None:
+    if 1 < heads < ranks:
+        notes.refuse(
+            "num_key_value_heads",
+            f"RTP-LLM v0.2.0 does not load {heads} key/value heads on {ranks} ranks: it repeats a "
+            f"head only if there is just one. Give --tp {heads}.",
+        )
 
 
 def _ranks(model: Model, job: Job) -> list[Tensors]:
