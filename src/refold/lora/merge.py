@@ -20,6 +20,7 @@ from refold.model.config import TIED
 from refold.model.job import Job
 from refold.model.layer_names import text_config
 from refold.model.model import Change, Model
+from refold.model.options import Options
 from refold.model.roles import BIAS, EMBED, HEAD, WEIGHT, Key
 from refold.model.text_facts import vocabulary_size
 from refold.model.traits import Trait
@@ -158,10 +159,9 @@ class Merge:
 
     def _cast_like(self, old: Tensor, new: Tensor, name: str) -> Tensor:
         """Return `new` in the type that a merge into `old` has."""
-        codec = self._type(old)
+        codec = type_of_sum(old.codec, self.job.options)
         if not (old.codec in FLOATS or old.codec.quantized) or codec == new.codec:
             return new
-        assert isinstance(codec, Scalar)
         require_weights(name, new)
         if not new.codec.exact_in(codec) and not self.rounds_late:
             verb = "Decoded" if new.codec.quantized else "Cast"
@@ -224,17 +224,10 @@ class Merge:
             raise RefoldError(f"{where}: has lora_bias, but {target} has no bias to add it to.")
         return bias
 
-    def _type(self, base: Tensor) -> Codec:
-        """Return the type that a merge rounds to. F32 stays, for the target to judge."""
-        if base.codec == F32:
-            return F32
-        own = BF16 if base.codec.quantized else base.codec
-        return self.job.options.dtype or float_named(self.job.options.quant) or own
-
     def _add_updates(self, target: Target) -> tuple[Tensor, Tensor]:
         """Return a tensor with its updates in the type of the merge, and the same unrounded."""
         base, updates = self.tensors[target], self.updates[target]
-        codec, name = self._type(base), str(target)
+        codec, name = type_of_sum(base.codec, self.job.options), str(target)
         stacked = len(base.shape) > 2 and not updates[0].kernel
         parts = [(ops.reshape(base, updates[0].shape) if updates[0].kernel else base, updates)]
         if stacked:
@@ -245,7 +238,7 @@ class Merge:
         def whole(matrices: Sequence[Tensor]) -> Tensor:
             return ops.stack(matrices) if stacked else ops.reshape(matrices[0], base.shape)
 
-        if self.rounds_late and isinstance(codec, Scalar) and codec not in (F32, F64):
+        if self.rounds_late and codec not in (F32, F64):
             return whole([LateCast(each, codec, name) for each in sums]), whole(sums)
         return whole([each.in_type(codec) for each in sums]), whole(sums)
 
@@ -293,6 +286,14 @@ class Merge:
             own = ((str(t), tensor) for t, tensor in everything.items() if tensor in changes)
             refuse_lost_update((Stored(n, changes[t], t) for n, t in own), self.job.notes)
         return replace(model, tensors=tensors, extras=extras, merged=model.merged | changes)
+
+
+def type_of_sum(stored: Codec, options: Options) -> Scalar:
+    """Return the type that a merge or an average rounds to. F32 stays, for the target to judge."""
+    if stored == F32:
+        return F32
+    own = stored if isinstance(stored, Scalar) else BF16
+    return options.dtype or float_named(options.quant) or own
 
 
 def _apply_weight(adapter: Adapter, weight: float, notes: Notes) -> Adapter:

@@ -84,6 +84,9 @@ class Options:
     )
     mmproj: Location | None = option(READING, "FILE", "The GGUF that holds a GGUF's other towers.")
 
+    average: tuple[Location, ...] = option(
+        CHANGING, "MODEL[:WEIGHT]", "Take the weighted mean of SRC (weight 1) and these.", ()
+    )
     lora: tuple[Location, ...] = option(CHANGING, "ADAPTER[:WEIGHT]", "Merge an adapter.", ())
     layers: Layers | None = option(
         CHANGING, "RANGES", "Only these layers, renumbered, as in 0-3,10.", parse=parse_layers
@@ -156,6 +159,10 @@ class Options:
     @property
     def quantizes(self) -> bool:
         return bool(self.precision or self.fit or (self.quant and not float_named(self.quant)))
+
+    @property
+    def changes_weights(self) -> bool:
+        return bool(self.lora or self.average)
 
     @property
     def selection(self) -> Selection:

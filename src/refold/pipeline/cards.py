@@ -1,7 +1,7 @@
 """Which card a model has as it is read, and which it gets when a job makes another model of it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -61,13 +61,15 @@ def merged_card(base: Card, adapters: list[Card]) -> Card:
 def with_own_readme(model: Model, source: Card, job: Job) -> Model:
     """Replace a README.md that speaks of another model, or make one of a GGUF's licence."""
     options, card = job.options, model.card
-    changes = _changes(options, card.adapters)
+    changes = _changes(options, card)
     from_gguf = model.origin.metadata is not None and bool(card.license or card.base_models)
     if not (from_gguf or (changes and README in model.files)):
         return model
     relation = "finetune" if options.lora else "quantized" if options.quantizes else None
     if changes and not options.lora:
         card = replace(card, name="", author="", base_models=(source.identifier,))
+    if card.averaged:
+        card, relation = replace(card, base_models=(*card.base_models, *card.averaged)), "merge"
     card = replace(card, base_models=tuple(filter(is_hub_name, card.base_models)))
     made_from = markdown.link(model.card.base_models[0] if options.lora else source.identifier)
     body = (
@@ -79,8 +81,10 @@ def with_own_readme(model: Model, source: Card, job: Job) -> Model:
     return replace(model, files=model.files | {README: card_file(card, relation, body)})
 
 
-def _changes(options: Options, adapters: Sequence[str]) -> list[str]:
-    changes = [f"merged with the adapter {markdown.link(adapter)}" for adapter in adapters]
+def _changes(options: Options, card: Card) -> list[str]:
+    others = ", ".join(map(markdown.link, card.averaged))
+    changes = [f"averaged with {others}"] if others else []
+    changes += [f"merged with the adapter {markdown.link(adapter)}" for adapter in card.adapters]
     if options.layers:
         changes.append(f"cut down to {len(options.layers)} of its layers")
     if options.text_only:

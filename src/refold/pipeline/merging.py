@@ -1,7 +1,5 @@
 """`--lora`: reading each adapter, and merging them into a model in the order given."""
 
-import os
-import re
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError, TransientError
@@ -19,48 +17,19 @@ from refold.pipeline.reading import Opened, open_source
 from refold.pipeline.registry import all_layouts
 from refold.pipeline.trainers import gather
 from refold.pipeline.unmerged import adapter_job
+from refold.pipeline.weighted import locate_with_weight
 from refold.storage.folder import Source
-from refold.storage.locate import Location, local_path, locate
-from refold.storage.public_names import public_form
 from refold.tokenizers.side_files import report_findings
-
-_WEIGHTED = re.compile(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", re.ASCII | re.DOTALL)
-_HOST = re.compile(r".*://[^/]*")  # a number after this is a port
-_HEAVIEST = 1000
 
 
 def merge_all(model: Model, job: Job) -> Model:
     merge, cards = Merge(model, job), []
     for location in job.options.lora:
-        source, weight = _source_and_weight(location, not job.reads_values)
+        source, weight = locate_with_weight(location, "--lora", headers_only=not job.reads_values)
         adapter = _load(whole_grid(source), merge.model, job)
         merge.add(adapter, source.name, weight)
         cards.append(source_card(source, adapter.files, job.notes))
     return replace(merge.result(), card=merged_card(model.card, cards))
-
-
-def _source_and_weight(location: Location, headers_only: bool) -> tuple[Source, float]:
-    """Split `ADAPTER:WEIGHT`, unless something exists under the whole name."""
-    text = os.fspath(location)
-    match = _WEIGHTED.fullmatch(text)
-    if not match or _HOST.fullmatch(match[1]) or os.path.lexists(local_path(text)):
-        return locate(location, headers_only=headers_only), 1.0
-    if "://" in text and (whole := _locate_if_present(text)):
-        return whole, 1.0
-    if abs(weight := float(match[2])) > _HEAVIEST:
-        remedy = f"give a weight between -{_HEAVIEST} and {_HEAVIEST}"
-        raise RefoldError(f"--lora {public_form(match[1])}: {remedy}.")
-    return locate(match[1], headers_only=headers_only), weight
-
-
-def _locate_if_present(url: str) -> Source | None:
-    try:
-        source = locate(url)
-        return source if source.file or source.folder.has(CONFIG) else None
-    except TransientError:
-        raise
-    except RefoldError:
-        return None
 
 
 def _load(source: Source, model: Model, job: Job) -> Adapter:

@@ -14,7 +14,7 @@ from refold.model.mapping.assembly import require_no_strays
 from refold.model.model import Model
 from refold.pipeline.completeness import report_strays
 from refold.pipeline.mtp import settle_mtp_layers
-from refold.pipeline.resizing import resize
+from refold.pipeline.resizing import resize_all
 from refold.pipeline.selecting import require_loadable_prefix
 from refold.pipeline.steps import bake_head, bake_head_columns, without_auxiliary
 from refold.tensors.notes import Notes
@@ -25,9 +25,7 @@ def prepare(model: Model, target: Layout[Any], job: Job, sizes: Mapping[str, int
     options, renames = job.options, model.origin.names != target.names
     if options.mmproj and not model.origin.metadata:
         raise RefoldError("--mmproj goes with a GGUF, and the source is not one.")
-    model = _merge_and_cut(model, job)
-    for key, size in sizes.items():
-        model = resize(model, key, size, job.notes, reads_values=job.reads_values)
+    model = resize_all(_merge_and_cut(model, job), sizes, job)
     if model.family:
         model = settle_mtp_layers(model, target, job.fact_overrides, job.notes)
     model = _unwrap(model, target, job.notes, text_only=options.text_only, renames=renames)
@@ -39,7 +37,7 @@ def prepare(model: Model, target: Layout[Any], job: Job, sizes: Mapping[str, int
             require_stated_numbers(model, target.name)
         model = _keep_what_has_roles(model, target, job.notes)
     else:
-        changes = options.lora or options.dtype or options.quant or options.quantizes
+        changes = options.changes_weights or options.dtype or options.quant or options.quantizes
         report_strays(model, job.notes, changes_values=bool(changes))
     return model if target.normalizes_head else bake_head(model, job.notes)
 

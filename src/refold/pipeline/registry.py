@@ -70,6 +70,7 @@ _USUAL_FILES = [
     ),
 ]
 _STEP = re.compile(r"(?:.*(?:checkpoint|ckpt|step|iter|epoch)[-_=]?)?(\d{1,18})/")
+NAMED_BY_THE_USER = "named by the user"  # in place of evidence
 _BY_SUFFIX = {".gguf": "gguf", ".nemo": "nemo"}
 
 
@@ -120,9 +121,7 @@ def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
     if source.refusal and not source.folder.names():
         raise source.refusal
     if name:
-        return min(
-            layouts_named(name), key=lambda layout: layout.kind != "model"
-        ), "named by the user"
+        return min(layouts_named(name), key=lambda each: each.kind != "model"), NAMED_BY_THE_USER
     inside = _likeliest_folder(source.folder.names())
     hint = f" Perhaps you mean a folder inside it, such as {inside}" if inside else ""
     raise RefoldError(f"{source.name}: holds no checkpoint that refold recognises.{hint}")

@@ -13,6 +13,7 @@ from refold.basics.errors import RefoldError, listed
 from refold.lora.merge_config import with_text_facts
 from refold.lora.vocabulary import resize_rows
 from refold.model.facts import differences
+from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.parts.per_layer import PER_LAYER_VOCAB
 from refold.model.roles import Key
@@ -57,7 +58,14 @@ AXES = {  # by the fact that gives the size
 }
 
 
-def resize(model: Model, key: str, size: int, notes: Notes, *, reads_values: bool) -> Model:
+def resize_all(model: Model, sizes: Mapping[str, int], job: Job) -> Model:
+    """Return the model with these sizes, by their keys in `AXES`."""
+    for key, size in sizes.items():
+        model = _resize(model, key, size, job.notes, reads_values=job.reads_values)
+    return model
+
+
+def _resize(model: Model, key: str, size: int, notes: Notes, *, reads_values: bool) -> Model:
     """Return the model with `size` as the fact `key`, and with tensors to match."""
     axis, old = AXES[key], text_facts(model).get(key)
     resized = with_text_facts(model, **{key: size})
@@ -92,7 +100,8 @@ def _resize_table(tensor: Tensor, size: int, reads_values: bool) -> Tensor:
     """Return a table of `size` rows in the same type. A mean row's logit is never the highest."""
     codec, rows = tensor.codec, tensor.shape[0]
     if isinstance(tensor, Cast) and tensor.base.codec == F32:  # a copy stores it in F32 again
-        return Cast(_resize_table(tensor.base, size, reads_values), tensor.codec, tensor.name)
+        wide = _resize_table(tensor.base, size, reads_values)
+        return type(tensor)(wide, tensor.codec, tensor.name)
     if size < rows or codec in FLOATS:
         return resize_rows(tensor, size, reads_values)
     if codec.quantized:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from refold.basics.errors import RefoldError, listed
@@ -20,6 +21,7 @@ from refold.pipeline.overrides import report_overrides
 from refold.pipeline.preparation import prepare
 from refold.pipeline.reading import Opened, open_source, read_content
 from refold.pipeline.registry import target_layouts
+from refold.pipeline.resizing import resize_all
 from refold.pipeline.selecting import advising_flags
 from refold.pipeline.stored_sizes import split_resizing
 from refold.storage.folder import Source
@@ -28,7 +30,8 @@ from refold.tokenizers.keys import HF_TEMPLATE
 from refold.tokenizers.side_files import refuse_lost_tokenizer, report_lost_folders
 
 _OPTIONAL_FLAGS = ("tp", "pp", "ep", "experts", "container", "max_shard_size", "imatrix", "fit")
-_EDITS = ("lora", "layers", "drop")  # with these, the result is another model than the source
+# With these, the result is another model than the source.
+_EDITS = ("average", "lora", "layers", "drop")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     job = opened.job
     target = opened.layout if same_layout and not options.to else _target(targets, opened.layout)
     _check_flags(target, options)
-    content = _read_for(target, opened)
+    content = _read_for(target, opened, options)
     fitted = None
     if options.fit and isinstance(content, Model):
         from refold.pipeline.fitting import fitted_rules
@@ -84,7 +87,33 @@ def _target(targets: Mapping[str, Layout[Any]], source: Layout[Any]) -> Layout[A
     raise RefoldError(f"The source is {what}, which the {name} layout cannot hold. {remedy}")
 
 
-def _read_for(target: Layout[Any], opened: Opened) -> Model | Adapter:
+def _read_for(target: Layout[Any], opened: Opened, typed: Options) -> Model | Adapter:
+    """Return what goes to the target. `typed` lacks what the source's trainer implies."""
+    job, options = opened.job, opened.job.options
+    content, sizes = _read_whole(target, opened)
+    if isinstance(content, Model):
+        if options.average:
+            from refold.pipeline.averaging import average_all
+
+            first, name = resize_all(content, sizes, job), opened.checkpoint.source.name
+            read = partial(_read_to_average, target)
+            content, sizes = average_all(first, name, replace(job, options=typed), read), {}
+        prepared = apply_settings(prepare(content, target, job, sizes), options.set, job.notes)
+        refuse_lost_tokenizer(prepared, target.names, job.notes)
+        content = remove_paths(with_own_readme(prepared, content.card, job))
+    elif options.layers or options.average:
+        flag = "--layers" if options.layers else "--average"
+        raise RefoldError(f"{flag} applies to models, and the source is an adapter.")
+    elif options.lora:
+        raise RefoldError("--lora merges into a model, and the source is an adapter.")
+    for keyword in _EDITS:
+        if getattr(options, keyword):
+            job.notes.edited(flag_of(keyword))
+    return content
+
+
+def _read_whole(target: Layout[Any], opened: Opened) -> tuple[Model | Adapter, dict[str, int]]:
+    """Return what a source holds, and the sizes that `--set` is yet to give it."""
     job, options = opened.job, opened.job.options
     opened, sizes = split_resizing(opened)
     with advising_flags(options.selection):
@@ -94,17 +123,15 @@ def _read_for(target: Layout[Any], opened: Opened) -> Model | Adapter:
         refuse_incomplete(content, opened.dropped, job.notes, towers=towers)
         report_overrides(content, opened)
         content = fit_lists(content, options.set, job.notes)
-        prepared = apply_settings(prepare(content, target, job, sizes), options.set, job.notes)
-        refuse_lost_tokenizer(prepared, target.names, job.notes)
-        content = remove_paths(with_own_readme(prepared, content.card, job))
-    elif options.layers:
-        raise RefoldError("--layers applies to models, and the source is an adapter.")
-    elif options.lora:
-        raise RefoldError("--lora merges into a model, and the source is an adapter.")
-    for keyword in _EDITS:
-        if getattr(options, keyword):
-            job.notes.edited(flag_of(keyword))
-    return content
+    return content, sizes
+
+
+def _read_to_average(target: Layout[Any], opened: Opened) -> Model:
+    if opened.layout.kind != "model":
+        raise RefoldError("It is an adapter. To merge it, give it to --lora.")
+    model, sizes = _read_whole(target, opened)
+    assert isinstance(model, Model)
+    return resize_all(model, sizes, opened.job)
 
 
 def _check_flags(target: Layout[Any], options: Options) -> None:

@@ -125,8 +125,8 @@ def _plan_outputs(
     source: Location, destination: Location, options: Options, run: Run
 ) -> list[_Output]:
     wanted = wanted_outputs(destination, options)
-    inputs = (source, options.base, options.imatrix, options.calibrate, *options.lora)
-    named = [item for item in inputs if item is not None]
+    inputs = (source, options.base, options.imatrix, options.calibrate)
+    named = [item for item in (*inputs, *options.average, *options.lora) if item is not None]
     with _explaining_failures(destination):
         places = [_find_destination(place, run) for place, _ in wanted]
         receipts = {} if run.dry_run else _published_earlier(places)

@@ -106,3 +106,16 @@ def test_a_chat_template_that_only_sentence_transformers_applies_is_refused(sber
     folder = save(sbert, tmp_path, "qwen3", "lasttoken", chat=True)
     with pytest.raises(refold.RefoldError, match="--accept chat_template"):
         refold.convert(folder, tmp_path / "model.gguf")
+
+
+def test_an_average_takes_in_the_dense_modules(sbert, tmp_path):
+    first = save(sbert, tmp_path, "bert", "mean", (64,))
+    second = sbert.SentenceTransformer(str(first), device="cpu")
+    second[2].linear.weight.data.normal_()
+    second.save(str(tmp_path / "second"), create_model_card=False)
+    refold.convert(first, tmp_path / "out", average=tmp_path / "second", verify=True)
+    a, b, mean = (
+        sbert.SentenceTransformer(str(folder), device="cpu")[2].linear.weight
+        for folder in (first, tmp_path / "second", tmp_path / "out")
+    )
+    assert torch.equal(mean, (a + b) / 2)

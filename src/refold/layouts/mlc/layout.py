@@ -150,7 +150,7 @@ def _scheme(model: Model, job: Job) -> Scheme:
     stored = (
         (model.origin.config or {}).get("quantization") if model.origin.layout == NAME else None
     )
-    if stored and not options.dtype and not (quantized and options.lora):
+    if stored and not options.dtype and not (quantized and options.changes_weights):
         return SCHEMES[stored]
     dtype = options.dtype or (BF16 if quantized else model.dtype)
     return SCHEMES.get(f"q0{dtype.name.lower()}", SCHEMES["q0f32"])

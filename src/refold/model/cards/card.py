@@ -46,6 +46,7 @@ class Card:
     languages: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()  # the identifiers of those that `--lora` merged
+    averaged: tuple[str, ...] = ()  # and of the models of `--average`
 
 
 def read_card(blob: Blob, notes: Notes) -> Card:
