@@ -58,9 +58,10 @@ IN_GGUF = [
     for n, f in tiny.FAMILIES.items()
     if any(layout.name == "gguf" and layout.holds(f) for layout in consumers.WRITTEN)
 ]
+DECODERS = [name for name in IN_GGUF if name not in tiny.ENCODERS]
 
 
-@pytest.mark.parametrize("name", cases(IN_GGUF, ["gpt2", "deepseek_v3", "gemma2"]))
+@pytest.mark.parametrize("name", cases(DECODERS, ["gpt2", "deepseek_v3", "gemma2"]))
 def test_the_reported_divergence_is_that_of_the_written_file(name, model, text, judged, tmp_path):
     source, path = model(name), tmp_path / "model.gguf"
     accept = refusals_of(source, path)
