@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from refold.api.convert import convert
     from refold.api.diff import diff
     from refold.api.imatrix import imatrix
-    from refold.api.open import LazyTensor, Weights, open  # noqa: A004
+    from refold.api.open import open  # noqa: A004
+    from refold.api.weights import LazyTensor, Weights
     from refold.basics.errors import RefoldError
     from refold.compare.report import DiffReport
     from refold.write.report import ConvertReport, ImatrixReport
@@ -34,8 +35,8 @@ _HOMES = {
     "diff": "api.diff",
     "imatrix": "api.imatrix",
     "open": "api.open",
-    "LazyTensor": "api.open",
-    "Weights": "api.open",
+    "LazyTensor": "api.weights",
+    "Weights": "api.weights",
     "ConvertReport": "write.report",
     "ImatrixReport": "write.report",
     "DiffReport": "compare.report",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from refold.api.sources import AnySource, resolve_source
 from refold.basics.options import options_of, parse_options, with_keywords
 from refold.model.options import Options
 from refold.storage.locate import Location
@@ -11,11 +12,13 @@ from refold.write.report import ConvertReport
 
 
 @with_keywords(*options_of(Options), *options_of(Run))
-def convert(src: Location, dst: Location, **keywords: Any) -> ConvertReport:
+def convert(src: AnySource, dst: Location, **keywords: Any) -> ConvertReport:
     """Write the checkpoint `src` to `dst`. The keywords are the flags of `refold convert`.
 
+    `src` may be a mapping from stored names to arrays, whose config `base` gives.
     `set` is a mapping, or a list of `KEY=VALUE`. `quant` may be a list, with `{quant}` in `dst`.
     Raises RefoldError if the job cannot be done or `verify` finds a difference; `dst` is then
     as it was.
     """
-    return run_conversion(src, dst, parse_options(Options, keywords), parse_options(Run, keywords))
+    source, options = resolve_source(src, parse_options(Options, keywords))
+    return run_conversion(source, dst, options, parse_options(Run, keywords))

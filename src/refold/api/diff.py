@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from refold.api.sources import AnySource, resolve_source
 from refold.basics.options import parse_options, with_keywords
 from refold.basics.threads import Progress, default_threads
 from refold.compare.compare import Request, compare
@@ -12,11 +13,10 @@ from refold.compare.pair import Workers
 from refold.compare.report import DiffReport
 from refold.compare.selection import Selection
 from refold.model.options import Options
-from refold.storage.locate import Location
 
 
 @with_keywords(*DIFF_OPTIONS)
-def diff(a: Location, b: Location, **keywords: Any) -> DiffReport:
+def diff(a: AnySource, b: AnySource, **keywords: Any) -> DiffReport:
     """Compare two checkpoints, reading every value. The keywords are the flags of `refold diff`.
 
     `group` is a mapping from names to globs, or a list of `NAME=GLOB`. `layers` is a text such as
@@ -27,7 +27,7 @@ def diff(a: Location, b: Location, **keywords: Any) -> DiffReport:
 
 
 def run_diff(
-    a: Location, b: Location, keywords: Mapping[str, Any], progress: Progress | None = None
+    a: AnySource, b: AnySource, keywords: Mapping[str, Any], progress: Progress | None = None
 ) -> DiffReport:
     own, shared = parse_options(DiffOptions, keywords), parse_options(Options, keywords)
     workers, selection = Workers(default_threads(), progress), Selection(own.only, own.group)
@@ -36,5 +36,8 @@ def run_diff(
         from refold.engines.asking import Engines
 
         request = replace(request, engines=Engines(own.python, own.text))
-    first, second = (replace(shared, from_=name, layers=None) for name in (own.from_a, own.from_b))
-    return compare(a, b, (first, second), request)
+    (first, of_a), (second, of_b) = (
+        resolve_source(side, replace(shared, from_=name, layers=None))
+        for side, name in ((a, own.from_a), (b, own.from_b))
+    )
+    return compare(first, second, (of_a, of_b), request)

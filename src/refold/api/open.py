@@ -1,16 +1,14 @@
 """`refold.open`: a checkpoint as a mapping of lazy tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from refold.api import dlpack
+from refold.api.sources import AnySource, in_memory, reopen, resolve_source
+from refold.api.weights import Resolved, Weights
 from refold.basics.errors import RefoldError
 from refold.basics.options import options_of, parse_options, with_keywords
-from refold.containers.documents import Document, read_json, with_special_floats
+from refold.containers.documents import Document, json_blob, read_json
 from refold.layouts.common import hf_folder
 from refold.layouts.hf.config import copied_config
 from refold.layouts.peft import config as peft_config
@@ -21,136 +19,53 @@ from refold.pipeline.reading import Opened, open_source, read_content, start_job
 from refold.pipeline.stored_sizes import split_resizing
 from refold.pipeline.translation import Translation, translate
 from refold.storage.blob import Blob
-from refold.storage.locate import Location
-from refold.tensors import ops
-from refold.tensors.codec import DType
-from refold.tensors.codecs import ggml
-from refold.tensors.index import Array, simplified
-from refold.tensors.tensor import Shape, Tensor
-from refold.tensors.views import Take
 
 _CONFIG_FILES = {"hf": hf_folder.CONFIG, "peft": peft_config.CONFIG}
-
-
-class LazyTensor:
-    """Reads nothing until it is indexed or given to `numpy.asarray`, then only what is asked."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-
-    @property
-    def shape(self) -> Shape:
-        return self._tensor.shape
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the values, which is float32 for a type that NumPy lacks."""
-        return self._tensor.codec.value_type
-
-    @property
-    def packed(self) -> Array:
-        """The stored bytes, with the last axis in bytes."""
-        tensor = self._tensor
-        if tensor.codec.quantized and (ggml.type_id(tensor.codec) is None or not tensor.planes()):
-            raise RefoldError(f"This {tensor.codec.name} tensor is not one run of bytes.")
-        data = ops.matrix(ggml.to_blocks(tensor))
-        rows = data.array().view(np.uint8)
-        return rows.reshape(*tensor.shape[:-1], rows.shape[1])
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("len() of a scalar tensor")
-        return self.shape[0]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        values = self._tensor.array()
-        return values if dtype is None else values.astype(dtype, copy=False)
-
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Read the tensor for `torch.from_dlpack` and its like, which then own the values."""
-        return dlpack.capsule_of(self._tensor.array(), **options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU
-
-    def __getitem__(self, index: Any) -> Any:
-        items = index if isinstance(index, tuple) else (index,)
-        if not self.shape or not self._tensor.size or not all(map(_is_basic, items)):
-            if len(items) == 1 and len(self.shape) > 1 and np.ndim(index) == 1:
-                return self._select([np.arange(len(self))[index], *map(np.arange, self.shape[1:])])
-            return np.asarray(self)[index]
-        if len(items) > len(self.shape):
-            raise IndexError(f"too many indices for a tensor of shape {self.shape}")
-        items += (slice(None),) * (len(self.shape) - len(items))
-        chosen = [np.arange(size)[item] for size, item in zip(self.shape, items, strict=True)]
-        return self._select(chosen)[()]
-
-    def _select(self, chosen: list[Array]) -> Array:
-        shape = tuple(len(axis) for axis in chosen if axis.ndim)
-        *leading, last = map(np.atleast_1d, chosen)
-        if 0 in shape:
-            return np.empty(shape, self.dtype)
-        rows = np.ravel_multi_index(np.ix_(*leading), self.shape[:-1]) if leading else np.zeros(1)
-        band = Take(self._tensor, 0, simplified(rows.ravel().astype(np.int64)))
-        return Take(band, 1, simplified(last)).array().reshape(shape)
-
-    def __repr__(self) -> str:
-        return f"<LazyTensor {self._tensor.codec.name} {list(self.shape)}>"
-
-
-def _is_basic(item: object) -> bool:
-    return isinstance(item, slice | int | np.integer) and not isinstance(item, bool)
-
-
-class Weights(Mapping[str, LazyTensor]):
-    """A read-only mapping of stored names to lazy tensors."""
-
-    def __init__(
-        self, tensors: Mapping[str, Tensor], config: Callable[[], Document] = dict
-    ) -> None:
-        self._tensors, self._config = tensors, config
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        """The model's config in transformers' keys, or the adapter's in PEFT's. It may be empty."""
-        return dict(with_special_floats(self._config()))
-
-    def __getitem__(self, name: str) -> LazyTensor:
-        return LazyTensor(self._tensors[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
-    def __repr__(self) -> str:
-        return f"<Weights: {len(self)} tensors>"
 
 
 _OF_FILES = ("container", "max_shard_size", "calibrate", *OF_THE_WORKER)
 
 
 @with_keywords(*(each for each in options_of(Options) if each.name not in _OF_FILES))
-def open(src: Location, *, rank: int | None = None, **keywords: Any) -> Weights:  # noqa: A001
+def open(src: AnySource, *, rank: int | None = None, **keywords: Any) -> Weights:  # noqa: A001
     """The tensors of `src` as its layout stores them, or as `convert` would with these keywords.
 
     Nothing is written. A layout with ranks is joined unless `rank` is given.
     """
-    options = parse_options(Options, keywords)
+    source, options = resolve_source(src, parse_options(Options, keywords))
     job = start_job(options if rank is not None else replace(options, tp=1, pp=1, ep=1))
     as_stored = job.options == Options(**{name: getattr(options, name) for name in OF_THE_SOURCE})
-    if as_stored and not split_resizing(opened := open_source(src, job))[1]:
+    if as_stored and not split_resizing(opened := open_source(source, job))[1]:
         ranks, config = opened.checkpoint.ranks, partial(_stated_config, opened)
+        resolve = partial(reopen, source, options)
         if rank is None:
-            return Weights(opened.layout.joined(opened.checkpoint, opened.job), config)
+            return Weights(opened.layout.joined(opened.checkpoint, opened.job), config, resolve)
     else:
-        translation = translate(src, job, same_layout=True)
+        translation = translate(source, job, same_layout=True)
         job.notes.require_accepted()
         ranks, config = translation.draft.ranks, partial(_written_config, translation)
+        resolve = partial(_resolve_draft, translation)
     if not 0 <= (rank or 0) < len(ranks):
         raise RefoldError(f"rank={rank}: the ranks are numbered 0 to {len(ranks) - 1}.")
-    return Weights(ranks[rank or 0], config)
+    return Weights(ranks[rank or 0], config, _refuse_share if ranks[1:] else resolve)
+
+
+def _resolve_draft(translation: Translation, options: Options) -> Resolved:
+    """Return weights that no file holds as a source, with their config and side files."""
+    layout = translation.target.name
+    if layout not in _CONFIG_FILES:
+        raise RefoldError(
+            f"These weights were opened for the {layout} layout, which is read only from its "
+            'files. Open them with to="hf", or write them first.'
+        )
+    files, name = dict(translation.content.files), _CONFIG_FILES[layout]
+    if config := _written_config(translation):
+        files[name] = json_blob(name, config)
+    return in_memory(translation.draft.ranks[0], files), options
+
+
+def _refuse_share(options: Options) -> Resolved:
+    raise RefoldError("These weights are one rank's share. Open them without `rank`.")
 
 
 def _stated_config(opened: Opened) -> Document:

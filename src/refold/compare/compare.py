@@ -24,6 +24,7 @@ from refold.pipeline.behaviour.comparison import Behaviour, compare_configs, com
 from refold.pipeline.behaviour.settings import Difference, stated_by_both
 from refold.pipeline.layer_cuts import only_layers
 from refold.pipeline.reading import Opened, detect, open_source, start_job
+from refold.storage.folder import Source
 from refold.storage.locate import Location
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class NothingToCompareError(RefoldError):
 
 
 def compare(
-    a: Location, b: Location, options: tuple[Options, Options], request: Request
+    a: Location | Source, b: Location | Source, options: tuple[Options, Options], request: Request
 ) -> DiffReport:
     jobs = [start_job(each) for each in options]
     found = [detect(location, job) for location, job in zip((a, b), jobs, strict=True)]

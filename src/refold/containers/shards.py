@@ -97,7 +97,7 @@ def _read_found(source: Source, entry: str | None) -> WeightSet:
     if name == distcp.METADATA:
         return model_state(source.once(distcp.open_distributed), entry)
     weights = read_set(source.folder, name, entry)
-    _refuse_placeholders(weights, f"{source.folder.name}/{name}")
+    refuse_placeholders(weights, f"{source.folder.name}/{name}")
     if not source.file:
         others = [file for file in _weight_files(source.folder) if file not in weights.shards]
         if others:
@@ -105,7 +105,7 @@ def _read_found(source: Source, entry: str | None) -> WeightSet:
     return weights
 
 
-def _refuse_placeholders(weights: WeightSet, origin: str) -> None:
+def refuse_placeholders(weights: WeightSet, origin: str) -> None:
     """Refuse the state dict of a model whose weights were on other ranks when it was saved."""
     if flat := [name for name in weights.tensors if name.endswith("_flat_param")]:
         raise RefoldError(

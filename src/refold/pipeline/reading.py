@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from refold.basics.errors import RefoldError
+from refold.containers.shards import refuse_placeholders
 from refold.containers.weight_set import WeightSource
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint, Layout
@@ -22,7 +23,7 @@ from refold.pipeline.registry import LAYOUT_FILES, source_layout
 from refold.pipeline.selecting import apply_selection, refuse_ambiguous
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 from refold.pipeline.trainers import TRAINER_FILES, gather
-from refold.storage.folder import Source
+from refold.storage.folder import MemoryFolder, Source
 from refold.storage.locate import Location, locate
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
@@ -87,7 +88,9 @@ def detect(location: Location | Source, job: Job) -> Detected:
     source = WeightSource(
         location.folder, location.file, location.refusal, selection=job.options.selection
     )
-    if gathered := gather(source, name):
+    if isinstance(location, WeightSource) and location.gathered:  # a mapping of tensors
+        source.gathered = location.gathered
+    elif gathered := gather(source, name):
         inner = None if (name or "").lower() == gathered.trainer else name
         layout, _ = source_layout(gathered.source, inner)
         return Detected(gathered.source, layout, gathered.evidence, gathered)
@@ -135,7 +138,9 @@ def _holds_an_adapter(layout: Layout[Any], checkpoint: Checkpoint) -> bool:
 
 def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter:
     """What a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
-    job = opened.job
+    job, source = opened.job, opened.checkpoint.source
+    if isinstance(source.folder, MemoryFolder) and opened.checkpoint.weights:
+        refuse_placeholders(opened.checkpoint.weights, source.name)  # this asks for every shape
     content = _read_whole(opened.layout, opened.checkpoint, job)
     content = replace(content, files=without(content.files, [*LAYOUT_FILES, *TRAINER_FILES]))
     report_findings(opened.checkpoint.source, job.notes)

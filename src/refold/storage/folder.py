@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, TypeVar, cast
@@ -142,6 +142,24 @@ class _Subfolder(Folder):
 
     def _open(self, path: str) -> Blob:
         return self.parent.open(f"{self.path}/{path}")
+
+
+class MemoryFolder(Folder):
+    """The side files of weights that no file holds."""
+
+    def __init__(self, name: str, files: Mapping[str, Blob]) -> None:
+        super().__init__(name)
+        self.files = files
+
+    @property
+    def base_name(self) -> str:
+        return "model"
+
+    def _list(self, path: str) -> list[str]:
+        return entries_under(list(self.files), path)
+
+    def _open(self, path: str) -> Blob:
+        return self.files[path]
 
 
 def entries_under(paths: list[str], folder: str) -> list[str]:

@@ -16,6 +16,7 @@ from refold.model.options import Options
 from refold.pipeline.reading import start_job
 from refold.pipeline.translation import Translation, translate
 from refold.storage.connections import sharing_clients
+from refold.storage.folder import Source
 from refold.storage.local import TouchedError
 from refold.storage.locate import Location, locate
 from refold.storage.provenance import recording
@@ -80,7 +81,7 @@ class _Output:
 
 @sharing_clients()
 def run_conversion(
-    source: Location, destination: Location, options: Options, run: Run
+    source: Location | Source, destination: Location, options: Options, run: Run
 ) -> ConvertReport:
     """Plan, write, verify and publish every output of a job."""
     started = time.monotonic()
@@ -99,7 +100,9 @@ def run_conversion(
     return reports[0] if len(reports) == 1 else report_of_set(reports, os.fspath(destination))
 
 
-def _convert(source: Location, destination: Location, options: Options, run: Run) -> list[_Output]:
+def _convert(
+    source: Location | Source, destination: Location, options: Options, run: Run
+) -> list[_Output]:
     outputs = _plan_outputs(source, destination, options, run)
     missing = [output for output in outputs if not output.receipt]
     destinations = [output.destination for output in outputs]
@@ -122,10 +125,17 @@ def _convert(source: Location, destination: Location, options: Options, run: Run
 
 
 def _plan_outputs(
-    source: Location, destination: Location, options: Options, run: Run
+    source: Location | Source, destination: Location, options: Options, run: Run
 ) -> list[_Output]:
     wanted = wanted_outputs(destination, options)
-    inputs = (source, options.base, options.imatrix, options.calibrate)
+    if isinstance(source, Source) and run.ray is not None:
+        raise RefoldError("Ray's workers cannot read a mapping in this process. Leave out `ray`.")
+    inputs = (
+        None if isinstance(source, Source) else source,
+        options.base,
+        options.imatrix,
+        options.calibrate,
+    )
     named = [item for item in (*inputs, *options.average, *options.lora) if item is not None]
     with _explaining_failures(destination):
         places = [_find_destination(place, run) for place, _ in wanted]
@@ -139,7 +149,10 @@ def _plan_outputs(
         # `--fit` samples rows, and must make the same choice in a dry run.
         shared = start_job(options, reads_values=not run.dry_run or options.fit is not None)
         shared = replace(shared, threads=run.thread_count)
-        located = locate(source, headers_only=run.dry_run)
+        if isinstance(source, Source):  # nothing shows that it is unchanged, so no work is resumed
+            located, sources.versions["memory://"] = source, os.urandom(16).hex()
+        else:
+            located = locate(source, headers_only=run.dry_run)
         calibration = None
         if options.calibrate is not None:
             from refold.calibrate.calibration import Calibration
