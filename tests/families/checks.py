@@ -58,7 +58,8 @@ class Conformance:
         back, original = (tiny.load(case.name, f) for f in (case.root / "back", case.folder))
         # 1 + w has lost the last bits of any w that is very near zero, and a scaled norm its last.
         close = {"rtol": 2.0**-22, "atol": 1e-7}
-        torch.testing.assert_close(back.state_dict(), original.state_dict(), **close)
+        if not case.family.spelling("gguf").recodings:  # those give other weights that act alike
+            torch.testing.assert_close(back.state_dict(), original.state_dict(), **close)
         torch.testing.assert_close(models.logits(back), case.logits)
         assert refold.diff(case.folder, case.gguf).passed
 

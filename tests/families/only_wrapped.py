@@ -6,7 +6,7 @@ import json
 from tests.families import tiny
 from tests.layouts.gguf import home_made
 from tests.support import models
-from tests.support.models import transformers
+from tests.support.models import torch, transformers
 
 
 def _saved(folder, model):
@@ -40,6 +40,62 @@ def save_muse_glimmer(folder):
     return _saved(folder, transformers.MuseGlimmerForConditionalGeneration(config))
 
 
+def save_muse_spark(folder):
+    facts = {"qk_scale_factor": 1.7, "output_multiplier": 0.6, "final_logit_softcapping": 4.0}
+    facts |= {"moe_hidden_size": 128, "routed_scaling_factor": 1.3, "post_norm_eps": 1e-3}
+    rope = {"rope_type": "default", "rope_theta": 300.0}
+    text = tiny.config_of("muse_spark_text", num_hidden_layers=4, rope_parameters=rope, **facts)
+    vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "patch_size": 2}
+    config = transformers.MuseSparkConfig(
+        text_config=text.to_dict(),
+        vision_config=vision | {"num_attention_heads": 2},
+        audio_config={"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_hidden_size": 256},
+        out_hidden_size=128,
+        projector_hidden_size=24,
+    )
+    model = transformers.MuseSparkForConditionalGeneration(config)
+    for name, gate in model.named_parameters():
+        if name.endswith("residual_gate.gate"):  # as far as where the sigmoid is 0 or 1
+            gate.data = torch.linspace(-2, 2, len(gate)) ** 3
+    return _saved(folder, model)
+
+
+def save_mistral_large4(folder):
+    """With the release's params.json too, which is all that llama.cpp's converter reads."""
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 96}
+    rope = yarn | {"rope_type": "yarn", "rope_theta": 300.0, "attention_factor": 1.0}
+    facts = {"num_hidden_layers": 4, "num_key_value_heads": 8, "rope_parameters": rope}
+    facts |= {"no_rope_layers": [1, 0, 1, 0], "kv_source_layers": [0, 1, 0, 1]}
+    facts |= {"indexer_types": ["full", "full", "full", "shared"], "index_n_heads": 20}
+    facts |= {"index_topk": 9, "routed_scaling_factor": 1.7, "final_logit_softcapping": 4.0}
+    text = tiny.config_of("mistral_large4_text", **facts).to_dict()
+    vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "head_dim": 16}
+    vision |= {"model_type": "pixtral", "num_attention_heads": 2, "patch_size": 2, "image_size": 8}
+    config = transformers.MistralLarge4Config(text_config=text, vision_config=vision)
+    model = transformers.MistralLarge4ForConditionalGeneration(config)
+    for name, growth in model.named_parameters():
+        if "softmax_scaling" in name:
+            growth.data.fill_(0.4)
+    _saved(folder, model)
+    (folder.with_name("params.json")).write_text(json.dumps(_as_mistral_params(text, yarn)))
+    return folder
+
+
+def _as_mistral_params(text, yarn):
+    same = ("vocab_size", "max_position_embeddings", "kv_lora_rank", "v_head_dim")
+    params = {key: text[key] for key in (*same, "qk_nope_head_dim", "qk_rope_head_dim")}
+    params |= {"dim": 256, "hidden_dim": 512, "n_layers": 4, "n_heads": 8, "n_kv_heads": 8}
+    params |= {"norm_eps": 1e-5, "rope_theta": 300.0, "softmax_tanh_gating": 4.0}
+    params |= {"nope": "rope,nope", "kv_sharing": {"source_layers_str": "0,1,0,1"}}
+    moe = {"num_experts": 12, "num_experts_per_tok": 3, "expert_hidden_dim": 96}
+    moe |= {"routed_scale": 1.7, "num_shared_experts": 1, "first_k_dense_replace": 1}
+    moe |= {"num_expert_groups": 4, "num_expert_groups_per_tok": 2}
+    dsa = {"n_heads": 20, "head_dim": 128, "topk": 9, "sharing": "full,full,full,shared"}
+    dsa |= {"match_nope": True, "ssmax_scaling": True}
+    yarn = yarn | {"apply_scale": False, "alpha": 1, "beta": 32}
+    return params | {"moe": moe, "dsa": dsa, "yarn": yarn}
+
+
 def save_step3(folder, **changes):
     """With the keys of the release, which llama.cpp's converter needs too."""
     text = {key: tiny.SIZES[key] for key in ("hidden_size", "intermediate_size", "vocab_size")}
@@ -62,5 +118,7 @@ def save_step3(folder, **changes):
 PINNED = {"chameleon": save_chameleon}
 NEWER = {
     "muse_glimmer_text": save_muse_glimmer,
+    "muse_spark_text": save_muse_spark,
+    "mistral_large4_text": save_mistral_large4,
     "step3p5": save_step3,
 }

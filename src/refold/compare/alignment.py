@@ -13,7 +13,9 @@ from refold.compare.pair import Pair
 from refold.compare.side import Side
 from refold.compare.tolerance import Tolerance
 from refold.model.adapter import Adapter
+from refold.model.family import LAYOUTS
 from refold.model.mapping.assembly import DERIVED_BUFFERS
+from refold.model.mapping.recoded import find_alike
 from refold.model.mapping.slots import slots
 from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_HEAD
@@ -81,6 +83,7 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
         ours, theirs = (_bake_head(model) for model in (ours, theirs))
     keyed = [a.misshapen | ours.tensors, b.misshapen | theirs.tensors]
     left_out = _drop_one_sided_auxiliaries(keyed, (ours, theirs))
+    left_out |= _drop_alike_when_recoded(keyed, (ours, theirs))
     if any(HEAD in tensors for tensors in keyed):
         for tensors, model in zip(keyed, (ours, theirs), strict=True):
             if model.facts.get("tie_word_embeddings") and EMBED in tensors:
@@ -119,6 +122,23 @@ def _drop_one_sided_auxiliaries(
                 left_out[what] = f"Only {label} has {what}, which change no logit."
                 for key in own:
                     del tensors[key]
+    return left_out
+
+
+def _drop_alike_when_recoded(
+    keyed: Sequence[dict[Key, Tensor]], models: Sequence[Model]
+) -> dict[str, str]:
+    """Remove the roles that differ only by what one side's layout makes of them."""
+    left_out = {}
+    for model in models:
+        layout = model.origin.names
+        for spelling in model.known_family.spellings(layout) if layout in LAYOUTS else ():
+            for key in find_alike(spelling, model, *keyed):
+                del keyed[0][key], keyed[1][key]
+                left_out["recoded tensors"] = (
+                    f"The {layout} layout stores some small tensors as other numbers. Those were "
+                    "compared in that form, and agree."
+                )
     return left_out
 
 

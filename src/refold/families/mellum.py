@@ -14,7 +14,6 @@ from refold.spellings import (
     mlx,
     parts,
     with_rope_by_layer_type,
-    wrong_if,
 )
 
 _MTP_DEPTH, _MTP_KINDS = "num_nextn_predict_layers", "mtp_layer_types"
@@ -42,12 +41,6 @@ def _decode_sliding_blocks(pattern: list[bool] | int, facts: Facts) -> Config:
     kinds = [parts.SLIDING if flag else parts.FULL for flag in pattern]
     return {"layer_types": kinds[:depth], _MTP_KINDS: kinds[depth:] or None}
 
-
-_ALL_SPARSE = {
-    parts.MLP_KINDS: wrong_if(
-        lambda facts: "dense" in facts[parts.MLP_KINDS], "needs experts in every layer"
-    )
-}
 
 MELLUM = Family(
     name="mellum",
@@ -121,14 +114,14 @@ MELLUM = Family(
             "attention.sliding_window": gguf.WINDOW_IF_USED,
             "rope.freq_base_swa": gguf.SLIDING_BASE,
         },
-        assumes=_ALL_SPARSE,
+        assumes=gguf.ALL_SPARSE,
         head="stored",
     ),
     mlx=Spelling(
         engine="models/mellum.py",
         rows=hf.DECODER | hf.ROUTER | mlx.EXPERTS,
         types={"router": mlx.EIGHT_BITS},
-        assumes={"attention_bias": False, **_ALL_SPARSE, **mlx.A_FULL_LAYER},
+        assumes={"attention_bias": False, **mlx.ALL_SPARSE, **mlx.A_FULL_LAYER},
         rope_scalings=("dynamic", "llama3", "yarn", "longrope"),
     ),
 )

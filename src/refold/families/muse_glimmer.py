@@ -3,10 +3,12 @@
 from refold.spellings import (
     INSIDE,
     Alone,
+    Assumptions,
     Config,
     Constant,
     Facts,
     Family,
+    Keys,
     Multimodal,
     Spelling,
     float_key,
@@ -17,21 +19,16 @@ from refold.spellings import (
     wrong_if,
 )
 
-_TOWER = parts.decoder(
-    (
-        parts.ATTN_NORM,
-        parts.attention(
-            gate=True,
-            positions=parts.rotary_where(
-                lambda facts: facts["layer_rope_theta"][facts[parts.LAYER]], "layer_rope_theta"
-            ),
+ATTENTION = (
+    parts.attention(
+        gate=True,
+        positions=parts.rotary_where(
+            lambda facts: facts["layer_rope_theta"][facts[parts.LAYER]], "layer_rope_theta"
         ),
     ),
-    (parts.ATTN_OUT_NORM, parts.MLP_NORM, parts.mlp(), parts.MLP_OUT_NORM),
     parts.Part(code={"qk_norm": "without weights", "embedding_norm": "without weights"}),
-    norms=parts.rms_norms(offset=1.0),
-    head=(parts.norm("final_norm", parts.Trait.UNSHIFTED), parts.HEAD),
 )
+HEAD = (parts.norm("final_norm", parts.Trait.UNSHIFTED), parts.HEAD)
 
 
 def _list_rope_bases(facts: Facts, kinds: list[str]) -> list[float]:
@@ -39,22 +36,40 @@ def _list_rope_bases(facts: Facts, kinds: list[str]) -> list[float]:
     return [facts["rope_theta"] if kind == parts.SLIDING else 0 for kind in kinds]
 
 
-def _derive_facts(facts: Config) -> Config:
+def derive_layer_facts(facts: Config) -> Config:
     usual = [
         parts.SLIDING if i % 4 else parts.FULL for i in reversed(range(facts["num_hidden_layers"]))
     ]
     return {
         "layer_types": facts["layer_types"] or usual,
         "layer_rope_theta": facts["layer_rope_theta"] or _list_rope_bases(facts, usual),
-        "hidden_act": facts["hidden_activation"],
     }
 
+
+GGUF_QK_NORMS = {
+    "blk.{layer}.attn_q_norm.weight": Constant("qk_scale_factor", lambda f: (f["head_dim"],)),
+    "blk.{layer}.attn_k_norm.weight": Constant(1.0, lambda f: (f["head_dim"],)),
+}
+GGUF_KEYS: Keys = {
+    "attention.sliding_window": int_key("sliding_window", required=True),
+    "attention.sliding_window_pattern": gguf.SLIDING_LAYERS,
+    "logit_scale": float_key("output_multiplier"),
+    "final_logit_softcapping": float_key("final_logit_softcapping", 30.0),
+}
+GGUF_ASSUMES: Assumptions = {
+    "layer_rope_theta": lambda facts: _list_rope_bases(facts, facts["layer_types"]),
+}
 
 MUSE_GLIMMER = Family(
     name="muse_glimmer_text",
     architecture="MuseGlimmerForConditionalGeneration",
     releases=("Muse Glimmer",),
-    tower=_TOWER,
+    tower=parts.decoder(
+        (parts.ATTN_NORM, ATTENTION, parts.ATTN_OUT_NORM),
+        (parts.MLP_NORM, parts.mlp(), parts.MLP_OUT_NORM),
+        norms=parts.rms_norms(offset=1.0),
+        head=HEAD,
+    ),
     defaults={
         "vocab_size": 202048,
         "hidden_size": 6656,
@@ -78,7 +93,7 @@ MUSE_GLIMMER = Family(
         "output_multiplier": 0.19611613513818404,
     },
     biases={"q k v o": "attention_bias"},
-    derive=_derive_facts,
+    derive=lambda facts: derive_layer_facts(facts) | {"hidden_act": facts["hidden_activation"]},
     alone=Alone(None),
     hf=Spelling(
         engine="models/muse_glimmer",
@@ -88,21 +103,9 @@ MUSE_GLIMMER = Family(
         name="muse-glimmer",
         engine="src/models/muse-glimmer.cpp",
         rows=gguf.DECODER | gguf.INTERLEAVED_QK | {"blk.{layer}.attn_gate": "q_gate"},
-        constants={
-            "blk.{layer}.attn_q_norm.weight": Constant(
-                "qk_scale_factor", lambda f: (f["head_dim"],)
-            ),
-            "blk.{layer}.attn_k_norm.weight": Constant(1.0, lambda f: (f["head_dim"],)),
-        },
-        keys={
-            "attention.sliding_window": int_key("sliding_window", required=True),
-            "attention.sliding_window_pattern": gguf.SLIDING_LAYERS,
-            "logit_scale": float_key("output_multiplier"),
-            "final_logit_softcapping": float_key("final_logit_softcapping", 30.0),
-        },
-        assumes={
-            "layer_rope_theta": lambda facts: _list_rope_bases(facts, facts["layer_types"]),
-        },
+        constants=GGUF_QK_NORMS,
+        keys=GGUF_KEYS,
+        assumes=GGUF_ASSUMES,
         head="stored",
     ),
     mlx=Spelling(

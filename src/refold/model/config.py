@@ -55,7 +55,7 @@ def with_version_4_keys(config: Mapping[str, Any]) -> Config:
         rope, sliding = rope["full_attention"], rope.get("sliding_attention")
     elif isinstance(rope.get("sliding_attention"), dict) and rope.get("full_attention", 0) is None:
         rope = rope["sliding_attention"]  # only those layers rotate
-    elif rope and all(isinstance(each, dict) for each in rope.values()):
+    elif any(isinstance(each, dict) for each in rope.values()):
         return result | {"rope_parameters": rope}  # only its family knows what these sets are for
     flat = _flat_rope(rope)
     if isinstance(sliding, dict):
@@ -94,8 +94,13 @@ def with_rope_by_layer_type(config: Config, facts: Mapping[str, Any]) -> Config:
     return {k: v for k, v in config.items() if k not in flat} | {"rope_parameters": nested}
 
 
+def with_rope_parameters(config: Config, facts: Mapping[str, Any]) -> Config:
+    """The same, for a class with one set of parameters, which ignores the flat keys."""
+    return config | {"rope_parameters": _nested_rope({key: facts.get(key) for key in LOCAL_ROPE})}
+
+
 def with_local_scaling(config: Config, facts: Mapping[str, Any]) -> Config:
-    """The same, for a class that has flat keys for all but the scaling of its sliding layers."""
+    """Spell them by layer type, for a class with flat keys for all but the sliding scaling."""
     return with_rope_by_layer_type(config, facts) if facts["rope_local_scaling"] else config
 
 

@@ -10,6 +10,7 @@ from refold.model.assumptions import Assumptions
 from refold.model.config import Config, Facts
 from refold.model.keys import Keys
 from refold.model.part import Formula
+from refold.model.recoding import Recoding
 from refold.model.rows import Table
 
 Prefixes = tuple[tuple[str, str], ...]  # (start of a plain name, what a wrapper makes of it)
@@ -58,6 +59,7 @@ class Spelling:
     mtp_if_asked: str = ""  # why its MTP layers are written only if `--set` gives their number
     mtp_stops: str = ""  # a program that does not load a file with its MTP layers
     prefixes: Prefixes = ()  # where it lies, if the engine has it only inside a multimodal model
+    recodings: tuple[Recoding, ...] = ()  # in `gguf` and `mlx`: in place of rows for their roles
     constants: Mapping[str, Constant] = field(default_factory=dict)
     # The starts of names that nothing runs, each with the config's keys once those are left out.
     unused: Mapping[str, Facts] = field(default_factory=dict)

@@ -147,6 +147,8 @@ def _first_place(metadata: Metadata, has_imatrix: bool) -> Place:
     name = str(scalar(metadata, "general.architecture"))
     keys = ("block_count", "attention.head_count", "attention.head_count_kv", "expert_count")
     layers, heads, groups, experts = (_count(metadata, f"{name}.{key}") for key in keys)
+    start, end, passes = (_count(metadata, f"{name}.loop.{k}") for k in ("start", "end", "count"))
+    layers += (end - start) * (passes - 1)  # llama-quantize counts a looped layer for each pass
     groups = groups if f"{name}.{keys[2]}" in metadata else heads
     is_65b = name == "llama" and heads == groups
     is_70b = layers == DEPTH_OF_70B.get(name) and not is_65b

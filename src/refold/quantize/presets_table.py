@@ -297,7 +297,10 @@ NEVER_QUANTIZED_IN = {
     ),
     "qwen4exp": ("indexer.q_proj.", "indexer.k_proj."),
 }
-ALWAYS_Q8_0_IN = {"glm5-next": ("attn_q_a.", "attn_q_b.", "nextn.eh_proj.")}
+ALWAYS_Q8_0_IN = {
+    "glm5-next": ("attn_q_a.", "attn_q_b.", "nextn.eh_proj."),
+    "muse-spark": ("ffn_latent_", "attn_gate."),
+}
 
 DEPTH_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 

@@ -27,6 +27,8 @@ from refold.model.config import (
     rope_type,
     with_local_scaling,
     with_rope_by_layer_type,
+    with_rope_parameters,
+    with_version_4_keys,
 )
 from refold.model.family import Alone, Family, Head, OwnCode, Switches
 from refold.model.keys import (
@@ -43,6 +45,7 @@ from refold.model.keys import (
 )
 from refold.model.multimodal import INSIDE, INSIDE_AS_TEXT, OUTSIDE, Multimodal, with_sections
 from refold.model.part import Formula
+from refold.model.recoding import Recoding
 from refold.model.rows import (
     Rows,
     Table,
@@ -63,6 +66,7 @@ from refold.model.rows import (
 )
 from refold.model.spelling import Classifier, Constant, Question, Spelling, Unsupported
 from refold.model.value_maps import INT32, NEGATIVE_EXP, value_map
+from refold.tensors.index import Array
 from refold.tensors.tensor import Tensors
 
 __all__ = [
@@ -75,6 +79,7 @@ __all__ = [
     "NEGATIVE_EXP",
     "OUTSIDE",
     "Alone",
+    "Array",
     "Assumption",
     "Assumptions",
     "Classifier",
@@ -90,6 +95,7 @@ __all__ = [
     "Multimodal",
     "OwnCode",
     "Question",
+    "Recoding",
     "Rows",
     "Spelling",
     "Switches",
@@ -125,7 +131,9 @@ __all__ = [
     "with_column_bias",
     "with_local_scaling",
     "with_rope_by_layer_type",
+    "with_rope_parameters",
     "with_sections",
+    "with_version_4_keys",
     "within",
     "without",
     "written",

@@ -43,6 +43,9 @@ BOTH_KINDS_OF_LAYER: Assumptions = {
         "needs a layer with a sliding window and one without",
     )
 }
+ALL_SPARSE: Assumptions = {
+    MLP_KINDS: wrong_if(lambda facts: "dense" in facts[MLP_KINDS], "needs experts in every layer")
+}
 A_FULL_LAYER: Assumptions = {
     "layer_types": wrong_if(
         lambda facts: FULL not in facts["layer_types"], "needs a layer with full attention"

@@ -135,6 +135,7 @@ from refold.model.parts.per_layer import (
 from refold.model.parts.positions import (
     ALIBI,
     FULL,
+    HYBRID_KINDS,
     INTERLEAVED_PAIRS,
     LOCAL_ROTARY,
     QUERY_TEMPERATURE,
@@ -142,11 +143,13 @@ from refold.model.parts.positions import (
     SLIDING,
     WINDOW,
     WINDOW_FACTS,
+    from_hybrid_kinds,
     full_every,
     local_rope,
     rotary_fraction,
     rotary_where,
     windows_from,
+    with_hybrid_kinds,
 )
 from refold.model.parts.recurrent import (
     GATED_DELTA_NET,
@@ -197,6 +200,7 @@ __all__ = [
     "HEAD_SIZE",
     "HEAD_TRANSFORM",
     "HEAVY",
+    "HYBRID_KINDS",
     "INDEXER_AXES",
     "INNER",
     "INTERLEAVED_PAIRS",
@@ -277,6 +281,7 @@ __all__ = [
     "every",
     "experts",
     "flag_sparse_layers",
+    "from_hybrid_kinds",
     "full_every",
     "gated_connection",
     "head_gate",
@@ -313,4 +318,5 @@ __all__ = [
     "usable_positions",
     "usually",
     "windows_from",
+    "with_hybrid_kinds",
 ]

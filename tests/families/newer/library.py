@@ -9,10 +9,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
+import refold
 from tests.support import llama_cpp, oracles
 
 NEWER = oracles.ROOT / ".oracles" / "llama.cpp-newer"
 JUDGE = NEWER / "build" / "bin" / "judge"
+_WITH_EXP = ("ssm_a", "rope_freqs.weight", "resid_alpha.weight", "resid_beta.weight")
 
 
 def _run(*command):
@@ -38,15 +40,24 @@ def quantize(source, path):
     return path
 
 
+def assert_same_types(folder, root, **options):
+    """refold's Q4_K_M of a folder has the types that this library gives it."""
+    refold.convert(folder, root / "ours.gguf", quant="q4_k_m", **options)
+    refold.convert(folder, root / "whole.gguf", **options)
+    theirs = quantize(root / "whole.gguf", root / "theirs.gguf")
+    ours, theirs = (llama_cpp.tensors(path) for path in (root / "ours.gguf", theirs))
+    assert {name: t[0] for name, t in ours.items()} == {name: t[0] for name, t in theirs.items()}
+
+
 def assert_same_tensors(ours, theirs):
     """It keeps a few small matrices in F32 where the pinned converter does not, and one in BF16."""
     sides = [llama_cpp.tensors(path) for path in (ours, theirs)]
     assert sides[0].keys() == sides[1].keys()
     for name in (name for name in sides[0] if sides[0][name] != sides[1][name]):
-        if name.endswith("ssm_a"):  # refold rounds exp correctly, and torch may be one bit off
+        if name.endswith(_WITH_EXP):  # refold's exp and torch's may differ in the last bit
             assert sides[0][name][:2] == sides[1][name][:2], name
             values = (np.frombuffer(side[name][2], np.float32) for side in sides)
-            np.testing.assert_array_max_ulp(*values, maxulp=1)
+            np.testing.assert_array_max_ulp(*values, maxulp=1 if name.endswith("ssm_a") else 4)
             continue
         assert name.endswith(("indexer.proj.weight", "ffn_gate_inp.weight")), name
         narrow, wide = sorted(side[name] for side in sides)
@@ -73,6 +84,9 @@ def _convert_here(words, raw_config):
     sys.argv[1:] = words
     base = importlib.import_module("conversion.base")
     base.AutoConfig, text_model = None if raw_config else base.AutoConfig, base.TextModel
+    importlib.import_module("conversion.mistral")
+    for module in (base, sys.modules["conversion"]):  # only Mistral's tokenizer needs that package
+        module._mistral_common_installed = True
     prepare = text_model.prepare_metadata
 
     def without_tokenizer(model, vocab_only):  # each class expects that of its release

@@ -11,7 +11,7 @@ import pytest
 import refold
 from tests.families import checks, tiny
 from tests.families.newer import library
-from tests.support import llama_cpp, models
+from tests.support import models
 
 IDS = [(37 * i * i + 11 * i + 5) % 590 for i in range(40)]
 CHANGES = tiny.listed("NEWER") | tiny.listed("ALSO_NEWER")
@@ -32,12 +32,7 @@ def test_it_computes_the_logits_of_transformers(saved, tmp_path):
 
 
 def test_q4_k_m_has_its_types(saved, tmp_path):
-    _, folder = saved
-    refold.convert(folder, tmp_path / "ours.gguf", quant="q4_k_m")
-    refold.convert(folder, tmp_path / "whole.gguf")
-    theirs = library.quantize(tmp_path / "whole.gguf", tmp_path / "theirs.gguf")
-    ours, theirs = (llama_cpp.tensors(path) for path in (tmp_path / "ours.gguf", theirs))
-    assert {name: t[0] for name, t in ours.items()} == {name: t[0] for name, t in theirs.items()}
+    library.assert_same_types(saved[1], tmp_path)
 
 
 def test_its_converter_writes_the_same_tensors(saved, tmp_path):

@@ -24,6 +24,7 @@ CONFIGS = {
     | {"rope_parameters": {_SLIDING: _ROPE | {"rope_theta": 40.0}, _FULL: _ROPE | _YARN}},
 }
 IGNORED = {"mellum": ("mtp_mlp_layer_types",)}
+MTP = {"mellum": ({"num_nextn_predict_layers": 1}, mtp.of_qwen)}
 NEWER = {name: {} for name in CONFIGS}
 
 
@@ -36,12 +37,6 @@ def _flint_as_released(folder):
     models.save(folder, tensors, models.config_of(folder) | own)
 
 
-def _mellum_as_released(folder):
-    """With its MTP layer."""
-    tensors, config = models.tensors(folder), models.config_of(folder)
-    models.save(folder, tensors | mtp.of_qwen(tensors), config | {"num_nextn_predict_layers": 1})
-
-
 def _with_one_rotary_base(folder):
     """llama.cpp's converter ignores `layer_rope_theta`, and so writes another model."""
     config = models.config_of(folder) | {"layer_rope_theta": None}
@@ -51,5 +46,4 @@ def _with_one_rotary_base(folder):
 AS_RELEASED = {
     "flint": _flint_as_released,
     "granite_swa": _with_one_rotary_base,
-    "mellum": _mellum_as_released,
 }

@@ -116,7 +116,9 @@ def _stated_config(
     if "rope_scaling" in family.defaults:
         size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         pairs = (keys.get("rope.dimension_count") or size) // 2
-        divisors = rope.read_divisors(tensors, pairs, reads_values)
+        divisors = rope.read_divisors(
+            rope.find_divisors(architecture, tensors), pairs, reads_values
+        )
         used = max(int(pairs * rope.rotated_share(architecture)), 1)
         divisors = {name: values[:used] for name, values in divisors.items()}
         scaling = rope.read_scaling(family, Section(metadata, architecture.name), divisors, config)

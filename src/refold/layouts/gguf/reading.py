@@ -59,7 +59,7 @@ def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
         known = {} if name is None else {"model_type": str(name)}
         return Model(None, known, extras=dict(stored), files=files, origin=origin)
 
-    divisors = {name: stored[name] for name in rope.TENSORS if name in stored}
+    divisors = rope.find_divisors(architecture, stored)
     if divisors and not job.reads_values:
         job.notes.add("open", "The rope scaling is worked out from the values of its tensors.")
     stated, untranslated = read_config(architecture, metadata, stored, job)

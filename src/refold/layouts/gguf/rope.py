@@ -50,6 +50,12 @@ def rotated_share(architecture: Architecture) -> float:
     return share if isinstance(share, float) else 1.0
 
 
+def find_divisors(architecture: Architecture, tensors: Tensors) -> Tensors:
+    """Return a file's tensors that state a scaling, and are not weights that the model learned."""
+    stating = (name for name in TENSORS if name.removesuffix(".weight") not in architecture.table)
+    return {name: tensors[name] for name in stating if name in tensors}
+
+
 def _reads_betas(architecture: Architecture) -> bool:
     return f"{PREFIX}yarn_beta_fast" in architecture.spelling.keys
 

@@ -1,4 +1,4 @@
-"""Roles that a GGUF does not hold as plain tensors: padded tables, and numbers among its keys."""
+"""Roles that a GGUF does not hold as plain tensors: recoded, padded, or among its keys."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +11,7 @@ from refold.containers.gguf.keys import all_typed
 from refold.containers.gguf.values import Metadata
 from refold.layouts.common.constants import holds_only
 from refold.model.mapping.assembly import Entry
+from refold.model.mapping.recoded import decode_stored, encode_entries
 from refold.model.model import Model
 from refold.model.roles import Key
 from refold.model.rows import Row, as_row, fill
@@ -26,6 +27,7 @@ def as_stored(
     architecture: Architecture, model: Model, gguf: Gguf, entries: Sequence[Entry], reads: bool
 ) -> tuple[Gguf, list[Entry]]:
     """Return the file's keys and entries, given those of its table. A copy has `gguf.tensors`."""
+    entries = encode_entries(architecture.spelling, model, entries, gguf.tensors, reads)
     left = {entry.name: entry for entry in entries}
     for name, row in _padded_rows(architecture).items():
         padded = _pad(left[name].tensor, model.facts[str(row.padded_to)], gguf.tensors.get(name))
@@ -39,7 +41,7 @@ def as_stored(
 
 def as_in_table(architecture: Architecture, model: Model, gguf: Gguf, reads: bool) -> Tensors:
     """The inverse of `as_stored`."""
-    tensors = dict(gguf.tensors)
+    tensors = decode_stored(architecture.spelling, model, gguf.tensors, reads)
     for name, row in _padded_rows(architecture).items():
         pattern, parts = architecture.family.roles[row.roles[0]], architecture.family.parts
         fact = next(str(p.axes[pattern.outputs[0]]) for p in parts if row.roles[0] in p.roles)

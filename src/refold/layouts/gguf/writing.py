@@ -24,6 +24,7 @@ from refold.model.mapping.assembly import (
     require_roles_only,
     with_the_rest,
 )
+from refold.model.mapping.recoded import note_losses
 from refold.model.mapping.widening import as_wide_as_stored
 from refold.model.model import Model
 from refold.model.parts.decoder import CAUSAL
@@ -85,7 +86,7 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     """Add the tokenizer's keys. That takes time, and the tensors do not depend on it."""
     metadata = gguf.metadata
     if model.family and _needs_tokenizer(metadata, model, job):
-        rows, pre = model.facts["vocab_size"], _preferred_pre_tokenizer(model)
+        rows, pre = architecture_of(model).count_tokens(model), _preferred_pre_tokenizer(model)
         if TOKENS in metadata:
             metadata = {key: value for key, value in metadata.items() if "tokenizer" not in key}
         metadata = metadata | tokenizer_metadata(
@@ -156,6 +157,7 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     family = require_roles_only(model, layout)
     architecture = architecture_of(model)
     entries, keys = _restated(architecture, model, layout, job)
+    note_losses(architecture.spelling, job.notes)
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
         job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")

@@ -7,6 +7,7 @@ from refold.model.config import LOCAL_ROPE, Config, rope_type
 from refold.model.part import Formula, Part, Parts, When, of_kind
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+HYBRID_KINDS = {FULL: "hybrid", SLIDING: "hybrid_sliding"}
 WINDOW_FACTS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 _TEMPERATURE = "llama_4_scaling_beta"
@@ -17,6 +18,17 @@ def full_every(period: int, facts: Config, others: str = SLIDING) -> list[str]:
     """Return the stated layer types, or else those in which each `period`-th has full attention."""
     layers = range(facts["num_hidden_layers"])
     return facts.get("layer_types") or [others if (i + 1) % period else FULL for i in layers]
+
+
+def from_hybrid_kinds(kinds: list[str]) -> list[str]:
+    """Return the kinds of layers of a class that calls them `hybrid` and `hybrid_sliding`."""
+    plain = {own: kind for kind, own in HYBRID_KINDS.items()}
+    return [plain.get(kind, kind) for kind in kinds]
+
+
+def with_hybrid_kinds(config: Config, facts: Config) -> Config:
+    """Return a config that lists its layers as such a class does."""
+    return config | {"layer_types": [HYBRID_KINDS[kind] for kind in facts["layer_types"]]}
 
 
 def windows_from(facts: Config, first: int | None = None) -> Config:

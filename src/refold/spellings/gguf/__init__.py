@@ -11,6 +11,7 @@ from refold.spellings.gguf.array_keys import (
 from refold.spellings.gguf.assumptions import (
     A_SHARED_EXPERT,
     A_SLIDING_LAYER,
+    ALL_SPARSE,
     ANY_GELU,
     EVEN_HEADS,
     SOME_GROUPS,
@@ -55,6 +56,7 @@ from refold.spellings.gguf.rows import (
 )
 
 __all__ = [
+    "ALL_SPARSE",
     "ANY_GELU",
     "A_SHARED_EXPERT",
     "A_SLIDING_LAYER",

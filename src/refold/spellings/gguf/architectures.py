@@ -15,6 +15,7 @@ from refold.model.family import Family, with_norm_offsets
 from refold.model.keys import ConfigKey, Keys, int_key
 from refold.model.mapping.assembly import best_table
 from refold.model.mapping.config_map import ConfigMap
+from refold.model.mapping.recoded import with_working_rows
 from refold.model.model import Model
 from refold.model.rows import Table, only, overlay, roles_in
 from refold.model.spelling import Spelling
@@ -68,6 +69,11 @@ class Architecture:
     def suits(self, model: Model) -> bool:
         return not self.spelling.when or bool(self.spelling.when(model.facts))
 
+    def count_tokens(self, model: Model) -> int:
+        """Return how many tokens the file must list: one for each row that is not padding."""
+        unpadded = self.config.rows.get("vocab_size_unpadded")
+        return int(unpadded.value(model.facts) if unpadded else model.facts["vocab_size"])
+
     def table_for(self, stored: Mapping[str, object], model: Model) -> Table:
         """Return the table that a file with these tensors follows."""
         changes: Table = {}
@@ -78,7 +84,7 @@ class Architecture:
         return self._table(changes)
 
     def _table(self, changes: Table) -> Table:
-        rows = only(overlay(self.spelling.rows, changes), self.family.roles)
+        rows = only(overlay(with_working_rows(self.spelling), changes), self.family.roles)
         return with_norm_offsets(rows, self.family)
 
     def looks_ahead(self, window: object) -> bool:

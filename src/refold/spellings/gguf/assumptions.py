@@ -1,6 +1,7 @@
 """What several of llama.cpp's architectures assume. Each family names the file that says so."""
 
 from refold.model.assumptions import DEFAULT, Assumption, Assumptions, wrong_if
+from refold.model.parts.feed_forward import MLP_KINDS
 from refold.model.parts.positions import SLIDING
 
 EVEN_HEADS: Assumptions = {
@@ -30,6 +31,9 @@ SOME_GROUPS: Assumptions = {
         ),
         "needs fewer groups in use than groups of experts, and fewer groups than experts",
     )
+}
+ALL_SPARSE: Assumptions = {
+    MLP_KINDS: wrong_if(lambda facts: "dense" in facts[MLP_KINDS], "needs experts in every layer")
 }
 A_SHARED_EXPERT: Assumptions = {
     "n_shared_experts": wrong_if(
