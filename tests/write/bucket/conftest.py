@@ -26,9 +26,11 @@ class Bucket:
         return self.filesystem.call_s3(method, Bucket=self.name, **options)
 
     def contents(self, work=True):
-        keys = [each["Key"] for each in self.call("list_objects_v2").get("Contents", ())]
-        keys = [key for key in keys if work or "refold-partial" not in key]
-        return {key: self.filesystem.cat_file(self / key) for key in keys}
+        return {
+            each["Key"]: self.filesystem.cat_file(self / each["Key"]) if each["Size"] else b""
+            for each in self.call("list_objects_v2").get("Contents", ())
+            if work or "refold-partial" not in each["Key"]
+        }
 
     def put(self, files):
         for key, data in files.items():
