@@ -94,14 +94,25 @@ class Model:
         if self.refusal:
             raise RefoldError(self.refusal)
         if self.family is None:
-            kind = self.config.get("model_type")
-            what = f"the architecture {kind!r:.60}" if kind else "a model that has no config"
-            raise RefoldError(
-                f"refold does not know {what}, so it cannot change its layout: shapes do not show "
-                "the order of rows. It can reshard and cast it.\n"
-                "If the config is missing, give it with --base."
-            )
+            raise RefoldError(self._explain_unknown())
         return self.family
+
+    def _explain_unknown(self) -> str:
+        kind = self.config.get("model_type")
+        what = f"the architecture {kind!r:.60}" if kind else "a model that has no config"
+        text = (
+            f"refold does not know {what}, so it cannot change its layout: shapes do not show "
+            "the order of rows. It can reshard and cast it"
+        )
+        if self.origin.metadata is not None:
+            return f"{text}, and quantize it as a GGUF."
+        if not kind:
+            return f"{text}.\nIf the config is missing, give it with --base."
+        return (
+            f"{text}.\nFor a GGUF, use llama.cpp's converter if that knows it, and then refold:\n"
+            "  python convert_hf_to_gguf.py FOLDER --outtype bf16 --outfile model-BF16.gguf\n"
+            "  refold convert model-BF16.gguf model-Q4_K_M.gguf --quant q4_k_m"
+        )
 
     @cached_property
     def _resolved(self) -> Resolved:
