@@ -21,7 +21,7 @@ TEXT = (
 )
 MARKS = " किताब x\u0301y"  # most of llama.cpp's patterns only come near the originals on these
 # llama.cpp does not cut these at a capital, nor Falcon's at bytes that are spelled as numbers.
-UNLIKE_THE_ORIGINAL = dict.fromkeys(("tiny_aya", "kimi-k2", "youtu"), "CaseWord")
+UNLIKE_THE_ORIGINAL = dict.fromkeys(("tiny_aya", "kimi-k2", "youtu", "flint"), "CaseWord")
 UNLIKE_THE_ORIGINAL["falcon"] = "我想在苹果工作。こんにちは 안녕 ไทย"
 
 

@@ -125,6 +125,7 @@ FLINT = Family(
             "attention.sliding_window": gguf.WINDOW,
             "attention.sliding_window_pattern": gguf.SLIDING_LAYERS,
             "attention.rope_pattern": computed(_flag_sliding_layers, list),
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("flint"),
         },
         assumes=gguf.A_SLIDING_LAYER,
         head="stored",

@@ -159,6 +159,7 @@ HY_V4 = Family(
             "attention.indexer.types": KINDS_KEY,
             "hyper_connection.magnitude": float_key("hc_magnitude"),
             "swiglu_clamp_shexp": None,
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("hy_v4"),
         },
         assumes={
             **gguf.SOME_GROUPS,

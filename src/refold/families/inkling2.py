@@ -319,6 +319,7 @@ _GGUF_KEYS: Keys = {
     "expert_weights_scale": gguf.ROUTING["expert_weights_scale"],
     "expert_gating_func": computed(gguf.SIGMOID),
     "final_logit_softcapping": float_key("final_logit_softcapping", 0.0),
+    "tokenizer.ggml.pre": gguf.pre_tokenizer("inkling2"),
 }
 
 INKLING2 = Family(

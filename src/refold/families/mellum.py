@@ -113,6 +113,7 @@ MELLUM = Family(
             ),
             "attention.sliding_window": gguf.WINDOW_IF_USED,
             "rope.freq_base_swa": gguf.SLIDING_BASE,
+            "tokenizer.ggml.pre": gguf.pre_tokenizer("mellum2"),
         },
         assumes=gguf.ALL_SPARSE,
         head="stored",

@@ -26,10 +26,13 @@ def _by_words(
     return f"{_ENDING}|{_LEAD}{word}|{digits}|{symbols}|{spaces}"
 
 
-def _by_case(digits: str, ending: str = "", but: str = "", tail: str = r"[\r\n/]*") -> str:
+def _cased_words(ending: str = "", but: str = "") -> str:
     upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}" + but, r"[\p{Ll}\p{Lm}\p{Lo}\p{M}" + but
-    words = f"{_LEAD}{upper}]*{lower}]+{ending}|{_LEAD}{upper}]+{lower}]*{ending}"
-    return f"{words}|{digits}|{_SYMBOLS}{tail}|{_SPACES}"
+    return f"{_LEAD}{upper}]*{lower}]+{ending}|{_LEAD}{upper}]+{lower}]*{ending}"
+
+
+def _by_case(digits: str, ending: str = "", but: str = "", tail: str = r"[\r\n/]*") -> str:
+    return f"{_cased_words(ending, but)}|{digits}|{_SYMBOLS}{tail}|{_SPACES}"
 
 
 _GPT_4O = _by_case(_THREE_DIGITS, f"{_ENDING}?")
@@ -141,6 +144,14 @@ CUTS = (
     Cut("chameleon", (*_CHAMELEON, DIGIT, PUNCTUATION, GPT_2), adds_bos=True),
     Cut("superbpe", (DIGITS, r"(?=(\d{3})+(?!\d))")),
     Cut("default", (r"[\p{P}\$\+<=>\^~\|]+", GPT_2, DIGITS, _TRIPLE)),
+)
+_FLINT = rf"{_cased_words(f'{_ENDING}?')}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+# Build 9222 does not know these names, so each is written only for the family that has it.
+NEWER_CUTS = (
+    Cut("flint", (_THREE_DIGITS, _HAN_AND_KANA, _FLINT)),
+    Cut("hy_v4", (_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3)),
+    Cut("inkling2", (_GPT_4O,), whole_words=True),
+    Cut("mellum2", (DIGIT, GPT_2)),
 )
 # These merge characters, not bytes, over whole lines, with a mark in place of each space.
 UNCUT = ("gemma4", "sarvam-moe")

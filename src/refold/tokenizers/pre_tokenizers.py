@@ -4,9 +4,18 @@ import re
 from typing import Any
 
 from refold.containers.documents import Document
-from refold.tokenizers.cuts import CONTRACTION, CUTS, DIGIT, DIGITS, GPT_2, PUNCTUATION, Cut
+from refold.tokenizers.cuts import (
+    CONTRACTION,
+    CUTS,
+    DIGIT,
+    DIGITS,
+    GPT_2,
+    NEWER_CUTS,
+    PUNCTUATION,
+    Cut,
+)
 
-_BY_NAME = {name: cut for cut in CUTS for name in cut.names.split()}
+_BY_NAME = {name: cut for cut in (*CUTS, *NEWER_CUTS) for name in cut.names.split()}
 _CODE_POINT = re.compile(r"\\u([0-9a-fA-F]{4})|\\x\{(0?[0-9a-fA-F]{4,5})\}")
 _RESPELLINGS = {  # releases write the same pattern in several ways
     "\r": r"\r",
@@ -31,7 +40,8 @@ def recognise(
 ) -> str | None:
     """Return llama.cpp's name for the patterns. `preferred` chooses among names that cut alike."""
     wanted = _respell(patterns)
-    alike = [c for c in CUTS if wanted and wanted in map(_respell, (c.patterns, c.variant))]
+    known = (*CUTS, *(cut for cut in NEWER_CUTS if cut.names == preferred))
+    alike = [c for c in known if wanted and wanted in map(_respell, (c.patterns, c.variant))]
     alike = [cut for cut in alike if cut.whole_words == whole_words] or alike
     names = [name for cut in alike for name in cut.names.split()]
     return preferred if preferred in names else next(iter(names), None)

@@ -35,6 +35,16 @@ def draft(path, ids):
     return np.fromfile(results, np.float32).reshape(len(ids), -1)
 
 
+def embeddings(path, ids):
+    _run(JUDGE, "embed", path, results := path.with_suffix(".embeddings"), *ids)
+    return np.fromfile(results, np.float32).reshape(len(ids), -1)
+
+
+def tokenize(path, text):
+    _run(JUDGE, "tokenize", path, results := path.with_suffix(".ids"), text)
+    return np.fromfile(results, np.int32).tolist()
+
+
 def quantize(source, path):
     _run(JUDGE, "quantize", source, path)
     return path

@@ -38,7 +38,8 @@ def check_edits(edited: Gguf, before: Metadata, job: Job) -> None:
     for key in sorted(stated - _known_keys(str(name))):
         if key.startswith((f"{name}.", "tokenizer.")) and not key.startswith(_FREE):
             job.notes.add("warning", f"--set {key}: llama.cpp is not known to read such a key.")
-    names = {*cuts.UNCUT, *(each for cut in cuts.CUTS for each in cut.names.split())}
+    known = (*cuts.CUTS, *cuts.NEWER_CUTS)
+    names = {*cuts.UNCUT, *(each for cut in known for each in cut.names.split())}
     if keys.PRE in changed and scalar(metadata, keys.PRE) not in {None, *names}:
         job.notes.add("warning", f"--set {keys.PRE}: llama.cpp is not known to have that name.")
 
