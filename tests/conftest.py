@@ -31,9 +31,7 @@ def smollm():
 @pytest.fixture(scope="session")
 def real():
     """The folder of real configs, indexes and small checkpoints."""
-    if not oracles.REAL.is_dir():
-        oracles.unavailable("../shared/real")
-    return oracles.REAL
+    return oracles.file(oracles.REAL)
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,8 @@ import json
 import ml_dtypes
 import numpy as np
 
-from tests.support import oracles
+from tests.support import arrays
 
-safetensors_numpy = oracles.module("safetensors.numpy")
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 # Rows of 256 values fit every ggml block. Q and O are square.
@@ -66,7 +65,7 @@ def random_llama(dtype=BF16, seed=0, size=0.02, tails=None, **changes):
 
 def save(folder, tensors, config=None, file="model.safetensors"):
     folder.mkdir(parents=True, exist_ok=True)
-    safetensors_numpy.save_file({k: v.copy(order="C") for k, v in tensors.items()}, folder / file)
+    arrays.save_file(tensors, folder / file)
     if config is not None:
         (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -74,7 +73,7 @@ def save(folder, tensors, config=None, file="model.safetensors"):
 
 def load(folder):
     config = json.loads((folder / "config.json").read_text())
-    return safetensors_numpy.load_file(folder / "model.safetensors"), config
+    return arrays.load_file(folder / "model.safetensors"), config
 
 
 def interleaved(weight, heads):

@@ -155,13 +155,13 @@ def test_gemma_4_as_released_keeps_the_keys_that_no_layer_uses(tmp_path):
     models.assert_same_bits(models.tensors(tmp_path / "back"), state)
 
 
-def test_mpts_slope_travels_with_a_warning_that_transformers_ignores_it(tmp_path):
+def test_mpts_slope_travels_and_is_refused_where_transformers_would_ignore_it(tmp_path):
     folder = tiny.save("mpt", tmp_path / "hf", attn_config={"alibi_bias_max": 16})
     refold.convert(folder, tmp_path / "model.gguf")
     assert llama_cpp.metadata(tmp_path / "model.gguf")["mpt.attention.max_alibi_bias"][1] == 16
-    report = refold.convert(tmp_path / "model.gguf", tmp_path / "back")
+    report = refold.convert(tmp_path / "model.gguf", tmp_path / "back", accept="alibi_bias_max")
     assert models.config_of(tmp_path / "back")["attn_config"]["alibi_bias_max"] == 16
-    assert any("alibi_bias_max" in text for text in report.warnings)
+    assert report.accepted == ["alibi_bias_max"]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bloom"])

@@ -67,7 +67,7 @@ def test_fused_output_is_what_transformers_decodes(release, tmp_path):
 
 def test_split_output_has_each_expert_and_a_warning(release, tmp_path):
     report = refold.convert(release, tmp_path / "split", experts="split")
-    assert any("transformers cannot load" in warning for warning in report.warnings)
+    assert any("vLLM cannot run them" in warning for warning in report.warnings)
     fused, split = decoded(tensors(release)), tensors(tmp_path / "split")
     experts = "model.layers.1.mlp.experts"
     expected = {

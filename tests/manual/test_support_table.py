@@ -3,8 +3,13 @@
 import csv
 
 from tests.families import tiny
+from tests.manual import flag_reference
 from tests.manual.support_table import PAGE, is_known, page
 from tests.support import oracles
+
+
+def test_the_reference_of_flags_is_current():
+    assert flag_reference.PAGE.read_text() == flag_reference.page(), "run scripts/generate"
 
 
 def test_the_page_is_current():

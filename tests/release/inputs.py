@@ -8,9 +8,9 @@ from functools import partial
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
-from safetensors.numpy import save_file
 
 from tests.release.outlines import OUTLINES, shapes_of
+from tests.support.arrays import save_file
 
 SIZES = {
     "hidden_size": 192,

@@ -13,6 +13,7 @@ LLAMA_CPP_SCRIPTS = ROOT / ".oracles" / "llama.cpp-scripts"
 OLLAMA = ROOT / ".oracles" / "ollama" / "bin" / "ollama"
 TRAINERS = ROOT / ".oracles" / "trainers"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK = bool(os.environ.get("REFOLD_QUICK"))  # no oracle is used, even if it is installed
 
 
 def unavailable(what):
@@ -24,16 +25,18 @@ def unavailable(what):
 
 def module(name):
     try:
-        return importlib.import_module(name)
+        return unavailable(name) if QUICK else importlib.import_module(name)
     except ImportError:
         return unavailable(name)
 
 
 def file(path):
-    return path if path.exists() else unavailable(path.name)
+    return path if path.exists() and not QUICK else unavailable(path.name)
 
 
 def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")):
+    if QUICK:
+        unavailable(name)
     from huggingface_hub import snapshot_download
 
     try:

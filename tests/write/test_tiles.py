@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import refold
 from refold.basics import threads
@@ -19,6 +18,7 @@ from refold.tensors.codec import I32
 from refold.tensors.leaves import Stored
 from refold.write import local_destination, plan, ray_runner, tiles
 from tests.release import inputs
+from tests.support.arrays import load_file
 from tests.support.files import contents
 from tests.write.killing import claim_of
 

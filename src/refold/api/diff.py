@@ -8,7 +8,7 @@ from refold.api.sources import AnySource, resolve_source
 from refold.basics.options import parse_options, with_keywords
 from refold.basics.threads import Progress, default_threads
 from refold.compare.compare import Request, compare
-from refold.compare.options import DIFF_OPTIONS, DiffOptions
+from refold.compare.options import DIFF_OPTIONS, OF_BOTH_SIDES, DiffOptions
 from refold.compare.pair import Workers
 from refold.compare.report import DiffReport
 from refold.compare.selection import Selection
@@ -29,7 +29,8 @@ def diff(a: AnySource, b: AnySource, **keywords: Any) -> DiffReport:
 def run_diff(
     a: AnySource, b: AnySource, keywords: Mapping[str, Any], progress: Progress | None = None
 ) -> DiffReport:
-    own, shared = parse_options(DiffOptions, keywords), parse_options(Options, keywords)
+    own = parse_options(DiffOptions, keywords)
+    shared = parse_options(Options, {key: keywords.get(key) for key in OF_BOTH_SIDES})
     workers, selection = Workers(default_threads(), progress), Selection(own.only, own.group)
     request = Request(workers, selection, own.exact, own.bytes, shared.layers)
     if own.run:

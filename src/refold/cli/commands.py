@@ -36,7 +36,7 @@ def _about(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Convert, reshard and verify LLM checkpoints, in fixed memory and without torch.
+    """Convert, quantize, reshard and verify LLM checkpoints, in fixed memory and without torch.
 
     Exit status: 0 done or same, 1 a difference or a problem was found, 2 the job could not be done.
     """

@@ -14,10 +14,14 @@ from refold.write.options import Run
 
 EXAMPLES = """\b
 Examples:
-  refold convert model/ model.gguf --quant q4_k_m
-  refold convert gpt-oss-20b/ bf16/ --dtype bf16
-  refold convert model/ llama/ --to meta --tp 8 --verify
-  refold convert base/ merged/ --lora tuned.nemo
+  refold convert model/ model.gguf --quant q4_k_m --verify
+  refold convert model/ model.gguf --quant iq4_xs --calibrate text.txt
+  refold convert model/ model-4bit/ --to mlx --quant q4
+  refold convert model/ fp8/ --quant fp8
+  refold convert model.gguf decoded/ --dtype bf16
+  refold convert base/ merged/ --lora adapter/
+  refold convert model/ start/ --to megatron --container torch_dist
+  refold convert run/iter_0001000/ tuned/ --base model/
 """
 
 

@@ -50,4 +50,5 @@ class DiffOptions:
             raise RefoldError("--bytes compares what is stored, and --run what it does. Give one.")
 
 
-DIFF_OPTIONS = [*options_of(DiffOptions), *options_of(Options, ("base", "set", "layers"))]
+OF_BOTH_SIDES = ("base", "set", "layers")
+DIFF_OPTIONS = [*options_of(DiffOptions), *options_of(Options, OF_BOTH_SIDES)]

@@ -15,6 +15,7 @@ from refold.spellings import (
     hf,
     layer_keys,
     mlx,
+    padded,
     parts,
     per_layer,
     stack,
@@ -154,6 +155,7 @@ GEMMA3N = Family(
         rows=gguf.DECODER
         | per_layer.GGUF_ROWS
         | {
+            "per_layer_token_embd": padded("layer_embed", to="vocab_size"),
             "altup_proj": stack("stream_in"),
             "altup_unembd_proj": stack("stream_out"),
             "blk.{layer}.altup_router_norm": "altup_norm",

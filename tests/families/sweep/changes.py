@@ -90,6 +90,8 @@ def _values(key, value, hint, code):
         return [0.5] if "float" in hint else [4] if re.match(r"int\b", hint) else []
     if isinstance(value, float):
         return [value / 50 if value > 20 else value * 1.7 or 0.3, *optional]
+    if "per_tok" in key:  # twice as many would be all that the chosen groups have
+        return [value + 1]
     return [value * 2 if 0 < value < 1024 else value // 64 or 1, *optional]
 
 
