@@ -44,13 +44,20 @@ def command(
     with_own_names = (each for each in all_layouts() if each.names == each.name)
     layouts = with_own_names if layout is None else layouts_named(layout)
     chosen = [each for each in layouts if each.kind == "model"]
-    found = explain(model, sorted(chosen, key=lambda each: each.name != "hf"), sized=not named)
+    chosen.sort(key=lambda each: each.name != "hf")
+    name = subject if named else (model.origin.config or {}).get("model_type")
+    kinds = [kind for kind in wrappers_called(name) if kind.name == name]
+    found = explain(model, kinds, chosen, sized=not named)
     if layout is not None and not found["layouts"]:
         raise RefoldError(f"The {layout} layout does not hold a {found['family']} model.")
     if as_json:
         print_json(found)
     else:
         _show(found, keys=layout is not None)
+        for tower in found["towers"]:
+            show()
+            show(f"The tower of its {tower['section']}:")
+            _show(tower, keys=layout is not None)
 
 
 def _model_of_family(name: str) -> Model | None:

@@ -2,16 +2,19 @@
 
 import math
 
+from refold.families.gemma3 import GEMMA3
 from refold.spellings import (
     OUTSIDE,
     ConfigKey,
     Family,
     Multimodal,
     Spelling,
+    mlx,
     parts,
     plus,
     qwen_vision,
     shaped,
+    stored,
     transposed,
     vision,
     written,
@@ -96,6 +99,31 @@ TOWER = Family(
         },
         assumes=vision.OBLONG_MLP,
     ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/gemma3/vision.py",
+        rows={
+            "vision_tower.vision_model.embeddings.patch_embedding": stored(
+                "patch", "hidden | row | col | color"
+            ),
+            "vision_tower.vision_model.embeddings.position_embedding": "positions",
+            "vision_tower.vision_model.encoder.layers.{layer}.layer_norm1": "attn_norm",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.q_proj": "q",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.k_proj": "k",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.v_proj": "v",
+            "vision_tower.vision_model.encoder.layers.{layer}.self_attn.out_proj": "o",
+            "vision_tower.vision_model.encoder.layers.{layer}.layer_norm2": "mlp_norm",
+            "vision_tower.vision_model.encoder.layers.{layer}.mlp.fc1": "up",
+            "vision_tower.vision_model.encoder.layers.{layer}.mlp.fc2": "down",
+            "vision_tower.vision_model.post_layernorm": "final_norm",
+            "multi_modal_projector.mm_soft_emb_norm": "project_norm",
+            "multi_modal_projector.mm_input_projection_weight{|}": transposed("project"),
+        },
+        keys={
+            "vision_config.model_type": written("siglip_vision_model"),
+            "text_config.mm_tokens_per_image": "mm_tokens_per_image",
+        },
+        assumes={"hidden_act": vision.TANH_GELU},
+    ),
 )
 
 WRAPPERS = [
@@ -110,6 +138,14 @@ WRAPPERS = [
             "boi_token_index": "<start_of_image>",
             "eoi_token_index": "<end_of_image>",
             "image_token_index": "<image_soft_token>",
+        },
+        mlx={
+            GEMMA3.name: mlx.in_vlm(
+                GEMMA3,
+                "mlx_vlm/models/gemma3/language.py",
+                keys={"rope_global_base_freq": "rope_theta"},
+                head="copied",
+            )
         },
     ),
 ]

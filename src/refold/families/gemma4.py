@@ -308,7 +308,10 @@ GEMMA4 = Family(
         },
         assumes={
             "attention_bias": False,
-            "use_bidirectional_attention": None,
+            # "vision" changes nothing on text, and mlx-vlm obeys it.
+            "use_bidirectional_attention": lambda facts: (
+                "vision" if facts["use_bidirectional_attention"] == "vision" else None
+            ),
             "per_layer_config": None,
             "global_head_dim": _FULL_HEAD_SIZE,
             "num_global_key_value_heads": _FULL_KV_HEADS,

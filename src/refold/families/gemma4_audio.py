@@ -10,6 +10,7 @@ from refold.spellings import (
     mapped,
     parts,
     shaped,
+    stored,
     value_map,
     vision,
     written,
@@ -178,5 +179,50 @@ TOWER = Family(
             "a.pre_encode.out.weight": vision.dimensions("output_proj_dims"),
             "a.blk.0.attn_q.input_min": vision.present("use_clipped_linears"),
         },
+    ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/gemma4/audio.py",
+        rows=clamps.inside_modules(
+            {
+                "audio_tower.layers.{layer}.feed_forward1.ffw_layer_1": "up",
+                "audio_tower.layers.{layer}.feed_forward1.ffw_layer_2": "down",
+                "audio_tower.layers.{layer}.self_attn.q_proj": "q",
+                "audio_tower.layers.{layer}.self_attn.k_proj": "k",
+                "audio_tower.layers.{layer}.self_attn.v_proj": "v",
+                "audio_tower.layers.{layer}.self_attn.post": "o",
+                "audio_tower.layers.{layer}.lconv1d.linear_start": "conv_in",
+                "audio_tower.layers.{layer}.lconv1d.linear_end": "conv_out",
+                "audio_tower.layers.{layer}.feed_forward2.ffw_layer_1": "second_up",
+                "audio_tower.layers.{layer}.feed_forward2.ffw_layer_2": "second_down",
+            }
+        )
+        | {
+            "audio_tower.layers.{layer}.feed_forward1.pre_layer_norm": "mlp_norm",
+            "audio_tower.layers.{layer}.feed_forward1.post_layer_norm": "mlp_out_norm",
+            "audio_tower.layers.{layer}.norm_pre_attn": "attn_norm",
+            "audio_tower.layers.{layer}.norm_post_attn": "attn_out_norm",
+            "audio_tower.layers.{layer}.lconv1d.pre_layer_norm": "conv_in_norm",
+            "audio_tower.layers.{layer}.lconv1d.conv_norm": "conv_out_norm",
+            "audio_tower.layers.{layer}.feed_forward2.pre_layer_norm": "second_mlp_norm",
+            "audio_tower.layers.{layer}.feed_forward2.post_layer_norm": "second_mlp_out_norm",
+            "audio_tower.layers.{layer}.norm_out": "out_norm",
+            "audio_tower.layers.{layer}.self_attn.relative_k_proj": "k_distance",
+            "audio_tower.layers.{layer}.self_attn.per_dim_scale{|}": "q_scale",
+            "audio_tower.layers.{layer}.lconv1d.depthwise_conv1d": shaped(
+                "conv", "hidden | kernel | 1"
+            ),
+            "audio_tower.subsample_conv_projection.layer0.conv": stored(
+                "stem_0", "outputs | row | col | inputs"
+            ),
+            "audio_tower.subsample_conv_projection.layer1.conv": stored(
+                "stem_1", "outputs | row | col | inputs"
+            ),
+            "audio_tower.subsample_conv_projection.layer0.norm": "stem_0_norm",
+            "audio_tower.subsample_conv_projection.layer1.norm": "stem_1_norm",
+            "audio_tower.subsample_conv_projection.input_proj_linear": "stem_out",
+            "audio_tower.output_proj": "out",
+            "embed_audio.embedding_projection": "project",
+        },
+        assumes={"hidden_act": "silu"},
     ),
 )

@@ -1,6 +1,7 @@
 """Gemma 4's vision tower: Gemma's own layers, over patches of an image of any shape."""
 
 from refold.families import gemma4_audio
+from refold.families.gemma4 import GEMMA4
 from refold.spellings import (
     INSIDE,
     Config,
@@ -12,12 +13,14 @@ from refold.spellings import (
     clamps,
     float_key,
     int_key,
+    mlx,
     order,
     parts,
     qwen_vision,
     shaped,
     vision,
     written,
+    wrong_if,
 )
 
 _POSITIONS = parts.Part(
@@ -141,6 +144,37 @@ TOWER = Family(
             "v.blk.0.attn_q.input_min": vision.present("use_clipped_linears"),
         },
     ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/gemma4/vision.py",
+        rows=clamps.inside_modules(
+            {
+                "vision_tower.encoder.layers.{layer}.self_attn.q_proj": "q",
+                "vision_tower.encoder.layers.{layer}.self_attn.k_proj": "k",
+                "vision_tower.encoder.layers.{layer}.self_attn.v_proj": "v",
+                "vision_tower.encoder.layers.{layer}.self_attn.o_proj": "o",
+                "vision_tower.encoder.layers.{layer}.mlp.gate_proj": "gate",
+                "vision_tower.encoder.layers.{layer}.mlp.up_proj": "up",
+                "vision_tower.encoder.layers.{layer}.mlp.down_proj": "down",
+            }
+        )
+        | {
+            "vision_tower.encoder.layers.{layer}.input_layernorm": "attn_norm",
+            "vision_tower.encoder.layers.{layer}.self_attn.q_norm": "q_norm",
+            "vision_tower.encoder.layers.{layer}.self_attn.k_norm": "k_norm",
+            "vision_tower.encoder.layers.{layer}.post_attention_layernorm": "attn_out_norm",
+            "vision_tower.encoder.layers.{layer}.pre_feedforward_layernorm": "mlp_norm",
+            "vision_tower.encoder.layers.{layer}.post_feedforward_layernorm": "mlp_out_norm",
+            "vision_tower.patch_embedder.input_proj": order("patch", "row col color"),
+            "vision_tower.patch_embedder.position_embedding_table{|}": shaped(
+                "positions", "direction | position | hidden"
+            ),
+            "vision_tower.std_bias{|}": "mean",
+            "vision_tower.std_scale{|}": "scale",
+            "embed_vision.embedding_projection": "project",
+        },
+        keys={"vision_config.rope_parameters.rope_theta": "rope_theta"},
+        assumes={"hidden_act": vision.TANH_GELU},
+    ),
 )
 
 WRAPPERS = [
@@ -161,6 +195,20 @@ WRAPPERS = [
             "boa_token_id": "<|audio>",
             "eoa_token_index": "<audio|>",
             "audio_token_id": "<|audio|>",
+        },
+        mlx={
+            GEMMA4.name: mlx.in_vlm(
+                GEMMA4,
+                "mlx_vlm/models/gemma4/language.py",
+                assumes={
+                    "image_attention": wrong_if(
+                        lambda facts: facts["use_bidirectional_attention"] == "vision",
+                        "lets an image's tokens see each other in every layer, and this model only in those "
+                        "with a sliding window. "
+                        "Text is not affected, so --text-only is right",
+                    )
+                },
+            )
         },
     ),
 ]

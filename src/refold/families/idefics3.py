@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
+from refold.families.llama import LLAMA
 from refold.spellings import (
     INSIDE_AS_TEXT,
     Family,
     Multimodal,
     Spelling,
     int_key,
+    mlx,
     parts,
     qwen_vision,
     shaped,
+    stored,
     vision,
     written,
 )
@@ -84,6 +87,36 @@ TOWER = Family(
         },
         assumes=vision.OBLONG_MLP,
     ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/idefics3/vision.py",
+        rows={
+            "vision_model.embeddings.patch_embedding": stored(
+                "patch", "hidden | row | col | color"
+            ),
+            "vision_model.embeddings.position_embedding": "positions",
+            "vision_model.encoder.layers.{layer}.layer_norm1": "attn_norm",
+            "vision_model.encoder.layers.{layer}.self_attn.q_proj": "q",
+            "vision_model.encoder.layers.{layer}.self_attn.k_proj": "k",
+            "vision_model.encoder.layers.{layer}.self_attn.v_proj": "v",
+            "vision_model.encoder.layers.{layer}.self_attn.out_proj": "o",
+            "vision_model.encoder.layers.{layer}.layer_norm2": "mlp_norm",
+            "vision_model.encoder.layers.{layer}.mlp.fc1": "up",
+            "vision_model.encoder.layers.{layer}.mlp.fc2": "down",
+            "vision_model.post_layernorm": "final_norm",
+            "connector.modality_projection.proj": "project",
+        },
+        keys={"vision_config.model_type": written("idefics3_vision")},
+        assumes={"hidden_act": vision.TANH_GELU},
+    ),
+)
+
+_MLX_LLAMA = mlx.in_vlm(
+    LLAMA,
+    "mlx_vlm/models/idefics3/language.py",
+    prefixes=(("lm_head.", "language_model.lm_head."), ("model.", "language_model.")),
+    assumes={**mlx.EVEN_HEADS, "attention_bias": False, "mlp_bias": False},
+    head="stored",
+    rope_scalings=(),
 )
 
 WRAPPERS = [
@@ -99,6 +132,7 @@ WRAPPERS = [
         keys={
             "preprocessor.image_processor_type": written("Idefics3ImageProcessor"),
         },
+        mlx={LLAMA.name: _MLX_LLAMA},
     ),
     Multimodal(
         name="smolvlm",
@@ -112,5 +146,6 @@ WRAPPERS = [
         keys={
             "preprocessor.image_processor_type": written("SmolVLMImageProcessor"),
         },
+        mlx={LLAMA.name: _MLX_LLAMA},
     ),
 ]

@@ -1,15 +1,19 @@
 """Kimi K2.5's vision tower. Its rotary pairs alternate between columns and rows."""
 
+from refold.families.deepseek_v3 import DEEPSEEK_V3
 from refold.spellings import (
     OUTSIDE,
+    Config,
     Family,
     Multimodal,
     Spelling,
     join,
+    mlx,
     order,
     parts,
     qwen_vision,
     shaped,
+    stored,
     vision,
     written,
 )
@@ -22,6 +26,11 @@ _POSITIONS = parts.Part(
 
 def _merged_width(facts: dict[str, int]) -> int:
     return 4 * facts["hidden_size"]
+
+
+def _name_image_token(config: Config, _: Config) -> Config:
+    """Add the release's key for the token that stands for an image, which mlx-vlm reads."""
+    return {"media_placeholder_token_id": config.get("image_token_id", 163605)} | config
 
 
 TOWER = Family(
@@ -108,6 +117,32 @@ TOWER = Family(
             "v.position_embd.weight": vision.dimensions("pos_emb_height", "pos_emb_width"),
         },
     ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/kimi_k25/vision.py",
+        rows={
+            "vision_tower.patch_embed.proj": stored("patch", "hidden | row | col | color"),
+            "vision_tower.patch_embed.pos_emb": shaped("positions", "row | col | hidden"),
+            "vision_tower.blocks.{layer}.norm0": "attn_norm",
+            "vision_tower.blocks.{layer}.attn.wqkv": join("q k v"),
+            "vision_tower.blocks.{layer}.attn.wo": "o",
+            "vision_tower.blocks.{layer}.norm1": "mlp_norm",
+            "vision_tower.blocks.{layer}.mlp.fc0": "up",
+            "vision_tower.blocks.{layer}.mlp.fc1": "down",
+            "vision_tower.final_layernorm": "final_norm",
+            "mm_projector.pre_norm": "merge_norm",
+            "mm_projector.proj.0": "project_up",
+            "mm_projector.proj.2": "project",
+        },
+        keys={
+            "vision_config.model_type": written("moonvit"),
+            "vision_config.depth": "num_hidden_layers",
+            "vision_config.embed_dim": "hidden_size",
+            "vision_config.num_heads": "num_attention_heads",
+            "vision_config.init_pos_emb_height": "pos_emb_height",
+            "vision_config.init_pos_emb_width": "pos_emb_width",
+        },
+        assumes={"hidden_act": "gelu", "rope_theta": 10000.0, "projection_layer_norm_eps": 1e-5},
+    ),
 )
 
 WRAPPERS = [
@@ -125,5 +160,10 @@ WRAPPERS = [
             ("model.mm_projector.in_proj.", "mm_projector.proj.0."),
             ("model.mm_projector.out_proj.", "mm_projector.proj.2."),
         ),
+        mlx={
+            DEEPSEEK_V3.name: mlx.in_vlm(
+                DEEPSEEK_V3, "mlx_vlm/models/kimi_k25/language.py", respell=_name_image_token
+            )
+        },
     ),
 ]

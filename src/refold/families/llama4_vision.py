@@ -1,5 +1,6 @@
 """Llama 4's vision tower, whose patches go through an MLP in squares, and then a projection."""
 
+from refold.families.llama4 import LLAMA4
 from refold.spellings import (
     ABSENT,
     OUTSIDE,
@@ -7,12 +8,32 @@ from refold.spellings import (
     Family,
     Multimodal,
     Spelling,
+    mlx,
     parts,
     qwen_vision,
     vision,
     written,
     wrong_if,
 )
+
+_ROWS = {
+    "vision_model.class_embedding{|}": "class_token",
+    "vision_model.positional_embedding_vlm{|}": "positions",
+    "vision_model.patch_embedding.linear": "patch",
+    "vision_model.layernorm_pre": "first_norm",
+    "vision_model.model.layers.{layer}.input_layernorm": "attn_norm",
+    "vision_model.model.layers.{layer}.self_attn.q_proj": "q",
+    "vision_model.model.layers.{layer}.self_attn.k_proj": "k",
+    "vision_model.model.layers.{layer}.self_attn.v_proj": "v",
+    "vision_model.model.layers.{layer}.self_attn.o_proj": "o",
+    "vision_model.model.layers.{layer}.post_attention_layernorm": "mlp_norm",
+    "vision_model.model.layers.{layer}.mlp.fc1": "up",
+    "vision_model.model.layers.{layer}.mlp.fc2": "down",
+    "vision_model.layernorm_post": "final_norm",
+    "vision_model.vision_adapter.mlp.fc1": "adapt_up",
+    "vision_model.vision_adapter.mlp.fc2": "adapt",
+    "multi_modal_projector.linear_1": "project",
+}
 
 TOWER = Family(
     name="llama4_vision_model",
@@ -53,24 +74,7 @@ TOWER = Family(
     biases={"first_norm attn_norm q k v o mlp_norm up down final_norm": True},
     section="vision_config",
     hf=Spelling(
-        rows={
-            "vision_model.class_embedding{|}": "class_token",
-            "vision_model.positional_embedding_vlm{|}": "positions",
-            "vision_model.patch_embedding.linear": "patch",
-            "vision_model.layernorm_pre": "first_norm",
-            "vision_model.model.layers.{layer}.input_layernorm": "attn_norm",
-            "vision_model.model.layers.{layer}.self_attn.q_proj": "q",
-            "vision_model.model.layers.{layer}.self_attn.k_proj": "k",
-            "vision_model.model.layers.{layer}.self_attn.v_proj": "v",
-            "vision_model.model.layers.{layer}.self_attn.o_proj": "o",
-            "vision_model.model.layers.{layer}.post_attention_layernorm": "mlp_norm",
-            "vision_model.model.layers.{layer}.mlp.fc1": "up",
-            "vision_model.model.layers.{layer}.mlp.fc2": "down",
-            "vision_model.layernorm_post": "final_norm",
-            "vision_model.vision_adapter.mlp.fc1": "adapt_up",
-            "vision_model.vision_adapter.mlp.fc2": "adapt",
-            "multi_modal_projector.linear_1": "project",
-        },
+        rows=_ROWS,
         keys={
             **vision.PIXEL_KEYS,
             "preprocessor.size": vision.square("height", "width"),
@@ -112,6 +116,20 @@ TOWER = Family(
             ),
         },
     ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/llama4/vision.py",
+        rows=_ROWS,
+        keys={
+            "vision_config.model_type": written("llama4_vision_model"),
+            # It needs these, and they change nothing.
+            "vision_config.initializer_range": written(0.02),
+            "vision_config.norm_eps": written(1e-5),
+            "vision_config.projector_dropout": written(0.0),
+            "vision_config.vision_feature_layer": written(-1),
+            "vision_config.vision_feature_select_strategy": written("default"),
+        },
+        assumes={"hidden_act": "quick_gelu"},
+    ),
 )
 
 WRAPPERS = [
@@ -127,5 +145,6 @@ WRAPPERS = [
             "eoi_token_index": "<|image_end|>",
             "image_token_index": "<|patch|>",
         },
+        mlx={LLAMA4.name: mlx.in_vlm(LLAMA4, "mlx_vlm/models/llama4/language.py")},
     ),
 ]

@@ -1,8 +1,13 @@
 """Phi-3.5-MoE: Mixtral with LayerNorms and the SparseMixer router. llama.cpp has neither."""
 
-from refold.spellings import Family, Spelling, hf, mlx, parts, stack
+from refold.spellings import ABSENT, Config, Family, Spelling, hf, mlx, parts, stack, written
 
 _NORMS = parts.Part(facts=("rms_norm_eps",), code=parts.LAYER_NORMS.code)
+
+
+def _find_original_context(facts: Config) -> object:
+    return (facts["rope_scaling"] or {}).get("original_max_position_embeddings", ABSENT)
+
 
 PHIMOE = Family(
     name="phimoe",
@@ -60,6 +65,7 @@ PHIMOE = Family(
             "model.layers.{layer}.block_sparse_moe.switch_mlp.up_proj": stack("expert_up"),
             "model.layers.{layer}.block_sparse_moe.switch_mlp.down_proj": stack("expert_down"),
         },
+        keys={"original_max_position_embeddings": written(_find_original_context)},
         assumes={
             **mlx.EVEN_HEADS,
             "attention_bias": True,
@@ -67,6 +73,7 @@ PHIMOE = Family(
             **mlx.NO_WINDOW,
         },
         head="stored",
+        rope_scalings=("longrope",),
     ),
 )
 

@@ -1,5 +1,8 @@
 """Pixtral's vision tower, alone in LLaVA's wrapper or with a merger in Mistral 3 and LightOnOCR."""
 
+from refold.families.ministral3 import MINISTRAL3
+from refold.families.mistral import MISTRAL
+from refold.families.mistral4 import MISTRAL4
 from refold.spellings import (
     INSIDE,
     OUTSIDE,
@@ -8,13 +11,19 @@ from refold.spellings import (
     Family,
     Multimodal,
     Spelling,
+    hf,
     int_key,
     interleaved,
+    latent,
+    mlx,
     parts,
     qwen_vision,
+    rope_type,
     shaped,
+    stored,
     vision,
     written,
+    wrong_if,
 )
 
 
@@ -100,6 +109,28 @@ MERGING_TOWER = Family(
             "mm.1.bias": vision.present("multimodal_projector_bias"),
             "vision.spatial_merge_size": int_key("spatial_merge_size", required=True),
         },
+    ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/pixtral/vision.py",
+        rows={
+            "vision_tower.vision_model.patch_conv": stored("patch", "hidden | row | col | color"),
+            "vision_tower.vision_model.ln_pre": "first_norm",
+            "vision_tower.vision_model.transformer.layers.{layer}.attention_norm": "attn_norm",
+            "vision_tower.vision_model.transformer.layers.{layer}.attention.q_proj": "q",
+            "vision_tower.vision_model.transformer.layers.{layer}.attention.k_proj": "k",
+            "vision_tower.vision_model.transformer.layers.{layer}.attention.v_proj": "v",
+            "vision_tower.vision_model.transformer.layers.{layer}.attention.o_proj": "o",
+            "vision_tower.vision_model.transformer.layers.{layer}.ffn_norm": "mlp_norm",
+            "vision_tower.vision_model.transformer.layers.{layer}.feed_forward.gate_proj": "gate",
+            "vision_tower.vision_model.transformer.layers.{layer}.feed_forward.up_proj": "up",
+            "vision_tower.vision_model.transformer.layers.{layer}.feed_forward.down_proj": "down",
+            "multi_modal_projector.linear_1": "project_up",
+            "multi_modal_projector.linear_2": "project",
+            "multi_modal_projector.norm": "merge_norm",
+            "multi_modal_projector.patch_merger.merging_layer": "merge",
+        },
+        keys={"vision_config.head_dim": vision.repeated("head_dim")},
+        assumes={"hidden_act": "silu", "projector_hidden_act": "gelu"},
     ),
 )
 
@@ -258,6 +289,32 @@ WRAPPERS = [
         prefixes=OUTSIDE,
         towers=(MERGING_TOWER,),
         tokens={"image_token_index": "[IMG]"},
+        mlx={
+            MISTRAL.name: mlx.in_vlm(
+                MISTRAL, "mlx_vlm/models/pixtral/language.py", rope_scalings=("linear",)
+            ),
+            MINISTRAL3.name: mlx.in_vlm(MINISTRAL3, "mlx_vlm/models/mistral3/language.py"),
+            MISTRAL4.name: mlx.in_vlm(
+                MISTRAL4,
+                "mlx_vlm/models/mistral4/language.py",
+                rows=hf.DECODER | latent.HF_ROWS | hf.SHARED_EXPERTS | hf.ROUTER | mlx.EXPERTS,
+                types={"router": mlx.EIGHT_BITS},
+                assumes={
+                    "mscale_all_dim": wrong_if(
+                        lambda f: (
+                            rope_type(f["rope_scaling"]) == "yarn"
+                            and f["rope_scaling"].get("mscale_all_dim")
+                        ),
+                        "leaves out the factor by which YaRN scales this model's attention. mlx-lm "
+                        "has it, and takes --text-only",
+                    ),
+                    "n_group": wrong_if(
+                        lambda f: (f["topk_group"] or 1) < (f["n_group"] or 1),
+                        "chooses among all groups of experts",
+                    ),
+                },
+            ),
+        },
     ),
     Multimodal(
         name="llava",

@@ -1,12 +1,15 @@
 """The vision towers of Qwen2-VL and Qwen2.5-VL, which adds windows, gates and RMS norms."""
 
 from refold.spellings import (
+    OUTSIDE,
     ConfigKey,
     Family,
     Multimodal,
     Spelling,
+    hf,
     int_key,
     join,
+    mlx,
     parts,
     qwen_vision,
     shaped,
@@ -98,6 +101,23 @@ TOWER_2 = Family(
         keys={**qwen_vision.MMPROJ_KEYS, "vision.image_size": written(560)},
         assumes=vision.OBLONG_MLP,
     ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/qwen2_vl/vision.py",
+        rows={
+            "vision_tower.patch_embed.proj": qwen_vision.MLX_PATCHES,
+            "vision_tower.blocks.{layer}.norm1": "attn_norm",
+            "vision_tower.blocks.{layer}.attn.qkv": join("q k v"),
+            "vision_tower.blocks.{layer}.attn.proj": "o",
+            "vision_tower.blocks.{layer}.norm2": "mlp_norm",
+            "vision_tower.merger.ln_q": "final_norm",
+            "vision_tower.merger.mlp.0": "project_up",
+            "vision_tower.merger.mlp.2": "project",
+            "vision_tower.blocks.{layer}.mlp.fc1": "up",
+            "vision_tower.blocks.{layer}.mlp.fc2": "down",
+        },
+        keys={"vision_config.model_type": written("qwen2_vl")},
+        assumes={"hidden_act": "quick_gelu", "rope_theta": 10000.0},
+    ),
 )
 
 TOWER_2_5 = Family(
@@ -170,7 +190,38 @@ TOWER_2_5 = Family(
         },
         assumes=vision.OBLONG_MLP,
     ),
+    mlx=Spelling(
+        engine="mlx_vlm/models/qwen2_5_vl/vision.py",
+        rows={
+            "vision_tower.patch_embed.proj": qwen_vision.MLX_PATCHES,
+            "vision_tower.blocks.{layer}.norm1": "attn_norm",
+            "vision_tower.blocks.{layer}.attn.qkv": join("q k v"),
+            "vision_tower.blocks.{layer}.attn.proj": "o",
+            "vision_tower.blocks.{layer}.norm2": "mlp_norm",
+            "vision_tower.merger.ln_q": "final_norm",
+            "vision_tower.merger.mlp.0": "project_up",
+            "vision_tower.merger.mlp.2": "project",
+            "vision_tower.blocks.{layer}.mlp.gate_proj": "gate",
+            "vision_tower.blocks.{layer}.mlp.up_proj": "up",
+            "vision_tower.blocks.{layer}.mlp.down_proj": "down",
+        },
+        keys={"vision_config.model_type": written("qwen2_5_vl")},
+        assumes={"hidden_act": "silu", "rope_theta": 10000.0},
+    ),
 )
+
+
+def _in_mlx(engine: str) -> Spelling:
+    """Return how mlx-vlm has the language model of either."""
+    return Spelling(
+        engine=engine,
+        rows=hf.DECODER,
+        prefixes=OUTSIDE,
+        keys={"rope_scaling": written(mlx.rope_sections)},
+        respell=mlx.flatten_config,
+        assumes={**mlx.EVEN_HEADS, **mlx.NO_WINDOW},
+    )
+
 
 WRAPPERS = [
     Multimodal(
@@ -181,6 +232,7 @@ WRAPPERS = [
         prefixes=(),
         towers=(TOWER_2,),
         tokens=qwen_vision.TOKENS,
+        mlx={"qwen2_vl_text": _in_mlx("mlx_vlm/models/qwen2_vl/language.py")},
     ),
     Multimodal(
         name="qwen2_5_vl",
@@ -190,5 +242,6 @@ WRAPPERS = [
         prefixes=(),
         towers=(TOWER_2_5,),
         tokens=qwen_vision.TOKENS,
+        mlx={"qwen2_5_vl_text": _in_mlx("mlx_vlm/models/qwen2_5_vl/language.py")},
     ),
 ]

@@ -3,18 +3,24 @@
 import math
 from dataclasses import replace
 
+from refold.families.qwen3_5 import QWEN3_5
+from refold.families.qwen3_5_moe import QWEN3_5_MOE
 from refold.spellings import (
     INSIDE,
+    OUTSIDE,
     ConfigKey,
     Document,
     Family,
     Multimodal,
     Spelling,
+    hf,
     join,
     lookup,
+    mlx,
     parts,
     qwen_vision,
     shaped,
+    shared,
     vision,
     written,
 )
@@ -40,6 +46,30 @@ def _count_taps(config: Document) -> int:
     tapped = lookup(config, "vision_config.deepstack_visual_indexes", [8, 16, 24])
     return len(tapped) if isinstance(tapped, list) else 0
 
+
+_MLX = Spelling(
+    engine="mlx_vlm/models/qwen3_vl/vision.py",
+    rows=shared(
+        {
+            "vision_tower.patch_embed.proj": qwen_vision.MLX_PATCHES,
+            "vision_tower.blocks.{layer}.norm1": "attn_norm",
+            "vision_tower.blocks.{layer}.attn.qkv": join("q k v"),
+            "vision_tower.blocks.{layer}.attn.proj": "o",
+            "vision_tower.blocks.{layer}.norm2": "mlp_norm",
+            "vision_tower.pos_embed": "positions",
+            "vision_tower.blocks.{layer}.mlp.linear_fc1": "up",
+            "vision_tower.blocks.{layer}.mlp.linear_fc2": "down",
+            "vision_tower.deepstack_merger_list.{nth}.norm": "tap_norm",
+            "vision_tower.deepstack_merger_list.{nth}.linear_fc1": "tap_up",
+            "vision_tower.deepstack_merger_list.{nth}.linear_fc2": "tap",
+            "vision_tower.merger.norm": "final_norm",
+            "vision_tower.merger.linear_fc1": "project_up",
+            "vision_tower.merger.linear_fc2": "project",
+        }
+    ),
+    keys={"vision_config.model_type": written("qwen3_vl")},
+    assumes={"hidden_act": vision.TANH_GELU, "rope_theta": 10000.0},
+)
 
 TOWER_3_5 = Family(
     name="qwen3_5_vision",
@@ -111,6 +141,13 @@ TOWER_3_5 = Family(
             ),
             "v.position_embd.weight": vision.dimensions("num_position_embeddings"),
             "vision.spatial_merge_size": written(2),
+        },
+    ),
+    mlx=replace(
+        _MLX,
+        keys={
+            "vision_config.model_type": written("qwen3_5"),
+            "vision_config.deepstack_visual_indexes": written([]),
         },
     ),
 )
@@ -200,6 +237,7 @@ TOWER = Family(
             "vision.is_deepstack_layers": _FLAGS,
         },
     ),
+    mlx=_MLX,
 )
 
 WRAPPERS = [
@@ -212,6 +250,15 @@ WRAPPERS = [
         towers=(TOWER,),
         tokens=qwen_vision.TOKENS,
         text_facts={"num_deepstack_layers": _count_taps},
+        mlx={
+            "qwen3_vl_text": Spelling(
+                engine="mlx_vlm/models/qwen3_vl/language.py",
+                rows=hf.DECODER,
+                prefixes=OUTSIDE,
+                keys={"rope_scaling": written(mlx.rope_sections)},
+                assumes={"attention_bias": False},
+            )
+        },
     ),
     Multimodal(
         name="qwen3_vl_moe",
@@ -219,9 +266,25 @@ WRAPPERS = [
         releases=("Qwen3-VL MoE",),
         text="qwen3_vl_moe_text",
         prefixes=INSIDE,
-        towers=(replace(TOWER, name="qwen3_vl_moe_vision"),),
+        towers=(
+            replace(
+                TOWER,
+                name="qwen3_vl_moe_vision",
+                mlx=replace(_MLX, keys={"vision_config.model_type": written("qwen3_vl_moe")}),
+            ),
+        ),
         tokens=qwen_vision.TOKENS,
         text_facts={"num_deepstack_layers": _count_taps},
+        mlx={
+            "qwen3_vl_moe_text": Spelling(
+                engine="mlx_vlm/models/qwen3_vl_moe/language.py",
+                rows=hf.DECODER | hf.ROUTER | mlx.EXPERTS,
+                prefixes=OUTSIDE,
+                types={"router": mlx.EIGHT_BITS},
+                keys={"rope_scaling": written(mlx.rope_sections), "norm_topk_prob": written(True)},
+                assumes={"attention_bias": False},
+            )
+        },
     ),
     Multimodal(
         name="qwen3_5",
@@ -231,6 +294,11 @@ WRAPPERS = [
         prefixes=INSIDE,
         towers=(TOWER_3_5,),
         tokens=qwen_vision.TOKENS,
+        mlx={
+            QWEN3_5.name: mlx.in_vlm(
+                QWEN3_5, "mlx_vlm/models/qwen3_5/language.py", rope_scalings=("yarn",)
+            )
+        },
     ),
     Multimodal(
         name="qwen3_5_moe",
@@ -240,5 +308,10 @@ WRAPPERS = [
         prefixes=INSIDE,
         towers=(replace(TOWER_3_5, name="qwen3_5_moe_vision"),),
         tokens=qwen_vision.TOKENS,
+        mlx={
+            QWEN3_5_MOE.name: mlx.in_vlm(
+                QWEN3_5_MOE, "mlx_vlm/models/qwen3_5_moe/language.py", rope_scalings=("yarn",)
+            )
+        },
     ),
 ]

@@ -166,6 +166,8 @@ def _check_kinds(family: Family, facts: Config) -> None:
 
 def same_code(a: Family, b: Family) -> bool:
     """Whether two families compute the same from the same roles and facts."""
+    if a is b:
+        return True
     ours, theirs = (resolve(family, {}).maths for family in (a, b))
     fixed = a.code.keys() & b.code.keys()
     return ours.keys() == theirs.keys() and all(a.code[key] == b.code[key] for key in fixed)

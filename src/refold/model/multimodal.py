@@ -1,8 +1,9 @@
 """What a multimodal model is: a language model inside a wrapper, beside other towers.
 
 A family's module lists its wrappers in `WRAPPERS`. Each tower is a small family of its own, with
-one spelling in the wrapper (`hf`) and one in llama.cpp's mmproj file (`gguf`). In the second, keys
-come after `clip.`, and a key that has a tensor's name is given that tensor's shape.
+a spelling in the wrapper (`hf`), in llama.cpp's mmproj file (`gguf`) and in mlx-vlm (`mlx`). In the
+mmproj file, keys come after `clip.`, and a key that has a tensor's name is given that tensor's shape.
+In the others they are dotted keys of the whole config.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from refold.containers.documents import Document
 from refold.model.config import Config, Facts
 from refold.model.family import Family
 from refold.model.keys import Keys
-from refold.model.spelling import Prefixes
+from refold.model.spelling import Prefixes, Spelling
 
 # A tower's keys find the language model's facts and the processor's settings in these sections.
 TEXT, PROCESSOR = "text_config", "preprocessor"
@@ -40,6 +41,8 @@ class Multimodal:
     loaded_as: Prefixes = ()  # the names that transformers gives stored modules, as adapters have
     text_defaults: Facts = field(default_factory=dict)  # in place of its language model's own
     text_facts: Mapping[str, Callable[[Document], object]] = field(default_factory=dict)
+    # mlx-vlm has its own code for each wrapper's language model: a spelling by that one's family.
+    mlx: Mapping[str, Spelling] = field(default_factory=dict)
 
     def towers_in(self, config: Document) -> list[Family]:
         """Return those of its towers that a config declares."""

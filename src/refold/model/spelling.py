@@ -73,7 +73,8 @@ class Spelling:
     # The engine.
     assumes: Assumptions = field(default_factory=dict)
     # `optional`: it ties the head if none is stored. `none`: it runs the model without a head.
-    head: Literal["optional", "stored", "tied", "none"] = "optional"
+    # `copied`: it always ties the head, and needs the embedding stored again under that name.
+    head: Literal["optional", "stored", "tied", "copied", "none"] = "optional"
     classifier: Classifier | None = None
     biases: str = "q k v"  # roles whose bias it loads, besides those that always have one
     rope_scalings: tuple[str, ...] = ()  # the kinds that it obeys, besides the layout's usual ones

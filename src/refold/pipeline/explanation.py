@@ -1,14 +1,19 @@
 """What `refold explain` says of a family: its roles, and how each layout stores and runs it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from refold.catalog.towers import described_towers
 from refold.layouts.common.layout import Layout
+from refold.layouts.mlx.names import MLX, MLX_VLM
 from refold.model.assumptions import DEFAULT, Assumption, as_assumptions
 from refold.model.config import ABSENT
+from refold.model.family import LAYOUTS
 from refold.model.keys import as_keys
 from refold.model.model import Model
+from refold.model.multimodal import Multimodal
 from refold.model.roles import Pattern
 from refold.model.rows import Row, as_row
 from refold.model.spelling import Spelling
@@ -16,15 +21,40 @@ from refold.model.spelling import Spelling
 _HEADS = {
     "stored": "needs the head stored, even if it is tied",
     "tied": "always ties the head to the embedding",
+    "copied": "always ties the head to the embedding, and needs that stored twice",
     "none": "runs the model without a head",
 }
 
 
-def explain(model: Model, layouts: Iterable[Layout[Any]], *, sized: bool) -> dict[str, Any]:
-    """Describe a model's family. If `sized`, give only the model's roles, with their sizes."""
+def explain(
+    model: Model, kinds: Sequence[Multimodal], layouts: Sequence[Layout[Any]], *, sized: bool
+) -> dict[str, Any]:
+    """Describe a model's family. If `sized`, give only the model's roles, with their sizes.
+
+    `kinds` are the multimodal models that it may lie in, whose `towers` are described too.
+    """
+    family, names = model.known_family, [layout.name for layout in layouts]
+    held = [(layout.name, each) for layout in layouts for each in layout.spellings(family)]
+    inside = [kind.mlx[family.name] for kind in kinds[:1] if family.name in kind.mlx]
+    held += [(MLX, replace(each, name=MLX_VLM)) for each in inside if MLX in names]
+    towers = [Model(tower, {}) for kind in kinds for tower in kind.towers]
+    if sized:
+        towers = described_towers(model.origin.config or {}, model)
+    described = (_explain_tower(tower, names, sized) for tower in towers)
+    return _explain_family(model, held, sized) | {"towers": list(described)}
+
+
+def _explain_tower(tower: Model, layouts: Sequence[str], sized: bool) -> dict[str, Any]:
+    family = tower.known_family
+    held = [(name, each) for name in LAYOUTS if name in layouts for each in family.spellings(name)]
+    return _explain_family(tower, held, sized) | {"section": family.section}
+
+
+def _explain_family(
+    model: Model, held: Sequence[tuple[str, Spelling]], sized: bool
+) -> dict[str, Any]:
     family = model.known_family
     sizes = _axis_sizes(model) if sized else dict.fromkeys(family.roles)
-    held = [(layout.name, each) for layout in layouts for each in layout.spellings(family)]
     return {
         "family": family.name,
         "architecture": family.architecture,

@@ -4,11 +4,14 @@ It keeps transformers' names, except that experts are stacked, no matrix is tran
 convolution has its kernel before its one input channel.
 """
 
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from refold.model.assumptions import Assumptions, wrong_if
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
+from refold.model.multimodal import OUTSIDE, TEXT
 from refold.model.parts.feed_forward import MLP_KINDS, count_leading_dense, mlp_kinds
 from refold.model.parts.positions import FULL, SLIDING, full_every
 from refold.model.rows import Table, only, plus, shared, stack
@@ -105,3 +108,25 @@ def is_module(family: Family, role: str) -> bool:
     return (
         bool(inputs) and "kernel" not in inputs and family.spelling("mlx").types.get(role) != FLOAT
     )
+
+
+def in_vlm(family: Family, engine: str, **changes: Any) -> Spelling:
+    """Return mlx-lm's spelling of a language model, as a wrapper of mlx-vlm has it.
+
+    `keys` and `assumes` are added to mlx-lm's, which can then run the same folder on text.
+    """
+    usual = family.spelling("mlx")
+    merged = {
+        name: {**getattr(usual, name), **changes.pop(name, {})} for name in ("keys", "assumes")
+    }
+    return replace(usual, **{"engine": engine, "prefixes": OUTSIDE} | merged | changes)
+
+
+def flatten_config(config: Config, _: Config) -> Config:
+    """Return a wrapper's config with the keys of its language model at the top."""
+    return config[TEXT] | {key: value for key, value in config.items() if key != TEXT}
+
+
+def rope_sections(facts: Config) -> Config:
+    """Return a `rope_scaling` with sections, whose kind mlx-vlm looks for under `type`."""
+    return {"type": "default", **facts["rope_scaling"], "rope_type": "default"}

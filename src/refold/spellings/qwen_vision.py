@@ -3,6 +3,7 @@
 from refold.model.keys import Keys, written
 from refold.model.multimodal import WIDTH
 from refold.model.parts.vision import merged, projector
+from refold.model.rows import join, stored
 from refold.spellings import vision
 
 MERGED = merged("spatial_merge_size")
@@ -19,3 +20,4 @@ HF_KEYS: Keys = {
     "preprocessor.size": vision.pixel_limits(8, 4096),
 }
 MMPROJ_KEYS: Keys = {**vision.MMPROJ_KEYS, "vision.attention.layer_norm_epsilon": written(1e-6)}
+MLX_PATCHES = stored(join("patch next_patch", inputs=True), "hidden | ... | row | col | color")

@@ -17,6 +17,7 @@ from refold.model.config import TIED, Config, rope_type
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
+from refold.model.multimodal import TEXT
 from refold.model.spelling import Spelling
 from refold.spellings.hf import in_hf
 from refold.tensors.notes import Notes
@@ -29,7 +30,25 @@ _OF_THE_WHOLE = (*SPECIAL_TOKENS, *DTYPE_KEYS, TIED)
 
 
 def fresh_config(model: Model, spelling: Spelling, kept: Config) -> Document:
-    """Return the config. `kept` has the facts that a mend changed."""
+    """Return the config for mlx-lm. `kept` has the facts that a mend changed."""
+    config = _language_config(model, spelling, kept)
+    own = {"model_type": spelling.name or model.known_family.name}
+    return config | own if not spelling.prefixes else _nest(config) | own
+
+
+def config_inside(outer: Document, model: Model, spelling: Spelling, kept: Config) -> Document:
+    """Return the config for mlx-vlm, given its wrapper's."""
+    config = _language_config(model, spelling, kept)
+    del config["architectures"]
+    whole = _nest(config) | outer | {TEXT: config | outer.get(TEXT, {})}
+    return spelling.respell(whole, model.facts)
+
+
+def _nest(config: Document) -> Document:
+    return {key: config[key] for key in _OF_THE_WHOLE if key in config} | {TEXT: config}
+
+
+def _language_config(model: Model, spelling: Spelling, kept: Config) -> Document:
     family, facts = model.known_family, _with_scaling_spelled(model)
     names = (*family.defaults, *_DERIVED, *family.renamed.values())
     stated = dict.fromkeys(family.switches, False) | {k: facts[k] for k in names if k in facts}
@@ -46,12 +65,7 @@ def fresh_config(model: Model, spelling: Spelling, kept: Config) -> Document:
         left_out.add("layer_types")
     config = without_types({key: value for key, value in config.items() if key not in left_out})
     config |= {"architectures": [family.architecture], "model_type": family.name}
-    config |= {BEYOND: kept} if kept else {}
-    own = {"model_type": spelling.name or family.name}
-    if not spelling.prefixes:
-        return config | own
-    shared = {key: config[key] for key in _OF_THE_WHOLE if key in config}
-    return shared | own | {"text_config": config}
+    return config | ({BEYOND: kept} if kept else {})
 
 
 def _with_scaling_spelled(model: Model) -> Config:
@@ -69,11 +83,13 @@ def _find_scaling(model: Model) -> Config:
     return next(filter(None, stated if isinstance(stated, list) else [stated]), {})
 
 
-def reconcile_with_mlx(model: Model, spelling: Spelling, notes: Notes) -> tuple[Model, Config]:
+def reconcile_with_mlx(
+    model: Model, spelling: Spelling, engine: str, notes: Notes
+) -> tuple[Model, Config]:
     """Return the model that the config must state, and the facts that a mend changed in it."""
-    if spelling.head == "tied" and not model.facts.get(TIED):
+    if spelling.head in ("tied", "copied") and not model.facts.get(TIED):
         raise RefoldError(
-            "mlx-lm ties this family's head to the embedding, and this model's differs."
+            f"{engine} ties this family's head to the embedding, and this model's differs."
         )
     scaling = _find_scaling(model)
     assumes: Config = {key: DEFAULT for key in model.known_family.defaults if "hidden_act" in key}
@@ -81,14 +97,19 @@ def reconcile_with_mlx(model: Model, spelling: Spelling, notes: Notes) -> tuple[
     if scaling and rope_type(scaling) not in spelling.rope_scalings:
         assumes["rope_scaling"] = None
     elif rope_type(scaling) == "yarn" and not _has_usual_gain(scaling):
-        notes.refuse("attention_factor", "mlx-lm works out another attention factor for this YaRN.")
-    stated = reconcile(model, Engine("mlx-lm", MLX, assumes), lambda each: each, notes).model
+        notes.refuse(
+            "attention_factor", f"{engine} works out another attention factor for this YaRN."
+        )
+    stated = reconcile(model, Engine(engine, MLX, assumes), lambda each: each, notes).model
     if rope_type(scaling) == "longrope" and "rope_scaling" not in assumes:
-        stated = _mend_long_rope(stated, notes)
+        # Only a class that is given its attention factors has a key for the first context.
+        mend = _mend_stated_gains if _ORIGINAL in spelling.keys else _mend_long_rope
+        stated = mend(stated, notes)
     context = stated.facts.get(CONTEXT)
     if context != model.facts.get(CONTEXT):
         notes.add(
-            "warning", f"mlx-lm does not stop at the context of {context:,} tokens. Keep within it."
+            "warning",
+            f"{engine} does not stop at the context of {context:,} tokens. Keep within it.",
         )
     return stated, {k: v for k, v in model.facts.items() if stated.facts.get(k) != v}
 
@@ -134,3 +155,18 @@ def _mend_long_rope(model: Model, notes: Notes) -> Model:
     own |= {"long_factor": scaling["short_factor"], _ORIGINAL: first}
     lengths = {CONTEXT: context} | ({_ORIGINAL: first} if _ORIGINAL in facts else {})
     return model.with_facts(rope_scaling=own, **lengths)
+
+
+def _mend_stated_gains(model: Model, notes: Notes) -> Model:
+    """Return the model with its short factors and its short `mscale` for all lengths."""
+    scaling = model.facts["rope_scaling"]
+    short = {f"long_{key}": scaling.get(f"short_{key}") for key in ("factor", "mscale")}
+    if all(scaling.get(k) == v for k, v in short.items()):
+        return model
+    context = min(scaling.get(_ORIGINAL) or math.inf, model.facts[CONTEXT])
+    cause = "mlx-lm uses LongRoPE's long factors from the first token"
+    text = f"{cause}, so it gets the short ones and a context of {context:,} tokens."
+    if notes.mend("rope_scaling", text):
+        return model.with_facts(rope_scaling=scaling | short, **{CONTEXT: context})
+    notes.refuse("rope_scaling", f"{cause}, so its logits differ for short texts.")
+    return model

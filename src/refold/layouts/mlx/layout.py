@@ -1,4 +1,4 @@
-"""`mlx`: what mlx-lm loads. Every folder with a config is asked, so the rest is imported late."""
+"""`mlx`: what mlx-lm and mlx-vlm load. Every folder is asked, so the rest is imported late."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -20,10 +20,11 @@ from refold.tensors.codec import Codec
 
 class Mlx(Layout[Model]):
     name = MLX
-    summary = "what mlx-lm loads, on Apple silicon and elsewhere"
+    summary = "what mlx-lm and mlx-vlm load, on Apple silicon and elsewhere"
     flags = ("max_shard_size", "imatrix", "fit")
     quants = QUANTS
     settings = (GROUP_SIZE,)
+    holds_towers = True
 
     def holds(self, family: Family) -> bool:
         return bool(family.spellings(MLX))

@@ -1,10 +1,12 @@
 """Reading a model that mlx-lm or mlx-vlm saved."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
 from refold.catalog import families_called, family_named, multimodal_of, wrappers
+from refold.catalog.tower_layouts import with_stored_towers
 from refold.containers.documents import Document
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint
@@ -12,16 +14,19 @@ from refold.layouts.common.reconcile import BEYOND, restore_facts
 from refold.layouts.common.resolve_config import describe, overridden_in_place
 from refold.layouts.mlx import modules
 from refold.layouts.mlx.names import MLX, QUANTIZATION
+from refold.layouts.mlx.vlm import find_vlm_family
 from refold.model.config import TIED
 from refold.model.family import Family
 from refold.model.job import Job
+from refold.model.layer_names import tower_sections
 from refold.model.mapping.assembly import assemble
 from refold.model.mapping.slots import slots
 from refold.model.model import Model, Origin, Wrapper, prefixed
-from refold.model.multimodal import OUTSIDE
+from refold.model.multimodal import OUTSIDE, TEXT
 from refold.model.spelling import Prefixes, Unsupported
 from refold.spellings.mlx import in_mlx, mlx_table
 from refold.storage.folder import Source
+from refold.tensors.tensor import Tensors
 from refold.tokenizers.side_files import side_files
 
 
@@ -46,7 +51,9 @@ def describe_model(source: Source, job: Job) -> Model:
 
 def _language_config(config: Document) -> Document:
     if multimodal_of(config):  # mlx-lm drops the section by which a wrapper is known
-        return wrappers.language_config({"vision_config": {}} | config)
+        inner = wrappers.language_config({"vision_config": {}} | config)
+        family = family_named(inner.get("model_type"))
+        return _restore(inner, find_vlm_family(family, config) or family) if family else inner
     inner = wrappers.language_config(config)
     kind = inner.get("model_type")
     named = (f for f in families_called(kind) if (own := in_mlx(f)) and own.name == kind)
@@ -54,15 +61,21 @@ def _language_config(config: Document) -> Document:
     family = next(claimed, None) or family_named(kind)
     if family is None or (spelling := in_mlx(family)) is None:
         return inner
-    for key, fact in spelling.keys.items():
-        if isinstance(fact, str) and key in inner:
-            inner = {k: v for k, v in inner.items() if k != key} | {fact: inner[key]}
-    inner = restore_facts(
-        {k: v for k, v in inner.items() if k != BEYOND}, inner.get(BEYOND), family
-    )
+    inner = _restore(inner, family)
     if spelling.name != kind:
         return inner
     return {k: v for k, v in inner.items() if k != "architectures"} | {"model_type": family.name}
+
+
+def _restore(config: Document, family: Family) -> Document:
+    """Return a config with transformers' keys for MLX's own, and with what a mend changed."""
+    spelling = in_mlx(family)
+    for key, fact in spelling.keys.items() if spelling else ():
+        if isinstance(fact, str) and key in config:
+            config = {k: v for k, v in config.items() if k != key} | {fact: config[key]}
+    return restore_facts(
+        {k: v for k, v in config.items() if k != BEYOND}, config.get(BEYOND), family
+    )
 
 
 def _why_unknown(model: Model, config: Document) -> str | None:
@@ -94,18 +107,34 @@ def read_model(checkpoint: Checkpoint, job: Job) -> Model:
     settings = settings if isinstance(settings, dict) else {}
     if model.family is None:
         return replace(model, extras=modules.joined(stored, settings, {}))
-    table = mlx_table(stored_family(model))
-    prefixes = prefixes_among(stored, model)
+    config, family = model.origin.config or {}, stored_family(model)
+    prefixes, beside = prefixes_among(stored, model), find_vlm_family(model.family, config)
+    if beside and prefixes and not all(name.startswith(prefixes[0][1]) for name in stored):
+        family, prefixes = beside, beside.spelling(MLX).prefixes
+    table = mlx_table(family)
     found = slots(table, model.possible_keys(), model.geometry, model.layers) if settings else []
     widths = {prefixed(slot.name, prefixes): slot.shape[-1] for slot in found if slot.shape}
     tensors = modules.joined(stored, settings, widths)
-    for plain, inside in prefixes:
-        config = model.origin.config or {}
-        key = "text_config" if "text_config" in config else None
-        towers = {name: t for name, t in tensors.items() if not name.startswith(inside)}
-        tensors = {plain + n.removeprefix(inside): t for n, t in tensors.items() if n not in towers}
-        model = replace(model, wrapper=Wrapper(config, key, prefixes, MLX), extras=towers)
-    return assemble(model, table, [tensors], carry=True)
+    if not prefixes:
+        return assemble(model, table, [tensors], carry=True)
+    inside, outside = tuple(new for _, new in prefixes), tuple(pair[::-1] for pair in prefixes)
+    towers = {name: tensor for name, tensor in tensors.items() if not name.startswith(inside)}
+    language = {prefixed(name, outside): t for name, t in tensors.items() if name not in towers}
+    model = _with_towers(model, towers, prefixes, by_roles=family is beside)
+    return assemble(model, table, [language], carry=True)
+
+
+def _with_towers(model: Model, towers: Tensors, prefixes: Prefixes, *, by_roles: bool) -> Model:
+    """Return the model in its wrapper. Towers that refold cannot name keep mlx-vlm's names."""
+    config = model.origin.config or {}
+    if not towers:  # mlx-lm has left them out
+        config = {key: value for key, value in config.items() if key not in tower_sections(config)}
+    wrapper = Wrapper(config, TEXT if TEXT in config else None, prefixes, MLX)
+    by_name = replace(model, wrapper=wrapper, extras=towers)
+    if by_roles:
+        with suppress(RefoldError):
+            return with_stored_towers(model, wrappers.without_language(by_name), MLX, towers)
+    return by_name
 
 
 def prefixes_among(names: Collection[str], model: Model) -> Prefixes:
