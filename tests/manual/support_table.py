@@ -49,6 +49,7 @@ llama.cpp and mlx-lm must compute the stock model's logits. Back in `hf`, a mode
 
 Each projector below is run in llama.cpp, and comes back from its
 [mmproj file](../guides/multimodal.md). A model with none goes to `gguf` only with `--text-only`.
+mlx-vlm has run those that are marked under `mlx`, or that name the language models that it takes.
 
 {wrappers}
 
@@ -125,7 +126,9 @@ def wrapper_rows():
     rows = {}
     for kind in all_wrappers():
         text = f"`{kind.text}`" + ", or another" * kind.any_text
-        projectors = rows.setdefault(kind.name, (", ".join(kind.releases), text, {}))[-1]
+        in_mlx = ", ".join(f"`{name}`" for name in kind.mlx) if kind.any_text else OWN_CODE
+        cells = (", ".join(kind.releases), text, in_mlx if kind.mlx else "", {})
+        projectors = rows.setdefault(kind.name, cells)[-1]
         projectors |= dict.fromkeys(f"`{tower.spelling('gguf').name}`" for tower in kind.towers)
     return [[f"`{name}`", *cells, ", ".join(each)] for name, (*cells, each) in sorted(rows.items())]
 
@@ -166,6 +169,8 @@ def page():
         ),
         notes="\n".join([*notes, *vllm_notes()]),
         own_code=table(["Family", "Kin", "In llama.cpp's converter"], own_code_rows()),
-        wrappers=table(["Model", "Releases", "Language model", "Projectors"], wrapper_rows()),
+        wrappers=table(
+            ["Model", "Releases", "Language model", "`mlx`", "Projectors"], wrapper_rows()
+        ),
         others=table(["Types", "Why"], unsupported_rows()),
     )

@@ -1,6 +1,6 @@
 """Moving a multimodal model's other towers to and from any layout that spells them.
 
-In a model they have transformers' names. A layout stores them as the `rows` of its own spelling say.
+In a model they have transformers' names. A layout stores them by the `rows` of its spelling.
 """
 
 from refold.basics.errors import RefoldError, listed

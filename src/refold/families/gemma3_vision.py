@@ -145,6 +145,8 @@ WRAPPERS = [
                 "mlx_vlm/models/gemma3/language.py",
                 keys={"rope_global_base_freq": "rope_theta"},
                 head="copied",
+                # mlx-lm looks for it at the top.
+                respell=lambda config, facts: config | {"vocab_size": facts["vocab_size"]},
             )
         },
     ),

@@ -2,7 +2,7 @@
 
 A family's module lists its wrappers in `WRAPPERS`. Each tower is a small family of its own, with
 a spelling in the wrapper (`hf`), in llama.cpp's mmproj file (`gguf`) and in mlx-vlm (`mlx`). In the
-mmproj file, keys come after `clip.`, and a key that has a tensor's name is given that tensor's shape.
+mmproj file, keys come after `clip.`, and one that has a tensor's name is given that tensor's shape.
 In the others they are dotted keys of the whole config.
 """
 

@@ -116,15 +116,15 @@ def in_vlm(family: Family, engine: str, **changes: Any) -> Spelling:
     `keys` and `assumes` are added to mlx-lm's, which can then run the same folder on text.
     """
     usual = family.spelling("mlx")
-    merged = {
-        name: {**getattr(usual, name), **changes.pop(name, {})} for name in ("keys", "assumes")
-    }
-    return replace(usual, **{"engine": engine, "prefixes": OUTSIDE} | merged | changes)
+    for name in ("keys", "assumes"):
+        changes[name] = {**getattr(usual, name), **changes.get(name, {})}
+    changes.setdefault("prefixes", OUTSIDE)
+    return replace(usual, engine=engine, **changes)
 
 
 def flatten_config(config: Config, _: Config) -> Config:
     """Return a wrapper's config with the keys of its language model at the top."""
-    return config[TEXT] | {key: value for key, value in config.items() if key != TEXT}
+    return dict(config[TEXT]) | {key: value for key, value in config.items() if key != TEXT}
 
 
 def rope_sections(facts: Config) -> Config:

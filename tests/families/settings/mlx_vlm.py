@@ -119,5 +119,8 @@ MLX_VLM = {
         9,
         _kimi_inputs,
         _kimi_for_mlx,
+        as_released=lambda tensors: {
+            n.replace("model.blocks.", "model.layers."): t for n, t in tensors.items()
+        },
     ),
 }

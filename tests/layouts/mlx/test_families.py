@@ -120,3 +120,16 @@ def test_gemma_4_runs_with_the_keys_and_values_that_its_releases_never_use(tmp_p
 
 def test_every_family_is_judged_or_has_a_reason():
     assert sorted([*families.JUDGED, *families.UNJUDGED]) == sorted(all_families())
+
+
+@pytest.mark.parametrize("long", [1.0, 3.0])
+def test_phimoe_keeps_the_long_rope_of_its_release(long, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 300.0, "original_max_position_embeddings": 96}
+    rope |= {"short_factor": [1 + n / 9 for n in range(16)], "short_mscale": 1.24}
+    rope |= {"long_factor": [long * n for n in rope["short_factor"]], "long_mscale": 1.24 * long}
+    changes = families.CONFIGS["phimoe"] | {"rope_parameters": rope}
+    original = tiny.save("phimoe", tmp_path / "hf", **changes)
+    report = refold.convert(original, tmp_path / "f32", to="mlx", dtype="f32", verify=True)
+    assert report.mended == ["rope_scaling"] * (long > 1)
+    expected = models.logits(tiny.load("phimoe", original), [IDS])[0]
+    assert tiny.error(engine.logits(engine.load(tmp_path / "f32"), IDS), expected) < 1e-4
