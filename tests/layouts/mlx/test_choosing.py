@@ -74,7 +74,7 @@ def test_a_flipped_weight_is_a_difference(source, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("llama", {"hidden_act": "gelu"}, "takes hidden_act to be"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act is .gelu. and would be"),
         ("gpt2", {"n_inner": 320}, "intermediate_size"),
         ("bloom", {}, "cannot hold a bloom model"),
     ],
