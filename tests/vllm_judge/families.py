@@ -7,12 +7,19 @@ from tests.support import models
 from tests.support.models import torch
 from tests.vllm_judge.engine import TOKENS, centred
 
+_UNKNOWN = (
+    *("beam", "distilbert", "flint", "inkling2_loop_text", "inkling2_text", "jina_embeddings_v3"),
+    *("kolibri1", "lfm3", "mistral_large4_text", "muse_spark_text", "zaya"),
+)
 NOT_RUN = {
     **dict.fromkeys(
         own_code.RELEASES, "not run, since most need the config class of their release"
     ),
     **dict.fromkeys(("baichuan-alibi", "bamba", "chameleon", "mpt"), "vLLM no longer has it"),
-    **dict.fromkeys(("distilbert", "jina_embeddings_v3"), "vLLM has no code for its class"),
+    **dict.fromkeys(_UNKNOWN, "vLLM has no code for its class"),
+    "hy_v4": "vLLM does not build it without a GPU's sparse attention",
+    "dots3_note_text": "vLLM knows only the `model_type` of its multimodal model",
+    "dbrx": "vLLM's loader does not find the experts of any checkpoint of it",
     **dict.fromkeys(
         ("glm5_next_text", "muse_glimmer_text", "phimoe", "step3p5"),
         "no GGUF of it comes back to `hf`, so there is no config of refold's to judge",
@@ -34,9 +41,11 @@ ONLY_LOADS = {
 _ONLY_BF16 = "the CPU build runs its linear attention only in BF16"
 AS_THE_SOURCE = {
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _ONLY_BF16),
-    "gemma3n_text": "vLLM and transformers differ on the source",
+    **dict.fromkeys(("gemma3n_text", "hrm_text"), "vLLM and transformers differ on the source"),
     "laguna": "vLLM does not load the bias by which its router chooses experts",
 }
+# Their configs come back from a GGUF without keys that vLLM reads.
+LACKS_KEYS = ("nomic_bert", "qwen3_vl_moe_text", "xlm-roberta")
 # Keys that vLLM reads with a wrong default, where running the tiny model would not show it.
 UNSEEN_KEYS = {"glm_moe_dsa": {"indexer_rope_interleave": True}}
 
@@ -55,7 +64,7 @@ CHANGES = {
     "gemma4_text": {"head_dim": 32, "global_head_dim": 64},
     "glm4_moe": {"head_dim": 32},
     "llama4_text": {"num_experts_per_tok": 1},
-    "mimo_v2_flash": {"v_head_dim": 48},
+    "mimo_v2_flash": {"v_head_dim": 48, "sliding_window": 64},  # vLLM's window is one shorter
     "minicpm3": {"rope_parameters": _LONG},
     "mistral4": {"kv_lora_rank": 256, "qk_nope_head_dim": 64},
     "nemotron_h": {"hybrid_override_pattern": "M-*-"},  # its experts have no kernel
@@ -67,7 +76,7 @@ _WRAPPERS = {setup.text: setup for setup in reversed(tiny.listed("WRAPPED").valu
 
 def save(name, folder, **more):
     """Save the family's tiny model, in its wrapper if it has no head alone."""
-    latent = _LATENT if hasattr(tiny.config_of(name), "kv_lora_rank") else {}
+    latent = _LATENT if "kv_lora_rank" in vars(tiny.config_of(name)) else {}
     changes = latent | CHANGES.get(name, {}) | more
     if name in tiny.ENCODERS:
         return heads.save(name, "Model", folder, **changes)
