@@ -9,16 +9,21 @@ from refold.catalog import all_wrappers, multimodal_of
 from refold.catalog.towers import described_towers
 from refold.model.facts import resolve
 from refold.model.model import Model
+from refold.spellings.hf import in_hf
 from tests.families import checks, test_defaults, tiny, wrapped
+from tests.families.newer import library
 from tests.support import adapters, llama_cpp, models, mtmd
 from tests.support.models import torch, transformers
 
+IDS = list(range(3, 590, 17))
 SETUPS = tiny.listed("WRAPPED")
+PARTLY_RUN = [kind.name for kind in all_wrappers() if kind.not_run]
 
 
 class Case:
     def __init__(self, setup, root):
         self.setup, self.root = setup, root
+        self.base = {"base": root / "hf"} if setup.kind in PARTLY_RUN else {}
         self.folder, self.gguf = setup.save(root / "hf"), root / "model.gguf"
         self.report = refold.convert(self.folder, self.gguf, verify=True, accept=setup.accept)
         self.model = wrapped.load(self.folder)
@@ -34,14 +39,27 @@ class Case:
             assert getattr(back.config, key) == getattr(self.model.config, key)
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+_SLOW = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not library.JUDGE.exists(), reason="no newer llama.cpp"),
+]
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(n, marks=_SLOW * each.newer) for n, each in SETUPS.items()]
+)
 def case(request, tmp_path_factory):
     return Case(SETUPS[request.param], tmp_path_factory.mktemp(request.param))
 
 
 def test_every_wrapper_with_a_tower_is_judged():
-    judged = {multimodal_of(setup.stock_config().to_dict()) for setup in SETUPS.values()}
-    assert [kind.name for kind in all_wrappers() if kind.towers and kind not in judged] == []
+    judged = {multimodal_of({"model_type": "gemma3n"})}  # by test_gemma3n_tower.py
+    judged |= {multimodal_of(setup.stock_config().to_dict()) for setup in SETUPS.values()}
+    assert [
+        kind.name
+        for kind in all_wrappers()
+        if kind.towers and not (kind in judged or kind.own_code)
+    ] == []
 
 
 def test_llama_cpp_computes_the_embeddings_and_logits_of_transformers(case):
@@ -52,17 +70,27 @@ def test_llama_cpp_computes_the_embeddings_and_logits_of_transformers(case):
         case.setup.as_run(model := wrapped.load(case.folder))
         expected = case.setup.embeddings(model, case.folder)
         assert tiny.error(expected, case.embeddings[: len(expected)]) > 0.1
-    actual = mtmd.embeddings(path, case.root / "mmproj-f32.gguf", case.setup.sample())
+    embed = library.tower_embeddings if case.setup.newer else mtmd.embeddings
+    actual = embed(path, case.root / "mmproj-f32.gguf", case.setup.sample())
     assert tiny.error(actual[: len(expected)], expected) < checks.BOUND
-    ids, logits = llama_cpp.logits(path, tiny.PROMPT)
+    ids, logits = (
+        (IDS, library.logits(path, IDS, flash=case.setup.text in tiny.listed("NEEDS_FLASH")))
+        if case.setup.newer
+        else llama_cpp.logits(path, tiny.PROMPT)
+    )
     assert tiny.error(logits, models.logits(case.model, [ids])[0]) < checks.BOUND
 
 
 def test_it_comes_back(case):
-    refold.convert(case.gguf, case.root / "back")
+    if case.base:
+        with pytest.raises(refold.RefoldError, match="--base"):
+            refold.convert(case.gguf, case.root / "back")
+    refold.convert(case.gguf, case.root / "back", **case.base)
     case.assert_is(case.root / "back")
-    assert refold.diff(case.folder, case.gguf).passed
-    refold.convert(case.gguf, case.root / "copy.gguf")
+    assert refold.diff(case.folder, case.gguf).passed != bool(case.base)
+    refold.convert(
+        case.gguf, case.root / "copy.gguf", accept=case.setup.accept if case.base else ()
+    )
     for name in ("", "mmproj-"):
         copy, original = (case.root / f"{name}{stem}.gguf" for stem in ("copy", "model"))
         assert copy.read_bytes() == original.read_bytes()
@@ -76,13 +104,18 @@ def test_it_comes_back_from_llama_cpps_own_keys(case, tmp_path):
     else:
         source = shutil.copytree(case.folder, tmp_path / "source")
         case.setup.converter(source)
-        llama_cpp.convert(source, theirs, "bf16", "--mmproj")
-    refold.convert(case.gguf, tmp_path / "back", mmproj=theirs)
+        if case.setup.newer:
+            library.convert(source, theirs, "--mmproj")
+        else:
+            llama_cpp.convert(source, theirs, "bf16", "--mmproj")
+    refold.convert(case.gguf, tmp_path / "back", mmproj=theirs, **case.base)
     case.assert_is(tmp_path / "back")
     assert refold.diff(case.folder, tmp_path / "back").passed
 
 
 def test_the_language_model_stands_alone(case, tmp_path):
+    if "towers" in in_hf(tiny.LOADABLE[case.setup.text]).assumes:
+        pytest.skip("transformers has no class for it alone")
     refold.convert(case.folder, tmp_path / "text", text_only=True, verify=True)
     alone = wrapped.load(tmp_path / "text")
     assert type(alone).__name__.endswith("ForCausalLM")
@@ -98,7 +131,7 @@ def test_a_merge_is_pefts(case, tmp_path):
     )
     options = {"lora": tmp_path / "adapter", "dtype": "f32", "accept": case.setup.accept}
     refold.convert(case.folder, tmp_path / "out.gguf", **options)
-    refold.convert(tmp_path / "out.gguf", tmp_path / "merged")
+    refold.convert(tmp_path / "out.gguf", tmp_path / "merged", **case.base)
     expected = tuned.merge_and_unload()
     assert tiny.error(case.setup.embeddings(expected, case.folder), case.embeddings) > 0.001
     torch.testing.assert_close(

@@ -39,6 +39,7 @@ class Setup:
     text_changes: dict = field(default_factory=dict)
     tokens: tuple[str, ...] = ()  # that the tokenizer needs beyond the wrapper's own
     converter: Callable | None = lambda folder: None  # fits a folder to llama.cpp's, if that can
+    newer: bool = False  # the newer llama.cpp and its converter judge it, in the slow tier
 
     @property
     def hears(self):
@@ -73,7 +74,7 @@ class Setup:
     def embeddings(self, model, folder):
         """What a model makes of the sample, which the processor of `folder` prepares."""
         processor = getattr(transformers, self.processor[0]).from_pretrained(folder)
-        more = {"sampling_rate": 16000} if self.hears else self.options
+        more = ({"sampling_rate": 16000} if self.hears else {}) | self.options
         with torch.no_grad():
             return self.embed(model, processor([self.sample()], return_tensors="pt", **more))
 

@@ -50,6 +50,9 @@ llama.cpp and mlx-lm must compute the stock model's logits. Back in `hf`, a mode
 Each projector below is run in llama.cpp, and comes back from its
 [mmproj file](../guides/multimodal.md). A model with none goes to `gguf` only with `--text-only`.
 mlx-vlm has run those that are marked under `mlx`, or that name the language models that it takes.
+Two have code of their own. InternVL's gives the tensors of llama.cpp's converter, and comes back
+as the stock `internvl`. MiniCPM-V's is compared with llama.cpp's script, and with a resampler that
+the tests have.
 
 {wrappers}
 
@@ -124,6 +127,13 @@ def own_code_rows():
         yield [f"`{name}`", stock, converter]
 
 
+def tower_mark(kind):
+    if kind.own_code:  # by test_own_towers.py
+        return STAND_IN
+    setups = [setup for setup in tiny.listed("WRAPPED").values() if setup.kind == kind.name]
+    return OWN_CODE if any(not setup.newer for setup in setups) else NEWER_BUILD
+
+
 def wrapper_rows():
     rows = {}
     for kind in all_wrappers():
@@ -131,7 +141,8 @@ def wrapper_rows():
         in_mlx = ", ".join(f"`{name}`" for name in kind.mlx) if kind.any_text else OWN_CODE
         cells = (", ".join(kind.releases), text, in_mlx if kind.mlx else "", {})
         projectors = rows.setdefault(kind.name, cells)[-1]
-        projectors |= dict.fromkeys(f"`{tower.spelling('gguf').name}`" for tower in kind.towers)
+        names = (f"`{tower.spelling('gguf').name}` {tower_mark(kind)}" for tower in kind.towers)
+        projectors |= dict.fromkeys(names)
     return [[f"`{name}`", *cells, ", ".join(each)] for name, (*cells, each) in sorted(rows.items())]
 
 

@@ -22,7 +22,10 @@ from refold.model.multimodal import PROCESSOR, TEXT, WHOLE_PROCESSOR, WIDTH, Mul
 from refold.model.rows import only
 from refold.model.spelling import Spelling
 from refold.storage.blob import Blob
+from refold.tensors.codec import I64
+from refold.tensors.leaves import Zeros
 from refold.tensors.tensor import Tensors
+from refold.tokenizers.added_ids import find_ids
 
 PREPROCESSOR = "preprocessor_config.json"
 _WHOLE = "processor_config.json"
@@ -84,6 +87,15 @@ def without_unused(model: Model) -> Model:
     return replace(model, extras=extras, wrapper=replace(model.wrapper, config=outer))
 
 
+def find_not_run(model: Model) -> dict[str, set[str]]:
+    """Return the tensors of each part that llama.cpp does not run, by its key in the config."""
+    kind = multimodal_of(model.wrapper.config) if model.wrapper else None
+    return {
+        section: {name for name in model.towers if plain_tower_name(name).startswith(starts)}
+        for section, starts in (kind.not_run.items() if kind else ())
+    }
+
+
 def towers_of(model: Model) -> list[Model]:
     """Take a multimodal model's other towers apart into roles. Each of their tensors needs one."""
     assert model.wrapper
@@ -115,12 +127,16 @@ def with_towers(model: Model, towers: Sequence[Model], kind: Multimodal, outer: 
         family = tower.known_family
         [entries] = disassemble(tower, only(family.spelling("hf").rows, family.roles), "hf")
         tensors |= {entry.name: entry.tensor for entry in entries}
-    wrapper = Wrapper(outer, TEXT, kind.prefixes)
+        for counter in family.spelling("hf").constants:  # transformers would miss these
+            tensors |= {counter.format(layer=n): Zeros((), I64) for n in range(tower.layers)}
+    wrapper = Wrapper(outer, kind.text_key, kind.prefixes)
     return replace(model, wrapper=wrapper, extras=model.extras | tensors)
 
 
-def wrapper_for(towers: Sequence[Model], kind: Multimodal) -> tuple[Document, dict[str, Blob]]:
-    """Return a wrapper's config and its processor's files, made from the facts of its towers."""
+def wrapper_for(
+    towers: Sequence[Model], kind: Multimodal, files: Mapping[str, Blob]
+) -> tuple[Document, dict[str, Blob]]:
+    """Return a wrapper's config, and `files` with a processor's, from the facts of its towers."""
     config: Document = {"architectures": [kind.architecture], "model_type": kind.name}
     for tower in towers:
         family = tower.known_family
@@ -133,8 +149,11 @@ def wrapper_for(towers: Sequence[Model], kind: Multimodal) -> tuple[Document, di
         )
     config = updated(config, ConfigMap(kind.keys).values({}))
     del config[TEXT]
-    files = {PREPROCESSOR: config.pop(PROCESSOR, {}), _WHOLE: config.pop(WHOLE_PROCESSOR, {})}
-    return config, processor_files(files)
+    ids = find_ids(files, kind.tokens.values())
+    config |= {key: ids[token] for key, token in kind.tokens.items() if token in ids}
+    own = {PREPROCESSOR: config.pop(PROCESSOR, {}), _WHOLE: config.pop(WHOLE_PROCESSOR, {})}
+    others = {name: blob for name, blob in files.items() if name not in PROCESSOR_FILES}
+    return config, others | processor_files(own)
 
 
 def processor_files(settings: Document) -> dict[str, Blob]:

@@ -39,7 +39,7 @@ def language_config(config: Document) -> Document:
     kind = multimodal_of(config) if key or config.keys() & {"vision_config", "vq_config"} else None
     if key:
         return _as_wrapped(_section(config, key), kind, config)
-    if kind and not kind.any_text:  # transformers 4 kept these at the top
+    if kind and not (kind.any_text and kind.text_key):  # transformers 4 kept these at the top
         inner = {k: v for k, v in config.items() if not _OF_THE_WRAPPER.fullmatch(k)}
         return _as_wrapped(inner, kind, config)
     classes = config.get("architectures")
@@ -77,7 +77,10 @@ def without_language(model: Model) -> Document:
     assert model.wrapper
     config = model.wrapper.config
     if model.wrapper.text_key is None:
-        return {key: value for key, value in config.items() if _OF_THE_WRAPPER.fullmatch(key)}
+        kind = multimodal_of(config)
+        keys = (key for tower in (kind.towers if kind else ()) for key in tower.spelling("hf").keys)
+        own = {key.partition(".")[0] for key in keys}
+        return {k: v for k, v in config.items() if k in own or _OF_THE_WRAPPER.fullmatch(k)}
     dropped = (*_TEXT_KEYS, *_OF_THE_WHOLE, "auto_map")
     return {key: value for key, value in config.items() if key not in dropped}
 
@@ -90,7 +93,8 @@ def around(model: Model, inner: Document) -> Document:
     inner = {key: model.facts[key] for key in (kind.text_defaults if kind else ())} | inner
     own = ("architectures", *(kind.text_facts if kind else ()))
     inner = {key: value for key, value in inner.items() if key not in own}
-    shared = {TIED: bool(model.facts.get(TIED)), str(wrapper.text_key): inner}
+    shared: Document = {TIED: bool(model.facts.get(TIED))}
+    shared |= {wrapper.text_key: inner} if wrapper.text_key else inner
     return dict(sorted((wrapper.config | shared).items()))
 
 

@@ -17,7 +17,7 @@ from refold.spellings import (
 )
 
 
-def _merger(inner: parts.Size) -> parts.Parts:
+def merger(inner: parts.Size) -> parts.Parts:
     axes: dict[str, parts.Size] = {
         "outputs": "text_hidden_size",
         "hidden": "hidden_size",
@@ -49,7 +49,7 @@ TOWER = Family(
             parts.MLP_NORM,
             parts.mlp("text_hidden_size"),
         ),
-        _merger("intermediate_size"),
+        merger("intermediate_size"),
     ),
     defaults={
         "num_attention_heads": 12,
@@ -138,7 +138,7 @@ _OCR_TOWER = Family(
             parts.MLP_NORM,
             parts.mlp(),
         ),
-        _merger(lambda facts: facts["text_hidden_size"] * facts["num_channels"]),
+        merger(lambda facts: facts["text_hidden_size"] * facts["num_channels"]),
     ),
     defaults={
         "num_attention_heads": 16,

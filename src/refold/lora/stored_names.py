@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from refold.basics.errors import RefoldError, listed
 from refold.model.adapter import Target
-from refold.model.model import prefixed
 from refold.model.spelling import Prefixes
 from refold.model.traits import Trait, is_numbered, traits_by_name
 
@@ -54,13 +53,18 @@ class StoredNames:
         if target in self.tensors or not isinstance(target, str):
             return target
         found = self.by_essential.get(_essential(target))
-        found = found or self.by_essential.get(_essential(prefixed(target, self.renamed)))
+        found = found or self.by_essential.get(_essential(self._as_stored(target)))
         if not found:
             root, _, rest = target.partition(".")
             tower, _, inner = rest.partition(".")
             others = {rest, f"{tower}.{root}.{inner}", *(f"{own}.{target}" for own in self.roots)}
             found = [name for name in others if name in self.tensors and "." in name]
         return found[0] if len(found) == 1 else target
+
+    def _as_stored(self, name: str) -> str:
+        for loaded, stored in self.renamed:
+            name = name.replace(loaded, stored)
+        return name
 
     def resolved(self, items: Mapping[Target, _Item], where: str) -> dict[Target, _Item]:
         """Return `items` under the stored names."""

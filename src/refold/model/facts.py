@@ -166,7 +166,7 @@ def _check_kinds(family: Family, facts: Config) -> None:
 
 def same_code(a: Family, b: Family) -> bool:
     """Whether two families compute the same from the same roles and facts."""
-    if a is b:
+    if a is b:  # a tower's defaults alone do not resolve
         return True
     ours, theirs = (resolve(family, {}).maths for family in (a, b))
     fixed = a.code.keys() & b.code.keys()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from refold.containers.documents import Document
 from refold.model.config import Config, Facts
-from refold.model.family import Family
+from refold.model.family import Family, OwnCode
 from refold.model.keys import Keys
 from refold.model.spelling import Prefixes, Spelling
 
@@ -31,14 +31,18 @@ class Multimodal:
     name: str  # transformers' `model_type`
     architecture: str
     releases: tuple[str, ...] = ()
+    own_code: OwnCode | None = None  # its kin is another multimodal model, with the same roles
     text: str  # the family of its language model
+    text_key: str | None = TEXT  # of that model's config; None if its keys lie at the top
     prefixes: Prefixes
     towers: tuple[Family, ...] = ()
+    # Parts that llama.cpp does not run, by their key in the config: the starts of their names.
+    not_run: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     tokens: Mapping[str, str] = field(default_factory=dict)  # keys that hold these tokens' ids
     any_text: bool = False  # whether its config may name another family
     keys: Keys = field(default_factory=dict)  # for a config that is made from an mmproj file
     also_saved: Prefixes = ()  # what transformers may make of its language model's names
-    loaded_as: Prefixes = ()  # the names that transformers gives stored modules, as adapters have
+    loaded_as: Prefixes = ()  # what transformers calls parts of stored names, as adapters do
     text_defaults: Facts = field(default_factory=dict)  # in place of its language model's own
     text_facts: Mapping[str, Callable[[Document], object]] = field(default_factory=dict)
     # mlx-vlm has its own code for each wrapper's language model: a spelling by that one's family.

@@ -20,11 +20,20 @@ Prefixes = tuple[tuple[str, str], ...]  # (start of a plain name, what a wrapper
 class Constant:
     """A stored tensor that holds no role, since the config or another tensor determines it."""
 
-    # Its one value, the fact that states that value, or a formula for a list of ints.
+    # Its one value, the fact that states that value, or a formula for a list of ints. In an mmproj
+    # file, a formula for rows of floats.
     value: float | str | Formula = 0.0
     shape: Formula | None = None
     where: Formula = lambda _: True  # a test of the layer
-    token: str | None = None  # in place of a value: it repeats the embedding of this token
+    token: str | tuple[str, ...] | None = None  # in place of a value: it repeats their embeddings
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A stored vector of an mmproj file that is computed from roles, which the file holds too."""
+
+    formula: Callable[..., Any]  # of their values
+    roles: str  # each as `role` or `role.bias`, with spaces between
 
 
 @dataclass(frozen=True)
@@ -61,12 +70,14 @@ class Spelling:
     prefixes: Prefixes = ()  # where it lies, if the engine has it only inside a multimodal model
     recodings: tuple[Recoding, ...] = ()  # in `gguf` and `mlx`: in place of rows for their roles
     constants: Mapping[str, Constant] = field(default_factory=dict)
+    folds: Mapping[str, Fold] = field(default_factory=dict)  # one for each layer
     # The starts of names that nothing runs, each with the config's keys once those are left out.
     unused: Mapping[str, Facts] = field(default_factory=dict)
     types: Mapping[str, str] = field(default_factory=dict)  # the type that a role must have
 
     # The config.
     keys: Keys = field(default_factory=dict)  # where they differ from the layout's usual ones
+    signed: tuple[str, ...] = ()  # the keys of an mmproj file that must be I32, and not U32
     # Given a config and its facts, respells what the engine would not find under the flat keys.
     respell: Callable[[Config, Config], Config] = lambda config, _: config
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from refold.catalog.towers import find_not_run
 from refold.catalog.wrappers import standing_alone
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint
@@ -61,6 +62,8 @@ def _with_towers(model: Model, base: Model, notes: Notes) -> Model:
     offered = _without(base.towers, find_mtp_by_name(base))
     if not offered or base.origin.layout != HF:
         return model
+    if model.wrapper and model.origin.metadata:
+        return _with_parts_not_run(model, base, notes)
     whole = _inside(model, base)
     if whole is None:
         return model
@@ -69,6 +72,17 @@ def _with_towers(model: Model, base: Model, notes: Notes) -> Model:
     note_copied(frozen, notes)
     refuse_pruned(offered, frozen, notes)
     return replace(whole, extras=whole.extras | frozen)
+
+
+def _with_parts_not_run(model: Model, base: Model, notes: Notes) -> Model:
+    """Return a GGUF's model with the parts of its base that no mmproj file holds."""
+    lacking = {section for section, names in find_not_run(model).items() if not names}
+    offered = {
+        n for section, names in find_not_run(base).items() if section in lacking for n in names
+    }
+    copied = {name: tensor for name, tensor in base.extras.items() if name in offered}
+    note_copied(copied, notes)
+    return replace(model, extras=model.extras | copied)
 
 
 def _inside(model: Model, base: Model) -> Model | None:

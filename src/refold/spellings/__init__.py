@@ -47,8 +47,10 @@ from refold.model.multimodal import INSIDE, INSIDE_AS_TEXT, OUTSIDE, Multimodal,
 from refold.model.part import Formula
 from refold.model.recoding import Recoding
 from refold.model.rows import (
+    Row,
     Rows,
     Table,
+    as_row,
     in_chunks,
     interleaved,
     join,
@@ -56,6 +58,7 @@ from refold.model.rows import (
     order,
     padded,
     plus,
+    roles_in,
     scalar,
     shaped,
     shared,
@@ -65,7 +68,7 @@ from refold.model.rows import (
     with_column_bias,
     without,
 )
-from refold.model.spelling import Classifier, Constant, Question, Spelling, Unsupported
+from refold.model.spelling import Classifier, Constant, Fold, Question, Spelling, Unsupported
 from refold.model.value_maps import INT32, NEGATIVE_EXP, value_map
 from refold.tensors.index import Array
 from refold.tensors.tensor import Tensors
@@ -90,6 +93,7 @@ __all__ = [
     "Document",
     "Facts",
     "Family",
+    "Fold",
     "Formula",
     "Head",
     "Keys",
@@ -97,12 +101,14 @@ __all__ = [
     "OwnCode",
     "Question",
     "Recoding",
+    "Row",
     "Rows",
     "Spelling",
     "Switches",
     "Table",
     "Tensors",
     "Unsupported",
+    "as_row",
     "bool_key",
     "coded",
     "computed",
@@ -121,6 +127,7 @@ __all__ = [
     "order",
     "padded",
     "plus",
+    "roles_in",
     "rope_type",
     "scalar",
     "shaped",

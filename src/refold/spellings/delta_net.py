@@ -8,7 +8,7 @@ from typing import Any
 from refold.model.assumptions import Assumptions, wrong_if
 from refold.model.config import Config, Facts
 from refold.model.keys import ConfigKey, Keys, int_key, only_read
-from refold.model.part import Parts, Tower, When, of_kind
+from refold.model.part import Part, Parts, Tower, When, of_kind
 from refold.model.parts.attention import attention
 from refold.model.parts.decoder import decoder
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM, rms_norms
@@ -100,7 +100,9 @@ def _decode_listed_layers(recurrent: Any, facts: Facts) -> Config:
     return {"layer_types": [LINEAR if recurrent[layer] else FULL for layer in layers]}
 
 
+SECTION_ORDER = "rope_section_order"  # which of an image's positions each section takes
 GGUF_KEYS: Keys = {
+    "rope.section_order": SECTION_ORDER,
     "ssm.conv_kernel": int_key("linear_conv_kernel_dim", required=True),
     "ssm.state_size": int_key("linear_key_head_dim", required=True),
     "ssm.group_count": int_key("linear_num_key_heads", required=True),
@@ -136,7 +138,7 @@ def tower(feed_forward: Parts) -> Tower:
     full = attention(qk_norm="shared", gate=True)
     return decoder(
         (ATTN_NORM, When(of_kind(LINEAR), GATED_DELTA_NET, full), MLP_NORM, feed_forward),
-        norms=rms_norms(offset=1.0),
+        norms=(rms_norms(offset=1.0), Part(restated=(SECTION_ORDER,))),
         mtp=("mtp_num_hidden_layers", (ATTN_NORM, full, MLP_NORM, feed_forward)),
     )
 

@@ -1,5 +1,6 @@
 """The names and keys that vision towers share, in transformers and in an mmproj file."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,11 +14,31 @@ from refold.model.parts.feed_forward import mlp
 from refold.model.parts.norms import ATTN_NORM, MLP_NORM
 from refold.model.rows import shaped, shared
 
+NAMES = "tensors"  # under this name, a key of an mmproj file is given the names of its tensors
 TANH_GELU = "gelu_pytorch_tanh"
 _GELUS = (TANH_GELU, "gelu", "gelu_new", "gelu_fast")  # llama.cpp has only the approximation
 _ACTIVATION = "hidden_act"
 
 _PIXELS = ("image_mean", "image_std")
+
+CLIP_PIXELS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+SIGLIP_DEFAULTS = {
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "num_channels": 3,
+    "patch_size": 16,
+    "hidden_act": TANH_GELU,
+    "layer_norm_eps": 1e-06,
+    "image_size": 224,
+}
+SIGLIP_BIASES = "patch attn_norm q k v o mlp_norm up down final_norm"
 
 PLAIN_LAYER = (ATTN_NORM, attention(positions=()), MLP_NORM, mlp(gated=False))
 GATED_LAYER = (ATTN_NORM, attention(positions=()), MLP_NORM, mlp())
@@ -134,4 +155,31 @@ MMPROJ_KEYS: Keys = {
         encode=lambda facts: facts[_ACTIVATION] == "silu" or ABSENT,
         decode=lambda used, _: {_ACTIVATION: "silu"} if used else {},
     ),
+}
+
+# Bounds on an image's area, under the names that either version of transformers gives them.
+AREA_KEYS: Keys = {
+    f"{PROCESSOR}.size.shortest_edge": "min_pixels",
+    f"{PROCESSOR}.size.longest_edge": "max_pixels",
+    f"{PROCESSOR}.min_pixels": "min_pixels",
+    f"{PROCESSOR}.max_pixels": "max_pixels",
+}
+MMPROJ_AREA_KEYS: Keys = {
+    "vision.image_min_pixels": int_key("min_pixels"),
+    "vision.image_max_pixels": int_key("max_pixels"),
+}
+
+# MiniCPM-V's. Here an image's size is that of a slice, and not that of the table of positions.
+MMPROJ_SLICE_KEYS: Keys = {
+    "vision.image_size": int_key("scale_resolution", required=True),
+    "vision.max_slice_nums": int_key("max_slice_nums", 9),
+    "v.position_embd.weight": measured(
+        "image_size", lambda shape, facts: math.isqrt(shape[0]) * facts["patch_size"]
+    ),
+}
+SEVENTY_POSITIONS: Assumptions = {
+    "image_size": wrong_if(
+        lambda facts: facts["image_size"] // facts["patch_size"] != 70,
+        "needs a table of 70 by 70 positions",
+    )
 }

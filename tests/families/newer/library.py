@@ -45,6 +45,16 @@ def tokenize(path, text):
     return np.fromfile(results, np.int32).tolist()
 
 
+def tower_embeddings(model, mmproj, sample):
+    """One row for each token of an image (bytes of [height, width, 3]) or a sound."""
+    data, results = mmproj.with_suffix(".input"), mmproj.with_suffix(".rows")
+    sample.tofile(data)
+    sizes = sample.shape[1::-1] if sample.ndim > 1 else ()
+    _run(oracles.file(JUDGE.with_name("towers")), model, mmproj, data, results, *sizes)
+    width = llama_cpp.metadata(mmproj)[f"clip.{'vision' if sizes else 'audio'}.projection_dim"][1]
+    return np.fromfile(results, np.float32).reshape(-1, width)
+
+
 def quantize(source, path):
     _run(JUDGE, "quantize", source, path)
     return path

@@ -5,11 +5,13 @@ _REASONS = {
     "It makes or hears speech in a way that refold has no parts for.": (
         "moshi pocket_tts qwen2_5_omni qwen3_omni_moe voxtral_realtime"
     ),
-    "Its towers have no spelling for an mmproj file. Where its language model is one of the "
-    "families above, `--text-only` converts that.": (
-        "cohere2_vision exaone4_5 gemma3n gemma4_unified glm5_next glmasr granite4_vision "
-        "granite_speech granite_speech_plus hunyuan_vl janus lfm3_vl minicpm_ocr minicpmv4_6 "
-        "minicpmv4_7 nemo_speechlm nemotron_h_omni qwen3_asr qwen4_exp radio vibevoice_asr"
+    "llama.cpp's projector is that of its first release. transformers' class has rotary positions "
+    "and no marks around a sound, so llama.cpp cannot run it. `--text-only` converts the language "
+    "model.": "glmasr",
+    "transformers has no class of this name, so nothing could judge its tower.": "nemo_speechlm",
+    "It is a tower without a language model.": "radio",
+    "Its towers have no spelling for an mmproj file. `--text-only` converts its language model.": (
+        "granite4_vision nemotron_h_omni vibevoice_asr"
     ),
     "It is a draft model, which runs only beside another.": (
         "gemma4_assistant gemma4_unified_assistant muse_glimmer_assistant"

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from refold.basics.errors import RefoldError
 from refold.catalog.towers import (
     PREPROCESSOR,
     PROCESSOR_FILES,
     TEXT_ONLY,
+    find_not_run,
     towers_of,
     without_unused,
 )
@@ -26,15 +29,20 @@ from refold.model.mapping.assembly import Entry, disassemble
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
 from refold.model.multimodal import WIDTH
-from refold.model.roles import EMBED, WEIGHT
+from refold.model.roles import EMBED, WEIGHT, Key
 from refold.model.rows import only
+from refold.model.spelling import Constant, Fold
 from refold.model.traits import Trait
 from refold.quantize.policy import TypePolicy
+from refold.spellings.vision import NAMES
 from refold.tensors import ops
-from refold.tensors.codec import BF16, F16, F32, F64, Codec
+from refold.tensors.codec import BF16, F16, F32, F64, Codec, DType
+from refold.tensors.computed import Computed
+from refold.tensors.index import Array, Index
+from refold.tensors.leaves import InMemory
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor, Tensors
-from refold.tokenizers.added_ids import added_ids
+from refold.tokenizers.added_ids import find_ids
 
 CLIP = "clip"
 PROCESSORS = "refold.processors"  # the contents of the processor's files, by name
@@ -46,6 +54,11 @@ def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
     model = without_unused(whole)
     for name in (name for name in whole.extras if name not in model.extras):
         job.notes.add("info", "Left out, since the model never runs them", name)
+    for section, names in find_not_run(model).items():
+        if names:
+            text = f"llama.cpp does not run the part of this model that its {section} describes"
+            job.notes.refuse(section, f"{text}, so the GGUF would lack it. {TEXT_ONLY}")
+            model = replace(model, extras={n: t for n, t in model.extras.items() if n not in names})
     towers, copying = towers_of(model), model.origin.metadata is not None
     keys: Document = {}
     tensors: Tensors = {}
@@ -60,7 +73,9 @@ def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
     processors = {n: read_json(blob) for n, blob in model.files.items() if n in PROCESSOR_FILES}
     metadata = all_typed({ARCHITECTURE: CLIP, TYPE: "mmproj"}) | all_typed(keys, f"{CLIP}.")
     # Here even a key that is called a factor holds a whole number.
-    metadata |= {f"{CLIP}.{k}": Value.of(Kind.U32, n) for k, n in keys.items() if type(n) is int}
+    signed = {name for tower in towers for name in tower.known_family.spelling("gguf").signed}
+    for key in (key for key, value in keys.items() if type(value) is int):
+        metadata[f"{CLIP}.{key}"] = Value.of(Kind.I32 if key in signed else Kind.U32, keys[key])
     metadata |= all_typed({KEPT: as_json(outer), PROCESSORS: as_json(processors)})
     return model, Gguf(metadata, tensors)
 
@@ -71,7 +86,8 @@ def tower_as_run(family: Family, keys: Document, tensors: Tensors, usual: Facts)
     Where llama.cpp computes alike for several values of a fact, that of `usual` is taken.
     """
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
-    config = ConfigMap(family.spelling("gguf").keys).read(keys | shapes, "The mmproj file", usual)
+    native = keys | shapes | {NAMES: list(tensors)}
+    config = ConfigMap(family.spelling("gguf").keys).read(native, "The mmproj file", usual)
     return Model(family, config | {WIDTH: usual[WIDTH]})
 
 
@@ -103,9 +119,11 @@ def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
     spelling = family.spelling("gguf")
     [entries] = disassemble(tower, only(spelling.rows, family.roles), "mmproj")
     for name, constant in spelling.constants.items():
-        entries.append(
-            Entry(name, _embedding_of(str(constant.token), text), role_traits=Trait.FLOAT32)
-        )
+        entries.append(Entry(name, _constant(constant, tower, text), role_traits=Trait.FLOAT32))
+    for name, fold in spelling.folds.items():
+        for layer in range(tower.layers):
+            folded = _fold(fold, tower, layer)
+            entries.append(Entry(name.format(layer=layer), folded, role_traits=Trait.FLOAT32))
     # An importance matrix is the language model's.
     policy = TypePolicy(tower, replace(job, imatrix=None), "gguf", ggml_holds)
     tensors = {}
@@ -127,14 +145,28 @@ def _type(entry: Entry, policy: TypePolicy) -> Codec:
     return F32 if codec == F64 else codec
 
 
-def _embedding_of(token: str, text: Model) -> Tensor:
-    embedding, number = text.tensors[EMBED], added_ids(text.files).get(token)
-    if number is None or not 0 <= number < embedding.rows:
+def _fold(fold: Fold, tower: Model, layer: int) -> Tensor:
+    names = (name.partition(".") for name in fold.roles.split())
+    vectors = [tower.tensors[Key(role, layer, None, part or WEIGHT)] for role, _, part in names]
+
+    def compute(rows: Index, cols: Index, _: DType) -> Array:
+        return np.asarray(fold.formula(*(each.read(rows, cols, F32.dtype) for each in vectors)))
+
+    return Computed(vectors[0].shape, F32, compute)
+
+
+def _constant(constant: Constant, tower: Model, text: Model) -> Tensor:
+    if callable(constant.value):
+        return InMemory(np.array(constant.value(tower.facts), np.float32))
+    tokens = constant.token if isinstance(constant.token, tuple) else (str(constant.token),)
+    embedding, ids = text.tensors[EMBED], find_ids(text.files, tokens)
+    if lacking := [token for token in tokens if not 0 <= ids.get(token, -1) < embedding.rows]:
         raise RefoldError(
-            f"llama.cpp needs the embedding of {token} beside this tower, and the tokenizer lacks "
-            f"that token. Supply the tokenizer with --base. {TEXT_ONLY}"
+            f"llama.cpp needs the embedding of {lacking[0]} beside this tower, and the tokenizer "
+            f"lacks that token. Supply the tokenizer with --base. {TEXT_ONLY}"
         )
-    return ops.reshape(ops.take(embedding, 0, range(number, number + 1)), (embedding.cols,))
+    rows = [ops.take(embedding, 0, range(ids[token], ids[token] + 1)) for token in tokens]
+    return ops.concat(rows, 0) if rows[1:] else ops.reshape(rows[0], (embedding.cols,))
 
 
 def language_model(model: Model) -> Model:

@@ -30,11 +30,12 @@ from refold.model.mapping.widening import narrowed, with_widened
 from refold.model.model import Model
 from refold.model.multimodal import WIDTH, Multimodal
 from refold.model.rows import only, overlay
+from refold.model.traits import Trait
 from refold.spellings.gguf.architectures import architecture_of, own_keys
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
+from refold.tensors.leaves import Zeros
 from refold.tensors.tensor import Tensors
-from refold.tokenizers.added_ids import added_ids
 from refold.tokenizers.hf_settings import TEMPLATE_FILE, chat_templates, document
 
 
@@ -74,9 +75,12 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     errors = []
     for kind in kinds:
         families = [tower for tower in kind.towers if tower.spelling("gguf").name in projectors]
-        if len(families) == len(projectors) and (inner := _as_text_of(kind, model)):
+        # llama.cpp's converter writes even an audio tower that llama.cpp does not run.
+        idle = "audio_config" in kind.not_run and "audio.projector_type" in keys
+        if len(families) == len(projectors) - idle and (inner := _as_text_of(kind, model)):
             try:
-                return _as_kind(inner, kind, families, gguf, outer, job)
+                run = _without_audio(gguf, job) if idle else gguf
+                return _as_kind(inner, kind, families, run, outer, job)
             except TransientError:
                 raise
             except RefoldError as error:
@@ -84,6 +88,13 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     named = listed(sorted(projectors)) or "that has no name"
     errors.append(RefoldError(f"refold knows no projector {named:.80} for a {text} model."))
     raise errors[0]
+
+
+def _without_audio(gguf: Gguf, job: Job) -> Gguf:
+    audio = {name for name in gguf.tensors if name.startswith(("a.", "mm.a."))}
+    for name in sorted(audio):
+        job.notes.add("lossy", "Left out, since llama.cpp does not run them", name)
+    return replace(gguf, tensors={n: t for n, t in gguf.tensors.items() if n not in audio})
 
 
 def _with_template_file(files: dict[str, Blob]) -> dict[str, Blob]:
@@ -139,11 +150,8 @@ def _as_kind(
         if stated:
             text = "The mmproj file's towers are not those of the config that refold was given"
             job.notes.add("warning", f"{text}, so it made a config from the file's own keys.")
-        outer, files = wrapper_for(towers, kind)
-        ids = added_ids(model.files)
-        outer |= {key: ids[token] for key, token in kind.tokens.items() if token in ids}
-        others = {n: blob for n, blob in model.files.items() if n not in PROCESSOR_FILES}
-        model = replace(model, files=others | files)
+        outer, files = wrapper_for(towers, kind, model.files)
+        model = replace(model, files=files)
     left = dict(gguf.tensors)
     towers = [_filled(tower, left, job) for tower in towers]
     if left:
@@ -165,7 +173,15 @@ def _filled(tower: Model, left: Tensors, job: Job) -> Model:
     for slot in slots(table, tower.possible_keys(), tower.geometry, tower.layers):
         if tensor := left.pop(slot.name, None):
             stored[slot.name] = tensor
-    for name in spelling.constants:
+    folds = (name.format(layer=n) for name in spelling.folds for n in range(tower.layers))
+    for name in (*spelling.constants, *folds):
         left.pop(name, None)
     tower = with_widened(assemble(tower, table, [stored]))
-    return narrowed(tower, job.notes, reads_values=job.reads_values)
+    return _with_idle_rows(narrowed(tower, job.notes, reads_values=job.reads_values))
+
+
+def _with_idle_rows(tower: Model) -> Model:
+    """Add zeros for what nothing runs, if the file lacks it and transformers still wants it."""
+    keys = (key for key in tower.possible_keys() if Trait.OPTIONAL in tower.traits(key))
+    zeros = {key: Zeros(tower.geometry.shape(key), tower.dtype) for key in keys}
+    return replace(tower, tensors=zeros | tower.tensors)

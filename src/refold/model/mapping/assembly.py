@@ -22,7 +22,13 @@ from refold.tensors.tensor import Tensor
 # The ends of the names of tensors that a loader works out from the config.
 DERIVED_BUFFERS = (
     *("rotary_emb.inv_freq", "rope.freqs", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
-    *("rotary_pos_emb.inv_freq", ".masked_bias", ".position_ids"),
+    *(
+        "rotary_pos_emb.inv_freq",
+        ".masked_bias",
+        ".position_ids",
+        ".num_batches_tracked",
+        ".attention_dists",
+    ),
 )
 _BUFFERS = (*DERIVED_BUFFERS, ".attn.bias", ".attention.bias")  # masks, unless a row has the name
 USUAL_SPLIT = Split()
