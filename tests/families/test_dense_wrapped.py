@@ -3,6 +3,7 @@
 import pytest
 
 import refold
+from refold.catalog import multimodal_of
 from tests.families import checks, tiny, wrapped
 from tests.families.only_wrapped import NEWER, PINNED, save_chameleon
 from tests.support import llama_cpp, models
@@ -24,8 +25,9 @@ def test_it_is_copied_whole_and_leaves_a_gguf_only_with_its_tower(tmp_path, save
     folder, path = save(tmp_path / "hf"), tmp_path / "model.gguf"
     assert refold.convert(folder, tmp_path / "copy", max_shard_size="1MB").warnings == []
     models.assert_same_bits(models.tensors(tmp_path / "copy"), models.tensors(folder))
-    with pytest.raises(refold.RefoldError, match="--text-only"):
-        refold.convert(folder, path)
+    if not multimodal_of(models.config_of(folder)).towers:
+        with pytest.raises(refold.RefoldError, match="--text-only"):
+            refold.convert(folder, path)
     refold.convert(folder, path, text_only=True, verify=True)
     refold.convert(path, tmp_path / "copy.gguf")
     assert (tmp_path / "copy.gguf").read_bytes() == path.read_bytes()

@@ -110,11 +110,13 @@ def test_it_comes_back_from_llama_cpps_own_keys(case, tmp_path):
             llama_cpp.convert(source, theirs, "bf16", "--mmproj")
     refold.convert(case.gguf, tmp_path / "back", mmproj=theirs, **case.base)
     case.assert_is(tmp_path / "back")
-    assert refold.diff(case.folder, tmp_path / "back").passed
+    report = refold.diff(case.folder, tmp_path / "back")
+    assert report.passed, report.config
 
 
 def test_the_language_model_stands_alone(case, tmp_path):
-    if "towers" in in_hf(tiny.LOADABLE[case.setup.text]).assumes:
+    family = tiny.LOADABLE[case.setup.text]
+    if "towers" in in_hf(family).assumes or (family.alone and not family.alone.family):
         pytest.skip("transformers has no class for it alone")
     refold.convert(case.folder, tmp_path / "text", text_only=True, verify=True)
     alone = wrapped.load(tmp_path / "text")

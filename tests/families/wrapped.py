@@ -54,7 +54,7 @@ class Setup:
     def save(self, folder):
         config = self.stock_config()
         kind = multimodal_of(config.to_dict())
-        folder.mkdir()
+        folder.mkdir(parents=True)
         home_made.save_bpe(folder)
         ids = _with_tokens(folder, [*kind.tokens.values(), *self.tokens])
         config.update({key: ids[token] for key, token in kind.tokens.items()})

@@ -25,7 +25,6 @@ from refold.storage.blob import Blob
 from refold.tensors.codec import I64
 from refold.tensors.leaves import Zeros
 from refold.tensors.tensor import Tensors
-from refold.tokenizers.added_ids import find_ids
 
 PREPROCESSOR = "preprocessor_config.json"
 _WHOLE = "processor_config.json"
@@ -134,9 +133,12 @@ def with_towers(model: Model, towers: Sequence[Model], kind: Multimodal, outer: 
 
 
 def wrapper_for(
-    towers: Sequence[Model], kind: Multimodal, files: Mapping[str, Blob]
+    towers: Sequence[Model], kind: Multimodal, files: Mapping[str, Blob], ids: Mapping[str, int]
 ) -> tuple[Document, dict[str, Blob]]:
-    """Return a wrapper's config, and `files` with a processor's, from the facts of its towers."""
+    """Return a wrapper's config, and `files` with a processor's, from the facts of its towers.
+
+    `ids` are those of the wrapper's tokens.
+    """
     config: Document = {"architectures": [kind.architecture], "model_type": kind.name}
     for tower in towers:
         family = tower.known_family
@@ -149,7 +151,6 @@ def wrapper_for(
         )
     config = updated(config, ConfigMap(kind.keys).values({}))
     del config[TEXT]
-    ids = find_ids(files, kind.tokens.values())
     config |= {key: ids[token] for key, token in kind.tokens.items() if token in ids}
     own = {PREPROCESSOR: config.pop(PROCESSOR, {}), _WHOLE: config.pop(WHOLE_PROCESSOR, {})}
     others = {name: blob for name, blob in files.items() if name not in PROCESSOR_FILES}

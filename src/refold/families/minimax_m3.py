@@ -1,5 +1,6 @@
 """MiniMax-M3's language model: a mixture whose attention picks blocks of tokens by an indexer."""
 
+from refold.families import minimax_vision
 from refold.spellings import (
     OUTSIDE,
     Config,
@@ -228,5 +229,11 @@ WRAPPERS = [
         releases=("MiniMax-M3",),
         text="minimax_m3_vl_text",
         prefixes=OUTSIDE,
+        towers=(minimax_vision.TOWER,),
+        loaded_as=(
+            ("model.vision_tower.layers.", "vision_tower.vision_model.encoder.layers."),
+            ("model.multi_modal_projector.merge_", "patch_merge_mlp."),
+        ),
+        tokens={"image_token_index": "]<]image[>[", "video_token_index": "]<]video[>["},
     ),
 ]

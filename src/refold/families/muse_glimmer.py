@@ -1,5 +1,6 @@
 """Muse Glimmer's language model: gated attention, norms without weights, and four with."""
 
+from refold.families import muse_vision
 from refold.spellings import (
     INSIDE,
     Alone,
@@ -130,5 +131,7 @@ WRAPPERS = [
         releases=("Muse Glimmer",),
         text="muse_glimmer_text",
         prefixes=INSIDE,
+        towers=(muse_vision.TOWER,),
+        tokens={"image_token_id": "<|patch|>", "video_token_id": "<|video|>"},
     ),
 ]

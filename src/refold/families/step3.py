@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from refold.families import step3_vision
 from refold.spellings import (
     LOCAL_ROPE,
     Config,
@@ -325,5 +326,14 @@ WRAPPERS = [
         releases=("Step 3.7",),
         text="step3p5",
         prefixes=(),
+        towers=(step3_vision.TOWER,),
+        loaded_as=(
+            ("model.multi_modal_projector.", "vit_large_projector."),
+            ("model.vision_model.layers.", "vision_model.transformer.resblocks."),
+            ("mlp.fc1", "mlp.c_fc"),
+            ("mlp.fc2", "mlp.c_proj"),
+            ("self_attn.out_proj", "attn.out_proj"),
+        ),
+        tokens={"image_token_id": "<im_patch>"},
     ),
 ]

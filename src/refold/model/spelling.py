@@ -30,10 +30,11 @@ class Constant:
 
 @dataclass(frozen=True)
 class Fold:
-    """A stored vector of an mmproj file that is computed from roles, which the file holds too."""
+    """A tensor of an mmproj file that is computed from roles, which the file holds too."""
 
     formula: Callable[..., Any]  # of their values
     roles: str  # each as `role` or `role.bias`, with spaces between
+    shape: Formula | None = None  # if not that of each role
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Spelling:
     prefixes: Prefixes = ()  # where it lies, if the engine has it only inside a multimodal model
     recodings: tuple[Recoding, ...] = ()  # in `gguf` and `mlx`: in place of rows for their roles
     constants: Mapping[str, Constant] = field(default_factory=dict)
-    folds: Mapping[str, Fold] = field(default_factory=dict)  # one for each layer
+    folds: Mapping[str, Fold] = field(default_factory=dict)  # a name may hold `{layer}`
     # The starts of names that nothing runs, each with the config's keys once those are left out.
     unused: Mapping[str, Facts] = field(default_factory=dict)
     types: Mapping[str, str] = field(default_factory=dict)  # the type that a role must have

@@ -124,6 +124,23 @@ def _unified(processor, size, embed, **more):
     )
 
 
+def _muse(model, inputs):
+    """Without its last norm, which llama.cpp's language model applies to every token."""
+    grid = inputs["pixel_values"][0].unfold(1, 7, 7).unfold(2, 7, 7).permute(1, 2, 0, 3, 4)
+    frames, sizes = grid.flatten(2).flatten(0, 1).repeat(1, 2), torch.tensor([[1, *grid.shape[:2]]])
+    states = model.model.vision_tower(frames, sizes).last_hidden_state
+    return model.model.vision_projection(model.model.vision_adapter(states))
+
+
+def _with_repeated_edges(model):
+    model.model.vision_tower.patch_embedder.interpolation_padding = "border"
+
+
+def _with_large_positions(model):
+    model.model.vision_tower.patch_embedder.position_embedding_table.weight.data *= 32
+    return model
+
+
 def _heard(model, inputs):
     mask = inputs.get("input_features_mask", inputs.get("attention_mask"))
     output = model.model.get_audio_features(inputs["input_features"], mask)
@@ -141,6 +158,9 @@ _CODER |= {"latent_channels": 8, "num_embeddings": 16, "projection_dim": 256}
 _JANUS = {k: v for k, v in _VIT.items() if k != "intermediate_size"}
 _HUNYUAN = {k: v for k, v in _VIT.items() if k not in ("image_size", "layer_norm_eps")}
 _LFM3 = _HUNYUAN | {"num_key_value_heads": 1, "layer_types": ["full_attention", "conv", "conv"]}
+_MUSE = _HUNYUAN | {"num_hidden_layers": 5, "pos_emb_height": 4, "pos_emb_width": 4}
+_STEP = {"layer_types": ["full_attention", "sliding_attention"], "pad_token_id": 0}
+_STEP |= {"rope_theta": [300.0, 40.0], "partial_rotary_factors": [0.5, 1.0]}
 _STRETCHED = {"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0, "rope_theta": 10000.0}
 
 WRAPPED = {
@@ -235,6 +255,41 @@ WRAPPED = {
         towers._QWEN_PROCESSOR,
         (42, 70),
         converter=_editing("config.json", downsample_factor=2, projector_layer_norm_eps=1e-6),
+        newer=True,
+    ),
+    "muse_glimmer": Setup(
+        "muse_glimmer",
+        "muse_glimmer_text",
+        {"vision_config": _MUSE, "out_hidden_size": 192, "projector_hidden_size": 72},
+        size=(84, 112),
+        as_run=_with_repeated_edges,
+        prepare=_with_large_positions,
+        accept=("vision_tower",),
+        embed=_muse,
+        converter=None,  # its file has only the sum of two kernels, so cannot come back
+        newer=True,
+        **towers._STAND_IN,
+    ),
+    "step3p7": Setup(
+        "step3p7",
+        "step3p5",
+        {"vision_config": _JANUS | {"image_size": 56, "mlp_ratio": 1.5}},
+        ("SiglipImageProcessorPil", _PIXELS),
+        (56, 56),
+        lambda model, inputs: features(model, {"pixel_values": inputs["pixel_values"]}),
+        options={"do_resize": False},
+        targets=r".*(multi_modal_projector|vision_model.*(fc.|out_proj))",  # q, k and v are joined
+        text_changes=_STEP,
+        converter=None,  # it takes only the sizes of the release
+        newer=True,
+    ),
+    "minimax_m3_vl": Setup(
+        "minimax_m3_vl",
+        "minimax_m3_vl_text",
+        {"vision_config": _VIT | {"hidden_size": 240}, "projector_hidden_size": 72},
+        towers._QWEN_PROCESSOR,
+        (42, 70),
+        options={"do_resize": False},
         newer=True,
     ),
     "hunyuan_vl": Setup(

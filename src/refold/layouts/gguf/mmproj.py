@@ -121,7 +121,7 @@ def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
     for name, constant in spelling.constants.items():
         entries.append(Entry(name, _constant(constant, tower, text), role_traits=Trait.FLOAT32))
     for name, fold in spelling.folds.items():
-        for layer in range(tower.layers):
+        for layer in range(tower.layers) if "{layer}" in name else (None,):
             folded = _fold(fold, tower, layer)
             entries.append(Entry(name.format(layer=layer), folded, role_traits=Trait.FLOAT32))
     # An importance matrix is the language model's.
@@ -145,14 +145,15 @@ def _type(entry: Entry, policy: TypePolicy) -> Codec:
     return F32 if codec == F64 else codec
 
 
-def _fold(fold: Fold, tower: Model, layer: int) -> Tensor:
+def _fold(fold: Fold, tower: Model, layer: int | None) -> Tensor:
     names = (name.partition(".") for name in fold.roles.split())
-    vectors = [tower.tensors[Key(role, layer, None, part or WEIGHT)] for role, _, part in names]
+    roles = [tower.tensors[Key(role, layer, None, part or WEIGHT)] for role, _, part in names]
 
     def compute(rows: Index, cols: Index, _: DType) -> Array:
-        return np.asarray(fold.formula(*(each.read(rows, cols, F32.dtype) for each in vectors)))
+        return np.asarray(fold.formula(*(each.read(rows, cols, F32.dtype) for each in roles)))
 
-    return Computed(vectors[0].shape, F32, compute)
+    folded = Computed(roles[0].shape, F32, compute)
+    return ops.reshape(folded, fold.shape(tower.facts)) if fold.shape else folded
 
 
 def _constant(constant: Constant, tower: Model, text: Model) -> Tensor:

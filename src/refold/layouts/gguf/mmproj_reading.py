@@ -36,6 +36,7 @@ from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.tensors.leaves import Zeros
 from refold.tensors.tensor import Tensors
+from refold.tokenizers.added_ids import find_ids
 from refold.tokenizers.hf_settings import TEMPLATE_FILE, chat_templates, document
 
 
@@ -150,7 +151,9 @@ def _as_kind(
         if stated:
             text = "The mmproj file's towers are not those of the config that refold was given"
             job.notes.add("warning", f"{text}, so it made a config from the file's own keys.")
-        outer, files = wrapper_for(towers, kind, model.files)
+        outer, files = wrapper_for(
+            towers, kind, model.files, find_ids(model.files, kind.tokens.values())
+        )
         model = replace(model, files=files)
     left = dict(gguf.tensors)
     towers = [_filled(tower, left, job) for tower in towers]

@@ -20,6 +20,7 @@ from refold.model.model import Model
 from refold.model.multimodal import WIDTH, Multimodal
 from refold.storage.blob import Blob
 from refold.tensors.notes import Notes
+from refold.tokenizers.added_ids import find_ids
 
 _NAME = "own_code"
 _IDENTITY = ("architectures", "auto_map", "model_type")
@@ -85,7 +86,9 @@ def _in_wrapper(model: Model, kind: Multimodal) -> Model | None:
     for tower, family in zip(towers_of(model), kind.towers, strict=True):
         facts = {key: tower.facts.get(key) for key in (*family.defaults, *family.switches, WIDTH)}
         towers.append(replace(tower, family=family, config=facts))
-    outer, files = wrapper_for(towers, kind, model.files)
+    outer, files = wrapper_for(
+        towers, kind, model.files, find_ids(model.files, kind.tokens.values())
+    )
     text = replace(model, extras={}, files=files, origin=replace(model.origin, config=None))
     return (
         with_towers(text, towers, kind, outer)

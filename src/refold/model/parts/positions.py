@@ -42,7 +42,7 @@ def windows_from(facts: Config, first: int | None = None) -> Config:
 def rotary_fraction(part: int, whole: int) -> float:
     """Return a fraction that gives `part` back as `int(whole * fraction)`. 44 * (30 / 44) < 30."""
     fraction = part / whole
-    return fraction if int(whole * fraction) == part else math.nextafter(fraction, 1)
+    return fraction if int(whole * fraction) == part else math.nextafter(fraction, math.inf)
 
 
 def local_rope(facts: Config) -> Config:
