@@ -59,7 +59,7 @@ def outer_config(model: Model, towers: Sequence[Model]) -> Document:
     kind = multimodal_of(stated)
     assert kind
     complete = [t.with_facts(**{k: t.facts[k] for k in t.known_family.defaults}) for t in towers]
-    usual, _ = wrapper_for(complete, kind)
+    usual, _ = wrapper_for(complete, kind, files={}, ids={})
     config = usual | stated | dict.fromkeys(t.section for t in kind.towers)
     for tower in towers:
         family = tower.known_family
