@@ -3,15 +3,16 @@
 _REASONS = {
     "It has an encoder and a decoder, which refold has no model of.": "mt5 t5 umt5",
     "It makes or hears speech in a way that refold has no parts for.": (
-        "moshi pocket_tts qwen2_5_omni qwen3_omni_moe voxtral_realtime"
+        "moshi pocket_tts voxtral_realtime"
+    ),
+    "Its config keeps the language model and the towers a level deeper than refold looks.": (
+        "qwen2_5_omni qwen3_omni_moe"
     ),
     "llama.cpp's projector is that of its first release. transformers' class has rotary positions "
-    "and no marks around a sound, so llama.cpp cannot run it. `--text-only` converts the language "
-    "model.": "glmasr",
-    "transformers has no class of this name, so nothing could judge its tower.": "nemo_speechlm",
+    "and no marks around a sound, so llama.cpp cannot run it.": "glmasr",
     "It is a tower without a language model.": "radio",
-    "Its towers have no spelling for an mmproj file. `--text-only` converts its language model.": (
-        "granite4_vision nemotron_h_omni vibevoice_asr"
+    "Its towers have no spelling for an mmproj file yet.": (
+        "granite4_vision nemo_speechlm nemotron_h_omni vibevoice_asr"
     ),
     "It is a draft model, which runs only beside another.": (
         "gemma4_assistant gemma4_unified_assistant muse_glimmer_assistant"
