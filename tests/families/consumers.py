@@ -42,7 +42,7 @@ JUDGES = {
     "mlc": Judge(STAND_IN, _by_tvms_reader),
     "rtp-llm": Judge(STAND_IN, _in_a_numpy_engine),
 }
-_WITH_OWN_TESTS = ("hf", "gguf", "codebook", "megatron", "mlx")
+_WITH_OWN_TESTS = ("hf", "gguf", "codebook", "megatron", "mlx", "torchtitan")
 WRITTEN = [layout for layout in all_layouts() if layout.kind == "model" and layout.writable]
 PAIRS = [
     (name, layout.name)

@@ -99,7 +99,8 @@ def other_layouts(family):
             judge = (family.name, layout.name) in consumers.PAIRS and consumers.JUDGES.get(
                 layout.name
             )
-            yield f"`{layout.name}` {judge.mark if judge else WAY_BACK}"
+            usual = consumers.STAND_IN if layout.name == "torchtitan" else WAY_BACK  # it only loads
+            yield f"`{layout.name}` {judge.mark if judge else usual}"
 
 
 def family_row(name, family):

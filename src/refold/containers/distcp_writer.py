@@ -1,5 +1,6 @@
 """A distributed checkpoint as one process would save it: chunks, end to end in a few files."""
 
+import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -74,11 +75,11 @@ def write_distributed(folder: str, values: Mapping[str, Any], file_size: int) ->
             places[_index(name, None)] = written[id(value)]
     metadata = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
     files = (
-        nested(f"{folder}/{_file_name(number)}", data.ends[number], held)
+        nested(posixpath.join(folder, _file_name(number)), data.ends[number], held)
         for number, held in enumerate(data.files)
     )
     listing = pickled(_restored("metadata.Metadata", metadata))
-    return [*files, plain_file(f"{folder}/{METADATA}", listing)]
+    return [*files, plain_file(posixpath.join(folder, METADATA), listing)]
 
 
 def _cut_into_chunks(name: str, stack: Stack) -> tuple[Instance, dict[Shape, Tensor]]:

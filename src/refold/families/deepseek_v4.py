@@ -336,6 +336,7 @@ DEEPSEEK_V4 = Family(
                 "model.layers.{layer}.mlp.gate.tid2eid{|}": "token_experts",
             },
         ),
+        state_dict="older",
         respell=_respell_config,
         # vLLM, models/deepseek_v4/model.py, reads these.
         keys={

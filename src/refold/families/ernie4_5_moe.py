@@ -93,6 +93,7 @@ ERNIE4_5_MOE = Family(
                 )
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         name="ernie4_5-moe",

@@ -63,6 +63,7 @@ EXAONE_MOE = Family(
         },
         forms=hf.EXPERT_FORMS,
         older=({"model.layers.{layer}.mlp.gate.e_score_correction_bias{|}": "selection_bias"},),
+        state_dict="older",
         mtp_prefix="mtp.layers.{mtp}.",
     ),
     gguf=Spelling(

@@ -100,6 +100,7 @@ FLINT = Family(
         },
         forms=hf.EXPERT_FORMS,
         older=({"model.layers.{layer}.self_attn.sinks{|}": "sinks"},),
+        state_dict="older",
         keys={"no_rope_layer_indices": written(_list_full_layers)},  # for llama.cpp's converter
     ),
     gguf=Spelling(

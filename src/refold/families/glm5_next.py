@@ -181,6 +181,7 @@ GLM5_NEXT = Family(
                 "model.layers.{layer}.ffn_hc.scale{|}": "hc_mlp_scale",
             },
         ),
+        state_dict="older",
         keys=kda.HF_KEYS,
         assumes=hf.ONLY_WRAPPED,
     ),

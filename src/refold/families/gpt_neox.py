@@ -46,6 +46,7 @@ GPT_NEOX = Family(
             "embed_out": "head",
         },
         older=({"lm_head": "head"},),
+        state_dict="older",
     ),
     gguf=Spelling(
         name="gptneox",

@@ -140,6 +140,7 @@ GRANITE_HYBRID = Family(
                 "model.layers.{layer}.block_sparse_moe.experts.down_proj{|}": stack("expert_down"),
             },
         ),
+        state_dict="older",
     ),
     gguf=(
         Spelling(

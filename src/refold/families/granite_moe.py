@@ -50,6 +50,7 @@ GRANITE_MOE = Family(
                 "model.layers.{layer}.block_sparse_moe.experts.down_proj{|}": stack("expert_down"),
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         engine="src/models/granite-moe.cpp",

@@ -59,6 +59,7 @@ GRANITE_MOE_SHARED = Family(
                 "model.layers.{layer}.block_sparse_moe.experts.down_proj{|}": stack("expert_down"),
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         name="granitemoe",

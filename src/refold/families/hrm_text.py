@@ -109,6 +109,7 @@ HRM_TEXT = Family(
                 }.items()
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         engine="src/models/hrm-text.cpp",

@@ -76,6 +76,7 @@ HY_V3 = Family(
             | hf.ROUTER
             | {"model.layers.{layer}.mlp.e_score_correction_bias{|}": "selection_bias"},
         ),
+        state_dict="older",
         # vLLM, models/hy_v3.py, reads these.
         keys={
             "first_k_dense_replace": written(parts.count_leading_dense),

@@ -129,6 +129,7 @@ HY_V4 = Family(
                 "model.hc_head.hc_scale{|}": "hc_last_scale",
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         engine="src/models/hy-v4.cpp",

@@ -346,6 +346,7 @@ INKLING2 = Family(
         rows=_HF_ROWS,
         forms=_HF_EXPERTS,
         older=(_AS_LOADED,),
+        state_dict="other",
         respell=parts.with_hybrid_kinds,
     ),
     gguf=Spelling(
@@ -415,6 +416,7 @@ INKLING2_LOOP = Family(
                 for step, module in _LOADED_GATE.items()
             },
         ),
+        state_dict="other",
         respell=parts.with_hybrid_kinds,
     ),
     gguf=Spelling(

@@ -66,6 +66,7 @@ JINA_V3 = Family(
                 "roberta.layers.{layer}.mlp.fc2": "down",
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         name="jina-bert-v3",

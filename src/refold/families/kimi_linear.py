@@ -153,6 +153,7 @@ KIMI_LINEAR = Family(
                 )
             },
         ),
+        state_dict="older",
         keys={**kda.HF_KEYS, "moe_router_activation_func": written("sigmoid")},
     ),
     gguf=Spelling(

@@ -60,6 +60,7 @@ KOLIBRI1 = Family(
                 "model.layers.{layer}.post_mlp_layernorm": "mlp_out_norm",
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         engine="src/models/kolibri1.cpp",

@@ -120,6 +120,7 @@ LAGUNA = Family(
             hf.SHARED_EXPERTS
             | {"model.layers.{layer}.mlp.gate.e_score_correction_bias{|}": "selection_bias"},
         ),
+        state_dict="older",
         respell=with_rope_by_layer_type,
     ),
     gguf=Spelling(

@@ -86,6 +86,7 @@ LFM3 = Family(
             "model.layers.{layer}.post_ffn_norm": "mlp_out_norm",
         },
         older=({"model.layers.{layer}.self_attn.g_proj": "head_gate"},),
+        state_dict="older",
         respell=with_rope_by_layer_type,
     ),
     gguf=Spelling(

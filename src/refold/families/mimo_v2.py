@@ -152,6 +152,7 @@ MIMO_V2_FLASH = Family(
         },
         forms=hf.EXPERT_FORMS,
         older=({"model.layers.{layer}.self_attn.sinks{|}": "sinks"},),
+        state_dict="older",
         mtp_prefix="model.mtp.layers.{mtp}.",
         respell=_respell_config,
         # vLLM, models/mimo_v2.py, reads these.

@@ -299,6 +299,7 @@ NEMOTRON_H = Family(
                 "mtp.layers.{mtp+1}.mixer.experts.down_proj{|}": stack("expert_down"),
             },
         ),
+        state_dict="older",
     ),
     gguf=(
         Spelling(

@@ -83,6 +83,7 @@ NOMIC_BERT = Family(
                 "nomic_bert.layers.{layer}.mlp.down_proj": "down",
             },
         ),
+        state_dict="older",
     ),
     gguf=Spelling(
         name="nomic-bert",

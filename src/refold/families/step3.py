@@ -224,6 +224,7 @@ STEP3P5 = Family(
             },
         },
         older=(hf.SHARED_EXPERTS | hf.ROUTER | hf.FUSED_EXPERTS,),
+        state_dict="older",
         respell=with_rope_by_layer_type,
         assumes=hf.ONLY_WRAPPED,
     ),

@@ -1,27 +1,34 @@
-"""`torchtitan`: a distributed checkpoint under torchtitan's own names, which states no config."""
+"""`torchtitan`: a distributed checkpoint under the names of torchtitan, which saves no config."""
 
 import re
 from dataclasses import replace
 
 import numpy as np
 
-from refold.basics.errors import RefoldError
+from refold.basics.errors import RefoldError, listed
+from refold.catalog import family_of
 from refold.containers import distcp
+from refold.containers.documents import json_file
+from refold.containers.output import OutputFile
 from refold.containers.selection import Selection
 from refold.containers.weight_set import WeightSource
 from refold.layouts.common import hf_folder
 from refold.layouts.common.hf_model import describe_hf_model, read_hf_model
-from refold.layouts.common.layout import Checkpoint, Layout
+from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.model.family import Family
 from refold.model.job import Job
-from refold.model.mapping.assembly import assemble, table_among
+from refold.model.mapping.assembly import assemble, disassemble, require_roles_only, table_among
+from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model, Origin
+from refold.model.roles import BIAS
 from refold.model.rows import only
 from refold.model.spelling import Spelling
+from refold.quantize.policy import TypePolicy
 from refold.storage.folder import Source
 from refold.tensors import ops
-from refold.tensors.codec import F32
+from refold.tensors.codec import BF16, F32
 from refold.tensors.tensor import Tensor
+from refold.tokenizers.side_files import carried_files
 
 _DERIVED = ("freqs_cis", "rope_cache", "tokens_per_expert")
 _BALANCING = ("expert_bias", "expert_bias_E")
@@ -30,8 +37,9 @@ _STEP = re.compile(r"step-(\d{1,12})/")
 
 class Torchtitan(Layout[Model]):
     name = "torchtitan"
-    summary = "torchtitan's Llama 3, Qwen3 and Qwen3-MoE, with the config from --base"
-    writable = False
+    summary = "torchtitan's Llama 3, Qwen3 and Qwen3-MoE, whose runs need --base"
+    flags = hf_folder.FLAGS
+    containers = (hf_folder.DISTRIBUTED,)
 
     def holds(self, family: Family) -> bool:
         return bool(family.spellings(self.name))
@@ -41,8 +49,12 @@ class Torchtitan(Layout[Model]):
 
     def detect(self, source: Source) -> str | None:
         step = source.once(_step)
-        if not distcp.is_distributed(step.folder) or hf_folder.config_of(step) is not None:
+        if not distcp.is_distributed(step.folder):
             return None
+        if (config := hf_folder.config_of(step)) is not None:  # InternLM 2 has such names too
+            family = family_of(config)
+            if not (family and self.holds(family)):
+                return None
         if step.file and not step.file.endswith((distcp.DATA_SUFFIX, distcp.METADATA)):
             return None
         names = step.once(distcp.open_distributed).names
@@ -78,6 +90,33 @@ class Torchtitan(Layout[Model]):
         table = table_among(model, model.family.spelling(self.name), stored)
         return assemble(replace(model, origin=Origin(self.name)), table, [stored])
 
+    def write(self, content: Model, job: Job) -> Draft:
+        """Draft what release 0.4 loads. The config beside it serves the way back."""
+        family = require_roles_only(content, self.name)
+        table = only(family.spelling(self.name).rows, family.roles)
+        if biased := sorted({key.role for key in content.tensors if key.part == BIAS}):
+            raise RefoldError(f"torchtitan's {family.name} has no bias on {listed(biased)}.")
+        [entries] = disassemble(content.with_head(), table, self.name)
+        policy = TypePolicy(content, job, self.name)
+        tensors = {
+            entry.name: _gate_beside_up(entry.name, policy.apply(entry)) for entry in entries
+        }
+        names = {"architectures": [family.architecture], "model_type": family.name}
+        dtype = job.options.dtype or (BF16 if content.main_codec.quantized else content.dtype)
+        config = ConfigMap(constants=names, carries_others=True).write(content)
+        config = hf_folder.restated(config | {"torch_dtype": ""}, dtype)
+        text = (
+            "torchtitan reads no config.json, so choose the flavor that has these sizes and rope. "
+        )
+        job.notes.add("info", text + "Give this folder as its checkpointer's initial_load_path.")
+
+        def files() -> list[OutputFile]:
+            weights = hf_folder.distributed_files(tensors, job.options.max_shard_size)
+            carried = carried_files(content, self.name, job)
+            return [*weights, json_file(hf_folder.CONFIG, config), *carried]
+
+        return Draft([tensors], files)
+
 
 def _leave_bias_out(name: str, bias: Tensor, job: Job) -> None:
     """transformers has no place for it. One that is the same for every expert changes no choice."""
@@ -112,6 +151,14 @@ def _gate_over_up(fused: Tensor) -> Tensor:
         return fused
     *experts, pair, inner, hidden = fused.shape
     return ops.reshape(fused, (*experts, pair * inner, hidden))
+
+
+def _gate_beside_up(name: str, tensor: Tensor) -> Tensor:
+    """Undo `_gate_over_up`, for a tensor that holds that pair."""
+    if ".w13." not in name:
+        return tensor
+    *experts, rows, hidden = tensor.shape
+    return ops.reshape(tensor, (*experts, 2, rows // 2, hidden))
 
 
 LAYOUT = Torchtitan()

@@ -143,7 +143,7 @@ class Options:
     container: str | None = option(
         WRITING,
         "safetensors|torch|torch_dist",
-        "torch writes .bin files for old readers; torch_dist is for Megatron.",
+        "torch writes .bin files for old readers; torch_dist starts a Megatron or FSDP run.",
     )
     max_shard_size: int | None = option(
         WRITING, "SIZE", "Such as 5GB (the default), 500MB or 2GiB.", parse=parse_size

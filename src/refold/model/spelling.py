@@ -65,6 +65,8 @@ class Spelling:
     # Rows that a job chooses among, such as the forms of experts. The first is the release's.
     forms: Mapping[str, Table] = field(default_factory=dict)
     older: tuple[Table, ...] = ()  # rows that other writers have in their place; only read
+    # The names that a loaded model has: these `rows`, the last of the `older` ones, or `other`s.
+    state_dict: Literal["rows", "older", "other"] = "rows"
     mtp_prefix: str = ""  # of its MTP layers, if they do not continue the numbers of the others
     mtp_if_asked: str = ""  # why its MTP layers are written only if `--set` gives their number
     mtp_stops: str = ""  # a program that does not load a file with its MTP layers

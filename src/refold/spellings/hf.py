@@ -134,6 +134,11 @@ def hf_table(family: Family, form: str | None = None, older: int | None = None) 
     return {name.removeprefix(left_off(family)): row for name, row in rows.items()}
 
 
+def loaded_table(family: Family, form: str | None) -> Table:
+    """Return the table of a model's `state_dict()`, whose names transformers may have changed."""
+    return hf_table(family, form, -1 if in_hf(family).state_dict == "older" else None)
+
+
 def hf_tables(family: Family) -> list[tuple[str | None, Table]]:
     """Return every table that a checkpoint of this family may follow, with its form of experts."""
     forms: list[str | None] = [*expert_forms(family)] or [None]

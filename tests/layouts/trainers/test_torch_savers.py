@@ -70,3 +70,8 @@ def test_without_a_config_the_last_rank_cannot_be_vouched_for(saved, tmp_path):
         refold.convert(run, tmp_path / "hf", dry_run=True)
     refold.convert(run, tmp_path / "hf", base=saved / "hf-shards")
     models.load(tmp_path / "hf")
+
+
+def test_two_ranks_of_fsdp_start_from_what_refold_wrote(saved, expected):
+    source = models.load(saved / "start-fsdp/source").bfloat16()
+    models.assert_same_bits(expected("start-fsdp"), source.state_dict())

@@ -66,3 +66,18 @@ def test_a_bias_that_favours_some_experts_is_not_left_out_unasked(saved, tiny, t
     with pytest.raises(refold.RefoldError, match="other experts are chosen"):
         refold.convert(tmp_path / "run", tmp_path / "hf", base=tiny("qwen3_moe"))
     refold.convert(tmp_path / "run", tmp_path / "hf", base=tiny("qwen3_moe"), drop="*.expert_bias*")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+def test_torchtitan_starts_from_what_refold_wrote(saved, expected, tmp_path, family):
+    run = saved / f"start-{family}"
+    source = tensors(run / "source")
+    assert_same_bits({n: t.bfloat16() for n, t in expected(f"start-{family}").items()}, source)
+    report = refold.convert(run / "start", tmp_path / "back")
+    assert report.from_layout == "torchtitan"
+    assert torch.equal(models.logits(tmp_path / "back"), models.logits(run / "source"))
+
+
+def test_a_bias_that_torchtitan_would_ignore_is_refused(tiny, tmp_path):
+    with pytest.raises(refold.RefoldError, match="has no bias on down, gate"):
+        refold.convert(tiny("llama", mlp_bias=True), tmp_path / "start", to="torchtitan")

@@ -2,17 +2,19 @@
 
 from refold.containers.documents import Document, read_json
 from refold.containers.output import OutputFile
-from refold.containers.shards import find_weights, read_weights, write_weights
+from refold.containers.shards import DEFAULT_SHARD_SIZE, find_weights, read_weights, write_weights
 from refold.layouts.common.layout import Checkpoint
 from refold.model.job import Job
 from refold.quantize.releases.scheme import KEY
 from refold.storage.folder import Source
+from refold.tensors import ops
 from refold.tensors.codec import Scalar
-from refold.tensors.tensor import Tensors
+from refold.tensors.tensor import Tensor, Tensors
 
 CONFIG = "config.json"
 DTYPE_KEYS = ("torch_dtype", "dtype")
 FLAGS = ("container", "max_shard_size")
+DISTRIBUTED = "torch_dist"
 
 
 def config_of(source: Source) -> Document | None:
@@ -44,8 +46,23 @@ def without_training_state(checkpoint: Checkpoint, job: Job) -> list[Tensors]:
 
 
 def weight_files(tensors: Tensors, job: Job) -> list[OutputFile]:
+    if job.options.container == DISTRIBUTED:
+        return distributed_files(tensors, job.options.max_shard_size)
     name = "pytorch_model.bin" if job.options.container == "torch" else "model.safetensors"
     return write_weights(name, tensors, job.options.max_shard_size)
+
+
+def distributed_files(tensors: Tensors, file_size: int | None) -> list[OutputFile]:
+    """Return a distributed checkpoint. Each expert is a chunk, so a rank reads only its own."""
+    from refold.containers.distcp_writer import Stack, write_distributed
+
+    def chunked(name: str, tensor: Tensor) -> Tensor | Stack:
+        if len(tensor.shape) < 3 or "experts" not in name or not tensor.size:
+            return tensor
+        return Stack(tensor.shape[:1], {(n,): part for n, part in enumerate(ops.unstack(tensor))})
+
+    values = {name: chunked(name, tensor) for name, tensor in tensors.items()}
+    return write_distributed("", values, file_size or DEFAULT_SHARD_SIZE)
 
 
 def restated(config: Document, dtype: Scalar | None) -> Document:

@@ -45,12 +45,16 @@ def with_chunks_joined(model: Model, stored: Mapping[str, Tensor]) -> Tensors:
 
 def as_stored(model: Model, entries: Sequence[Entry], copying: bool) -> list[Entry]:
     """Return a table's entries in chunks, and the lists of numbers that the model lacks."""
-    lists = (
+    return [*_in_chunks(model, entries), *list_numbers(model, copying)]
+
+
+def list_numbers(model: Model, copying: bool) -> list[Entry]:
+    """Return the lists of numbers that the config implies, and that the model lacks."""
+    return [
         Entry(name, tensor)
         for name, tensor in _stated_numbers(model).items()
         if not (copying and (name in model.buffers or model.stored_name(name) in model.extras))
-    )
-    return [*_in_chunks(model, entries), *lists]
+    ]
 
 
 def _in_chunks(model: Model, entries: Sequence[Entry]) -> Iterator[Entry]:

@@ -153,7 +153,8 @@ def _without_family(model: Model, stated: Config | None, job: Job) -> Model:
 def _only_copyable(model: Model, stored: Tensors, refusal: str, source: Source, job: Job) -> Model:
     """A release that cannot be decoded."""
     options, config = job.options, model.origin.config
-    if changes_types(options) or options.changes_weights or options.experts:
+    decodes = changes_types(options) or options.container == hf_folder.DISTRIBUTED
+    if decodes or options.changes_weights or options.experts:
         raise RefoldError(refusal)
     job.notes.add("warning", refusal)
     tensors = undecodable(stored, refusal)

@@ -16,6 +16,7 @@ from refold.layouts.common.hf_model import (
     read_hf_model,
 )
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
+from refold.layouts.hf import state_dict
 from refold.layouts.hf.config import copied_config, stock_config
 from refold.layouts.hf.engine import as_transformers_runs
 from refold.layouts.hf.own_code import make_loadable
@@ -41,6 +42,7 @@ class HuggingFace(Layout[Model]):
     name = HF
     summary = "what stock transformers loads, without remote code"
     flags = (*hf_folder.FLAGS, "experts", "imatrix")
+    containers = ("safetensors", "torch", hf_folder.DISTRIBUTED)
     quants = (*expert_types.QUANTS, *QUANTS)
     quant_settings = QUANTS
     holds_towers = True
@@ -83,8 +85,14 @@ class HuggingFace(Layout[Model]):
         content = make_loadable(content, job.base.described if job.base else None, job.notes)
         job = expert_types.with_type_of_base(content, job)
         form = _expert_form(content, job.options)
+        if as_loaded := job.options.container == hf_folder.DISTRIBUTED:
+            form = state_dict.choose_form(content, job.options)
+            content = state_dict.with_bias_copy(content)
         model = as_transformers_runs(content, form, job)
-        entries, release = _entries(model, form), _origin(model).release
+        if as_loaded:  # and so decoded
+            entries, release = state_dict.list_entries(model, form, job.notes), None
+        else:
+            entries, release = _entries(model, form), _origin(model).release
         typed: Tensors = {}
         scheme: Config | None = None
         settings: list[OutputFile] = []

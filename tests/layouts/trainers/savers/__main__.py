@@ -21,9 +21,9 @@ from tests.layouts.trainers.savers import plain, stand_ins, zero
 
 stand_ins.install()
 
-from tests.layouts.trainers.savers import fsdp, titan  # noqa: E402
+from tests.layouts.trainers.savers import fsdp, starts, titan  # noqa: E402
 
-JOBS = zero.JOBS | fsdp.JOBS | titan.JOBS | plain.JOBS
+JOBS = zero.JOBS | fsdp.JOBS | titan.JOBS | plain.JOBS | starts.JOBS
 
 
 def run(rank, folder, names):
