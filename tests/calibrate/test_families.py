@@ -94,7 +94,10 @@ def test_fit_measures_every_family(name, model, text, tmp_path):
         options = {"calibrate": text, "tokens": 256, "accept": refusals_of(source, path)}
         report = refold.convert(source, path, fit="20bpw", dry_run=True, **options)
     quantized = {row["name"] for row in report.tensors if row["dtype"] in ("Q4_0", "Q8_0", "BF16")}
-    assert len(quantized & measured.keys()) > 0.7 * len(quantized)
+    if name == "qwen4_exp_text":  # a layer of it does not run twice alike
+        assert not measured and "chose by fixed factors" in " ".join(report.notes)
+    else:
+        assert len(quantized & measured.keys()) > 0.7 * len(quantized)
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,11 @@ def measure_sensitivity(
             gatherer.add_shares(weight, of_columns, shares)
 
     with TemporaryDirectory(prefix="refold-fit-") as folder:
-        subject.run("sensitivity", Path(folder) / "worker", start_step, {"sensitivity": add})
+        work = Path(folder) / "worker"
+        if not subject.run("sensitivity", work, start_step, {"sensitivity": add})["measured"]:
+            text = "This model gives no gradients, so --fit chose by fixed factors."
+            job.notes.add("info", f"{text} --imatrix improves that choice.")
+            return {}
     return {
         name: InMemory((sums + _FLOOR * sums.mean()) / gatherer.tensors[name].shape[-2])
         for name, sums in gatherer.sums.items()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from refold.engines.channel import Message
 from refold.engines.worker.lazy import Lazy
@@ -29,7 +29,7 @@ _TOKENS = 2048
 
 def measure_sensitivity(network: Network) -> Message:
     if network.model.get_output_embeddings() is None:
-        return {}
+        return {"measured": False}
     sequences, generator = network.sequences(), torch.Generator().manual_seed(0)
     sequences = sequences[:: -(-sequences.numel() // _TOKENS)]
     watcher = _Watcher(network, sequences.numel())
@@ -39,9 +39,12 @@ def measure_sensitivity(network: Network) -> Message:
             with torch.enable_grad(), watcher:
                 with _Lookups(watcher):
                     logits = network.model(input_ids=ids, use_cache=False).logits
-                logits.backward(_gradient_of_drawn_labels(logits.detach(), generator))
+                try:
+                    logits.backward(_gradient_of_drawn_labels(logits.detach(), generator))
+                except CheckpointError:  # a layer keeps state, so it does not run twice alike
+                    return {"measured": False}
             watcher.squares.clear()
-    return {}
+    return {"measured": True}
 
 
 def _gradient_of_drawn_labels(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
