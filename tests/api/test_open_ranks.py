@@ -6,7 +6,16 @@ import pytest
 import refold
 from refold.pipeline.registry import all_layouts
 from refold.storage.blob import Blob
-from tests.layouts.rtp_llm.rtp_engine import OUT, QKV, SIZES, W1, Engine, assert_logits, own
+from tests.layouts.rtp_llm.rtp_engine import (
+    OUT,
+    QKV,
+    SIZES,
+    UNSERVED,
+    W1,
+    Engine,
+    assert_logits,
+    own,
+)
 from tests.support import cli, oracles
 from tests.support.models import load, logits, torch
 
@@ -90,7 +99,7 @@ def test_runtime_lora_gives_pefts_logits(tiny, tmp_path, family, settings, fused
     expected = trained(source, tmp_path / "lora", **settings)
     assert not torch.allclose(expected, logits(source), atol=1e-3)
     for tp in (1, 2, 4):
-        refold.convert(source, tmp_path / str(tp), to="rtp-llm", tp=tp)
+        refold.convert(source, tmp_path / str(tp), to="rtp-llm", tp=tp, accept=UNSERVED)
         ranks = [
             refold.open(tmp_path / "lora", to="rtp-llm", base=source, tp=tp, rank=rank)
             for rank in range(tp)
@@ -109,7 +118,9 @@ def test_lora_shapes_and_merging(tiny, tmp_path):
     ]
     assert shapes == [[(128, 9), (9, 64)], [(32, 3), (3, 128)], [(128, 3), (3, 40)]]
     merged = tmp_path / "merged"
-    refold.convert(source, merged, to="rtp-llm", tp=4, lora=tmp_path / "lora", dtype="f32")
+    refold.convert(
+        source, merged, to="rtp-llm", tp=4, lora=tmp_path / "lora", dtype="f32", accept=UNSERVED
+    )
     assert_logits(Engine(merged), expected)
     refused = cli.run(
         "convert", tmp_path / "lora", tmp_path / "x", "--to=rtp-llm", "--base", source

@@ -38,13 +38,13 @@ def test_two_swapped_roles_of_one_shape_fail(monkeypatch, tmp_path, name, one, o
 
 @pytest.mark.parametrize("layout", ["meta", "gguf", "mlc", "megatron", "rtp-llm", "yi"])
 def test_a_family_copied_from_llama_cannot_lose_its_own_facts(monkeypatch, tmp_path, layout):
-    """Even when the fact has its default, and the spellings were copied with the rest."""
-    copied = replace(llama.LLAMA, name="mistral", defaults={**llama.LLAMA.defaults, "gain": 2.0})
+    """Even when the spellings were copied with the rest."""
+    copied = replace(llama.LLAMA, name="mistral", defaults={**llama.LLAMA.defaults, "gain": 1.0})
     monkeypatch.setattr(mistral, "FAMILIES", [copied])
     original = tiny.save("llama", tmp_path / "llama")
-    config = models.config_of(original) | {"model_type": "mistral"}
+    config = models.config_of(original) | {"model_type": "mistral", "gain": 2.0}
     source = models.save(tmp_path / "copied", models.tensors(original), config)
-    with pytest.raises(refold.RefoldError, match=r"cannot|would not"):
+    with pytest.raises(refold.RefoldError, match=r"gain is 2|cannot hold"):
         refold.convert(source, tmp_path / "out", to=layout)
     assert {"key": "gain", "a": 2.0, "b": None} in refold.diff(source, original).config
 

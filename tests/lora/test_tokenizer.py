@@ -53,7 +53,9 @@ def test_an_unchanged_tokenizer_changes_no_config(base, tmp_path):
     make_tokenizer().save_pretrained(tmp_path / "peft")
     out, _ = merge(base)
     for name in ("config.json", "generation_config.json"):
-        assert models.config_of(out, name) == models.config_of(base, name)
+        merged = models.config_of(out, name)
+        merged.pop("rope_theta", None)  # which transformers 4 needs beside `rope_parameters`
+        assert merged == models.config_of(base, name)
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "old"
 
 

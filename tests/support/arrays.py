@@ -21,6 +21,7 @@ _TYPES = {
     "I8": np.int8,
     "U8": np.uint8,
     "BOOL": np.bool_,
+    "C64": np.complex64,
 }
 _NAMES = {np.dtype(kind): name for name, kind in _TYPES.items()}
 

@@ -57,7 +57,7 @@ def assert_refused(source, folder, cause, **flags):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_checkpoint_is_replaced_but_not_with_a_users_file_in_it(old, new, tmp_path, layout):
     out = tmp_path / "out"
-    refold.convert(old, out, to=layout)
+    refold.convert(old, out, to=layout, accept="conv_template")
     as_if_saved_elsewhere(out)
     deepest = max(out.rglob("*"), key=lambda path: len(path.parts)).parent.relative_to(out)
     for name in ("notes.txt", "vocab.xlsx", "eval/scores.json", f"{deepest}/optimizer.pt", ".env"):
@@ -110,7 +110,7 @@ def test_a_runs_other_steps_and_a_nested_output_survive(old, new, tmp_path):
 
 def test_a_carried_file_is_replaced_until_it_is_edited(old, new, tmp_path):
     source, out = put(shutil.copytree(old, tmp_path / "source"), "LICENSE"), tmp_path / "out"
-    refold.convert(source, out, to="mlc")
+    refold.convert(source, out, to="mlc", accept="conv_template")
     refold.convert(source, out, force=True)
     refold.convert(new, out, force=True)
     assert "LICENSE" not in contents(out)

@@ -63,8 +63,9 @@ def test_xlm_roberta(scratch):
 
 def test_a_cross_encoder(scratch):
     folder, gguf = downloaded("cross-encoder/ms-marco-MiniLM-L6-v2"), scratch / "model.gguf"
-    [warning] = refold.convert(folder, gguf, verify=True).warnings
-    assert "gives every token the type 0" in warning
+    with pytest.raises(refold.RefoldError, match="gives every token the type 0"):
+        refold.convert(folder, gguf)
+    refold.convert(folder, gguf, verify=True, accept="type_vocab_size")
     expected = heads.output(heads.load(folder), ids_of(folder))
     torch.testing.assert_close(heads.embed(gguf, prompt=TEXT)[:1], expected, atol=0.01, rtol=0)
     refold.convert(gguf, scratch / "back")
@@ -83,6 +84,7 @@ def test_a_real_config_is_planned(real, tmp_path, name, tensors, warning):
         state = kind(transformers.AutoConfig.from_pretrained(folder)).state_dict()
     shapes = {key: ("BF16", tensor.shape) for key, tensor in state.items()}
     sparse.write_sparse(folder / "model.safetensors", shapes)
-    assert len(refold.open(folder, to="gguf")) == len(shapes) == tensors
-    report = refold.convert(folder, tmp_path / "model.gguf", quant="q4_k_m", dry_run=True)
+    assert len(refold.open(folder, to="gguf", accept="modules")) == len(shapes) == tensors
+    options = {"quant": "q4_k_m", "dry_run": True, "accept": "modules"}
+    report = refold.convert(folder, tmp_path / "model.gguf", **options)
     assert any(warning in text for text in report.warnings)

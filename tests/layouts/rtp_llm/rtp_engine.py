@@ -139,3 +139,7 @@ class Engine:
 
 def assert_logits(engine, expected):
     np.testing.assert_allclose(engine.logits(), expected[0].numpy(), atol=2e-4)
+
+
+# v0.2.0 does not serve Cohere, nor repeat several key/value heads. The files are still judged.
+UNSERVED = ("rope_theta", "num_key_value_heads")

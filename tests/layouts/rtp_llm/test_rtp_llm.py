@@ -12,6 +12,7 @@ from tests.layouts.rtp_llm.rtp_engine import (
     OUT,
     QKV,
     SIZES,
+    UNSERVED,
     W1,
     W2,
     W13,
@@ -48,10 +49,6 @@ MODELS = [
 @pytest.fixture
 def stock(tiny):
     return lambda family="llama", **options: tiny(family, **SIZES | options)
-
-
-# v0.2.0 does not serve Cohere, nor repeat several key/value heads. The files are still judged.
-UNSERVED = ("rope_theta", "num_key_value_heads")
 
 
 def written(source, folder, tp=1, **options):

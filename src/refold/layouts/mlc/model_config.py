@@ -52,8 +52,8 @@ def read_config(kind: ModelType, chat: Document, where: str) -> tuple[Config, Co
 
 def write_config(model: Model, notes: Notes) -> tuple[ModelType, Document, Factors]:
     """Return the first of MLC's types that computes a model, its fields, and any factors."""
-    model.known_family.spelling(NAME)  # refuses a family that has none
-    kinds = list(_candidates(model))
+    own = ModelType(model.known_family.spelling(NAME), model.known_family)
+    kinds = list(_candidates(model)) or [own]
     kind = next((each for each in kinds if _computes(each, model)), kinds[0])
     if kind is not kinds[0]:
         notes.add("info", f"Written as MLC's {kind.name} type, the first that computes this model.")
