@@ -1,60 +1,21 @@
 """The manual's recipe for Ollama, on a server of the test's own that never pulls."""
 
-import json
-import os
 import re
-import socket
-import subprocess
-import time
-import urllib.request
 
 import pytest
 
 import refold
 from tests.support import models, oracles
+from tests.support.ollama import serving
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-class Ollama:
-    def __init__(self, home):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.address = f"127.0.0.1:{free.getsockname()[1]}"
-        self.program, self.home = oracles.file(oracles.OLLAMA), home
-        self.env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": self.address}
-        self.env |= {"OLLAMA_NO_CLOUD": "1"}
-
-    def ask(self, route, **request):
-        data = json.dumps(request | {"stream": False}).encode() if request else None
-        with _DIRECT.open(f"http://{self.address}/api/{route}", data, timeout=600) as response:
-            return json.load(response)
-
-    def wait(self, server):
-        while server.poll() is None:
-            try:
-                return self.ask("version")
-            except OSError:
-                time.sleep(0.1)
-        return pytest.fail("Ollama did not start")
-
-    def create(self, name, modelfile):
-        (self.home / "Modelfile").write_text(modelfile)
-        command = [self.program, "create", name]
-        subprocess.run(command, cwd=self.home, env=self.env, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")
 def ollama(smollm, tmp_path_factory):
-    ollama = Ollama(tmp_path_factory.mktemp("ollama"))
-    refold.convert(smollm, ollama.home / "model-Q8_0.gguf", quant="q8_0")
-    command = [ollama.program, "serve"]
-    with subprocess.Popen(command, env=ollama.env, stderr=subprocess.DEVNULL) as server:
-        try:
-            ollama.wait(server)
-            yield ollama
-        finally:
-            server.terminate()
+    with serving(tmp_path_factory.mktemp("ollama")) as ollama:
+        refold.convert(smollm, ollama.home / "model-Q8_0.gguf", quant="q8_0")
+        yield ollama
 
 
 def modelfiles():
