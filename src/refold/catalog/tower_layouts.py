@@ -21,11 +21,17 @@ from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
 
 
-def take_towers_apart(whole: Model, layout: str, notes: Notes) -> tuple[Model, list[Model]]:
-    """Return a model without the tensors that nothing runs, and its towers by their roles."""
+def leave_out_unused(whole: Model, notes: Notes) -> Model:
+    """Return a model without the tensors of its towers that nothing runs, and note them."""
     model = without_unused(whole)
     for name in (name for name in whole.extras if name not in model.extras):
         notes.add("info", "Left out, since the model never runs them", name)
+    return model
+
+
+def take_towers_apart(whole: Model, layout: str, notes: Notes) -> tuple[Model, list[Model]]:
+    """Return a model without the tensors that nothing runs, and its towers by their roles."""
+    model = leave_out_unused(whole, notes)
     towers = towers_of(model)
     for family in (tower.known_family for tower in towers):
         if not family.spellings(layout):
@@ -46,7 +52,8 @@ def fill_tower(tower: Model, layout: str, left: Tensors) -> Model:
     table = table_among(tower, spelling, left)
     found = slots(table, tower.possible_keys(), tower.geometry, tower.layers)
     stored = {slot.name: left.pop(slot.name) for slot in found if slot.name in left}
-    for name in spelling.constants:
+    folds = (name.format(layer=n) for name in spelling.folds for n in range(tower.layers))
+    for name in (*spelling.constants, *folds):
         left.pop(name, None)
     return assemble(tower, table, [stored])
 

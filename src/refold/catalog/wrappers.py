@@ -23,6 +23,7 @@ _TEXT_KEYS = ("text_config", "llm_config")
 # Wrappers whose config is the language model's own, with more keys.
 _FLAT_TYPES = {"llava_llama": "llama", "llava_mistral": "mistral", "llava_qwen2": "qwen2"}
 _FLAT_CLASSES = {"LlavaLlamaForCausalLM": "llama", "LlavaMistralForCausalLM": "mistral"}
+_NESTED = re.compile(r"model\.(?:language_model\.)+(.*)")
 _OF_THE_WHOLE = ("torch_dtype", "dtype", "quantization_config", "tie_word_embeddings")
 _OF_THE_WRAPPER = re.compile(
     r"architectures|model_type|(vision|audio|vq)_config|(?!bos|eos|pad).+_token_id"
@@ -124,6 +125,24 @@ def unwrap(
     inner = renamed({name: stored[name] for name in names}, names, "The checkpoint")
     wrapper = Wrapper(outer, _text_key(outer), prefixes, model.origin.layout)
     return replace(model, wrapper=wrapper, extras=towers), inner
+
+
+def undo_nesting(stored: Mapping[str, Tensor], config: Document | None) -> dict[str, str]:
+    """Return the right name of each tensor that transformers 5.4 and 5.5 saved under a wrong one.
+
+    They repeated `language_model`, and put the other towers inside it.
+    """
+    kind = multimodal_of(config or {})
+    if kind is None:
+        return {}
+    tables = (tower.spelling("hf").rows for tower in kind.towers)
+    towers = {name.removeprefix("model.").partition(".")[0] for rows in tables for name in rows}
+    names = {}
+    for name in stored:
+        if match := _NESTED.fullmatch(name):
+            inner = "" if match[1].partition(".")[0] in towers else "language_model."
+            names[name] = f"model.{inner}{match[1]}"
+    return {name: right for name, right in names.items() if right != name}
 
 
 def _any_under(prefix: str, names: Collection[str]) -> bool:

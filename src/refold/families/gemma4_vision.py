@@ -1,5 +1,7 @@
 """Gemma 4's vision tower: Gemma's own layers, over patches of an image of any shape."""
 
+from dataclasses import replace
+
 from refold.families import gemma4_audio
 from refold.families.gemma4 import GEMMA4
 from refold.spellings import (
@@ -44,6 +46,44 @@ _HF_LINEARS = {
     "model.vision_tower.encoder.layers.{layer}.mlp.up_proj": "up",
     "model.vision_tower.encoder.layers.{layer}.mlp.down_proj": "down",
 }
+
+_MMPROJ = Spelling(
+    name="gemma4v",
+    engine="tools/mtmd/models/gemma4v.cpp",
+    rows=vision.MMPROJ_ROWS
+    | clamps.with_bounds(
+        {
+            "v.blk.{layer}.attn_q": "q",
+            "v.blk.{layer}.attn_k": "k",
+            "v.blk.{layer}.attn_v": "v",
+            "v.blk.{layer}.attn_out": "o",
+            "v.blk.{layer}.ffn_gate": "gate",
+            "v.blk.{layer}.ffn_up": "up",
+            "v.blk.{layer}.ffn_down": "down",
+        }
+    )
+    | {
+        "v.position_embd": shaped("positions", "direction | position | hidden"),
+        "mm.input_projection": "project",
+        "v.std_bias{|}": "mean",
+        "v.std_scale{|}": "scale",
+    },
+    keys={
+        **qwen_vision.MMPROJ_KEYS,
+        "vision.image_size": written(224),
+        "vision.attention.head_count": ConfigKey(
+            "num_attention_heads", int, required=True, decode=_decode_heads
+        ),
+        "vision.attention.layer_norm_epsilon": float_key("rms_norm_eps"),
+        "use_gelu": written(True),  # llama.cpp's converter leaves it out, by mistake
+        "vision.projector.scale_factor": int_key("pooling_kernel_size"),
+        "v.position_embd.weight": vision.measured(
+            "position_embedding_size", lambda shape, _: shape[1]
+        ),
+        "v.std_bias": vision.present("standardize"),
+        "v.blk.0.attn_q.input_min": vision.present("use_clipped_linears"),
+    },
+)
 
 TOWER = Family(
     name="gemma4_vision",
@@ -107,43 +147,8 @@ TOWER = Family(
             "preprocessor.image_processor_type": written("Gemma4ImageProcessor"),
         },
     ),
-    gguf=Spelling(
-        name="gemma4v",
-        engine="tools/mtmd/models/gemma4v.cpp",
-        rows=vision.MMPROJ_ROWS
-        | clamps.with_bounds(
-            {
-                "v.blk.{layer}.attn_q": "q",
-                "v.blk.{layer}.attn_k": "k",
-                "v.blk.{layer}.attn_v": "v",
-                "v.blk.{layer}.attn_out": "o",
-                "v.blk.{layer}.ffn_gate": "gate",
-                "v.blk.{layer}.ffn_up": "up",
-                "v.blk.{layer}.ffn_down": "down",
-            }
-        )
-        | {
-            "v.position_embd": shaped("positions", "direction | position | hidden"),
-            "mm.input_projection": "project",
-            "v.std_bias{|}": "mean",
-            "v.std_scale{|}": "scale",
-        },
-        keys={
-            **qwen_vision.MMPROJ_KEYS,
-            "vision.image_size": written(224),
-            "vision.attention.head_count": ConfigKey(
-                "num_attention_heads", int, required=True, decode=_decode_heads
-            ),
-            "vision.attention.layer_norm_epsilon": float_key("rms_norm_eps"),
-            "use_gelu": written(True),  # llama.cpp's converter leaves it out, by mistake
-            "vision.projector.scale_factor": int_key("pooling_kernel_size"),
-            "v.position_embd.weight": vision.measured(
-                "position_embedding_size", lambda shape, _: shape[1]
-            ),
-            "v.std_bias": vision.present("standardize"),
-            "v.blk.0.attn_q.input_min": vision.present("use_clipped_linears"),
-        },
-    ),
+    gguf=_MMPROJ,
+    ollama=replace(_MMPROJ, name="", engine="convert/convert_gemma4.go"),
     mlx=Spelling(
         engine="mlx_vlm/models/gemma4/vision.py",
         rows=clamps.inside_modules(

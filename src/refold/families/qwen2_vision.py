@@ -10,6 +10,7 @@ from refold.spellings import (
     int_key,
     join,
     mlx,
+    ollama,
     parts,
     qwen_vision,
     shaped,
@@ -207,6 +208,23 @@ TOWER_2_5 = Family(
         },
         keys={"vision_config.model_type": written("qwen2_5_vl")},
         assumes={"hidden_act": "silu", "rope_theta": 10000.0},
+    ),
+    ollama=Spelling(
+        engine="convert/convert_qwen25vl.go",
+        rows=vision.MMPROJ_ROWS
+        | {
+            "v.patch_embd_0": shaped("patch", "hidden | color | row | col"),
+            "v.patch_embd_1": shaped("next_patch", "hidden | color | row | col"),
+            "v.merger.ln_q": "final_norm",
+            "v.merger.mlp.0": "project_up",
+            "v.merger.mlp.2": "project",
+        },
+        keys={
+            **ollama.QWEN_TOWER_KEYS,
+            "v.blk.0.ffn_up.weight": vision.dimensions("intermediate_size"),
+            "vision.fullatt_block_indexes": "fullatt_block_indexes",
+            "vision.window_size": int_key("window_size"),
+        },
     ),
 )
 

@@ -17,6 +17,7 @@ from refold.spellings import (
     join,
     lookup,
     mlx,
+    ollama,
     parts,
     qwen_vision,
     shaped,
@@ -69,6 +70,38 @@ _MLX = Spelling(
     ),
     keys={"vision_config.model_type": written("qwen3_vl")},
     assumes={"hidden_act": vision.TANH_GELU, "rope_theta": 10000.0},
+)
+
+_OLLAMA = Spelling(
+    engine="convert/convert_qwen3vl.go",
+    rows=shared(
+        {
+            "v.patch_embed": shaped(
+                join("patch next_patch", per="color", inputs=True), "hidden color | ... | row | col"
+            ),
+            "v.pos_embed": "positions",
+            "v.blk.{layer}.norm1": "attn_norm",
+            "v.blk.{layer}.attn_q": "q",
+            "v.blk.{layer}.attn_k": "k",
+            "v.blk.{layer}.attn_v": "v",
+            "v.blk.{layer}.attn_out": "o",
+            "v.blk.{layer}.norm2": "mlp_norm",
+            "v.blk.{layer}.mlp.linear_fc1": "up",
+            "v.blk.{layer}.mlp.linear_fc2": "down",
+            "v.deepstack_merger.{nth}.norm": "tap_norm",
+            "v.deepstack_merger.{nth}.linear_fc1": "tap_up",
+            "v.deepstack_merger.{nth}.linear_fc2": "tap",
+            "v.merger.norm": "final_norm",
+            "v.merger.linear_fc1": "project_up",
+            "v.merger.linear_fc2": "project",
+        }
+    ),
+    keys={
+        **ollama.QWEN_TOWER_KEYS,
+        "v.blk.0.mlp.linear_fc1.weight": vision.dimensions("intermediate_size"),
+        "v.pos_embed.weight": vision.dimensions("num_position_embeddings"),
+        "vision.deepstack_visual_indexes": "deepstack_visual_indexes",
+    },
 )
 
 TOWER_3_5 = Family(
@@ -150,6 +183,7 @@ TOWER_3_5 = Family(
             "vision_config.deepstack_visual_indexes": written([]),
         },
     ),
+    ollama=_OLLAMA,
 )
 
 TOWER = Family(
@@ -238,6 +272,7 @@ TOWER = Family(
         },
     ),
     mlx=_MLX,
+    ollama=_OLLAMA,
 )
 
 WRAPPERS = [

@@ -76,6 +76,8 @@ class _Resolver:
         _check_kinds(family, facts)
         for part in family.parts:  # a config may carry keys that this family's code never reads
             facts |= {key: v for key, v in part.neutral.items() if key not in family.defaults}
+            for key in set(part.unread) - {*family.defaults, *family.synonyms.values()}:
+                facts.pop(key, None)
         if family.derive:
             derived = family.derive(_Watched(facts, self.accounted))
             self.accounted -= derived.keys()

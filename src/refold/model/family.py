@@ -21,7 +21,7 @@ from refold.model.traits import Trait
 Switches = Mapping[str, str | bool]  # roles, with spaces between: always, or when this fact is true
 # A model is written in the first of several spellings that suits it, and read from any.
 Spellings = Spelling | tuple[Spelling, ...] | Unsupported
-LAYOUTS = ("hf", "gguf", "mlx", "megatron", "torchtitan", "mlc", "rtp_llm")
+LAYOUTS = ("hf", "gguf", "mlx", "megatron", "torchtitan", "mlc", "rtp_llm", "ollama")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +81,7 @@ class Family:
     torchtitan: Spellings = ()
     mlc: Spellings = ()
     rtp_llm: Spellings = ()
+    ollama: Spellings = ()  # for a tower: in the GGUFs of Ollama's own converter. It is only read
     dialects: tuple[str, ...] = ()  # the layouts of `spellings/dialects` that hold it
 
     # These two are set in a family that was made from the `plain` one, with another head.

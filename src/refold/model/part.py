@@ -45,6 +45,7 @@ class Part:
     code: Mapping[str, Any] = field(default_factory=dict)  # what it does whatever the config says
     # Facts that it obeys only in a family that lists them, with their values in any other.
     neutral: Mapping[str, Any] = field(default_factory=dict)
+    unread: tuple[str, ...] = ()  # facts that `derive` gives, unless the family lists them
     derive: Callable[[Config], Config] | None = None  # fills in the facts that a config leaves out
     # Gives its facts in one spelling, in place of the `restated` ones that say the same in several.
     restate: Callable[[Config], Config] | None = None

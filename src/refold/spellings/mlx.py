@@ -13,6 +13,7 @@ from refold.model.config import Config, rope_type
 from refold.model.family import Family
 from refold.model.multimodal import OUTSIDE, TEXT
 from refold.model.parts.feed_forward import MLP_KINDS, count_leading_dense, mlp_kinds
+from refold.model.parts.mamba import UNLIMITED, step_bounds
 from refold.model.parts.positions import FULL, SLIDING, full_every
 from refold.model.rows import Table, only, plus, shared, stack
 from refold.model.spelling import Spelling
@@ -85,7 +86,7 @@ def periodic_layers(others: str = SLIDING) -> Assumptions:
 
 def time_step_limit(facts: Config) -> list[float]:
     """Return the bounds on a Mamba2 layer's step, with a finite number for none."""
-    return list(facts.get("time_step_limit") or [0.0, 1e30])
+    return [min(bound, UNLIMITED) for bound in step_bounds(facts)]
 
 
 DENSE_LAYERS_FIRST: Assumptions = {

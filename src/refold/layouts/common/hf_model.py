@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from refold.basics.errors import RefoldError
 from refold.catalog import wrappers
+from refold.containers.wrapper_names import renamed
 from refold.layouts.common import hf_folder, hf_forms, hf_heads
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.reconcile import find_broken
@@ -20,6 +21,7 @@ from refold.quantize.releases.scheme import UnknownSchemeError, scheme_files, se
 from refold.quantize.releases.undecodable import undecodable
 from refold.spellings.hf import EXPERT_FORM, WRAPPED, expert_forms, hf_table, hf_tables, in_hf
 from refold.storage.folder import Source
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
 from refold.tokenizers.side_files import side_files
 
@@ -50,6 +52,7 @@ def read_hf_model(checkpoint: Checkpoint, job: Job) -> Model:
     """Return the model of a checkpoint with one rank, and with a config.json or none."""
     source = checkpoint.source
     [stored] = hf_folder.without_training_state(checkpoint, job)
+    stored = _without_nesting(stored, checkpoint, job.notes)
     config = _wrapper_of_base(stored, job) if checkpoint.config is None else checkpoint.config
     model = describe_hf_model(source, config, job)
     if not stored:
@@ -81,6 +84,19 @@ def read_hf_model(checkpoint: Checkpoint, job: Job) -> Model:
     # A training checkpoint, which has no shards, stores a tied head only by accident.
     head = bool(checkpoint.weights and checkpoint.weights.shards) and HEAD in model.tensors
     return replace(model, origin=replace(origin, stored_head=head, expert_form=form))
+
+
+def _without_nesting(stored: Tensors, checkpoint: Checkpoint, notes: Notes) -> Tensors:
+    names = wrappers.undo_nesting(stored, checkpoint.config)
+    if not names:
+        return stored
+    wrong = max(names, key=len)
+    notes.add(
+        "warning",
+        f"transformers does not load {len(names):,} names that its versions 5.4 and 5.5 saved, "
+        f"such as {wrong:.200}. refold reads and writes that as {names[wrong]:.200}.",
+    )
+    return renamed(stored, names, checkpoint.source.name)
 
 
 def _wrapper_of_base(stored: Tensors, job: Job) -> Config | None:

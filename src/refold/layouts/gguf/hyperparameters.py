@@ -46,6 +46,7 @@ _UNREAD = (
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "attn_logit_softcapping"),
     *("ssm.", "pooling_type", "dense_2_feat_", "dense_3_feat_", "classifier.output_labels"),
     *("attention.key_length", "attention.head_count_kv", "rope.freq_base", "rope.dimension_count"),
+    *("attention.head_dim", "max_position_embeddings"),  # Ollama's, which repeat others
 )
 _BY_FLAG = "The file is right only if llama.cpp is started with this model's value for --yarn-{}."
 _OF_ANY_ARCHITECTURE = {
@@ -97,7 +98,7 @@ def _is_neutral(key: str, value: Any) -> bool:
     """Return whether a key states what llama.cpp would assume without it."""
     if key == "attention.rope_pattern" and isinstance(value, list):
         return value == [(layer + 1) % 4 > 0 for layer in range(len(value))]
-    return key == f"{rope.PREFIX}attn_factor" and bool(value == 1)
+    return key in (f"{rope.PREFIX}attn_factor", "expert_weights_scale") and bool(value == 1)
 
 
 def _stated_config(

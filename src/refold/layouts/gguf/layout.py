@@ -13,7 +13,8 @@ from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.gguf.heads import as_held
 from refold.layouts.gguf.metadata import SETTINGS
-from refold.layouts.gguf.reading import to_model
+from refold.layouts.gguf.ollama import OllamaFile, in_ollamas_form
+from refold.layouts.gguf.reading import GgufOrigin, to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
 from refold.model.family import Family
 from refold.model.job import Job
@@ -72,6 +73,10 @@ class GgufLayout(Layout[Model]):
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         model = to_model(checkpoint.details, job)
+        if (ollama := _ollama_file(model)) and ollama.towers:
+            from refold.layouts.gguf.ollama_towers import with_own_towers
+
+            return with_own_towers(model, ollama, job)
         found = _towers_file(checkpoint.source, job)
         if found is None:
             return model
@@ -90,12 +95,17 @@ class GgufLayout(Layout[Model]):
 
     def write(self, content: Model, job: Job) -> Draft:
         text, towers = content, None
-        if content.towers and content.family:
+        copied = None if _changes_model(job) else _ollama_file(content)
+        if copied:
+            extras = {name: content.extras[name] for name in content.strays} | copied.towers
+            text = replace(content, wrapper=None, extras=extras, strays=tuple(extras))
+        elif content.towers and content.family:
             from refold.layouts.gguf.mmproj import language_model, write_towers
 
             content, towers = write_towers(content, job)
             text = language_model(content)
         gguf = weights_and_config(text, job)
+        gguf = in_ollamas_form(gguf, copied) if copied else gguf
         names_file = job.output_name.lower().endswith(SUFFIX)
 
         def files() -> list[OutputFile]:
@@ -105,6 +115,16 @@ class GgufLayout(Layout[Model]):
 
         tensors = gguf.tensors | (towers.tensors if towers else {})
         return Draft([tensors], files, in_folder=not names_file, content=content)
+
+
+def _ollama_file(model: Model) -> OllamaFile | None:
+    return model.origin.ollama if isinstance(model.origin, GgufOrigin) else None
+
+
+def _changes_model(job: Job) -> bool:
+    options = job.options
+    edits = (options.text_only, options.lora, options.layers, options.average, job.fact_overrides)
+    return any(edits)
 
 
 def _towers_file(source: Source, job: Job) -> Source | None:

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from refold.basics.errors import RefoldError
+from refold.catalog.tower_layouts import leave_out_unused
 from refold.catalog.towers import (
     PREPROCESSOR,
     PROCESSOR_FILES,
     TEXT_ONLY,
     find_not_run,
     towers_of,
-    without_unused,
 )
 from refold.catalog.wrappers import without_language
 from refold.containers.documents import Document, read_json
@@ -51,9 +51,7 @@ _FLOAT_QUANTS: Mapping[str | None, Codec] = {"f32": F32, "f16": F16, "bf16": BF1
 
 def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
     """Return what is kept of a model, and the file of its towers."""
-    model = without_unused(whole)
-    for name in (name for name in whole.extras if name not in model.extras):
-        job.notes.add("info", "Left out, since the model never runs them", name)
+    model = leave_out_unused(whole, job.notes)
     for section, names in find_not_run(model).items():
         if names:
             text = f"llama.cpp does not run the part of this model that its {section} describes"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from refold.basics.errors import RefoldError, TransientError, listed
 from refold.catalog import family_named, multimodal_of, wrappers_called
+from refold.catalog.tower_layouts import fill_tower
 from refold.catalog.towers import (
     PROCESSOR_FILES,
     described_towers,
@@ -24,12 +25,9 @@ from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, tower_as_run
 from refold.model.facts import differences
 from refold.model.family import Family
 from refold.model.job import Job
-from refold.model.mapping.assembly import assemble, best_table
-from refold.model.mapping.slots import slots
 from refold.model.mapping.widening import narrowed, with_widened
 from refold.model.model import Model
 from refold.model.multimodal import WIDTH, Multimodal
-from refold.model.rows import only, overlay
 from refold.model.traits import Trait
 from refold.spellings.gguf.architectures import architecture_of, own_keys
 from refold.storage.blob import Blob
@@ -67,7 +65,7 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
     keys, text = own_keys(gguf.metadata), model.known_family.name
     projectors = {str(value) for key, value in keys.items() if key.endswith("projector_type")}
     outer, files = _stated(gguf, job)
-    model = replace(model, files=_with_template_file(model.files) | files)
+    model = replace(model, files=with_template_file(model.files) | files)
     stated = multimodal_of(outer)
     kinds = sorted(
         (kind for name in projectors for kind in wrappers_called(name)),
@@ -78,7 +76,7 @@ def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
         families = [tower for tower in kind.towers if tower.spelling("gguf").name in projectors]
         # llama.cpp's converter writes even an audio tower that llama.cpp does not run.
         idle = "audio_config" in kind.not_run and "audio.projector_type" in keys
-        if len(families) == len(projectors) - idle and (inner := _as_text_of(kind, model)):
+        if len(families) == len(projectors) - idle and (inner := as_text_of(kind, model)):
             try:
                 run = _without_audio(gguf, job) if idle else gguf
                 return _as_kind(inner, kind, families, run, outer, job)
@@ -98,7 +96,7 @@ def _without_audio(gguf: Gguf, job: Job) -> Gguf:
     return replace(gguf, tensors={n: t for n, t in gguf.tensors.items() if n not in audio})
 
 
-def _with_template_file(files: dict[str, Blob]) -> dict[str, Blob]:
+def with_template_file(files: dict[str, Blob]) -> dict[str, Blob]:
     """A processor does not look for its chat template in the tokenizer's settings."""
     template = chat_templates(files, document(files, "tokenizer_config.json")).get("default")
     if template is None:
@@ -106,7 +104,7 @@ def _with_template_file(files: dict[str, Blob]) -> dict[str, Blob]:
     return {TEMPLATE_FILE: Blob.holding(template.encode(errors="replace"), TEMPLATE_FILE)} | files
 
 
-def _as_text_of(kind: Multimodal, model: Model) -> Model | None:
+def as_text_of(kind: Multimodal, model: Model) -> Model | None:
     """Return the model as this wrapper's language model, which may borrow its architecture."""
     if kind.any_text or kind.text == model.known_family.name:
         return model
@@ -156,7 +154,7 @@ def _as_kind(
         )
         model = replace(model, files=files)
     left = dict(gguf.tensors)
-    towers = [_filled(tower, left, job) for tower in towers]
+    towers = [read_tower(tower, "gguf", left, job) for tower in towers]
     if left:
         raise RefoldError(f"It holds {listed(left, 3)}, which a {kind.name} model does not have.")
     return with_towers(model, towers, kind, outer)
@@ -166,20 +164,9 @@ def _same(stated: Model, run: Model) -> bool:
     return stated.family is run.family and not any(differences(stated.maths, run.maths))
 
 
-def _filled(tower: Model, left: Tensors, job: Job) -> Model:
+def read_tower(tower: Model, layout: str, left: Tensors, job: Job) -> Model:
     """Return a tower with its tensors, which are taken out of `left`."""
-    family = tower.known_family
-    spelling = family.spelling("gguf")
-    tables = [only(overlay(spelling.rows, rows), family.roles) for rows in ({}, *spelling.older)]
-    table = tables[best_table(tower, tables, left)]
-    stored = {}
-    for slot in slots(table, tower.possible_keys(), tower.geometry, tower.layers):
-        if tensor := left.pop(slot.name, None):
-            stored[slot.name] = tensor
-    folds = (name.format(layer=n) for name in spelling.folds for n in range(tower.layers))
-    for name in (*spelling.constants, *folds):
-        left.pop(name, None)
-    tower = with_widened(assemble(tower, table, [stored]))
+    tower = with_widened(fill_tower(tower, layout, left))
     return _with_idle_rows(narrowed(tower, job.notes, reads_values=job.reads_values))
 
 

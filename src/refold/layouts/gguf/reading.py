@@ -16,6 +16,7 @@ from refold.layouts.gguf import heads, pooling, rope, scale_tensors
 from refold.layouts.gguf.hyperparameters import KEPT, SHORTENED, engine_of, read_config
 from refold.layouts.gguf.identifying import stored_architecture
 from refold.layouts.gguf.metadata import with_settings
+from refold.layouts.gguf.ollama import OllamaFile, find_ollama_file
 from refold.layouts.gguf.stored_forms import as_in_table
 from refold.model.config import TIED
 from refold.model.facts import SPECIAL_TOKENS
@@ -36,6 +37,7 @@ class GgufOrigin(Origin):
 
     gguf: Gguf | None = None
     files: Mapping[str, Blob] = field(default_factory=dict)  # those made of its tokenizer
+    ollama: OllamaFile | None = None  # if Ollama wrote the file, which `gguf` then restates
 
     @property
     def names(self) -> str:
@@ -45,9 +47,14 @@ class GgufOrigin(Origin):
 def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     job = job.claiming(glob.escape(key) for key in job.options.set if key in gguf.metadata)
     gguf = replace(gguf, metadata=with_settings(gguf.metadata, job))
+    ollama = find_ollama_file(gguf)
+    if ollama and stored_architecture(ollama.restated.metadata, ollama.restated.tensors):
+        gguf = ollama.restated
+    else:
+        ollama = None
     metadata, stored = gguf.metadata, gguf.tensors
     files = tokenizer_files(metadata, job.notes)
-    origin = GgufOrigin(layout, metadata=metadata, gguf=gguf, files=files)
+    origin = GgufOrigin(layout, metadata=metadata, gguf=gguf, files=files, ollama=ollama)
     architecture = stored_architecture(metadata, stored) if stored else None
     if architecture is None:
         name = scalar(metadata, ARCHITECTURE)

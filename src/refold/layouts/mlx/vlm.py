@@ -17,6 +17,7 @@ from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
 from refold.model.multimodal import Multimodal
 from refold.tensors.notes import Notes
+from refold.tokenizers.added_ids import find_ids
 
 
 def find_vlm_family(family: Family, outer: Document) -> Family | None:
@@ -59,7 +60,8 @@ def outer_config(model: Model, towers: Sequence[Model]) -> Document:
     kind = multimodal_of(stated)
     assert kind
     complete = [t.with_facts(**{k: t.facts[k] for k in t.known_family.defaults}) for t in towers]
-    usual, _ = wrapper_for(complete, kind, files={}, ids={})
+    unstated = [token for key, token in kind.tokens.items() if key not in stated]
+    usual, _ = wrapper_for(complete, kind, {}, find_ids(model.files, unstated) if unstated else {})
     config = usual | stated | dict.fromkeys(t.section for t in kind.towers)
     for tower in towers:
         family = tower.known_family

@@ -84,6 +84,7 @@ def experts(*, gated: bool = True, selection_bias: bool = False, **routing: Any)
         },
         ("num_local_experts", "num_experts_per_tok"),
         routing,
+        unread=("moe_intermediate_size",),
         derive=_expert_size,
         restate=_activation,
         restated=("hidden_act", "intermediate_size"),

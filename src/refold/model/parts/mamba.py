@@ -12,6 +12,7 @@ from refold.model.traits import Trait
 INNER, RANK = "mamba_d_ssm", "mamba_dt_rank"
 HEADS, HEAD_SIZE, GROUPS = "mamba_n_heads", "mamba_d_head", "mamba_n_groups"
 STATE, KERNEL, CONV_BIAS = "mamba_d_state", "mamba_d_conv", "mamba_conv_bias"
+UNLIMITED = 1e30  # writers of strict JSON put this, or 1e308, in place of an infinity
 _EXPAND, _STEP_LIMIT = "mamba_expand", "time_step_limit"
 _AXES: Mapping[str, Size] = {"hidden": "hidden_size", "state": STATE, "kernel": KERNEL}
 
@@ -63,11 +64,16 @@ def _head_size(facts: Config) -> Config:
     return {HEAD_SIZE: _stated(facts, HEAD_SIZE) or _inner(facts) // count(facts, HEADS)}
 
 
+def step_bounds(facts: Config) -> list[float]:
+    """Return the bounds on a step. transformers 5 saves an infinity as an object."""
+    stated = facts.get(_STEP_LIMIT) or (0, math.inf)
+    low, high = (float(x["__float__"] if isinstance(x, dict) else x) for x in stated)
+    return [low, high if high < UNLIMITED else math.inf]
+
+
 def _step_limit(facts: Config) -> Config:
-    """transformers 5 saves an infinity as `{"__float__": "Infinity"}`."""
-    bounds = facts.get(_STEP_LIMIT) or (0, math.inf)
-    low, high = (float(x["__float__"] if isinstance(x, dict) else x) for x in bounds)
-    return {} if (low, high) == (0, math.inf) else {_STEP_LIMIT: [low, high]}
+    bounds = step_bounds(facts)
+    return {} if bounds == [0, math.inf] else {_STEP_LIMIT: bounds}
 
 
 # The heads of a group share B and C, and are normalised together.

@@ -76,6 +76,14 @@ def _rotary(facts: Config) -> Config:
     }
 
 
+def _settle_original_context(facts: Config) -> Config:
+    """Of two statements of the original context, transformers takes the one at the top."""
+    scaling, original = facts.get("rope_scaling"), facts.get(_ORIGINAL)
+    if original and isinstance(scaling, dict) and rope_type(scaling) in ("yarn", "llama3"):
+        return {"rope_scaling": scaling | {_ORIGINAL: original}}
+    return {}
+
+
 def _plain_scaling(facts: Config) -> Config | None:
     scaling = facts["rope_scaling"]
     kind = rope_type(scaling)
@@ -84,7 +92,8 @@ def _plain_scaling(facts: Config) -> Config | None:
     plain = {**_USUAL.get(kind, {}), **scaling, "rope_type": kind}
     if "short_factor" in plain:  # Phi-3 has called this `su` and `yarn`
         plain = {key: plain.get(key) for key in ("short_factor", "long_factor", "attention_factor")}
-        plain |= {"rope_type": "longrope", _ORIGINAL: facts.get(_ORIGINAL)}
+        original = facts.get(_ORIGINAL) or scaling.get(_ORIGINAL) or facts.get(_CONTEXT)
+        plain |= {"rope_type": "longrope", _ORIGINAL: original}
     elif kind == "dynamic" or (kind == "yarn" and not plain.get(_ORIGINAL)):
         plain[_ORIGINAL] = facts.get(_CONTEXT)  # these stretch from the stated context
     others = ("type", "mrope_section", "mrope_interleaved", _CONTEXT, _TEMPERATURE)
@@ -108,6 +117,7 @@ ROTARY = Part(
     neutral={"partial_rotary_factor": 1.0, "rope_scaling": None},
     restate=_rotary,
     restated=("rope_scaling", "partial_rotary_factor", _ORIGINAL),
+    derive=_settle_original_context,
 )
 # With it, the facts of `ROTARY` are those of the other layers.
 LOCAL_ROTARY = When(of_kind(SLIDING), Part(facts=tuple(LOCAL_ROPE.values())))
