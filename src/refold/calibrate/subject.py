@@ -92,7 +92,8 @@ class Subject:
         kept = Options(**{name: getattr(job.options, name) for name in _OF_THE_MODEL})
         options = replace(kept, set=job.fact_overrides, text_only=text_only, to="hf", dtype=F32)
         try:
-            found = translate(self._source, Job(options, base=job.base, notes=job.notes.blank()))
+            base = job.base and replace(job.base, own_class=None)  # no remote code ever runs
+            found = translate(self._source, Job(options, base=base, notes=job.notes.blank()))
         except RefoldError as error:
             raise type(error)(f"{flag}: transformers cannot run this model.\n{error}") from error
         if not isinstance(found.content, Model):

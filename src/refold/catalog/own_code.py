@@ -3,6 +3,7 @@
 import re
 
 from refold.catalog import class_named_in, multimodal_of
+from refold.catalog.wrappers import language_config
 from refold.model.model import Model
 from refold.spellings.heads import variants
 
@@ -17,6 +18,8 @@ def find_own_class(model: Model) -> str | None:
     if not isinstance(auto_map, dict) or not any(key.startswith("AutoModel") for key in auto_map):
         return None
     family = model.known_family.plain or model.known_family
+    if language_config(config).get("model_type") not in (None, model.config.get("model_type")):
+        return None  # the user has said what it computes, with `--set model_type`
     wrapper = multimodal_of(config)
     stock = [family.architecture, *family.other_classes, wrapper.architecture if wrapper else ""]
     stock += [each.architecture for each in variants(family).values()]

@@ -110,7 +110,7 @@ def _read_back(
 ) -> Side:
     """Only what the target cannot store is supplied, so that a fact it lost is still seen."""
     target, content, source = translation.target, translation.content, locate(written)
-    own = {
+    own = dict(translation.draft.read_with) | {
         key: value
         for key, value in job.options.set.items()
         if is_among(key, target.settings) and key not in SETTINGS

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
 
 from refold.basics.errors import RefoldError
+from refold.containers.shards import find_weights
+from refold.model.config import Config
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.model.options import Options
@@ -33,6 +35,11 @@ class Base:
     source: Source
     described: Model | None  # its config and side files, without tensors; None if it has no config
     load: Callable[[], Model]  # with tensors
+    own_class: Config | None = None  # its config.json, if it runs stock names with its own class
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.source.once(find_weights))
 
 
 class TypeRules(Protocol):

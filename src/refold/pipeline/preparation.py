@@ -1,6 +1,7 @@
 """From a model as it was read to the model that a layout is given to write."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from refold.basics.errors import RefoldError, listed
@@ -35,10 +36,10 @@ def prepare(model: Model, target: Layout[Any], job: Job, sizes: Mapping[str, int
     if renames:
         if job.reads_values:
             require_stated_numbers(model, target.name)
-        model = _keep_what_has_roles(model, target, job.notes)
+        model = _keep_what_has_roles(_without_placed(model, target, job), target, job.notes)
     else:
         changes = options.changes_weights or options.dtype or options.quant or options.quantizes
-        report_strays(model, job.notes, changes_values=bool(changes))
+        report_strays(_without_placed(model, target, job), job.notes, changes_values=bool(changes))
     return model if target.normalizes_head else bake_head(model, job.notes)
 
 
@@ -75,6 +76,12 @@ def _unwrap(
         return model
     needs_kin = target.names == HF or not target.holds(model.family)
     return wrappers.standing_alone(model, notes) if needs_kin else model
+
+
+def _without_placed(model: Model, target: Layout[Any], job: Job) -> Model:
+    """Return the model with only those strays for which the target has no place."""
+    placed = set(target.placed_extras(model, job)) if model.strays and not model.wrapper else ()
+    return replace(model, strays=tuple(name for name in model.strays if name not in placed))
 
 
 def _keep_what_has_roles(model: Model, target: Layout[Any], notes: Notes) -> Model:

@@ -6,6 +6,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from refold.basics.errors import RefoldError
+from refold.catalog.own_code import find_own_class
+from refold.catalog.wrappers import is_wrapper
 from refold.containers.shards import refuse_placeholders
 from refold.containers.weight_set import WeightSource
 from refold.layouts.common.hf_model import HF
@@ -19,7 +21,7 @@ from refold.model.model import Model
 from refold.model.options import Options
 from refold.pipeline.cards import with_source_card
 from refold.pipeline.completeness import refuse_unproven
-from refold.pipeline.registry import LAYOUT_FILES, source_layout
+from refold.pipeline.registry import LAYOUT_FILES, in_house_layout, source_layout
 from refold.pipeline.selecting import apply_selection, refuse_ambiguous
 from refold.pipeline.ties_and_widening import with_ties_and_narrowing
 from refold.pipeline.trainers import TRAINER_FILES, gather
@@ -61,7 +63,7 @@ class Opened:
 
 def start_job(options: Options, *, reads_values: bool = True, output_name: str = "model") -> Job:
     """A job with the files that its options name, other than the source, opened."""
-    base = None if options.base is None else _base(options.base, reads_values)
+    base = None if options.base is None else _base(options.base, options, reads_values)
     precision = None
     if options.precision is not None:
         from refold.quantize.precision import load_precision
@@ -94,7 +96,8 @@ def detect(location: Location | Source, job: Job) -> Detected:
         inner = None if (name or "").lower() == gathered.trainer else name
         layout, _ = source_layout(gathered.source, inner)
         return Detected(gathered.source, layout, gathered.evidence, gathered)
-    return Detected(source, *source_layout(source, name))
+    own = None if name else in_house_layout(source, [job.options.to])
+    return Detected(source, *(own or source_layout(source, name)))
 
 
 def open_source(
@@ -190,12 +193,15 @@ def _read(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model | Adap
     return content
 
 
-def _base(location: Location, reads_values: bool) -> Base:
+def _base(location: Location, options: Options, reads_values: bool) -> Base:
     source = locate(location, headers_only=True)
+    own = in_house_layout(source, [options.to, options.from_])
 
     @cache
     def load() -> Model:
-        content = read_content(open_source(location, Job(reads_values=reads_values)))
+        job = Job(reads_values=reads_values)
+        found = Detected(locate(location, headers_only=not reads_values), *own) if own else location
+        content = read_content(open_source(found, job))
         if not isinstance(content, Model):
             raise RefoldError(f"--base {source.name}: is an adapter, and a model is needed.")
         return content
@@ -205,8 +211,20 @@ def _base(location: Location, reads_values: bool) -> Base:
     )
     if donor and not source.folder.has("config.json"):
         return Base(source, None, load)
-    found = detect(Source(source.folder, "config.json") if donor else source, Job())
+    named = Source(source.folder, "config.json") if donor else source
+    found = Detected(source, *own) if own else detect(named, Job())
     described = found.layout.describe(source if donor else found.source, Job(reads_values=False))
     if not isinstance(described, Model):
         return Base(source, None, load)
-    return Base(source, replace(described, tensors={}, extras={}), load)
+    own_class = described.origin.config if _has_own_class(described, found.layout) else None
+    return Base(source, replace(described, tensors={}, extras={}), load, own_class)
+
+
+def _has_own_class(model: Model, layout: Layout[Any]) -> bool:
+    """Return whether a model may have transformers' names, and no class that refold knows."""
+    stated = model.origin.config
+    if not stated or "model_type" not in stated or is_wrapper(stated):
+        return False
+    if layout.name == HF:
+        return model.family is None or find_own_class(model) is not None
+    return layout.has_stock_names

@@ -3,17 +3,23 @@
 import fnmatch
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from refold.basics.errors import RefoldError
+from refold.catalog import family_named
 from refold.containers.shards import STANDARD_NAMES
 from refold.containers.state_dict import is_training_state
 from refold.containers.weight_set import WeightSource
+from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Layout
+from refold.model.rows import overlay
 from refold.pipeline.trainers import TRAINER_NAMES
 from refold.storage.folder import Source
+
+if TYPE_CHECKING:
+    from refold.layouts.common.in_house import InHouse
 
 
 class _Listing(NamedTuple):
@@ -106,9 +112,45 @@ def layouts_named(name: str) -> list[Layout[Any]]:
         return layouts
     if name.lower() in TRAINER_NAMES:
         raise RefoldError(f"refold reads the {name} layout but does not write it.")
-    from refold.layouts.layout_file import load_layout_file
+    from refold.layouts.layout_file.document import read_layout_file
 
-    return [load_layout_file(name, sorted([*LAYOUT_NAMES, *TRAINER_NAMES]))]
+    return [_load_file(read_layout_file(name, sorted([*LAYOUT_NAMES, *TRAINER_NAMES])))]
+
+
+def _load_file(file: "InHouse") -> Layout[Any]:
+    """Return a layout file's layout: its own rows, over those of the one that it is like."""
+    from refold.layouts.layout_file.document import require_every_role
+    from refold.layouts.layout_file.layout import FileLayout
+
+    if file.like is None:
+        return FileLayout(file, {"": file.rows})
+    like = (layout for layout in all_layouts(file.like) if layout.kind == "model")
+    spellings = [each for layout in like for each in layout.spellings(file.family)]
+    if not spellings:
+        raise RefoldError(f"{file.path}: {file.like} does not hold a {file.family.name} model.")
+    forms = spellings if file.like == HF else spellings[:1]
+    tables = {each.name: overlay(each.rows, file.rows) for each in forms}
+    require_every_role(file, tables.values())
+    return FileLayout(file, tables)
+
+
+def in_house_layout(source: Source, names: Iterable[str | None]) -> tuple[Layout[Any], str] | None:
+    """Return the layout for a source of the `model_type` that one of these layout files names.
+
+    A file that is like `megatron` stands for its model under transformers' names too.
+    """
+    built_in = [*LAYOUT_NAMES, *TRAINER_NAMES]
+    paths = [name for name in names if name and name.lower() not in built_in]
+    if not paths:
+        return None
+    from refold.layouts.layout_file.document import read_layout_file
+
+    files = [read_layout_file(path, sorted(built_in)) for path in paths]
+    for file in sorted(files, key=lambda file: file.like == "megatron"):
+        layout = _load_file(file.in_transformers() if file.like == "megatron" else file)
+        if family_named(file.model_type) is None and (evidence := layout.detect(source)):
+            return layout, evidence
+    return None
 
 
 def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:

@@ -221,6 +221,17 @@ def special_tokens(files: dict[str, Blob]) -> dict[str, object]:
     return {key: settings[key] for key in SPECIAL_TOKENS if key in settings}
 
 
+def has_code(files: Collection[str]) -> bool:
+    return any(_matches(name, _REMOTE_CODE) for name in files)
+
+
+def with_code_of(base: Model | None, model: Model) -> Model:
+    """Return the model with the base's code, if any, in place of the model code that it had."""
+    kept = {name: blob for name, blob in model.files.items() if not _matches(name, _REMOTE_CODE)}
+    code = {name: blob for name, blob in base.files.items() if name.endswith(".py")} if base else {}
+    return replace(model, files=kept | code)
+
+
 def carried_files(
     model: Model, layout: str, job: Job, *, with_code: bool = False
 ) -> list[OutputFile]:

@@ -51,7 +51,8 @@ def test_a_name_that_refold_took_later_still_serves(tiny, tmp_path, name):
     ("old", "new", "message"),
     [
         ('"logits"', '"tokens"', "the key tokens stands twice"),
-        ("version: 1", "version: 2", "version 2"),
+        ("version: 1", "version: 3", "version 3"),
+        ("family: llama", "family: llama\nlike: hf", "like needs version: 2"),
         ("family: llama", "family: resnet", "family is not one of"),
         ("name: acme", "name: hf", "must differ"),
         ("file: acme.json", "file: ../acme.json", "plain name"),

@@ -48,6 +48,7 @@ class Draft:
     # Tensors by their type before packing, where that differs from `ranks`; for the dry run.
     typed: Tensors = field(default_factory=dict)
     content: Model | Adapter | None = None  # what it holds, if a named rule left something out
+    read_with: Mapping[str, Any] = field(default_factory=dict)  # the `--set` that reading it needs
 
 
 class Layout(ABC, Generic[Content]):
@@ -64,6 +65,7 @@ class Layout(ABC, Generic[Content]):
     companion_files: Collection[str] = ()  # its own files that `open` does not need
     holds_towers: bool = False  # those of a multimodal model
     normalizes_head: bool = False  # whether it can state that a head is normalised at run time
+    has_stock_names: bool = False  # it is `hf` but for its `model_type` and some extra tensors
 
     @abstractmethod
     def detect(self, source: Source) -> str | None:
@@ -94,6 +96,10 @@ class Layout(ABC, Generic[Content]):
     def why_no_mtp(self, model: Model) -> str:
         """Return why it holds a model's MTP layers only on request, if that is so."""
         return ""
+
+    def placed_extras(self, model: Model, job: Job) -> Collection[str]:
+        """Return those of a model's tensors without a role that some code of this layout reads."""
+        return ()
 
     def as_held(self, model: Model, notes: Notes) -> Model:
         """Return a model of a known family with the head that this layout stores it with."""

@@ -165,7 +165,7 @@ class TableLayout(Layout[Model]):
         return Draft(ranks, files, typed=typed[0] if len(typed) == 1 else {})
 
     def _written_config(self, model: Model, job: Job, copying: bool) -> Document:
-        native = self.config.write(model)
+        native = self.native_keys(model)
         read_back = describe_stated(*self.dialect.read_config(native, [], self.config_file))
         assumes = self.dialect.spelling.assumes
         conditions = {name: each for name, each in as_assumptions(assumes).items() if each.broken}
@@ -202,6 +202,9 @@ class TableLayout(Layout[Model]):
     def native_config(self, source: Source) -> Document | None:
         folder = source.folder
         return read_json(folder.open(self.config_file)) if folder.has(self.config_file) else None
+
+    def native_keys(self, model: Model) -> Document:
+        return self.config.write(model)
 
     def split(self, model: Model, job: Job, checkpoint: Checkpoint | None) -> Split:
         """For reading `checkpoint`, or for writing if it is None."""

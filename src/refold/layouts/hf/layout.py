@@ -19,6 +19,7 @@ from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.hf import state_dict
 from refold.layouts.hf.config import copied_config, stock_config
 from refold.layouts.hf.engine import as_transformers_runs
+from refold.layouts.hf.own_class import find_lost_class, restore_class
 from refold.layouts.hf.own_code import make_loadable
 from refold.model.config import Config
 from refold.model.family import Family
@@ -64,6 +65,10 @@ class HuggingFace(Layout[Model]):
     def auxiliary_roles(self, family: Family) -> Collection[str]:
         return family.roles
 
+    def placed_extras(self, model: Model, job: Job) -> Collection[str]:
+        own = find_lost_class(model, job)
+        return model.extras if own and not own.misfits and job.base and job.base.has_weights else ()
+
     def detect(self, source: Source) -> str | None:
         config, weights = hf_folder.config_of(source), source.once(find_weights)
         if config is not None:
@@ -83,8 +88,9 @@ class HuggingFace(Layout[Model]):
         if job.imatrix and job.options.quant not in QUANTS:
             raise RefoldError("--imatrix has no effect in hf without --quant int4 or int8.")
         content = make_loadable(content, job.base.described if job.base else None, job.notes)
+        content, own = restore_class(content, job)
         job = expert_types.with_type_of_base(content, job)
-        form = _expert_form(content, job.options)
+        form = _expert_form(content, job.options, own.form if own else None)
         if as_loaded := job.options.container == hf_folder.DISTRIBUTED:
             form = state_dict.choose_form(content, job.options)
             content = state_dict.with_bias_copy(content)
@@ -110,6 +116,8 @@ class HuggingFace(Layout[Model]):
                 policy = TypePolicy(model, job, self.name)
                 tensors = {entry.name: policy.apply(entry) for entry in entries}
             config = stock_config(model, scheme, job)
+        if own and config:
+            config = own.complete(config)
         if (
             config is None
             and not settings
@@ -126,7 +134,8 @@ class HuggingFace(Layout[Model]):
             carried = carried_files(model, self.name, job, with_code="auto_map" in (config or {}))
             return [*weights, *configs, *settings, *carried]
 
-        return Draft([tensors], files, typed=typed, content=model)
+        read_with = {"model_type": model.known_family.name} if own else {}
+        return Draft([tensors], files, typed=typed, content=model, read_with=read_with)
 
 
 def _entries(model: Model, form: str | None) -> list[Entry]:
@@ -146,7 +155,7 @@ def _origin(model: Model) -> HfOrigin:
     return model.origin if isinstance(model.origin, HfOrigin) else HfOrigin()
 
 
-def _expert_form(model: Model, options: Options) -> str | None:
+def _expert_form(model: Model, options: Options, of_own_class: str | None) -> str | None:
     forms = expert_forms(model.family) if model.family else []
     if options.experts and options.experts not in forms:
         raise RefoldError(
@@ -164,7 +173,7 @@ def _expert_form(model: Model, options: Options) -> str | None:
     if options.quant:
         forms.sort(key=lambda form: form != "split")  # the form whose scales every engine reads
     usual = next((form for form in forms if form not in misread), None)
-    return typed or options.experts or copied or usual
+    return typed or options.experts or of_own_class or copied or usual
 
 
 LAYOUT = HuggingFace()
