@@ -60,28 +60,40 @@ def save_muse_spark(folder):
     return _saved(folder, model)
 
 
-def save_mistral_large4(folder):
-    """With the release's params.json too, which is all that llama.cpp's converter reads."""
-    yarn = {"factor": 4.0, "original_max_position_embeddings": 96}
-    rope = yarn | {"rope_type": "yarn", "rope_theta": 300.0, "attention_factor": 1.0}
-    facts = {"num_hidden_layers": 4, "num_key_value_heads": 8, "rope_parameters": rope}
-    facts |= {"no_rope_layers": [1, 0, 1, 0], "kv_source_layers": [0, 1, 0, 1]}
-    facts |= {"indexer_types": ["full", "full", "full", "shared"], "index_n_heads": 20}
-    facts |= {"index_topk": 9, "routed_scaling_factor": 1.7, "final_logit_softcapping": 4.0}
-    text = tiny.config_of("mistral_large4_text", **facts).to_dict()
-    vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "head_dim": 16}
-    vision |= {"model_type": "pixtral", "num_attention_heads": 2, "patch_size": 2, "image_size": 8}
-    config = transformers.MistralLarge4Config(text_config=text, vision_config=vision)
-    model = transformers.MistralLarge4ForConditionalGeneration(config)
+_YARN = {"factor": 4.0, "original_max_position_embeddings": 96}
+MISTRAL_LARGE4 = {
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 8,
+    "rope_parameters": _YARN | {"rope_type": "yarn", "rope_theta": 300.0, "attention_factor": 1.0},
+    "no_rope_layers": [1, 0, 1, 0],
+    "kv_source_layers": [0, 1, 0, 1],
+    "indexer_types": ["full", "full", "full", "shared"],
+    "index_n_heads": 20,
+    "index_topk": 9,
+    "routed_scaling_factor": 1.7,
+    "final_logit_softcapping": 4.0,
+}
+
+
+def with_even_growth(model):
     for name, growth in model.named_parameters():
         if "softmax_scaling" in name:
             growth.data.fill_(0.4)
-    _saved(folder, model)
-    (folder.with_name("params.json")).write_text(json.dumps(_as_mistral_params(text, yarn)))
+    return model
+
+
+def save_mistral_large4(folder):
+    """With the release's params.json too, which is all that llama.cpp's converter reads."""
+    text = tiny.config_of("mistral_large4_text", **MISTRAL_LARGE4).to_dict()
+    vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "head_dim": 16}
+    vision |= {"model_type": "pixtral", "num_attention_heads": 2, "patch_size": 2, "image_size": 8}
+    config = transformers.MistralLarge4Config(text_config=text, vision_config=vision)
+    _saved(folder, with_even_growth(transformers.MistralLarge4ForConditionalGeneration(config)))
+    (folder.with_name("params.json")).write_text(json.dumps(_as_mistral_params(text)))
     return folder
 
 
-def _as_mistral_params(text, yarn):
+def _as_mistral_params(text):
     same = ("vocab_size", "max_position_embeddings", "kv_lora_rank", "v_head_dim")
     params = {key: text[key] for key in (*same, "qk_nope_head_dim", "qk_rope_head_dim")}
     params |= {"dim": 256, "hidden_dim": 512, "n_layers": 4, "n_heads": 8, "n_kv_heads": 8}
@@ -92,7 +104,7 @@ def _as_mistral_params(text, yarn):
     moe |= {"num_expert_groups": 4, "num_expert_groups_per_tok": 2}
     dsa = {"n_heads": 20, "head_dim": 128, "topk": 9, "sharing": "full,full,full,shared"}
     dsa |= {"match_nope": True, "ssmax_scaling": True}
-    yarn = yarn | {"apply_scale": False, "alpha": 1, "beta": 32}
+    yarn = _YARN | {"apply_scale": False, "alpha": 1, "beta": 32}
     return params | {"moe": moe, "dsa": dsa, "yarn": yarn}
 
 

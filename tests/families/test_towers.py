@@ -159,5 +159,6 @@ def test_a_wrapped_familys_defaults_are_its_classs(name):
     ours, theirs = resolve(family, {}), resolve(family, stock)
     assert (ours.maths, ours.geometry) == (theirs.maths, theirs.geometry)
     known = {*family.known_facts, *family.synonyms, *transformers.PretrainedConfig().to_dict()}
+    known |= {*tiny.listed("IGNORED").get(name, ())}
     unknown = {key for key, value in stock.items() if value is not None} - known
     assert [key for key in unknown if not test_defaults.HARMLESS.search(key)] == []

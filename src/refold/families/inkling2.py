@@ -17,7 +17,6 @@ from refold.spellings import (
     Family,
     Formula,
     Keys,
-    Multimodal,
     Recoding,
     Rows,
     Spelling,
@@ -451,20 +450,3 @@ INKLING2_LOOP = Family(
 )
 
 FAMILIES = [INKLING2, INKLING2_LOOP]
-
-WRAPPERS = [
-    Multimodal(
-        name="inkling2",
-        architecture="Inkling2ForConditionalGeneration",
-        releases=("Inkling 2",),
-        text="inkling2_text",
-        prefixes=(),
-    ),
-    Multimodal(
-        name="inkling2_loop",
-        architecture="Inkling2LoopForConditionalGeneration",
-        releases=("Inkling 2 Loop",),
-        text="inkling2_loop_text",
-        prefixes=(),
-    ),
-]

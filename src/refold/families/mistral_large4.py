@@ -15,7 +15,6 @@ from refold.spellings import (
     Config,
     ConfigKey,
     Family,
-    Multimodal,
     Spelling,
     computed,
     float_key,
@@ -240,13 +239,3 @@ MISTRAL_LARGE4 = Family(
 )
 
 FAMILIES = [MISTRAL_LARGE4]
-
-WRAPPERS = [
-    Multimodal(
-        name="mistral_large4",
-        architecture="MistralLarge4ForConditionalGeneration",
-        releases=("Mistral Large 4",),
-        text="mistral_large4_text",
-        prefixes=(),
-    ),
-]

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.families import glm5_next
+from tests.families import glm5_next, only_wrapped
 from tests.families.settings import dense, towers
 from tests.families.settings.towers import _PIXELS, _QWEN_2_5, _QWEN_3, _SIGLIP, _SQUARE, _VIT
 from tests.families.wrapped import Setup, features
@@ -139,6 +139,28 @@ def _with_repeated_edges(model):
 def _with_large_positions(model):
     model.model.vision_tower.patch_embedder.position_embedding_table.weight.data *= 32
     return model
+
+
+def _inkling(kind):
+    def embed(model, inputs):
+        """Its own processor needs torchvision."""
+        grid = inputs["pixel_values"][0].unfold(1, 14, 14).unfold(2, 14, 14).permute(1, 2, 3, 4, 0)
+        sizes = torch.tensor([[1, *grid.shape[:2]]])
+        return model.model.get_image_features(grid.flatten(0, 1), sizes).pooler_output[0]
+
+    eyes = {key: value for key, value in _VIT.items() if key != "image_size"}
+    eyes |= {"posemb_grid_size": 8, "projection_hidden_dim": 72, "text_hidden_size": 256}
+    config = {"vision_config": eyes | {"projector_bias": kind == "inkling2"}}
+    return Setup(
+        kind,
+        f"{kind}_text",
+        config,
+        size=(42, 70),
+        embed=embed,
+        targets=r".*vision_tower.*(_proj|fc.|linear_.)",
+        newer=True,
+        **towers._STAND_IN,
+    )
 
 
 def _heard(model, inputs):
@@ -292,6 +314,22 @@ WRAPPED = {
         options={"do_resize": False},
         newer=True,
     ),
+    "inkling2": _inkling("inkling2"),
+    "inkling2_loop": _inkling("inkling2_loop"),
+    "mistral_large4": Setup(
+        "mistral_large4",
+        "mistral_large4_text",
+        {"vision_config": towers._PIXTRAL},
+        towers._PIXTRAL_PROCESSOR,
+        (42, 70),
+        towers._with_breaks(5),
+        prepare=only_wrapped.with_even_growth,
+        targets=r".*linear_.",
+        text_changes=only_wrapped.MISTRAL_LARGE4,
+        tokens=("[IMG_BREAK]",),
+        converter=None,  # it reads only Mistral's own params.json
+        newer=True,
+    ),
     "hunyuan_vl": Setup(
         "hunyuan_vl",
         "hunyuan_vl_text",
@@ -310,3 +348,5 @@ CONFIGS = {
         key: value for key, value in dense.CONFIGS["gemma4_text"].items() if key not in _MIXTURE
     }
 }
+# Its class computes the first three from other keys. Latent attention has keys for every head.
+IGNORED = {"mistral_large4_text": ("head_dim", "qk_head_dim", "layer_types", "num_key_value_heads")}
