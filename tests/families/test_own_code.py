@@ -87,7 +87,7 @@ def converted(case, path):
 
 def test_each_has_a_release_here():
     own = [name for name, f in all_families().items() if f.own_code and f.spellings("hf")]
-    assert sorted(own) == sorted(RELEASES)
+    assert sorted(own) == sorted([*RELEASES, "kimi_k3_text"])  # see newer/test_kimi_k3.py
 
 
 def test_llama_cpp_computes_the_logits_of_transformers(case):

@@ -84,6 +84,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "jamba": ("jamba",),
     "janus": ("janus", "janus_pro"),
     "jina_v3": ("jina_embeddings_v3", "jina-bert-v3"),
+    "kimi_k3": ("kimi_k3_text", "KimiK3ForConditionalGeneration", "kimi-k3", "kimi_k3"),
     "kimi_linear": ("kimi_linear", "kimi-linear"),
     "kimi_vision": ("kimi_k25", "kimik25"),
     "kolibri1": ("kolibri1",),

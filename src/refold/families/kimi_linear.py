@@ -38,7 +38,7 @@ def _number_layers(facts: Config, kind: str) -> list[int]:
     return [number for number, own in enumerate(facts["layer_types"], 1) if own == kind]
 
 
-def _linear_attn_config(facts: Config) -> Config:
+def linear_attn_config(facts: Config) -> Config:
     return {
         "kda_layers": _number_layers(facts, parts.LINEAR),
         "full_attn_layers": _number_layers(facts, parts.FULL),
@@ -206,7 +206,7 @@ KIMI_LINEAR = Family(
         types={"router": mlx.EIGHT_BITS},
         keys={
             "first_k_dense_replace": written(parts.count_leading_dense),
-            "linear_attn_config": written(_linear_attn_config),
+            "linear_attn_config": written(linear_attn_config),
             "rope_theta": written(10000.0),
             "mla_use_nope": written(True),
         },

@@ -17,7 +17,6 @@ _REASONS = {
     "It is a draft model, which runs only beside another.": (
         "gemma4_assistant gemma4_unified_assistant muse_glimmer_assistant"
     ),
-    "transformers has no class for it, so nothing could judge a conversion.": "kimi_k3",
     "It has no family yet, and build 9222 of llama.cpp could not judge one.": ("embedding_gemma2 "),
 }
 UNSUPPORTED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
