@@ -43,6 +43,7 @@ PROMPT = "the quick brown fox jumps over 333 lazy dogs, then thinks of other thi
 LOADABLE = {name: f for name, f in sorted(all_families().items()) if not f.own_code}
 # Those that exist only inside a multimodal model are judged there, by test_towers.py.
 FAMILIES = {n: f for n, f in LOADABLE.items() if not (f.alone or "towers" in in_hf(f).assumes)}
+del FAMILIES["embedding_gemma2_text"]  # it has no head at all: see newer/test_embedding_gemma2.py
 ENCODERS = [name for name, family in FAMILIES.items() if family.heads]
 
 

@@ -27,6 +27,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "distilbert": ("distilbert", "bert"),
     "dots1": ("dots1",),
     "dots3_note": ("dots3_note_text", "dots3note", "dots3_note"),
+    "embedding_gemma2": ("embedding_gemma2_text", "gemma-embedding2", "embedding_gemma2"),
     "ernie4_5": ("ernie4_5",),
     "ernie4_5_moe": ("ernie4_5_moe", "ernie4_5-moe"),
     "eurobert": ("eurobert",),

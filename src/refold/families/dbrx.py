@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from refold.spellings import (
+    Config,
     Family,
     Rows,
     Spelling,
@@ -30,13 +31,34 @@ _ALL_BUT_EXPERTS = Rows(
 )
 _TALL = "expert expert_ff | hidden"  # so each expert's down projection is transposed
 
+
+def _derive_facts(facts: Config) -> Config:
+    """The release has its rotary base in a section. transformers 5 rotates by an outer key."""
+    base = facts["rope_theta"] or facts["attn_rope_theta"] or 10000.0
+    bases = {"rope_theta": base, "attn_rope_theta": facts["attn_rope_theta"] or base}
+    return bases | {"layer_norm_eps": 1e-05, "head_dim": None}
+
+
+def _with_both_bases(config: Config, facts: Config) -> Config:
+    section = config.get("attn_config", {}) | {"rope_theta": facts["attn_rope_theta"]}
+    return config | {"rope_theta": facts["rope_theta"], "attn_config": section}
+
+
+_ONE_BASE = {
+    "rope_theta": wrong_if(
+        lambda facts: facts["rope_theta"] != facts["attn_rope_theta"],
+        "has one rotary base, and this config has two: rope_theta, which transformers 5 obeys, and "
+        "attn_config.rope_theta, with which DBRX was trained. Set both to the right one with --set",
+    )
+}
+
 DBRX = Family(
     name="dbrx",
     architecture="DbrxForCausalLM",
     releases=("DBRX",),
     tower=parts.decoder(
         parts.ATTN_NORM,
-        parts.attention(),
+        (parts.attention(), parts.Part(restated=("attn_rope_theta",))),
         parts.MLP_NORM,
         parts.experts(),
         norms=parts.LAYER_NORMS,
@@ -50,7 +72,8 @@ DBRX = Family(
         "num_key_value_heads": 1,
         "hidden_act": "silu",
         "max_position_embeddings": 2048,
-        "rope_theta": 10000.0,
+        "rope_theta": None,
+        "attn_rope_theta": None,
         "rope_scaling": None,
         "tie_word_embeddings": False,
         "clip_qkv": None,
@@ -63,10 +86,7 @@ DBRX = Family(
         "n_heads": "num_attention_heads",
         "n_layers": "num_hidden_layers",
         "max_seq_len": "max_position_embeddings",
-        # The release and every other engine have the base in the section, which therefore wins.
-        # transformers 5 needs that key too, but rotates by the outer one.
-        "rope_theta": "rope_theta",
-        "attn_config.rope_theta": "rope_theta",
+        "attn_config.rope_theta": "attn_rope_theta",
         "attn_config.kv_n_heads": "num_key_value_heads",
         "attn_config.clip_qkv": "clip_qkv",
         "ffn_config.ffn_hidden_size": "intermediate_size",
@@ -75,7 +95,7 @@ DBRX = Family(
         "ffn_config.moe_top_k": "num_experts_per_tok",
         "ffn_config.moe_normalize_expert_weights": "moe_normalize_expert_weights",
     },
-    derive=lambda _: {"layer_norm_eps": 1e-05, "head_dim": None},
+    derive=_derive_facts,
     hf=Spelling(
         engine="models/dbrx",
         rows=_ALL_BUT_EXPERTS
@@ -84,6 +104,7 @@ DBRX = Family(
             "transformer.blocks.{layer}.ffn.experts.mlp.v1{|}": stored("expert_up", _TALL),
             "transformer.blocks.{layer}.ffn.experts.mlp.w2{|}": stored("expert_down", _TALL),
         },
+        respell=_with_both_bases,
     ),
     gguf=Spelling(
         engine="src/models/dbrx.cpp",
@@ -99,6 +120,7 @@ DBRX = Family(
             ),
             "tokenizer.ggml.pre": gguf.pre_tokenizer("dbrx"),
         },
+        assumes=_ONE_BASE,
         head="stored",
     ),
     mlx=Spelling(
@@ -110,6 +132,7 @@ DBRX = Family(
             "transformer.blocks.{layer}.ffn.experts.{expert}.w2": "expert_down",
         },
         assumes={
+            **_ONE_BASE,
             "moe_normalize_expert_weights": 1.0,
             "clip_qkv": wrong_if(
                 lambda facts: not facts["clip_qkv"], "needs a clip_qkv, and this model has none"

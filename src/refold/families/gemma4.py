@@ -10,6 +10,7 @@ from refold.spellings import (
     Facts,
     Family,
     Formula,
+    Keys,
     Spelling,
     computed,
     float_key,
@@ -38,6 +39,7 @@ def _size_in_layer(key: str, layer: int | None = None) -> Formula:
     return size
 
 
+SIZES_IN_LAYER = {k: _size_in_layer(k) for k in ("head_dim", "num_key_value_heads")}
 _ATTENTION = parts.When(
     lambda facts: facts["attention_k_eq_v"] and parts.of_kind(parts.FULL)(facts),
     parts.sharing_attention(values=False),
@@ -63,9 +65,7 @@ _EXPERTS = (
 _TOWER = parts.decoder(
     (
         parts.ATTN_NORM,
-        parts.Varying(
-            _ATTENTION, {k: _size_in_layer(k) for k in ("head_dim", "num_key_value_heads")}
-        ),
+        parts.Varying(_ATTENTION, SIZES_IN_LAYER),
     ),
     (
         parts.ATTN_OUT_NORM,
@@ -85,14 +85,12 @@ _TOWER = parts.decoder(
 )
 
 
-def _derive_facts(facts: Config) -> Config:
+def list_layer_sizes(facts: Config, own_groups: bool) -> Config:
     """Return the sizes of each layer, where a release gives only those of full attention."""
     kinds = [*parts.full_every(6, facts)[:-1], parts.FULL]
     groups = facts["num_global_key_value_heads"] or facts["num_key_value_heads"]
     full = {"head_dim": facts["global_head_dim"], "num_key_value_heads": groups}
-    full |= (
-        {} if facts["attention_k_eq_v"] else {"num_key_value_heads": facts["num_key_value_heads"]}
-    )
+    full |= {} if own_groups else {"num_key_value_heads": facts["num_key_value_heads"]}
     stated = facts["per_layer_config"]
     if stated is None:
         stated = {layer: full for layer, kind in enumerate(kinds) if kind == parts.FULL}
@@ -103,7 +101,13 @@ def _derive_facts(facts: Config) -> Config:
         "layer_types": kinds,
         "per_layer_config": sizes,
         "hidden_act": facts["hidden_activation"],
-        "use_double_wide_mlp": bool(facts["use_double_wide_mlp"] and facts["num_kv_shared_layers"]),
+    }
+
+
+def _derive_facts(facts: Config) -> Config:
+    doubled = facts["use_double_wide_mlp"] and facts["num_kv_shared_layers"]
+    return list_layer_sizes(facts, facts["attention_k_eq_v"]) | {
+        "use_double_wide_mlp": bool(doubled)
     }
 
 
@@ -147,6 +151,20 @@ _HF_ROWS = (
         "model.layers.{layer}.layer_scalar{|}": "layer_scale",
     }
 )
+GGUF_ATTENTION_KEYS: Keys = {
+    "attention.head_count_kv": gguf.by_layer(
+        _size_in_layer("num_key_value_heads"), _decode_kv_heads
+    ),
+    "attention.key_length": replace(_FULL_SIZE, fact="global_head_dim", required=True),
+    "attention.value_length": _FULL_SIZE,
+    "rope.dimension_count": _FULL_SIZE,
+    "attention.key_length_swa": int_key("head_dim", required=True),
+    "attention.value_length_swa": computed(lambda facts: facts["head_dim"]),
+    "rope.dimension_count_swa": computed(lambda facts: facts["head_dim"]),
+    "rope.freq_base_swa": float_key("rope_local_base_freq", 10000.0),
+    "attention.sliding_window": int_key("sliding_window", required=True),
+    "attention.sliding_window_pattern": gguf.SLIDING_LAYERS,
+}
 
 GEMMA4 = Family(
     name="gemma4_text",
@@ -245,18 +263,7 @@ GEMMA4 = Family(
                     "use_double_wide_mlp": sizes[-1] != sizes[0],
                 },
             ),
-            "attention.head_count_kv": gguf.by_layer(
-                _size_in_layer("num_key_value_heads"), _decode_kv_heads
-            ),
-            "attention.key_length": replace(_FULL_SIZE, fact="global_head_dim", required=True),
-            "attention.value_length": _FULL_SIZE,
-            "rope.dimension_count": _FULL_SIZE,
-            "attention.key_length_swa": int_key("head_dim", required=True),
-            "attention.value_length_swa": computed(lambda facts: facts["head_dim"]),
-            "rope.dimension_count_swa": computed(lambda facts: facts["head_dim"]),
-            "rope.freq_base_swa": float_key("rope_local_base_freq", 10000.0),
-            "attention.sliding_window": int_key("sliding_window", required=True),
-            "attention.sliding_window_pattern": gguf.SLIDING_LAYERS,
+            **GGUF_ATTENTION_KEYS,
             "attention.shared_kv_layers": int_key("num_kv_shared_layers", 0),
             "embedding_length_per_layer_input": replace(
                 int_key("hidden_size_per_layer_input", 0),

@@ -13,6 +13,7 @@ from refold.spellings import (
     hf,
     mlx,
     parts,
+    rope_type,
     with_rope_by_layer_type,
 )
 
@@ -40,6 +41,11 @@ def _decode_sliding_blocks(pattern: list[bool] | int, facts: Facts) -> Config:
         return {"layer_types": parts.full_every(pattern or depth + 1, dict(facts))}
     kinds = [parts.SLIDING if flag else parts.FULL for flag in pattern]
     return {"layer_types": kinds[:depth], _MTP_KINDS: kinds[depth:] or None}
+
+
+def _scaling_in_mlx(facts: Facts) -> Config | None:
+    """Return the scaling that mlx-lm gives the sliding layers. It ignores a linear one."""
+    return None if rope_type(scaling := facts["rope_local_scaling"]) == "linear" else scaling
 
 
 MELLUM = Family(
@@ -122,7 +128,12 @@ MELLUM = Family(
         engine="models/mellum.py",
         rows=hf.DECODER | hf.ROUTER | mlx.EXPERTS,
         types={"router": mlx.EIGHT_BITS},
-        assumes={"attention_bias": False, **mlx.ALL_SPARSE, **mlx.A_FULL_LAYER},
+        assumes={
+            "attention_bias": False,
+            **mlx.ALL_SPARSE,
+            **mlx.A_FULL_LAYER,
+            "rope_local_scaling": _scaling_in_mlx,
+        },
         rope_scalings=("dynamic", "llama3", "yarn", "longrope"),
     ),
 )

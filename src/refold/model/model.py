@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.values import Metadata
 from refold.model.cards.card import Card
-from refold.model.config import TIED, Config, updated
+from refold.model.config import ABSENT, TIED, Config, lookup, updated
 from refold.model.facts import Resolved, resolve
 from refold.model.family import Family
 from refold.model.modules import Modules
@@ -190,8 +190,9 @@ class Model:
     def with_facts(self, **changes: Any) -> Model:
         """Return it with these facts, under every name that its config has for them."""
         synonyms = self.family.synonyms if self.family else {}
-        spelled = {k: changes[f] for k, f in synonyms.items() if f in changes and k in self.config}
-        config = self.config | changes | spelled
+        stated = (key for key in synonyms if lookup(self.config, key, ABSENT) is not ABSENT)
+        spelled = {key: changes[synonyms[key]] for key in stated if synonyms[key] in changes}
+        config = updated(self.config | changes, spelled) if spelled else self.config | changes
         return replace(self, config=config, guessed=self.guessed - changes.keys())
 
     def with_head(self) -> Model:

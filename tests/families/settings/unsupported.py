@@ -17,6 +17,5 @@ _REASONS = {
     "It is a draft model, which runs only beside another.": (
         "gemma4_assistant gemma4_unified_assistant muse_glimmer_assistant"
     ),
-    "It has no family yet, and build 9222 of llama.cpp could not judge one.": ("embedding_gemma2 "),
 }
 UNSUPPORTED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
