@@ -44,8 +44,11 @@ def _decode_sliding_blocks(pattern: list[bool] | int, facts: Facts) -> Config:
 
 
 def _scaling_in_mlx(facts: Facts) -> Config | None:
-    """Return the scaling that mlx-lm gives the sliding layers. It ignores a linear one."""
-    return None if rope_type(scaling := facts["rope_local_scaling"]) == "linear" else scaling
+    """Return the scaling that mlx-lm gives the sliding layers: no linear one, and no own gain."""
+    scaling = facts["rope_local_scaling"]
+    if rope_type(scaling) in ("default", "linear"):
+        return None
+    return {key: v for key, v in scaling.items() if key not in ("attention_factor", "truncate")}
 
 
 MELLUM = Family(
