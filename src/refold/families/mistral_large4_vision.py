@@ -27,7 +27,7 @@ TOWER = replace(
         },
         keys=MERGING_TOWER.spelling("hf").keys,
     ),
-    mlx=None,
+    mlx=(),
 )
 
 WRAPPERS = [
