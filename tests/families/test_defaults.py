@@ -14,7 +14,7 @@ from tests.support.models import torch, transformers
 # Keys that only training or generation reads.
 HARMLESS = re.compile(
     r"^_|drop|initializer|_token_id$|use_cache|pretraining_tp|^summary_|router_(aux|z|jitter)"
-    r"|output_router_logits|num_logits_to_keep|torch_dtype"
+    r"|output_router_logits|num_logits_to_keep|rescale_prenorm_residual|torch_dtype"
 )
 
 

@@ -141,7 +141,7 @@ def test_bits_go_where_the_weighted_error_is(fitted, teacher, old_imatrix, imatr
 
 def test_an_mtp_layer_gets_fewest_bits(tmp_path):
     """It changes no logit, and the layer before it is the model's last."""
-    sketch = Sketch("deci", 5, more={"blk.4.nextn.eh_proj.weight": (2, 512)})
+    sketch = Sketch("xverse", 5, more={"blk.4.nextn.eh_proj.weight": (2, 512)})
     source = sketch.write(tmp_path / "source.gguf")
     size = refold.convert(source, tmp_path / "m.gguf", quant="q4_k_m", dry_run=True).bytes
     bits = bits_of(refold.convert(source, tmp_path / "m.gguf", fit=size, dry_run=True))

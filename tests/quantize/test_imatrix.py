@@ -198,7 +198,7 @@ def test_a_rule_whose_type_needs_a_matrix_is_refused_without_one(teacher, precis
 
 
 def test_mtp_layers_need_no_entry(tmp_path):
-    sketch = Sketch("deci", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
+    sketch = Sketch("xverse", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
     matrix = write_imatrix(tmp_path / "m.gguf", without("blk.2.")(activations(sketch.shapes())))
     source = sketch.write(tmp_path / "source.gguf")
     refold.convert(source, tmp_path / "ours.gguf", quant="q4_k_s", imatrix=matrix)
@@ -211,9 +211,9 @@ def test_mtp_layers_need_no_entry(tmp_path):
 
 
 def test_a_matrix_with_entries_for_an_mtp_layer_fits_a_model_without_it(tmp_path):
-    whole = Sketch("deci", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
+    whole = Sketch("xverse", 3, more={"blk.2.nextn.eh_proj.weight": (2, 512)})
     entries = activations(whole.shapes())
-    source = Sketch("deci", 2).write(tmp_path / "source.gguf")
+    source = Sketch("xverse", 2).write(tmp_path / "source.gguf")
     for name, kept in (("with", entries), ("without", without("blk.2.")(entries))):
         matrix = write_imatrix(tmp_path / f"{name}.imatrix.gguf", kept)
         refold.convert(source, tmp_path / f"{name}.gguf", quant="q4_k_s", imatrix=matrix)

@@ -115,11 +115,11 @@ ODD_NAMES = (
     *("blk.1.attn_kv_b", "blk.2.ffn_down_shexp"),
 )
 ODD_TENSORS = {f"{name}.weight": (2, 256) for name in ODD_NAMES} | {"one_row.weight": (1, 256)}
-DENSE = Sketch("deci", 9, heads=8, more=ODD_TENSORS)
+DENSE = Sketch("xverse", 9, heads=8, more=ODD_TENSORS)
 MIXTURE = Sketch("grok", 8, experts=11, more=ODD_TENSORS | {"blk.1.attn_k_b.weight": (3, 2, 256)})
 WITHOUT_A_MATRIX = {
     "dense": (DENSE, [quant for quant in PRESETS if quant not in NEED_A_MATRIX]),
-    "70B": (Sketch("deci", 80, tied=True), ["q2_k", "q4_k_m"]),
+    "70B": (Sketch("xverse", 80, tied=True), ["q2_k", "q4_k_m"]),
     "experts": (MIXTURE, ["q4_k_m", "mxfp4_moe"]),
 }
 
@@ -151,7 +151,7 @@ def test_with_a_matrix_a_preset_gives_llama_quantizes_file(sketch, quant, tmp_pa
 
 @pytest.mark.parametrize("quant", NEED_A_MATRIX)
 def test_what_llama_quantize_refuses_without_a_matrix_is_refused(quant, tmp_path):
-    source = Sketch("deci", 2).write(tmp_path / "source.gguf")
+    source = Sketch("xverse", 2).write(tmp_path / "source.gguf")
     theirs = llama_cpp.run("llama-quantize", source, tmp_path / "theirs.gguf", quant, check=False)
     assert "requires an importance matrix" in theirs.stderr
     result = cli.run("convert", source, tmp_path / "out.gguf", "--quant", quant.upper())

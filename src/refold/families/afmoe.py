@@ -115,7 +115,8 @@ AFMOE = Family(
             "model.layers.{layer}.mlp.experts.down_proj": stack("expert_down"),
         },
         types={"router": mlx.EIGHT_BITS},
-        assumes={"attention_bias": False},
+        engine_keys={"route_norm": True, "score_func": "sigmoid", "n_group": 1, "topk_group": 1},
+        assumes={"attention_bias": False, **mlx.BOTH_KINDS_OF_LAYER},
         rope_scalings=mlx.ANY_SCALING,
     ),
 )

@@ -90,6 +90,7 @@ COHERE = Family(
     mlx=Spelling(
         engine="models/cohere.py",
         rows=_HF_ROWS,
+        engine_keys={"layer_norm_bias": False},
         assumes=mlx.EVEN_HEADS,
         head="tied",
     ),

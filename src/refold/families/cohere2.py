@@ -75,7 +75,12 @@ COHERE2 = Family(
         engine="models/cohere2.py",
         rows=hf.DECODER | hf.INTERLEAVED_QK,
         keys={"sliding_window_pattern": written(mlx.count_period)},
-        assumes={**mlx.periodic_layers(), **mlx.BOTH_KINDS_OF_LAYER},
+        engine_keys={"layer_norm_bias": False},
+        assumes={
+            **mlx.periodic_layers(),
+            **mlx.BOTH_KINDS_OF_LAYER,
+            "head_dim": gguf.EVEN_HEADS["head_dim"],
+        },
         head="tied",
     ),
 )

@@ -147,6 +147,7 @@ COHERE2_MOE = Family(
             "attention.sliding_window": int_key("sliding_window", required=True),
             "attention.sliding_window_pattern": gguf.SLIDING_AFTER_FULL,
         },
+        assumes=gguf.A_SLIDING_LAYER,
     ),
 )
 

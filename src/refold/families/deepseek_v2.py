@@ -13,6 +13,7 @@ from refold.spellings import (
     megatron,
     mlx,
     parts,
+    rope_type,
     wrong_if,
 )
 
@@ -84,7 +85,7 @@ DEEPSEEK_V2 = Family(
         assumes={
             **latent.ALL_HEADS,
             **latent.GGUF_WHOLE_QUERY_BY_DEPTH,
-            **latent.GGUF_YARN,
+            **latent.GGUF_ASSUMES,
             **gguf.SOME_GROUPS,
             **gguf.A_SHARED_EXPERT,
             "topk_method": lambda f: "group_limited_greedy" if f["n_group"] > 1 else "greedy",
@@ -101,10 +102,13 @@ DEEPSEEK_V2 = Family(
         engine="models/deepseek_v2.py",
         rows=hf.DECODER | latent.HF_ROWS | hf.SHARED_EXPERTS | mlx.EXPERTS | hf.ROUTER,
         types={"router": mlx.FLOAT},
+        engine_keys={"moe_layer_freq": 1},
         assumes={
             "norm_topk_prob": False,
             "mlp_bias": False,
-            "rope_type": wrong_if(lambda facts: not facts["rope_scaling"], "needs YaRN"),
+            "rope_type": wrong_if(
+                lambda facts: rope_type(facts["rope_scaling"]) != "yarn", "needs YaRN"
+            ),
         },
         head="stored",
         rope_scalings=("yarn",),

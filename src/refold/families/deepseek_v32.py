@@ -87,7 +87,7 @@ DEEPSEEK_V32 = Family(
         assumes={
             **latent.ALL_HEADS,
             "rope_interleave": True,
-            **latent.GGUF_YARN,
+            **latent.GGUF_ASSUMES,
             **gguf.SOME_GROUPS,
             **gguf.A_SHARED_EXPERT,
             **latent.GGUF_UNIT_MSCALE,
@@ -108,6 +108,7 @@ DEEPSEEK_V32 = Family(
             "first_k_dense_replace": written(parts.count_leading_dense),
             "moe_layer_freq": written(1),
         },
+        engine_keys={"indexer_rope_interleave": False},
         assumes={"rope_interleave": None, "mlp_bias": False, **mlx.DENSE_LAYERS_FIRST},
         head="stored",
         rope_scalings=mlx.ANY_SCALING,

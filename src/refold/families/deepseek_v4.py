@@ -67,6 +67,14 @@ def _derive_rope(facts: Config) -> Config:
     return flat | {"rope_scaling": None if rope_type(own) == "default" else own}
 
 
+def _keep_unusual_rope(sets: Config | None) -> Config | None:
+    """Return the two sets of rotary parameters, unless the flat facts say all that they do."""
+    if not sets:
+        return None
+    fractions = {sets[name].get("partial_rotary_factor") for name in ("main", "compress")}
+    return None if len(fractions) == 1 and rope_type(sets["main"]) == "default" else sets
+
+
 def _derive_facts(facts: Config) -> Config:
     layers, ratios = facts["num_hidden_layers"], facts.get("compress_ratios") or ()
     usual = [parts.SPARSE if layer > 2 and layer % 2 else parts.HEAVY for layer in range(layers)]
@@ -83,7 +91,8 @@ def _derive_facts(facts: Config) -> Config:
         kind: rate for kind, rate in older.items() if rate
     }
     lists = {"layer_types": kinds[:layers], "mlp_layer_types": mixtures[:layers]}
-    return {**_derive_rope(facts), **lists, "compress_rates": rates, "rope_parameters": None}
+    rope = _derive_rope(facts) | {"rope_parameters": _keep_unusual_rope(facts["rope_parameters"])}
+    return {**rope, **lists, "compress_rates": rates}
 
 
 def _respell_config(config: Config, facts: Config) -> Config:
@@ -412,6 +421,10 @@ DEEPSEEK_V4 = Family(
             "attention_factor": wrong_if(
                 lambda f: "attention_factor" in (f["rope_scaling"] or {}),
                 "needs a rope scaling whose attention_factor is 1",
+            ),
+            "num_key_value_heads": 1,
+            "layer_types": wrong_if(
+                lambda f: set(f["layer_types"]) == {parts.SLIDING}, "needs a compressed layer"
             ),
         },
         head="stored",

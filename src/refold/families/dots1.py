@@ -73,7 +73,8 @@ DOTS1 = Family(
             "model.layers.{layer}.mlp.experts.down_proj": stack("expert_down"),
         },
         types={"router": mlx.FLOAT},
-        assumes=mlx.NO_WINDOW,
+        engine_keys={"mlp_bias": False},
+        assumes={**mlx.NO_WINDOW, "attention_bias": False},
         rope_scalings=mlx.ANY_SCALING,
     ),
 )

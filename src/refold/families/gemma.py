@@ -2,6 +2,12 @@
 
 from refold.spellings import Family, Spelling, gguf, hf, mlc, parts, rtp_llm, written
 
+# Gemma 1 and 2 have this key beside the one that every family has.
+BOTH_WAYS = parts.Part(
+    derive=lambda facts: {parts.CAUSAL: False} if facts.get("use_bidirectional_attention") else {},
+    restated=("use_bidirectional_attention",),
+)
+
 
 def gemma_decoder(*layer: parts.Parts) -> parts.Tower:
     return parts.decoder(
@@ -13,7 +19,7 @@ GEMMA = Family(
     name="gemma",
     architecture="GemmaForCausalLM",
     releases=("Gemma", "CodeGemma"),
-    tower=gemma_decoder(parts.ATTN_NORM, parts.attention(), parts.MLP_NORM, parts.mlp()),
+    tower=gemma_decoder(parts.ATTN_NORM, parts.attention(), BOTH_WAYS, parts.MLP_NORM, parts.mlp()),
     defaults={
         "vocab_size": 256000,
         "hidden_size": 3072,
@@ -43,7 +49,7 @@ GEMMA = Family(
     mlx=Spelling(
         engine="models/gemma.py",
         rows=hf.DECODER,
-        assumes={"attention_bias": False},
+        assumes={"attention_bias": False, "use_bidirectional_attention": None},
         head="tied",
     ),
     mlc=Spelling(

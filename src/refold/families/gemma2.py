@@ -2,7 +2,7 @@
 
 import math
 
-from refold.families.gemma import gemma_decoder
+from refold.families.gemma import BOTH_WAYS, gemma_decoder
 from refold.spellings import (
     Assumption,
     Config,
@@ -47,6 +47,7 @@ GEMMA2 = Family(
     tower=gemma_decoder(
         parts.ATTN_NORM,
         parts.attention(),
+        BOTH_WAYS,
         parts.ATTN_OUT_NORM,
         parts.MLP_NORM,
         parts.mlp(),
@@ -103,6 +104,7 @@ GEMMA2 = Family(
                 ),
                 "always caps the logits",
             ),
+            "use_bidirectional_attention": None,
         },
         head="tied",
     ),

@@ -199,6 +199,10 @@ GEMMA3N = Family(
                 lambda facts: len(set(facts["intermediate_size"])) > 1,
                 "needs MLPs of one size, and these are not",
             ),
+            "per_layer_tokens": wrong_if(
+                lambda f: f["vocab_size_per_layer_input"] > f["vocab_size"],
+                "needs no more per-layer embeddings than tokens",
+            ),
         },
         biases="",
     ),

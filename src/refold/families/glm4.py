@@ -48,6 +48,7 @@ GLM4 = Family(
     mlx=Spelling(
         engine="models/glm4.py",
         rows=_HF_ROWS,
+        engine_keys={"rope_traditional": True},
         head="stored",
     ),
     megatron=Spelling(

@@ -77,7 +77,7 @@ GLM4_MOE_LITE = Family(
             "rope_interleave": True,
             "mlp_layer_types": unused(),
             **latent.GGUF_WHOLE_QUERY_BY_DEPTH,
-            **latent.GGUF_YARN,
+            **latent.GGUF_ASSUMES,
             **gguf.SOME_GROUPS,
             **gguf.A_SHARED_EXPERT,
         },

@@ -119,7 +119,7 @@ GLM_MOE_DSA = Family(
         assumes={
             **latent.ALL_HEADS,
             "rope_interleave": True,
-            **latent.GGUF_YARN,
+            **latent.GGUF_ASSUMES,
             **gguf.SOME_GROUPS,
             **gguf.A_SHARED_EXPERT,
             **latent.GGUF_UNIT_MSCALE,
@@ -149,6 +149,7 @@ GLM_MOE_DSA = Family(
             "moe_layer_freq": written(1),
             "rope_parameters": written(mlx.rope_parameters),
         },
+        engine_keys={"indexer_rope_interleave": True},
         assumes={
             "rope_interleave": None,
             "mlp_bias": False,

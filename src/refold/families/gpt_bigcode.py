@@ -77,6 +77,7 @@ GPT_BIGCODE = Family(
     mlx=Spelling(
         engine="models/gpt_bigcode.py",
         rows=_HF_ROWS,
+        engine_keys={"attention_bias": True, "mlp_bias": True},
         assumes={
             "scale_attn_weights": True,
             "scale_attn_by_inverse_layer_idx": None,

@@ -268,6 +268,7 @@ GRANITE_HYBRID = Family(
                 lambda facts: facts["position_embedding_type"] or "nope"
             ),
         },
+        engine_keys={"mlp_bias": False},
         assumes={**mlx.EVEN_HEADS, **mlx.ONE_MAMBA_GROUP},
     ),
 )

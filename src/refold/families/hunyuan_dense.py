@@ -50,6 +50,7 @@ HUNYUAN_DENSE = Family(
     mlx=Spelling(
         engine="models/hunyuan_v1_dense.py",
         rows=_HF_ROWS,
+        engine_keys={"use_qk_norm": True},
         assumes={
             "rope_type": wrong_if(
                 lambda facts: facts["rope_scaling"] and "alpha" not in facts["rope_scaling"],

@@ -210,6 +210,7 @@ KIMI_LINEAR = Family(
             "rope_theta": written(10000.0),
             "mla_use_nope": written(True),
         },
+        engine_keys={"moe_router_activation_func": "sigmoid", "moe_layer_freq": 1},
         assumes=mlx.DENSE_LAYERS_FIRST,
     ),
 )

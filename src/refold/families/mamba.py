@@ -54,6 +54,7 @@ MAMBA = Family(
             "lm_head": "head",
             "backbone.layers.{layer}.mixer.conv1d": shaped("conv_x", "... | kernel | 1"),
         },
+        engine_keys={"use_bcdt_rms": False},
         assumes={"rms_norm_eps": 1e-05},
     ),
 )

@@ -102,6 +102,7 @@ MINIMAX_M2 = Family(
             "shared_intermediate_size": written(0),
             "rotary_dim": _ROTARY_SIZE,
         },
+        engine_keys={"use_qk_norm": True},
     ),
     megatron=Spelling(
         engine="Megatron-Bridge, models/minimax_m2/minimax_m2_provider.py",

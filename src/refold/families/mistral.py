@@ -57,6 +57,7 @@ MISTRAL = Family(
     mlx=Spelling(
         engine="models/llama.py",
         rows=hf.DECODER,
+        engine_keys={"attention_bias": False, "mlp_bias": False},
         assumes=mlx.NO_WINDOW,
         rope_scalings=mlx.ANY_SCALING,
     ),

@@ -101,7 +101,7 @@ MISTRAL4 = Family(
             **latent.ALL_HEADS,
             "rope_interleave": True,
             **latent.GGUF_WHOLE_QUERY_BY_DEPTH,
-            **latent.GGUF_YARN,
+            **latent.GGUF_ASSUMES,
             **gguf.SOME_GROUPS,
             **gguf.A_SHARED_EXPERT,
             **latent.GGUF_UNIT_MSCALE,

@@ -38,6 +38,7 @@ OLMO2 = Family(
     mlx=Spelling(
         engine="models/olmo2.py",
         rows=hf.DECODER | hf.OUTPUT_NORMS,
+        engine_keys={"mlp_bias": False},
         rope_scalings=mlx.ANY_SCALING,
     ),
 )

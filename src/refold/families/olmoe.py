@@ -44,6 +44,7 @@ OLMOE = Family(
     mlx=Spelling(
         engine="models/olmoe.py",
         rows=hf.DECODER | mlx.EXPERTS | hf.ROUTER,
+        engine_keys={"mlp_bias": False},
         assumes={"clip_qkv": None},
         rope_scalings=mlx.ANY_SCALING,
     ),

@@ -58,6 +58,7 @@ SOLAR_OPEN = Family(
         rows=hf.DECODER | hf.SHARED_EXPERTS | mlx.EXPERTS | hf.ROUTER,
         types={"router": mlx.FLOAT},
         keys={"first_k_dense_replace": written(0), "intermediate_size": written(1)},
+        engine_keys={"use_qk_norm": False},
         head="stored",
     ),
     megatron=Spelling(

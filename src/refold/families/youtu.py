@@ -60,7 +60,7 @@ YOUTU = Family(
             **latent.ALL_HEADS,
             "rope_interleave": True,
             **latent.GGUF_WHOLE_QUERY_BY_DEPTH,
-            **latent.GGUF_YARN,
+            **latent.GGUF_ASSUMES,
         },
     ),
     mlx=Spelling(
@@ -68,6 +68,7 @@ YOUTU = Family(
         engine="models/youtu_llm.py",
         rows=hf.DECODER | latent.HF_ROWS,
         keys={"rope_traditional": written(lambda facts: facts["rope_interleave"])},
+        engine_keys={"mlp_bias": False},
         rope_scalings=mlx.ANY_SCALING,
     ),
     megatron=Spelling(

@@ -80,6 +80,8 @@ class Spelling:
 
     # The config.
     keys: Keys = field(default_factory=dict)  # where they differ from the layout's usual ones
+    # Keys that the engine obeys and transformers ignores, with the values that change nothing.
+    engine_keys: Facts = field(default_factory=dict)
     signed: tuple[str, ...] = ()  # the keys of an mmproj file that must be I32, and not U32
     # Given a config and its facts, respells what the engine would not find under the flat keys.
     respell: Callable[[Config, Config], Config] = lambda config, _: config

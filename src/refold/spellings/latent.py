@@ -9,6 +9,7 @@ from refold.model.keys import ConfigKey, Keys, int_key, written, zero_is
 from refold.model.rows import join, shaped, shared, stored
 
 NOPE, ROPE, MSCALE = "qk_nope_head_dim", "qk_rope_head_dim", "rope_scaling.mscale_all_dim"
+_AS_YARN = ("yarn", "default")  # the scalings under which `MSCALE` means the same to every engine
 
 HF_ROWS = shared(
     {
@@ -117,7 +118,15 @@ def _has_lite_depth(facts: Config) -> bool:
 
 ALL_HEADS: Assumptions = {"num_key_value_heads": lambda facts: facts["num_attention_heads"]}
 # llama.cpp, src/models/deepseek2.cpp, and src/llama-context.cpp for YaRN.
-GGUF_YARN: Assumptions = {
+GGUF_ASSUMES: Assumptions = {
+    "latent_norm_eps": wrong_if(
+        lambda facts: facts["rms_norm_eps"] > 1.001e-5,
+        "normalises the latents with rms_norm_eps, and transformers with 1e-6",
+    ),
+    "rope_type": wrong_if(
+        lambda facts: lookup(facts, MSCALE) and rope_type(facts["rope_scaling"]) not in _AS_YARN,
+        "scales attention by mscale_all_dim only under YaRN",
+    ),
     "mscale_all_dim": wrong_if(
         lambda facts: _yarn(facts) and not lookup(facts, MSCALE),
         "scales all of attention by YaRN's factor, and transformers only what rotates",

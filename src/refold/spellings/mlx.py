@@ -133,3 +133,10 @@ def flatten_config(config: Config, _: Config) -> Config:
 def rope_sections(facts: Config) -> Config:
     """Return a `rope_scaling` with sections, whose kind mlx-vlm looks for under `type`."""
     return {"type": "default", **facts["rope_scaling"], "rope_type": "default"}
+
+
+def find_stray_keys(config: Config, family: Family, spelling: Spelling) -> list[str]:
+    """Return the keys by which mlx-lm would run another model than transformers."""
+    known = {*family.known_facts, *spelling.keys}
+    usual = {"rope_traditional": False, **spelling.engine_keys}.items()
+    return [key for key, v in usual if key not in known and config.get(key) not in (None, v)]

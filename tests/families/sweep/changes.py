@@ -10,6 +10,7 @@ from tests.support import oracles
 from tests.support.models import transformers
 
 _GENERAL = transformers.PretrainedConfig().to_dict().keys() - {"tie_word_embeddings"}
+_GENERAL |= {"allow_global_per_layer_attribute_access"}
 _ACTIVATIONS = ("silu", "gelu", "relu", "gelu_pytorch_tanh", "gelu_new", "relu2")
 # What scripts and other families' configs bring along, whether or not this class reads it.
 FOREIGN = {
@@ -21,6 +22,7 @@ FOREIGN = {
     "attn_logit_softcapping": 0.5,
     "final_logit_softcapping": 0.5,
     "rope_traditional": True,
+    "is_causal": False,
 }
 _SHORT = {"factor": 4.0, "original_max_position_embeddings": 16}
 _SCALINGS = {
@@ -118,5 +120,6 @@ def _only_in_mlx(name, config):
 def for_family(name, base, layout):
     tiny.class_of(name)  # so that its code is imported
     config = tiny.config_of(name, **base)
+    config.allow_global_per_layer_attribute_access = True  # or `hasattr` raises
     foreign = _only_in_mlx(name, config) if layout == "mlx" else {}
     return changes_of(config) | {f"foreign {key}": {key: v} for key, v in foreign.items()}

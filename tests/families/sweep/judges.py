@@ -31,6 +31,13 @@ class LlamaCpp:
     def run(self, name, path):
         return llama_cpp.logits(path, tiny.PROMPT)
 
+    def round_like_engine(self, model):
+        """llama.cpp looks GELU up in a table of F16, and a random model can magnify that."""
+        for module in model.modules():
+            if "gelu" in type(module).__name__.lower():
+                module.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
+                module.register_forward_hook(lambda _, __, output: output.half().float())
+
     def context(self, path):
         metadata = llama_cpp.metadata(path)
         return metadata.get(f"{metadata['general.architecture'][1]}.context_length", (0, None))[1]
@@ -60,6 +67,9 @@ class MlxLm:
         from tests.layouts.mlx import engine
 
         return IDS, engine.logits(engine.load(path), IDS)
+
+    def round_like_engine(self, model):
+        pass
 
     def context(self, path):
         return text_config(models.config_of(path)).get("max_position_embeddings")
@@ -117,12 +127,14 @@ def outcome(name, engine, label, change, work):
 
 
 def _engine_error(name, judge, model, source, path):
-    if name in tiny.ENCODERS:
+    embeds = name == "gemma3_text" and model.config.use_bidirectional_attention
+    if name in tiny.ENCODERS or embeds:
         return heads.hidden_error(source, path.with_name("again.gguf"))
     ids, actual = judge.run(name, path)
     if as_run := tiny.listed("AS_RUN").get(
         name
     ):  # a harmless difference, which a tiny model magnifies
         model = tiny.load(name, source, **as_run)
+    judge.round_like_engine(model)
     within = slice(judge.context(path))
     return tiny.error(np.asarray(actual)[within], models.logits(model, [ids])[0][within])

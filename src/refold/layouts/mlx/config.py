@@ -18,13 +18,13 @@ from refold.model.facts import SPECIAL_TOKENS
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
 from refold.model.multimodal import TEXT
+from refold.model.parts.decoder import CAUSAL
 from refold.model.spelling import Spelling
 from refold.spellings.hf import in_hf
+from refold.spellings.mlx import find_stray_keys
 from refold.tensors.notes import Notes
 
 _ORIGINAL = "original_max_position_embeddings"
-# Keys that transformers ignores in a family that lacks them, and that mlx-lm would obey.
-_ONLY_MLX_READS = {"rope_traditional"}
 _DERIVED = ("head_dim", "num_key_value_heads", TIED)
 _OF_THE_WHOLE = (*SPECIAL_TOKENS, *DTYPE_KEYS, TIED)
 
@@ -58,7 +58,7 @@ def _language_config(model: Model, spelling: Spelling, kept: Config) -> Document
     left_out = {
         "auto_map",
         BEYOND,
-        *(_ONLY_MLX_READS - family.known_facts),
+        *find_stray_keys(config, family, spelling),
         *(key for key, row in spelling.keys.items() if row is None),
     }
     if "layer_types" not in family.defaults:  # mlx-lm's Llama would act on it
@@ -93,7 +93,7 @@ def reconcile_with_mlx(
         )
     scaling = _find_scaling(model)
     assumes: Config = {key: DEFAULT for key in model.known_family.defaults if "hidden_act" in key}
-    assumes |= {"rope_scaling.truncate": True, **spelling.assumes}
+    assumes |= {CAUSAL: True, "rope_scaling.truncate": True, **spelling.assumes}
     if scaling and rope_type(scaling) not in spelling.rope_scalings:
         assumes["rope_scaling"] = None
     elif rope_type(scaling) == "yarn" and not _has_usual_gain(scaling):

@@ -25,7 +25,7 @@ from refold.model.mapping.slots import slots
 from refold.model.model import Model, Origin, Wrapper, prefixed
 from refold.model.multimodal import OUTSIDE, TEXT
 from refold.model.spelling import Prefixes, Unsupported
-from refold.spellings.mlx import in_mlx, mlx_table
+from refold.spellings.mlx import find_stray_keys, in_mlx, mlx_table
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensors
 from refold.tokenizers.side_files import side_files
@@ -88,8 +88,8 @@ def _why_unknown(model: Model, config: Document) -> str | None:
         cause = stated.reason if isinstance(stated, Unsupported) else "mlx-lm has no code for it"
     elif config.get("model_file"):
         cause = "its config names code of its own"
-    elif config.get("rope_traditional") and "rope_traditional" not in spelling.keys:
-        cause = "its config sets rope_traditional, which transformers does not have"
+    elif stray := find_stray_keys(config, stored_family(model), spelling):
+        cause = f"its config sets {stray[0]}, which mlx-lm obeys and transformers ignores"
     else:
         return None
     return f"refold can only reshard, decode and cast this {model.family.name} model: {cause}."

@@ -115,7 +115,9 @@ def windows(period: int, size: int | None = None) -> Keys:
     def stored_period(facts: Facts) -> Any:
         kinds = facts["layer_types"]
         usual = kinds == full_every(period, {_LAYERS: len(kinds)})
-        return ABSENT if usual else [*kinds, FULL].index(FULL) + 1
+        own = [*kinds, FULL].index(FULL) + 1
+        aborts = own == 1 and (size or SLIDING in kinds)  # on a window that no layer has
+        return ABSENT if usual or aborts else own
 
     def layer_types(pattern: Any, facts: Facts) -> Config:
         if isinstance(pattern, list) and not facts.get("layer_types"):
