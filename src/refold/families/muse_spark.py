@@ -25,15 +25,9 @@ from refold.spellings import (
     hf,
     in_weights,
     int_key,
-    interleaved,
-    join,
-    mlx,
     parts,
-    plus,
-    stack,
     unused,
     with_rope_parameters,
-    without,
 )
 
 _TEMPERATURE = "residual_gate_temperature"
@@ -177,42 +171,6 @@ MUSE_SPARK = Family(
             "router": in_weights(lambda facts: {"router": facts["output_multiplier"]}),
             _TEMPERATURE: unused(),
         },
-        head="stored",
-    ),
-    mlx=Spelling(
-        name="muse_spark",
-        engine="models/muse_spark.py",
-        rows=without(_HF_ROWS, "attn_residual_gate mlp_residual_gate")
-        | {
-            "model.layers.{layer}.input_layernorm": plus("attn_norm", 1.0),
-            "model.layers.{layer}.self_attn.qkvg_proj": interleaved(join("q k v q_gate")),
-            "model.layers.{layer}.pre_feedforward_layernorm": plus("mlp_norm", 1.0),
-            "model.layers.{layer}.mlp.pre_expert_norm": plus("latent_norm", 1.0),
-            "model.layers.{layer}.mlp.experts.gate_proj": stack("expert_gate"),
-            "model.layers.{layer}.mlp.experts.up_proj": stack("expert_up"),
-            "model.layers.{layer}.mlp.experts.down_proj": stack("expert_down"),
-            "model.layers.{layer}.mlp.experts.post_expert_norm": plus("expert_out_norm", 1.0),
-            "model.layers.{layer}.post_feedforward_layernorm": plus("mlp_out_norm", 1.0),
-        },
-        recodings=(
-            _as_coefficients(
-                "attn_residual_gate",
-                "model.layers.{layer}.add_attn_alpha",
-                "model.layers.{layer}.add_attn_beta",
-            ),
-            _as_coefficients(
-                "mlp_residual_gate",
-                "model.layers.{layer}.add_ffn_alpha",
-                "model.layers.{layer}.add_ffn_beta",
-            ),
-        ),
-        prefixes=INSIDE,
-        types={
-            **dict.fromkeys(("embed", "q", "o", "router", "head"), mlx.FLOAT),
-            **dict.fromkeys(("latent_down", "latent_up"), mlx.FLOAT),
-            **dict.fromkeys(("expert_gate", "expert_up", "expert_down"), mlx.FLOAT_AT_ENDS),
-        },
-        assumes={"attention_bias": False, **mlx.ALL_SPARSE},
         head="stored",
     ),
 )

@@ -11,7 +11,6 @@ from typing import Any
 from refold.model.assumptions import Assumptions, wrong_if
 from refold.model.config import Config, rope_type
 from refold.model.family import Family
-from refold.model.mapping.recoded import with_working_rows
 from refold.model.multimodal import OUTSIDE, TEXT
 from refold.model.parts.feed_forward import MLP_KINDS, count_leading_dense, mlp_kinds
 from refold.model.parts.mamba import UNLIMITED, step_bounds
@@ -39,7 +38,6 @@ SHIFTED_NORMS = shared(
 )
 ANY_SCALING = ("linear", "dynamic", "llama3", "yarn", "longrope")
 FLOAT, EIGHT_BITS = "float", "q8"  # it cannot quantize the role; its converter gives it 8 bits
-FLOAT_AT_ENDS = "float at ends"  # its converter leaves the role in the first and the last layer
 
 EVEN_HEADS: Assumptions = {"head_dim": even_head_size}
 NO_WINDOW: Assumptions = {"sliding_window": None}
@@ -102,7 +100,7 @@ def in_mlx(family: Family) -> Spelling | None:
 
 @cache
 def mlx_table(family: Family) -> Table:
-    return only(with_working_rows(family.spelling("mlx")), family.roles)
+    return only(family.spelling("mlx").rows, family.roles)
 
 
 def is_module(family: Family, role: str) -> bool:

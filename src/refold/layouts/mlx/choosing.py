@@ -11,11 +11,11 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
-from refold.model.roles import EMBED, HEAD, Key
+from refold.model.roles import EMBED, HEAD
 from refold.model.traits import Trait
 from refold.quantize.importance import estimated_importance
 from refold.quantize.policy import TypePolicy
-from refold.spellings.mlx import EIGHT_BITS, FLOAT_AT_ENDS, is_module
+from refold.spellings.mlx import EIGHT_BITS, is_module
 from refold.tensors.codec import BF16, FLOATS, Codec, Scalar
 from refold.tensors.codecs.mlx import types
 from refold.tensors.codecs.mlx.types import AFFINE, Form
@@ -50,10 +50,6 @@ class MlxPolicy(TypePolicy):
 
     def _keeps_eight_bits(self, role: str) -> bool:
         return bool(self.family and self.family.spelling("mlx").types.get(role) == EIGHT_BITS)
-
-    def _is_spared(self, key: Key) -> bool:
-        stated = self.family and self.family.spelling("mlx").types.get(key.role)
-        return stated == FLOAT_AT_ENDS and key.layer in (0, self._model.layers - 1)
 
     def typed(self, entry: Entry) -> Tensor:
         ruled = self.job.precision.choose(entry) if self.job.precision else None
@@ -116,7 +112,7 @@ class MlxPolicy(TypePolicy):
 
     def _preset(self, entry: Entry) -> Form | None:
         quant = self.job.options.quant
-        if not quant or not self._is_module(entry) or self._is_spared(entry.keys[0]):
+        if not quant or not self._is_module(entry):
             return None
         usual = types.form_named(quant) or Form(self._bits_in_recipe(entry, quant), None)
         form = usual = replace(usual, group_size=usual.group_size or self.group_size)

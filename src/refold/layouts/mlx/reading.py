@@ -20,7 +20,6 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.layer_names import tower_sections
 from refold.model.mapping.assembly import assemble
-from refold.model.mapping.recoded import decode_stored
 from refold.model.mapping.slots import slots
 from refold.model.model import Model, Origin, Wrapper, prefixed
 from refold.model.multimodal import OUTSIDE, TEXT
@@ -116,14 +115,13 @@ def read_model(checkpoint: Checkpoint, job: Job) -> Model:
     found = slots(table, model.possible_keys(), model.geometry, model.layers) if settings else []
     widths = {prefixed(slot.name, prefixes): slot.shape[-1] for slot in found if slot.shape}
     tensors = modules.joined(stored, settings, widths)
-    if prefixes:
-        unprefixed = (name for name in table if prefixed(name, prefixes) == name)  # such as a head
-        inside, outside = (*(new for _, new in prefixes), *unprefixed), [p[::-1] for p in prefixes]
-        towers = {name: tensor for name, tensor in tensors.items() if not name.startswith(inside)}
-        tensors = {prefixed(n, tuple(outside)): t for n, t in tensors.items() if n not in towers}
-        model = _with_towers(model, towers, prefixes, by_roles=family is beside)
-    tensors = decode_stored(family.spelling(MLX), model, tensors, job.reads_values)
-    return assemble(model, table, [tensors], carry=True)
+    if not prefixes:
+        return assemble(model, table, [tensors], carry=True)
+    inside, outside = tuple(new for _, new in prefixes), tuple(pair[::-1] for pair in prefixes)
+    towers = {name: tensor for name, tensor in tensors.items() if not name.startswith(inside)}
+    language = {prefixed(name, outside): t for name, t in tensors.items() if name not in towers}
+    model = _with_towers(model, towers, prefixes, by_roles=family is beside)
+    return assemble(model, table, [language], carry=True)
 
 
 def _with_towers(model: Model, towers: Tensors, prefixes: Prefixes, *, by_roles: bool) -> Model:

@@ -21,7 +21,6 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.layer_names import text_config
 from refold.model.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
-from refold.model.mapping.recoded import encode_entries, note_losses
 from refold.model.model import Model, prefixed
 from refold.model.multimodal import TEXT
 from refold.model.roles import EMBED, HEAD
@@ -136,8 +135,7 @@ def _spell_language(
         model = _with_unused(model)
     stored = model.with_head() if spelling.head == "copied" else model
     [entries] = disassemble(stored, mlx_table(family), MLX)
-    note_losses(spelling, job.notes)
-    return model, encode_entries(spelling, model, entries, {}, job.reads_values), kept
+    return model, entries, kept
 
 
 def _with_prefixes(entries: list[Entry], spelling: Spelling) -> list[Entry]:
