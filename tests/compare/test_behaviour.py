@@ -37,7 +37,8 @@ def with_config(source, folder, **changes):
 def in_layout(folder, layout):
     if layout == "hf":
         return folder
-    refold.convert(folder, output := folder.with_name(f"{folder.name}-{layout}"), to=layout)
+    output, chat = folder.with_name(f"{folder.name}-{layout}"), {"conv_template": "LM"}
+    refold.convert(folder, output, to=layout, set=chat if layout == "mlc" else {})
     return output
 
 

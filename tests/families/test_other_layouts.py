@@ -44,6 +44,8 @@ def test_its_consumer_agrees_and_it_comes_back(source, tmp_path, name, layout):
         refold.convert(folder, tmp_path / "packed", quant="mxfp4")
         refold.convert(tmp_path / "packed", folder := tmp_path / "rounded", dtype="bf16")
         expected, exact = models.logits(folder), {"quant": "mxfp4"}
+    if layout == "mlc":  # it has no format for the home-made template
+        exact["set"] = {"conv_template": "LM"}
     accept = MISCOMPUTED.get((name, layout), [])
     report = refold.convert(
         folder, tmp_path / "out", to=layout, verify=True, accept=accept, **exact
