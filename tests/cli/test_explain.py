@@ -22,6 +22,8 @@ def test_one_role_is_followed_through_every_layout():
         if "k_up" in tensor["roles"]
     }
     assert places == {
+        ("mlc", "kv_b_proj", "k_up, v_up in turn for each head"),
+        ("mlc", "w_uk{|}", "as head | kv_rank | nope"),
         ("hf", "kv_b_proj", "k_up, v_up in turn for each head"),
         ("gguf", "attn_k_b", "as head | kv_rank | nope"),
         ("mlx", "embed_q", "as head | kv_rank | nope"),

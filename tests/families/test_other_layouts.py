@@ -6,6 +6,7 @@ import pytest
 
 import refold
 from tests.families import consumers, tiny
+from tests.layouts.mlc import cases
 from tests.support import models
 from tests.support.models import torch
 
@@ -15,6 +16,8 @@ UNGROUPED = ("baichuan", "internlm", "phi-msft", "mixformer")
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
 # The engine's own code is wrong, so the stand-in judges only the file.
 MISCOMPUTED = {("gemma2", "mlc"): ["attn_logit_softcapping"], ("cohere", "rtp-llm"): ["rope_theta"]}
+# MLC's own results judge the others, in layouts/mlc/test_types.py.
+PAIRS = [(n, layout) for n, layout in consumers.PAIRS if layout != "mlc" or n not in cases.FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +38,7 @@ def source(tmp_path_factory):
     return saved
 
 
-@pytest.mark.parametrize(("name", "layout"), consumers.PAIRS)
+@pytest.mark.parametrize(("name", "layout"), PAIRS)
 def test_its_consumer_agrees_and_it_comes_back(source, tmp_path, name, layout):
     folder, expected = source(name, layout not in UNGROUPED)
     # These store 1 + w, which BF16 would round.

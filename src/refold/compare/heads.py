@@ -9,17 +9,18 @@ from refold.model.model import Model
 from refold.model.module_files import modules_of, other_tensors
 from refold.model.roles import EMBED
 from refold.model.traits import Trait
-from refold.spellings.heads import ending_of
+from refold.spellings.heads import ending_of, with_variant
 from refold.tensors.notes import Notes
 
 
 def with_same_head(a: Side, b: Side) -> tuple[Side, Side, dict[str, str]]:
-    """Return both with the head that a GGUF among them has, and what that leaves out, with why."""
-    ours, theirs = _like_its_gguf(a, b), _like_its_gguf(b, a)
+    """Return both with the head that a GGUF or MLC among them has, and what that leaves out."""
+    ours, theirs = _with_head_of(a, b), _with_head_of(b, a)
     left_out = {}
     for label, before, after in (("A", a.content, ours.content), ("B", b.content, theirs.content)):
         if isinstance(before, Model) and isinstance(after, Model) and _lost_head(before, after):
-            text = f"{label}'s language head was not compared, since the GGUF holds none."
+            holder = "GGUF" if any(map(_is_gguf, (a, b))) else "MLC folder"
+            text = f"{label}'s language head was not compared, since the {holder} holds none."
             left_out["language head"] = text
     models = [side.content for side in (a, b) if isinstance(side.content, Model)]
     embedders = [bool(model.family and modules_of(model)) for model in models]
@@ -29,19 +30,30 @@ def with_same_head(a: Side, b: Side) -> tuple[Side, Side, dict[str, str]]:
     return ours, theirs, left_out
 
 
+def _is_gguf(side: Side) -> bool:
+    return isinstance(side.content, Model) and bool(side.content.origin.metadata)
+
+
 def _lost_head(before: Model, after: Model) -> bool:
     lost = before.tensors.keys() - after.tensors.keys()
     return before.family is not after.family and any(Trait.HEAD in before.traits(k) for k in lost)
 
 
-def _like_its_gguf(side: Side, other: Side) -> Side:
-    model, gguf = side.content, other.content
-    if not (isinstance(model, Model) and isinstance(gguf, Model) and model.family and gguf.family):
+def _with_head_of(side: Side, other: Side) -> Side:
+    """Return a side with the head that the other's layout would hold it with."""
+    model, held = side.content, other.content
+    if not (isinstance(model, Model) and isinstance(held, Model) and model.family and held.family):
         return side
-    if model.origin.metadata or not gguf.origin.metadata or not ending_of(gguf.family):
+    if held.origin.layout == "mlc" and held.family.plain is model.family:
+        return replace(side, content=with_variant(model, held.family))
+    return _like_its_gguf(side, model, held)
+
+
+def _like_its_gguf(side: Side, model: Model, gguf: Model) -> Side:
+    if model.origin.metadata or not gguf.origin.metadata or not ending_of(gguf.known_family):
         return side
     held = with_held_head(model, Notes()) if EMBED in model.tensors else model
-    if ending_of(held.known_family) != ending_of(gguf.family):
+    if ending_of(held.known_family) != ending_of(gguf.known_family):
         return side
     # llama.cpp's converter leaves out a pooler that nothing uses.
     kept = {

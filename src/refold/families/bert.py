@@ -1,6 +1,6 @@
 """BERT: learned positions and token types, a LayerNorm after each sum, and biases everywhere."""
 
-from refold.spellings import Family, Spelling, encoders, gguf, parts
+from refold.spellings import Family, Spelling, encoders, gguf, join, mlc, parts
 
 BERT = Family(
     name="bert",
@@ -68,6 +68,24 @@ BERT = Family(
         assumes={**gguf.EVEN_HEADS, **encoders.GGUF_GELU},
         head="none",
         classifier=encoders.GGUF_CLASSIFIER,
+    ),
+    mlc=Spelling(
+        name="bert",
+        engine="model/bert/bert_model.py",
+        rows={
+            "embeddings.word_embeddings": "embed",
+            "embeddings.position_embeddings": "positions",
+            "embeddings.token_type_embeddings": "token_types",
+            "embeddings.LayerNorm": "embed_norm",
+            "encoder.layer.{layer}.attention.self.qkv": join("q k v"),
+            "encoder.layer.{layer}.attention.output.dense": "o",
+            "encoder.layer.{layer}.attention.output.LayerNorm": "attn_sum_norm",
+            "encoder.layer.{layer}.intermediate.dense": "up",
+            "encoder.layer.{layer}.output.dense": "down",
+            "encoder.layer.{layer}.output.LayerNorm": "mlp_sum_norm",
+        },
+        keys=mlc.fields("hidden_act layer_norm_eps type_vocab_size"),
+        head="none",
     ),
 )
 

@@ -11,9 +11,11 @@ from refold.spellings import (
     latent,
     layer_keys,
     megatron,
+    mlc,
     mlx,
     parts,
     rope_type,
+    written,
     wrong_if,
 )
 
@@ -116,6 +118,19 @@ DEEPSEEK_V2 = Family(
     megatron=Spelling(
         engine="core/models/gpt/gpt_model.py",
         rows=megatron.DECODER | latent.MEGATRON_ROWS | megatron.EXPERTS,
+    ),
+    mlc=Spelling(
+        name="deepseek_v2",
+        engine="model/deepseek_v2/deepseek_v2_model.py",
+        rows=mlc.DECODER | mlc.EXPERTS | latent.MLC_ROWS,
+        keys={**latent.MLC_KEYS, "scoring_func": written("softmax"), "topk_method": "topk_method"},
+        assumes={
+            **latent.MLC_ASSUMES,
+            "norm_topk_prob": wrong_if(
+                lambda f: f["norm_topk_prob"], "obeys norm_topk_prob, unlike transformers"
+            ),
+        },
+        head="stored",
     ),
 )
 

@@ -9,6 +9,7 @@ from refold.spellings import (
     latent,
     layer_keys,
     megatron,
+    mlc,
     mlx,
     parts,
 )
@@ -108,6 +109,20 @@ DEEPSEEK_V3 = Family(
     megatron=Spelling(
         engine="core/models/gpt/gpt_model.py",
         rows=megatron.DECODER | latent.MEGATRON_ROWS | megatron.EXPERTS | megatron.MTP,
+    ),
+    mlc=Spelling(
+        name="deepseek_v3",
+        engine="model/deepseek_v2/deepseek_v2_model.py",
+        rows=mlc.DECODER | mlc.EXPERTS | latent.MLC_ROWS,
+        types={"selection_bias": mlc.FLOAT32},
+        keys={**latent.MLC_KEYS, **latent.SIGMOID_ROUTER_KEYS},
+        assumes={
+            **latent.MLC_ASSUMES,
+            "rope_interleave": True,
+            "num_nextn_predict_layers": 0,
+            "norm_topk_prob": lambda f: f["norm_topk_prob"] and f["num_experts_per_tok"] > 1,
+        },
+        head="stored",
     ),
 )
 

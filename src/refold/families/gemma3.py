@@ -16,14 +16,20 @@ from refold.spellings import (
     gguf,
     hf,
     int_key,
+    join,
     layer_keys,
     megatron,
+    mlc,
     mlx,
     parts,
     with_local_scaling,
+    within,
     written,
+    wrong_if,
     zero_is,
 )
+
+_TVM_WINDOW = 1024  # whatever the config says, and only among cached tokens: paged_kv_cache.cc
 
 
 def _decode_rope_bases(bases: Any, _: Facts) -> Config:
@@ -48,6 +54,59 @@ def _decode_query_scalar(scale: Any, _: Facts) -> Config:
     return {
         "query_pre_attn_scalar": round(scalar) if math.isclose(scalar, round(scalar)) else scalar
     }
+
+
+def _in_mlc(name: str) -> Spelling:
+    """Return MLC's spelling, under one of its two names."""
+    fields = {
+        **mlc.fields("head_dim num_key_value_heads rms_norm_eps query_pre_attn_scalar"),
+        **mlc.BASE,
+        "rope_scaling": zero_is(None, ConfigKey("rope_scaling")),
+        "sliding_window_size": "sliding_window",
+        "attention_bias": written(False),
+        "hidden_activation": written("gelu_pytorch_tanh"),
+    }
+    return Spelling(
+        name=name,
+        engine="model/gemma3/gemma3_model.py",
+        rows={
+            "language_model.model.embed_tokens": "embed",
+            "language_model.model.layers.{layer}.input_layernorm": "attn_norm",
+            "language_model.model.layers.{layer}.self_attn.q_proj": "q",
+            "language_model.model.layers.{layer}.self_attn.k_proj": "k",
+            "language_model.model.layers.{layer}.self_attn.v_proj": "v",
+            "language_model.model.layers.{layer}.self_attn.q_norm": "q_norm",
+            "language_model.model.layers.{layer}.self_attn.k_norm": "k_norm",
+            "language_model.model.layers.{layer}.self_attn.o_proj": "o",
+            "language_model.model.layers.{layer}.post_attention_layernorm": "attn_out_norm",
+            "language_model.model.layers.{layer}.pre_feedforward_layernorm": "mlp_norm",
+            "language_model.model.layers.{layer}.mlp.gate_up_proj": join("gate up"),
+            "language_model.model.layers.{layer}.mlp.down_proj": "down",
+            "language_model.model.layers.{layer}.post_feedforward_layernorm": "mlp_out_norm",
+            "language_model.model.norm": "final_norm",
+        },
+        keys={
+            **mlc.in_text_config(fields),
+            "sliding_window_size": written(lambda facts: facts["sliding_window"]),
+        },
+        assumes={
+            **mlc.HEADS_DIVIDE_HIDDEN,
+            "rope_scaling": None,
+            "sliding_window": within(
+                lambda f: (
+                    None
+                    if f["sliding_window"] < f.get("max_position_embeddings", math.inf)
+                    else _TVM_WINDOW
+                ),
+                lambda f: min(f["sliding_window"], _TVM_WINDOW),
+            ),
+            "rope_local_base_freq": wrong_if(
+                lambda f: f["rope_theta"] != 10000,
+                "reads a prompt with rope_theta in the sliding layers too, and goes on with 10,000",
+            ),
+        },
+        head="tied",
+    )
 
 
 GEMMA3 = Family(
@@ -187,6 +246,7 @@ GEMMA3 = Family(
             "hidden_activation": "gelu_pytorch_tanh",
         },
     ),
+    mlc=(_in_mlc("gemma3_text"), _in_mlc("gemma3")),
 )
 
 FAMILIES = [GEMMA3]

@@ -2,8 +2,10 @@
 
 from refold.spellings import (
     OUTSIDE,
+    Assumption,
     Config,
     ConfigKey,
+    Facts,
     Family,
     Spelling,
     computed,
@@ -12,14 +14,24 @@ from refold.spellings import (
     int_key,
     join,
     layer_keys,
+    mlc,
     mlx,
     parts,
+    rope_type,
     stack,
     transposed,
     within,
+    written,
     wrong_if,
 )
 
+_UNSCALED = {
+    "rope_type": "llama3",
+    "factor": 1.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 _CHUNKS = parts.Part(restate=lambda facts: {"chunked": parts.of_kind("chunked_attention")(facts)})
 
 
@@ -60,6 +72,21 @@ _HF_ROWS = (
         "model.layers.{layer}.feed_forward.shared_expert.down_proj": "shared_down",
     }
 )
+
+
+def _count_unchunked(facts: Config) -> int:
+    return int(facts["attention_chunk_size"])
+
+
+def _encode_mlc_scaling(facts: Facts) -> Config:
+    """Return the scaling under `rope_type`. MLC fails without one, so none becomes a factor of 1."""
+    scaling = facts["rope_scaling"]
+    return scaling | {"rope_type": "llama3"} if rope_type(scaling) == "llama3" else _UNSCALED
+
+
+def _decode_mlc_scaling(scaling: Config, _: Facts) -> Config:
+    return {"rope_scaling": None if scaling == _UNSCALED else scaling}
+
 
 LLAMA4 = Family(
     name="llama4_text",
@@ -188,6 +215,44 @@ LLAMA4 = Family(
         },
         head="stored",
         rope_scalings=mlx.ANY_SCALING,
+    ),
+    mlc=Spelling(
+        name="llama4",
+        engine="model/llama4/llama4_model.py",
+        rows=_HF_ROWS
+        | {
+            "model.layers.{layer}.feed_forward.router.router": "router",
+            "model.layers.{layer}.feed_forward.gate_up_proj": join("gate up"),
+            "model.layers.{layer}.feed_forward.shared_expert.gate_up_proj": join(
+                "shared_gate shared_up"
+            ),
+            "model.layers.{layer}.feed_forward.experts.gate_up_proj{|}": stack(
+                transposed(join("expert_gate expert_up"))
+            ),
+            "model.layers.{layer}.feed_forward.experts.down_proj{|}": stack(
+                transposed("expert_down")
+            ),
+        },
+        keys=mlc.in_text_config(
+            {
+                **mlc.fields(
+                    "head_dim num_key_value_heads rms_norm_eps rope_theta tie_word_embeddings "
+                    "use_qk_norm attn_temperature_tuning attn_scale floor_scale no_rope_layers "
+                    "num_local_experts num_experts_per_tok interleave_moe_layer_step moe_layers"
+                ),
+                "rope_scaling": ConfigKey(
+                    "rope_scaling", encode=_encode_mlc_scaling, decode=_decode_mlc_scaling
+                ),
+                "attention_bias": mlc.ATTENTION_BIAS,
+                "hidden_act": written("silu"),
+            }
+        ),
+        assumes={
+            **mlc.HEADS_DIVIDE_HIDDEN,
+            "intermediate_size_mlp": lambda facts: facts["intermediate_size"],
+            "attention_chunk_size": within(None, _count_unchunked),
+            "chunked": Assumption(harmless=True),  # it differs only where that does
+        },
     ),
 )
 

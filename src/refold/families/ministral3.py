@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from refold.spellings import (
     ABSENT,
+    Assumption,
     Config,
     ConfigKey,
     Family,
@@ -13,6 +14,7 @@ from refold.spellings import (
     hf,
     int_key,
     lookup,
+    mlc,
     mlx,
     parts,
     written,
@@ -24,12 +26,21 @@ _YARN = (
     | {"original_max_position_embeddings": 16384, "max_position_embeddings": 262144}
     | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 )
+_UNSCALED = {
+    "rope_type": "default",
+    "llama_4_scaling_beta": 0.0,
+    "original_max_position_embeddings": 16384,
+}
 
 
 def _spell_query_scaling(facts: Config) -> Config:
     scaling, original = facts["rope_scaling"], "original_max_position_embeddings"
     beta = scaling.get("llama_4_scaling_beta")
     return {original: scaling.get(original), "beta": beta} if beta else ABSENT
+
+
+def _count_unscaled_queries(facts: Config) -> int:
+    return int(facts["rope_scaling"]["original_max_position_embeddings"])
 
 
 MINISTRAL3 = Family(
@@ -106,6 +117,32 @@ MINISTRAL3 = Family(
         rows=hf.DECODER,
         keys={"rope_parameters": written(mlx.rope_parameters)},
         rope_scalings=mlx.ANY_SCALING,
+    ),
+    mlc=Spelling(
+        name="ministral3",
+        engine="model/ministral3/ministral3_model.py",
+        rows=mlc.DECODER,
+        keys={
+            **mlc.fields(
+                "head_dim num_key_value_heads rms_norm_eps hidden_act tie_word_embeddings"
+            ),
+            **mlc.BASE,
+            # TVM's YaRN turns the two halves of a head by different angles, so none is asked for.
+            "rope_parameters": ConfigKey(
+                "rope_scaling",
+                default=None,
+                encode=lambda _: None,
+                decode=lambda scaling, _: {"rope_scaling": scaling or _UNSCALED},
+            ),
+            "sliding_window_size": written(-1),
+            "attention_sink_size": written(0),
+            "dtype": written("float32"),
+        },
+        assumes={
+            **mlc.HEADS_DIVIDE_HIDDEN,
+            "llama_4_scaling_beta": Assumption(reach=_count_unscaled_queries),
+            "temperature_period": Assumption(harmless=True),  # it differs only where that does
+        },
     ),
 )
 

@@ -1,6 +1,6 @@
 """Mixtral: Mistral with experts in place of the MLP."""
 
-from refold.spellings import Family, Spelling, gguf, hf, megatron, mlx, parts, stack
+from refold.spellings import Family, Spelling, gguf, hf, join, megatron, mlc, mlx, parts, stack
 
 MIXTRAL = Family(
     name="mixtral",
@@ -71,6 +71,25 @@ MIXTRAL = Family(
     megatron=Spelling(
         engine="core/models/gpt/gpt_model.py",
         rows=megatron.DECODER | megatron.EXPERTS,
+    ),
+    mlc=Spelling(
+        name="mixtral",
+        engine="model/mixtral/mixtral_model.py",
+        rows=mlc.DECODER
+        | {
+            "model.layers.{layer}.moe.gate": "router",
+            "model.layers.{layer}.moe.e1_e3": stack(join("expert_gate expert_up")),
+            "model.layers.{layer}.moe.e2": stack("expert_down"),
+        },
+        keys={
+            **mlc.fields(
+                "head_dim num_key_value_heads rms_norm_eps tie_word_embeddings "
+                "num_local_experts num_experts_per_tok"
+            ),
+            **mlc.BASE,
+            **mlc.one_scaling("llama3", "rope_type"),
+        },
+        assumes=mlc.HEADS_DIVIDE_HIDDEN,
     ),
 )
 

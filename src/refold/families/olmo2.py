@@ -1,6 +1,6 @@
 """OLMo 2: norms only after each sublayer, and on q and k across all heads."""
 
-from refold.spellings import Family, Spelling, gguf, hf, mlx, parts
+from refold.spellings import Family, Spelling, gguf, hf, mlc, mlx, parts
 
 OLMO2 = Family(
     name="olmo2",
@@ -40,6 +40,19 @@ OLMO2 = Family(
         rows=hf.DECODER | hf.OUTPUT_NORMS,
         engine_keys={"mlp_bias": False},
         rope_scalings=mlx.ANY_SCALING,
+    ),
+    mlc=Spelling(
+        name="olmo2",
+        engine="model/olmo2/olmo2_model.py",
+        rows=mlc.DECODER | mlc.OUTPUT_NORMS,
+        keys={
+            **mlc.fields(
+                "head_dim num_key_value_heads rms_norm_eps hidden_act tie_word_embeddings"
+            ),
+            **mlc.BASE,
+            **mlc.one_scaling("llama3", "rope_type"),
+        },
+        assumes=mlc.HEADS_DIVIDE_HIDDEN,
     ),
 )
 

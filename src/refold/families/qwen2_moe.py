@@ -7,8 +7,10 @@ from refold.spellings import (
     gguf,
     hf,
     int_key,
+    join,
     layer_keys,
     megatron,
+    mlc,
     mlx,
     parts,
     shaped,
@@ -120,6 +122,26 @@ QWEN2_MOE = Family(
     megatron=Spelling(
         engine="core/models/gpt/gpt_model.py",
         rows=megatron.DECODER | megatron.EXPERTS,
+    ),
+    mlc=Spelling(
+        name="qwen2_moe",
+        engine="model/qwen2_moe/qwen2_moe_model.py",
+        rows=mlc.DECODER
+        | mlc.EXPERTS
+        | {
+            "model.layers.{layer}.self_attn.c_attn": join("q k v"),
+            "model.layers.{layer}.mlp.shared_expert.gate_up_proj": join("shared_gate shared_up"),
+            "model.layers.{layer}.mlp.shared_expert.down_proj": "shared_down",
+            "model.layers.{layer}.mlp.shared_expert_gate": "shared_router",
+        },
+        keys={
+            **mlc.fields(
+                "head_dim num_key_value_heads rms_norm_eps rope_theta hidden_act "
+                "shared_expert_intermediate_size"
+            ),
+            **mlc.QWEN_EXPERTS,
+        },
+        head="stored",
     ),
 )
 

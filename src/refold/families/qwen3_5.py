@@ -2,6 +2,7 @@
 
 from refold.spellings import (
     OUTSIDE,
+    Assumption,
     Config,
     Family,
     Spelling,
@@ -11,16 +12,48 @@ from refold.spellings import (
     join,
     layer_keys,
     megatron,
+    mlc,
     mlx,
     parts,
     shaped,
     with_sections,
+    without,
     written,
 )
 
 
 def derive_facts(facts: Config) -> Config:
     return delta_net.list_layer_types(facts) | with_sections(facts, 11, 11, 10)
+
+
+def _in_mlc(name: str) -> Spelling:
+    """Return MLC's spelling, under one of its two names."""
+    return Spelling(
+        name=name,
+        engine="model/qwen35/qwen35_model.py",
+        rows=mlc.DECODER
+        | without(delta_net.HF_ROWS, "next_embed_norm next_hidden_norm next_join next_final_norm")
+        | {
+            "model.layers.{layer}.self_attn.c_attn": join("q q_gate", per="head", then="k v"),
+            "model.layers.{layer}.linear_attn.conv1d_weight{|}": shaped(
+                join("conv_q conv_k conv_v"), "... | 1 | kernel"
+            ),
+        },
+        types={"a_log": mlc.FLOAT32, "dt_bias": mlc.FLOAT32},
+        keys={
+            **mlc.fields(
+                "head_dim num_key_value_heads rms_norm_eps rope_theta partial_rotary_factor "
+                "tie_word_embeddings linear_key_head_dim linear_value_head_dim "
+                "linear_num_key_heads linear_num_value_heads linear_conv_kernel_dim"
+            ),
+            "full_attention_interval": delta_net.GGUF_KEYS["full_attention_interval"],
+            "attention_bias": mlc.ATTENTION_BIAS,
+            "hidden_act": written("silu"),
+            "dtype": written("float32"),
+            mlc.PREFILL_CHUNK: written(2048),
+        },
+        assumes={"mtp_num_hidden_layers": 0, "mrope_section": Assumption(harmless=True)},
+    )
 
 
 QWEN3_5 = Family(
@@ -110,6 +143,7 @@ QWEN3_5 = Family(
             }
         },
     ),
+    mlc=(_in_mlc("qwen3_5_text"), _in_mlc("qwen3_5")),
 )
 
 FAMILIES = [QWEN3_5]

@@ -5,11 +5,14 @@ from refold.spellings import (
     Spelling,
     gguf,
     hf,
+    join,
     layer_keys,
     megatron,
+    mlc,
     mlx,
     parts,
     torchtitan,
+    written,
 )
 
 QWEN3_MOE = Family(
@@ -77,6 +80,18 @@ QWEN3_MOE = Family(
         engine="models/qwen3",
         rows=torchtitan.DECODER | torchtitan.EXPERTS,
         older=(*torchtitan.OLDER_ATTENTION, *torchtitan.OLDER_OTHERS),
+    ),
+    mlc=Spelling(
+        name="qwen3_moe",
+        engine="model/qwen3_moe/qwen3_moe_model.py",
+        rows=mlc.DECODER | mlc.EXPERTS | {"model.layers.{layer}.self_attn.c_attn": join("q k v")},
+        keys={
+            **mlc.fields("head_dim num_key_value_heads rms_norm_eps rope_theta hidden_act"),
+            **mlc.QWEN_EXPERTS,
+            "attention_bias": mlc.ATTENTION_BIAS,
+            mlc.PREFILL_CHUNK: written(2048),
+        },
+        head="stored",
     ),
 )
 

@@ -67,9 +67,8 @@ def _axis_mistakes(row: Row, patterns: list[Pattern]) -> Iterator[str]:
     elif len(set(row.order)) < len(row.order):
         yield "its order names an axis twice"
     elif row.per:
-        sides = (
-            in_order(each.inputs if row.side else each.outputs, row.order) for each in patterns
-        )
+        in_turn = patterns[: len(patterns) - row.following]
+        sides = (in_order(each.inputs if row.side else each.outputs, row.order) for each in in_turn)
         outer = {
             tuple(side[: side.index(row.per) + 1]) if row.per in side else () for side in sides
         }

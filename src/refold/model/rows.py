@@ -38,6 +38,7 @@ class Row:
         None  # its rows are saved as `shard_0`, `shard_1`...; this fact counts them
     )
     padded_to: str | None = None  # zeros fill it to as many rows as this fact gives
+    following: int = 0  # so many of the last roles do not alternate, and follow the others whole
 
     @cached_property
     def plain(self) -> bool:
@@ -80,8 +81,9 @@ def as_row(row: Row | str) -> Row:
     return Row((row,)) if isinstance(row, str) else row
 
 
-def join(roles: str, *, per: str | None = None, inputs: bool = False) -> Row:
-    return Row(tuple(roles.split()), per, side=int(inputs))
+def join(roles: str, *, per: str | None = None, then: str = "", inputs: bool = False) -> Row:
+    """Store roles one after another, or in turn at each step of `per`. Those in `then` follow."""
+    return Row(tuple(f"{roles} {then}".split()), per, side=int(inputs), following=len(then.split()))
 
 
 def order(row: Row | str, axes: str, *, within: str | None = None) -> Row:

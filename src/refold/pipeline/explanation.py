@@ -102,11 +102,13 @@ def _spelling(spelling: Spelling) -> dict[str, Any]:
 
 def _order(row: Row) -> str:
     """Say how a stored tensor differs from its role, as the role's axes describe it."""
-    joined = ", ".join(row.roles)
+    in_turn = len(row.roles) - row.following
+    joined = ", ".join(row.roles[:in_turn])
     named = tuple(axis for dimension in row.shape for axis in dimension if axis in row.order)
     steps = [
         len(row.roles) > 1 and row.per and f"{joined} in turn for each {row.per}",
         len(row.roles) > 1 and not row.per and ", then ".join(row.roles),
+        row.following and f"then {', then '.join(row.roles[in_turn:])}",
         row.side and "side by side",
         row.order and row.order != named and f"axes in the order {' '.join(row.order)}",
         row.within and f"only in the first {row.within}",
@@ -126,8 +128,10 @@ def _assumption(assumption: Assumption) -> str:
         return "changes nothing there, and is kept for the way back"
     if assumption.broken:
         claim = assumption.text
-    elif assumption.value is ABSENT:
+    elif assumption.value is ABSENT and assumption.scales:
         return "is expected in the weights, so refold multiplies them"
+    elif assumption.value is ABSENT:
+        claim = "is ignored"
     elif assumption.value is DEFAULT:
         claim = "is the family's default"
     elif callable(assumption.value):

@@ -113,7 +113,8 @@ def _with_head(family: Family, head: Head) -> Family:
         defaults={**family.defaults, **head.defaults},
         biases={**{roles: on for roles, on in kept if roles}, **head.biases},
         gguf=tuple(filter(None, ggufs)),
-        **{layout: () for layout in LAYOUTS if layout not in ("hf", "gguf")},  # type: ignore[arg-type]
+        mlc=tuple(s for s in family.spellings("mlc") if (s.head, head.ending) == ("none", NONE)),
+        **{layout: () for layout in LAYOUTS if layout not in ("hf", "gguf", "mlc")},  # type: ignore[arg-type]
         dialects=(),
         alone=None,
         head=head,

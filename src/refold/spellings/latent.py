@@ -4,9 +4,10 @@ import math
 from dataclasses import replace
 
 from refold.model.assumptions import Assumptions, wrong_if
-from refold.model.config import ABSENT, Config, lookup, rope_type
+from refold.model.config import ABSENT, Config, Facts, lookup, rope_type
 from refold.model.keys import ConfigKey, Keys, int_key, written, zero_is
 from refold.model.rows import join, shaped, shared, stored
+from refold.spellings import mlc
 
 NOPE, ROPE, MSCALE = "qk_nope_head_dim", "qk_rope_head_dim", "rope_scaling.mscale_all_dim"
 _AS_YARN = ("yarn", "default")  # the scalings under which `MSCALE` means the same to every engine
@@ -48,6 +49,18 @@ MEGATRON_ROWS = shared(
         "decoder.layers.{layer}.self_attention.linear_kv_down_proj": join("kv_down k_rope"),
         "decoder.layers.{layer}.self_attention.kv_layernorm": "kv_down_norm",
         "decoder.layers.{layer}.self_attention.linear_kv_up_proj": join("k_up v_up", per="head"),
+    }
+)
+# MLC reads a prompt with `kv_b_proj`, and generates with these copies, which it never quantizes.
+MLC_ROWS = shared(
+    {
+        **HF_ROWS,
+        "model.layers.{layer}.self_attn.q_proj": "q",
+        "model.layers.{layer}.self_attn.w_uk{|}": stored("k_up", "head | kv_rank | nope"),
+        "model.layers.{layer}.self_attn.w_uv{|}": shaped("v_up", "head | dim | kv_rank"),
+        "model.layers.{layer}.mlp.shared_experts.gate_up_proj": join("shared_gate shared_up"),
+        "model.layers.{layer}.mlp.shared_experts.down_proj": "shared_down",
+        "model.layers.{layer}.mlp.e_score_correction_bias{|}": "selection_bias",
     }
 )
 HF_INDEXER = shared(
@@ -104,6 +117,12 @@ def _yarn(facts: Config) -> Config:
     return facts["rope_scaling"] if rope_type(facts["rope_scaling"]) == "yarn" else {}
 
 
+def _encode_mlc_scaling(facts: Facts) -> Config:
+    """Return a `rope_scaling` that MLC compiles: it needs a factor, and fails on YaRN's type."""
+    yarn = {key: value for key, value in _yarn(dict(facts)).items() if key != "rope_type"}
+    return yarn | {"type": "yarn"} if yarn else {"factor": 1.0}
+
+
 def _undo_yarn_gain(facts: Config) -> dict[str, float]:
     """Return the factor for the queries that cancels llama.cpp's second use of YaRN's."""
     yarn = _yarn(facts)
@@ -149,4 +168,35 @@ GGUF_UNIT_MSCALE: Assumptions = {
         lambda facts: _yarn(facts) and lookup(facts, MSCALE) not in (None, 0, 1),
         "scales attention otherwise than transformers does unless mscale_all_dim is 1",
     )
+}
+
+# MLC, model/deepseek_v2/deepseek_v2_model.py.
+MLC_KEYS: Keys = {
+    **mlc.fields(
+        "rms_norm_eps rope_theta kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim "
+        "moe_intermediate_size n_shared_experts num_experts_per_tok norm_topk_prob n_group "
+        "topk_group routed_scaling_factor first_k_dense_replace"
+    ),
+    "head_dim": None,
+    "num_key_value_heads": written(lambda facts: facts["num_attention_heads"]),
+    "q_lora_rank": ConfigKey("q_lora_rank", default=None),
+    "n_routed_experts": "num_local_experts",
+    "attention_bias": mlc.ATTENTION_BIAS,
+    "rope_scaling": ConfigKey(
+        "rope_scaling",
+        encode=_encode_mlc_scaling,
+        decode=lambda scaling, _: {"rope_scaling": scaling if "type" in scaling else None},
+    ),
+    "moe_layer_freq": written(1),
+    "dtype": written("float32"),
+    mlc.PREFILL_CHUNK: written(2048),
+}
+MLC_ASSUMES: Assumptions = {
+    **ALL_HEADS,
+    "rope_scaling": wrong_if(
+        _yarn, "scales attention as YaRN does, but leaves the rotary frequencies unscaled"
+    ),
+    "n_shared_experts": wrong_if(
+        lambda facts: not facts["n_shared_experts"], "needs a shared expert"
+    ),
 }

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import refold
+from tests.support import oracles
 from tests.support.models import config_of, transformers
 
 CHAT = "mlc-chat-config.json"
@@ -79,6 +80,9 @@ def test_a_sentencepiece_style_tokenizer(tiny, tmp_path):
         ("mistral_default", "[INST] Hello [/INST] Hi</s>[INST] Bye [/INST]"),
         ("gemma_instruction", "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"),
         ("phi-2", "Instruct: Bye\nOutput:"),
+        ("llama-4", "Bye<|eot|><|header_start|>assistant<|header_end|>\n\n"),
+        ("olmo2", "Hi<|endoftext|>\n<|user|>\nBye\n<|assistant|>\n"),
+        ("deepseek_v2", "User: Bye\n\nAssistant:"),
         ("phi-3", "<|user|>\nBye<|end|>\n<|assistant|>\n"),
     ],
 )
@@ -122,3 +126,34 @@ def test_the_format_follows_the_chat_template_or_is_refused(smollm, tiny, tmp_pa
     with pytest.raises(refold.RefoldError, match="--set conv_template=NAME"):
         refold.convert(source, tmp_path / "unknown", to="mlc")
     refold.convert(source, tmp_path / "unknown", to="mlc", set={"conv_template": "LM"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "name", "start"),
+    [
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "ministral3", ""),
+        ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek_v3", "<think>\n"),
+        ("deepseek-ai-DeepSeek-V3.1", None, ""),
+    ],
+)
+def test_a_format_writes_what_a_real_template_does(tiny, tmp_path, file, name, start):
+    """`start` is what the template puts into the reply, which MLC leaves to the model."""
+    folder = oracles.ROOT / ".oracles" / "llama.cpp-newer" / "models" / "templates"
+    jinja = oracles.file(folder / f"{file}.jinja").read_text()
+    source = shutil.copytree(tiny("llama"), tmp_path / "source")
+    (source / "chat_template.jinja").write_text(jinja)
+    if name is None:
+        with pytest.raises(refold.RefoldError, match="--accept conv_template"):
+            chat_config(source, tmp_path)
+        return
+    template = chat_config(source, tmp_path)["conv_template"]
+    turns = [("system", template["system_message"]), *MESSAGES]
+    [theirs], _ = oracles.module("transformers.utils.chat_template_utils").render_jinja_template(
+        [[{"role": role, "content": content} for role, content in turns]],
+        chat_template=jinja,
+        add_generation_prompt=True,
+        bos_token="",
+        eos_token="</s>",
+    )
+    assert (template["name"], prompt(template) + start) == (name, theirs)

@@ -237,7 +237,7 @@ def test_a_mistral_stores_its_tied_head_and_reads_back_tied(tiny, tmp_path):
         ("llama", {"quant": "q4f16_1", "dtype": "bf16"}, "Leave out --dtype"),
         ("llama", {"quant": "q4_k_m"}, "not a type of the mlc layout"),
         ("cohere", {}, "cannot hold a cohere"),
-        ("mixtral", {}, "cannot hold a mixtral"),
+        ("gpt_oss", {}, "cannot hold a gpt_oss"),
     ],
 )
 def test_what_mlc_would_compute_wrongly_is_refused(tiny, tmp_path, family, options, cause):

@@ -56,6 +56,8 @@ _CHATML = Conversation(
     stops=("<|im_end|>",),
 )
 _HEADER = "<|start_header_id|>{}<|end_header_id|>"
+_DEEPSEEK_ROLES = ("<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>")  # with full-width bars
+_DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 
 CONVERSATIONS = {
     PLAIN: Conversation(),
@@ -113,6 +115,46 @@ CONVERSATIONS = {
         ends=("<|end|>\n",),
         stops=("<|end|>", "<|endoftext|>"),
     ),
+    "llama-4": Conversation(
+        system="<|header_start|>system<|header_end|>\n\n{system_message}<|eot|>",
+        system_message=_HELPFUL,
+        roles=("<|header_start|>user<|header_end|>", "<|header_start|>assistant<|header_end|>"),
+        after_role="\n\n",
+        ends=("<|eot|>",),
+        stops=("<|eot|>", "<|eom|>"),
+        starts_with_bos=True,
+    ),
+    "ministral3": Conversation(
+        system="[SYSTEM_PROMPT]{system_message}[/SYSTEM_PROMPT]",
+        system_message=_HELPFUL,
+        roles=("[INST]", "[/INST]"),
+        ends=("", "</s>"),
+        stops=("</s>",),
+        starts_with_bos=True,
+    ),
+    "deepseek_v2": Conversation(
+        roles=("User", "Assistant"),
+        after_role=": ",
+        after_last_role=":",
+        ends=("\n\n", _DEEPSEEK_END),
+        stops=(_DEEPSEEK_END,),
+        starts_with_bos=True,
+    ),
+    "deepseek_v3": Conversation(
+        roles=_DEEPSEEK_ROLES,
+        ends=("", _DEEPSEEK_END),
+        stops=(_DEEPSEEK_END,),
+        starts_with_bos=True,
+    ),
+    "olmo2": Conversation(
+        system="<|system|>\n{system_message}\n",
+        system_message=_HELPFUL,
+        roles=("<|user|>", "<|assistant|>"),
+        after_role="\n",
+        ends=("\n", "<|endoftext|>\n"),
+        stops=("<|endoftext|>",),
+        starts_with_bos=True,
+    ),
 }
 
 
@@ -120,7 +162,10 @@ CONVERSATIONS = {
 # formats that share another's markers and that MLC is not told of here.
 _MARKERS: dict[tuple[str, ...], str | None] = {
     ("<|im_sep|>",): None,
-    ("[SYSTEM_PROMPT]",): None,
+    ("[SYSTEM_PROMPT]", "[INST]"): "ministral3",
+    ("<|header_start|>", "<|eot|>"): "llama-4",
+    (*_DEEPSEEK_ROLES, "thinking"): None,  # from V3.1 on, a reply starts with a mark for that
+    _DEEPSEEK_ROLES: "deepseek_v3",
     ("<|im_start|>", "<|im_end|>"): "chatml",
     ("<|start_header_id|>", "<|eot_id|>"): "llama-3",
     ("<<SYS>>", "[INST]"): "llama-2",

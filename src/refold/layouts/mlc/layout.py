@@ -11,7 +11,7 @@ from refold.layouts.common.folding import fold, stored_factors, unfold
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.reconcile import BEYOND
 from refold.layouts.common.resolve_config import describe
-from refold.layouts.mlc import generation
+from refold.layouts.mlc import embedders, generation
 from refold.layouts.mlc.model_config import CHAT_CONFIG, NAME, read_config, write_config
 from refold.layouts.mlc.model_types import ModelType, model_types, type_named
 from refold.layouts.mlc.schemes import SCHEMES, Scheme
@@ -25,6 +25,7 @@ from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
 from refold.storage.folder import Source
 from refold.tensors.codec import BF16
+from refold.tensors.notes import Notes
 from refold.tensors.packed import size_in_bytes
 from refold.tokenizers.side_files import carried_files, side_files
 
@@ -45,6 +46,9 @@ class Mlc(Layout[Model]):
 
     def spellings(self, family: Family) -> list[Spelling]:
         return [replace(s, rows=ModelType(s, family).table) for s in family.spellings(NAME)]
+
+    def as_held(self, model: Model, notes: Notes) -> Model:
+        return embedders.as_held(model, notes)
 
     def detect(self, source: Source) -> str | None:
         named = source.file
@@ -106,11 +110,12 @@ class Mlc(Layout[Model]):
         kind, model_fields, factors = write_config(content, job.notes)
         model = content.with_head() if kind.spelling.head == "stored" else content
         [entries] = disassemble(fold(model, factors), kind.table, NAME)
-        tensors = scheme.pack(entries, TypePolicy(model, job, NAME))
+        tensors = scheme.pack(entries, TypePolicy(model, job, NAME), kind.spelling.types)
 
         def files() -> list[OutputFile]:
             identity = {"version": "0.1.0", "model_type": kind.name, "quantization": scheme.name}
             chat = identity | model_fields | generation.generation_fields(model, job)
+            chat |= embedders.TASK if kind.spelling.head == "none" else {}
             size = float(sum(map(size_in_bytes, tensors.values())))
             bits = 8 * size / model.parameters
             metadata = {"ParamSize": len(tensors), "ParamBytes": size, "BitsPerParam": bits}

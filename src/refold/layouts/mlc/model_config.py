@@ -28,7 +28,7 @@ from refold.tensors.notes import Notes
 
 NAME = "mlc"
 CHAT_CONFIG = "mlc-chat-config.json"
-_WINDOW = "sliding_window_size"
+_WINDOW, _SINKS = "sliding_window_size", "attention_sink_size"
 _LONGEST_CHUNK = 8192
 _WINDOWED_CONTEXT = 32768  # that of Mistral's releases, for which MLC stores -1
 
@@ -44,6 +44,8 @@ def read_config(kind: ModelType, chat: Document, where: str) -> tuple[Config, Co
     stated |= {"model_type": kind.family.name} | kind.config.read(native, where)
     stated = restore_facts(stated, chat.get(BEYOND), kind.family)
     guesses: Config = {CONTEXT: _WINDOWED_CONTEXT}
+    if kind.spelling.head == "none":
+        stated["architectures"] = [kind.family.architecture]
     if kind.spelling.head == "stored":
         stated.pop(TIED, None)
         guesses[TIED] = False
@@ -103,10 +105,11 @@ def _fields(kind: ModelType, model: Model, context: int | None, kept: Config) ->
     context = context or kind.family.defaults[CONTEXT]
     window, stated = model.maths.get("sliding_window"), model.known_family.defaults
     chunk = min(window or context, context, native.get(PREFILL_CHUNK, _LONGEST_CHUNK))
-    if window and window < context and _WINDOW in native:
+    rolls = native.get(_SINKS, 0) > 0  # its cache drops old tokens from every layer
+    if window and window < context and rolls:
         beyond[CONTEXT], context = context, -1
     elif window:
-        native |= {_WINDOW: -1} if _WINDOW in native else {}
+        native |= {_WINDOW: -1} if rolls else {}
         beyond |= {key: facts[key] for key in WINDOW_FACTS if key in stated and kept}
     sizes = {"context_window_size": context, "prefill_chunk_size": chunk}
     return {
@@ -114,7 +117,7 @@ def _fields(kind: ModelType, model: Model, context: int | None, kept: Config) ->
         "vocab_size": facts["vocab_size"],
         **sizes,
         _WINDOW: native.get(_WINDOW, -1),
-        "attention_sink_size": native.get("attention_sink_size", -1),
+        _SINKS: native.get(_SINKS, -1),
         "tensor_parallel_shards": 1,
         "pipeline_parallel_stages": 1,
         **({BEYOND: beyond} if beyond else {}),

@@ -9,6 +9,7 @@ from refold.model.mapping.config_map import ConfigMap
 from refold.model.rows import Table, only, without
 from refold.model.spelling import Spelling
 from refold.spellings.dialects import DIALECTS
+from refold.spellings.heads import NONE, variants
 
 
 class ModelType(NamedTuple):
@@ -35,7 +36,7 @@ def model_types(word: object = None) -> Iterator[ModelType]:
     """Yield every type, or at least those that may be called `word`."""
     for family in all_families().values() if word is None else families_called(word):
         for spelling in family.spellings("mlc"):
-            yield ModelType(spelling, family)
+            yield ModelType(spelling, variants(family)[NONE] if spelling.head == "none" else family)
     for dialect in DIALECTS.values():
         if dialect.mlc and (read_as := family_named(dialect.family)):
             yield ModelType(dialect.mlc, read_as)

@@ -53,7 +53,8 @@ def _weave(sides: list[Side], row: Row, per: str | None) -> Weave:
         bounds = np.cumsum([0, *map(length, sides)]).tolist()
         return Weave(list(map(range, bounds, bounds[1:])), range(bounds[-1]))
     blocks, start = [], 0
-    for side in sides:
+    in_turn = len(sides) - row.following if per else len(sides)
+    for number, side in enumerate(sides):
         sizes = dict(side)
         numbers = np.arange(start, start := start + length(side)).reshape(*sizes.values())
         stored = in_order(list(sizes), row.order)
@@ -63,9 +64,9 @@ def _weave(sides: list[Side], row: Row, per: str | None) -> Weave:
             moved = moved.copy()
             moved[later] = numbers.reshape(moved.shape)[later]
         numbers = moved
-        outer = stored.index(per) + 1 if per else 0
+        outer = stored.index(per) + 1 if per and number < in_turn else 0
         blocks.append(numbers.reshape(math.prod(numbers.shape[:outer]), -1))
-    sources = np.concatenate(blocks, axis=1).ravel()
+    sources = np.concatenate([np.hstack(blocks[:in_turn]), *blocks[in_turn:]], axis=None)
     places = np.split(np.argsort(sources), np.cumsum([block.size for block in blocks])[:-1])
     return Weave([simplified(place) for place in places], simplified(sources))
 
