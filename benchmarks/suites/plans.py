@@ -34,3 +34,6 @@ def run():
     flags = ("--quant", SIX_PRESETS, "--accept", "rope_scaling", "--dry-run")
     cost = measure.refold("convert", source, out, *flags)
     yield measure.row("Kimi K2, the plan for six presets", cost, seconds=8)
+    flags = ("--to", "megatron", "--container", "torch_dist", "--dry-run")
+    cost = measure.refold("convert", source, measure.output("start"), *flags)
+    yield measure.row("Kimi K2, the plan for Megatron's torch_dist", cost)

@@ -1,18 +1,27 @@
 """A distributed checkpoint as one process would save it: chunks, end to end in a few files."""
 
 import posixpath
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import zlib
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import accumulate, islice
+from typing import Any, NamedTuple, overload
 
 from refold.containers.distcp import DATA_SUFFIX, METADATA
-from refold.containers.output import OutputFile, nested, plain_file
-from refold.containers.torch_writer import pickled, write_torch
+from refold.containers.output import OutputFile, Segment, raw
+from refold.containers.torch_writer import Items, pickle_in_pieces, write_torch
 from refold.containers.unpickler import Instance, Symbol
+from refold.storage.blob import Blob, File
+from refold.storage.folder import Folder
 from refold.tensors import ops
 from refold.tensors.codec import Scalar, common_codec
 from refold.tensors.computed import Cast
+from refold.tensors.leaves import Zeros
 from refold.tensors.tensor import Shape, Tensor
 
+_RECORDS_AT_ONCE = 2000  # of the metadata, in one compressed block
 _PACKAGE = "torch.distributed.checkpoint"
 # Its layout, requires_grad, memory format and pin_memory.
 _PLAIN_TENSOR = (
@@ -35,24 +44,60 @@ class Stack(NamedTuple):
         return ops.stack([self.whole((*index, n)) for n in range(self.counts[len(index)])])
 
 
-class _DataFiles:
-    def __init__(self, file_size: int) -> None:
-        self.file_size = file_size
-        self.files: list[list[tuple[int, OutputFile]]] = []
-        self.ends: list[int] = []
+class _DataFile(Sequence[Segment]):
+    """The segments of archives that lie end to end.
 
-    def add(self, value: Any) -> Instance:
-        """Save a chunk, and return the record of where it lies."""
-        saved = write_torch("", value)
-        if not self.files or self.ends[-1] + saved.size > self.file_size:
-            self.files.append([])
-            self.ends.append(0)
-        start = self.ends[-1]
-        self.files[-1].append((start, saved))
-        self.ends[-1] += saved.size
-        file = _file_name(len(self.files) - 1)
-        place = {"relative_path": file, "offset": start, "length": saved.size}
-        return _restored("filesystem._StorageInfo", place)
+    A large mixture has 50,000 chunks of a few shapes. So chunks of one shape share an archive,
+    in which zeros stand for the values, and a segment is made only when it is asked for.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.archives: list[OutputFile] = []
+        self.values: list[Tensor | None] = []
+        self.starts, self.firsts = array("q", [0]), array("q", [0])  # in bytes, and in segments
+
+    @property
+    def size(self) -> int:
+        return self.starts[-1]
+
+    def append(self, archive: OutputFile, values: Tensor | None) -> None:
+        self.archives.append(archive)
+        self.values.append(values)
+        self.starts.append(self.size + archive.size)
+        self.firsts.append(len(self) + len(archive.segments))
+
+    def __len__(self) -> int:
+        return self.firsts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Segment: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Segment]: ...
+    def __getitem__(self, index: int | slice) -> Segment | list[Segment]:
+        number = range(len(self))[index]
+        if isinstance(number, range):
+            return [self[each] for each in number]
+        nth = bisect_right(self.firsts, number) - 1
+        segment = self.archives[nth].segments[number - self.firsts[nth]]
+        values = self.values[nth] if isinstance(segment.tensor, Zeros) else None
+        return Segment(self.starts[nth] + segment.offset, values or segment.tensor, segment.crc)
+
+    def patch(self, folder: Folder, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        for nth, archive in enumerate(self.archives):
+            own = crcs[self.firsts[nth] : self.firsts[nth + 1]]
+            for offset, data in archive.patch(folder, own) if archive.patch else ():
+                yield self.starts[nth] + offset, data
+
+
+class _Compressed(File):
+    """Bytes that are held compressed, as the metadata of those chunks is 50 MB of repetition."""
+
+    def __init__(self, data: bytes) -> None:
+        self.name, self.size, self.data = METADATA, len(data), zlib.compress(data, 1)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        out[:] = zlib.decompress(self.data)[offset : offset + len(out)]
 
 
 def write_distributed(folder: str, values: Mapping[str, Any], file_size: int) -> list[OutputFile]:
@@ -60,52 +105,86 @@ def write_distributed(folder: str, values: Mapping[str, Any], file_size: int) ->
 
     A file takes chunks up to `file_size`, and at least one.
     """
-    data, entries = _DataFiles(file_size), {}
-    places: dict[Instance, Instance] = {}
-    written: dict[int, Instance] = {}  # a plain value that has many names is written once
-    for name, value in values.items():
-        if isinstance(value, Tensor | Stack):
-            stack = Stack((), {(): value}) if isinstance(value, Tensor) else value
-            entries[name], chunks = _cut_into_chunks(name, stack)
-            places |= {_index(name, _size(start)): data.add(t) for start, t in chunks.items()}
-        else:
-            if id(value) not in written:
-                written[id(value)] = data.add(value)
-            entries[name] = _restored("metadata.BytesStorageMetadata", {})
-            places[_index(name, None)] = written[id(value)]
-    metadata = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
-    files = (
-        nested(posixpath.join(folder, _file_name(number)), data.ends[number], held)
-        for number, held in enumerate(data.files)
-    )
-    listing = pickled(_restored("metadata.Metadata", metadata))
-    return [*files, plain_file(posixpath.join(folder, METADATA), listing)]
-
-
-def _cut_into_chunks(name: str, stack: Stack) -> tuple[Instance, dict[Shape, Tensor]]:
-    """Return a tensor's entry in the metadata, and its chunks by where they start."""
-    first = next(iter(stack.parts.values()))
-    shape = (1,) * len(stack.counts) + first.shape
-    codec = common_codec(part.codec for part in stack.parts.values())  # a tensor has one type
-    assert isinstance(codec, Scalar)
-    chunks = {
-        index + (0,) * len(first.shape): ops.reshape(
-            part if part.codec == codec else Cast(part, codec, name), shape
-        )
-        for index, part in stack.parts.items()
+    data: list[_DataFile] = []
+    metadata = {
+        "state_dict_metadata": Items((name, _describe(value)) for name, value in values.items()),
+        "planner_data": None,
+        "storage_data": Items(_place_chunks(values, data, file_size)),
     }
+    pieces = pickle_in_pieces(_restored("metadata.Metadata", Items(metadata.items())))
+    listing = _compress(posixpath.join(folder, METADATA), pieces)  # which fills `data`
+    files = (OutputFile(posixpath.join(folder, one.name), one.size, one, one.patch) for one in data)
+    return [*files, listing]
+
+
+def _compress(name: str, pieces: Iterator[bytes]) -> OutputFile:
+    blocks = iter(lambda: b"".join(islice(pieces, _RECORDS_AT_ONCE)), b"")
+    blobs = [Blob.of(_Compressed(block)) for block in blocks]
+    *starts, size = accumulate((blob.size for blob in blobs), initial=0)
+    return OutputFile(name, size, list(map(raw, starts, blobs)))
+
+
+def _place_chunks(
+    values: Mapping[str, Any], files: list[_DataFile], file_size: int
+) -> Iterator[tuple[Instance, Instance]]:
+    """Add each value's chunks to `files`, and yield the index of each and where it lies."""
+
+    def place(archive: OutputFile, values: Tensor | None = None) -> Instance:
+        if not files or files[-1].size + archive.size > file_size:
+            files.append(_DataFile(_file_name(len(files))))
+        start = files[-1].size
+        files[-1].append(archive, values)
+        record = {"relative_path": files[-1].name, "offset": start, "length": archive.size}
+        return _restored("filesystem._StorageInfo", record)
+
+    archive_of = cache(lambda shape, codec: write_torch("", Zeros(shape, codec)))
+    placed: dict[int, Instance] = {}  # a plain value that has many names is written once
+    for name, value in values.items():
+        if stack := _as_stack(value):
+            shape, codec = _form_of_chunks(stack)
+            for start, part in zip(_starts(stack), stack.parts.values(), strict=True):
+                typed = part if part.codec == codec else Cast(part, codec, name)
+                yield _index(name, _size(start)), place(archive_of(shape, codec), typed)
+        else:
+            if id(value) not in placed:
+                placed[id(value)] = place(write_torch("", value))
+            yield _index(name, None), placed[id(value)]
+
+
+def _describe(value: Any) -> Instance:
+    """Return a value's entry in the metadata."""
+    stack = _as_stack(value)
+    if stack is None:
+        return _restored("metadata.BytesStorageMetadata", {})
+    shape, codec = _form_of_chunks(stack)
     dtype = Symbol(f"torch.{codec.value_type.name}")
     entry = {
         "properties": _restored("metadata.TensorProperties", (dtype, *_PLAIN_TENSOR)),
-        "size": _size(stack.counts + first.shape),
+        "size": _size(stack.counts + shape[len(stack.counts) :]),
         "chunks": [
             _restored(
                 "metadata.ChunkStorageMetadata", {"offsets": _size(at), "sizes": _size(shape)}
             )
-            for at in chunks
+            for at in _starts(stack)
         ],
     }
-    return _restored("metadata.TensorStorageMetadata", entry), chunks
+    return _restored("metadata.TensorStorageMetadata", entry)
+
+
+def _as_stack(value: Any) -> Stack | None:
+    if isinstance(value, Tensor):
+        return Stack((), {(): value})
+    return value if isinstance(value, Stack) else None
+
+
+def _form_of_chunks(stack: Stack) -> tuple[Shape, Scalar]:
+    codec = common_codec(part.codec for part in stack.parts.values())  # a tensor has one type
+    assert isinstance(codec, Scalar)
+    return (1,) * len(stack.counts) + next(iter(stack.parts.values())).shape, codec
+
+
+def _starts(stack: Stack) -> Iterable[Shape]:
+    return (index + (0,) * len(part.shape) for index, part in stack.parts.items())
 
 
 def _file_name(number: int) -> str:

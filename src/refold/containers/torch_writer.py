@@ -2,6 +2,8 @@
 
 import pickle
 import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from refold.basics.errors import RefoldError
@@ -15,6 +17,13 @@ from refold.tensors.tensor import Tensor
 _STORAGE_NAMES = {codec.name: name for name, codec in STORAGES.items()}
 
 
+@dataclass(frozen=True)
+class Items:
+    """A dict that is too large to hold, for `pickle_in_pieces`."""
+
+    pairs: Iterable[tuple[Any, Any]]
+
+
 def write_torch(name: str, value: Any) -> OutputFile:
     """`value` nests dicts, lists, tuples, scalars, tensors, and the unpickler's inert records."""
     pickler = _Pickler()
@@ -24,9 +33,11 @@ def write_torch(name: str, value: Any) -> OutputFile:
     return write_zip(name, {f"archive/{path}": data for path, data in members.items()})
 
 
-def pickled(value: Any) -> bytes:
-    """A bare pickle, of a value that holds no tensors."""
-    return _Pickler().whole(value)
+def pickle_in_pieces(value: Any) -> Iterator[bytes]:
+    """Yield a bare pickle, of a value that holds no tensors."""
+    yield pickle.PROTO + b"\x02"
+    yield from _Pickler().stream(value)
+    yield pickle.STOP
 
 
 class _Pickler:
@@ -37,6 +48,20 @@ class _Pickler:
 
     def whole(self, value: Any) -> bytes:
         return pickle.PROTO + b"\x02" + self.dump(value) + pickle.STOP
+
+    def stream(self, value: Any) -> Iterator[bytes]:
+        if isinstance(value, Items):
+            yield pickle.EMPTY_DICT + pickle.MARK
+            for key, item in value.pairs:
+                yield self.dump(key)
+                yield from self.stream(item)
+            yield pickle.SETITEMS
+        elif isinstance(value, Instance) and isinstance(value.state, Items):
+            yield self.dump(Symbol(value.name)) + self.dump(value.arguments) + pickle.NEWOBJ
+            yield from self.stream(value.state)
+            yield pickle.BUILD
+        else:
+            yield self.dump(value)
 
     def dump(self, value: Any) -> bytes:
         match value:
