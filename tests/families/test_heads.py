@@ -126,9 +126,14 @@ def test_a_qwen3_reranker_scores_by_yes_against_no(tmp_path, tied):
 @pytest.mark.parametrize("ending", [NONE, SEQUENCE, TOKEN])
 def test_other_layouts_refuse_another_head(tmp_path, ending):
     folder = heads.save("llama", ending, tmp_path / "hf")
-    for layout in ("meta", "mistral", "yi", "mlc", "rtp-llm", "megatron", "gguf")[
-        : -1 if ending == NONE else None
-    ]:
+    for layout in (
+        "meta",
+        "mistral",
+        "yi",
+        "mlc",
+        "rtp-llm",
+        "megatron" if ending == NONE else "gguf",
+    ):
         with pytest.raises(refold.RefoldError, match=r"cannot|needs|no place"):
             refold.convert(folder, tmp_path / "out", to=layout)
 

@@ -50,6 +50,8 @@ llama.cpp and mlx-lm must compute the stock model's logits. Back in `hf`, a mode
 Each projector below is run in llama.cpp, and comes back from its
 [mmproj file](../guides/multimodal.md). A model with none goes to `gguf` only with `--text-only`.
 mlx-vlm has run those that are marked under `mlx`, or that name the language models that it takes.
+Megatron-Bridge has loaded and saved those under `megatron`, except Kimi K2.5, which is checked
+against its mappings.
 Two have code of their own. InternVL's gives the tensors of llama.cpp's converter, and comes back
 as the stock `internvl`. MiniCPM-V's is compared with llama.cpp's script, and with a resampler that
 the tests have.
@@ -74,7 +76,8 @@ def gguf_mark(name):
 
 
 def megatron_mark(name):
-    bridged = name in megatron.BRIDGE_NAMES_ONLY
+    inside = (tiny.listed("WRAPPED")[each].text for each in megatron.MULTIMODAL)
+    bridged = name in (*megatron.BRIDGE_ONLY, *inside)
     return OWN_CODE if name in megatron.MEGATRON_CORE else STAND_IN if bridged else WAY_BACK
 
 
@@ -136,11 +139,18 @@ def tower_mark(kind):
 
 
 def wrapper_rows():
-    rows = {}
+    rows, setups = {}, tiny.listed("WRAPPED")
+    bridged = {setups[name].kind for name in (*megatron.MULTIMODAL, *megatron.ONLY_MAPPED)}
     for kind in all_wrappers():
         text = f"`{kind.text}`" + ", or another" * kind.any_text
         in_mlx = ", ".join(f"`{name}`" for name in kind.mlx) if kind.any_text else OWN_CODE
-        cells = (", ".join(kind.releases), text, in_mlx if kind.mlx else "", {})
+        cells = (
+            ", ".join(kind.releases),
+            text,
+            in_mlx if kind.mlx else "",
+            STAND_IN * (kind.name in bridged),
+            {},
+        )
         projectors = rows.setdefault(kind.name, cells)[-1]
         names = (f"`{tower.spelling('gguf').name}` {tower_mark(kind)}" for tower in kind.towers)
         projectors |= dict.fromkeys(names)
@@ -184,7 +194,8 @@ def page():
         notes="\n".join([*notes, *vllm_notes()]),
         own_code=table(["Family", "Kin", "In llama.cpp's converter"], own_code_rows()),
         wrappers=table(
-            ["Model", "Releases", "Language model", "`mlx`", "Projectors"], wrapper_rows()
+            ["Model", "Releases", "Language model", "`mlx`", "`megatron`", "Projectors"],
+            wrapper_rows(),
         ),
         others=table(["Types", "Why"], unsupported_rows()),
     )

@@ -1,6 +1,17 @@
 """DeepSeek-V3.2: V3 with an indexer, which picks the tokens that attention sees."""
 
-from refold.spellings import Family, Spelling, gguf, hf, latent, layer_keys, mlx, parts, written
+from refold.spellings import (
+    Family,
+    Spelling,
+    gguf,
+    hf,
+    latent,
+    layer_keys,
+    megatron,
+    mlx,
+    parts,
+    written,
+)
 
 
 def indexed_decoder(in_layers: parts.Parts, in_mtp: parts.Parts) -> parts.Tower:
@@ -112,6 +123,15 @@ DEEPSEEK_V32 = Family(
         assumes={"rope_interleave": None, "mlp_bias": False, **mlx.DENSE_LAYERS_FIRST},
         head="stored",
         rope_scalings=mlx.ANY_SCALING,
+    ),
+    megatron=Spelling(
+        engine="core/transformer/experimental_attention_variant/dsa.py",
+        rows=megatron.DECODER
+        | latent.MEGATRON_ROWS
+        | megatron.INDEXER
+        | megatron.EXPERTS
+        | megatron.MTP,
+        forms={"slime": megatron.SLIME_INDEXER},
     ),
 )
 

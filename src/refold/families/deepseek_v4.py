@@ -16,6 +16,7 @@ from refold.spellings import (
     join,
     latent,
     mapped,
+    megatron,
     parts,
     rope_type,
     sinkhorn,
@@ -104,6 +105,15 @@ def _respell_config(config: Config, facts: Config) -> Config:
     ratios = [_RATES.get(kind, 0) for kind in facts["layer_types"]]
     others = {k: v for k, v in config.items() if k not in ("layer_types", "mlp_layer_types")}
     return others | {"compress_ratios": ratios, "num_hash_layers": hashed}
+
+
+def _decode_rotated(size: int, facts: Facts) -> Config:
+    return {"partial_rotary_factor": size / facts["head_dim"], "qk_rope_head_dim": size}
+
+
+def _decode_ratios(ratios: list[int], facts: Facts) -> Config:
+    kinds = zip(ratios, megatron.layers(facts), strict=False)  # MTP layers come last
+    return {"layer_types": [_KINDS[ratio] for ratio, _ in kinds]}
 
 
 DEEPSEEK_V4 = Family(
@@ -428,6 +438,87 @@ DEEPSEEK_V4 = Family(
             ),
         },
         head="stored",
+    ),
+    megatron=Spelling(
+        engine=megatron.HYBRID_MODEL,
+        rows=megatron.DECODER
+        | latent.MEGATRON_ROWS
+        | megatron.INDEXER
+        | megatron.EXPERTS
+        | {
+            "decoder.hc_head_fn{|}": "hc_last_mix",
+            "decoder.hc_head_base{|}": "hc_last_base",
+            "decoder.hc_head_scale{|}": "hc_last_scale",
+            "decoder.layers.{layer}.self_attention_hyper_connection.mapping_proj": "hc_attn_mix",
+            "decoder.layers.{layer}.self_attention_hyper_connection.bias{|}": "hc_attn_base",
+            "decoder.layers.{layer}.self_attention_hyper_connection.alpha{|}": "hc_attn_scale",
+            "decoder.layers.{layer}.mlp_hyper_connection.mapping_proj": "hc_mlp_mix",
+            "decoder.layers.{layer}.mlp_hyper_connection.bias{|}": "hc_mlp_base",
+            "decoder.layers.{layer}.mlp_hyper_connection.alpha{|}": "hc_mlp_scale",
+            "decoder.layers.{layer}.self_attention.linear_kv_proj": "kv",
+            "decoder.layers.{layer}.self_attention.kv_layernorm": "kv_norm",
+            "decoder.layers.{layer}.self_attention.linear_o_group_proj{|}": "o_down",
+            "decoder.layers.{layer}.self_attention.linear_proj": "o_up",
+            "decoder.layers.{layer}.self_attention.core_attention.attn_sink{|}": "sinks",
+            "decoder.layers.{layer}.self_attention.core_attention.compressor.linear_wkv": "summary_kv",
+            "decoder.layers.{layer}.self_attention.core_attention.compressor.linear_wgate": "summary_gate",
+            "decoder.layers.{layer}.self_attention.core_attention.compressor.ape{|}": "summary_positions",
+            "decoder.layers.{layer}.self_attention.core_attention.compressor.norm": "summary_norm",
+            "decoder.layers.{layer}.self_attention.core_attention.indexer.compressor.linear_wkv": "index_summary_kv",
+            "decoder.layers.{layer}.self_attention.core_attention.indexer.compressor.linear_wgate": "index_summary_gate",
+            "decoder.layers.{layer}.self_attention.core_attention.indexer.compressor.ape{|}": "index_summary_positions",
+            "decoder.layers.{layer}.self_attention.core_attention.indexer.compressor.norm": "index_summary_norm",
+            "decoder.layers.{layer}.mlp.router.tid2eid{|}": mapped("token_experts", INT32),
+        },
+        keys={
+            **megatron.LATENT_ROTARY,
+            **megatron.INDEXER_SIZES,
+            **megatron.usual(csa_dense_mode=False, mhc_learned_output_contract=True),
+            **megatron.switch("multi_latent_attention", lambda _: True),
+            **megatron.switch("enable_mhc_connections", lambda _: True),
+            **megatron.switch("mhc_norm_eps_inside_sqrt", lambda _: True),
+            "softmax_type": None,
+            "window_size": None,
+            "window_attn_skip_freq": None,
+            "rotary_percent": None,
+            "rotary_interleaved": megatron.unheld("rotary_interleaved")["rotary_interleaved"],
+            "num_query_groups": written(lambda facts: facts["num_attention_heads"]),
+            "kv_channels": written(lambda facts: facts["head_dim"]),
+            "v_head_dim": int_key("head_dim"),
+            "qk_pos_emb_head_dim": ConfigKey(
+                "qk_rope_head_dim",
+                int,
+                encode=lambda facts: int(facts["head_dim"] * facts["partial_rotary_factor"]),
+                decode=_decode_rotated,
+            ),
+            "q_lora_rank": int_key("q_lora_rank"),
+            "output_projection_groups": int_key("o_groups"),
+            "output_projection_lora_rank": int_key("o_lora_rank"),
+            "mscale": written(1.0),
+            "mscale_all_dim": written(1.0),
+            "csa_window_size": int_key("sliding_window"),
+            "csa_compress_rotary_base": megatron.number("compress_rope_theta"),
+            "csa_compress_ratios": ConfigKey(
+                "layer_types",
+                encode=lambda facts: [_RATES.get(kind, 0) for kind in facts["layer_types"]],
+                decode=_decode_ratios,
+            ),
+            "mhc_num_residual_streams": int_key("hc_mult"),
+            "mhc_sinkhorn_iterations": int_key("hc_sinkhorn_iters"),
+            "activation_func_clamp_value": megatron.number("swiglu_limit"),
+            "moe_num_hash_layers": ConfigKey(
+                "mlp_layer_types",
+                int,
+                encode=lambda facts: [*facts["mlp_layer_types"], "moe"].index("moe"),
+                decode=_list_hash_layers,
+            ),
+            "hash_moe_vocab_size": written(lambda facts: facts["vocab_size"]),
+            "moe_layer_freq": written(1),
+            "mtp_num_layers": None,
+        },
+        assumes={
+            "tp": wrong_if(lambda f: f.get("tp", 1) > 1, "cannot cut this model's attention"),
+        },
     ),
 )
 

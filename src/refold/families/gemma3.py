@@ -15,7 +15,6 @@ from refold.spellings import (
     float_key,
     gguf,
     hf,
-    int_key,
     join,
     layer_keys,
     megatron,
@@ -30,23 +29,6 @@ from refold.spellings import (
 )
 
 _TVM_WINDOW = 1024  # whatever the config says, and only among cached tokens: paged_kv_cache.cc
-
-
-def _decode_rope_bases(bases: Any, _: Facts) -> Config:
-    return dict(zip(("rope_local_base_freq", "rope_theta"), map(float, bases), strict=True))
-
-
-def _decode_attention_pattern(pattern: Any, facts: Facts) -> Config:
-    if isinstance(pattern[0], str):
-        return {
-            "layer_types": [kind for kind, _ in zip(pattern, megatron.layers(facts), strict=True)]
-        }
-    local, period = pattern[0], sum(pattern)
-    return {
-        "layer_types": [
-            parts.SLIDING if n % period < local else parts.FULL for n in megatron.layers(facts)
-        ]
-    }
 
 
 def _decode_query_scalar(scale: Any, _: Facts) -> Config:
@@ -220,20 +202,14 @@ GEMMA3 = Family(
             "decoder.layers.{layer}.mlp.linear_fc2.post_layernorm": "mlp_out_norm",
         },
         keys={
-            "rotary_base": ConfigKey(
-                "rope_theta",
-                encode=lambda facts: (facts.get("rope_local_base_freq"), facts["rope_theta"]),
-                decode=_decode_rope_bases,
-            ),
+            **megatron.TWO_BASES,
+            **megatron.LAYER_CYCLE,
             **megatron.activation("fast_gelu", "gelu_pytorch_tanh"),
-            **megatron.unheld("seq_len_interpolation_factor window_attn_skip_freq"),
             "rope_scaling_factor": ConfigKey(
                 "rope_scaling",
                 encode=lambda facts: (facts["rope_scaling"] or {}).get("factor", 1.0),
                 decode=lambda x, _: megatron.scaled("linear", factor=x) if x != 1 else {},
             ),
-            "window_size": int_key("sliding_window"),
-            "interleaved_attn_pattern": ConfigKey("layer_types", decode=_decode_attention_pattern),
             "softmax_scale": ConfigKey(
                 "query_pre_attn_scalar",
                 encode=lambda facts: 1 / math.sqrt(facts["query_pre_attn_scalar"]),

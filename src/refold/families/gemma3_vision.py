@@ -152,6 +152,26 @@ TOWER = Family(
             "mm.tokens_per_image": int_key("mm_tokens_per_image"),
         },
     ),
+    megatron=Spelling(
+        engine="Megatron-Bridge, models/gemma_vl/modeling_gemma3_vl.py",
+        rows={
+            "vision_tower.embeddings.patch_embedding": shaped(
+                "patch", "hidden | color | row | col"
+            ),
+            "vision_tower.embeddings.position_embedding": "positions",
+            "vision_tower.encoder.layers.{layer}.layer_norm1": "attn_norm",
+            "vision_tower.encoder.layers.{layer}.self_attn.q_proj": "q",
+            "vision_tower.encoder.layers.{layer}.self_attn.k_proj": "k",
+            "vision_tower.encoder.layers.{layer}.self_attn.v_proj": "v",
+            "vision_tower.encoder.layers.{layer}.self_attn.out_proj": "o",
+            "vision_tower.encoder.layers.{layer}.layer_norm2": "mlp_norm",
+            "vision_tower.encoder.layers.{layer}.mlp.fc1": "up",
+            "vision_tower.encoder.layers.{layer}.mlp.fc2": "down",
+            "vision_tower.post_layernorm": "final_norm",
+            "multi_modal_projector.mm_soft_embed_norm": "project_norm",
+            "multi_modal_projector.proj": "project",
+        },
+    ),
 )
 
 WRAPPERS = [

@@ -19,6 +19,7 @@ from refold.spellings import (
     int_key,
     join,
     layer_keys,
+    megatron,
     mlx,
     parts,
     per_layer,
@@ -165,6 +166,39 @@ GGUF_ATTENTION_KEYS: Keys = {
     "attention.sliding_window": int_key("sliding_window", required=True),
     "attention.sliding_window_pattern": gguf.SLIDING_LAYERS,
 }
+
+
+def _rotated_share(key: str) -> Keys:
+    def decode(share: float, _: Facts) -> Config:
+        return {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": share}}
+
+    def encode(facts: Facts) -> float:
+        return float((facts["rope_scaling"] or {}).get("partial_rotary_factor", 1))
+
+    return {key: ConfigKey("rope_scaling", float, encode=encode, decode=decode)}
+
+
+_FULL_HEAD_KEY = ConfigKey("global_head_dim", int, encode=_FULL_SIZE.encode)
+_FULL_KV_KEY = ConfigKey("num_global_key_value_heads", int, encode=computed(_FULL_KV_HEADS).encode)
+_MEGATRON_KEYS: Keys = {
+    **dict.fromkeys((*megatron.POSITIONS, "rotary_percent", "softmax_scale")),
+    **megatron.activation("fast_gelu", "gelu_pytorch_tanh"),
+    **megatron.TWO_STACKS,
+    "position_embedding_type": written("rope"),
+    "qk_layernorm": written(True),
+    "attention_k_eq_v": "attention_k_eq_v",
+    "final_logit_softcapping": replace(float_key("final_logit_softcapping"), nullable=True),
+}
+_MEGATRON_ASSUMES = {
+    "hidden_activation": "gelu_pytorch_tanh",
+    # The trainer takes this from the HF config.
+    "use_bidirectional_attention": unused(),
+    "is_causal": wrong_if(
+        lambda facts: facts["use_bidirectional_attention"] == "all",
+        "is causal, and this model is not",
+    ),
+}
+
 
 GEMMA4 = Family(
     name="gemma4_text",
@@ -324,6 +358,80 @@ GEMMA4 = Family(
             "num_global_key_value_heads": _FULL_KV_HEADS,
         },
         rope_scalings=(*mlx.ANY_SCALING, "proportional"),
+    ),
+    megatron=(
+        Spelling(
+            engine="Megatron-Bridge, models/gemma/modeling_gemma4.py",
+            when=lambda facts: not facts["enable_moe_block"],
+            rows=megatron.DECODER
+            | {
+                "decoder.layers.{layer}.post_self_attn_layernorm": "attn_out_norm",
+                "decoder.layers.{layer}.post_mlp_layernorm": "mlp_out_norm",
+                "decoder.layers.{layer}.layer_scalar{|}": "layer_scale",
+                "decoder.layers.{layer}.per_layer_input_gate": "layer_input_gate",
+                "decoder.layers.{layer}.per_layer_projection": "layer_input_up",
+                "decoder.layers.{layer}.post_per_layer_input_norm": "layer_input_norm",
+                "per_layer_embedding": "layer_embed",
+                "per_layer_model_proj": "layer_embed_mix",
+                "per_layer_proj_norm": "layer_embed_norm",
+            },
+            keys={
+                **_MEGATRON_KEYS,
+                **_rotated_share("full_attention_rope_partial_factor"),
+                **dict.fromkeys(("post_self_attn_layernorm", "post_mlp_layernorm"), written(True)),
+                "transformer_impl": written("local"),
+                "rotary_base": None,
+                "full_attention_rope_base": megatron.number("rope_theta"),
+                "sliding_window_rope_base": megatron.number("rope_local_base_freq"),
+                "global_kv_channels": _FULL_HEAD_KEY,
+                "num_global_query_groups": _FULL_KV_KEY,
+                "num_kv_shared_layers": int_key("num_kv_shared_layers"),
+                "use_double_wide_mlp": "use_double_wide_mlp",
+                "hetereogenous_dist_checkpoint": written(lambda f: f["use_double_wide_mlp"]),
+                "per_layer_embed_vocab_size": int_key("vocab_size_per_layer_input"),
+                "per_layer_embed_dim": int_key("hidden_size_per_layer_input"),
+            },
+            assumes={
+                **_MEGATRON_ASSUMES,
+                "enable_moe_block": False,
+                "pp": wrong_if(lambda f: f.get("pp", 1) > 1, "runs this model in one stage"),
+            },
+        ),
+        Spelling(
+            engine="Megatron-Bridge, models/gemma/modeling_gemma4.py",
+            rows=megatron.DECODER
+            | megatron.EXPERTS
+            | {
+                "decoder.layers.{layer}.self_attention.linear_proj.post_layernorm": "attn_out_norm",
+                "decoder.layers.{layer}.pre_shared_expert_layernorm": "mlp_norm",
+                "decoder.layers.{layer}.mlp.shared_experts.linear_fc1": join("gate up"),
+                "decoder.layers.{layer}.mlp.shared_experts.linear_fc2": "down",
+                "decoder.layers.{layer}.mlp.post_shared_expert_layernorm": "dense_out_norm",
+                "decoder.layers.{layer}.pre_mlp_layernorm": "experts_norm",
+                "decoder.layers.{layer}.mlp.router.scale{|}": "router_scale",
+                "decoder.layers.{layer}.mlp.router.per_expert_scale{|}": "expert_scales",
+                "decoder.layers.{layer}.mlp.post_moe_layernorm": "experts_out_norm",
+                "decoder.layers.{layer}.post_ffn_layernorm": "mlp_out_norm",
+                "decoder.layers.{layer}.layer_scalar{|}": "layer_scale",
+            },
+            keys={
+                **_MEGATRON_KEYS,
+                **megatron.TWO_BASES,
+                **megatron.LAYER_CYCLE,
+                **_rotated_share("global_rotary_percent"),
+                "softmax_scale": written(1.0),
+                "global_head_dim": _FULL_HEAD_KEY,
+                "num_global_key_value_heads": _FULL_KV_KEY,
+                "moe_shared_expert_intermediate_size": int_key("intermediate_size"),
+                "moe_router_pre_softmax": written(True),  # its router normalises again
+            },
+            assumes={
+                **_MEGATRON_ASSUMES,
+                "enable_moe_block": True,
+                "hidden_size_per_layer_input": 0,
+                "num_kv_shared_layers": 0,
+            },
+        ),
     ),
 )
 

@@ -8,6 +8,7 @@ from refold.spellings import (
     audio,
     clamps,
     mapped,
+    megatron,
     parts,
     shaped,
     stored,
@@ -225,4 +226,5 @@ TOWER = Family(
         },
         assumes={"hidden_act": "silu"},
     ),
+    megatron=megatron.own_module("gemma_vl/modeling_gemma4_vl.py"),
 )

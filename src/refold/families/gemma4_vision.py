@@ -15,6 +15,7 @@ from refold.spellings import (
     clamps,
     float_key,
     int_key,
+    megatron,
     mlx,
     order,
     parts,
@@ -180,6 +181,7 @@ TOWER = Family(
         keys={"vision_config.rope_parameters.rope_theta": "rope_theta"},
         assumes={"hidden_act": vision.TANH_GELU},
     ),
+    megatron=megatron.own_module("gemma_vl/modeling_gemma4_vl.py"),
 )
 
 WRAPPERS = [

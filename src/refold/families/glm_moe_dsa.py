@@ -10,6 +10,7 @@ from refold.spellings import (
     hf,
     latent,
     layer_keys,
+    megatron,
     mlx,
     parts,
     written,
@@ -160,6 +161,15 @@ GLM_MOE_DSA = Family(
         },
         head="stored",
         rope_scalings=mlx.ANY_SCALING,
+    ),
+    megatron=Spelling(
+        engine="core/transformer/experimental_attention_variant/dsa.py",
+        rows=megatron.DECODER
+        | latent.MEGATRON_ROWS
+        | megatron.INDEXER
+        | megatron.EXPERTS
+        | megatron.MTP,
+        forms={"slime": megatron.SLIME_INDEXER},
     ),
 )
 

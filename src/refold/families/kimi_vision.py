@@ -8,6 +8,7 @@ from refold.spellings import (
     Multimodal,
     Spelling,
     join,
+    megatron,
     mlx,
     order,
     parts,
@@ -143,6 +144,7 @@ TOWER = Family(
         },
         assumes={"hidden_act": "gelu", "rope_theta": 10000.0, "projection_layer_norm_eps": 1e-5},
     ),
+    megatron=megatron.own_module("kimi_vl/modeling_kimi_k25_vl.py"),
 )
 
 WRAPPERS = [

@@ -1,7 +1,10 @@
 """MiMo-V2-Flash: values smaller than keys, and sliding layers with sinks and twice the heads."""
 
+from dataclasses import replace
+
 from refold.spellings import (
     Config,
+    ConfigKey,
     Facts,
     Family,
     Keys,
@@ -12,6 +15,7 @@ from refold.spellings import (
     int_key,
     join,
     latent,
+    megatron,
     mlx,
     parts,
     rope_type,
@@ -218,6 +222,40 @@ MIMO_V2_FLASH = Family(
             **mlx.BOTH_KINDS_OF_LAYER,
         },
         head="stored",
+    ),
+    megatron=Spelling(
+        engine="Megatron-Bridge, models/mimo_v2_flash/modeling_mimo_v2_flash.py",
+        rows=megatron.DECODER | megatron.EXPERTS | megatron.MTP,
+        keys={
+            **megatron.TWO_BASES,
+            "softmax_type": None,
+            "window_size": ConfigKey(
+                "sliding_window_size",
+                int,
+                encode=lambda facts: facts["sliding_window"],
+                decode=lambda size, _: {"sliding_window": size, "sliding_window_size": size - 1},
+            ),
+            "hybrid_attention_pattern": ConfigKey(
+                "layer_types",
+                encode=lambda facts: [int(kind == parts.SLIDING) for kind in facts["layer_types"]],
+                decode=lambda flags, _: {
+                    "layer_types": [parts.SLIDING if flag else parts.FULL for flag in flags]
+                },
+            ),
+            "full_attn_num_query_groups": int_key("num_key_value_heads"),
+            "swa_num_query_groups": written(lambda facts: 2 * facts["num_key_value_heads"]),
+            "v_head_dim": int_key("v_head_dim"),
+            "attention_value_scale": replace(float_key("attention_value_scale"), nullable=True),
+        },
+        assumes={
+            "rope_type": wrong_if(
+                lambda f: rope_type(f["rope_scaling"]) != "default", "has no rope scaling by layer"
+            ),
+            "tp": wrong_if(
+                lambda facts: facts.get("tp", 1) > facts["num_key_value_heads"],
+                "gives each rank a key/value head of this model",
+            ),
+        },
     ),
 )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from refold.spellings import (
     Config,
+    ConfigKey,
     Facts,
     Family,
     Keys,
@@ -15,6 +16,7 @@ from refold.spellings import (
     int_key,
     join,
     mamba,
+    megatron,
     mlx,
     parts,
     shaped,
@@ -69,6 +71,12 @@ def _layer_keys(letter: str, width: str) -> Keys:
     }
 
 
+def _encode_pattern(facts: Facts) -> str:
+    letters = {kind: letter for letter, kind in _KINDS.items()} | {"mamba": "M", "attention": "*"}
+    layers = "".join(letters[kind] for kind in facts["layer_types"])
+    return layers + "/*E" * (facts["num_nextn_predict_layers"] or 0)
+
+
 _OTHER_KEYS: Keys = {
     "rope.scaling.finetuned": written(False),
     # Build 9222 reads the first of these, and newer builds only the second.
@@ -77,6 +85,29 @@ _OTHER_KEYS: Keys = {
     ),
     "attention.layer_norm_epsilon": written(lambda facts: float(facts["rms_norm_eps"])),
 }
+
+_MEGATRON_KEYS: Keys = {
+    **megatron.activation("squared_relu", "relu2"),
+    **dict.fromkeys((*megatron.POSITIONS, *megatron.WINDOWS, "rotary_base", "rotary_percent")),
+    **megatron.switch("position_embedding_type", lambda _: "none"),
+    "rope_scaling": written(False),
+    "hybrid_layer_pattern": ConfigKey(
+        "layer_types",
+        encode=_encode_pattern,
+        decode=lambda text, _: {"layer_types": [_KINDS[k] for k in megatron.main_pattern(text)]},
+    ),
+}
+# megatron-core, core/ssm/mamba_mixer.py
+_MEGATRON_ASSUMES = {
+    "mamba_d_conv": 4,
+    "mamba_conv_bias": True,
+    "use_bias": False,
+    "rms_norm_eps": wrong_if(
+        lambda facts: facts["rms_norm_eps"] != 1e-5,
+        "gives the norm inside Mamba an epsilon of 1e-5",
+    ),
+}
+
 
 NEMOTRON_H = Family(
     name="nemotron_h",
@@ -395,6 +426,37 @@ NEMOTRON_H = Family(
             "mamba_proj_bias": written(lambda f: bool(f.get("use_bias"))),
         },
         head="stored",
+    ),
+    megatron=(
+        Spelling(
+            engine=megatron.HYBRID_MODEL,
+            when=lambda facts: "moe" not in facts["layer_types"],
+            rows=megatron.DECODER
+            | megatron.MAMBA
+            | {"decoder.layers.{layer}.mlp.linear_fc1": "up"},
+            keys=_MEGATRON_KEYS,
+            assumes=_MEGATRON_ASSUMES,
+        ),
+        Spelling(
+            engine=megatron.HYBRID_MODEL,
+            rows=megatron.DECODER
+            | megatron.MAMBA
+            | megatron.EXPERTS
+            | megatron.MTP
+            | {
+                "decoder.layers.{layer}.mlp.linear_fc1": "up",
+                "decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc1": "expert_up",
+                "decoder.layers.{layer}.mlp.shared_experts.linear_fc1": "shared_up",
+                "decoder.layers.{layer}.mlp.fc1_latent_proj": "latent_down",
+                "decoder.layers.{layer}.mlp.fc2_latent_proj": "latent_up",
+            },
+            keys={
+                **_MEGATRON_KEYS,
+                "moe_layer_freq": None,
+                "moe_latent_size": replace(int_key("moe_latent_size"), nullable=True),
+            },
+            assumes=_MEGATRON_ASSUMES,
+        ),
     ),
 )
 

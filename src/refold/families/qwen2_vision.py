@@ -9,6 +9,7 @@ from refold.spellings import (
     hf,
     int_key,
     join,
+    megatron,
     mlx,
     ollama,
     parts,
@@ -226,6 +227,7 @@ TOWER_2_5 = Family(
             "vision.window_size": int_key("window_size"),
         },
     ),
+    megatron=megatron.own_module("qwen_vl/modeling_qwen25_vl.py"),
 )
 
 

@@ -104,6 +104,35 @@ _OLLAMA = Spelling(
     },
 )
 
+_MEGATRON = Spelling(
+    engine="Megatron-Bridge, models/qwen_vl/modelling_qwen3_vl/vision_model.py",
+    rows=shared(
+        {
+            "vision_model.patch_embed.proj": shaped(
+                join("patch next_patch", per="color", inputs=True),
+                "hidden | color | ... | row | col",
+            ),
+            "vision_model.pos_embed": "positions",
+            "vision_model.decoder.layers.{layer}.input_layernorm": "attn_norm",
+            "vision_model.decoder.layers.{layer}.self_attention.linear_qkv": join(
+                "q k v", per="group"
+            ),
+            "vision_model.decoder.layers.{layer}.self_attention.linear_proj": "o",
+            "vision_model.decoder.layers.{layer}.pre_mlp_layernorm": "mlp_norm",
+            "vision_model.decoder.layers.{layer}.mlp.linear_fc1": "up",
+            "vision_model.decoder.layers.{layer}.mlp.linear_fc2": "down",
+            "vision_model.decoder.deepstack_merger_list.{nth}.patch_norm": "tap_norm",
+            "vision_model.decoder.deepstack_merger_list.{nth}.linear_fc1": "tap_up",
+            "vision_model.decoder.deepstack_merger_list.{nth}.linear_fc2": "tap",
+            "vision_model.merger.patch_norm": "final_norm",
+            "vision_model.merger.linear_fc1": "project_up",
+            "vision_model.merger.linear_fc2": "project",
+        }
+    ),
+    assumes={"hidden_act": vision.TANH_GELU, "rope_theta": 10000.0},
+)
+
+
 TOWER_3_5 = Family(
     name="qwen3_5_vision",
     architecture="Qwen3_5VisionModel",
@@ -184,6 +213,7 @@ TOWER_3_5 = Family(
         },
     ),
     ollama=_OLLAMA,
+    megatron=_MEGATRON,
 )
 
 TOWER = Family(
@@ -273,6 +303,7 @@ TOWER = Family(
     ),
     mlx=_MLX,
     ollama=_OLLAMA,
+    megatron=_MEGATRON,
 )
 
 WRAPPERS = [

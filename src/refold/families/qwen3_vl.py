@@ -8,7 +8,9 @@ from refold.spellings import (
     gguf,
     hf,
     int_key,
+    megatron,
     parts,
+    unused,
     with_sections,
     wrong_if,
 )
@@ -55,6 +57,11 @@ QWEN3_VL = Family(
                 "fails where the last layer takes features of the vision tower, as it does here",
             ),
         },
+    ),
+    megatron=Spelling(
+        engine="core/models/gpt/gpt_model.py",
+        rows=megatron.DECODER,
+        assumes={"num_deepstack_layers": unused()},  # it follows from the tower
     ),
 )
 

@@ -11,9 +11,11 @@ from refold.spellings import (
     int_key,
     join,
     layer_keys,
+    megatron,
     parts,
     stack,
     transposed,
+    unused,
     with_sections,
     wrong_if,
 )
@@ -34,7 +36,7 @@ QWEN3_VL_MOE = Family(
         parts.ATTN_NORM,
         parts.attention(qk_norm="shared"),
         parts.MLP_NORM,
-        parts.dense_between(parts.experts()),
+        parts.dense_between(parts.experts(norm_topk_prob=True)),
     ),
     defaults={
         "vocab_size": 151936,
@@ -105,6 +107,11 @@ QWEN3_VL_MOE = Family(
                 "fails where the last layer takes features of the vision tower, as it does here",
             ),
         },
+    ),
+    megatron=Spelling(
+        engine="core/models/gpt/gpt_model.py",
+        rows=megatron.DECODER | megatron.EXPERTS,
+        assumes={"num_deepstack_layers": unused()},  # it follows from the tower
     ),
 )
 

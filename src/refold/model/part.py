@@ -131,6 +131,17 @@ def every(parts: Parts) -> Iterator[Part]:
             yield from every(each)
 
 
+def map_parts(change: Callable[[Part], Parts], parts: Parts) -> Parts:
+    """Return the same schedule, with what `change` makes of each part."""
+    if isinstance(parts, Part):
+        return change(parts)
+    if isinstance(parts, When):
+        return When(parts.test, map_parts(change, parts.then), map_parts(change, parts.otherwise))
+    if isinstance(parts, Varying):
+        return Varying(map_parts(change, parts.parts), parts.facts)
+    return tuple(map_parts(change, each) for each in parts)
+
+
 def first(key: str) -> Formula:
     """Test for one of the leading layers, of which the fact `key` gives the number."""
     return lambda facts: facts[LAYER] < (facts[key] or 0)

@@ -9,7 +9,7 @@ from refold.model.config import Config
 from refold.model.family import LAYOUTS, Family, Head
 from refold.model.keys import ConfigKey
 from refold.model.model import Model
-from refold.model.part import Part, Parts, Varying, When, every
+from refold.model.part import Part, Parts, every, map_parts
 from refold.model.parts.heads import (
     LABELS,
     SEQUENCE_SCORES,
@@ -18,6 +18,7 @@ from refold.model.parts.heads import (
     label_names,
     labelled,
 )
+from refold.model.rows import overlay, without
 from refold.model.spelling import Spelling
 from refold.model.traits import Trait
 from refold.spellings.hf import root_of
@@ -103,7 +104,8 @@ def _with_head(family: Family, head: Head) -> Family:
         (" ".join(r for r in rs.split() if r not in lost), on) for rs, on in family.biases.items()
     )
     ggufs = (_in_gguf(each, head) for each in family.spellings("gguf"))
-    last = _headless(family.tower.last)
+    scores = head.rows and not family.alone
+    last = map_parts(_unless_head, family.tower.last)
     gone = set(every(family.tower.last)) - set(every(last))
     idle = (*family.switches, *(key for part in gone for key in (*part.facts, *part.restated)))
     return replace(
@@ -114,7 +116,8 @@ def _with_head(family: Family, head: Head) -> Family:
         biases={**{roles: on for roles, on in kept if roles}, **head.biases},
         gguf=tuple(filter(None, ggufs)),
         mlc=tuple(s for s in family.spellings("mlc") if (s.head, head.ending) == ("none", NONE)),
-        **{layout: () for layout in LAYOUTS if layout not in ("hf", "gguf", "mlc")},  # type: ignore[arg-type]
+        megatron=tuple(map(_in_megatron, family.spellings("megatron") if scores else ())),
+        **{layout: () for layout in LAYOUTS if layout not in ("hf", "gguf", "mlc", "megatron")},  # type: ignore[arg-type]
         dialects=(),
         alone=None,
         head=head,
@@ -122,14 +125,8 @@ def _with_head(family: Family, head: Head) -> Family:
     )
 
 
-def _headless(parts: Parts) -> Parts:
-    if isinstance(parts, Part):
-        return () if any(role.traits & Trait.HEAD for role in parts.roles.values()) else parts
-    if isinstance(parts, When):
-        return When(parts.test, _headless(parts.then), _headless(parts.otherwise))
-    if isinstance(parts, Varying):
-        return Varying(_headless(parts.parts), parts.facts)
-    return tuple(map(_headless, parts))
+def _unless_head(part: Part) -> Parts:
+    return () if any(role.traits & Trait.HEAD for role in part.roles.values()) else part
 
 
 def _in_gguf(spelling: Spelling, head: Head) -> Spelling | None:
@@ -142,4 +139,11 @@ def _in_gguf(spelling: Spelling, head: Head) -> Spelling | None:
         spelling,
         keys={**spelling.keys, "classifier.output_labels": _LABELS},
         assumes={**spelling.assumes, **spelling.classifier.assumes},
+    )
+
+
+def _in_megatron(spelling: Spelling) -> Spelling:
+    """Return a spelling with a value head, which trainers put in the language head's place."""
+    return replace(
+        spelling, rows=overlay(without(spelling.rows, "head"), {"output_layer": "score"})
     )

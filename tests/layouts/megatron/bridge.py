@@ -1,100 +1,94 @@
-"""Megatron-Bridge's mappings, applied to an HF folder's tensors on one rank.
+"""Megatron-Bridge itself, for the ranks of `cluster`. Only they can import this."""
 
-The package cannot be imported without a GPU, so its functions are run from their source.
-"""
+import dataclasses
+import importlib
+import sys
+import types
+from unittest import mock
 
-import __future__
+import torch
+import yaml
 
-import ast
-import copy
-import re
-from types import SimpleNamespace
+import tests.layouts.megatron.stand_ins  # noqa: F401  (first)
+from tests.support.oracles import ROOT
 
-from tests.support import oracles
-from tests.support.models import torch
+# Their `__init__` would import every model and every recipe.
+_BARE = ("", ".models", ".models.conversion", ".models.qwen_vl.modelling_qwen3_vl")
+_BRIDGES = (
+    *("deepseek", "gemma", "gemma_vl", "glm", "glm_moe_dsa", "kimi_vl", "mimo_v2_flash"),
+    *("minimax_m2", "nemotronh", "qwen", "qwen_vl"),
+)
+for name in (f"megatron.bridge{inner}" for inner in _BARE):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [str(ROOT / ".oracles/bridge" / name.replace(".", "/"))]
+sys.modules |= dict.fromkeys(("transformer_engine", "transformer_engine.pytorch"), mock.MagicMock())
+for name in _BRIDGES:
+    importlib.import_module(f"megatron.bridge.models.{name}")
 
-MODELS = oracles.ROOT / ".oracles/bridge/megatron/bridge/models"
-_HELPERS = ("conversion/param_mapping.py", "deepseek/common.py", "qwen/modeling_qwen35/hybrid.py")
+from megatron.bridge.models.conversion.auto_bridge import AutoBridge  # noqa: E402
+from megatron.bridge.peft.lora import LoRA  # noqa: E402
+from megatron.bridge.training.utils.config_utils import _ConfigContainerBase  # noqa: E402
+from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+from megatron.training.config.yaml_utils import safe_yaml_representers  # noqa: E402
 
+for name, module in list(sys.modules.items()):
+    if name.startswith("megatron.bridge.") and "HAVE_TE" in vars(module):
+        module.HAVE_TE = True
 
-class Mapping:
-    """It records what any of the mapping classes was given."""
-
-    def __init__(self, megatron_param, hf_param=None, **parts):
-        parts.pop("transpose_on_export", None)
-        self.megatron_param, self.hf_param = megatron_param, hf_param or parts
-
-    def resolve(self, _):
-        return self
-
-    @staticmethod
-    def register_module_type(*_):
-        pass
-
-
-def _functions(file):
-    """Return a module's functions, and its classes with nothing but their methods."""
-    source = oracles.file(MODELS / file).read_text()
-    names = {"torch": torch, "copy": copy.copy, "MegatronMappingRegistry": lambda *each: each}
-    names["moe_experts_stored_packed"] = lambda hf, _: hf.state.source.has_glob("*.gate_up_proj")
-    kept = []
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ClassDef) and node.name.endswith("Bridge"):
-            node.bases, node.decorator_list = [], []
-            node.body = [each for each in node.body if isinstance(each, ast.FunctionDef)]
-            kept.append(node)
-        elif isinstance(node, ast.FunctionDef):
-            node.decorator_list = []
-            kept.append(node)
-    names |= {
-        kind: type(kind, (Mapping,), {})
-        for kind in re.findall(r"\w+Mapping\w*\b(?<!Registry)", source)
-    }
-    code = compile(ast.Module(kept, []), file, "exec", __future__.annotations.compiler_flag)
-    exec(code, names)
-    return names
+# What needs a GPU, or would round. None of it changes a name or a shape.
+_ON_THE_CPU = {
+    **dict.fromkeys(("params_dtype", "pipeline_dtype"), torch.float32),
+    **dict.fromkeys(("bf16", "apply_rope_fusion", "gradient_accumulation_fusion"), False),
+    **dict.fromkeys(("moe_permute_fusion", "moe_shared_expert_overlap"), False),
+    **dict.fromkeys(("perform_initialization", "cross_entropy_loss_fusion"), False),
+    **dict.fromkeys(("use_cpu_initialization", "deterministic_mode"), True),
+    "dsa_kernel_backend": "none",
+    "gdn_kernel_backend": "torch",
+    "moe_token_dispatcher_type": "allgather",
+}
 
 
-def mapped(file, kind, config, args, stored, wanted):
-    """Return the tensors of the `wanted` names, and the names of those that it made them from."""
-    names, helpers = _functions(file), {}
-    for helper in _HELPERS:
-        helpers |= {k: v for k, v in _functions(helper).items() if not isinstance(v, type)}
-    names |= helpers | names
-    source = SimpleNamespace(
-        get_all_keys=stored.keys, has_glob=lambda glob: any(glob.strip("*") in n for n in stored)
-    )
-    bridge = names[kind]()
-    bridge.hf_config = config
-    bridge.hf_pretrained = SimpleNamespace(state=SimpleNamespace(source=source))
-    mappings, tensors, used = bridge.mapping_registry(), {}, set()
-    for name in wanted:
-        for mapping in mappings:
-            if match := re.fullmatch(
-                re.escape(mapping.megatron_param).replace(r"\*", r"(\d+)"), name
-            ):
-                templates = mapping.hf_param
-                templates = templates if isinstance(templates, dict) else {"only": templates}
-                parts = {
-                    k: t.replace("*", "{}").format(*match.groups()) for k, t in templates.items()
-                }
-                used.update(parts.values())
-                parts = {key: stored[part] for key, part in parts.items()}
-                tensors[name] = _merged(type(mapping).__name__, parts, args, helpers, match)
-                break
-    return tensors, used
+def build(source, sizes, stage):
+    """Return this rank's share of the model in an HF folder, and the config that it was built by.
+
+    `stage` has `pre_process` and `post_process`.
+    """
+    bridge = AutoBridge.from_hf_pretrained(source)
+    by_builder = bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION
+    config = bridge.get_model_config() if by_builder else bridge.to_megatron_provider(False)
+    for key, value in (_ON_THE_CPU | sizes).items():
+        setattr(config, key, value)
+    config.finalize()
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    if by_builder:
+        model = config.get_builder_cls()(config).build_model(groups, **stage)
+    else:
+        config._pg_collection = groups
+        model = config.provide(**stage)
+    bridge.load_hf_weights([model.float().eval()])
+    return model, config
 
 
-def _merged(kind, parts, args, helpers, match):
-    if kind == "QKVMapping":
-        return helpers["merge_qkv_weights"](args, **parts)
-    if kind == "GatedMLPMapping":
-        return torch.cat([parts["gate"], parts["up"]])
-    if kind == "GDNLinearMappingSeparate":
-        fused = helpers["_fuse_gdn_separate_to_grouped"](args, **parts)
-        return helpers["merge_gdn_linear_weights"](args, *fused)
-    if kind == "GDNLinearMapping":
-        return helpers["merge_gdn_linear_weights"](args, **parts)
-    if kind.startswith("Fused"):
-        return parts["only"][int(match.groups()[-1])]
-    return parts["only"] - int(kind == "RMSNorm2ZeroCenteredRMSNormMapping")
+def list_mappings(package, kind, names):
+    """Return the HF names that a bridge's mappings give each of these Megatron names."""
+    registry = getattr(sys.modules[f"megatron.bridge.models.{package}"], kind)().mapping_registry()
+    return {name: registry.megatron_to_hf_lookup(name).hf_param for name in names}
+
+
+def add_lora(model, settings):
+    """Adapt a model in place. No factor is zero, and no two experts' own factors are equal."""
+    torch.manual_seed(0)
+    peft = LoRA(**{"lora_B_init_method": "xavier"} | settings)
+    peft(model)
+    rank = ProcessGroupCollection.use_mpu_process_groups().ep.rank()
+    for name, factor in model.named_parameters():
+        if ".adapter." in name and factor.ndim == 3:
+            factor.data *= 1 + rank
+    return peft
+
+
+def run_config(**sections):
+    """Return the text of `run_config.yaml`, by Megatron-Bridge's serializer."""
+    kind = dataclasses.make_dataclass("Run", list(sections), bases=(_ConfigContainerBase,))
+    with safe_yaml_representers():
+        return yaml.safe_dump(kind(**sections).to_dict())

@@ -10,72 +10,108 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import multiprocessing.dummy
+import importlib
+import logging
+import multiprocessing
 import os
-import queue
 import sys
+import traceback
 import warnings
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+os.environ["HF_HUB_OFFLINE"] = "1"
 warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 FORK = multiprocessing.get_context("fork")
+PARALLEL_SIZES = (
+    *(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")),
+    *("virtual_pipeline_model_parallel_size", "expert_tensor_parallel_size"),
+)
 
 
 class OnTheCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if kwargs.get("device") == "cuda":
+        if str(kwargs.get("device")) not in ("None", "meta"):
             kwargs["device"] = "cpu"
+        if function is torch.device and args != ("meta",):
+            return function("cpu")
+        if function is torch.Tensor.to:
+            args = ["cpu" if type(one) in (int, str, torch.device) else one for one in args]
         return args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
 
 
 def stub_cuda():
     """Nothing here changes a name, a shape or a number."""
     from megatron.core import parallel_state
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
 
     group_of = functools.cache(dist.new_group)  # each job asks for dozens, mostly the same
     parallel_state.create_group = lambda ranks, **_: group_of(tuple(ranks))
-    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_device = lambda: 0
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.nvtx.range = lambda *_: contextlib.nullcontext()
     torch.cuda.synchronize = lambda *_: None
     CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
-    grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None
-    moe_utils.te_general_gemm = None  # left undefined without Transformer Engine
-    filesystem_async._results_queue = queue.Queue()  # in place of a server process
-    filesystem_async.mp = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)  # threads
+
+
+def start_groups(sizes):
+    from megatron.core import parallel_state
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        **{key: size for key, size in sizes.items() if key in PARALLEL_SIZES},
+        create_gloo_process_groups=False,
+    )
+
+
+def ends_held(stage=None):
+    from megatron.core import parallel_state
+
+    return {
+        "pre_process": parallel_state.is_pipeline_first_stage(False, stage),
+        "post_process": parallel_state.is_pipeline_last_stage(False, stage),
+    }
 
 
 def build(args):
     """This rank's virtual stages of the model that Megatron-LM's `args` describe."""
-    from megatron.core import parallel_state
+    from megatron.core.activations import squared_relu
     from megatron.core.fusions.fused_bias_geglu import quick_gelu
     from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-    from tests.layouts.megatron.layer_specs import block_specs
+    from tests.layouts.megatron.layer_specs import block_specs, with_value_head
 
     kind = MLATransformerConfig if args.get("multi_latent_attention") else TransformerConfig
     own = {field.name for field in dataclasses.fields(kind)}
     settings = {key: value for key, value in args.items() if key in own}
+    has_indexer = args.get("experimental_attention_variant") == "dsa"
+    flags = {
+        "swiglu": torch.nn.functional.silu,
+        "quick_geglu": quick_gelu,
+        "squared_relu": squared_relu,
+    }
     config = kind(
-        **{"transformer_impl": "local"}
+        **{"transformer_impl": "local", "moe_token_dispatcher_type": "allgather"}
         | settings
         | {
             "num_moe_experts": args["num_experts"],
             "layernorm_epsilon": args["norm_epsilon"],
             "layernorm_zero_centered_gamma": args.get("apply_layernorm_1p", False),
-            "gated_linear_unit": True,
-            "activation_func": torch.nn.functional.silu if args["swiglu"] else quick_gelu,
+            "gated_linear_unit": not args.get("squared_relu"),
+            "activation_func": next(function for flag, function in flags.items() if args.get(flag)),
             "pipeline_dtype": args["params_dtype"],
+            "sequence_parallel": has_indexer and args.get("tensor_model_parallel_size", 1) > 1,
+            "dsa_kernel_backend": "none",
+            "gdn_kernel_backend": "torch",
             "use_cpu_initialization": True,
             "perform_initialization": False,
             "deterministic_mode": True,  # the delta net then runs in plain torch
@@ -88,37 +124,33 @@ def build(args):
         for key, default in yarn.items():
             setattr(config, f"yarn_{key}", args.get(f"yarn_{key}", default))
     virtual = config.virtual_pipeline_model_parallel_size
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        config.tensor_model_parallel_size,
-        config.pipeline_model_parallel_size,
-        virtual,
-        expert_model_parallel_size=config.expert_model_parallel_size,
-        expert_tensor_parallel_size=config.expert_tensor_parallel_size,
-        create_gloo_process_groups=False,
-    )
-    return [
-        GPTModel(
+    start_groups(vars(config))
+    if pattern := args.get("hybrid_layer_pattern"):
+        kind, own = HybridModel, lambda _: {"hybrid_layer_pattern": pattern}
+    else:
+        scaling = {
+            "rope_scaling": args["use_rope_scaling"],
+            "rope_scaling_factor": args.get("rope_scaling_factor", 8.0),
+        }
+        kind, own = GPTModel, lambda stage: block_specs(config, args, stage) | scaling
+    stages = [
+        kind(
             config,
-            **block_specs(config, args, stage),
+            **own(stage),
             vocab_size=args["padded_vocab_size"],
             max_sequence_length=args["max_position_embeddings"],
-            pre_process=parallel_state.is_pipeline_first_stage(False, stage),
-            post_process=parallel_state.is_pipeline_last_stage(False, stage),
+            **ends_held(stage),
             parallel_output=False,
             share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],
             position_embedding_type=args["position_embedding_type"],
-            rotary_base=args["rotary_base"],
+            rotary_base=args.get("rotary_base"),
             rotary_percent=args.get("rotary_percent", 1.0),
-            rope_scaling=args["use_rope_scaling"],
-            rope_scaling_factor=args.get("rope_scaling_factor", 8.0),
             seq_len_interpolation_factor=args.get("rotary_seq_len_interpolation_factor"),
             vp_stage=stage,
         )
-        .to(args["params_dtype"])
-        .eval()
         for stage in (range(virtual) if virtual else [None])
     ]
+    return [with_value_head(stage, args).to(args["params_dtype"]).eval() for stage in stages]
 
 
 def rank_file(step):
@@ -142,6 +174,17 @@ def save_sharded(state, step):
     step.mkdir(parents=True, exist_ok=True)
     dist.barrier()
     dist_checkpointing.save(state, str(step))
+
+
+def load_strictly(model, wanted, step):
+    """Nothing may be absent or left over, but an empty record that only 0.16 and older ask for."""
+    from megatron.core import dist_checkpointing
+
+    loaded, left_over, absent = dist_checkpointing.load(wanted, str(step), strict="return_all")
+    older = ".transformer_layer.self_attention.core_attention._extra_state"
+    left_over = [key for key in left_over if not key.endswith(older)]
+    assert not (absent or left_over), f"absent: {absent}; left over: {left_over}"
+    model.load_state_dict(loaded["model"])
 
 
 def train(state, args, folder, prefix="", singleton=False):
@@ -206,9 +249,74 @@ def resume(folder, sizes, tokens, result):
     def sharded():
         return {"model": model.sharded_state_dict(metadata=dict(metadata or {}))}
 
-    model.load_state_dict(dist_checkpointing.load(sharded(), step, strict="raise_all")["model"])
+    load_strictly(model, sharded(), step)
     save_sharded(common | {"args": argparse.Namespace(**args)} | sharded(), result)
     save_logits(model, args, tokens, result / "logits.pt")
+
+
+def through_bridge(source, sizes, result, ours=None):
+    """Megatron-Bridge imports an HF folder and saves it. Loading `ours` must change nothing."""
+    from tests.layouts.megatron import bridge
+
+    start_groups(sizes)
+    model, config = bridge.build(source, sizes, ends_held())
+    save_sharded({"model": model.sharded_state_dict()}, result)
+    if dist.get_rank() == 0:
+        (result / "run_config.yaml").write_text(bridge.run_config(model=config))
+    if ours:
+        theirs = {name: t.clone() for name, t in model.state_dict().items() if t is not None}
+        for tensor in filter(torch.is_tensor, model.state_dict().values()):
+            tensor.fill_(3)
+        load_strictly(model, {"model": model.sharded_state_dict()}, ours / "release")
+        state = model.state_dict()
+        others = [name for name, tensor in theirs.items() if not torch.equal(state[name], tensor)]
+        assert not others, others
+
+
+def adapt_in_bridge(source, sizes, lora, tokens, result, ours=None):
+    """Megatron-Bridge adds LoRA, or loads `ours`. It saves the adapter, and runs it."""
+    from megatron.core import dist_checkpointing
+
+    from tests.layouts.megatron import bridge
+
+    start_groups(sizes)
+    model, config = bridge.build(source, sizes, ends_held())
+    peft = bridge.add_lora(model, lora)
+
+    def factors():
+        return {"model": {k: v for k, v in model.sharded_state_dict().items() if ".adapter." in k}}
+
+    if ours:
+        loaded = dist_checkpointing.load(factors(), str(ours), strict="raise_all")
+        assert not model.load_state_dict(loaded["model"], strict=False).unexpected_keys
+    save_sharded(factors(), result / "adapter")
+    model.output_layer.gather_output = True
+    save_logits(model.eval(), {}, tokens, result / "logits.pt")
+    if dist.get_rank() == 0:
+        (result / "adapter/run_config.yaml").write_text(bridge.run_config(model=config, peft=peft))
+
+
+def map_in_bridge(package, kind, file, result):
+    """Megatron-Bridge says which HF tensors each one of a rank's file is made of."""
+    from tests.layouts.megatron import bridge
+
+    if dist.get_rank() == 0:
+        names = torch.load(file, weights_only=False)["model"]
+        torch.save(bridge.list_mappings(package, kind, names), result)
+
+
+def parse_flags(flags, result):
+    """Megatron-LM's own parser reads a launch line."""
+    from megatron.training.arguments import add_megatron_arguments
+
+    parser = add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    if dist.get_rank() == 0:
+        each = {name: vars(parser.parse_args(line)) for name, line in flags.items()}
+        plain = (bool, int, float, str, list, tuple)
+        torch.save(
+            {n: {k: v for k, v in args.items() if type(v) in plain} for n, args in each.items()},
+            result,
+        )
 
 
 def save_logits(model, args, tokens, result):
@@ -217,7 +325,9 @@ def save_logits(model, args, tokens, result):
     tokens = torch.tensor(tokens)
     model.mtp_process, model.config.mtp_num_layers = False, None  # they only add to the loss
     if not model.pre_process:
-        hidden = torch.empty(tokens.shape[1], 1, args["hidden_size"])
+        ranks = model.config.tensor_model_parallel_size if model.config.sequence_parallel else 1
+        streams = args.get("mhc_num_residual_streams", 1)
+        hidden = torch.empty(tokens.shape[1] // ranks, 1, streams * args["hidden_size"])
         dist.recv(hidden, state.get_pipeline_model_parallel_prev_rank())
         model.set_input_tensor(hidden)
     with torch.no_grad():
@@ -294,14 +404,23 @@ def work(rank, ranks, file):
     )
     stub_cuda()
     for name, keywords in torch.load(file, weights_only=False):
-        with contextlib.nullcontext() if name == "torch_saver" else OnTheCpu():
-            globals()[name](**keywords)
+        for key in [key for key in os.environ if key.startswith("NVTE_")]:
+            del os.environ[key]  # each model sets its own, and refuses those of the last
+        try:
+            with contextlib.nullcontext() if name == "torch_saver" else OnTheCpu():
+                globals()[name](**keywords)
+        except BaseException:  # as the errors of torch's loader are
+            job = keywords.get("result") or keywords.get("folder")
+            with contextlib.suppress(FileExistsError), open(f"{file}.error", "x") as first:
+                first.write(f"{name} failed for {job}:\n{traceback.format_exc(-5)[-4000:]}")
+            sys.exit(1)
         dist.barrier()
 
 
 def main(ranks, file):
-    import tests.layouts.megatron.layer_specs  # noqa: F401  (once, before the ranks are forked)
-
+    importlib.import_module("tests.layouts.megatron.layer_specs")  # once, before the ranks fork
+    if any("bridge" in name for name, _ in torch.load(file, weights_only=False)):
+        importlib.import_module("tests.layouts.megatron.bridge")
     gc.freeze()  # or each collection in a rank would copy the whole heap
     workers = [FORK.Process(target=work, args=(rank, ranks, file)) for rank in range(ranks)]
     for worker in workers:

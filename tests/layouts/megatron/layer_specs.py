@@ -1,79 +1,16 @@
-"""megatron-core's own layer specs, with plain torch modules in place of Transformer Engine's.
+"""The layer specs of megatron-core, and what trainers add to them."""
 
-The specs decide each name, and megatron-core's modules the order of rows and how ranks cut them.
-"""
-
+import functools
 import runpy
-from pathlib import Path
 
-import torch
-from megatron.core.models.backends import LocalSpecProvider
+from tests.layouts.megatron.stand_ins import LatentAttention, TENorm
+
+# isort: split
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
 from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.ssm import gated_delta_net
-from megatron.core.tensor_parallel import ColumnParallelLinear
-from megatron.core.transformer import multi_latent_attention
-from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
-BRIDGE = Path(".oracles/bridge/megatron/bridge/models")
-
-
-class WithState(torch.nn.Module):
-    """Transformer Engine's modules save an FP8 history, and load without one."""
-
-    def get_extra_state(self):
-        return None
-
-    def set_extra_state(self, state):
-        pass
-
-    def _load_from_state_dict(self, state, prefix, *others):
-        state.setdefault(f"{prefix}_extra_state", None)
-        super()._load_from_state_dict(state, prefix, *others)
-
-
-def normalized(x, weight, config):
-    gain = weight + config.layernorm_zero_centered_gamma
-    return torch.nn.functional.rms_norm(x, gain.shape, gain, config.layernorm_epsilon)
-
-
-class Norm(WithState):
-    def __init__(self, config, hidden_size, eps=None):
-        super().__init__()
-        self.config, self.weight = config, torch.nn.Parameter(torch.empty(hidden_size))
-
-    def forward(self, x):
-        return normalized(x, self.weight, self.config)
-
-
-class NormAndLinear(ColumnParallelLinear):
-    def __init__(self, input_size, *others, **options):
-        super().__init__(input_size, *others, **options)
-        self.layer_norm_weight = torch.nn.Parameter(torch.empty(input_size))
-
-    def forward(self, x):
-        return super().forward(normalized(x, self.layer_norm_weight, self.config))
-
-
-class WholeLinear(WithState):
-    def __init__(self, input_size, output_size, **_):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.empty(output_size, input_size))
-
-    def forward(self, x):
-        return x @ self.weight.T, None
-
-
-class LatentAttention(DotProductAttention):
-    """It needs neither of the two sizes that latent attention passes."""
-
-    def __init__(self, *arguments, k_channels=None, v_channels=None, **options):
-        super().__init__(*arguments, **options)
-
-
-class Attention(WithState, LatentAttention):
-    pass
+BRIDGE = ".oracles/bridge/megatron/bridge/models"
 
 
 class WithOutputNorms(TransformerLayer):
@@ -82,32 +19,23 @@ class WithOutputNorms(TransformerLayer):
     def __init__(self, config, *others, **options):
         super().__init__(config, *others, **options)
         for name, module in (("self_attn", self.self_attention), ("mlp", self.mlp)):
-            norm = Norm(config, config.hidden_size)
+            norm = TENorm(config, config.hidden_size, config.layernorm_epsilon)
             self.add_module(f"post_{name}_layernorm", norm)
             module.register_forward_hook(lambda _, __, out, norm=norm: (norm(out[0]), out[1]))
 
 
-class Engine(LocalSpecProvider):
-    def linear(self):
-        return WholeLinear
-
-    def fuse_layernorm_and_linear(self):
-        return True
-
-    def column_parallel_layer_norm_linear(self):
-        return NormAndLinear
-
-    def layer_norm(self, rms_norm=False, for_qk=False):
-        return Norm
-
-    def core_attention(self):
-        return Attention
+@functools.cache
+def _from_bridge(file):
+    return runpy.run_path(f"{BRIDGE}/{file}")
 
 
-gpt_layer_specs.TESpecProvider = variants.TESpecProvider = Engine
-gpt_layer_specs.TENorm, multi_latent_attention.TELinear = Norm, WholeLinear
-gated_delta_net.HAVE_FLA = True  # of which only this is left to call:
-gated_delta_net.l2norm = lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+def with_value_head(model, args):
+    """Replace the language head as slime, verl and Megatron-Bridge do."""
+    if args.get("num_labels") and model.post_process:
+        biased = args["hf_config"]["head"] == "ForTokenClassification"
+        kind = _from_bridge("common/heads.py")["LinearForLastLayer"]
+        model.output_layer = kind(args["hidden_size"], args["num_labels"], False, biased)
+    return model
 
 
 def block_specs(config, args, stage):
@@ -127,8 +55,10 @@ def block_specs(config, args, stage):
     for layer in block.layer_specs:
         if args.get("post_mlp_layernorm"):
             layer.module = WithOutputNorms
+        if args.get("multi_latent_attention") and not args.get("q_lora_rank"):
+            _from_bridge("deepseek/attention.py")["replace_mla_self_attention"](config, layer)
         if args.get("qk_layernorm_across_heads"):
-            norms = runpy.run_path(BRIDGE / "minimax_m2/minimax_m2_provider.py")
+            norms = _from_bridge("minimax_m2/minimax_m2_provider.py")
             attention = layer.submodules.self_attention.submodules
             attention.q_layernorm, attention.k_layernorm = (
                 norms["FullDimQNorm"],

@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import os
 import subprocess
 import sys
 import warnings
@@ -9,10 +10,14 @@ import warnings
 from tests.support import oracles
 from tests.support.models import torch
 
+MEGATRON_CORE = oracles.ROOT / ".oracles" / "megatron-core"
+BRIDGE = oracles.ROOT / ".oracles" / "bridge"
+
 
 def on_cluster(ranks, jobs, folder):
     """Runs (function of cluster.py, keywords) jobs on this many real processes."""
-    oracles.module("megatron")  # the bare namespace package
+    paths = [oracles.file(MEGATRON_CORE), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     torch.save(jobs, folder / "jobs.pt")
     command = [
         sys.executable,
@@ -21,8 +26,11 @@ def on_cluster(ranks, jobs, folder):
         str(ranks),
         folder / "jobs.pt",
     ]
-    done = subprocess.run(command, cwd=oracles.ROOT, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[:6000]
+    done = subprocess.run(
+        command, cwd=oracles.ROOT, env=environment, capture_output=True, text=True, timeout=900
+    )
+    error = folder / "jobs.pt.error"
+    assert done.returncode == 0, error.read_text() if error.exists() else done.stderr[-6000:]
 
 
 def load_rank(file):

@@ -54,7 +54,7 @@ def test_grouped_experts_are_numbered_from_zero_on_each_rank(tiny, tmp_path):
         ("llama", "--to megatron --ep 2", "this model has none"),
         ("mixtral", "--to megatron --ep 5", "cannot share 12 experts"),
         ("mixtral", "--ep 2", "--ep does not apply"),
-        ("llama", "--container torch_dist", "Choose safetensors or torch"),
+        ("llama", "--to mlx --container torch_dist", "--container does not apply"),
         ("llama", "--to megatron --container safetensors", "Choose torch or torch_dist"),
         ("llama", "--to megatron --max-shard-size 1GB", "needs --container torch_dist"),
     ],

@@ -7,23 +7,25 @@ from typing import Any
 from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
+from refold.containers.shards import DEFAULT_SHARD_SIZE
 from refold.layouts.common.adapter_base import stated_alpha
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.megatron import finding, reading, writing
-from refold.layouts.megatron.distributed_writing import stacks_layers, step_files
+from refold.layouts.megatron.arguments import Arguments
+from refold.layouts.megatron.distributed_writing import NO_STATE, list_states, stack_up, step_files
+from refold.layouts.megatron.spare_rows import with_place_for_values
 from refold.lora import fusing
 from refold.model.adapter import SETTINGS, Adapter, Target, Update
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.slots import Slot
 from refold.model.model import Model, Origin
-from refold.model.roles import WEIGHT
+from refold.model.roles import WEIGHT, Key
 from refold.model.rows import Row, Table, as_row, only
 from refold.model.traits import Trait
-from refold.spellings.megatron import names
-from refold.spellings.megatron.specs import in_megatron
+from refold.spellings.megatron import hybrid, names
+from refold.spellings.megatron.specs import HYBRID, LAYER_SPEC, in_megatron
 from refold.storage.folder import Source
-from refold.tensors import ops
 from refold.tensors.tensor import Tensor, Tensors
 
 A, B, MAGNITUDE = "linear_in.weight", "linear_out.weight", "weight_magnitude"
@@ -32,6 +34,9 @@ _FACTOR = re.compile(
 )
 _SECTIONS = ("peft", "model_transform")  # Megatron-Bridge's and NeMo 2's
 _DEFAULT_ALPHA = 32
+_SHARES = "share_expert_adapters"  # by default, a group of experts has one adapter
+_GROUPED, _SHARED = ".experts.experts.", ".local_experts.linear_"
+_UNSUMMED = "an adapter on experts that ranks cut does not sum its low rank over those ranks"
 _STEP = "iter_0000000"
 # What Megatron-Bridge looks up in run_config.yaml before it loads any tensor.
 _ONE_RANK = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
@@ -42,7 +47,7 @@ class MegatronAdapter(Layout[Adapter]):
     name = "megatron"
     summary = "LoRA in a distributed checkpoint, as NeMo 2 and Megatron-Bridge save it"
     kind = "adapter"
-    settings = (*SETTINGS, *reading.SETTINGS)
+    settings = (*SETTINGS, *reading.SETTINGS, LAYER_SPEC)
 
     def holds(self, family: Family) -> bool:
         return bool(family.spellings("megatron"))
@@ -58,11 +63,10 @@ class MegatronAdapter(Layout[Adapter]):
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Adapter:
         saved: reading.Saved = checkpoint.details
-        job = reading.with_saved_base(saved.found, job)
-        where, stored = checkpoint.source.name, reading.table_tensors(checkpoint, job)
-        base = reading.described(saved, stored, job)
-        table = reading.table_of(base, saved.arguments, stored)
-        stored = reading.without_padding(stored, base, job)
+        job = reading.with_saved_base(saved, job)
+        where = checkpoint.source.name
+        model, table, stored, towers = reading.read_run(checkpoint, job)
+        base, stored = with_place_for_values(model), _for_each_expert(stored, model) | towers
         slots = {s.name: s for s in fusing.model_slots({**table, **_canonical(table)}, base)}
         section = _section(saved.found)
         alpha = stated_alpha(section.get("alpha", _DEFAULT_ALPHA) if section else None, where, job)
@@ -80,7 +84,7 @@ class MegatronAdapter(Layout[Adapter]):
                 modules[target][match["factor"]] = tensor
             else:
                 whole.update(slots[target].read(tensor).items())
-        updates: dict[Target, Update] = {}
+        updates: dict[Key, Update] = {}
         for target, factors in modules.items():
             _require_same_maths(checkpoint, slots[target], factors, base)
             update = _update(factors, alpha, f"{where}: {target}")
@@ -93,40 +97,73 @@ class MegatronAdapter(Layout[Adapter]):
             description["base_model_name_or_path"] = model_name
         if isinstance(dropout := section.get("dropout"), float):
             description["lora_dropout"] = dropout
-        return Adapter(base, updates, whole, description, origin=Origin(self.name))
+        used: dict[Target, Update] = {k: u for k, u in updates.items() if model.geometry.get(k)}
+        return Adapter(model, used, whole, description, origin=Origin(self.name))
 
     def write(self, content: Adapter, job: Job) -> Draft:
         fusing.require_plain(content, self.name)
-        base = content.base
-        args = writing.core_arguments(base, job)
-        updates = _fused(content, job)
-        factors, empty_states = _stored(updates, base.layers if stacks_layers(args) else None)
-        tensors = fusing.typed(factors, job, self.name)
+        base, spelling = content.base, in_megatron(content.base)
+        args, updates = writing.core_arguments(base, job.notes), _fuse(content, job)
+        factors = {
+            f"{module}.adapter.{name}": factor
+            for module, update in updates.items()
+            for name, factor in ((A, update.a), (B, update.b))
+        }
+        factors = fusing.typed(factors, job, self.name)
+        if job.setting(LAYER_SPEC, spelling.layer_specs[0], spelling.layer_specs) == HYBRID:
+            factors, args = hybrid.to_hybrid(factors, args)
+        run_args = Arguments(args | {names.IMPLEMENTATION: names.ENGINE}, self.name)
+        stacks = stack_up(factors, run_args)
         first = next(iter(updates.values()))
         peft = {
             "_target_": "megatron.bridge.peft.lora.LoRA",
             "dim": first.rank,
             "alpha": first.alpha,
             "dropout": content.description.get("lora_dropout", 0.0),
-            "target_modules": sorted({module.rpartition(".")[2] for module in updates}),
+            "target_modules": sorted({_target(module, base) for module in updates}),
         }
+        if any(map(names.EXPERT.search, updates)):
+            peft[_SHARES] = False
+        if any(key.role == "expert_down" for key in content.updates if isinstance(key, Key)):
+            job.notes.add("warning", f"Run it with expert_tensor_parallel_size 1: {_UNSUMMED}.")
 
         def files() -> list[OutputFile]:
             import yaml
 
             run = yaml.safe_dump({"model": args | _ONE_RANK, "peft": peft, "checkpoint": _SAVED})
-            values: dict[str, Any] = tensors | dict.fromkeys(empty_states, (None,))
+            # The adapter of a group of experts is two bare tensors, with no FP8 history.
+            states = (key for key in list_states(factors, run_args) if _GROUPED not in key)
+            values: dict[str, Any] = stacks | dict.fromkeys(states, NO_STATE)
             return [
-                *step_files(_STEP, values, {"checkpoint_version": 3.0}),
+                *step_files(_STEP, values, {"checkpoint_version": 3.0}, DEFAULT_SHARD_SIZE),
                 plain_file(f"{_STEP}/{finding.BRIDGE_CONFIG}", run.encode()),
                 plain_file(finding.TRACKER, b"0"),
             ]
 
-        return Draft([tensors], files)
+        return Draft([{key: stack.whole() for key, stack in stacks.items()}], files)
+
+
+def _for_each_expert(stored: Tensors, base: Model) -> Tensors:
+    """Return the tensors, with a factor that all experts share under the name of each."""
+    experts = range(base.facts.get("num_local_experts") or 0)
+    return names.unique(
+        (name.replace(_SHARED, f".local_experts.{expert}.linear_"), tensor)
+        for name, tensor in stored.items()
+        for expert in (experts if _SHARED in name else [0])
+    )
+
+
+def _target(module: str, base: Model) -> str:
+    """Return the pattern by which Megatron-Bridge's LoRA finds this module, and no other kind."""
+    own = module.rpartition(".")[2]
+    if not (base.known_family.sparse and own.startswith("linear_fc")):
+        return own
+    within = re.sub(r"local_experts\.\d+\.", "", module.partition(".mlp.")[2])
+    return f"*decoder.layers.*.mlp.{within}"
 
 
 def _canonical(table: Table) -> Table:
-    """Canonical LoRA gives each role of a fused module its own adapter."""
+    """Return the rows of canonical LoRA, which gives each role of a fused module an adapter."""
     return {
         f"{name}.adapter_{role.removeprefix('expert_')}": Row((role,), order=row.order)
         for name, row in zip(table, map(as_row, table.values()), strict=True)
@@ -152,16 +189,19 @@ def _update(factors: Tensors, alpha: float, where: str) -> Update:
 
 
 def _require_same_maths(checkpoint: Checkpoint, slot: Slot, factors: Tensors, base: Model) -> None:
-    """In two cases the trainer computed something other than the names say."""
+    """Refuse the adapters with which the trainer computed something other than W + BA."""
     saved: reading.Saved = checkpoint.details
     ranks = saved.arguments.count("tensor_model_parallel_size")
     is_nemo_2 = next(iter(checkpoint.ranks[0])).startswith("module.")
-    several_groups_a_rank = base.facts["num_key_value_heads"] > (ranks or 1)
+    several_groups_a_rank = base.facts.get("num_key_value_heads", 1) > (ranks or 1)
+    cuts_experts = (saved.arguments.count("expert_tensor_parallel_size") or ranks or 1) > 1
     reason = None
     if MAGNITUDE in factors and ranks != 1:
         reason = "DoRA with tensor parallelism takes its norms rank by rank"
     elif is_nemo_2 and several_groups_a_rank and slot.row.roles in (("q",), ("k",), ("v",)):
         reason = "NeMo 2's canonical LoRA adds q, k and v to rows that belong to other heads"
+    elif slot.row.roles == ("expert_down",) and cuts_experts:
+        reason = _UNSUMMED
     if reason:
         raise RefoldError(
             f"{slot.name}: {reason}, so a plain adapter of these factors would be another model. "
@@ -169,13 +209,12 @@ def _require_same_maths(checkpoint: Checkpoint, slot: Slot, factors: Tensors, ba
         )
 
 
-def _fused(adapter: Adapter, job: Job) -> dict[str, Update]:
-    """By module. A module that is adapted in one layer is adapted in all, at one rank."""
-    base = adapter.base
-    dense = base.known_family.layer_roles - base.known_family.roles_with(
-        Trait.EXPERT | Trait.ROUTER
+def _fuse(adapter: Adapter, job: Job) -> dict[str, Update]:
+    """Return the update of each module. What one layer adapts, all do, at one rank."""
+    base, family = with_place_for_values(adapter.base), adapter.base.known_family
+    table = only(
+        in_megatron(adapter.base).table(), family.layer_roles - family.roles_with(Trait.ROUTER)
     )
-    table = only(in_megatron(base.known_family).table(), dense)
     plain = {name: row for name, row in table.items() if name.startswith("decoder.")}
     touched = fusing.touched_slots(plain, base, adapter.updates, "megatron")
     fused = {slot.name: fusing.fuse(slot, adapter.updates, job) for slot in touched}
@@ -189,22 +228,6 @@ def _fused(adapter: Adapter, job: Job) -> dict[str, Update]:
             module = slot.name.removesuffix(f".{WEIGHT}")
             updates[module] = fused.get(slot.name) or fusing.no_update(slot, like)
     return updates
-
-
-def _stored(updates: dict[str, Update], stack_of: int | None) -> tuple[Tensors, list[str]]:
-    """The factors, and the names of the empty FP8 records that the loader asks for beside them."""
-    layers: dict[str, list[Tensor]] = defaultdict(list)
-    for module, update in updates.items():
-        name = names.LAYER.sub("", module).replace("..", ".") if stack_of else module
-        layers[f"{name}.adapter.{A}"].append(update.a)
-        layers[f"{name}.adapter.{B}"].append(update.b)
-    count = stack_of or 1
-    states = [
-        f"{name.removesuffix(WEIGHT)}_extra_state/shard_{layer}_{count}"
-        for name in layers
-        for layer in range(count)
-    ]
-    return {n: ops.stack(parts) if stack_of else parts[0] for n, parts in layers.items()}, states
 
 
 LAYOUT = MegatronAdapter()

@@ -16,7 +16,8 @@ MEGATRON_LM_NAMES = {
     "mscale": "yarn_mscale",
     "mscale_all_dim": "yarn_mscale_all_dim",
 }
-_NEMO_NAMES = {
+_OTHER_NAMES = {  # NeMo's, and those of older releases
+    "hybrid_override_pattern": "hybrid_layer_pattern",
     "bias": "add_bias_linear",
     "qkv_bias": "add_qkv_bias",
     "rotary_percentage": "rotary_percent",
@@ -25,7 +26,7 @@ _NEMO_NAMES = {
     "scale_positional_embedding": "rope_scaling",
     "scale_factor": "rope_scaling_factor",
 }
-_ACTIVATION_FLAGS = {"swiglu": "silu", "quick_geglu": "quick_gelu"}
+ACTIVATION_FLAGS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "squared_relu"}
 _LARGEST = 2**40
 
 
@@ -35,7 +36,7 @@ class Arguments(dict[str, Any]):
     def __init__(self, saved: Mapping[Any, Any], where: str) -> None:
         self.where = where
         values = {k: _plain(v) for k, v in saved.items() if isinstance(k, str) and _is_stated(v)}
-        for theirs, ours in (MEGATRON_LM_NAMES | _NEMO_NAMES).items():
+        for theirs, ours in (MEGATRON_LM_NAMES | _OTHER_NAMES).items():
             if theirs in values and values.get(ours) is None:
                 values[ours] = values[theirs]
         super().__init__(values | _implied(values))
@@ -115,9 +116,10 @@ def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(activation := values.get("activation"), str):
         implied["gated_linear_unit"] = activation.endswith("glu")
         implied["activation_func"] = "silu" if activation.endswith("swiglu") else activation
-    if values.keys() & _ACTIVATION_FLAGS and "activation_func" not in values:
-        on = [function for flag, function in _ACTIVATION_FLAGS.items() if values.get(flag)]
-        implied |= {"gated_linear_unit": bool(on), "activation_func": on[0] if on else "gelu"}
+    if values.keys() & ACTIVATION_FLAGS and "activation_func" not in values:
+        flag = next(filter(values.get, ACTIVATION_FLAGS), "")
+        implied["gated_linear_unit"] = flag.endswith("glu")
+        implied["activation_func"] = ACTIVATION_FLAGS.get(flag, "gelu")
     if values.get("normalization") == "rmsnorm":
         implied["normalization"] = "RMSNorm"
     return implied

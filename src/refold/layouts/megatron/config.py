@@ -7,30 +7,37 @@ from typing import Any
 from refold.basics.errors import RefoldError
 from refold.catalog import family_named
 from refold.layouts.common.reconcile import Engine
+from refold.layouts.megatron import value_head
 from refold.layouts.megatron.arguments import Arguments
 from refold.model.config import TIED, Config
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.family import Family
+from refold.model.keys import as_keys
 from refold.model.model import Model
 from refold.model.roles import BIAS, WEIGHT, Key
 from refold.model.rows import fill
+from refold.spellings import heads
+from refold.spellings.megatron.cuts import LABELS
 from refold.spellings.megatron.keys import CONTEXT, PLAIN
-from refold.spellings.megatron.specs import ASSUMES, UNNAMED_RUNS, InMegatron, in_megatron
+from refold.spellings.megatron.specs import UNNAMED_RUNS, InMegatron, spellings_of
 
 # What refold adds to the arguments that it writes, since Megatron has no place for it.
 HF_CONFIG, HF_KEYS = "hf_config", ("model_type", "attention_bias", "mlp_bias", *SPECIAL_TOKENS)
-# Arguments that the tensors show, whatever was saved: the end of a name, and the value then.
-_SHOWN = {
-    "qk_layernorm": (("q_layernorm.weight", "kv_layernorm.weight", ".q_norm.weight"), True),
-    "add_qkv_bias": (("linear_qkv.bias",), True),
-    "multi_latent_attention": (("linear_kv_up_proj.weight",), True),
-    "softmax_type": ((".softmax_offset",), "learnable"),
-    "experimental_attention_variant": ((".A_log",), "gated_delta_net"),
-    "moe_router_enable_expert_bias": ((".router.expert_bias",), True),
-    "moe_shared_expert_gate": ((".shared_experts.gate_weight",), True),
-    "post_self_attn_layernorm": ((".post_self_attn_layernorm.weight",), True),
-    "post_mlp_layernorm": ((".post_mlp_layernorm.weight",), True),
-}
+# Arguments that the tensors show, whatever was saved: the ends of names, and the value then.
+_VARIANT = "experimental_attention_variant"
+_SHOWN = (
+    ("qk_layernorm", ("q_layernorm.weight", "kv_layernorm.weight", ".q_norm.weight"), True),
+    ("add_qkv_bias", ("linear_qkv.bias",), True),
+    ("multi_latent_attention", ("linear_kv_up_proj.weight", "linear_kv_proj.weight"), True),
+    ("softmax_type", (".softmax_offset",), "learnable"),
+    (_VARIANT, (".self_attention.A_log", ".linear_attn.A_log"), "gated_delta_net"),
+    (_VARIANT, (".indexer.linear_wk.weight", ".self_attention.wk.weight"), "dsa"),
+    (_VARIANT, (".linear_kv_proj.weight",), "dsv4_hybrid"),
+    ("moe_router_enable_expert_bias", (".router.expert_bias",), True),
+    ("moe_shared_expert_gate", (".shared_experts.gate_weight",), True),
+    ("post_self_attn_layernorm", (".post_self_attn_layernorm.weight",), True),
+    ("post_mlp_layernorm", (".post_mlp_layernorm.weight",), True),
+)
 # For each role that a switch of a config may give a bias: that bias, and its argument.
 _BIASES = {
     "o": ("linear_proj.bias", "add_bias_linear"),
@@ -48,12 +55,15 @@ _DEFAULTS = {  # Megatron's own, for arguments that older releases lack
 _UNSAID = {"hidden_act": "silu", "swiglu_alpha": 1.702, "partial_rotary_factor": 1}
 _GUESSES = {"rms_norm_eps": 1e-5, TIED: False, "norm_topk_prob": True, **PLAIN}
 _GUESSED_AS_USUAL = ("rope_theta", "num_experts_per_tok")
-ENGINE = Engine("megatron-core", "megatron", ASSUMES, keeps_facts=False)
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_NUMBER, _STACK = re.compile(r"(?<=\.)\d+(?=\.)"), re.compile(r"(?<=^decoder\.)\w+_(?=layers\.)")
 
 
 class Unsupported(RefoldError):
     """A sound checkpoint of an architecture that is none of the families."""
+
+
+def engine_of(spelling: InMegatron) -> Engine:
+    return Engine("megatron-core", "megatron", spelling.assumes, keeps_facts=False)
 
 
 def read_config(
@@ -63,25 +73,34 @@ def read_config(
 
     `base` and `given`, which has the facts of `--set`, supply what the arguments leave out.
     """
-    own = {key: value for key, value in args.section(HF_CONFIG).items() if key in HF_KEYS}
+    # One name of each kind is enough, and a mixture has 50,000.
+    kinds = {_STACK.sub("", _NUMBER.sub("0", name)) for name in stored}
+    ours = args.section(HF_CONFIG)
+    own = {key: value for key, value in ours.items() if key in HF_KEYS}
     named = given.get("model_type") or (base.config if base else own).get("model_type")
-    family = family_named(named) or (base.family if base else None)
-    args = _as_shown(args, stored)
+    family = family_named(named) or (heads.variant(base.known_family, None) if base else None)
+    args, ending = _as_shown(args, kinds, base is not None), None
+    if labels := args.get(LABELS):
+        ending = value_head.choose_ending(kinds, ours, base)
+        own |= value_head.state_head(labels, ending, kinds, ours, base)
     if not base and "num_attention_heads" in args:  # nothing else can state these
         args = args.with_values(_DEFAULTS | args)
     misfits: list[tuple[list[str], str]] = []
-    for spelling in _candidates(family, stored):
-        stated = _switches(spelling.family, args, stored, base is not None) | own
+    damage: RefoldError | None = None
+    for spelling in _candidates(family, kinds, ending):
+        stated = _switches(spelling.family, args, kinds, base is not None) | own
+        stated |= {"architectures": [spelling.family.architecture]} if ending else {}
         try:
             stated, keys = _as_family(spelling, args, stated, base, given)
-        except RefoldError:
-            if not misfits:
-                raise
-            continue  # its arguments have other kinds of values
+        except RefoldError as error:  # its arguments may have other kinds of values
+            damage = damage or (None if misfits else error)
+            continue
         if not keys:
             stated |= {"model_type": named} if named in spelling.family.other_names else {}
-            return spelling, stated, _guesses(spelling.family, args)
+            return spelling, stated, _guesses(spelling, args)
         misfits.append((keys, spelling.family.name))
+    if damage:
+        raise damage
     [key, *_], name = min(misfits, key=lambda misfit: len(misfit[0]))
     raise Unsupported(
         f"{args.where}: the run had {key}={args.get(key)!r:.60}, which a {name} model cannot have."
@@ -89,52 +108,59 @@ def read_config(
     )
 
 
-def spelled(spelling: InMegatron, stated: Config) -> Config:
+def with_own_keys(family: Family, stated: Config) -> Config:
     """Return the facts under the family's own keys too, so that those of a base do not win."""
-    renamed = spelling.family.renamed.items()
-    return stated | {key: stated[fact] for key, fact in renamed if fact in stated}
+    return stated | {key: stated[fact] for key, fact in family.renamed.items() if fact in stated}
 
 
 def _holds(stored: Collection[str], endings: str | tuple[str, ...]) -> bool:
     return any(name.endswith(endings) for name in stored)
 
 
-def _as_shown(args: Arguments, stored: Collection[str]) -> Arguments:
-    shown = {key: value for key, (endings, value) in _SHOWN.items() if _holds(stored, endings)}
+def _as_shown(args: Arguments, stored: Collection[str], has_base: bool) -> Arguments:
+    shown: Config = {key: value for key, endings, value in _SHOWN if _holds(stored, endings)}
     if args.get("add_bias_linear") and not _holds(stored, "linear_qkv.bias"):
         shown["add_qkv_bias"] = None  # which then says nothing
+    # slime takes its own modules' sizes from the HF config, and leaves these at their defaults.
     if _holds(stored, ".linear_attn.A_log") and not args.get("linear_attention_freq"):
-        # slime takes the delta net from the HF config, and leaves these at their defaults.
         shown |= {key: None for key in args if key.startswith("linear_")}
+    if _holds(stored, ".self_attention.wk.weight") and not args.get("dsa_indexer_topk"):
+        shown |= {key: None for key in args if key.startswith("dsa_")}
+        shown["dsa_indexer_rope_interleaved"] = None if has_base else True
     return args.with_values(shown)
 
 
-def _candidates(named: Family | None, stored: Collection[str]) -> Iterator[InMegatron]:
+def _candidates(named: Family | None, kinds: set[str], ending: str | None) -> Iterator[InMegatron]:
     """Yield the named family if it has a place for each tensor, or else those that have most."""
-    kinds = {_NUMBER.sub("0", name) for name in stored if ".adapter." not in name}
-    own = in_megatron(named) if named and named.spellings("megatron") else None
+
+    def spellings(plain: Family | None) -> list[InMegatron]:
+        family = plain and heads.variant(plain, ending)
+        return spellings_of(family) if family and family.spellings("megatron") else []
+
+    weights = {name for name in kinds if ".adapter." not in name}
+    own = sorted(spellings(named), key=lambda spelling: _count_strangers(spelling, weights))
     if named and not own:
-        raise Unsupported(f"The megatron layout does not cover the {named.name} family.")
-    if own and not _strangers(own, kinds):
-        yield own
+        what = "value heads of " * bool(ending and named.spellings("megatron"))
+        raise Unsupported(f"The megatron layout does not cover {what}the {named.name} family.")
+    if fitting := [spelling for spelling in own if not _count_strangers(spelling, weights)]:
+        yield from fitting
         return
-    families = map(family_named, UNNAMED_RUNS)
     others = []
-    for spelling in map(in_megatron, filter(None, families)):
-        others.append((_strangers(spelling, kinds), spelling))
+    for spelling in (each for name in UNNAMED_RUNS for each in spellings(family_named(name))):
+        others.append((_count_strangers(spelling, weights), spelling))
         if not others[-1][0]:
             yield spelling
     if fewest := min(count for count, _ in others):
-        yield from [own] if own else (spelling for count, spelling in others if count == fewest)
+        yield from own[:1] or (spelling for count, spelling in others if count == fewest)
 
 
-def _strangers(spelling: InMegatron, kinds: set[str]) -> int:
+def _count_strangers(spelling: InMegatron, kinds: set[str]) -> int:
     templates = {*spelling.table(), *spelling.table(slime=True)}
     keys = [Key("", part=part) for part in (WEIGHT, BIAS)]
     known = {fill(template, key, 0) for template in templates for key in keys}
-    if not spelling.family.tower.mtp_depth:
-        known = {name for name in known if not name.startswith("mtp.")}
-    return len(kinds - known)
+    if spelling.family.tower.mtp_depth:
+        return len(kinds - known)
+    return sum(not name.startswith("mtp.") for name in kinds - known)
 
 
 def _switches(family: Family, args: Arguments, stored: Collection[str], has_base: bool) -> Config:
@@ -164,14 +190,22 @@ def _as_family(
     family = spelling.family
     found = spelling.facts(args, args.where, (base.facts if base else {}) | given)
     settable = {*family.defaults, *({"head_dim", "num_key_value_heads"} & family.known_facts)}
+    if base:  # it may state a fact under a key of the release's own, which would win
+        settable |= {str(row.fact) for row in as_keys(spelling.spelling.keys).values()} & {
+            *base.config
+        }
     stated = {key: value for key, value in found.items() if key in settable}
+    if base and "rope_scaling" in stated:  # trainers take these from the HF config
+        scaling = (base.facts.get("rope_scaling") or {}).items()
+        if sections := {key: value for key, value in scaling if key.startswith("mrope_")}:
+            stated["rope_scaling"] = sections | (stated["rope_scaling"] or {})
     for key, plain in _UNSAID.items():
         if stated.get(key) == plain == family.defaults.get(key) and not (
             base and key in base.config
         ):
             del stated[key]
     stated |= switches | {"model_type": family.name}
-    model = Model(family, (base.config if base else {}) | given | spelled(spelling, stated))
+    model = Model(family, (base.config if base else {}) | given | with_own_keys(family, stated))
     ours = {**PLAIN, **spelling.facts(spelling.arguments(model), "Its arguments", model.facts)}
     fixed = found.keys() - stated.keys()
     sides = ({fact: side.get(fact) or None for fact in fixed} for side in (found, ours))
@@ -180,9 +214,10 @@ def _as_family(
     return stated, keys or sorted(facts)
 
 
-def _guesses(family: Family, args: Arguments) -> dict[str, Any]:
-    usual = {key: family.defaults.get(key) for key in _GUESSED_AS_USUAL}
-    guesses = {key: value for key, value in (usual | _GUESSES).items() if key in family.defaults}
+def _guesses(spelling: InMegatron, args: Arguments) -> dict[str, Any]:
+    family, stated = spelling.family, {row.fact for row in spelling.config.rows.values()}
+    usual = {key: family.defaults.get(key) for key in _GUESSED_AS_USUAL} | _GUESSES
+    guesses = {key: value for key, value in usual.items() if key in family.defaults.keys() & stated}
     if family.defaults.get("partial_rotary_factor") == 1:
-        del guesses["partial_rotary_factor"]
+        guesses.pop("partial_rotary_factor", None)
     return guesses | ({CONTEXT: length} if (length := args.count("seq_length")) else {})

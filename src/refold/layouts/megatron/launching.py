@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from refold.layouts.megatron.rank_writing import UNEVEN
-from refold.spellings.megatron.names import IMPLEMENTATION
+from refold.spellings.megatron.names import IMPLEMENTATION, PATTERN
 from refold.spellings.megatron.part_keys import DELTA_NET_SIZES
 from refold.tensors.notes import Notes
 
@@ -22,10 +22,24 @@ _NOT_RESTORED = (
     *("qk_pos_emb_head_dim", "rope_type", "mscale", "mscale_all_dim", "mtp_num_layers"),
     *("attention_output_gate", "experimental_attention_variant", "linear_attention_freq"),
     *DELTA_NET_SIZES,
+    *("csa_window_size", "csa_compress_ratios", "csa_compress_rotary_base", "moe_num_hash_layers"),
+    *("output_projection_groups", "output_projection_lora_rank"),
+    *("enable_mhc_connections", "mhc_num_residual_streams", "mhc_sinkhorn_iterations"),
+    "mhc_norm_eps_inside_sqrt",
+    *("dsa_indexer_n_heads", "dsa_indexer_head_dim", "dsa_indexer_topk", "dsa_indexer_topk_freq"),
+    *("dsa_indexer_skip_topk_offset", "dsa_indexer_rope_interleaved", "dsa_indexer_k_norm_epsilon"),
     *UNEVEN,
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "ckpt_format", IMPLEMENTATION),
 )
-_USUAL = {"softmax_type": "vanilla", "original_max_position_embeddings": 4096}
+_USUAL = {
+    "softmax_type": "vanilla",
+    "dsa_indexer_topk_freq": 1,
+    "original_max_position_embeddings": 4096,
+}
+_QUERY_NORM = (
+    "For latent attention without a low-rank query, megatron-core 0.21's own layer spec adds a "
+    "norm that this model lacks. Start the run with Megatron-Bridge, which leaves it out."
+)
 _NO_FLAG = {"beta_fast": 32, "beta_slow": 1}  # of latent attention, with their values then
 
 
@@ -34,14 +48,20 @@ def note_launch_line(args: Mapping[str, Any], trainer: str | None, notes: Notes)
     if trainer:
         notes.add("info", f"The names are those of {trainer}'s layer spec for this model.")
         return
+    if args.get("multi_latent_attention") and not args.get("q_lora_rank"):
+        notes.add("warning", _QUERY_NORM)
     keys = [*_NOT_RESTORED, "original_max_position_embeddings"]
     if args["expert_model_parallel_size"] > 1:
         keys.append("expert_model_parallel_size")
     if args["expert_tensor_parallel_size"] != args["tensor_model_parallel_size"]:
         keys.append("expert_tensor_parallel_size")
+    if args.get("dsa_indexer_topk") and args["tensor_model_parallel_size"] > 1:
+        args, keys = {**args, "sequence_parallel": True}, [*keys, "sequence_parallel"]
     flags = " ".join(filter(None, (_flag(key, args.get(key)) for key in keys)))
     # Without --finetune, Megatron-LM checks the parallel sizes against the saved ones.
     release = " 0.19 or later" if "--yarn-" in flags else ""
+    if "--dsa-" in flags or args.get(PATTERN):
+        release = " 0.21 or later" + ", as a HybridModel," * bool(args.get(PATTERN))
     notes.add("info", f"Start Megatron-LM{release} with --use-checkpoint-args {flags}")
     for key, usual in _NO_FLAG.items():
         if args.get(key, usual) != usual:

@@ -1,9 +1,11 @@
 """MTP layers use the model's own embedding and head, of which some releases store copies."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
-from refold.model.job import Job
+from refold.basics.errors import RefoldError
+from refold.model.job import Base, Job
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.traits import Trait
@@ -26,10 +28,20 @@ def without_copies(model: Model, job: Job) -> tuple[Model, list[str]]:
     return replace(model, tensors=kept), sorted({key.role for key in copies})
 
 
-def with_copies(model: Model, roles: object) -> Model:
-    """Return the model with these copies. If `roles` is None, it has those that releases have."""
-    if not isinstance(roles, list):  # layers that follow the others have them
-        roles = [] if in_hf(model.known_family).mtp_prefix else list(_ORIGINALS)
+def find_copies(model: Model, stated: object, base: Base | None) -> Collection[str]:
+    """Return the roles of the copies that a run's source had, or else that releases have."""
+    if isinstance(stated, list):
+        return stated
+    if base and any(_copies(model)):
+        with suppress(RefoldError):  # it need have no more than a config
+            if held := [key.role for key in base.load().tensors if key.layer == model.layers]:
+                return _ORIGINALS.keys() & held
+    hf = in_hf(model.known_family)  # layers that continue the numbers of the others have them
+    return () if hf.mtp_prefix or any("{mtp" in name for name in hf.rows) else _ORIGINALS
+
+
+def with_copies(model: Model, roles: Collection[str]) -> Model:
+    """Return the model with these copies."""
     originals = model.with_head().tensors
     wanted = (key for key in _copies(model) if key.role in roles)
     return replace(

@@ -14,8 +14,9 @@ from refold.containers.torch_reader import read_torch
 from refold.layouts.common.rank_files import UNEVEN_STAGES, Place, complete_grid
 from refold.layouts.megatron.arguments import Arguments
 from refold.layouts.megatron.finding import Found
+from refold.layouts.megatron.value_head import count_labels
 from refold.spellings.megatron import names
-from refold.spellings.megatron.cuts import cut_of
+from refold.spellings.megatron.cuts import LABELS, cut_of
 from refold.spellings.megatron.names import EXPERT
 from refold.tensors import ops
 from refold.tensors.computed import replicated
@@ -63,7 +64,9 @@ class Ranks:
         self.name = found.step.name
         files = {path: read_rank(found, path) for _, path in sorted(found.rank_files.items())}
         first = next(iter(files.values()))
-        self.arguments = args = found.arguments(first.run)
+        args = found.arguments(first.run)
+        labels = count_labels((stage for file in files.values() for stage in file.stages), args)
+        self.arguments = args = args.with_values({LABELS: labels})
         pp, ep, tp = (args.count(f"{kind}_model_parallel_size") for kind in Place._fields)
         grid, paths = complete_grid(
             found.rank_files,
@@ -86,8 +89,8 @@ class Ranks:
                     "virtual stages. They come from different checkpoints."
                 )
 
-    def joined(self, layers: int | None) -> Tensors:
-        """The tensors of a single rank. Replicas are compared as they are read."""
+    def join(self, layers: int | None) -> Tensors:
+        """Return the tensors of a single rank. Replicas are compared as they are read."""
         stages = [
             (virtual, pipeline)
             for virtual in range(len(next(iter(self.files.values())).stages))
@@ -100,7 +103,7 @@ class Ranks:
                 copies[_renumbered(names.LAYER, name, first)].append(tensor)
         # The last stage keeps a copy of a tied embedding.
         tied = self.arguments.get("share_embeddings_and_output_weights")
-        if tied and names.EMBEDDING in copies:
+        if tied and names.EMBEDDING in copies and not self.arguments[LABELS]:
             heads = copies.pop(names.OUTPUT, [])
             # With MTP layers it has the embedding itself, and never uses this.
             copies[names.EMBEDDING] += heads if len(copies[names.EMBEDDING]) == 1 else []
@@ -157,7 +160,7 @@ class Ranks:
         return names.unique(
             one
             for name, tensor in stored.items()
-            for one in self._by_expert(names.unprefixed(name), tensor)
+            for one in self._by_expert(names.strip_prefixes(name), tensor)
         )
 
     def _by_expert(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -178,7 +181,7 @@ def _names_experts(args: Arguments, files: list[RankFile]) -> bool:
     """Whether the second of two numbers in a folder's name is the expert rank, or the stage."""
     if stages := args.count("pipeline_model_parallel_size"):
         return stages == 1 and (args.count("expert_model_parallel_size") or 1) > 1
-    return all(names.EMBEDDING in map(names.unprefixed, file.stages[0]) for file in files)
+    return all(names.EMBEDDING in map(names.strip_prefixes, file.stages[0]) for file in files)
 
 
 def _count(number: re.Pattern[str], tensors: Tensors) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
+from refold.basics.errors import RefoldError
 from refold.layouts.common.rank_files import MEGATRON_FILE, Grid, Place
 from refold.layouts.megatron.arguments import Arguments
 from refold.spellings.megatron import names
@@ -29,7 +30,7 @@ def grid_of(args: Arguments) -> Grid:
     return Grid(sizes, MEGATRON_FILE, args["expert_tensor_parallel_size"])
 
 
-def shared_out(whole: Tensors, args: Arguments) -> dict[Place, Tensors]:
+def share_out(whole: Tensors, args: Arguments) -> dict[Place, Tensors]:
     """Return each rank's state dict. `whole` has the names of the table."""
     grid, spelled = grid_of(args), names.in_state_dict(whole, args)
     stages, expert_ranks, tp = grid.sizes
@@ -45,6 +46,8 @@ def shared_out(whole: Tensors, args: Arguments) -> dict[Place, Tensors]:
             owner, number = divmod(int(numbered[0]), experts_each)
             sharers, own_name = grid.expert_tp, names.EXPERT.sub(str(number), name)
         cut = cut_of(name, args, sharers) if sharers > 1 else None
+        if cut and tensor.shape[cut.axis] * cut.copies % sharers:
+            raise RefoldError(f"{sharers} ranks cannot share {name} evenly. Choose another --tp.")
         shares = [cut.share(tensor, n, sharers) if cut else tensor for n in range(sharers)]
         for stage, local in _homes(own_name, stages, args):
             for place in holders[stage, owner]:
@@ -59,7 +62,8 @@ def _homes(name: str, stages: int, args: Arguments) -> set[tuple[int, str]]:
         stage = bisect_right(starts, int(layer[0])) - 1
         return {(stage, names.LAYER.sub(str(int(layer[0]) - starts[stage]), name))}
     if name != names.EMBEDDING:
-        return {(stages - 1, name)}
+        is_late = name.startswith(("decoder.", "mtp.", "output_layer."))
+        return {(stages - 1 if is_late else 0, name)}
     homes = {(0, name)}
     if args.get("mtp_num_layers"):  # these lie in the last stage, and look tokens up too
         homes.add((stages - 1, name))

@@ -1,48 +1,52 @@
 """The arguments that are written beside a model's weights, and the line that starts a run."""
 
-import json
 from typing import Any
 
 from refold.basics.errors import RefoldError, listed
 from refold.containers.unpickler import Symbol
-from refold.layouts.common.reconcile import reconcile
+from refold.layouts.common.reconcile import find_broken, reconcile
 from refold.layouts.common.resolve_config import describe_stated
 from refold.layouts.megatron import config
-from refold.layouts.megatron.arguments import MEGATRON_LM_NAMES, Arguments
+from refold.layouts.megatron.arguments import ACTIVATION_FLAGS, MEGATRON_LM_NAMES, Arguments
 from refold.layouts.megatron.distributed_writing import NUMBERED
 from refold.layouts.megatron.rank_writing import UNEVEN, stage_sizes
+from refold.layouts.megatron.value_head import describe_head
 from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.roles import BIAS
 from refold.spellings.megatron.names import ENGINE, GROUPED, IMPLEMENTATION
 from refold.spellings.megatron.specs import in_megatron
+from refold.tensors.notes import Notes
 
 MULTIPLE, _EXPERT_TP = "make_vocab_size_divisible_by", "expert_tensor_parallel_size"
 SETTINGS = (IMPLEMENTATION, GROUPED, MULTIPLE, NUMBERED, _EXPERT_TP, *UNEVEN)
-_NAME = "megatron"
+_FUSED_ONLY = {"index_k", "o_down", "ssm_x"}  # roles of parts that the local layer spec lacks
 
 
-def core_arguments(model: Model, job: Job) -> dict[str, Any]:
-    """Return them under megatron-core's names, unless, read back, they mean another model."""
-    spelling, facts = in_megatron(model.known_family), model.facts
-    for fact, ours, theirs in spelling.misstated(model):
-        text = f"{fact} is {json.dumps(ours):.80} and would be {json.dumps(theirs):.80}"
-        job.notes.refuse(fact.partition(".")[0], f"megatron-core would run another model: {text}.")
+def core_arguments(model: Model, notes: Notes) -> dict[str, Any]:
+    """Return a model's arguments under megatron-core's names. They must read back as that model."""
+    spelling, facts = in_megatron(model), model.facts
     biased = {key.role for key in model.implied_keys() if key.part == BIAS}
     own = {key: facts[key] for key in config.HF_KEYS if key in facts}
     if own.get("model_type") not in spelling.family.other_names:
         own["model_type"] = spelling.family.name
     for roles, fact in (("o", "attention_bias"), ("down", "mlp_bias")):
         own[fact] = bool(facts.get(fact)) if fact in spelling.family.switches else roles in biased
-    args = spelling.arguments(model) | {config.HF_CONFIG: own}
-    _, stated, guesses = config.read_config(Arguments(args, f"The {_NAME} layout"), (), None, {})
-    reconcile(model, config.ENGINE, lambda _: describe_stated(stated, guesses), job.notes)
+    args = spelling.arguments(model) | {config.HF_CONFIG: own | describe_head(model)}
+
+    def read_back(_model: Model) -> Model:
+        stored = ["output_layer.bias"] if "score" in biased else []
+        _, stated, guesses = config.read_config(Arguments(args, "Its arguments"), stored, None, {})
+        return describe_stated(stated, guesses)
+
+    reconcile(model, config.engine_of(spelling), read_back, notes)
     return args
 
 
-def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
-    """What Megatron-LM's `args` holds. Where releases differ in a name, it has both."""
-    args, options = core_arguments(model, job), job.options
+def trainer_arguments(model: Model, job: Job, *, hybrid: bool) -> dict[str, Any]:
+    """Return what Megatron-LM's `args` holds. Where releases differ in a name, it has both."""
+    args, options = core_arguments(model, job.notes), job.options
+    spelling = in_megatron(model)
     # megatron-core does not cut experts that have biases, so each rank then holds them whole.
     whole = args["num_moe_experts"] and args["add_bias_linear"]
     divisors = tuple(n for n in range(1, options.tp + 1) if options.tp % n == 0)
@@ -50,13 +54,17 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         _EXPERT_TP, 1 if whole else options.tp, (1,) if whole else divisors
     )
     _require_divisible(model, args, job)
-    _check_biases(model, args, job)
+    _check_biases(model, args, job.notes)
     multiple = job.setting(MULTIPLE, 128)
     if type(multiple) is not int or not 0 < multiple < 2**20:
         raise RefoldError(f"--set {MULTIPLE}={multiple} is not possible. Give a positive number.")
     activation, dtype = args.pop("activation_func"), options.dtype or model.dtype
-    if activation not in ("silu", "quick_gelu"):  # Megatron-LM has no flag for it
+    if activation not in ACTIVATION_FLAGS.values():  # Megatron-LM has no flag for it
         args["activation_func"] = activation
+    if model.towers and args.get("mrope_section") and args["position_embedding_type"] == "rope":
+        args["position_embedding_type"] = "mrope"  # which differs only on images
+    usual = args.get(IMPLEMENTATION, ENGINE)
+    groups = bool(hybrid and args["num_moe_experts"])  # its one layer spec always groups them
     args |= {theirs: args[ours] for theirs, ours in MEGATRON_LM_NAMES.items() if ours in args}
     args |= {
         "padded_vocab_size": args["vocab_size"] + -args["vocab_size"] % (multiple * options.tp),
@@ -65,6 +73,7 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         "group_query_attention": args["num_query_groups"] != args["num_attention_heads"],
         "swiglu": activation == "silu",
         "quick_geglu": activation == "quick_gelu",
+        **({"squared_relu": True} if activation == "squared_relu" else {}),
         "rotary_percent": args.get("rotary_percent", 1.0),
         "rotary_interleaved": args.get("rotary_interleaved", False),
         "attention_dropout": 0.0,
@@ -76,15 +85,15 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         "pipeline_model_parallel_size": options.pp,
         "virtual_pipeline_model_parallel_size": None,
         "expert_model_parallel_size": options.ep,
-        IMPLEMENTATION: job.setting(IMPLEMENTATION, ENGINE, (ENGINE, "local")),
-        GROUPED: job.setting(GROUPED, False, (True, False)),
+        IMPLEMENTATION: job.setting(IMPLEMENTATION, usual, (ENGINE, "local")),
+        GROUPED: job.setting(GROUPED, groups, (True,) if groups else (True, False)),
         "ckpt_format": options.container or "torch",
         "tokenizer_type": None,  # any other value would replace the one that the run asks for
         "data_parallel_random_init": False,
         "iteration": 0,
         "consumed_train_samples": 0,
         "consumed_valid_samples": 0,
-        **_stages(model, job),
+        **_stages(model, args.get("moe_num_hash_layers", 0), job),
     }
     if job.setting(NUMBERED, False, (True, False)):
         if options.container != "torch_dist":
@@ -92,17 +101,23 @@ def trainer_arguments(model: Model, job: Job) -> dict[str, Any]:
         args[NUMBERED] = True
     if args[GROUPED] and args[IMPLEMENTATION] != ENGINE:
         raise RefoldError(f"--set {GROUPED}=true needs {IMPLEMENTATION}={ENGINE}.")
-    trainer = in_megatron(model.known_family).trainer
-    if args[IMPLEMENTATION] != ENGINE and (trainer or args.get("apply_layernorm_1p")):
+    has_one_spec = (
+        hybrid
+        or model.towers
+        or spelling.trainer
+        or args.get("apply_layernorm_1p")
+        or spelling.roles & _FUSED_ONLY
+    )
+    if args[IMPLEMENTATION] != usual and has_one_spec:
         raise RefoldError(
-            f"The local layer spec cannot build a {model.known_family.name} model. "
+            f"The {args[IMPLEMENTATION]} layer spec cannot build a {spelling.family.name} model. "
             f"Leave out --set {IMPLEMENTATION}."
         )
     return args
 
 
-def _check_biases(model: Model, args: dict[str, Any], job: Job) -> None:
-    """Beyond QKV's, Megatron has one switch for the biases of all linear layers."""
+def _check_biases(model: Model, args: dict[str, Any], notes: Notes) -> None:
+    """Warn of the biases that Megatron adds. Beyond QKV's, it has one switch for all."""
     linear = (
         key for key in model.tensors if key.layer is not None and model.geometry[key].axes.inputs
     )
@@ -114,11 +129,14 @@ def _check_biases(model: Model, args: dict[str, Any], job: Job) -> None:
     )
     if "router" in lacking:  # whose bias would start at random values
         raise RefoldError(f"The megatron layout cannot express this model. {text}")
-    job.notes.add("warning", f"{text} It will report those as missing, and start them at zero.")
+    notes.add("warning", f"{text} It will report those as missing, and start them at zero.")
 
 
 def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
     tp, groups = job.options.tp, args["num_query_groups"]
+    broken = find_broken(model, in_megatron(model).assumes, tp=tp, pp=job.options.pp)
+    for flag in broken.keys() & {"tp", "pp"}:
+        raise RefoldError(f"Megatron {broken[flag].text}. Choose another --{flag}.")
     weights = {key: t for key, t in model.tensors.items() if key.part != BIAS and not key.expert}
 
     def rows_of(*held: str) -> int:
@@ -130,6 +148,9 @@ def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
         "key/value heads": tp if tp % groups == 0 else groups,
         "rows of QKV": rows_of("q", "q_gate", "k", "v"),
         "linear key heads": args.get("linear_num_key_heads", 0),
+        "Mamba groups": args.get("mamba_num_groups", 0),
+        "rows of the layers' embedding": rows_of("layer_embed"),
+        "channels of the layers' embedding": rows_of("layer_embed_mix"),
         "channels of the shared expert": rows_of("shared_up"),
         "hidden channels": rows_of("next_join"),
         "feed-forward channels": rows_of("up"),
@@ -152,7 +173,7 @@ def _require_divisible(model: Model, args: dict[str, Any], job: Job) -> None:
         )
 
 
-def _stages(model: Model, job: Job) -> dict[str, int]:
+def _stages(model: Model, hash_layers: int, job: Job) -> dict[str, int]:
     """Return the arguments that give the first or the last stage a number of layers of its own."""
     pp = job.options.pp
     args: dict[str, int] = {}
@@ -166,5 +187,10 @@ def _stages(model: Model, job: Job) -> dict[str, int]:
         raise RefoldError(
             f"{pp} stages cannot share {model.layers} layers evenly. Choose a --pp that divides "
             f"them, or give the last stage the rest with --set {list(UNEVEN)[1]}=N."
+        )
+    if sizes[0] < hash_layers:
+        raise RefoldError(
+            f"Only the first stage sees the tokens by which {hash_layers} layers choose their "
+            f"experts. Give it those layers with --set {next(iter(UNEVEN))}={hash_layers}."
         )
     return args

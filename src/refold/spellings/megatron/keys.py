@@ -30,6 +30,9 @@ PLAIN: Facts = {
     "n_group": 1,
     "topk_group": 1,
 }
+_VARIANTS = {"lin_q": "gated_delta_net", "index_k": "dsa", "o_down": "dsv4_hybrid"}  # by a role
+_OWN_SWITCH = {"q", "q_gate", "k", "v", "conv_x", "conv_b", "conv_c"}  # for their biases
+_QK_NORMS = ("q_norm", "kv_down_norm", "kv_norm")
 _QUICK_GELU, _ALPHA = "quick_gelu", "swiglu_alpha"
 
 
@@ -52,6 +55,15 @@ def unheld(keys: str) -> ArgumentKeys:
     return {key: only_read(key) for key in keys.split()}
 
 
+def usual(**defaults: Any) -> ArgumentKeys:
+    """Arguments that change what a run computes unless they have these, their default values."""
+
+    def unusual(key: str, default: Any) -> ConfigKey:
+        return only_read(ConfigKey(key, decode=lambda value, _: {key: value != default}))
+
+    return {key: unusual(key, default) for key, default in defaults.items()}
+
+
 def layers(facts: Facts) -> range:
     return range(count(dict(facts), "num_hidden_layers", limits.LAYERS))
 
@@ -72,9 +84,11 @@ def all_but_each(layer: int, period: int) -> bool:
 
 
 def biased_roles(facts: Facts) -> set[str]:
+    """Return the linear layers that have a bias."""
     by_layer = facts[MODEL].geometry.by_layer
     in_layers = (roles for layer, roles in by_layer.items() if layer is not None)
-    return {name for roles in in_layers for name, role in roles.items() if role.biased}
+    held = (each for roles in in_layers for each in roles.items())
+    return {name for name, role in held if role.biased and role.axes.inputs}
 
 
 SIZES: ArgumentKeys = {
@@ -119,7 +133,7 @@ def activation(name: str, meaning: str) -> ArgumentKeys:
 
 LAYERS: ArgumentKeys = {
     **switch("normalization", lambda _: "RMSNorm"),
-    **switch("gated_linear_unit", lambda _: True),
+    **switch("gated_linear_unit", lambda f: has("gate")(f) or has("expert_gate")(f)),
     **activation("silu", "silu"),
     "activation_func_clamp_value": ConfigKey(
         "swiglu_limit",
@@ -129,12 +143,12 @@ LAYERS: ArgumentKeys = {
     ),
     **switch("glu_linear_offset", lambda facts: float(_ALPHA in facts)),
     **switch("softmax_type", has("sinks", "vanilla", "learnable")),
-    **switch("qk_layernorm", lambda f: has("q_norm")(f) or has("kv_down_norm")(f)),
+    **switch("qk_layernorm", lambda f: any(has(role)(f) for role in _QK_NORMS)),
     **switch("add_qkv_bias", lambda facts: "q" in biased_roles(facts)),
     # A model may lack some of the biases that this gives, since they start at zero.
     "add_bias_linear": ConfigKey(
         "add_bias_linear",
-        encode=lambda facts: bool(biased_roles(facts) - {"q", "q_gate", "k", "v"}),
+        encode=lambda facts: bool(biased_roles(facts) - _OWN_SWITCH),
         decode=lambda on, _: {} if on else {"add_bias_linear": False},
     ),
 }
@@ -172,8 +186,8 @@ def _interpolation(factor: Any, facts: Facts) -> Config:
     return scaled("linear", factor=float(factor))
 
 
-def _usual_under_yarn(key: str, usual: float) -> ArgumentKeys:
-    row = ConfigKey(key, decode=lambda value, facts: {key: facts.get("_yarn") and value != usual})
+def _usual_under_yarn(key: str, plain: float) -> ArgumentKeys:
+    row = ConfigKey(key, decode=lambda value, facts: {key: facts.get("_yarn") and value != plain})
     return {key: only_read(row)}
 
 
@@ -245,15 +259,51 @@ WINDOWS: ArgumentKeys = {
 }
 
 
+def _decode_bases(bases: Any, _: Facts) -> Config:
+    return dict(zip(("rope_local_base_freq", "rope_theta"), map(float, bases), strict=True))
+
+
+def _decode_cycle(pattern: Any, facts: Facts) -> Config:
+    """The pattern names each layer's kind, or counts the sliding and full layers of a cycle."""
+    if isinstance(pattern[0], str):
+        return {"layer_types": [kind for kind, _ in zip(pattern, layers(facts), strict=True)]}
+    local, period = pattern[0], sum(pattern)
+    return {"layer_types": [SLIDING if n % period < local else FULL for n in layers(facts)]}
+
+
+# Megatron-Bridge's, for families whose sliding layers have a rotary base of their own.
+TWO_BASES: ArgumentKeys = {
+    "rotary_base": ConfigKey(
+        "rope_theta",
+        encode=lambda facts: (facts.get("rope_local_base_freq"), facts["rope_theta"]),
+        decode=_decode_bases,
+    ),
+    "window_size": int_key("sliding_window"),
+    **unheld("seq_len_interpolation_factor window_attn_skip_freq"),
+}
+LAYER_CYCLE: ArgumentKeys = {
+    "interleaved_attn_pattern": ConfigKey("layer_types", decode=_decode_cycle)
+}
+# refold's own argument, for a family whose `torch_dist` stacks sliding and full attention apart.
+STACKS_BY_KIND = "sliding_attention_stacks_apart"
+TWO_STACKS: ArgumentKeys = {STACKS_BY_KIND: written(_sliding)}
+
+
 def _mtp_layers(facts: Facts) -> Any:
     depth = facts[MODEL].known_family.tower.mtp_depth
     return (facts.get(depth) or None) if depth else ABSENT
 
 
+def _one_mtp_layer(repeated: Any, facts: Facts) -> Config:
+    """A run that predicts several tokens with one layer stores one."""
+    stores_one = repeated and facts.get("mtp_num_layers")
+    return dict.fromkeys(("mtp_num_layers", *MTP_COUNTS), 1) if stores_one else {}
+
+
 def _rotary_share(facts: Facts) -> Any:
-    usual = facts[MODEL].known_family.defaults.get("partial_rotary_factor", 1)
+    plain = facts[MODEL].known_family.defaults.get("partial_rotary_factor", 1)
     return (
-        ABSENT if facts["partial_rotary_factor"] == usual == 1 else facts["partial_rotary_factor"]
+        ABSENT if facts["partial_rotary_factor"] == plain == 1 else facts["partial_rotary_factor"]
     )
 
 
@@ -282,7 +332,7 @@ OTHERS: ArgumentKeys = {
     "experimental_attention_variant": ConfigKey(
         "experimental_attention_variant",
         nullable=True,
-        encode=has("lin_q", ABSENT, "gated_delta_net"),
+        encode=lambda f: next((v for r, v in _VARIANTS.items() if has(r)(f)), ABSENT),
         decode=lambda name, _: {
             "experimental_attention_variant": "gated_delta_net" if name == "gdn" else name
         },
@@ -294,10 +344,11 @@ OTHERS: ArgumentKeys = {
         encode=_mtp_layers,
         decode=lambda n, _: dict.fromkeys(("mtp_num_layers", *MTP_COUNTS), n or 0),
     ),
+    "mtp_use_repeated_layer": only_read(ConfigKey("mtp_num_layers", decode=_one_mtp_layer)),
     **unheld("mcore_gpt use_legacy_models megatron_legacy no_rope_freq qk_l2_norm use_mup"),
-    **unheld("apply_residual_connection_post_layernorm softmax_scale mtp_use_repeated_layer"),
+    **unheld("apply_residual_connection_post_layernorm softmax_scale enable_mhc_connections"),
     **unheld("post_self_attn_layernorm post_mlp_layernorm hybrid_layer_pattern"),
     **unheld("attn_logit_softcapping activation_func_tanh_clamp_scale moe_shortcut_connection"),
-    **unheld("moe_shared_expert_glu_interleave_size attention_latent_norm_epsilon"),
+    **unheld("moe_shared_expert_glu_interleave_size moe_num_hash_layers"),
     **unheld(NORM_ACROSS_HEADS),
 }

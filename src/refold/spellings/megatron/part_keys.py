@@ -1,10 +1,11 @@
-"""The arguments of the parts that only some families have: experts, latent and linear attention."""
+"""The arguments of the parts that only some families have: experts, and mixers of other kinds."""
 
 from dataclasses import replace
 from typing import Any
 
 from refold.model.config import ABSENT, Config, Facts
 from refold.model.keys import ConfigKey, int_key, only_read, written
+from refold.model.parts import mamba
 from refold.model.parts.positions import FULL
 from refold.model.parts.recurrent import LINEAR
 from refold.spellings.megatron.keys import (
@@ -17,23 +18,28 @@ from refold.spellings.megatron.keys import (
     each_layer,
     has,
     is_scaled,
+    layers,
     layers_with,
     number,
     scaled,
     scaling,
     switch,
     unheld,
+    usual,
 )
 
-EXPERT_COUNT: ArgumentKeys = {
-    "num_moe_experts": ConfigKey(
+
+def expert_count(*, sparse: bool) -> ArgumentKeys:
+    key = ConfigKey(
         "num_moe_experts",
         int,
         nullable=True,
-        encode=lambda f: f["num_local_experts"] if f[MODEL].known_family.sparse else None,
+        encode=lambda facts: facts["num_local_experts"] if sparse else None,
         decode=lambda n, _: {"num_moe_experts": n} | ({"num_local_experts": n} if n else {}),
     )
-}
+    return {"num_moe_experts": key}
+
+
 _BIASED = "moe_router_enable_expert_bias"
 _SHARED, _SIZE = "moe_shared_expert_intermediate_size", "moe_intermediate_size"
 
@@ -80,7 +86,7 @@ def experts(size: str) -> ArgumentKeys:
         "moe_router_pre_softmax": ConfigKey(
             "norm_topk_prob",
             encode=lambda facts: not facts.get("norm_topk_prob"),
-            decode=lambda on, f: {"norm_topk_prob": not on or f["scoring_func"] == "sigmoid"},
+            decode=lambda on, f: {"norm_topk_prob": not on or f["scoring_func"] != "softmax"},
         ),
         "moe_layer_freq": ConfigKey(
             "moe_layer_freq",
@@ -92,10 +98,13 @@ def experts(size: str) -> ArgumentKeys:
         "moe_router_group_topk": replace(
             _or_one("topk_group", int), decode=lambda n, f: {"topk_group": int(n or f["n_group"])}
         ),
-        _BIASED: ConfigKey(  # megatron-core has this bias only for sigmoid scores
+        _BIASED: ConfigKey(  # megatron-core has no such bias for softmax scores
             _BIASED,
             encode=has("selection_bias", ABSENT),
-            decode=lambda on, _: {_BIASED: on} | ({"scoring_func": "sigmoid"} if on else {}),
+            decode=lambda on, f: (
+                {_BIASED: on}
+                | ({"scoring_func": "sigmoid"} if on and f["scoring_func"] == "softmax" else {})
+            ),
         ),
         _SHARED: ConfigKey(_SHARED, int, nullable=True, encode=_shared_size, decode=_shared),
         **switch("moe_shared_expert_gate", has("shared_router", ABSENT)),
@@ -121,23 +130,13 @@ def _mscale(all_dim: Any, facts: Facts) -> Config:
     return {"mscale_all_dim": bool(odd)}
 
 
-LATENT: ArgumentKeys = {
-    "num_query_groups": ConfigKey(
-        "num_key_value_heads",
-        default=None,
-        encode=lambda facts: facts["num_attention_heads"],
-        decode=lambda _, facts: {"num_key_value_heads": facts["num_attention_heads"]},
-    ),
-    "kv_channels": written(lambda facts: facts["v_head_dim"]),
-    "q_lora_rank": replace(int_key("q_lora_rank"), nullable=True),
-    "kv_lora_rank": int_key("kv_lora_rank"),
-    "qk_head_dim": int_key("qk_nope_head_dim"),
-    "qk_pos_emb_head_dim": int_key("qk_rope_head_dim"),
-    "v_head_dim": int_key("v_head_dim"),
-    # Its own code pairs neighbours, and has arguments of its own for YaRN.
-    "rotary_interleaved": ConfigKey(
-        "rope_interleave", encode=lambda _: False, decode=lambda on, _: {"rope_interleave": not on}
-    ),
+def _latent_epsilon(epsilon: Any, facts: Facts) -> Config:
+    """transformers gives the norms of the low ranks 1e-6. Megatron's default is the usual one."""
+    return {"attention_latent_norm_epsilon": float(epsilon) not in (1e-6, facts["rms_norm_eps"])}
+
+
+# Latent attention has arguments of its own for YaRN.
+LATENT_ROTARY: ArgumentKeys = {
     **dict.fromkeys(POSITIONS, written(lambda _: ABSENT)),
     "position_embedding_type": written("rope"),
     "rope_scaling": written(False),
@@ -153,6 +152,28 @@ LATENT: ArgumentKeys = {
     ORIGINAL_CONTEXT: scaling("yarn", ORIGINAL_CONTEXT, 4096),
     "beta_fast": scaling("yarn", "beta_fast", 32.0),
     "beta_slow": scaling("yarn", "beta_slow", 1.0),
+}
+LATENT: ArgumentKeys = {
+    "attention_latent_norm_epsilon": only_read(
+        ConfigKey("attention_latent_norm_epsilon", decode=_latent_epsilon)
+    ),
+    "num_query_groups": ConfigKey(
+        "num_key_value_heads",
+        default=None,
+        encode=lambda facts: facts["num_attention_heads"],
+        decode=lambda _, facts: {"num_key_value_heads": facts["num_attention_heads"]},
+    ),
+    "kv_channels": written(lambda facts: facts["v_head_dim"]),
+    "q_lora_rank": replace(int_key("q_lora_rank"), nullable=True),
+    "kv_lora_rank": int_key("kv_lora_rank"),
+    "qk_head_dim": int_key("qk_nope_head_dim"),
+    "qk_pos_emb_head_dim": int_key("qk_rope_head_dim"),
+    "v_head_dim": int_key("v_head_dim"),
+    **LATENT_ROTARY,
+    # Its own code pairs neighbours.
+    "rotary_interleaved": ConfigKey(
+        "rope_interleave", encode=lambda _: False, decode=lambda on, _: {"rope_interleave": not on}
+    ),
     "mscale": replace(scaling("yarn", "mscale", 1.0), decode=number("_mscale").decode),
     "mscale_all_dim": replace(
         scaling("yarn", "mscale_all_dim", 0.0), fact="mscale_all_dim", decode=_mscale
@@ -172,4 +193,53 @@ DELTA_NET: ArgumentKeys = {
         },
     ),
     **{key: int_key(key) for key in DELTA_NET_SIZES},
+}
+INDEXER_SIZES: ArgumentKeys = {
+    "dsa_indexer_n_heads": int_key("index_n_heads"),
+    "dsa_indexer_head_dim": int_key("index_head_dim"),
+    "dsa_indexer_topk": int_key("index_topk"),
+    **usual(dsa_indexer_mode="standard", dsa_indexer_scoring_relu=True, dsa_indexer_kpool=1),
+}
+
+
+def _list_indexers(period: int, start: int, facts: Facts) -> list[int]:
+    """Return which layers have an indexer: the first `start`, and then one in each period."""
+    return [int(max(layer + 1 - max(start, 1), 0) % period == 0) for layer in layers(facts)]
+
+
+def _find_schedule(facts: Facts) -> tuple[int, int]:
+    """Return the period and the start that give a model's indexers, if any do."""
+    held = layers_with("index_k", facts)
+    start = [*held, 0].index(0)
+    return (1, 0) if all(held) else ([*held[start:], 1].index(1) + 1, start)
+
+
+def _decode_schedule(start: int, facts: Facts) -> Config:
+    held = _list_indexers(facts.get("_period", 1), start, facts)
+    return {"indexer_types": ["full" if on else "shared" for on in held]}
+
+
+INDEXER: ArgumentKeys = {
+    **INDEXER_SIZES,
+    "dsa_indexer_rope_interleaved": ConfigKey("indexer_rope_interleave"),
+    "dsa_indexer_k_norm_epsilon": written(1e-6),
+    "dsa_indexer_topk_freq": ConfigKey(
+        "indexer_types",
+        int,
+        encode=lambda facts: _find_schedule(facts)[0],
+        decode=lambda period, _: {"_period": period or 1},
+    ),
+    "dsa_indexer_skip_topk_offset": ConfigKey(
+        "indexer_types", int, encode=lambda f: _find_schedule(f)[1], decode=_decode_schedule
+    ),
+}
+MAMBA: ArgumentKeys = {
+    "mamba_state_dim": int_key(mamba.STATE),
+    "mamba_head_dim": int_key(mamba.HEAD_SIZE),
+    "mamba_num_groups": int_key(mamba.GROUPS),
+    "mamba_num_heads": replace(
+        int_key(mamba.HEADS),
+        nullable=True,
+        decode=lambda n, f: {mamba.HEADS: n or 2 * f["hidden_size"] // f[mamba.HEAD_SIZE]},
+    ),
 }

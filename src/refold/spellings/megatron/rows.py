@@ -4,7 +4,8 @@ These tables have a module of its own for each norm and for each expert. Layers 
 numbered over the whole model, and tensors are whole. `names` has the other spellings.
 """
 
-from refold.model.rows import join, shared
+from refold.model.rows import join, shaped, shared
+from refold.model.spelling import Spelling
 
 LAYER, MTP_LAYER = "decoder.layers.{layer}.", "mtp.layers.{mtp}.transformer_layer."
 
@@ -46,3 +47,39 @@ MTP = shared(
         "mtp.layers.{mtp}.final_layernorm": "next_final_norm",
     }
 )
+INDEXER = shared(
+    {
+        "decoder.layers.{layer}.self_attention.core_attention.indexer.linear_wq_b": "index_q",
+        "decoder.layers.{layer}.self_attention.core_attention.indexer.linear_wk": "index_k",
+        "decoder.layers.{layer}.self_attention.core_attention.indexer.k_norm": "index_k_norm",
+        "decoder.layers.{layer}.self_attention.core_attention.indexer.linear_weights_proj": (
+            "index_weights"
+        ),
+    }
+)
+SLIME_INDEXER = shared(
+    {
+        "decoder.layers.{layer}.self_attention.wq_b": "index_q",
+        "decoder.layers.{layer}.self_attention.wk": "index_k",
+        "decoder.layers.{layer}.self_attention.k_norm": "index_k_norm",
+        "decoder.layers.{layer}.self_attention.weights_proj": "index_weights",
+    }
+)
+MAMBA = shared(
+    {
+        "decoder.layers.{layer}.mixer.in_proj": join("ssm_gate ssm_x ssm_b ssm_c ssm_dt"),
+        "decoder.layers.{layer}.mixer.conv1d": shaped(
+            join("conv_x conv_b conv_c"), "... | 1 | kernel"
+        ),
+        "decoder.layers.{layer}.mixer.dt_bias{|}": "dt_bias",
+        "decoder.layers.{layer}.mixer.A_log{|}": "a_log",
+        "decoder.layers.{layer}.mixer.D{|}": "ssm_skip",
+        "decoder.layers.{layer}.mixer.norm": "ssm_norm",
+        "decoder.layers.{layer}.mixer.out_proj": "ssm_o",
+    }
+)
+
+
+def own_module(engine: str) -> Spelling:
+    """Return the spelling of a tower that is transformers' own module, whole on every rank."""
+    return Spelling(engine=f"Megatron-Bridge, models/{engine}", rows={})

@@ -4,26 +4,31 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from refold.model.assumptions import Assumptions, assumed_facts, wrong_if
+from refold.model.assumptions import Assumptions, wrong_if
 from refold.model.config import ABSENT, Config, Facts, rope_type
-from refold.model.facts import differences
 from refold.model.family import Family
-from refold.model.keys import written
+from refold.model.keys import ConfigKey, int_key, written
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
-from refold.model.part import chosen
-from refold.model.parts.positions import ROTARY
-from refold.model.roles import Key
-from refold.model.rows import Rows, as_row, interleaved, only, overlay, plus, under
+from refold.model.rows import Rows, as_row, interleaved, only, overlay, plus, roles_in, under
 from refold.model.spelling import Spelling
 from refold.model.traits import Trait
 from refold.spellings.megatron import keys, part_keys
+from refold.spellings.megatron.cuts import LABELS
 from refold.spellings.megatron.keys import MODEL
 from refold.spellings.megatron.rows import LAYER, MTP_LAYER
 
-SLIME, BRIDGE, HYBRID = "slime", "Megatron-Bridge", "hybrid"
-# Facts that configs spell in several ways. They are compared once they have been read back.
-_RESTATED = ("rope_scaling", "sliding_window", "layer_types", "partial_rotary_factor")
+LAYER_SPEC, GPT, SLIME, HYBRID = "layer_spec", "gpt", "slime", "hybrid"  # a `--set`, and its values
+BRIDGE = "Megatron-Bridge"
+HYBRID_MODEL = "core/models/hybrid/hybrid_model.py"  # the engine of a family that only it builds
+# The arguments of a part, by one of its roles.
+_PART_KEYS: dict[str, dict[str, ConfigKey]] = {
+    "kv_down": part_keys.LATENT,
+    "index_k": part_keys.INDEXER,
+    "lin_q": part_keys.DELTA_NET,
+    "ssm_x": part_keys.MAMBA,
+    "score": {LABELS: int_key(LABELS)},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,19 +39,34 @@ class InMegatron:
     spelling: Spelling
 
     @cached_property
+    def roles(self) -> set[str]:
+        """Those of the family's roles that this spelling has a row for."""
+        return roles_in(only(self.spelling.rows, self.family.roles))
+
+    @cached_property
     def config(self) -> ConfigMap:
-        family = self.family
+        family, sparse = self.family, "router" in self.roles
         own = {**keys.SIZES, **keys.LAYERS, **keys.POSITIONS, **keys.WINDOWS}
-        own |= part_keys.EXPERT_COUNT
-        if family.sparse:
+        own |= part_keys.expert_count(sparse=sparse)
+        if sparse:
             size = "moe_intermediate_size"
             own |= part_keys.experts(size if size in family.defaults else "intermediate_size")
         if "intermediate_size" not in family.defaults:  # Megatron wants it even with no dense MLP
             own["ffn_hidden_size"] = written(lambda f: f.get("moe_intermediate_size", ABSENT))
         own |= keys.OTHERS
-        own |= part_keys.LATENT if "kv_down" in family.roles else {}
-        own |= part_keys.DELTA_NET if "lin_q" in family.roles else {}
+        for role, part in _PART_KEYS.items():
+            own |= part if role in self.roles else {}
         return ConfigMap({**own, **self.spelling.keys}, assumes=self.spelling.assumes)
+
+    @property
+    def assumes(self) -> Assumptions:
+        """All that its engine assumes."""
+        rotary = ROTARY_ASSUMES if "k" in self.roles else {}
+        return {
+            **rotary,
+            **(ROUTER_ASSUMES if "router" in self.roles else {}),
+            **self.spelling.assumes,
+        }
 
     @property
     def trainer(self) -> str | None:
@@ -57,10 +77,10 @@ class InMegatron:
 
     @property
     def layer_specs(self) -> tuple[str, ...]:
-        """The trainers' ways to build it that give its tensors other names."""
-        if "lin_q" in self.family.roles:
-            return "gpt", SLIME, HYBRID
-        return "gpt", SLIME
+        """The trainers' ways to build it that give its tensors other names, the usual first."""
+        if self.spelling.engine == HYBRID_MODEL:
+            return (HYBRID,)
+        return (GPT, SLIME, HYBRID) if self.roles & {"lin_q", "index_k"} else (GPT, SLIME)
 
     def arguments(self, model: Model) -> dict[str, Any]:
         """Return the arguments that describe a model, under megatron-core's names."""
@@ -75,32 +95,6 @@ class InMegatron:
         family = self.family
         known = {**family.defaults, **(usual or {}), **keys.PLAIN, **family.code}
         return self.config.read(arguments, where, known)
-
-    def misstated(self, model: Model) -> list[tuple[str, Any, Any]]:
-        """Return (fact, its value, what Megatron would compute) wherever the two differ.
-
-        So a fact that no argument states is among them, even if it has its family's default.
-        """
-        stated = {**keys.PLAIN, **self.facts(self.arguments(model), "The megatron layout")}
-        maths = {"scoring_func": keys.PLAIN["scoring_func"]} | model.maths
-        needed = ("rms_norm_eps", "rope_theta", *(["norm_topk_prob"] if self.family.sparse else []))
-        fixed = (
-            assumed_facts(self.spelling.assumes, model.facts).keys() - self.family.defaults.keys()
-        )
-        compared = [
-            key
-            for key in dict.fromkeys((*maths, *needed, *fixed))
-            if key not in _RESTATED or (key != "layer_types" and isinstance(maths[key], list))
-        ]
-        sides = ({key: side.get(key) for key in compared} for side in (maths, stated))
-        return [*differences(*sides), *self._unrotated(model)]
-
-    def _unrotated(self, model: Model) -> list[tuple[str, Any, Any]]:
-        for layer in range(model.layers):
-            seen = chosen(self.family.tower.layer, model.facts | {"layer": layer})
-            if model.geometry.get(Key("o", layer)) and all(part is not ROTARY for part, _ in seen):
-                return [(f"rotates.layer_{layer}", False, True)]
-        return []
 
     def table(
         self, *, slime: bool = False, pairs: bool = False, zero_centered: bool = False
@@ -126,10 +120,11 @@ class InMegatron:
 UNNAMED_RUNS = (
     *("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "gpt_oss"),
     *("glm4_moe", "deepseek_v3", "deepseek_v2", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("gemma3_text", "glm4", "minimax_m2"),
+    *("gemma3_text", "glm4", "minimax_m2", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"),
+    *("nemotron_h", "mimo_v2_flash", "gemma4_text"),
 )
-# What megatron-core assumes of any family: core/transformer/moe/moe_utils.py, and its YaRN.
-ASSUMES: Assumptions = {
+# What megatron-core assumes of any family. core/transformer/moe/moe_utils.py
+ROUTER_ASSUMES: Assumptions = {
     "topk_group": wrong_if(
         lambda f: (
             f.get("topk_group") != f.get("n_group")
@@ -139,9 +134,11 @@ ASSUMES: Assumptions = {
         "by its best two, so they may choose other experts for this model",
     ),
     "norm_topk_prob": wrong_if(
-        lambda f: f.get("scoring_func") == "sigmoid" and f["num_experts_per_tok"] == 1,
+        lambda f: f.get("scoring_func", "softmax") != "softmax" and f["num_experts_per_tok"] == 1,
         "does not normalise the sigmoid score of a lone expert, and transformers does",
     ),
+}
+ROTARY_ASSUMES: Assumptions = {
     "partial_rotary_factor": wrong_if(
         lambda f: rope_type(f.get("rope_scaling")) == "yarn" and f["partial_rotary_factor"] != 1,
         "rotates the whole of a head under YaRN, and transformers only a part",
@@ -150,6 +147,13 @@ ASSUMES: Assumptions = {
 
 
 @cache
-def in_megatron(family: Family) -> InMegatron:
-    """Return a family in Megatron, or refuse one that has no spelling there."""
-    return InMegatron(family, family.spelling("megatron"))
+def spellings_of(family: Family) -> list[InMegatron]:
+    """Return a family's spellings in Megatron, or refuse one that has none."""
+    family.spelling("megatron")
+    return [InMegatron(family, each) for each in family.spellings("megatron")]
+
+
+def in_megatron(model: Model) -> InMegatron:
+    """Return the spelling in which a model is stored."""
+    each = spellings_of(model.known_family)
+    return next(one for one in each if not one.spelling.when or one.spelling.when(model.facts))
