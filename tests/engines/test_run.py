@@ -100,9 +100,10 @@ def test_a_window_that_llama_cpp_ignores(tmp_path, warm):
     """The text must reach beyond the window, which is longer than the usual text."""
     sizes = {"sliding_window": 600, "max_position_embeddings": 2048}
     source = tiny.save("mistral", tmp_path / "hf", **sizes)
-    gguf = to_gguf(source, tmp_path)
+    assert refold.diff(source, to_gguf(source, tmp_path), run=True).passed  # within the window
+    gguf = to_gguf(source, tmp_path, accept="sliding_window", force=True)
     report = refold.diff(source, gguf)
-    assert report.passed and "llama.cpp does not run B with its" in report.warnings[-1]
+    assert report.passed and "sliding_window" in report.warnings[-1]
     report = refold.diff(source, gguf, run=True)
     assert report.verdict == "different" and report.run["positions"] > 600
     (text := tmp_path / "text").write_text("the quick brown fox")

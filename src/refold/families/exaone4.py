@@ -28,7 +28,7 @@ def list_layer_types(facts: Config) -> Config:
 
 def _spell_pattern(facts: Config) -> str | None:
     kinds = "".join("L" if kind == parts.SLIDING else "G" for kind in facts["layer_types"])
-    return kinds if facts["sliding_window"] and "L" in kinds else None
+    return kinds if facts["sliding_window"] else None
 
 
 _WINDOWED_DEPTH = 64  # llama.cpp gives windows to a model of this depth, and to no other
@@ -108,8 +108,8 @@ EXAONE4 = Family(
         keys={"sliding_window_pattern": written(_spell_pattern)},
         assumes={
             "kinds_of_layer": wrong_if(
-                lambda facts: facts["sliding_window"] and parts.FULL not in facts["layer_types"],
-                "needs a layer with full attention",
+                lambda facts: facts["sliding_window"] and len(set(facts["layer_types"])) < 2,
+                "needs a layer with the sliding window and one without",
             )
         },
         rope_scalings=mlx.ANY_SCALING,

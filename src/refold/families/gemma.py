@@ -49,7 +49,7 @@ GEMMA = Family(
     mlx=Spelling(
         engine="models/gemma.py",
         rows=hf.DECODER,
-        assumes={"attention_bias": False, "use_bidirectional_attention": None},
+        assumes={"attention_bias": False},
         head="tied",
     ),
     mlc=Spelling(

@@ -104,7 +104,6 @@ GEMMA2 = Family(
                 ),
                 "always caps the logits",
             ),
-            "use_bidirectional_attention": None,
         },
         head="tied",
     ),

@@ -153,7 +153,10 @@ GEMMA3 = Family(
                 ),
                 "final_logit_softcapping": zero_is(None, float_key("final_logit_softcapping")),
             },
-            assumes={"query_pre_attn_scalar": query_scalar("q_norm", even_at=62)},
+            assumes={
+                "query_pre_attn_scalar": query_scalar("q_norm", even_at=62),
+                **gguf.ONE_ROPE_GAIN,
+            },
         ),
         Spelling(
             name="gemma-embedding",

@@ -203,6 +203,7 @@ GEMMA3N = Family(
                 lambda f: f["vocab_size_per_layer_input"] > f["vocab_size"],
                 "needs no more per-layer embeddings than tokens",
             ),
+            **gguf.ONE_ROPE_GAIN,
         },
         biases="",
     ),

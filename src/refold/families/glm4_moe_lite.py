@@ -96,7 +96,12 @@ GLM4_MOE_LITE = Family(
             "first_k_dense_replace": written(parts.count_leading_dense),
             "moe_layer_freq": written(1),
         },
-        assumes={"rope_interleave": True, "mlp_bias": None, **mlx.DENSE_LAYERS_FIRST},
+        assumes={
+            "rope_interleave": True,
+            "mlp_bias": None,
+            **mlx.DENSE_LAYERS_FIRST,
+            **mlx.SMALL_EPS,
+        },
         head="stored",
         rope_scalings=mlx.ANY_SCALING,
     ),

@@ -1,6 +1,15 @@
 """GPT-NeoX and Pythia: q, k and v fused head by head, partial rotary, often a parallel block."""
 
-from refold.spellings import Family, Spelling, bool_key, gguf, join, parts
+from refold.spellings import Config, Family, Spelling, bool_key, gguf, join, parts, wrong_if
+
+_ROTARY_HEAD = "rotary_head_dim"
+
+
+def _split_head_size(facts: Config) -> Config:
+    """Return the size of a head, and any other `head_dim`, which sizes only what rotates."""
+    size, stated = facts["hidden_size"] // facts["num_attention_heads"], facts.get("head_dim")
+    return {"head_dim": size, _ROTARY_HEAD: None if stated == size else stated}
+
 
 GPT_NEOX = Family(
     name="gpt_neox",
@@ -9,7 +18,8 @@ GPT_NEOX = Family(
     tower=parts.decoder(
         parts.ATTN_NORM,
         parts.attention(),
-        parts.EVEN_HEADS,
+        parts.Part(neutral={"num_key_value_heads": None}),
+        parts.usually(**{_ROTARY_HEAD: None}),
         parts.MLP_NORM,
         parts.mlp(gated=False),
         norms=parts.LAYER_NORMS,
@@ -31,6 +41,7 @@ GPT_NEOX = Family(
         "attention_bias": True,
     },
     biases={"attn_norm mlp_norm up down final_norm": True, "q k v o": "attention_bias"},
+    derive=_split_head_size,
     renamed={"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"},
     hf=Spelling(
         engine="models/gpt_neox",
@@ -76,6 +87,9 @@ GPT_NEOX = Family(
         assumes={
             "attention_bias": True,
             "intermediate_size": lambda facts: 4 * facts["hidden_size"],
+            _ROTARY_HEAD: wrong_if(
+                lambda f: f[_ROTARY_HEAD], "ignores a head_dim that changes what rotates"
+            ),
         },
         head="stored",
     ),

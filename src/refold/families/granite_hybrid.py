@@ -267,6 +267,7 @@ GRANITE_HYBRID = Family(
             "position_embedding_type": written(
                 lambda facts: facts["position_embedding_type"] or "nope"
             ),
+            **granite.MLX_KEYS,
         },
         engine_keys={"mlp_bias": False},
         assumes={**mlx.EVEN_HEADS, **mlx.ONE_MAMBA_GROUP},

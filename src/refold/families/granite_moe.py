@@ -79,6 +79,7 @@ GRANITE_MOE = Family(
             "expert_down": mlx.EIGHT_BITS,
             "head": mlx.EIGHT_BITS,
         },
+        keys=granite.MLX_KEYS,
         assumes=mlx.EVEN_HEADS,
         rope_scalings=mlx.ANY_SCALING,
     ),

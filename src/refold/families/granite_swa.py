@@ -95,7 +95,6 @@ GRANITE_SWA = Family(
         keys=_GGUF_KEYS,
         assumes=gguf.A_SLIDING_LAYER,
         biases="q k v o gate up down",
-        rope_scalings=("llama3", "longrope"),
     ),
 )
 
@@ -164,7 +163,6 @@ GRANITE_MOE_SWA = Family(
         },
         assumes=gguf.A_SLIDING_LAYER,
         biases="q k v o",
-        rope_scalings=("llama3", "longrope"),
     ),
 )
 

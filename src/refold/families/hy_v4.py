@@ -170,6 +170,7 @@ HY_V4 = Family(
                 lambda facts: facts["index_head_dim"] <= facts["qk_rope_head_dim"],
                 "needs indexer heads of which only a part rotates",
             ),
+            **gguf.SMALL_EPS,
         },
         head="stored",
     ),

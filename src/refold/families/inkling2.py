@@ -354,6 +354,7 @@ INKLING2 = Family(
         rows=_GGUF_ROWS,
         recodings=_GGUF_TAPS,
         keys=_GGUF_KEYS,
+        assumes=gguf.A_FULL_LAYER,
         head="stored",
     ),
 )
@@ -445,6 +446,7 @@ INKLING2_LOOP = Family(
             # It changes nothing, but that a single pass loads only with it.
             "loop.varying": written(lambda facts: facts["loop_num_passes"] == 1),
         },
+        assumes={**gguf.SMALL_EPS, **gguf.A_FULL_LAYER},
         head="stored",
     ),
 )

@@ -184,6 +184,7 @@ KIMI_LINEAR = Family(
             ),
             **gguf.SOME_GROUPS,
             **gguf.A_SHARED_EXPERT,
+            **gguf.SMALL_EPS,
         },
         head="stored",
     ),
@@ -211,7 +212,7 @@ KIMI_LINEAR = Family(
             "mla_use_nope": written(True),
         },
         engine_keys={"moe_router_activation_func": "sigmoid", "moe_layer_freq": 1},
-        assumes=mlx.DENSE_LAYERS_FIRST,
+        assumes={**mlx.DENSE_LAYERS_FIRST, **mlx.SMALL_EPS, "q_lora_rank": None},
     ),
 )
 

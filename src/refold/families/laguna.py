@@ -158,6 +158,7 @@ LAGUNA = Family(
         engine="models/laguna.py",
         rows=_HF_ROWS | mlx.EXPERTS | hf.ROUTER | {"model.layers.{layer}.mlp.gate.proj": "router"},
         types={"router": mlx.EIGHT_BITS},
+        keys={"partial_rotary_factor": None},
         engine_keys={"qkv_bias": False, "moe_router_score_func": "sigmoid"},
         assumes={
             "attention_bias": False,

@@ -20,6 +20,7 @@ from refold.spellings import (
 )
 
 MIXER = (
+    parts.Part(derive=lambda _: {"hidden_act": "silu"}),  # its code reads no such key
     parts.ATTN_NORM,
     parts.When(parts.recurs, parts.SHORT_CONVOLUTION, parts.attention(qk_norm="shared")),
     parts.MLP_NORM,
@@ -123,7 +124,7 @@ LFM2 = Family(
             "shortconv.l_cache": int_key("conv_L_cache", required=True),
             "feed_forward_length": _WIDTH_KEY,
         },
-        assumes=gguf.EVEN_HEADS,
+        assumes={**gguf.EVEN_HEADS, **gguf.ONLY_CAUSAL},
     ),
     mlx=Spelling(
         engine="models/lfm2.py",

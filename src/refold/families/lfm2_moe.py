@@ -116,6 +116,7 @@ LFM2_MOE = Family(
             "use_expert_bias": wrong_if(
                 lambda f: not f["use_expert_bias"], "needs an expert bias, and this model has none"
             ),
+            **gguf.ONLY_CAUSAL,
         },
     ),
     mlx=Spelling(

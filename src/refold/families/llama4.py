@@ -212,6 +212,10 @@ LLAMA4 = Family(
             "num_experts_per_tok": wrong_if(
                 lambda f: f["num_experts_per_tok"] != 1, "gives a token only one expert"
             ),
+            **mlx.SMALL_EPS,
+            "attention_chunk_size": wrong_if(
+                lambda f: not f["attention_chunk_size"], "needs attention in chunks"
+            ),
         },
         head="stored",
         rope_scalings=mlx.ANY_SCALING,

@@ -6,7 +6,7 @@ MAMBA = Family(
     name="mamba",
     architecture="MambaForCausalLM",
     releases=("Mamba",),
-    tower=parts.decoder(parts.ATTN_NORM, parts.MAMBA),
+    tower=parts.decoder(parts.ALWAYS_CAUSAL, parts.ATTN_NORM, parts.MAMBA),
     defaults={
         "hidden_act": "silu",
         "rms_norm_eps": 1e-05,

@@ -8,7 +8,7 @@ MAMBA2 = Family(
     name="mamba2",
     architecture="Mamba2ForCausalLM",
     releases=("Mamba2", "Codestral Mamba"),
-    tower=parts.decoder(parts.ATTN_NORM, parts.MAMBA2),
+    tower=parts.decoder(parts.ALWAYS_CAUSAL, parts.ATTN_NORM, parts.MAMBA2),
     defaults={
         "hidden_act": "silu",
         "rms_norm_eps": 1e-05,

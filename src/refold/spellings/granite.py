@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from refold.model.config import Config, Facts
-from refold.model.keys import Keys, computed, float_key, zero_is
+from refold.model.keys import Keys, computed, float_key, written, zero_is
 
 
 def _decode_scale(scale: float, facts: Facts) -> Config:
@@ -19,4 +19,10 @@ GGUF_KEYS: Keys = {
     "residual_scale": zero_is(1.0, float_key("residual_multiplier")),
     "logit_scale": float_key("logits_scaling"),
     "rope.scaling.finetuned": computed(True, bool),  # false turns rotary positions off
+}
+
+
+# transformers takes the usual scale where the config has none.
+MLX_KEYS: Keys = {
+    "attention_multiplier": written(lambda f: f["attention_multiplier"] or f["head_dim"] ** -0.5)
 }

@@ -8,9 +8,9 @@ from refold.model.config import ABSENT, Config, Facts, lookup, rope_type
 from refold.model.keys import ConfigKey, Keys, int_key, written, zero_is
 from refold.model.rows import join, shaped, shared, stored
 from refold.spellings import mlc
+from refold.spellings.gguf.assumptions import SMALL_EPS
 
 NOPE, ROPE, MSCALE = "qk_nope_head_dim", "qk_rope_head_dim", "rope_scaling.mscale_all_dim"
-_AS_YARN = ("yarn", "default")  # the scalings under which `MSCALE` means the same to every engine
 
 HF_ROWS = shared(
     {
@@ -130,6 +130,11 @@ def _undo_yarn_gain(facts: Config) -> dict[str, float]:
     return dict.fromkeys(("q", "q_up"), gain**-2)
 
 
+def _scales_without_yarn(facts: Config) -> bool:
+    kind = rope_type(facts["rope_scaling"])
+    return kind == "linear" or (kind not in ("yarn", "default") and bool(lookup(facts, MSCALE)))
+
+
 def _has_lite_depth(facts: Config) -> bool:
     layers = facts["num_hidden_layers"]
     return layers in (26, 27) or (layers, facts["vocab_size"]) == (48, 128256)
@@ -138,14 +143,8 @@ def _has_lite_depth(facts: Config) -> bool:
 ALL_HEADS: Assumptions = {"num_key_value_heads": lambda facts: facts["num_attention_heads"]}
 # llama.cpp, src/models/deepseek2.cpp, and src/llama-context.cpp for YaRN.
 GGUF_ASSUMES: Assumptions = {
-    "latent_norm_eps": wrong_if(
-        lambda facts: facts["rms_norm_eps"] > 1.001e-5,
-        "normalises the latents with rms_norm_eps, and transformers with 1e-6",
-    ),
-    "rope_type": wrong_if(
-        lambda facts: lookup(facts, MSCALE) and rope_type(facts["rope_scaling"]) not in _AS_YARN,
-        "scales attention by mscale_all_dim only under YaRN",
-    ),
+    **SMALL_EPS,
+    "rope_type": wrong_if(_scales_without_yarn, "scales attention as if any scaling were YaRN"),
     "mscale_all_dim": wrong_if(
         lambda facts: _yarn(facts) and not lookup(facts, MSCALE),
         "scales all of attention by YaRN's factor, and transformers only what rotates",

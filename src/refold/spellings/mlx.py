@@ -17,6 +17,7 @@ from refold.model.parts.mamba import UNLIMITED, step_bounds
 from refold.model.parts.positions import FULL, SLIDING, full_every
 from refold.model.rows import Table, only, plus, shared, stack
 from refold.model.spelling import Spelling
+from refold.spellings.gguf import assumptions as llama_cpp
 from refold.spellings.gguf.keys import even_head_size
 
 EXPERTS = shared(
@@ -50,11 +51,7 @@ BOTH_KINDS_OF_LAYER: Assumptions = {
 ALL_SPARSE: Assumptions = {
     MLP_KINDS: wrong_if(lambda facts: "dense" in facts[MLP_KINDS], "needs experts in every layer")
 }
-A_FULL_LAYER: Assumptions = {
-    "layer_types": wrong_if(
-        lambda facts: FULL not in facts["layer_types"], "needs a layer with full attention"
-    )
-}
+A_FULL_LAYER, SMALL_EPS = llama_cpp.A_FULL_LAYER, llama_cpp.SMALL_EPS
 ONE_MAMBA_GROUP: Assumptions = {
     "mamba_n_groups": wrong_if(
         lambda facts: facts["mamba_n_groups"] > 1,

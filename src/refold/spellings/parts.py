@@ -32,6 +32,7 @@ from refold.model.parts.compressed_attention import (
     compressor,
 )
 from refold.model.parts.decoder import (
+    ALWAYS_CAUSAL,
     CAUSAL,
     DIRECTION,
     EMBEDDING,
@@ -175,6 +176,7 @@ from refold.model.traits import Trait
 
 __all__ = [
     "ALIBI",
+    "ALWAYS_CAUSAL",
     "ANSWER_SCORES",
     "ATTENTION_IN_SPANS",
     "ATTN_NORM",

@@ -48,7 +48,8 @@ class NewerLlamaCpp(LlamaCpp):
         return bool(tiny.FAMILIES[name].spellings("gguf"))
 
     def base(self, name):
-        return NEWER.get(name, {})
+        # With few heads, an indexer scores several tokens 0, and engines break the tie apart.
+        return NEWER.get(name, {}) | ({"index_n_heads": 32} if name == "glm_moe_dsa" else {})
 
     def run(self, name, path):
         return IDS, library.logits(path, IDS, flash=name in tiny.listed("NEEDS_FLASH"))
@@ -116,7 +117,9 @@ def outcome(name, engine, label, change, work):
         ignored = label.startswith("foreign") or change.keys() & tiny.listed("IGNORED").get(
             name, ()
         )
-        return f"refused for nothing: {error}" if ignored and not moved else "refused"
+        shows_later = label.endswith("dynamic")  # beyond the context
+        needless = ignored and not moved and not shows_later
+        return f"refused for nothing: {error}" if needless else "refused"
     try:
         error = _engine_error(name, judge, model, folder / "hf", path)
     except Exception as failure:

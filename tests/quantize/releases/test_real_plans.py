@@ -21,7 +21,8 @@ from tests.support.models import config_of
 
 def family_in(folder):
     family = family_of(with_version_4_keys(language_config(config_of(folder))))
-    return family if family and architectures_of(family) else None
+    has_shapes = family and family.name != "baichuan-alibi"  # which tests/layouts/dialects plans
+    return family if has_shapes and architectures_of(family) else None
 
 
 EXPERTS, EXPERT_COUNTS = 16, ("num_experts", "num_local_experts", "n_routed_experts")

@@ -34,7 +34,8 @@ def local(source, folder, name, **flags):
         ("runs/my model", SHARDED | {"dtype": "f16", "verify": True}),
         ("m-{quant}.gguf", SHARDED | {"quant": "q8_0,f16"}),
         ("meta/", {"to": "meta", "tp": 2}),  # zips, with checksums ahead of their data
-        ("mlc", {"to": "mlc", "quant": "q4f16_1"}),  # an index with checksums of other files
+        # An index with checksums of other files.
+        ("mlc", {"to": "mlc", "quant": "q4f16_1", "set": {"conv_template": "LM"}}),
         ("mlx", {"to": "mlx", "quant": "q4"}),  # codes and scales of the same reads
     ],
 )

@@ -31,6 +31,7 @@ from refold.spellings.gguf.architectures import (
     own_keys,
     shown_keys,
 )
+from refold.spellings.gguf.assumptions import ROTATES_PAIRS
 from refold.spellings.gguf.keys import TENSORS
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
@@ -50,6 +51,7 @@ _UNREAD = (
 )
 _BY_FLAG = "The file is right only if llama.cpp is started with this model's value for --yarn-{}."
 _OF_ANY_ARCHITECTURE = {
+    **ROTATES_PAIRS,
     "rope_scaling.truncate": True,
     "rope_scaling.beta_fast": Assumption(remedy=_BY_FLAG.format("beta-fast")),
     "rope_scaling.beta_slow": Assumption(remedy=_BY_FLAG.format("beta-slow")),

@@ -18,13 +18,14 @@ from refold.model.facts import SPECIAL_TOKENS
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
 from refold.model.multimodal import TEXT
-from refold.model.parts.decoder import CAUSAL
 from refold.model.spelling import Spelling
+from refold.spellings.gguf.assumptions import ONLY_CAUSAL, ROTATES_PAIRS
 from refold.spellings.hf import in_hf
 from refold.spellings.mlx import find_stray_keys
 from refold.tensors.notes import Notes
 
 _ORIGINAL = "original_max_position_embeddings"
+_OF_ANY_CLASS = {**ROTATES_PAIRS, **ONLY_CAUSAL, "rope_scaling.truncate": True}
 _DERIVED = ("head_dim", "num_key_value_heads", TIED)
 _OF_THE_WHOLE = (*SPECIAL_TOKENS, *DTYPE_KEYS, TIED)
 
@@ -93,10 +94,10 @@ def reconcile_with_mlx(
         )
     scaling = _find_scaling(model)
     assumes: Config = {key: DEFAULT for key in model.known_family.defaults if "hidden_act" in key}
-    assumes |= {CAUSAL: True, "rope_scaling.truncate": True, **spelling.assumes}
+    assumes |= {**_OF_ANY_CLASS, **spelling.assumes}
     if scaling and rope_type(scaling) not in spelling.rope_scalings:
         assumes["rope_scaling"] = None
-    elif rope_type(scaling) == "yarn" and not _has_usual_gain(scaling):
+    elif not all(map(_has_usual_gain, (scaling, model.maths.get("rope_local_scaling")))):
         notes.refuse(
             "attention_factor", f"{engine} works out another attention factor for this YaRN."
         )
@@ -114,7 +115,10 @@ def reconcile_with_mlx(
     return stated, {k: v for k, v in model.facts.items() if stated.facts.get(k) != v}
 
 
-def _has_usual_gain(yarn: Config) -> bool:
+def _has_usual_gain(yarn: Config | None) -> bool:
+    if not yarn or rope_type(yarn) != "yarn":
+        return True
+
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(yarn.get("factor", 1), 1))
 

@@ -25,6 +25,7 @@ HEAD = Part(
 DIRECTION = Part(
     restate=lambda facts: {CAUSAL: False} if facts.get(CAUSAL) is False else {}, restated=(CAUSAL,)
 )
+ALWAYS_CAUSAL = Part(neutral={CAUSAL: None})  # its code never reads that key
 PARALLEL = Part(code={"parallel_block": True})  # attention and the MLP both take the layer's input
 # Older code shares the hidden size out among the heads, and reads no other word of a config on it.
 EVEN_HEADS = Part(neutral={"num_key_value_heads": None, "head_dim": None})

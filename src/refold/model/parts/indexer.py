@@ -1,6 +1,7 @@
 """The indexer of sparse attention, which picks the tokens that each query attends to."""
 
 from refold.model.part import Part, roles
+from refold.model.parts.decoder import CAUSAL
 from refold.model.traits import Trait
 
 INDEXER_AXES = {
@@ -21,4 +22,5 @@ def indexer(*, interleaved: bool) -> Part:
         INDEXER_AXES,
         ("index_topk",),
         {"indexer_rope_interleave": interleaved},
+        neutral={CAUSAL: None},  # it picks only earlier tokens
     )
