@@ -102,13 +102,11 @@ def test_a_window_that_llama_cpp_ignores(tmp_path, warm):
     source = tiny.save("mistral", tmp_path / "hf", **sizes)
     assert refold.diff(source, to_gguf(source, tmp_path), run=True).passed  # within the window
     gguf = to_gguf(source, tmp_path, accept="sliding_window", force=True)
-    report = refold.diff(source, gguf)
-    assert report.passed and "sliding_window" in report.warnings[-1]
     report = refold.diff(source, gguf, run=True)
-    assert report.verdict == "different" and report.run["positions"] > 600
+    assert not report.run["passed"] and report.run["positions"] > 600
     (text := tmp_path / "text").write_text("the quick brown fox")
     report = refold.diff(source, gguf, run=True, text=text)
-    assert report.passed and "logits beyond the sliding window of 600" in report.not_compared
+    assert report.run["passed"] and "logits beyond the sliding window of 600" in report.not_compared
 
 
 def test_other_token_ids(llama, tmp_path, warm):

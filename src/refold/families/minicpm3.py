@@ -12,7 +12,9 @@ from refold.spellings import (
     int_key,
     kda,
     latent,
+    lookup,
     parts,
+    rope_type,
     wrong_if,
 )
 
@@ -24,6 +26,12 @@ def _derive_facts(facts: Config) -> Config:
         key: facts[key] or value for key, value in (usual | {"scale_depth": depth**0.5}).items()
     }
 
+
+_PLAIN_SCALE = {
+    "mscale_all_dim": wrong_if(
+        lambda facts: lookup(facts, latent.MSCALE), "does not scale attention by mscale_all_dim"
+    )
+}
 
 MINICPM3 = Family(
     name="minicpm3",
@@ -85,6 +93,8 @@ MINICPM3 = Family(
             "q_lora_rank": wrong_if(
                 lambda facts: not facts["q_lora_rank"], "needs a low-rank query"
             ),
+            **_PLAIN_SCALE,
+            **gguf.SMALL_EPS,
         },
         rope_scalings=("longrope",),
     ),
@@ -93,8 +103,16 @@ MINICPM3 = Family(
         rows=hf.DECODER | latent.HF_ROWS,
         assumes={
             "v_head_dim": lambda facts: facts["hidden_size"] // facts["num_attention_heads"],
-            "rope_type": wrong_if(lambda facts: not facts["rope_scaling"], "needs LongRoPE"),
+            "rope_type": wrong_if(
+                lambda facts: rope_type(facts["rope_scaling"]) != "longrope", "needs LongRoPE"
+            ),
+            **_PLAIN_SCALE,
+            "mlp_bias": False,
+            "q_lora_rank": wrong_if(
+                lambda facts: not facts["q_lora_rank"], "needs a low-rank query"
+            ),
         },
+        head="stored",  # it divides by dim_model_base only before a head of its own
         rope_scalings=("longrope",),
     ),
 )

@@ -186,6 +186,17 @@ MINIMAX_M3 = Family(
                 decode=_decode_layer_types,
             ),
         },
+        assumes={
+            **gguf.ONLY_CAUSAL,
+            "index_head_dim": wrong_if(
+                lambda f: f["head_dim"] * f["partial_rotary_factor"] >= f["index_head_dim"] + 1,
+                "needs indexer heads as large as what rotates",
+            ),
+            "layer_types": wrong_if(
+                lambda f: "indexed_attention" not in f["layer_types"],
+                "needs a layer with an indexer",
+            ),
+        },
         head="stored",
     ),
     mlx=Spelling(

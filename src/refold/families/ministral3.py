@@ -116,6 +116,7 @@ MINISTRAL3 = Family(
         engine="models/ministral3.py",
         rows=hf.DECODER,
         keys={"rope_parameters": written(mlx.rope_parameters)},
+        assumes=mlx.NO_WINDOW,
         rope_scalings=mlx.ANY_SCALING,
     ),
     mlc=Spelling(

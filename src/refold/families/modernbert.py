@@ -170,6 +170,7 @@ MODERNBERT = Family(
             "rope_type": wrong_if(
                 lambda facts: facts["rope_scaling"], "scales only some layers' rope"
             ),
+            **gguf.A_SLIDING_LAYER,
         },
         head="none",
         classifier=Classifier({"classifier_pooling": "mean"}),

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from refold.spellings import Family, Spelling, gguf, hf, parts
+from refold.spellings import Family, Spelling, gguf, hf, mlx, parts
 
 NEMOTRON = Family(
     name="nemotron",
     architecture="NemotronForCausalLM",
     releases=("Nemotron-4", "Minitron"),
     tower=parts.decoder(
+        parts.ALWAYS_CAUSAL,
         parts.ATTN_NORM,
         parts.attention(),
         parts.MLP_NORM,
@@ -46,6 +47,7 @@ NEMOTRON = Family(
     mlx=Spelling(
         engine="models/nemotron.py",
         rows=hf.DECODER,
+        assumes=mlx.NO_DYNAMIC_SCALING,
         rope_scalings=("linear",),
     ),
 )

@@ -393,6 +393,7 @@ NEMOTRON_H = Family(
                     lambda facts: {"moe", "mlp"} <= set(facts["layer_types"]),
                     "has MLPs or experts, and this model has both",
                 ),
+                **gguf.SOME_GROUPS,
             },
             biases="conv_x conv_b conv_c up down",
         ),

@@ -24,6 +24,8 @@ FOREIGN = {
     "rope_traditional": True,
     "is_causal": False,
 }
+# Releases set these and their own code obeys them, so transformers is no judge.
+_OVERLOOKED = {"mpt": ("attn_config.alibi", "attn_config.prefix_lm")}
 _SHORT = {"factor": 4.0, "original_max_position_embeddings": 16}
 _SCALINGS = {
     "linear": {"rope_type": "linear", "factor": 4.0},
@@ -66,7 +68,8 @@ def _others(key, value, hint, code):
                 for label, other in _others(str(inner), each, "", code):
                     yield f"{key}.{label}", value | {inner: other}
         if "rope_theta" in value:
-            plain = {k: v for k, v in value.items() if k not in _SCALINGS["yarn with betas"]}
+            replaced = (*_SCALINGS["yarn with betas"], "short_factor", "long_factor")
+            plain = {k: v for k, v in value.items() if k not in replaced}
             for label, scaling in _SCALINGS.items():
                 yield f"{key}: {label}", (plain if "rope_type" in scaling else value) | scaling
         return
@@ -122,4 +125,5 @@ def for_family(name, base, layout):
     config = tiny.config_of(name, **base)
     config.allow_global_per_layer_attribute_access = True  # or `hasattr` raises
     foreign = _only_in_mlx(name, config) if layout == "mlx" else {}
-    return changes_of(config) | {f"foreign {key}": {key: v} for key, v in foreign.items()}
+    found = changes_of(config) | {f"foreign {key}": {key: v} for key, v in foreign.items()}
+    return {k: change for k, change in found.items() if not k.startswith(_OVERLOOKED.get(name, ()))}

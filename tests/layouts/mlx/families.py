@@ -46,7 +46,7 @@ CONFIGS = {
     "granitemoehybrid": {"mamba_n_groups": 1},
     "llama4_text": {"num_experts_per_tok": 1},
     "mamba2": {"n_groups": 1, "layer_norm_epsilon": 1e-5},
-    "minicpm3": {"rope_parameters": _LONG, "v_head_dim": 32},
+    "minicpm3": {"rope_parameters": _LONG, "v_head_dim": 32, "tie_word_embeddings": False},
     "olmo3": {"rope_parameters": {_SLIDING: _BASE, _FULL: _BASE | _YARN}},
 }
 # mlx-lm converts only the names of these families' releases.

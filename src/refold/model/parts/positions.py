@@ -90,7 +90,7 @@ def _plain_scaling(facts: Config) -> Config | None:
     if kind == "default":
         return None
     plain = {**_USUAL.get(kind, {}), **scaling, "rope_type": kind}
-    if "short_factor" in plain:  # Phi-3 has called this `su` and `yarn`
+    if "short_factor" in plain and kind in ("longrope", "su", "yarn"):  # Phi-3's older names
         plain = {key: plain.get(key) for key in ("short_factor", "long_factor", "attention_factor")}
         original = facts.get(_ORIGINAL) or scaling.get(_ORIGINAL) or facts.get(_CONTEXT)
         plain |= {"rope_type": "longrope", _ORIGINAL: original}
