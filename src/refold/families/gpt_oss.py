@@ -136,10 +136,9 @@ GPT_OSS = Family(
             "swiglu_alpha": 1.702,
             **mlx.BOTH_KINDS_OF_LAYER,
             "rope_scaling.truncate": harmless(True),
-            **mlx.NO_DYNAMIC_SCALING,
         },
         head="stored",
-        rope_scalings=mlx.ANY_SCALING,
+        rope_scalings=("linear", "llama3", "yarn", "longrope"),
     ),
     megatron=Spelling(
         engine="core/models/gpt/gpt_model.py",

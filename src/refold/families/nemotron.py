@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from refold.spellings import Family, Spelling, gguf, hf, mlx, parts
+from refold.spellings import Family, Spelling, gguf, hf, parts
 
 NEMOTRON = Family(
     name="nemotron",
@@ -47,7 +47,6 @@ NEMOTRON = Family(
     mlx=Spelling(
         engine="models/nemotron.py",
         rows=hf.DECODER,
-        assumes=mlx.NO_DYNAMIC_SCALING,
         rope_scalings=("linear",),
     ),
 )

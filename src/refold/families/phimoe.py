@@ -1,6 +1,17 @@
 """Phi-3.5-MoE: Mixtral with LayerNorms and the SparseMixer router. llama.cpp has neither."""
 
-from refold.spellings import ABSENT, Config, Family, Spelling, hf, mlx, parts, stack, written
+from refold.spellings import (
+    ABSENT,
+    Config,
+    Family,
+    Spelling,
+    hf,
+    mlx,
+    parts,
+    stack,
+    written,
+    wrong_if,
+)
 
 _NORMS = parts.Part(facts=("rms_norm_eps",), code=parts.LAYER_NORMS.code)
 
@@ -71,6 +82,10 @@ PHIMOE = Family(
             "attention_bias": True,
             "lm_head_bias": True,
             **mlx.NO_WINDOW,
+            "num_experts_per_tok": wrong_if(
+                lambda f: f["num_experts_per_tok"] != 2,
+                "obeys num_experts_per_tok, and this family always takes two",
+            ),
         },
         head="stored",
         rope_scalings=("longrope",),

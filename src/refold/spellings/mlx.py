@@ -52,12 +52,6 @@ ALL_SPARSE: Assumptions = {
     MLP_KINDS: wrong_if(lambda facts: "dense" in facts[MLP_KINDS], "needs experts in every layer")
 }
 A_FULL_LAYER, SMALL_EPS = llama_cpp.A_FULL_LAYER, llama_cpp.SMALL_EPS
-NO_DYNAMIC_SCALING: Assumptions = {
-    "rope_type": wrong_if(
-        lambda facts: rope_type(facts["rope_scaling"]) == "dynamic",
-        "stops at dynamic rope scaling in this family",
-    )
-}
 ONE_MAMBA_GROUP: Assumptions = {
     "mamba_n_groups": wrong_if(
         lambda facts: facts["mamba_n_groups"] > 1,

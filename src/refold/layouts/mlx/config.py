@@ -106,8 +106,11 @@ def reconcile_with_mlx(
         # Only a class that is given its attention factors has a key for the first context.
         mend = _mend_stated_gains if _ORIGINAL in spelling.keys else _mend_long_rope
         stated = mend(stated, notes)
+    unscaled = rope_type(scaling) == "dynamic" and "rope_scaling" in assumes
+    if unscaled:  # it is the same within the context, and some classes stop at the key
+        stated = stated.with_facts(rope_scaling=None)
     context = stated.facts.get(CONTEXT)
-    if context != model.facts.get(CONTEXT):
+    if unscaled or context != model.facts.get(CONTEXT):
         notes.add(
             "warning",
             f"{engine} does not stop at the context of {context:,} tokens. Keep within it.",
