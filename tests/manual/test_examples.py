@@ -54,7 +54,7 @@ def test_the_examples_run(page, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("refold.engines.worker_process._starting", worker.in_a_thread)
     for language, text in BLOCK.findall(page.read_text()):
-        if named := re.match(r"\{?# (\S+\.(?:yaml|jinja))\s", text):
+        if named := re.match(r"\{?# (\S+\.(?:yaml|jinja|txt))\s", text):
             (tmp_path / named[1]).write_text(text)
         elif language == "python":
             exec(compile(text, page.name, "exec"), {"numpy": numpy, "refold": refold})

@@ -168,8 +168,8 @@ def test_every_name_of_llama_quantize_is_a_preset():
 def test_fallbacks_are_reported():
     _, warnings = choose(Sketch("llama", 2, inner=288), "q5_k_s")
     assert warnings == [
-        "Fell back from Q5_K to Q5_1, since rows of 288 values do not divide into blocks of 256: "
-        "blk.0.ffn_down.weight, blk.1.ffn_down.weight"
+        "Fell back to larger types, since rows of 288 values do not divide into blocks of 256: "
+        "blk.0.ffn_down.weight (Q5_1 for Q5_K), blk.1.ffn_down.weight (Q5_1 for Q5_K)"
     ]
     assert choose(Sketch("llama", 2), "q5_k_s")[1] == []
 

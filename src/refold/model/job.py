@@ -47,6 +47,9 @@ class TypeRules(Protocol):
 
     def choose(self, entry: Entry) -> Codec | None: ...
 
+    def choose_fixed(self, entry: Entry, usual: Codec) -> Codec:
+        """Return the type of a tensor that its engine wants in `usual`, such as a GGUF's norm."""
+
     def estimates_importance(self, entry: Entry) -> bool: ...
 
     def require_all_used(self, notes: Notes) -> None: ...

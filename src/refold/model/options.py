@@ -110,7 +110,9 @@ class Options:
         "Several, as a,b,c, need {quant} in DST.",
         parse=_parse_quant,
     )
-    precision: Location | None = option(TYPES, "FILE", "A YAML map with a type for each tensor.")
+    precision: Location | None = option(
+        TYPES, "FILE", "A type for each tensor: a YAML map, another GGUF, or pattern=type lines."
+    )
     fit: SizeLimit | None = option(
         TYPES, "SIZE", "Choose the best types for a size, such as 4GB or 4.5bpw.", parse=parse_limit
     )

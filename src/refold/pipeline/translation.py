@@ -24,6 +24,7 @@ from refold.pipeline.registry import target_layouts
 from refold.pipeline.resizing import resize_all
 from refold.pipeline.selecting import advising_flags
 from refold.pipeline.stored_sizes import split_resizing
+from refold.quantize.recipes import Recipe
 from refold.storage.folder import Source
 from refold.storage.locate import Location
 from refold.tokenizers.keys import HF_TEMPLATE
@@ -54,6 +55,11 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     job = opened.job
     target = opened.layout if same_layout and not options.to else _target(targets, opened.layout)
     _check_flags(target, options)
+    if isinstance(job.precision, Recipe) and target.names != "gguf":
+        raise RefoldError(
+            f"{job.precision.file}: goes by a GGUF's names and types, so it does not apply to the "
+            f"{target.name} layout. Write a precision map in YAML."
+        )
     content = _read_for(target, opened, options)
     fitted = None
     if options.fit and isinstance(content, Model):

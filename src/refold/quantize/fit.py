@@ -13,8 +13,7 @@ from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.quantize.importance import Importance, estimated_importance
 from refold.quantize.knapsack import Option
-from refold.quantize.precision import VERSION
-from refold.quantize.precision_rules import ESTIMATED, KEEP
+from refold.quantize.precision_rules import ESTIMATED, KEEP, VERSION
 from refold.quantize.sampled_errors import sampled_errors
 from refold.quantize.sensitivity import Sensitivity
 from refold.tensors.codec import BlockCodec, Codec
@@ -51,6 +50,9 @@ class FitRules:
         if entry.name not in self.chosen and (types := self._types(entry)):
             self.free[entry.name], self.chosen[entry.name] = entry, types[-1]
         return self.chosen.get(entry.name)
+
+    def choose_fixed(self, entry: Entry, usual: Codec) -> Codec:
+        return self._users.choose_fixed(entry, usual) if self._users else usual
 
     def estimates_importance(self, entry: Entry) -> bool:
         if entry.name in self.free:

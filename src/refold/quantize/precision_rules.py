@@ -16,6 +16,7 @@ from refold.tensors.codecs.mlx.types import WIDTHS, form_named
 from refold.tensors.codecs.ternary import METHODS, TQ_BLOCK, TQ_TYPES, ternary
 from refold.tensors.tensor import Tensor
 
+VERSION, MOST_RULES = 1, 10_000
 EXPERTS, OTHER = "experts", "other"
 KEEP, ESTIMATED, _ROW = "keep", "estimated", "row"
 _KEYS = ("role", "group", "layers", "name", "type", "method", "group_size", "importance")

@@ -1,7 +1,7 @@
 """llama-quantize's presets: the type that each gives to each kind of tensor."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -82,12 +82,13 @@ class Preset:
     default: str
     rules: _Rules = field(default_factory=dict)
     head: str = "q6_k"
+    ends: str | None = None  # of the embedding and the head, whatever the rules say
     experts: str | None = None
     widens_attention: bool = True  # whether the rules for 8 experts and for 70B models apply
     also_needs_imatrix: tuple[str, ...] = ()  # besides `NEED_IMATRIX`
 
     def type_for(self, kind: str, place: Place) -> str:
-        """Returns the type of a matrix other than the head."""
+        """Return the type of a matrix other than the head."""
         rules = self.rules.get(kind, ())
         name = next((name for name, where in rules if where(place)), self.default)
         if not self.widens_attention:
@@ -98,13 +99,13 @@ class Preset:
 
 
 def _attn_output(otherwise: str | None = None) -> list[tuple[str, _Where]]:
-    """Returns the usual rules for `attn_output`, none of which applies to Falcon."""
+    """Return the usual rules for `attn_output`, none of which applies to Falcon."""
     rules = [("q5_k", _eight_experts), *([(otherwise, _always)] if otherwise else [])]
     return [(name, _both(_not(_falcon), where)) for name, where in rules]
 
 
 def _smallest(file_type: int, default: str, wider: str, attn_output: str) -> Preset:
-    """Returns one of the IQ1 and IQ2 presets, which share their rules."""
+    """Return one of the IQ1 and IQ2 presets, which share their rules."""
     rules: _Rules = {
         "token_embd": [(wider, _always)],
         "attn_v": [("q4_k", _wide_groups), ("q4_k", _four_experts_or_more), (wider, _always)],
@@ -254,6 +255,15 @@ PRESETS = {
 }
 PRESETS |= {name: PRESETS[f"{name}_m"] for name in ("q3_k", "q4_k", "q5_k")}
 PRESETS["mxfp4"] = PRESETS["mxfp4_moe"]
+# Publishers make these with llama-quantize's --token-embedding-type and --output-tensor-type.
+WITH_WIDE_ENDS = {
+    "q2_k_l": "q2_k",
+    "q3_k_xl": "q3_k_l",
+    "q4_k_l": "q4_k_m",
+    "q5_k_l": "q5_k_m",
+    "q6_k_l": "q6_k",
+}
+PRESETS |= {name: replace(PRESETS[base], ends="q8_0") for name, base in WITH_WIDE_ENDS.items()}
 
 # Without an importance matrix these ruin a model, so a preset gives them only to the embedding.
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")

@@ -32,6 +32,12 @@ class Notes:
         """Return empty notes that accept the same differences, for a trial or another output."""
         return Notes(self.accept)
 
+    def include(self, other: Notes) -> None:
+        """Take in what other notes hold, such as those of work that several outputs share."""
+        for key, tensors in other._notes.items():
+            self._notes.setdefault(key, {}).update(tensors)
+        self._names |= other._names
+
     def add(self, level: Level, text: str, tensor: str | None = None) -> None:
         self._add(level, text, tensor)
 

@@ -32,7 +32,9 @@ from refold.model.parts.heads import SCORE
 from refold.model.roles import BIAS, HEAD
 from refold.model.traits import Trait
 from refold.quantize import drift, presets
+from refold.quantize.ggml_matrices import is_weight_matrix
 from refold.quantize.policy import Holds, TypePolicy
+from refold.quantize.recipes import Recipe
 from refold.spellings.gguf.architectures import HEADLESS, MTP_COUNT, Architecture, architecture_of
 from refold.spellings.gguf.keys import PRE_TOKENIZER, TOKEN_TYPE_COUNT
 from refold.spellings.heads import ending_of
@@ -261,13 +263,16 @@ def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metada
 def _typed(entry: Entry, preset: Codec | None, policy: TypePolicy, copying: bool) -> Tensor:
     """Give a tensor its type. llama.cpp takes norms, biases and routers in F32, and no F64."""
     codec = entry.tensor.codec
-    if not presets.is_weight_matrix(entry):
-        return policy.store(entry, codec if copying else F32)
+    if not is_weight_matrix(entry):
+        usual, rules = codec if copying else F32, policy.job.precision
+        return policy.store(entry, rules.choose_fixed(entry, usual) if rules else usual)
     too_wide = codec == F64 and not (copying or policy.job.options.dtype)
     return policy.apply(entry, preset or (F32 if too_wide else None))
 
 
 def _file_type(tensors: Tensors, job: Job) -> int | None:
+    if isinstance(job.precision, Recipe) and job.precision.file_type is not None:
+        return job.precision.file_type
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
         sizes[tensor.codec.name.lower()] += tensor.size
