@@ -12,13 +12,14 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.options import Options
 from refold.quantize.presets import QUANTS, choose_types, file_type
+from refold.quantize.presets_table import WITH_WIDE_ENDS
 from refold.tensors.codec import BF16
 from refold.tensors.codecs.mxfp4 import MXFP4
 from refold.tensors.leaves import Zeros
 from tests.layouts.gguf.sketches import Sketch, activations, write_imatrix
 from tests.support import cli, llama_cpp
 
-PRESETS = [quant for quant in QUANTS if quant != "mxfp4"]  # refold's own alias
+PRESETS = [quant for quant in QUANTS if quant not in ("mxfp4", *WITH_WIDE_ENDS)]  # llama-quantize's
 MIXES = [quant for quant in PRESETS if re.fullmatch(r"q2_k|q._k_.|iq._.*|mxfp4_moe", quant)]
 NEED_A_MATRIX = [quant for quant in PRESETS if re.fullmatch(r"iq[12]_.*|iq3_x+s|q2_k_s", quant)]
 HAVE_FALLBACKS = [quant for quant in PRESETS if quant != "q1_0"]
