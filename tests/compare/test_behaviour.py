@@ -101,9 +101,10 @@ def test_what_one_side_does_not_state_is_a_warning(source, tmp_path):
 def test_the_scope_is_one_line(source, tmp_path):
     done = cli.run("convert", source, gguf := tmp_path / "model.gguf", "--verify")
     scope = "compared: tensors, config, tokenizer; not compared: "
-    assert f"--verify {scope}the tables" in " ".join((done.stdout + done.stderr).split())
+    assert "Checked with refold's own reader: tensors, config, tokenizer.\n" in done.stdout
+    assert done.stdout.endswith(f"with llama.cpp, run: refold diff {source} {gguf} --run\n")
     done = cli.run("convert", source, tmp_path / "q.gguf", "--verify", "--quant", "q8_0")
-    assert "B is the quantization of A" in " ".join(done.stdout.split())
+    assert "The output is the quantization of the source" in done.stdout
     assert f"{scope}outputs in real engines (--run)" in cli.run("diff", source, gguf).stdout
     assert "not compared: config, tokenizer" in cli.run("diff", gguf, gguf, "--bytes").stdout
     only = refold.diff(source, gguf, only=EMBED)
@@ -184,7 +185,7 @@ def test_nothing_comparable_is_no_verdict(tmp_path):
 def test_verify_excuses_only_what_was_asked_for(source, tmp_path, setting, skipped):
     result = cli.run("convert", source, tmp_path / "a.gguf", "--verify", "--set", setting)
     said = " ".join((result.stdout + result.stderr).split())
-    assert result.status == 0 and f"not compared: {skipped}, the tables" in said
+    assert result.status == 0 and f"Not compared: {skipped}." in said
     refold.convert(source, tmp_path / "plain.gguf")
     assert refold.convert(tmp_path / "plain.gguf", tmp_path / "b.gguf", set=setting, verify=True)
     assert refold.diff(tmp_path / "plain.gguf", tmp_path / "b.gguf").verdict == "different"

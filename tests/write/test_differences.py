@@ -8,7 +8,7 @@ import refold
 from refold.basics.options import options_of
 from refold.model.options import Options
 from refold.tensors.notes import Notes
-from refold.write import convert, plan, tiles
+from refold.write import drafting, plan, tiles
 from refold.write.options import Run
 from tests.release import inputs
 from tests.support import cli
@@ -94,8 +94,8 @@ def test_a_refusal_that_nothing_lifts_offers_no_name(models, tmp_path):
 
 def with_differences(monkeypatch, record):
     """Have planning find these differences, as a layout would."""
-    translate = convert.translate
-    monkeypatch.setattr(convert, "translate", lambda *a: (record(a[1].notes), translate(*a))[1])
+    translate = drafting.translate
+    monkeypatch.setattr(drafting, "translate", lambda *a: (record(a[1].notes), translate(*a))[1])
 
 
 def window_and_scale(notes: Notes):

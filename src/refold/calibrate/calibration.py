@@ -54,7 +54,7 @@ class Calibration:
             else:
                 translation.job.notes.add("info", f"{_NO_EFFECT}.")
             outputs.append(output if output.has_claims else None)
-        if not any(outputs) and not translations[0].job.options.fit:
+        if not any(outputs) and not any(each.job.options.fit for each in translations):
             raise RefoldError(
                 f"{_NO_EFFECT}. Those are the quantized types of gguf, q2 to q8 of mlx, and int4 "
                 "and int8 of hf."

@@ -103,7 +103,10 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None] | None]]:
-    """Yield a function that adds a bar with a label, and returns the bar's callback."""
+    """Yield a function that gives the one bar a step's label, and returns the step's callback.
+
+    The time left is worked out afresh, unless a step counts on from the one before.
+    """
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda label: None
         return
@@ -122,10 +125,17 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None] | Non
     )
     with ExitStack() as stack:
 
+        def update(done: int, total: int) -> None:
+            [task] = bars.tasks
+            if task.total != total or done < task.completed:
+                bars.reset(task.id, total=total, completed=done)
+            bars.update(task.id, completed=done)
+
         def start(label: str) -> Callable[[int, int], None]:
             if not bars.tasks:  # until now, a download may show a bar of its own
                 stack.enter_context(bars)
-            task = bars.add_task(label, total=None)
-            return lambda done, total: bars.update(task, completed=done, total=total)
+                bars.add_task(label, total=None)
+            bars.update(bars.tasks[0].id, description=label, refresh=True)
+            return update
 
         yield start

@@ -13,7 +13,7 @@ from refold.compare.pair import Workers
 from refold.compare.side import Side, read_side
 from refold.compare.summary import differences_in_words
 from refold.compare.tolerance import Tolerance
-from refold.compare.verdict_words import reason, scope
+from refold.compare.verdict_words import reason
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
 from refold.lora.retention import Stored, refuse_lost_update
@@ -52,8 +52,7 @@ def verify_output(
     source = Side(translation.content, translation.opened.layout.name)
     # A target takes its special tokens from the tokenizer, which may disagree with the config.
     request = Request(Workers(threads, progress), config_ids=False)
-    rules = translation.fitted or (job.precision.document() if job.precision else {"rules": []})
-    weighted = job.imatrix is not None or any("importance" in rule for rule in rules["rules"])
+    weighted = job.imatrix is not None or translation.estimates_importance
     tolerate: Tolerate = partial(Tolerance.of_writing, weighted=weighted)
     reading = Notes()
     try:
@@ -68,11 +67,12 @@ def verify_output(
         heading = "--verify: the output (B) differs from its source (A), and was not kept."
         lines = [*differences_in_words(report)[:_MOST_LINES], *reading.texts("warning")[:1]]
         raise VerificationError("\n".join([heading, *lines]))
-    tables = "the tables that both wrote and read it (`refold diff --run` asks real engines)"
-    report = replace(report, not_compared=[*report.not_compared, tables])
     if report.verdict == "close":
-        job.notes.add("info", f"--verify, of the source (A) and the output (B): {reason(report)}")
-    job.notes.add("info", f"--verify {scope(report)}")
+        found = reason(report).replace("B is", "The output is").replace("of A", "of the source")
+        job.notes.add("info", f"--verify: {found}")
+    skipped = f" Not compared: {', '.join(report.not_compared)}." * bool(report.not_compared)
+    compared = ", ".join(report.compared)
+    job.notes.add("info", f"Checked with refold's own reader: {compared}.{skipped}")
     differs = job.notes.names("mended") or job.notes.names("accepted") or job.notes.names("edited")
     return "close" if differs else report.verdict
 
@@ -128,6 +128,8 @@ def _read_back(
             notes=notes,
             layout_keys=(*target.settings,),
         )
+        if read_back := translation.draft.read_back:
+            return Side(read_back(source, reading), target.name)
         return read_side(Opened(target, "", target.open(source, reading), reading))
 
     side = read(own)

@@ -82,6 +82,7 @@ class Job:
     precision: TypeRules | None = None
     imatrix: Imatrix | None = None
     rounding: Rounding | None = None
+    towers_apart: bool = False  # a set has one file of them, which is an output of its own
     threads: int = 1  # for what is worked out before there is a plan
     notes: Notes = field(default_factory=Notes)
     # Globs of the `--set` keys that belong to the job's layouts. The rest are facts of the model.

@@ -9,7 +9,7 @@ from typing import Any
 from refold.basics import limits
 from refold.basics.errors import RefoldError
 from refold.basics.options import Texts, option, switch
-from refold.basics.sizes import SizeLimit, parse_limit, parse_size
+from refold.basics.sizes import SizeLimit, parse_limits, parse_size
 from refold.containers.selection import Selection, parse_renames
 from refold.model.settings import parse_settings
 from refold.storage.locate import Location
@@ -28,11 +28,17 @@ def _parse_dtype(name: str) -> Scalar:
     return dtype
 
 
-def _parse_quant(names: Texts) -> str:
-    text = names if isinstance(names, str) else ",".join(names)
-    if not text.replace(",", "").strip():
+def names_a_file(item: str) -> bool:
+    """Return whether an item of `--quant` is a precision map. No type's name has these marks."""
+    return any(mark in item for mark in "./\\")
+
+
+def _parse_quant(names: Texts | os.PathLike[str]) -> str:
+    given = [names] if isinstance(names, str | os.PathLike) else names
+    items = [item.strip() for text in given for item in os.fspath(text).split(",") if item.strip()]
+    if not items:
         raise RefoldError("--quant has an empty value. Give one, or leave the flag out.")
-    return text.lower()
+    return ",".join(dict.fromkeys(item if names_a_file(item) else item.lower() for item in items))
 
 
 def _parse_tokens(count: int) -> int:
@@ -107,14 +113,18 @@ class Options:
         TYPES,
         "TYPE",
         "Quantize, by the target's own name: q4_k_m, mxfp4, fp8. "
-        "Several, as a,b,c, need {quant} in DST.",
+        "Several, as a,b,c, need {quant} in DST, and may be precision maps.",
         parse=_parse_quant,
     )
     precision: Location | None = option(
         TYPES, "FILE", "A type for each tensor: a YAML map, another GGUF, or pattern=type lines."
     )
-    fit: SizeLimit | None = option(
-        TYPES, "SIZE", "Choose the best types for a size, such as 4GB or 4.5bpw.", parse=parse_limit
+    fit: tuple[SizeLimit, ...] = option(
+        TYPES,
+        "SIZE",
+        "Choose the best types for a size, such as 4GB or 4.5bpw. Several need {quant} in DST.",
+        (),
+        parse_limits,
     )
     imatrix: Location | None = option(TYPES, "FILE", "Quantize with an importance matrix.")
 
@@ -152,8 +162,6 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        if self.quant and self.fit:
-            raise RefoldError("--quant and --fit both choose the types. Give one of them.")
         for keyword in OF_THE_WORKER if self.calibrate is None else ():
             if getattr(self, keyword) is not None:
                 raise RefoldError(f"--{keyword} applies only to --calibrate.")

@@ -19,7 +19,7 @@ def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) 
 
     def overhead() -> int:
         """Headers, padding, side files and the tensors that have no choice."""
-        trial = replace(job, precision=rules, notes=job.notes.blank())
+        trial = replace(job, precision=rules, notes=job.notes.blank(), towers_apart=False)
         draft = target.write(model, replace(trial, rounding=job.rounding and job.rounding.blank()))
         return sum(file.size for file in draft.files()) - rules.size
 

@@ -44,6 +44,12 @@ class Translation:
     job: Job  # as it went to the target
     fitted: dict[str, Any] | None = None  # the choice of `--fit`, as a precision map
 
+    @property
+    def estimates_importance(self) -> bool:
+        """Whether a rule has the head quantized with an estimate of its importance."""
+        rules = self.job.precision.document()["rules"] if self.job.precision else []
+        return any("importance" in rule for rule in rules)
+
 
 def translate(location: Location | Source, job: Job, *, same_layout: bool = False) -> Translation:
     """Do everything short of writing. With `same_layout`, a missing `--to` means the source's."""
@@ -65,7 +71,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
     if options.fit and isinstance(content, Model):
         from refold.pipeline.fitting import fitted_rules
 
-        rules = fitted_rules(content, target, job, options.fit)
+        rules = fitted_rules(content, target, job, options.fit[0])
         job, fitted = replace(job, precision=rules), rules.document()
     with job.notes.explaining_failure():
         draft = target.write(content, job)
@@ -141,6 +147,8 @@ def _read_to_average(target: Layout[Any], opened: Opened) -> Model:
 
 
 def _check_flags(target: Layout[Any], options: Options) -> None:
+    if len(options.fit) + bool(options.quant) > 1:
+        raise RefoldError("--quant and each size of --fit choose the types. Give one of them.")
     if not target.writable:
         raise RefoldError(f"refold reads the {target.name} layout but does not write it.")
     for flag in _OPTIONAL_FLAGS:

@@ -72,8 +72,12 @@ class Notes:
         return [name for kind, name in self._names if kind == outcome]
 
     def texts(self, *levels: Level | Literal["refused"]) -> list[str]:
+        return [whole for _, whole in self.with_openings(*levels)]
+
+    def with_openings(self, *levels: Level | Literal["refused"]) -> list[tuple[str, str]]:
+        """Return the text of each note, without its tensors and with them."""
         return [
-            f"{text}: {listed(tensors, 2)}" if tensors else text
+            (text, f"{text}: {listed(tensors, 2)}" if tensors else text)
             for (kind, text), tensors in self._notes.items()
             if kind in levels
         ]

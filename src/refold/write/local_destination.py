@@ -43,9 +43,6 @@ class _Staged:
         execute(self.stage, filling.runner, run.thread_count, progress, filling.check)
         return self.stage.done.tally
 
-    def reusable_files(self) -> list[Blob]:
-        return [Blob.of(LocalFile(self.stage.folder / file.name)) for file in self.stage.plan.files]
-
     def require_intact(self) -> None:
         self.stage.require_intact()
 

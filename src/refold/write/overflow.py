@@ -23,7 +23,7 @@ def overflow_remedy(options: Options, quants: Collection[str]) -> str:
     twin, wider = (options.quant or "").replace("f16", "bf16"), "BF16 has a wider range than F16"
     if options.dtype in (BF16, F32) or options.quant in ("bf16", "f32"):
         return "No trained weight is that large, so check the source."
-    if options.quant is None and options.fit is None and options.precision is None:
+    if options.quant is None and not options.fit and options.precision is None:
         return f"{wider}: give --dtype bf16."
     if twin != options.quant and twin in quants:
         return f"{wider}: give --quant {twin}."

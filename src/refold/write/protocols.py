@@ -37,9 +37,6 @@ class Staged(Protocol):
     def fill(self, filling: Filling) -> Tally:
         """Write what no earlier run has written, and return the counts of all of it."""
 
-    def reusable_files(self) -> list[Blob]:
-        """Return each filled file of the plan, or none if later outputs should not copy them."""
-
     def require_intact(self) -> None:
         """Raise if the work was removed, or taken over by another job."""
 
@@ -92,7 +89,7 @@ class Destination(Protocol):
         """Return where the published result opens."""
 
     def reusable_files(self, plan: Plan) -> list[Blob]:
-        """Return the published files, as `Staged.reusable_files` does."""
+        """Return each published file of the plan, or none if later outputs should not copy them."""
 
     def describe_kept_work(self) -> str | None:
         """Return what a user should know of the work that a stopped job has left, if it has."""

@@ -1,16 +1,18 @@
-"""What a job has published, so that the same command can finish a job that was killed meanwhile."""
+"""What a job has published, so that a later run makes only what is missing."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from refold.storage.locate import Location
 from refold.tensors.tally import Tally
-from refold.write.journal import save_whole, tally_from_rows, tally_rows
+from refold.write.journal import digest_of, save_whole, tally_from_rows, tally_rows
 
 RECEIPTS = "receipts.json"
 
@@ -23,6 +25,7 @@ class Receipt:
     files: dict[str, str]  # by final path or key: its signature
     tally: Tally
     verified: str | None
+    figures: dict[str, Any]  # of calibration
 
     def arrived_files(self) -> list[Path]:
         """Return the files that lie at their final paths, as the job wrote them."""
@@ -45,8 +48,8 @@ def parse_receipts(text: bytes) -> dict[str, Receipt]:
     """Return receipts by the work folder of their output. Damaged ones are as good as none."""
     try:
         return {
-            work: Receipt(job, dict(files), tally_from_rows(tally), verified)
-            for work, job, files, tally, verified in json.loads(text)
+            work: Receipt(job, dict(files), tally_from_rows(tally), verified, dict(figures))
+            for work, job, files, tally, verified, figures in json.loads(text)
         }
     except (TypeError, ValueError):
         return {}
@@ -54,7 +57,7 @@ def parse_receipts(text: bytes) -> dict[str, Receipt]:
 
 def format_receipts(receipts: Mapping[str, Receipt]) -> list[list[Any]]:
     return [
-        [work, each.job, each.files, tally_rows(each.tally), each.verified]
+        [work, each.job, each.files, tally_rows(each.tally), each.verified, each.figures]
         for work, each in receipts.items()
     ]
 
@@ -70,3 +73,25 @@ def save_receipts(receipts: Mapping[str, Receipt], claim: Path) -> None:
     """Save them in the work folder that holds `claim`, beside those that it has."""
     rows = format_receipts(load_receipts(claim.parent) | dict(receipts))
     save_whole(rows, claim / RECEIPTS, claim.parent / RECEIPTS)
+
+
+def remember_receipt(receipt: Receipt, work: Location) -> None:
+    """Keep it in the user's cache, since whatever lies beside the outputs would be uploaded.
+
+    Without it the output is taken for someone else's, and never replaced unasked.
+    """
+    with suppress(OSError, RuntimeError):
+        (path := _in_cache(work)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(json.dumps(format_receipts({"": receipt})).encode())
+
+
+def recall_receipt(work: Location) -> Receipt | None:
+    """Return the receipt that was last remembered for the output that has this work folder."""
+    try:
+        return parse_receipts(_in_cache(work).read_bytes()).get("")
+    except (OSError, RuntimeError):  # the user may have no home
+        return None
+
+
+def _in_cache(work: Location) -> Path:
+    return Path.home() / ".cache" / "refold" / "receipts" / digest_of(os.fspath(work))[:32]

@@ -11,6 +11,7 @@ from typing import Generic
 
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import MMPROJ
+from refold.containers.gguf.keys import FILE_TYPE
 from refold.containers.gguf.reader import read_file
 from refold.containers.output import OutputFile
 from refold.storage.blob import Blob
@@ -211,9 +212,10 @@ class Replacement(Generic[AnyPath]):
         if not self.store.is_file(path):
             return False
         try:
-            return "refold.config" in read_file(self.store.open(path)).metadata
+            metadata = read_file(self.store.open(path)).metadata
         except RefoldError:
             return False
+        return "refold.config" in metadata and FILE_TYPE not in metadata  # or it stands alone
 
     def _is_copy(self, file: OutputFile, path: AnyPath) -> bool:
         """Return whether the result has the same small file, such as a licence."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from refold.basics.errors import RefoldError
+from refold.containers.gguf.file import MMPROJ
 from refold.model.adapter import Adapter
 from refold.model.model import Model
 from refold.storage.locate import Location
@@ -19,6 +20,8 @@ from refold.write.saved_map import save_map
 if TYPE_CHECKING:  # `inspect` needs this module, and no conversion
     from refold.pipeline.translation import Translation
     from refold.write.plan import Plan
+
+_MUCH_LARGER = 1.05
 
 
 def tensor_rows(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
@@ -58,14 +61,16 @@ class ConvertReport:
     lacks_tokenizer: bool = False  # the source is a model, and has none
     kl: float | None = None  # the divergence from the source, where it was measured
     same_top: float | None = None  # the share of those tokens with the source's likeliest next one
-    # Under `--quant a,b,c`, the report of each output. The other fields then sum them up.
+    label: str = ""  # what took the place of `{quant}` in DST
+    kept: bool = False  # an earlier run had written it
+    # In a set, the report of each output. The other fields then sum them up.
     outputs: list["ConvertReport"] = field(default_factory=list, repr=False)
     precision_map: dict[str, Any] | None = field(default=None, repr=False)  # what `--fit` chose
 
     def save_precision(self, path: Location) -> None:
         """Write the choice of `fit` as a precision map, replacing the file if there is one."""
         if self.precision_map is None:
-            raise RefoldError("There is no choice to save, since this job had no --fit.")
+            raise RefoldError("There is no choice to save, since this job had no single --fit.")
         save_map(self.precision_map, path)
 
 
@@ -128,10 +133,48 @@ def build_report(
     )
 
 
-def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertReport:
+def warn_of_growth(translation: "Translation") -> None:
+    """Warn if a quantized model is quantized again in its own layout, only to become larger."""
+    content, draft, job = translation.content, translation.draft, translation.job
+    same_layout = translation.opened.layout.name == translation.target.name
+    if not (isinstance(content, Model) and same_layout and content.main_codec.quantized):
+        return
+    after = [*(draft.typed or draft.ranks[0]).values()]
+    in_blocks = sum(tensor.size for tensor in after if tensor.codec.quantized)
+    if job.options.changes_weights or 2 * in_blocks <= content.parameters:
+        return
+    before = [*content.tensors.values(), *content.extras.values()]
+    old, new = (8 * sum(map(size_in_bytes, ts)) / sum(t.size for t in ts) for ts in (before, after))
+    if job.options.quantizes and new > _MUCH_LARGER * old:
+        job.notes.add(
+            "warning",
+            f"The source has only {old:.1f} bits per weight, so nothing is gained by a larger "
+            "type: the result is no better than the source. Start from the model in floats.",
+        )
+
+
+def merge_notes(notes: Mapping[str, Notes], level: Level) -> list[str]:
+    """Return each note of a set once, with the labels of its outputs unless all have it."""
+    found: dict[str, dict[str, str]] = {}
+    for label, own in notes.items():
+        for opening, whole in own.with_openings(level):
+            found.setdefault(opening, {})[label] = whole
+    every, merged = {label for label in notes if not label.startswith(MMPROJ)}, []
+    for opening, texts in found.items():
+        text = texts[next(iter(texts))] if len({*texts.values()}) == 1 else f"{opening}."
+        merged.append(text if every <= texts.keys() else f"{text} (in {', '.join(texts)})")
+    return merged
+
+
+def report_of_set(
+    reports: list[ConvertReport], notes: Mapping[str, Notes], destination: str
+) -> ConvertReport:
+    """Return the sum of the reports. `notes` are those of each output, by its label."""
+
     def merge_lists(name: str) -> list[str]:
         return list(dict.fromkeys(text for report in reports for text in getattr(report, name)))
 
+    fitted = [report for report in reports if report.precision_map]
     verdicts = {report.verified for report in reports}
     return replace(
         reports[-1],
@@ -140,16 +183,19 @@ def report_of_set(reports: list[ConvertReport], destination: str) -> ConvertRepo
         bits_per_weight=sum(report.bits_per_weight for report in reports) / len(reports),
         files=[file for report in reports for file in report.files],
         tensors=[],
-        lossy=merge_lists("lossy"),
-        warnings=merge_lists("warnings"),
-        notes=merge_lists("notes"),
+        lossy=merge_notes(notes, "lossy"),
+        warnings=merge_notes(notes, "warning"),
+        notes=merge_notes(notes, "info"),
         mended=merge_lists("mended"),
         accepted=merge_lists("accepted"),
         edited=merge_lists("edited"),
-        open_choices=merge_lists("open_choices"),
+        open_choices=merge_notes(notes, "open"),
         overflows=sum(report.overflows for report in reports),
         underflows=sum(report.underflows for report in reports),
         verified=verdicts.pop() if len(verdicts) == 1 else "close",
+        label="",
+        kept=all(report.kept for report in reports),
+        precision_map=None if len(fitted) > 1 else reports[-1].precision_map,
         kl=None,
         same_top=None,
         outputs=reports,

@@ -15,7 +15,9 @@ def require_place_for_map(
 ) -> None:
     """Refuse before any work. `--force` replaces a map that was saved so, and no other file."""
     path, where = local_path(location), f"--save-precision {os.fspath(location)}"
-    if options.fit is None:
+    if options.fit[1:]:
+        raise RefoldError("--save-precision saves one choice. Give --fit one size.")
+    if not options.fit:
         raise RefoldError("--save-precision saves the choice of --fit, and there is no --fit.")
     if os.path.realpath(path) == os.path.realpath(local_path(destination)):
         raise RefoldError(f"{where}: is DST. Choose another name.")

@@ -23,6 +23,7 @@ class Gguf:
     tensors: dict[str, Tensor]
     version: int = 3
     padded: bool = True  # whether the file ends on a multiple of the alignment; writers differ
+    parts: tuple[tuple[str, ...], ...] = ()  # the names of the tensors in each, if it was split
 
 
 def part_name(stem: str, number: int, count: int) -> str:

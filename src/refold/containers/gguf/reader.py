@@ -64,7 +64,7 @@ def read_set(folder: Folder, name: str) -> Gguf:
             f"Give them back their names, such as {part_name('model', 0, count)}."
         )
     tensors: dict[str, Tensor] = {}
-    first = named
+    first, parts = named, []
     for number in range(count):
         file = part_name(match[1], number, count)
         part = named if file == name else read_file(folder.open(file))
@@ -73,6 +73,7 @@ def read_set(folder: Folder, name: str) -> Gguf:
         if twice := tensors.keys() & part.tensors:
             raise RefoldError(f"{folder.name}: {listed(sorted(twice))} is stored twice.")
         tensors |= part.tensors
+        parts.append(tuple(part.tensors))
         first = first if number else part
     if (stated := scalar(first.metadata, TENSOR_COUNT, len(tensors))) != len(tensors):
         raise RefoldError(
@@ -81,7 +82,9 @@ def read_set(folder: Folder, name: str) -> Gguf:
         )
     own = (PART_NUMBER, PART_COUNT, TENSOR_COUNT)
     metadata = {key: value for key, value in first.metadata.items() if key not in own}
-    return replace(first, metadata=metadata, tensors=tensors, padded=part.padded)
+    return replace(
+        first, metadata=metadata, tensors=tensors, padded=part.padded, parts=tuple(parts)
+    )
 
 
 def read_file(blob: Blob) -> Gguf:

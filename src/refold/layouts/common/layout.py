@@ -49,6 +49,9 @@ class Draft:
     typed: Tensors = field(default_factory=dict)
     content: Model | Adapter | None = None  # what it holds, if a named rule left something out
     read_with: Mapping[str, Any] = field(default_factory=dict)  # the `--set` that reading it needs
+    towers_type: str | None = None  # of the towers that it leaves to another output
+    # Reads the written files, if they are only a part of a model.
+    read_back: Callable[[Source, Job], Model] | None = None
 
 
 class Layout(ABC, Generic[Content]):

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from refold.basics.errors import RefoldError, listed
 from refold.containers.gguf.file import SUFFIX, Gguf
+from refold.containers.gguf.parts import write_gguf
 from refold.containers.gguf.reader import find_gguf, open_gguf
 from refold.containers.gguf.values import Kind, Value, scalar
-from refold.containers.gguf.writer import write_gguf
 from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.layouts.common.adapter_base import base_model, leave_files, stated_alpha
 from refold.layouts.common.folding import find_factors

@@ -1,13 +1,16 @@
 """`gguf`: one file, or a numbered set, that holds weights, config and tokenizer."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 
+from refold.basics.errors import RefoldError
+from refold.basics.sizes import SIZE_IN_NAMES
 from refold.containers.gguf.file import MMPROJ, PART_NAME, SUFFIX
 from refold.containers.gguf.keys import ARCHITECTURE, TYPE
+from refold.containers.gguf.parts import write_gguf
 from refold.containers.gguf.reader import find_gguf, open_gguf
 from refold.containers.gguf.values import scalar
-from refold.containers.gguf.writer import write_gguf
 from refold.containers.output import OutputFile
 from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
@@ -26,6 +29,10 @@ from refold.spellings.gguf.architectures import architectures_of
 from refold.storage.folder import Source
 from refold.storage.locate import locate
 from refold.tensors.tensor import Tensors
+
+# A name in which a preset or a size took the place of `{quant}`.
+_LABELS = "|".join([*map(str.upper, sorted(presets.QUANTS, key=len, reverse=True)), SIZE_IN_NAMES])
+_LABELLED = re.compile(rf"(.*?[-._])(?:{_LABELS})([-.](?:.*\.)?gguf)")
 
 
 class GgufLayout(Layout[Model]):
@@ -95,26 +102,45 @@ class GgufLayout(Layout[Model]):
 
     def write(self, content: Model, job: Job) -> Draft:
         text, towers = content, None
-        copied = None if _changes_model(job) else _ollama_file(content)
+        names_file = job.output_name.lower().endswith(SUFFIX)
+        alone = names_file and job.output_name.startswith(MMPROJ) and bool(content.family)
+        copied = None if _changes_model(job) or alone else _ollama_file(content)
+        draft = Draft([], list, in_folder=not names_file, content=content)
         if copied:
             extras = {name: content.extras[name] for name in content.strays} | copied.towers
             text = replace(content, wrapper=None, extras=extras, strays=tuple(extras))
         elif content.towers and content.family:
+            from refold.layouts.gguf import halves
             from refold.layouts.gguf.mmproj import language_model, write_towers
 
-            content, towers = write_towers(content, job)
-            text = language_model(content)
+            if alone:
+                return halves.draft_towers(content, job)
+            if job.towers_apart and names_file:
+                text, draft = halves.leave_towers_out(content, job)
+            else:
+                draft.content, towers = write_towers(content, job)
+                text = language_model(draft.content)
+        elif alone:
+            raise RefoldError(
+                f"{job.output_name}: is named as an mmproj file, and the model has no towers for "
+                "one. Choose another name."
+            )
         gguf = weights_and_config(text, job)
         gguf = in_ollamas_form(gguf, copied) if copied else gguf
-        names_file = job.output_name.lower().endswith(SUFFIX)
 
         def files() -> list[OutputFile]:
-            name = job.output_name if names_file else f"model{SUFFIX}"
-            own = write_gguf(name, with_tokenizer(gguf, text, job), job.options.max_shard_size)
-            return [*own, *(write_gguf(MMPROJ + name, towers) if towers else ())]
+            name, limit = (
+                job.output_name if names_file else f"model{SUFFIX}",
+                job.options.max_shard_size,
+            )
+            own = write_gguf(name, with_tokenizer(gguf, text, job), limit)
+            for file in (file for file in own if limit and file.size > limit):
+                cause = "since neither a tensor nor the tokenizer can be split"
+                job.notes.add("warning", f"Larger than --max-shard-size, {cause}", file.name)
+            return [*own, *(write_gguf(_towers_name(name), towers) if towers else ())]
 
         tensors = gguf.tensors | (towers.tensors if towers else {})
-        return Draft([tensors], files, in_folder=not names_file, content=content)
+        return replace(draft, ranks=[tensors], files=files)
 
 
 def _ollama_file(model: Model) -> OllamaFile | None:
@@ -128,14 +154,19 @@ def _changes_model(job: Job) -> bool:
 
 
 def _towers_file(source: Source, job: Job) -> Source | None:
-    """`--mmproj`, or else the file of the usual name beside the source."""
+    """Return `--mmproj`, or else the source's own file beside it, or else that of its set."""
     if job.options.text_only:
         return None
     if job.options.mmproj:
         return locate(job.options.mmproj, headers_only=not job.reads_values)
-    names = find_gguf(source)
-    usual = MMPROJ + PART_NAME.sub(rf"\1{SUFFIX}", names[0] if names else "")
-    return Source(source.folder, usual) if source.folder.has(usual) else None
+    names = [_towers_name(name) for name in find_gguf(source)[:1]]
+    if labelled := names and _LABELLED.fullmatch(names[0]):
+        names += [f"{labelled[1]}{kind}{labelled[2]}" for kind in ("F32", "BF16", "F16", "Q8_0")]
+    return next((Source(source.folder, name) for name in names if source.folder.has(name)), None)
+
+
+def _towers_name(name: str) -> str:
+    return MMPROJ + PART_NAME.sub(rf"\1{SUFFIX}", name)
 
 
 LAYOUT = GgufLayout()

@@ -33,6 +33,7 @@ from refold.model.roles import EMBED, WEIGHT, Key
 from refold.model.rows import only
 from refold.model.spelling import Constant, Fold
 from refold.model.traits import Trait
+from refold.quantize.ggml_matrices import fits, ggml_codec, is_weight_matrix
 from refold.quantize.policy import TypePolicy
 from refold.spellings.vision import NAMES
 from refold.tensors import ops
@@ -46,10 +47,11 @@ from refold.tokenizers.added_ids import find_ids
 
 CLIP = "clip"
 PROCESSORS = "refold.processors"  # the contents of the processor's files, by name
+Q8_0 = ggml_codec("q8_0")
 _FLOAT_QUANTS: Mapping[str | None, Codec] = {"f32": F32, "f16": F16, "bf16": BF16}
 
 
-def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
+def write_towers(whole: Model, job: Job, *, in_q8_0: bool = False) -> tuple[Model, Gguf]:
     """Return what is kept of a model, and the file of its towers."""
     model = leave_out_unused(whole, job.notes)
     for section, names in find_not_run(model).items():
@@ -62,7 +64,7 @@ def write_towers(whole: Model, job: Job) -> tuple[Model, Gguf]:
     tensors: Tensors = {}
     for tower in towers:
         spelling = tower.known_family.spelling("gguf")
-        own = _tensors(tower, model, job)
+        own = _tensors(tower, model, job, in_q8_0=in_q8_0)
         modality = tower.known_family.section.removesuffix("_config")
         kind = f"{modality}.projector_type" if towers[1:] else "projector_type"
         keys |= {kind: spelling.name} | _keys(tower, own, job.notes, copying=copying)
@@ -112,7 +114,7 @@ def _keys(tower: Model, tensors: Tensors, notes: Notes, *, copying: bool) -> Doc
     return keys
 
 
-def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
+def _tensors(tower: Model, text: Model, job: Job, *, in_q8_0: bool) -> Tensors:
     family = tower.known_family
     spelling = family.spelling("gguf")
     [entries] = disassemble(tower, only(spelling.rows, family.roles), "mmproj")
@@ -122,13 +124,21 @@ def _tensors(tower: Model, text: Model, job: Job) -> Tensors:
         for layer in range(tower.layers) if "{layer}" in name else (None,):
             folded = _fold(fold, tower, layer)
             entries.append(Entry(name.format(layer=layer), folded, role_traits=Trait.FLOAT32))
-    # An importance matrix is the language model's.
-    policy = TypePolicy(tower, replace(job, imatrix=None), "gguf", ggml_holds)
+    # An importance matrix and a calibration are the language model's.
+    policy = TypePolicy(tower, replace(job, imatrix=None, rounding=None), "gguf", ggml_holds)
     tensors = {}
     for entry in entries:
         half = any(key.part == WEIGHT and key.role in spelling.types for key in entry.keys)
-        tensors[entry.name] = policy.store(entry, F16 if half else _type(entry, policy))
+        codec = Q8_0 if in_q8_0 and _takes_q8_0(entry) else _type(entry, policy)
+        tensors[entry.name] = policy.store(entry, F16 if half else codec)
     return tensors
+
+
+def _takes_q8_0(entry: Entry) -> bool:
+    """Return whether it is a projection, since llama.cpp convolves and looks up only floats."""
+    tensor, fixed = entry.tensor, entry.traits & (Trait.FLOAT32 | Trait.LOOKUP)
+    is_matrix = len(tensor.shape) == 2 and is_weight_matrix(entry)
+    return is_matrix and not fixed and fits(Q8_0, tensor.cols)
 
 
 def _type(entry: Entry, policy: TypePolicy) -> Codec:

@@ -48,7 +48,7 @@ def with_towers_from(source: Source, model: Model, job: Job) -> Model:
         source.folder.findings.unreadable[str(error)] = None
         return model
     try:
-        return _with_towers(model, gguf, job)
+        return with_towers_in(gguf, model, job)
     except RefoldError as error:
         if isinstance(error, TransientError):
             raise
@@ -59,7 +59,8 @@ def with_towers_from(source: Source, model: Model, job: Job) -> Model:
         return replace(model, unread_towers=source.name)
 
 
-def _with_towers(model: Model, gguf: Gguf, job: Job) -> Model:
+def with_towers_in(gguf: Gguf, model: Model, job: Job) -> Model:
+    """Return the model with the towers of this mmproj, or refuse one that does not go with it."""
     if scalar(gguf.metadata, ARCHITECTURE) != CLIP:
         raise RefoldError("It is not an mmproj file.")
     keys, text = own_keys(gguf.metadata), model.known_family.name

@@ -162,7 +162,7 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     note_losses(architecture.spelling, job.notes)
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
-        job.notes.add("lossy", f"Added {family.norm_offset:g} {text}")
+        job.notes.add("info", f"Added {family.norm_offset:g} {text}")
     depth, stopped = family.tower.mtp_depth, architecture.spelling.mtp_stops
     if stopped and model.facts[str(depth)]:
         remedy = f"For {stopped}, which does not load them, give --set {depth}=0."

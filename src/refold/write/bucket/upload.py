@@ -12,7 +12,6 @@ from pathlib import PurePosixPath
 
 from refold.basics.threads import ordered_map
 from refold.containers.output import OutputFile
-from refold.storage.blob import Blob
 from refold.storage.block_cache import holding_at_most
 from refold.storage.buckets import bucket_folder
 from refold.storage.s3 import Listed, MissingError
@@ -83,9 +82,6 @@ class Upload:
             if self.staged:
                 in_parallel(self._complete_staged, files)
         return tally
-
-    def reusable_files(self) -> list[Blob]:
-        return []
 
     def require_intact(self) -> None:
         self.ledger.require_ours()

@@ -1,51 +1,39 @@
-"""`--quant a,b,c`: several outputs of one source, which share the tensors that they store alike."""
+"""Copying the tensors that an earlier output of a set stores alike, in place of encoding them."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from refold.basics.errors import RefoldError
 from refold.containers.output import OutputFile, Segment
-from refold.layouts.common.layout import Draft
-from refold.model.options import Options
-from refold.pipeline.registry import target_layouts
+from refold.model.traits import layer_in_name
+from refold.pipeline.translation import Translation
 from refold.storage.blob import Blob
-from refold.storage.locate import Location, local_path
-from refold.tensors.codec import Codec, Scalar
+from refold.tensors.codec import Codec, DType, Scalar
+from refold.tensors.index import Array, Index
 from refold.tensors.leaves import Stored
 from refold.tensors.tensor import Tensor
 from refold.tensors.views import Reshaped
 from refold.write.journal import digest_of
 from refold.write.plan import Plan
 
-PLACEHOLDER = "{quant}"
-
 _Plane = tuple[int, str, Codec, str]  # a rank, a tensor's name, its type, one of that type's planes
 
 
-def wanted_outputs(destination: Location, options: Options) -> list[tuple[Location, Options]]:
-    """Return the destination and the options of each output."""
-    template = os.fspath(destination)
-    quants = list(dict.fromkeys(name.strip() for name in (options.quant or "").split(",")))
-    if len(quants) > 1 and "" in quants:
-        quants.remove("")
-    if len(quants) > 1 and PLACEHOLDER not in template:
-        raise RefoldError(
-            f"--quant {options.quant} writes one output for each type, so DST needs {PLACEHOLDER} "
-            f"where its name goes, as in model-{PLACEHOLDER}.gguf."
-        )
-    if options.quant is None:
-        return [(destination, options)]
-    if len(quants) == 1 and (PLACEHOLDER not in template or os.path.lexists(local_path(template))):
-        return [(destination, replace(options, quant=quants[0] or options.quant))]
-    target, *_ = target_layouts(options.to, os.path.basename(template)).values()
-    return [
-        (
-            template.replace(PLACEHOLDER, target.quant_in_names(quant)),
-            replace(options, quant=quant),
-        )
-        for quant in quants
-    ]
+class _Reused(Tensor):
+    """A tensor that is read from a published file, or worked out if that has since been moved."""
+
+    __slots__ = ("copy", "original")
+
+    def __init__(self, original: Tensor, blob: Blob) -> None:
+        assert isinstance(original.codec, Scalar)
+        super().__init__(original.shape, original.codec)
+        self.original, self.copy = original, Stored(blob, original.shape, original.codec)
+
+    def read(self, rows: Index, cols: Index, dtype: DType) -> Array:
+        try:
+            return self.copy.read(rows, cols, dtype)
+        except RefoldError:
+            return self.original.read(rows, cols, dtype)
 
 
 class EncodedTensors:
@@ -57,31 +45,31 @@ class EncodedTensors:
     def __init__(self) -> None:
         self._places: dict[_Plane, Blob] = {}
 
-    def add(self, draft: Draft, plan: Plan, written: Iterable[Blob]) -> None:
+    def add(self, translation: Translation, plan: Plan, written: Iterable[Blob]) -> None:
         """Add a finished output, of which `written` has each file of the plan."""
-        planes = dict(_planes(draft))
+        planes = dict(_planes(translation))
         for file, blob in zip(plan.files, written, strict=True):
             for segment in file.segments:
                 if plane := planes.get(_identity(segment.tensor)):
-                    self._places.setdefault(plane, blob.part(segment.offset, segment.size))
+                    # The latest output is the likeliest to be there still.
+                    self._places[plane] = blob.part(segment.offset, segment.size)
 
     def digest(self) -> str:
         """Return what differs whenever other tensors are copied, and so cut into other tiles."""
         return digest_of(*((*plane[:2], plane[2].name, plane[3]) for plane in self._places))
 
-    def copy_into(self, plan: Plan, draft: Draft) -> Plan:
+    def copy_into(self, plan: Plan, translation: Translation) -> Plan:
         """Return the plan, with what is already encoded read from where it was written."""
         if not self._places:
             return plan
-        planes = dict(_planes(draft))
+        planes = dict(_planes(translation))
 
         def as_copy(segment: Segment) -> Segment:
             tensor, plane = segment.tensor, planes.get(_identity(segment.tensor))
             if plane not in self._places:
                 return segment
-            blob = self._places[plane]
-            assert isinstance(tensor.codec, Scalar) and blob.size == segment.size
-            return replace(segment, tensor=Stored(blob, tensor.shape, tensor.codec))
+            assert self._places[plane].size == segment.size
+            return replace(segment, tensor=_Reused(tensor, self._places[plane]))
 
         def with_copies(file: OutputFile) -> OutputFile:
             return replace(file, segments=[as_copy(segment) for segment in file.segments])
@@ -89,9 +77,12 @@ class EncodedTensors:
         return replace(plan, files=[with_copies(file) for file in plan.files])
 
 
-def _planes(draft: Draft) -> Iterator[tuple[int, _Plane]]:
+def _planes(translation: Translation) -> Iterator[tuple[int, _Plane]]:
+    draft, estimates = translation.draft, translation.estimates_importance
     for rank, tensors in enumerate([draft.typed] if draft.typed else draft.ranks):
         for name, tensor in tensors.items():
+            if estimates and layer_in_name(name) is None:  # its head is weighted in its own way
+                continue
             for plane_name, plane in ((tensor.codec.quantized and tensor.planes()) or {}).items():
                 yield _identity(plane), (rank, name, tensor.codec, plane_name)
 

@@ -72,12 +72,15 @@ def test_folders_and_split_files(options, quants, names, teacher, tiny, tmp_path
         assert contents(tmp_path / "set" / name) == contents(tmp_path / "single" / name)
 
 
-def test_a_set_appears_whole_and_resumes(teacher, imatrix, one_by_one, tmp_path, interrupt):
+def test_the_finished_outputs_of_a_stopped_set_are_there(
+    teacher, imatrix, one_by_one, tmp_path, interrupt
+):
     options = {"quant": QUANTS, "imatrix": imatrix}
     with interrupt(after=70):
         refold.convert(teacher, tmp_path / "m-{quant}.gguf", **options)
-    assert not list(tmp_path.glob("m-*"))
+    assert sorted(path.name for path in tmp_path.glob("m-*")) == sorted(NAMES[:2])
     report = refold.convert(teacher, tmp_path / "m-{quant}.gguf", **options)
+    assert [output.kept for output in report.outputs] == [True, True, False, False]
     resumed = [any("Carried on" in note for note in output.notes) for output in report.outputs]
     assert resumed == [True, True, True, False]
     assert contents(tmp_path) == one_by_one
@@ -110,6 +113,6 @@ def test_one_bad_output_stops_all_before_any_work(name, quant, message, teacher,
 
 def test_an_existing_path_with_braces_keeps_its_meaning(teacher, tmp_path):
     path = tmp_path / "{quant}.gguf"
-    refold.convert(teacher, path)
+    path.touch()
     refold.convert(teacher, path, quant="q8_0", force=True)
     assert list(tmp_path.iterdir()) == [path]
