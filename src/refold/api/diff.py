@@ -1,6 +1,7 @@
 """`refold.diff`."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,12 @@ from refold.basics.threads import Progress, default_threads
 from refold.compare.compare import Request, compare
 from refold.compare.options import DIFF_OPTIONS, OF_BOTH_SIDES, DiffOptions
 from refold.compare.pair import Workers
-from refold.compare.report import DiffReport
+from refold.compare.report import DiffReport, report_of_files
 from refold.compare.selection import Selection
+from refold.containers.gguf.reader import find_several_ggufs
 from refold.model.options import Options
+from refold.storage.folder import Source
+from refold.storage.locate import locate
 
 
 @with_keywords(*DIFF_OPTIONS)
@@ -41,4 +45,11 @@ def run_diff(
         resolve_source(side, replace(shared, from_=name, layers=None))
         for side, name in ((a, own.from_a), (b, own.from_b))
     )
-    return compare(first, second, (of_a, of_b), request)
+    first, second = (side if isinstance(side, Source) else locate(side) for side in (first, second))
+    if not (several := find_several_ggufs(second)):
+        return compare(first, second, (of_a, of_b), request)
+    with ExitStack() as stack:
+        if request.engines:  # A's engine then runs once
+            request = replace(request, engines=stack.enter_context(request.engines.remembering()))
+        reports = {n: compare(first, each, (of_a, of_b), request) for n, each in several.items()}
+    return report_of_files(reports)

@@ -8,7 +8,7 @@ import typer
 from refold.basics.options import options_of, parse_options
 from refold.cli import flags
 from refold.cli.convert_summary import summarise
-from refold.cli.terminal import print_json, progress_bars, say, warn
+from refold.cli.terminal import print_json, progress_bars, say, show, warn
 from refold.model.options import Options
 from refold.write.options import Run
 
@@ -16,6 +16,7 @@ EXAMPLES = """\b
 Examples:
   refold convert model/ model.gguf --quant q4_k_m --verify
   refold convert model/ model.gguf --quant iq4_xs --calibrate text.txt
+  refold convert model/ 'm-{quant}.gguf' --quant q4_k_m,q8_0 --card README.md
   refold convert model/ model-4bit/ --to mlx --quant q4
   refold convert model/ fp8/ --quant fp8
   refold convert model.gguf decoded/ --dtype bf16
@@ -54,3 +55,5 @@ def command(
         print_json(vars(report) | {"outputs": list(map(vars, report.outputs))})
     else:
         summarise(report)
+        if run.card is not None and not run.dry_run:
+            show(f"Wrote the model card {run.card}")

@@ -6,7 +6,7 @@ import shlex
 from collections import Counter, defaultdict
 
 from refold.basics.sizes import format_size
-from refold.cli.terminal import show, show_table
+from refold.cli.terminal import show, show_columns, show_table
 from refold.write.report import ConvertReport
 
 # The notes that say no more than which type became which. The table of types takes their place.
@@ -51,8 +51,7 @@ def _summarise_set(report: ConvertReport) -> None:
         }
         for output in report.outputs
     ]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    show_table([columns, *([row[name] for name in columns] for row in rows)], "  ", right=(1, 2))
+    show_columns(rows, "  ", right=(1, 2))
 
 
 def _summarise_one(report: ConvertReport) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from refold.cli import flags
+from refold.cli.folders import show_compared
 from refold.cli.terminal import print_json, progress_bar, show, show_table, warn
 from refold.compare.options import DIFF_OPTIONS
 from refold.compare.report import DiffReport
@@ -14,6 +15,7 @@ Examples:
   refold diff model/ model.gguf
   refold diff model/ llama/ --exact
   refold diff model/ model.gguf --run --layers 0-3
+  refold diff model/ ggufs/ --run
   refold diff old.gguf new.gguf --bytes --only '*_exps.*'
 """
 
@@ -34,7 +36,9 @@ def command(
         report = run_diff(a, b, keywords, progress)
     warn(report.warnings)
     if as_json:
-        print_json(vars(report))
+        print_json(vars(report) | {"files": {name: vars(r) for name, r in report.files.items()}})
+    elif report.files:
+        show_compared(report)
     else:
         _summarise(report, keywords["bytes"], by_group=bool(keywords["bytes"] or keywords["group"]))
     raise typer.Exit(0 if report.passed else 1)

@@ -10,8 +10,10 @@ from refold.basics.errors import RefoldError, TransientError
 from refold.basics.options import options_of, parse_options
 from refold.basics.sizes import format_size
 from refold.cli import flags
+from refold.cli.folders import show_inspected
 from refold.cli.terminal import print_json, progress_bar, say, show, show_table
 from refold.containers.documents import Document
+from refold.containers.gguf.reader import find_several_ggufs
 from refold.containers.weight_set import WeightSource
 from refold.model.adapter import Adapter
 from refold.model.cards.names import last_part, title
@@ -35,6 +37,7 @@ Examples:
   refold inspect model/
   refold inspect model.gguf --tensors
   refold inspect model.gguf --metadata
+  refold inspect ggufs/
   refold inspect download/ --check
 """
 
@@ -62,13 +65,15 @@ def command(
     **keywords: Any,
 ) -> None:
     """Say what a checkpoint is, from its headers."""
-    job = start_job(parse_options(Options, keywords), reads_values=check)
-    parts = _Parts(metadata, roles=tensors or as_json)
-    if check:
-        summary = _checked(src, job, parts)
-    else:
-        opened = open_source(src, job)
-        summary = _summary(opened, read_content(opened), job.notes, parts)
+    options, parts = parse_options(Options, keywords), _Parts(metadata, roles=tensors or as_json)
+    source = locate(src, headers_only=not check)
+    if several := find_several_ggufs(source):
+        if (tensors or metadata) and not as_json:
+            raise RefoldError(f"{src}: holds several GGUFs. To list what one holds, name it.")
+        summaries = {name: _inspect(each, options, parts, check) for name, each in several.items()}
+        print_json({"files": summaries}) if as_json else show_inspected(summaries)
+        raise typer.Exit(1 if any(each.get("problems") for each in summaries.values()) else 0)
+    summary = _inspect(source, options, parts, check)
     if as_json:
         print_json(summary)
     else:
@@ -79,6 +84,14 @@ def command(
     for warning in summary["warnings"]:
         say(f"warning: {warning}")
     raise typer.Exit(1 if summary.get("problems") else 0)
+
+
+def _inspect(source: Source, options: Options, parts: _Parts, check: bool) -> dict[str, Any]:
+    job = start_job(options, reads_values=check)
+    if check:
+        return _checked(source, job, parts)
+    opened = open_source(source, job)
+    return _summary(opened, read_content(opened), job.notes, parts)
 
 
 def _summary(
@@ -102,10 +115,19 @@ def _summary(
         "parameters": content.parameters,
         "ranks": len(checkpoint.ranks),
         **identity,
+        **_measure_cache(opened, content, identity.get("context")),
         **({"metadata": _stored_keys(content, checkpoint.config)} if parts.metadata else {}),
         "config": content.maths if isinstance(content, Model) and known else {},
         "tensors": _with_roles(content, stored) if parts.roles else tensor_rows(stored),
         "warnings": warnings,
+    }
+
+
+def _measure_cache(opened: Opened, content: Model | Adapter, context: int | None) -> dict[str, Any]:
+    cache = opened.layout.find_cache(content) if isinstance(content, Model) else None
+    return {
+        "cache_bytes_per_token": cache.bytes_per_token if cache else None,
+        "cache_bytes": cache.size(context) if cache and context else None,
     }
 
 
@@ -132,14 +154,13 @@ def _stored_keys(content: Model | Adapter, config: Document | None) -> Document:
     return config or content.origin.config or {}
 
 
-def _checked(src: str, job: Job, parts: _Parts) -> dict[str, Any]:
+def _checked(source: Source, job: Job, parts: _Parts) -> dict[str, Any]:
     """Once a checkpoint is found, whatever stops its reading is one of its problems."""
     from refold.basics.threads import default_threads
     from refold.compare.health import problems_of, problems_of_unreadable
     from refold.compare.pair import Workers
     from refold.compare.side import read_side
 
-    source = locate(src)
     summary: dict[str, Any] = {"layout": None, "family": None, "parameters": None, "tensors": []}
     try:
         opened = open_source(source, job)
@@ -192,6 +213,10 @@ def _show(summary: dict[str, Any], each_tensor: bool) -> None:
         lines.append(("ranks", summary["ranks"]))
     if context := summary.get("context"):
         lines.append(("context", f"{context:,} tokens"))
+    if (per_token := summary.get("cache_bytes_per_token")) is not None:
+        whole = summary["cache_bytes"]
+        in_all = f"{format_size(whole)} at that context; " if whole else ""
+        lines.append(("cache", f"{in_all}a further token adds {format_size(per_token)}"))
     if "chat_template" in summary:
         lines.append(("end tokens", ", ".join(map(str, summary["end_tokens"])) or "none"))
         lines.append(("chat template", "yes" if summary["chat_template"] else "no"))

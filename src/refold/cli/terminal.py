@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
@@ -60,6 +60,14 @@ def show_table(
     for start in range(0, len(cells), _LINES_AT_ONCE):
         lines = (form % row for row in cells[start : start + _LINES_AT_ONCE])
         _write(sys.stdout, "".join(f"{indent}{line.rstrip()}\n" for line in lines))
+
+
+def show_columns(
+    rows: Sequence[Mapping[str, str]], indent: str = "", *, right: Collection[int] = ()
+) -> None:
+    """Print rows under their keys as headings, without the columns that are empty."""
+    names = [name for name in rows[0] if any(row[name] for row in rows)]
+    show_table([names, *([row[name] for name in names] for row in rows)], indent, right=right)
 
 
 def _wrap(line: str, stream: TextIO | None) -> str:

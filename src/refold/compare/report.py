@@ -1,7 +1,8 @@
 """What a comparison found."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 Verdict = Literal["identical", "close", "different"]
 
@@ -31,3 +32,25 @@ class DiffReport:
     # If several tensors differ in their values: `roles` and `layers`, the most changed first.
     changes: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
     run: dict[str, Any] | None = None  # what the engines gave, under `--run`
+    # If B is a folder of several GGUFs, the report of each. The other fields are then the worst's.
+    files: dict[str, "DiffReport"] = field(default_factory=dict, repr=False)
+
+
+def report_of_files(files: dict[str, DiffReport]) -> DiffReport:
+    """Return the worst of the reports, with all of them under `files`."""
+    order = get_args(Verdict)
+    worst = max(files.values(), key=lambda each: (not each.passed, order.index(each.verdict)))
+    warnings = merge_warnings({name: report.warnings for name, report in files.items()})
+    return replace(worst, warnings=warnings, files=files)
+
+
+def merge_warnings(by_file: Mapping[str, list[str]]) -> list[str]:
+    """Return each warning once, with its files unless all have it."""
+    files: dict[str, list[str]] = {}
+    for name, warnings in by_file.items():
+        for warning in dict.fromkeys(warnings):
+            files.setdefault(warning, []).append(name)
+    return [
+        text if len(names) == len(by_file) else f"{text} (in {', '.join(names)})"
+        for text, names in files.items()
+    ]

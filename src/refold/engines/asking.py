@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold.basics.errors import RefoldError, listed
 from refold.engines.inputs import LLAMA_CPP, Runnable, engine_path
@@ -39,6 +39,14 @@ class Engines:
 
     python: Location | None = None
     text: Location | None = None
+    # Where A's logits stay while it is compared with several others, and its answers so far.
+    kept: tuple[Path, dict[str, Answer]] | None = None
+
+    @contextmanager
+    def remembering(self) -> Iterator["Engines"]:
+        """Yield engines that ask side A each question only once."""
+        with TemporaryDirectory(prefix="refold-run-") as folder:
+            yield replace(self, kept=(Path(folder), {}))
 
     @property
     def interpreter(self) -> str:
@@ -77,26 +85,36 @@ def run_engines(
         # llama.cpp cannot be given ids, so it goes first. A side with no tokenizer goes last.
         order = sorted((0, 1), key=lambda n: (not sides[n].gguf, not sides[n].has_tokenizer))
         for side, kept in ((sides[n], cuts[n]) for n in order):
-            path = engine_path(side, kept, Path(folder) / side.label)
-            if side.engine == LLAMA_CPP:
-                with _advising(kept):
-                    answers[side.label] = ask_llama_cpp(
-                        side.label, path, text, tokens, Path(folder)
-                    )
-                continue
-            request = {
-                "text": text,
-                "tokenize": side.has_tokenizer,
-                "tokens": tokens,
-                "ids": next((answer.ran for answer in answers.values()), None),
-                "vocabulary": side.config.get("vocab_size", 2),
-            }
-            answers[side.label] = ask_python(
-                side.label, side.engine, engines.interpreter, path, request, Path(folder)
-            )
+            ids = next((answer.ran for answer in answers.values()), None)
+            question = _Question(text, tokens, None if side.gguf else ids)
+            if engines.kept and side is sides[0]:
+                (home, known), key = engines.kept, repr(question)
+                if key not in known:
+                    (work := home / str(len(known))).mkdir()
+                    known[key] = _ask(side, kept, question, engines.interpreter, work)
+                answers[side.label] = known[key]
+            else:
+                answers[side.label] = _ask(side, kept, question, engines.interpreter, Path(folder))
         errors = (_error(model, side) for model, side in zip(models, sides, strict=True))
         result = _judged(answers["A"], answers["B"], math.hypot(*errors))
     return result | {"unreached_window": window if 0 < result["positions"] <= window else None}
+
+
+class _Question(NamedTuple):
+    text: str
+    tokens: int
+    ids: list[int] | None  # those that the other side ran
+
+
+def _ask(
+    side: Runnable, kept: Layers | None, question: _Question, python: str, work: Path
+) -> Answer:
+    path = engine_path(side, kept, work / side.label)
+    if side.engine == LLAMA_CPP:
+        with _advising(kept):
+            return ask_llama_cpp(side.label, path, question.text, question.tokens, work)
+    own = {"tokenize": side.has_tokenizer, "vocabulary": side.config.get("vocab_size", 2)}
+    return ask_python(side.label, side.engine, python, path, question._asdict() | own, work)
 
 
 @contextmanager

@@ -48,6 +48,7 @@ def _count_passes(facts: Facts) -> int:
 HRM_TEXT = Family(
     name="hrm_text",
     architecture="HrmTextForCausalLM",
+    own_cache=True,
     releases=("HRM-Text", "DFM Mimir"),
     tower=parts.decoder(
         parts.attention(gate=True),

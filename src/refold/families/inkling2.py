@@ -362,6 +362,7 @@ INKLING2 = Family(
 INKLING2_LOOP = Family(
     name="inkling2_loop_text",
     architecture="Inkling2LoopForCausalLM",
+    own_cache=True,
     releases=("Inkling 2 Loop",),
     tower=parts.decoder(
         _LAYER,

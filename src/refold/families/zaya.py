@@ -115,6 +115,7 @@ def _respell(config: Config, facts: Config) -> Config:
 ZAYA = Family(
     name="zaya",
     architecture="ZayaForCausalLM",
+    own_cache=True,
     releases=("ZAYA1",),
     tower=parts.decoder(
         (parts.ATTN_NORM, _ATTENTION, _scaled_residual("attn")),

@@ -1,20 +1,22 @@
 """What an engine keeps in memory of the tokens so far: keys, values and recurrent states."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from refold.model.assumptions import assumed_facts
 from refold.model.model import Model
-from refold.model.part import LAYER
 from refold.model.parts.positions import SLIDING
-from refold.model.roles import Role, length
+from refold.model.roles import HEAD, Role, length
+from refold.model.rows import only
 from refold.model.spelling import Spelling
 from refold.model.traits import Trait
 
 _STEP = 256  # both engines allocate tokens in multiples of this
 _STATE_BYTES = 4
 _CHUNKED = "chunked_attention"
+# A recurrent state has, for each output of one of these roles, a vector along this axis.
+_STATES = {"ssm_x": "state", "lin_v": "key_dim", "decay_up": "lin_dim"}
 
 
 class Keeping(NamedTuple):
@@ -23,6 +25,7 @@ class Keeping(NamedTuple):
     engine: str
     batch: int  # tokens of a prompt that it takes at once, and holds beyond a window
     value_bytes: int = 2
+    index_copies: int = 1  # of the keys of sparse attention's indexer
 
 
 # src/llama-kv-cache-iswa.cpp and llama-memory-recurrent.cpp, with F16 keys and values.
@@ -57,35 +60,54 @@ class Cache(NamedTuple):
 
 def find_cache(model: Model, spelling: Spelling | None, keeping: Keeping) -> Cache | None:
     """Return a model's cache in the engine of this spelling, or None if it cannot be told."""
-    if not model.family or model.refusal:
+    if not model.family or model.family.own_cache or model.refusal or not model.geometry.get(HEAD):
+        return None
+    by_layer = [model.geometry.by_layer[number] for number in range(model.layers)]
+    # Each engine has its own way with compressed attention, and with an indexer of whole keys.
+    if any("kv" in roles or {"index_k", "k"} <= roles.keys() for roles in by_layer):
         return None
     facts = model.facts | (assumed_facts(spelling.assumes, model.facts) if spelling else {})
     windows = {SLIDING: facts.get("sliding_window"), _CHUNKED: facts.get("attention_chunk_size")}
-    kinds = facts.get("layer_types") or [None] * model.layers
-    layers = []
-    for number, kind in enumerate(kinds[: model.layers]):
-        roles = model.geometry.by_layer[number]
-        layers.append(_Layer(_count_per_token(roles), windows.get(kind), _count_state(roles)))
+    kinds = facts.get("layer_types") or [""] * model.layers
+    # An engine keeps the latent only if it has `k_up` apart, to multiply the queries with.
+    expands = spelling is not None and not only(spelling.rows, ["k_up"])
+    layers = [
+        _Layer(_count_per_token(roles, keeping, expands), windows.get(kind), _count_state(roles))
+        for roles, kind in zip(by_layer, kinds, strict=False)
+    ]
     return Cache(layers, keeping)
 
 
-def _count_per_token(roles: Mapping[str, Role]) -> int:
+def estimate_working_memory(model: Model, keeping: Keeping) -> int:
+    """Return the bytes of one batch's logits, or of its widest layer's activations, in F32."""
+    vocabulary, hidden = model.geometry.shape(HEAD)
+    layers = (model.geometry.by_layer[number].values() for number in range(model.layers))
+    widest = max(length(role.axes.outputs) for roles in layers for role in roles)
+    return 4 * keeping.batch * (max(vocabulary, 3 * widest) + 2 * hidden)
+
+
+def _count_per_token(roles: Mapping[str, Role], keeping: Keeping, expands_latent: bool) -> int:
     def rows(*names: str) -> int:
         held = (roles[name] for name in names if name in roles)
         # Optional keys are those of a layer that reuses an earlier layer's.
         return sum(length(role.axes.outputs) for role in held if Trait.OPTIONAL not in role.traits)
 
+    if "kv_down" in roles and expands_latent:
+        return rows("k_up", "v_up") + _axis_sizes(roles)["head"] * rows("k_rope")
     if "kv_down" in roles:
-        return rows("kv_down", "k_rope", "index_k")
-    if "decay_down" in roles:
-        return 0
-    return rows("k", "v" if "v" in roles else "k", "index_k")
+        return rows("kv_down", "k_rope") + keeping.index_copies * rows("index_k")
+    return 0 if "decay_up" in roles else rows("k", "v" if "v" in roles else "k")
 
 
 def _count_state(roles: Mapping[str, Role]) -> int:
-    sizes = {axis: n for role in roles.values() for side in (role.axes.outputs, role.axes.inputs) for axis, n in side}
-    kernels = (role.axes for role in roles.values() if role.axes.inputs[:1] == (("kernel", sizes.get("kernel")),))
-    total = sum(length(axes.outputs) * (sizes["kernel"] - 1) for axes in kernels)
-    for role, axis in (("ssm_x", "state"), ("lin_v", "key_dim"), ("decay_up", "lin_dim")):
+    """Return the values of a layer's recurrent state, and the last inputs of its convolutions."""
+    sizes = _axis_sizes(roles)
+    kernels = (role.axes for role in roles.values() if "kernel" in dict(role.axes.inputs))
+    total = sum(length(axes.outputs) * (length(axes.inputs) - 1) for axes in kernels)
+    for role, axis in _STATES.items():
         total += length(roles[role].axes.outputs) * sizes[axis] if role in roles else 0
     return total
+
+
+def _axis_sizes(roles: Mapping[str, Role]) -> dict[str, int]:
+    return dict(axis for role in roles.values() for axis in (*role.axes.outputs, *role.axes.inputs))

@@ -72,6 +72,7 @@ class Family:
     foreign: tuple[str, ...] = ()  # keys of other architectures that took over its `model_type`
     heads: tuple[Head, ...] = ()  # its other heads, if they are not those that decoders share
     alone: Alone | None = None
+    own_cache: bool = False  # an engine's cache does not follow from its roles, as if layers repeat
     section: str = ""  # for a vision or audio tower: its key in the multimodal model's config
 
     hf: Spellings = ()

@@ -49,6 +49,12 @@ def _parse_tokens(count: int) -> int:
     return count
 
 
+def _parse_context(count: int) -> int:
+    if not (isinstance(count, int) and count > 0):
+        raise RefoldError(f"--context {count}: give a whole number of tokens, such as 8192.")
+    return count
+
+
 def _parse_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({name.strip() for text in names for name in text.split(",")}))
 
@@ -126,6 +132,12 @@ class Options:
         (),
         parse_limits,
     )
+    context: int | None = option(
+        TYPES,
+        "N",
+        "Make --fit's size that of the weights and the engine's cache for N tokens.",
+        parse=_parse_context,
+    )
     imatrix: Location | None = option(TYPES, "FILE", "Quantize with an importance matrix.")
 
     calibrate: Location | None = option(
@@ -162,6 +174,11 @@ class Options:
     )
 
     def __post_init__(self) -> None:
+        if self.context and not (self.fit and all(limit.size for limit in self.fit)):
+            raise RefoldError(
+                "--context applies only to --fit with a size of memory, such as 8GB. To change "
+                "the model's context, give --set max_position_embeddings=N."
+            )
         for keyword in OF_THE_WORKER if self.calibrate is None else ():
             if getattr(self, keyword) is not None:
                 raise RefoldError(f"--{keyword} applies only to --calibrate.")

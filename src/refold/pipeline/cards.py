@@ -1,24 +1,32 @@
 """Which card a model has as it is read, and which it gets when a job makes another model of it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from refold.containers.gguf.keys import ARCHITECTURE
 from refold.containers.gguf.values import scalar
+from refold.layouts.common.layout import Layout
 from refold.model.cards import markdown
 from refold.model.cards.card import README, Card, card_file, read_card
 from refold.model.cards.gguf_keys import card_in
-from refold.model.cards.names import last_part, title
+from refold.model.cards.names import last_part, name_in_file_name, title
 from refold.model.config import Config
-from refold.model.job import Job
 from refold.model.model import Model
 from refold.model.options import Options
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.storage.public_names import is_hub_name, model_name
 from refold.tensors.notes import Notes
+
+_MLX = "mlx"
+# The hub's tags for formats and runtimes, which were true of the source's files.
+_TAGS_OF_FORMATS = (
+    *("coreml", "executorch", "flax", "gguf", "jax", "keras", "litert", _MLX, "onnx", "openvino"),
+    *("pytorch", "rust", "tensorrt", "tf", "tflite", "transformers.js"),
+)
 
 
 def source_card(source: Source, files: Mapping[str, Blob], notes: Notes) -> Card:
@@ -37,8 +45,11 @@ def with_source_card(model: Model, source: Source, notes: Notes) -> Model:
     return replace(model, card=replace(card, name=name, identifier=identifier))
 
 
-def merged_card(base: Card, adapters: list[Card]) -> Card:
-    """Return the card of a merge. The base's licence holds, and its tags and data may not."""
+def merged_card(base: Card, adapters: list[Card], output_name: str) -> Card:
+    """Return the card of a merge. The base's licence holds, and its tags and data may not.
+
+    It is named after DST, or where that says nothing, after the base and the adapters.
+    """
     name = last_part(base.identifier)
     for added in (last_part(adapter.identifier) for adapter in adapters):
         name = added if added.lower().startswith(name.lower()) else f"{name}-{added}"
@@ -49,7 +60,7 @@ def merged_card(base: Card, adapters: list[Card]) -> Card:
     return replace(
         base,
         name="",
-        identifier=name,
+        identifier=name_in_file_name(output_name) or name,
         author="",
         base_models=tuple(parents),
         datasets=tuple(each for adapter in adapters for each in adapter.datasets),
@@ -58,27 +69,53 @@ def merged_card(base: Card, adapters: list[Card]) -> Card:
     )
 
 
-def with_own_readme(model: Model, source: Card, job: Job) -> Model:
-    """Replace a README.md that speaks of another model, or make one of a GGUF's licence."""
-    options, card = job.options, model.card
+def with_own_readme(model: Model, target: Layout[Any], options: Options) -> Model:
+    """Replace a README.md that speaks of another model or format, or make one of a GGUF's keys."""
+    card, from_gguf = model.card, model.origin.metadata is not None
     changes = _changes(options, card)
-    from_gguf = model.origin.metadata is not None and bool(card.license or card.base_models)
-    if not (from_gguf or (changes and README in model.files)):
+    if (model.origin.layout == _MLX) != (target.library == _MLX):
+        changes.append(f"converted {'to' if target.library == _MLX else 'from'} MLX")
+    if not (card.license or card.base_models if from_gguf else changes and README in model.files):
         return model
-    relation = "finetune" if options.lora else "quantized" if options.quantizes else None
+    readme = _write_card(card, options, changes, target.library, options.quantizes)
+    return replace(model, files=model.files | {README: readme})
+
+
+def card_for_outputs(
+    card: Card, options: Sequence[Options], target: Layout[Any], more: str
+) -> Blob:
+    """Return the card of a job's outputs, each of which has its `options`. It ends in `more`."""
+    plain = replace(options[-1], quant=None, precision=None, fit=(), context=None)
+    quantized = any(each.quantizes for each in options)
+    step = f"{'quantized' if quantized else 'converted'} to {target.library.upper() or target.name}"
+    changes = [*_changes(plain, card), step if target.library else step.partition(" ")[0]]
+    return _write_card(card, plain, changes, target.library, quantized, f"\n\n{more}")
+
+
+def _write_card(
+    source: Card,
+    options: Options,
+    changes: list[str],
+    library: str,
+    quantized: bool,
+    more: str = "",
+) -> Blob:
+    tags = [tag for tag in source.tags if tag.lower() not in _TAGS_OF_FORMATS]
+    card = replace(source, tags=(*tags, library) if library else tuple(tags))
+    relation = "finetune" if options.lora else "quantized" if quantized else None
     if changes and not options.lora:
         card = replace(card, name="", author="", base_models=(source.identifier,))
     if card.averaged:
         card, relation = replace(card, base_models=(*card.base_models, *card.averaged)), "merge"
     card = replace(card, base_models=tuple(filter(is_hub_name, card.base_models)))
-    made_from = markdown.link(model.card.base_models[0] if options.lora else source.identifier)
+    made_from = markdown.link(source.base_models[0] if options.lora else source.identifier)
     body = (
-        f"# {markdown.plain(title(last_part(model.card.identifier)))}\n\n"
+        f"# {markdown.plain(title(last_part(source.identifier)))}\n\n"
         f"This is {made_from}, {' and '.join(changes) or 'converted from GGUF'} with refold. "
         "The licence of that model applies. Results that were reported for it were not measured "
-        "on this one."
+        f"on this one.{more}"
     )
-    return replace(model, files=model.files | {README: card_file(card, relation, body)})
+    return card_file(card, relation, body, library)
 
 
 def _changes(options: Options, card: Card) -> list[str]:

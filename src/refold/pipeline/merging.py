@@ -29,7 +29,7 @@ def merge_all(model: Model, job: Job) -> Model:
         adapter = _load(whole_grid(source), merge.model, job)
         merge.add(adapter, source.name, weight)
         cards.append(source_card(source, adapter.files, job.notes))
-    return replace(merge.result(), card=merged_card(model.card, cards))
+    return replace(merge.result(), card=merged_card(model.card, cards, job.output_name))
 
 
 def _load(source: Source, model: Model, job: Job) -> Adapter:

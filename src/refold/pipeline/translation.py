@@ -112,7 +112,7 @@ def _read_for(target: Layout[Any], opened: Opened, typed: Options) -> Model | Ad
             content, sizes = average_all(first, name, replace(job, options=typed), read), {}
         prepared = apply_settings(prepare(content, target, job, sizes), options.set, job.notes)
         refuse_lost_tokenizer(prepared, target.names, job.notes)
-        content = remove_paths(with_own_readme(prepared, content.card, job))
+        content = remove_paths(with_own_readme(prepared, target, options))
     elif options.layers or options.average:
         flag = "--layers" if options.layers else "--average"
         raise RefoldError(f"{flag} applies to models, and the source is an adapter.")
@@ -149,6 +149,11 @@ def _read_to_average(target: Layout[Any], opened: Opened) -> Model:
 def _check_flags(target: Layout[Any], options: Options) -> None:
     if len(options.fit) + bool(options.quant) > 1:
         raise RefoldError("--quant and each size of --fit choose the types. Give one of them.")
+    if target.kind == "adapter" and (options.fit or options.quant not in (None, *target.quants)):
+        raise RefoldError(
+            "The source is an adapter, which is not quantized alone. To merge it and quantize the "
+            "result, make its base model the source, and give the adapter to --lora."
+        )
     if not target.writable:
         raise RefoldError(f"refold reads the {target.name} layout but does not write it.")
     for flag in _OPTIONAL_FLAGS:

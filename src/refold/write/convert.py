@@ -14,6 +14,7 @@ from refold.storage.folder import Source
 from refold.storage.local import TouchedError
 from refold.storage.locate import Location
 from refold.write.calibrating import calibration_folder
+from refold.write.card import require_place_for_card, write_card
 from refold.write.drafting import plan_outputs
 from refold.write.executor import Runner, on_threads
 from refold.write.failures import blaming_lost_work, explaining_failures, naming_output
@@ -49,6 +50,8 @@ def run_conversion(
     reports = [output.report(time.monotonic() - started, run.dry_run) for output in outputs]
     if run.save_precision is not None:
         reports[-1].save_precision(run.save_precision)
+    if run.card is not None and not run.dry_run:
+        write_card(run.card, outputs, reports)
     if len(reports) == 1:
         return reports[0]
     notes = {output.label: output.job.notes for output in outputs}
@@ -59,6 +62,8 @@ def _convert(
     source: Location | Source, destination: Location, options: Options, run: Run
 ) -> list[Output]:
     outputs = plan_outputs(source, destination, options, run)
+    if run.card is not None:
+        require_place_for_card(run.card, outputs)
     destinations = [output.destination for output in outputs]
     with explaining_failures(destinations[0].typed):
         if missing := [output for output in outputs if not output.receipt]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from refold.basics.options import option, switch
 from refold.basics.threads import Progress, default_threads
-from refold.model.options import TYPES
+from refold.model.options import TYPES, WRITING
 from refold.storage.locate import Location
 
 RUNNING = "Running"
@@ -15,6 +15,9 @@ RUNNING = "Running"
 class Run:
     save_precision: Location | None = option(
         TYPES, "FILE", "Save --fit's choice as a precision map."
+    )
+    card: Location | None = option(
+        WRITING, "FILE", "Write a model card, with a table of the outputs."
     )
     verify: bool = switch(RUNNING, "Read the output back and compare it with the source.")
     dry_run: bool = switch(RUNNING, "Print the plan from headers, and write nothing.")

@@ -60,15 +60,18 @@ def wanted_towers(destination: Location, options: Options, kind: str) -> Wanted:
     name = os.path.basename(template)
     place = template.removesuffix(name) + MMPROJ + name.replace(PLACEHOLDER, kind.upper())
     unused: dict[str, Any] = dict.fromkeys(_OF_THE_LANGUAGE_MODEL)
-    return Wanted(place, replace(options, quant=kind, fit=(), **unused), MMPROJ + kind.upper())
+    return Wanted(
+        place, replace(options, quant=kind, fit=(), context=None, **unused), MMPROJ + kind.upper()
+    )
 
 
 def _for_item(item: str, options: Options) -> Wanted:
+    options = replace(options, fit=(), context=None)
     if not names_a_file(item):
-        return Wanted("", replace(options, quant=item, fit=()), item)
+        return Wanted("", replace(options, quant=item), item)
     if options.precision is not None:
         raise RefoldError(f"--quant {item} is a precision map, so --precision cannot apply to it.")
-    return Wanted("", replace(options, quant=None, fit=(), precision=item), _name_map(item), item)
+    return Wanted("", replace(options, quant=None, precision=item), _name_map(item), item)
 
 
 def _name_map(location: Location) -> str:

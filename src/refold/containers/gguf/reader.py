@@ -22,6 +22,7 @@ from refold.containers.gguf.file import (
 )
 from refold.containers.gguf.values import Cursor, Metadata, scalar
 from refold.containers.shapes import checked_shape
+from refold.containers.shards import WEIGHT_SUFFIXES
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 from refold.tensors.codec import U8, Scalar
@@ -40,6 +41,14 @@ def find_gguf(source: Source) -> list[str]:
     names = (n for n in source.folder.names() if n.lower().endswith(SUFFIX) and n[0] != ".")
     sets = list({PART_NAME.sub(r"\1-of-\3", name): name for name in names}.values())
     return [name for name in sets if not name.startswith(MMPROJ)] or sets
+
+
+def find_several_ggufs(source: Source) -> dict[str, Source]:
+    """Return each model of a folder that holds several GGUFs and no other weights, by its name."""
+    if source.file or any(name.endswith(WEIGHT_SUFFIXES) for name in source.folder.names()):
+        return {}
+    names = sorted(PART_NAME.sub(rf"\1-00001-of-\3{SUFFIX}", name) for name in find_gguf(source))
+    return {name: Source(source.folder, name) for name in names} if names[1:] else {}
 
 
 def open_gguf(source: Source) -> Gguf:

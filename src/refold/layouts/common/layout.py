@@ -13,6 +13,7 @@ from refold.containers.documents import Document
 from refold.containers.output import OutputFile
 from refold.containers.weight_set import WeightSet
 from refold.model.adapter import Adapter
+from refold.model.cache import IN_LLAMA_CPP, Cache, find_cache
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
@@ -20,7 +21,7 @@ from refold.model.model import Model
 from refold.model.options import Options
 from refold.model.spelling import Spelling
 from refold.storage.folder import Source
-from refold.tensors.codec import Codec
+from refold.tensors.codec import Codec, Scalar
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
 
@@ -66,6 +67,7 @@ class Layout(ABC, Generic[Content]):
     quant_settings: Mapping[str, Collection[str]] = MappingProxyType({})  # `--set` keys, by type
     settings: Collection[str] = ()  # globs of its own `--set` keys
     companion_files: Collection[str] = ()  # its own files that `open` does not need
+    library: str = ""  # the hub's tag for it, if that is not transformers
     holds_towers: bool = False  # those of a multimodal model
     normalizes_head: bool = False  # whether it can state that a head is normalised at run time
     has_stock_names: bool = False  # it is `hf` but for its `model_type` and some extra tensors
@@ -116,6 +118,10 @@ class Layout(ABC, Generic[Content]):
     def fit_candidates(self, entry: Entry, has_importance: bool) -> Sequence[Codec]:
         """Return the types among which `--fit` may choose for a tensor, the widest last."""
         return ()
+
+    def find_cache(self, model: Model, dtype: Scalar | None = None) -> Cache | None:
+        """Return the model's cache in this layout's engine, or else as llama.cpp would keep it."""
+        return find_cache(model, None, IN_LLAMA_CPP)
 
     def quant_in_names(self, quant: str) -> str:
         """Return what `{quant}` in DST becomes."""

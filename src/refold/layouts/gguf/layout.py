@@ -19,6 +19,7 @@ from refold.layouts.gguf.metadata import SETTINGS
 from refold.layouts.gguf.ollama import OllamaFile, in_ollamas_form
 from refold.layouts.gguf.reading import GgufOrigin, to_model
 from refold.layouts.gguf.writing import weights_and_config, with_tokenizer
+from refold.model.cache import IN_LLAMA_CPP, Cache, find_cache
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.model import Model
@@ -28,6 +29,7 @@ from refold.quantize import presets
 from refold.spellings.gguf.architectures import architectures_of
 from refold.storage.folder import Source
 from refold.storage.locate import locate
+from refold.tensors.codec import Scalar
 from refold.tensors.tensor import Tensors
 
 # A name in which a preset or a size took the place of `{quant}`.
@@ -44,6 +46,7 @@ class GgufLayout(Layout[Model]):
     as_held = staticmethod(as_held)
     settings = SETTINGS
     holds_towers = True
+    library = "gguf"
 
     def holds(self, family: Family) -> bool:
         return bool(architectures_of(family))
@@ -53,6 +56,11 @@ class GgufLayout(Layout[Model]):
             replace(each.spelling, name=each.name, rows=each.table, keys=each.config.keys)
             for each in architectures_of(family)
         ]
+
+    def find_cache(self, model: Model, dtype: Scalar | None = None) -> Cache | None:
+        kinds = architectures_of(model.family) if model.family else ()
+        suited = (replace(each.spelling, rows=each.table) for each in kinds if each.suits(model))
+        return find_cache(model, next(suited, None), IN_LLAMA_CPP)
 
     def quant_in_names(self, quant: str) -> str:
         return quant.upper()

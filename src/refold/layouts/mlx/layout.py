@@ -8,6 +8,7 @@ from refold.containers.shards import find_weights, read_weights
 from refold.layouts.common import hf_folder
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.mlx.names import GROUP_SIZE, MLX, QUANTIZATION, QUANTS
+from refold.model.cache import Cache, Keeping, find_cache
 from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
@@ -15,7 +16,7 @@ from refold.model.model import Model
 from refold.model.spelling import Spelling
 from refold.spellings.mlx import mlx_table
 from refold.storage.folder import Source
-from refold.tensors.codec import Codec
+from refold.tensors.codec import Codec, Scalar
 
 
 class Mlx(Layout[Model]):
@@ -25,6 +26,7 @@ class Mlx(Layout[Model]):
     quants = QUANTS
     settings = (GROUP_SIZE,)
     holds_towers = True
+    library = MLX
 
     def holds(self, family: Family) -> bool:
         return bool(family.spellings(MLX))
@@ -39,6 +41,12 @@ class Mlx(Layout[Model]):
         from refold.layouts.mlx.choosing import candidates
 
         return candidates(entry)
+
+    def find_cache(self, model: Model, dtype: Scalar | None = None) -> Cache | None:
+        """Follow mlx_lm/models/cache.py, which keeps values in the model's own float type."""
+        keeping = Keeping("mlx-lm", 2048, (dtype or model.dtype).dtype.itemsize, index_copies=2)
+        spellings = self.spellings(model.family) if model.family else []
+        return find_cache(model, next(iter(spellings), None), keeping)
 
     def detect(self, source: Source) -> str | None:
         config = hf_folder.config_of(source)

@@ -79,11 +79,11 @@ def _front_matter(blob: Blob, notes: Notes) -> dict[str, Any]:
     return stated
 
 
-def card_file(card: Card, relation: str | None, body: str) -> Blob:
+def card_file(card: Card, relation: str | None, body: str, library: str = "") -> Blob:
     """Return a README.md. `relation` is the hub's word for how it came from its base models."""
     import yaml
 
-    stated: dict[str, Any] = {}
+    stated: dict[str, Any] = {"library_name": library}
     for field, keys in _TEXTS.items():
         stated[keys.split()[0]] = one_line(getattr(card, field))
     for field, keys in _LISTS.items():

@@ -3,11 +3,18 @@
 import re
 from typing import NamedTuple
 
+from refold.basics.sizes import SIZE_IN_NAMES
+
 HUB = "https://huggingface.co/"
 _SIZE = re.compile(r"(?:(\d{1,4})x)?(\d{1,4}(?:\.\d{1,3})?)([kmbt])", re.IGNORECASE)
 _ACTIVE_SIZE = re.compile(r"a\d+(\.\d+)?[mb]", re.IGNORECASE)
 _VERSION = re.compile(r"v?\d+(\.\d+)*", re.IGNORECASE)
 _STORAGE_TYPE = re.compile(r"i?q\d\w*|b?fp?(16|32)", re.IGNORECASE)
+_AROUND_A_NAME = re.compile(
+    rf"^mmproj-|((^|[-._])([it]?q\d\w*|b?fp?(16|32)|mxfp4\w*|{SIZE_IN_NAMES}))?"
+    r"(-\d{5}-of-\d{5})?(\.gguf|\.safetensors|\.nemo)?$",
+    re.IGNORECASE,
+)
 _UNITS = {"T": 1e12, "B": 1e9, "M": 1e6, "K": 1e3}
 
 
@@ -34,6 +41,12 @@ class NameParts(NamedTuple):
 
 def last_part(identifier: str) -> str:
     return identifier.rpartition("/")[2]
+
+
+def name_in_file_name(file: str) -> str:
+    """Return `tuned` for `tuned-Q4_K_M.gguf`, and nothing for a name such as `model.gguf`."""
+    name = _AROUND_A_NAME.sub("", file)
+    return "" if name.lower() == "model" else name
 
 
 def title(name: str) -> str:
