@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import refold
-from refold.engines import processes
+from refold.engines import asking, processes
 from refold.spellings.gguf.architectures import architectures_of
 from tests.families import mtp, tiny
 from tests.support import cli, models, oracles
@@ -50,6 +50,20 @@ def test_the_command(llama, tmp_path):
     result = cli.run("diff", llama, to_gguf(llama, tmp_path), "--run", "--python", sys.executable)
     assert result.status == 0 and "against llama.cpp: 3" in result.stdout
     assert "token ids, logits; not compared: nothing" in result.stdout
+
+
+def test_a_folder_of_ggufs_gets_a_row_for_each(llama, tmp_path, warm, monkeypatch):
+    refold.convert(llama, tmp_path / "m-{quant}.gguf", quant="q8_0,q4_0")
+    refold.convert(llama, tmp_path / "m-wrong.gguf", set={"rope_theta": 3.0})
+    asked, ask = [], asking.ask_python
+    monkeypatch.setattr(asking, "ask_python", lambda *all_: (asked.append(1), ask(*all_))[1])
+    result = cli.run("diff", llama, tmp_path, "--run")
+    _, narrow, wide, wrong = (line.split() for line in result.stdout.splitlines()[:4])
+    assert (result.status, len(asked)) == (1, 1)
+    assert [row[1] for row in (narrow, wide, wrong)] == ["close", "close", "different"]
+    assert float(narrow[2]) > 10 * float(wide[2]) and "m-wrong.gguf: " in result.stdout
+    report = cli.run("diff", llama, tmp_path, "--json").json
+    assert [each["passed"] for each in report["files"].values()] == [True, True, False]
 
 
 @pytest.mark.parametrize("vocabulary", [601, 603])

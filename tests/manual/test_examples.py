@@ -33,6 +33,7 @@ def inputs(tiny, tmp_path_factory):
     """What the manual's examples start from."""
     root, model = tmp_path_factory.mktemp("inputs"), tiny("llama", **WIDE, vocab_size=600)
     save_bpe(shutil.copytree(model, root / "model"))
+    shutil.copytree(root / "model", root / oracles.SMOLLM)  # a folder wins over a name on the hub
     (root / "sample.txt").write_text(worker.prose(600), "utf-8")
     shutil.copytree(tiny("qwen3_moe", **WIDE, head_dim=32, moe_intermediate_size=256), root / "moe")
     save_mxfp4(root / "gpt-oss-20b")

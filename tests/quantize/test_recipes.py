@@ -1,18 +1,15 @@
 """`--precision` with another GGUF or llama-quantize's patterns, and the publishers' presets."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
 import refold
 from refold.quantize.presets_table import WITH_WIDE_ENDS
 from tests.layouts.gguf.sketches import Sketch, activations, write_imatrix
-from tests.quantize import test_presets
-from tests.quantize.test_presets import MIXTURE, contents
+from tests.quantize.test_presets import DENSE, MIXTURE, contents
 from tests.support import llama_cpp
 
-DENSE = replace(test_presets.DENSE, architecture="refact")
 NARROW = Sketch(DENSE.architecture, 9, hidden=576, tied=True)
 
 

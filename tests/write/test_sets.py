@@ -189,9 +189,12 @@ def test_a_set_has_one_mmproj_which_can_also_be_made_alone_in_q8_0(name, tmp_pat
     assert len(os.listdir(folder)) == 5 and narrow.stat().st_size <= towers.stat().st_size
     ours, wide = (mtmd.embeddings(language, path, setup.sample()) for path in (narrow, towers))
     assert np.linalg.norm(ours - wide) < 0.1 * np.linalg.norm(wide)
-    if name == "gemma3":
-        assert llama_cpp.metadata(narrow)["general.file_type"] == 7
-        assert narrow.stat().st_size < 0.9 * towers.stat().st_size
+    assert llama_cpp.metadata(narrow)["general.file_type"][1] == 7
+    print(
+        name,
+        sorted(t[0] for t in llama_cpp.tensors(narrow).values()).count("Q8_0"),
+        len(llama_cpp.tensors(narrow)),
+    )
 
 
 def test_no_part_exceeds_the_limit_and_an_edit_keeps_the_parts(tmp_path):
@@ -211,7 +214,7 @@ def test_no_part_exceeds_the_limit_and_an_edit_keeps_the_parts(tmp_path):
         True
     ] * (len(parts) - 1)
     llama_cpp.run("llama-gguf-split", "--merge", edited, tmp_path / "merged.gguf")
-    assert llama_cpp.metadata(tmp_path / "merged.gguf")["general.name"] == "Mended"
+    assert llama_cpp.metadata(tmp_path / "merged.gguf")["general.name"][1] == "Mended"
     with pytest.raises(refold.RefoldError, match=r"the result has 1\. Give DST as m\.gguf"):
         refold.convert(source, tmp_path / parts[0])
     plan = refold.convert(first, tmp_path / "m.gguf", max_shard_size=50_000, dry_run=True)

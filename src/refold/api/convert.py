@@ -16,9 +16,9 @@ def convert(src: AnySource, dst: Location, **keywords: Any) -> ConvertReport:
     """Write the checkpoint `src` to `dst`. The keywords are the flags of `refold convert`.
 
     `src` may be a mapping from stored names to arrays, whose config `base` gives.
-    `set` is a mapping, or a list of `KEY=VALUE`. `quant` may be a list, with `{quant}` in `dst`.
-    Raises RefoldError if the job cannot be done or `verify` finds a difference; `dst` is then
-    as it was.
+    `set` is a mapping, or a list of `KEY=VALUE`. `quant` and `fit` may be lists, with `{quant}` in
+    `dst`. Raises RefoldError if the job cannot be done or `verify` finds a difference; `dst` is
+    then as it was, but for the outputs of a set that were finished.
     """
     source, options = resolve_source(src, parse_options(Options, keywords))
     return run_conversion(source, dst, options, parse_options(Run, keywords))

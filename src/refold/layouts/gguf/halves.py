@@ -30,7 +30,7 @@ def draft_towers(whole: Model, job: Job) -> Draft:
             f"Choose its type with --quant, from {', '.join(_TYPES)}."
         )
     kept, gguf = write_towers(whole, job, in_q8_0=options.quant == "q8_0")
-    stated = all_typed({FILE_TYPE: file_type(_find_main_type(gguf))})
+    stated = all_typed({FILE_TYPE: file_type(options.quant or _find_main_type(gguf))})
     gguf = replace(gguf, metadata=gguf.metadata | stated)
 
     def read_back(source: Source, reading: Job) -> Model:
