@@ -120,10 +120,11 @@ def test_a_merge_says_what_it_was_made_from(plain, tmp_path):
     assert str(tmp_path) not in card.content
 
     refold.convert(source, tmp_path / "base.gguf")
-    for number, start in enumerate((source, tmp_path / "base.gguf")):
-        refold.convert(start, tmp_path / f"{number}.gguf", lora=tmp_path / "sql")
-        keys = {key: value for key, (_, value) in general(tmp_path / f"{number}.gguf").items()}
-        assert keys["general.name"] == "Tiny 1M Sql"
+    names = {"sql-helper-BF16.gguf": "Sql Helper", "model.gguf": "Tiny 1M Sql"}
+    for file, start in zip(names, (source, tmp_path / "base.gguf"), strict=True):
+        refold.convert(start, tmp_path / file, lora=tmp_path / "sql")
+        keys = {key: value for key, (_, value) in general(tmp_path / file).items()}
+        assert keys["general.name"] == names[file]
         assert keys["general.base_model.count"] == 1
         assert keys["general.base_model.0.repo_url"].endswith("/tiny-lab/Tiny-1M")
         assert keys["general.license"] == "other"
