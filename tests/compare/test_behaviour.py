@@ -102,7 +102,7 @@ def test_the_scope_is_one_line(source, tmp_path):
     done = cli.run("convert", source, gguf := tmp_path / "model.gguf", "--verify")
     scope = "compared: tensors, config, tokenizer; not compared: "
     assert "Checked with refold's own reader: tensors, config, tokenizer.\n" in done.stdout
-    assert done.stdout.endswith(f"with llama.cpp, run: refold diff {source} {gguf} --run\n")
+    assert done.stdout.endswith(f"with llama.cpp, run:\n    refold diff {source} {gguf} --run\n")
     done = cli.run("convert", source, tmp_path / "q.gguf", "--verify", "--quant", "q8_0")
     assert "The output is the quantization of the source" in done.stdout
     assert f"{scope}outputs in real engines (--run)" in cli.run("diff", source, gguf).stdout

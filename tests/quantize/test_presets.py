@@ -182,7 +182,7 @@ def test_rows_that_no_block_fits_become_f16(tmp_path):
     # llama-quantize gives up on this one, and its script uses F16.
     chosen, warnings = choose(sketch, "q8_0")
     assert (chosen["blk.0.ffn_down.weight"], chosen["blk.0.ffn_up.weight"]) == ("F16", "Q8_0")
-    assert "from Q8_0 to F16" in warnings[0]
+    assert "(F16 for Q8_0)" in warnings[0]
 
 
 def test_q1_0_falls_back_where_llama_quantize_stops():

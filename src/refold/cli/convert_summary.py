@@ -2,11 +2,10 @@
 
 import os
 import re
-import shlex
 from collections import Counter, defaultdict
 
 from refold.basics.sizes import format_size
-from refold.cli.terminal import show, show_columns, show_table
+from refold.cli.terminal import show, show_columns, show_command, show_table
 from refold.write.report import ConvertReport
 
 # The notes that say no more than which type became which. The table of types takes their place.
@@ -81,8 +80,8 @@ def _show_verdict(report: ConvertReport) -> None:
     layouts = {report.from_layout, report.to_layout}
     runs = len(layouts) == 2 and layouts <= _ENGINES.keys() and not report.lacks_tokenizer
     if runs and not report.edited and (len(report.files) == 1 or os.path.isdir(report.destination)):
-        command = shlex.join(["refold", "diff", report.source, report.destination, "--run"])
-        show(f"  To check with {_ENGINES[report.to_layout]}, run: {command}")
+        show(f"  To check with {_ENGINES[report.to_layout]}, run:")
+        show_command("refold", "diff", report.source, report.destination, "--run")
 
 
 def _list_changes(report: ConvertReport) -> str:

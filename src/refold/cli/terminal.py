@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,11 @@ def escape_what_cannot_be_encoded() -> None:
 def show(line: str = "") -> None:
     """Print one line of a result, on stdout."""
     _write(sys.stdout, _wrap(plain(line), sys.stdout))
+
+
+def show_command(*words: str) -> None:
+    """Print a command on one line, however long, so that it can be copied."""
+    _write(sys.stdout, f"    {plain(shlex.join(words))}\n")
 
 
 def say(message: str) -> None:

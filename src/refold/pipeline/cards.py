@@ -25,7 +25,7 @@ _MLX = "mlx"
 # The hub's tags for formats and runtimes, which were true of the source's files.
 _TAGS_OF_FORMATS = (
     *("coreml", "executorch", "flax", "gguf", "jax", "keras", "litert", _MLX, "onnx", "openvino"),
-    *("pytorch", "rust", "tensorrt", "tf", "tflite", "transformers.js"),
+    *("pytorch", "rust", "safetensors", "tensorrt", "tf", "tflite", "transformers.js"),
 )
 
 

@@ -203,5 +203,5 @@ def test_supplying_a_fact_or_choosing_an_option_is_no_edit(tiny, tmp_path):
 
 def test_the_verdict_says_that_there_is_no_tokenizer(sources, tiny, tmp_path):
     for name, source in {"bare.gguf": tiny("llama"), "whole.gguf": sources["hf"]}.items():
-        verdict = cli.run("convert", source, tmp_path / name, "--verify").stdout.splitlines()[-2]
+        verdict = cli.run("convert", source, tmp_path / name, "--verify").stdout
         assert ("no tokenizer" in verdict) == (name == "bare.gguf")
