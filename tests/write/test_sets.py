@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import namedtuple
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -168,6 +169,10 @@ def test_requantizing_to_a_larger_type_gains_nothing(source, tmp_path):
 
 
 SETUPS = {name: each for name, each in families.listed("WRAPPED").items() if not each.newer}
+_WIDE = SETUPS["gemma3"].config["vision_config"] | {"hidden_size": 96, "intermediate_size": 160}
+SETUPS["gemma3"] = replace(
+    SETUPS["gemma3"], config=SETUPS["gemma3"].config | {"vision_config": _WIDE}
+)
 
 
 @pytest.mark.parametrize(
@@ -190,11 +195,7 @@ def test_a_set_has_one_mmproj_which_can_also_be_made_alone_in_q8_0(name, tmp_pat
     ours, wide = (mtmd.embeddings(language, path, setup.sample()) for path in (narrow, towers))
     assert np.linalg.norm(ours - wide) < 0.1 * np.linalg.norm(wide)
     assert llama_cpp.metadata(narrow)["general.file_type"][1] == 7
-    print(
-        name,
-        sorted(t[0] for t in llama_cpp.tensors(narrow).values()).count("Q8_0"),
-        len(llama_cpp.tensors(narrow)),
-    )
+    assert name != "gemma3" or narrow.stat().st_size < 0.9 * towers.stat().st_size
 
 
 def test_no_part_exceeds_the_limit_and_an_edit_keeps_the_parts(tmp_path):

@@ -32,7 +32,7 @@ from refold.model.multimodal import WIDTH
 from refold.model.roles import EMBED, WEIGHT, Key
 from refold.model.rows import only
 from refold.model.spelling import Constant, Fold
-from refold.model.traits import Trait
+from refold.model.traits import Trait, layer_in_name
 from refold.quantize.ggml_matrices import fits, ggml_codec, is_weight_matrix
 from refold.quantize.policy import TypePolicy
 from refold.spellings.vision import NAMES
@@ -135,10 +135,14 @@ def _tensors(tower: Model, text: Model, job: Job, *, in_q8_0: bool) -> Tensors:
 
 
 def _takes_q8_0(entry: Entry) -> bool:
-    """Return whether it is a projection, since llama.cpp convolves and looks up only floats."""
+    """Return whether it is a projection in a layer.
+
+    llama.cpp needs floats for what it convolves, looks up or transposes, as it may a projector.
+    """
     tensor, fixed = entry.tensor, entry.traits & (Trait.FLOAT32 | Trait.LOOKUP)
+    in_layer = layer_in_name(entry.name) is not None and "conv" not in entry.name
     is_matrix = len(tensor.shape) == 2 and is_weight_matrix(entry)
-    return is_matrix and not fixed and fits(Q8_0, tensor.cols)
+    return in_layer and is_matrix and not fixed and fits(Q8_0, tensor.cols)
 
 
 def _type(entry: Entry, policy: TypePolicy) -> Codec:
