@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
@@ -136,9 +135,7 @@ def test_the_journey_of_the_guide_with_real_weights(smollm, tmp_path, monkeypatc
     for arguments in commands("\n".join(re.findall("^refold (?:.*\\\\\n)*.*", journey, re.M))):
         result = cli.run(*arguments)
         assert result.status == 0, (arguments, result.stdout, result.stderr)
-        print(result.stderr, result.stdout)
     rows, linked = read_table(card := tmp_path / "upload" / "README.md")
     assert sorted([*linked, card]) == sorted(card.parent.iterdir()) and len(rows) == 3
     assert front_matter(card)["base_model"] == [oracles.SMOLLM]
     assert "Paris" in llama_cpp.generate(linked[0], "The capital of France is")
-    shutil.copytree(card.parent, "/tmp/pub/upload", dirs_exist_ok=True)
