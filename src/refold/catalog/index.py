@@ -72,7 +72,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "granite_swa": ("granite_swa", "granitemoe_swa"),
     "hrm_text": ("hrm_text",),
     "hunyuan_dense": ("hunyuan_v1_dense", "hunyuan-dense"),
-    "hunyuan_moe": ("hunyuan_v1_moe", "hunyuan-moe"),
+    "hunyuan_moe": ("hunyuan_v1_moe", "hunyuan", "hunyuan-moe"),
     "hunyuan_vl": ("hunyuan_vl_text", "hunyuan_vl", "hunyuanvl"),
     "hy_v3": ("hy_v3",),
     "hy_v4": ("hy_v4",),

@@ -267,6 +267,12 @@ GRANITE_HYBRID = Family(
             "position_embedding_type": written(
                 lambda facts: facts["position_embedding_type"] or "nope"
             ),
+            # Without experts, mlx-lm takes this for the size of the MLP, and transformers the other.
+            "intermediate_size": written(
+                lambda f: f[
+                    "intermediate_size" if f["num_local_experts"] else "shared_intermediate_size"
+                ]
+            ),
             **granite.MLX_KEYS,
         },
         engine_keys={"mlp_bias": False},

@@ -1,7 +1,7 @@
 """Hunyuan with experts, and a shared one of their size. Its config counts them for each layer."""
 
 from refold.families.hunyuan_dense import ATTENTION, stretch_rope_base
-from refold.spellings import Config, Family, Spelling, computed, gguf, hf, parts
+from refold.spellings import Config, Family, Spelling, Unsupported, computed, gguf, hf, parts
 
 
 def _derive_facts(facts: Config) -> Config:
@@ -46,6 +46,8 @@ HUNYUAN_MOE = Family(
     biases={"q k v o": "attention_bias"},
     renamed={"num_experts": "num_local_experts", "moe_topk": "num_experts_per_tok"},
     derive=_derive_facts,
+    other_names=("hunyuan",),  # as in the vendor's own repository
+    foreign=("use_cla", "use_mla"),
     hf=Spelling(
         engine="models/hunyuan_v1_moe",
         rows=hf.DECODER
@@ -70,6 +72,7 @@ HUNYUAN_MOE = Family(
             "expert_shared_count": computed(1),
         },
     ),
+    mlx=Unsupported("mlx-lm does not normalise the weights of the chosen experts"),
 )
 
 FAMILIES = [HUNYUAN_MOE]
