@@ -114,3 +114,14 @@ def test_a_multimodal_model_takes_its_language_models_matrix(tmp_path):
     ]
     assert not [text for text in reports[0].warnings if "imatrix" in text]
     assert contents(tmp_path / "int4-0") != contents(tmp_path / "int4-1")
+
+
+def test_a_matrix_of_fused_experts_weighs_gate_and_up_alike(made, tmp_path):
+    folder, _, matrix = made["deepseek_v3"]
+    entries = without("ffn_up_exps")(entries_of(matrix))
+    entries = {name.replace("gate_exps", "gate_up_exps"): entry for name, entry in entries.items()}
+    assert "blk.1.ffn_gate_up_exps.weight" in entries
+    fused = write_imatrix(tmp_path / "fused.gguf", entries)
+    for name, each in (("split", matrix), ("joined", fused)):
+        refold.convert(folder, tmp_path / f"{name}.gguf", quant="q2_k_s", imatrix=each)
+    llama_cpp.assert_same_tensors(tmp_path / "joined.gguf", tmp_path / "split.gguf")
