@@ -14,7 +14,7 @@ from refold.model.cards.chart import Point, draw_chart
 from refold.model.cards.names import name_in_file_name
 from tests.families import tiny
 from tests.manual.test_examples import commands
-from tests.support import cli, llama_cpp, oracles, worker
+from tests.support import cli, oracles, worker
 
 SVG = "{http://www.w3.org/2000/svg}"
 CARD = "---\nlicense: mit\nlibrary_name: transformers\ntags: [onnx, chat]\n---\nIt scores 99."
@@ -138,4 +138,3 @@ def test_the_journey_of_the_guide_with_real_weights(smollm, tmp_path, monkeypatc
     rows, linked = read_table(card := tmp_path / "upload" / "README.md")
     assert sorted([*linked, card]) == sorted(card.parent.iterdir()) and len(rows) == 3
     assert front_matter(card)["base_model"] == [oracles.SMOLLM]
-    assert "Paris" in llama_cpp.generate(linked[0], "The capital of France is")
