@@ -12,6 +12,7 @@ from tests.support import llama_cpp, models, oracles
 from tests.support.models import torch, transformers
 
 PREPROCESSOR = "preprocessor_config.json"
+load_processor = transformers.AutoProcessor.from_pretrained  # before mlx-vlm replaces it
 Image = oracles.module("PIL.Image")
 
 
@@ -50,7 +51,7 @@ def test_it_comes_back_to_a_folder_that_transformers_loads(released, tmp_path):
     turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
 
     def logits(source):
-        processor = transformers.AutoProcessor.from_pretrained(source)
+        processor = load_processor(source)
         text = processor.apply_chat_template(turn, add_generation_prompt=True)
         inputs = processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt")
         with torch.no_grad():

@@ -82,7 +82,7 @@ def megatron_mark(name):
 
 
 def vllm_mark(name):
-    unjudged = name in (*vllm.NOT_RUN, *vllm.LACKS_KEYS)
+    unjudged = name in vllm.NOT_RUN
     return "" if unjudged else ONLY_LOADED if name in vllm.ONLY_LOADS else NEWER_BUILD
 
 
@@ -90,7 +90,6 @@ def vllm_notes():
     reasons = vllm.NOT_RUN | vllm.ONLY_LOADS
     for name, why in vllm.AS_THE_SOURCE.items():
         reasons[name] = f"{why}, so it is compared with vLLM's own result for the source"
-    reasons |= dict.fromkeys(vllm.LACKS_KEYS, "a config made from a GGUF lacks keys that it reads")
     for why in dict.fromkeys(reasons.values()):
         names = ", ".join(f"`{name}`" for name in sorted(reasons) if reasons[name] == why)
         yield f"- {names} in vLLM: {why}."

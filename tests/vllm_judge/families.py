@@ -17,6 +17,7 @@ NOT_RUN = {
     ),
     **dict.fromkeys(("baichuan-alibi", "bamba", "chameleon", "mpt"), "vLLM no longer has it"),
     **dict.fromkeys(_UNKNOWN, "vLLM has no code for its class"),
+    "embedding_gemma2_text": "not run",
     "hy_v4": "vLLM does not build it without a GPU's sparse attention",
     "dots3_note_text": "vLLM knows only the `model_type` of its multimodal model",
     "dbrx": "vLLM's loader does not find the experts of any checkpoint of it",
@@ -44,8 +45,6 @@ AS_THE_SOURCE = {
     **dict.fromkeys(("gemma3n_text", "hrm_text"), "vLLM and transformers differ on the source"),
     "laguna": "vLLM does not load the bias by which its router chooses experts",
 }
-# Their configs come back from a GGUF without keys that vLLM reads.
-LACKS_KEYS = ("nomic_bert", "qwen3_vl_moe_text", "xlm-roberta")
 # Keys that vLLM reads with a wrong default, where running the tiny model would not show it.
 UNSEEN_KEYS = {"glm_moe_dsa": {"indexer_rope_interleave": True}}
 

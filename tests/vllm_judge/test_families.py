@@ -13,11 +13,7 @@ from tests.vllm_judge.engine import VllmError
 pytestmark = pytest.mark.slow
 BOUND = 0.001
 
-_LACKS_KEYS = pytest.mark.xfail(reason="its config lacks keys that vLLM reads", strict=True)
-JUDGED = [
-    pytest.param(name, marks=[_LACKS_KEYS] * (name in families.LACKS_KEYS))
-    for name in sorted(all_families().keys() - families.NOT_RUN.keys())
-]
+JUDGED = sorted(all_families().keys() - families.NOT_RUN.keys())
 
 
 @pytest.mark.parametrize("name", JUDGED)

@@ -29,7 +29,7 @@ NOT_LOADED = {
     "fp8": ("bloom", "falcon", "falcon_mamba", "mamba"),
     "nvfp4": ("bloom", "deepseek_v4", "falcon_mamba", "mamba"),
 }
-JUDGED = sorted({*all_families()} - {*families.NOT_RUN, *families.LACKS_KEYS, *NO_SUCH_FORM})
+JUDGED = sorted({*all_families()} - {*families.NOT_RUN, *NO_SUCH_FORM})
 _STATES = {"mamba_d_state": 64, "ssm_state_size": 128}
 
 

@@ -11,6 +11,7 @@ from refold.spellings import (
     latent,
     parts,
     sinkhorn,
+    written,
     wrong_if,
 )
 
@@ -129,6 +130,7 @@ HY_V4 = Family(
                 "model.hc_head.hc_scale{|}": "hc_last_scale",
             },
         ),
+        keys={"layer_types": written(lambda f: ["indexed_attention"] * f["num_hidden_layers"])},
         state_dict="older",
     ),
     gguf=Spelling(

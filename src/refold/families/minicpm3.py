@@ -12,7 +12,6 @@ from refold.spellings import (
     int_key,
     kda,
     latent,
-    lookup,
     parts,
     rope_type,
     wrong_if,
@@ -26,12 +25,6 @@ def _derive_facts(facts: Config) -> Config:
         key: facts[key] or value for key, value in (usual | {"scale_depth": depth**0.5}).items()
     }
 
-
-_PLAIN_SCALE = {
-    "mscale_all_dim": wrong_if(
-        lambda facts: lookup(facts, latent.MSCALE), "does not scale attention by mscale_all_dim"
-    )
-}
 
 MINICPM3 = Family(
     name="minicpm3",
@@ -93,7 +86,7 @@ MINICPM3 = Family(
             "q_lora_rank": wrong_if(
                 lambda facts: not facts["q_lora_rank"], "needs a low-rank query"
             ),
-            **_PLAIN_SCALE,
+            **latent.PLAIN_SCALE,
             **gguf.SMALL_EPS,
         },
         rope_scalings=("longrope",),
@@ -106,7 +99,7 @@ MINICPM3 = Family(
             "rope_type": wrong_if(
                 lambda facts: rope_type(facts["rope_scaling"]) != "longrope", "needs LongRoPE"
             ),
-            **_PLAIN_SCALE,
+            **latent.PLAIN_SCALE,
             "mlp_bias": False,
             "q_lora_rank": wrong_if(
                 lambda facts: not facts["q_lora_rank"], "needs a low-rank query"

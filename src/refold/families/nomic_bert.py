@@ -1,6 +1,18 @@
 """Nomic BERT: rotary positions, a gated MLP, and no biases but those of its norms and heads."""
 
-from refold.spellings import Family, Spelling, encoders, gguf, join, parts, without
+from refold.spellings import Family, Keys, Spelling, encoders, gguf, join, parts, without, written
+
+# transformers does without these, and vLLM reads them.
+_RELEASE_KEYS: Keys = {
+    "activation_function": written(lambda f: "swiglu" if f["hidden_act"] == "silu" else "geglu"),
+    **dict.fromkeys(("mlp_fc1_bias", "mlp_fc2_bias", "qkv_proj_bias"), written(False)),
+    "rotary_emb_interleaved": written(False),
+    "rotary_emb_scale_base": written(None),
+    "layer_norm_epsilon": written(lambda facts: facts["layer_norm_eps"]),
+    "n_inner": written(lambda facts: facts["intermediate_size"]),
+    "n_embd": written(lambda facts: facts["hidden_size"]),
+    "n_layer": written(lambda facts: facts["num_hidden_layers"]),
+}
 
 NOMIC_BERT = Family(
     name="nomic_bert",
@@ -83,6 +95,7 @@ NOMIC_BERT = Family(
                 "nomic_bert.layers.{layer}.mlp.down_proj": "down",
             },
         ),
+        keys=_RELEASE_KEYS,
         state_dict="older",
     ),
     gguf=Spelling(

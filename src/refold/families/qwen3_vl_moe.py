@@ -17,6 +17,7 @@ from refold.spellings import (
     transposed,
     unused,
     with_sections,
+    written,
     wrong_if,
 )
 
@@ -85,6 +86,7 @@ QWEN3_VL_MOE = Family(
             },
             "untransposed": hf.FUSED_EXPERTS,
         },
+        keys={"norm_topk_prob": written(True)},
         assumes={
             "experts": wrong_if(
                 _has_square_experts,

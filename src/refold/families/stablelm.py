@@ -28,6 +28,7 @@ STABLELM = Family(
     releases=("StableLM",),
     tower=parts.decoder(
         (
+            parts.ALWAYS_CAUSAL,
             parts.ATTN_NORM,
             parts.attention(),
             parts.EVEN_HEADS,

@@ -1,6 +1,16 @@
 """XLM-R and CamemBERT: RoBERTa under other names."""
 
-from refold.spellings import ConfigKey, Family, Spelling, encoders, gguf, join, parts, unused
+from refold.spellings import (
+    ConfigKey,
+    Family,
+    Spelling,
+    encoders,
+    gguf,
+    join,
+    parts,
+    unused,
+    written,
+)
 
 XLM_ROBERTA = Family(
     name="xlm-roberta",
@@ -49,6 +59,7 @@ XLM_ROBERTA = Family(
             "lm_head.{decoder.weight|bias}": "head",
             "lm_head.decoder.bias{|}": "head_bias_copy",
         },
+        keys={"position_embedding_type": written("absolute")},
     ),
     gguf=Spelling(
         name="bert",

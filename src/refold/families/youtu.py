@@ -68,6 +68,7 @@ YOUTU = Family(
         engine="models/youtu_llm.py",
         rows=hf.DECODER | latent.HF_ROWS,
         keys={"rope_traditional": written(lambda facts: facts["rope_interleave"])},
+        assumes={**mlx.SMALL_EPS, **latent.PLAIN_SCALE},
         engine_keys={"mlp_bias": False},
         rope_scalings=mlx.ANY_SCALING,
     ),

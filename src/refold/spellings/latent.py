@@ -141,6 +141,11 @@ def _has_lite_depth(facts: Config) -> bool:
 
 
 ALL_HEADS: Assumptions = {"num_key_value_heads": lambda facts: facts["num_attention_heads"]}
+PLAIN_SCALE: Assumptions = {
+    "mscale_all_dim": wrong_if(
+        lambda facts: lookup(facts, MSCALE), "does not scale attention by mscale_all_dim"
+    )
+}
 # llama.cpp, src/models/deepseek2.cpp, and src/llama-context.cpp for YaRN.
 GGUF_ASSUMES: Assumptions = {
     **SMALL_EPS,

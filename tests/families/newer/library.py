@@ -14,6 +14,7 @@ from tests.support import llama_cpp, oracles
 
 NEWER = oracles.ROOT / ".oracles" / "llama.cpp-newer"
 JUDGE = NEWER / "build" / "bin" / "judge"
+_OF_EITHER_WIDTH = ("indexer.proj.weight", "ffn_gate_inp.weight", "per_layer_model_proj.weight")
 _WITH_EXP = ("ssm_a", "rope_freqs.weight", "resid_alpha.weight", "resid_beta.weight")
 
 
@@ -79,7 +80,7 @@ def assert_same_tensors(ours, theirs):
             values = (np.frombuffer(side[name][2], np.float32) for side in sides)
             np.testing.assert_array_max_ulp(*values, maxulp=1 if name.endswith("ssm_a") else 4)
             continue
-        assert name.endswith(("indexer.proj.weight", "ffn_gate_inp.weight")), name
+        assert name.endswith(_OF_EITHER_WIDTH), name
         narrow, wide = sorted(side[name] for side in sides)
         assert (narrow[0], wide[0], narrow[1]) == ("BF16", "F32", wide[1]), name
         widened = np.frombuffer(narrow[2], np.uint16).astype(np.uint32) << 16
