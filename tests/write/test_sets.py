@@ -12,8 +12,9 @@ import pytest
 import refold
 from refold.write import local_destination
 from tests.families import tiny as families
+from tests.families import wrapped
 from tests.release import inputs
-from tests.support import cli, llama_cpp, mtmd
+from tests.support import adapters, cli, llama_cpp, mtmd, worker
 from tests.support.files import contents
 
 MAP = "version: 1\nrules: [{role: down, type: q8_0}, {type: q4_1}]"
@@ -196,6 +197,32 @@ def test_a_set_has_one_mmproj_which_can_also_be_made_alone_in_q8_0(name, tmp_pat
     assert np.linalg.norm(ours - wide) < 0.1 * np.linalg.norm(wide)
     assert llama_cpp.metadata(narrow)["general.file_type"][1] == 7
     assert name != "gemma3" or narrow.stat().st_size < 0.9 * towers.stat().st_size
+
+
+def test_a_calibrated_merge_with_towers_is_resumed_and_requantized(
+    tmp_path, monkeypatch, on_arrival
+):
+    monkeypatch.setattr("refold.engines.worker_process._starting", worker.in_a_thread)
+    model, template = SETUPS["gemma3"].save(tmp_path / "hf"), tmp_path / "set" / "m-{quant}.gguf"
+    adapters.train(wrapped.load(model), tmp_path / "adapter")
+    (text := tmp_path / "text.txt").write_text(worker.prose(3000), "utf-8")
+    options = {"lora": tmp_path / "adapter", "calibrate": text, "tokens": 256, "verify": True}
+    options |= {"accept": "update"}
+
+    def stop(path):
+        if path.name == "m-Q8_0.gguf":
+            raise KeyboardInterrupt
+
+    on_arrival(stop)
+    with pytest.raises(KeyboardInterrupt):
+        refold.convert(model, template, quant="q8_0,q5_0", **options)
+    report = refold.convert(model, template, quant="q8_0,q5_0", **options)
+    assert [output.kept for output in report.outputs] == [True, True, False]
+    assert any("had calibrated" in note for note in report.notes)
+    refold.convert(model, alone := tmp_path / "m-Q5_0.gguf", quant="q5_0", **options)
+    assert refold.diff(alone, template.with_name(alone.name), bytes=True).passed
+    refold.convert(alone, tmp_path / "again" / "m-{quant}.gguf", quant="q4_0", verify=True)
+    assert len(os.listdir(template.parent)) == 3 and len(os.listdir(tmp_path / "again")) == 2
 
 
 def test_no_part_exceeds_the_limit_and_an_edit_keeps_the_parts(tmp_path):

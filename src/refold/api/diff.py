@@ -46,7 +46,7 @@ def run_diff(
         for side, name in ((a, own.from_a), (b, own.from_b))
     )
     first, second = (side if isinstance(side, Source) else locate(side) for side in (first, second))
-    if not (several := find_several_ggufs(second)):
+    if own.from_b not in (None, "gguf") or not (several := find_several_ggufs(second)):
         return compare(first, second, (of_a, of_b), request)
     with ExitStack() as stack:
         if request.engines:  # A's engine then runs once

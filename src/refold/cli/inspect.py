@@ -67,7 +67,7 @@ def command(
     """Say what a checkpoint is, from its headers."""
     options, parts = parse_options(Options, keywords), _Parts(metadata, roles=tensors or as_json)
     source = locate(src, headers_only=not check)
-    if several := find_several_ggufs(source):
+    if options.from_ in (None, "gguf") and (several := find_several_ggufs(source)):
         if (tensors or metadata) and not as_json:
             raise RefoldError(f"{src}: holds several GGUFs. To list what one holds, name it.")
         summaries = {name: _inspect(each, options, parts, check) for name, each in several.items()}

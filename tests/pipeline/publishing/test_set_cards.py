@@ -13,6 +13,7 @@ from refold.engines import worker_process
 from refold.model.cards.chart import Point, draw_chart
 from refold.model.cards.names import name_in_file_name
 from tests.families import tiny
+from tests.layouts.gguf.sketches import activations, write_imatrix
 from tests.manual.test_examples import commands
 from tests.support import cli, oracles, worker
 
@@ -113,6 +114,7 @@ def test_a_name_is_a_file_name_without_its_type():
 
 def test_inspect_gives_a_row_for_each_gguf_of_a_folder(source, tmp_path):
     refold.convert(source, tmp_path / "m-{quant}.gguf", quant="q8_0,q4_0", max_shard_size="400kB")
+    write_imatrix(tmp_path / "imatrix.gguf", activations({"blk.0.attn_q.weight": (2, 32)}))
     rows = [line.split() for line in cli.run("inspect", tmp_path).stdout.splitlines()[1:]]
     assert [(row[0][:15], row[-2]) for row in rows] == [
         ("m-Q4_0-00001-of", "Q4_0"),

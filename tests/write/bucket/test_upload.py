@@ -169,6 +169,7 @@ def test_a_set_that_was_killed_between_its_outputs_is_finished(source, bucket, t
         job()
     assert not any(method == "upload_part" for method, _ in made)
     assert bucket.contents() == local(source, tmp_path, "m-{quant}.gguf", quant="q8_0,q4_0")
+    assert [output.kept for output in job(quant="q8_0,q5_0").outputs] == [True, False]
 
 
 @pytest.mark.parametrize("change", ["other options", "aborted uploads", "bytes", "permissions"])

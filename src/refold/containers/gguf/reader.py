@@ -20,6 +20,7 @@ from refold.containers.gguf.file import (
     alignment_of,
     part_name,
 )
+from refold.containers.gguf.keys import TYPE
 from refold.containers.gguf.values import Cursor, Metadata, scalar
 from refold.containers.shapes import checked_shape
 from refold.containers.shards import WEIGHT_SUFFIXES
@@ -48,7 +49,18 @@ def find_several_ggufs(source: Source) -> dict[str, Source]:
     if source.file or any(name.endswith(WEIGHT_SUFFIXES) for name in source.folder.names()):
         return {}
     names = sorted(PART_NAME.sub(rf"\1-00001-of-\3{SUFFIX}", name) for name in find_gguf(source))
-    return {name: Source(source.folder, name) for name in names} if names[1:] else {}
+    if not names[1:]:
+        return {}
+    models = {name: Source(source.folder, name) for name in names}
+    return {name: each for name, each in models.items() if _holds_model(each)}
+
+
+def _holds_model(source: Source) -> bool:
+    """Return False for a matrix or an adapter beside the models. A damaged file is a model."""
+    try:
+        return scalar(open_gguf(source).metadata, TYPE) not in ("imatrix", "adapter")
+    except RefoldError:
+        return True
 
 
 def open_gguf(source: Source) -> Gguf:
