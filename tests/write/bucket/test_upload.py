@@ -37,6 +37,7 @@ def local(source, folder, name, **flags):
         # An index with checksums of other files.
         ("mlc", {"to": "mlc", "quant": "q4f16_1", "set": {"conv_template": "LM"}}),
         ("mlx", {"to": "mlx", "quant": "q4"}),  # codes and scales of the same reads
+        ("start", {"to": "megatron", "container": "torch_dist", "verify": True}),
     ],
 )
 def test_a_bucket_gets_the_local_bytes(source, bucket, tmp_path, name, flags):
