@@ -290,8 +290,9 @@ def adapt_in_bridge(source, sizes, lora, tokens, result, ours=None):
         loaded = dist_checkpointing.load(factors(), str(ours), strict="raise_all")
         assert not model.load_state_dict(loaded["model"], strict=False).unexpected_keys
     save_sharded(factors(), result / "adapter")
-    model.output_layer.gather_output = True
-    save_logits(model.eval(), {}, tokens, result / "logits.pt")
+    if tokens:
+        model.output_layer.gather_output = True
+        save_logits(model.eval(), {}, tokens, result / "logits.pt")
     if dist.get_rank() == 0:
         (result / "adapter/run_config.yaml").write_text(bridge.run_config(model=config, peft=peft))
 

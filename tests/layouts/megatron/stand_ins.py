@@ -71,6 +71,7 @@ class WithSizes:
 
     out_features = property(lambda self: self.weight.shape[0])
     in_features = property(lambda self: self.weight.shape[1])
+    tp_size = property(lambda self: self.tp_group.size())
 
 
 class TEColumnParallelLinear(WithSizes, ColumnParallelLinear):

@@ -66,6 +66,14 @@ ADAPTERS = {
     "narrower on experts": ({"dim": 6, "alpha": 4, "normalize_moe_lora": True}, BY_EXPERT),
     "gate and up, cut by ranks": (_APART | {"target_modules": ["linear_fc1"]}, BY_TENSOR),
 }
+# name: (changes to its config, the modules that PEFT adapts)
+OTHER_ADAPTERS = {
+    "qwen3_vl": ({}, ["q_proj", "v_proj"]),
+    "qwen3_5": ({}, ["q_proj", "down_proj"]),
+    "gemma4_text": (families.GEMMA4_MIXTURE, ["q_proj", "o_proj"]),
+    "deepseek_v3": ({}, ["q_b_proj", "o_proj"]),  # and not its MTP layer
+    "nemotron_h": ({}, ["in_proj", "q_proj"]),
+}
 UNSUMMED = {"down, cut by ranks": (_APART, BY_TENSOR)}
 
 
@@ -91,12 +99,17 @@ def adapter_jobs(folder):
     adapted = peft.get_peft_model(tiny.load("qwen3_moe", base), settings)
     adapted.save_pretrained(folder / "peft")
     adapted.merge_and_unload().save_pretrained(folder / "merged by peft")
+    yield loading_job(folder, base, BY_EXPERT, models.TOKENS)
+
+
+def loading_job(folder, base, sizes, tokens=None):
+    """Megatron-Bridge adds LoRA as our `run_config.yaml` says, and loads PEFT's from our files."""
     refold.convert(folder / "peft", folder / "ours", to="megatron", base=base, verify=True)
     step = folder / "ours/iter_0000000"
     lora = yaml.safe_load((step / "run_config.yaml").read_text())["peft"]
     del lora["_target_"]
-    job = {"source": base, "sizes": BY_EXPERT, "lora": lora, "result": folder / "loaded"}
-    yield "adapt_in_bridge", job | {"ours": step, "tokens": models.TOKENS}
+    job = {"source": base, "sizes": sizes, "lora": lora, "result": folder / "loaded"}
+    return "adapt_in_bridge", job | {"ours": step, "tokens": tokens}
 
 
 def kimi_job(folder):
@@ -215,3 +228,24 @@ def test_an_adapter_that_ranks_did_not_sum_is_refused(work, tmp_path):
 
 def test_the_bridge_loads_our_adapter_of_experts_and_computes_what_peft_does(work):
     assert_gives_logits_of(work / "loaded", work / "merged by peft")
+
+
+@pytest.mark.slow
+def test_the_bridge_loads_our_adapters_of_other_models_and_they_merge_alike(tmp_path):
+    oracles.file(BRIDGE)
+    peft, jobs = oracles.module("peft"), []
+    for name, (changes, targets) in OTHER_ADAPTERS.items():
+        folder, has_tower = tmp_path / name, name in families.MULTIMODAL
+        base = (families.save_multimodal if has_tower else families.save)(
+            name, folder / "hf", **changes
+        )
+        model = wrapped.load(base) if has_tower else tiny.class_of(name).from_pretrained(base)
+        settings = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+        peft.get_peft_model(model, settings).save_pretrained(folder / "peft")
+        jobs.append(loading_job(folder, base, BY_TENSOR))
+    on_cluster(2, jobs, tmp_path)
+    for folder in (tmp_path / name for name in OTHER_ADAPTERS):
+        for lora in ("peft", "loaded/adapter"):
+            refold.convert(folder / "hf", folder / f"{lora}, merged", lora=folder / lora)
+        merged = (tensors(folder / f"{lora}, merged") for lora in ("peft", "loaded/adapter"))
+        torch.testing.assert_close(*merged)

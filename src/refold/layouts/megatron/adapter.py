@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from refold.basics.errors import RefoldError, listed
+from refold.catalog import wrappers
 from refold.containers.documents import Document
 from refold.containers.output import OutputFile, plain_file
 from refold.containers.shards import DEFAULT_SHARD_SIZE
@@ -110,17 +111,20 @@ class MegatronAdapter(Layout[Adapter]):
             for name, factor in ((A, update.a), (B, update.b))
         }
         factors = fusing.typed(factors, job, self.name)
-        if job.setting(LAYER_SPEC, spelling.layer_specs[0], spelling.layer_specs) == HYBRID:
+        wrapped = _is_for_a_multimodal_run(job)
+        rename = names.wrap if wrapped else str
+        usual = spelling.usual_layer_spec(has_towers=wrapped)
+        if job.setting(LAYER_SPEC, usual, spelling.layer_specs) == HYBRID:
             factors, args = hybrid.to_hybrid(factors, args)
         run_args = Arguments(args | {names.IMPLEMENTATION: names.ENGINE}, self.name)
-        stacks = stack_up(factors, run_args)
+        stacks = {rename(key): one for key, one in stack_up(factors, run_args).items()}
         first = next(iter(updates.values()))
         peft = {
             "_target_": "megatron.bridge.peft.lora.LoRA",
             "dim": first.rank,
             "alpha": first.alpha,
             "dropout": content.description.get("lora_dropout", 0.0),
-            "target_modules": sorted({_target(module, base) for module in updates}),
+            "target_modules": sorted({_target(module, base, wrapped) for module in updates}),
         }
         if any(map(names.EXPERT.search, updates)):
             peft[_SHARES] = False
@@ -133,7 +137,7 @@ class MegatronAdapter(Layout[Adapter]):
             run = yaml.safe_dump({"model": args | _ONE_RANK, "peft": peft, "checkpoint": _SAVED})
             # The adapter of a group of experts is two bare tensors, with no FP8 history.
             states = (key for key in list_states(factors, run_args) if _GROUPED not in key)
-            values: dict[str, Any] = stacks | dict.fromkeys(states, NO_STATE)
+            values: dict[str, Any] = stacks | dict.fromkeys(map(rename, states), NO_STATE)
             return [
                 *step_files(_STEP, values, {"checkpoint_version": 3.0}, DEFAULT_SHARD_SIZE),
                 plain_file(f"{_STEP}/{finding.BRIDGE_CONFIG}", run.encode()),
@@ -153,13 +157,19 @@ def _for_each_expert(stored: Tensors, base: Model) -> Tensors:
     )
 
 
-def _target(module: str, base: Model) -> str:
+def _is_for_a_multimodal_run(job: Job) -> bool:
+    outer = job.base and job.base.described and job.base.described.origin.config
+    return bool(outer and wrappers.is_wrapper(outer)) and not job.options.text_only
+
+
+def _target(module: str, base: Model, wrapped: bool) -> str:
     """Return the pattern by which Megatron-Bridge's LoRA finds this module, and no other kind."""
-    own = module.rpartition(".")[2]
-    if not (base.known_family.sparse and own.startswith("linear_fc")):
+    own, depth = module.rpartition(".")[2], base.known_family.tower.mtp_depth
+    if base.known_family.sparse and own.startswith("linear_fc"):
+        own = "mlp." + re.sub(r"local_experts\.\d+\.", "", module.partition(".mlp.")[2])
+    elif not (wrapped or (depth and base.facts.get(depth))):  # whose modules have these names too
         return own
-    within = re.sub(r"local_experts\.\d+\.", "", module.partition(".mlp.")[2])
-    return f"*decoder.layers.*.mlp.{within}"
+    return f"*{names.WRAPPED * wrapped}decoder.layers.*.{own}"
 
 
 def _canonical(table: Table) -> Table:
@@ -215,14 +225,15 @@ def _fuse(adapter: Adapter, job: Job) -> dict[str, Update]:
     table = only(
         in_megatron(adapter.base).table(), family.layer_roles - family.roles_with(Trait.ROUTER)
     )
-    plain = {name: row for name, row in table.items() if name.startswith("decoder.")}
-    touched = fusing.touched_slots(plain, base, adapter.updates, "megatron")
+    touched = fusing.touched_slots(table, base, adapter.updates, "megatron")
+    if in_mtp := [slot.name for slot in touched if not names.LAYER.search(slot.name)]:
+        raise RefoldError(f"refold writes no Megatron adapter of MTP layers ({listed(in_mtp, 2)}).")
     fused = {slot.name: fusing.fuse(slot, adapter.updates, job) for slot in touched}
     fused = fusing.with_one_rank(fused, job)
     rows, like = {slot.row for slot in touched}, next(iter(fused.values()))
     updates = {}
-    for slot in fusing.model_slots(plain, base):
-        if slot.row in rows and slot.part == WEIGHT:
+    for slot in fusing.model_slots(table, base):
+        if slot.row in rows and slot.part == WEIGHT and names.LAYER.search(slot.name):
             if slot.name not in fused:
                 job.notes.add("info", "Filled the layers that have no update with zeros", slot.name)
             module = slot.name.removesuffix(f".{WEIGHT}")

@@ -105,8 +105,7 @@ class Megatron(Layout[Model]):
         require_no_strays(content, content.extras.keys() - content.towers.keys(), self.name)
         spelling = in_megatron(content)
         specs = spelling.layer_specs
-        # Only Megatron-Bridge and slime train towers, and the first prefers a `HybridModel`.
-        usual = HYBRID if content.towers and HYBRID in specs else specs[0]
+        usual = spelling.usual_layer_spec(has_towers=bool(content.towers))
         layer_spec = job.setting(LAYER_SPEC, usual, specs)
         model, beside = towers.take_apart(content, job.notes, slime=layer_spec == SLIME)
         args = writing.trainer_arguments(model, job, hybrid=layer_spec == HYBRID)

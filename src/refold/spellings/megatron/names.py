@@ -64,7 +64,9 @@ def is_megatron_name(name: str) -> bool:
     """OPT and other HF models have `decoder.layers` too, but never these modules in them."""
     name = strip_prefixes(name)
     if name.startswith("decoder.layers."):
-        return ".self_attention.linear_" in name or ".linear_fc" in name
+        return bool(
+            re.search(r"\.(self_attention\w*\.linear_|linear_fc|mixer\.\w+\.adapter\.)", name)
+        )
     return name.startswith("embedding.word_embeddings.")
 
 

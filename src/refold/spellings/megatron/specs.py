@@ -82,6 +82,10 @@ class InMegatron:
             return (HYBRID,)
         return (GPT, SLIME, HYBRID) if self.roles & {"lin_q", "index_k"} else (GPT, SLIME)
 
+    def usual_layer_spec(self, *, has_towers: bool) -> str:
+        """Return the default. Megatron-Bridge, which trains towers, prefers a `HybridModel`."""
+        return HYBRID if has_towers and HYBRID in self.layer_specs else self.layer_specs[0]
+
     def arguments(self, model: Model) -> dict[str, Any]:
         """Return the arguments that describe a model, under megatron-core's names."""
         family = self.family
