@@ -61,6 +61,23 @@ def test_an_output_may_be_taken_away_when_it_appears(
     assert contents(moved) == contents(tmp_path / "plain") and not os.listdir(folder)
 
 
+def test_a_later_output_with_a_damaged_tokenizer_is_named_and_not_kept(tmp_path, monkeypatch):
+    source, execute = families.save("llama", tmp_path / "hf"), local_destination.execute
+
+    def damage(stage, *rest):
+        execute(stage, *rest)
+        if stage.result.name == "m-Q4_0.gguf":
+            data = bytearray(stage.result.read_bytes())
+            key = b"tokenizer.ggml.eos_token_id"
+            data[data.index(key) + len(key) + 4] ^= 64
+            stage.result.write_bytes(data)
+
+    monkeypatch.setattr(local_destination, "execute", damage)
+    with pytest.raises(refold.RefoldError, match=r"(?s)m-Q4_0\.gguf: --verify.*tokenizer"):
+        refold.convert(source, tmp_path / "set" / "m-{quant}.gguf", quant="q8_0,q4_0", verify=True)
+    assert os.listdir(tmp_path / "set") == ["m-Q8_0.gguf"]
+
+
 def test_a_set_needs_room_for_one_output_at_a_time(source, tmp_path, monkeypatch, on_arrival):
     template, quant = tmp_path / "m-{quant}.gguf", "q8_0,q5_1,q5_0"
     room = refold.convert(source, template, quant="q8_0", dry_run=True).bytes + 100

@@ -16,6 +16,8 @@ from refold.compare.rescaling import explain_rescaling
 from refold.compare.selection import Selection
 from refold.compare.side import Side, read_side
 from refold.compare.tolerance import Tolerance
+from refold.containers.gguf.keys import FILE_TYPE
+from refold.containers.gguf.values import Metadata
 from refold.model.config import TIED
 from refold.model.model import Model
 from refold.model.options import Layers, Options
@@ -26,6 +28,7 @@ from refold.pipeline.layer_cuts import only_layers
 from refold.pipeline.reading import Opened, detect, open_source, start_job
 from refold.storage.folder import Source
 from refold.storage.locate import Location
+from refold.tokenizers.keys import TOKENS
 
 if TYPE_CHECKING:
     from refold.engines.asking import Engines
@@ -44,6 +47,8 @@ class Request:
     engines: "Engines | None" = None
     excused: frozenset[str] = frozenset()  # `config`, and aspects of the tokenizer
     config_ids: bool = True  # whether the configs' ids of special tokens count
+    # What A's tokenizer gave against earlier GGUFs, by their keys. Only one A may be given these.
+    earlier: list[tuple[Metadata, Behaviour]] = field(default_factory=list)
 
 
 class NothingToCompareError(RefoldError):
@@ -163,12 +168,22 @@ def compare_sides(a: Side, b: Side, request: Request, tolerate: Tolerate) -> Dif
             found[-1].differences += (
                 _compare_ties(ours, theirs) if heads & outcome.beyond_tolerance else ()
             )
-            aspects = request.excused - {"config"}
-            found.append(compare_tokens(ours, theirs, aspects, config_ids=request.config_ids))
+            found.append(_compare_tokens_once(ours, theirs, request))
         explain_rescaling(ours, theirs, alignment.pairs, outcome)
     else:
         found.append(Behaviour(not_compared=["base model", "tokenizer"]))
     return _report(outcome, found, request)
+
+
+def _compare_tokens_once(a: Model, b: Model, request: Request) -> Behaviour:
+    """Compare the tokenizers, unless B has the very keys of an earlier GGUF, as in a set."""
+    keys = {key: value for key, value in (b.origin.metadata or {}).items() if key != FILE_TYPE}
+    known = next((found for earlier, found in request.earlier if earlier == keys), None)
+    if known is None:
+        known = compare_tokens(a, b, request.excused - {"config"}, config_ids=request.config_ids)
+        if TOKENS in keys and not request.config_ids:
+            request.earlier.append((keys, known))
+    return known
 
 
 def _compare_ties(a: Model, b: Model) -> list[Difference]:

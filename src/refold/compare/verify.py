@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 from refold.basics.errors import RefoldError, VerificationError
-from refold.basics.threads import Progress
 from refold.compare.alignment import Tolerate, align, allow_for_calibration
 from refold.compare.compare import Request, compare_sides
 from refold.compare.pair import Workers
@@ -43,15 +43,16 @@ _CHANGED_BY: Mapping[str, Iterable[str]] = {
 
 
 def verify_output(
-    translation: Translation, written: Location, job: Job, threads: int, progress: Progress | None
+    translation: Translation, written: Location, job: Job, workers: Workers, earlier: list[Any]
 ) -> str:
     """Return `identical` or `close`, or raise VerificationError.
 
-    A result is identical only if nothing was mended, accepted or edited.
+    A result is identical only if nothing was mended, accepted or edited. The outputs of a set
+    share `earlier`, in which the comparisons of their tokenizers are kept.
     """
     source = Side(translation.content, translation.opened.layout.name)
     # A target takes its special tokens from the tokenizer, which may disagree with the config.
-    request = Request(Workers(threads, progress), config_ids=False)
+    request = Request(workers, config_ids=False, earlier=earlier)
     weighted = job.imatrix is not None or translation.estimates_importance
     tolerate: Tolerate = partial(Tolerance.of_writing, weighted=weighted)
     reading = Notes()

@@ -68,6 +68,7 @@ def plan_outputs(
             outputs.insert(0, _plan_output(located, towers, place, job, sources, run.force))
     for output in outputs:  # only now are all the files known that they read
         output.replacement = replace(output.replacement, sources=[*places.read, *sources.versions])
+        output.compared = outputs[0].compared
         if not run.dry_run:
             shared_part = fingerprint(output.plan, output.job.options, sources)
             output.fingerprint = digest_of(shared_part, output.fingerprint)

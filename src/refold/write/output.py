@@ -37,6 +37,7 @@ class Output:
     tally: Tally = field(default_factory=Counter)
     verified: str | None = None  # the verdict of `--verify`
     calibrated: "Calibrated | None" = None
+    compared: list[Any] = field(default_factory=list)  # tokenizers, by any output of the job
 
     @property
     def plan(self) -> Plan:
@@ -78,12 +79,16 @@ class Output:
         notes.require_accepted()
 
     def verify(self, written: Location, threads: int, progress: Progress | None) -> None:
+        from refold.compare.pair import Workers
         from refold.compare.verify import verify_output
 
+        workers = Workers(threads, progress)
         with self.plan.reads.paused():
             if self.calibrated and not self.receipt:
                 require_planned_bytes(self.plan, written)
-            self.verified = verify_output(self.translation, written, self.job, threads, progress)
+            self.verified = verify_output(
+                self.translation, written, self.job, workers, self.compared
+            )
 
     def report(self, seconds: float, dry_run: bool) -> ConvertReport:
         translation, notes = self.translation, self.job.notes
