@@ -11,7 +11,7 @@ from refold.storage.local import LocalFile
 from refold.tensors import arrays, ops
 from refold.tensors.codec import F32, I32, BlockCodec, Plane
 from refold.tensors.codecs.mxfp4 import MXFP4
-from refold.tensors.index import simplified
+from refold.tensors.index import simplify_index
 from refold.tensors.leaves import InMemory, Stored
 from refold.tensors.packed import Packed, encode
 
@@ -28,7 +28,7 @@ def indexes(size):
     spans = st.tuples(st.integers(0, size - 1), st.integers(1, size), st.integers(1, 3))
     ranges = spans.map(lambda s: range(s[0], min(size, s[0] + s[1]), s[2]))
     lists = st.lists(st.integers(0, size - 1), min_size=1, max_size=size)
-    return ranges | lists.map(lambda chosen: simplified(np.array(chosen)))
+    return ranges | lists.map(lambda chosen: simplify_index(np.array(chosen)))
 
 
 def random_step(draw, tensor, values):

@@ -1,6 +1,6 @@
 """The check of one vocabulary of llama.cpp's tokenizer suite."""
 
-from refold.tokenizers.pre_tokenizers import named
+from refold.tokenizers.pre_tokenizers import find_cut
 from tests.support import llama_cpp
 from tests.tokenizers import bare
 
@@ -23,7 +23,7 @@ def assert_recorded_ids_and_way_back(path, tmp_path):
     assert again.get("tokenizer.ggml.merges") == original.get("tokenizer.ggml.merges")
     if name in TOO_BIG_TO_LOAD_AGAIN:  # equal bytes will do
         assert again["tokenizer.ggml.tokens"] == original["tokenizer.ggml.tokens"]
-        cut, same = (named(keys["tokenizer.ggml.pre"].plain) for keys in (original, again))
+        cut, same = (find_cut(keys["tokenizer.ggml.pre"].plain) for keys in (original, again))
         assert cut == same
         return
     if name != "gemma-4":

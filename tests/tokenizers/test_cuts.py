@@ -54,7 +54,7 @@ def test_a_name_cuts_as_in_llama_cpp_and_is_recognised_again(name, tmp_path):
     pieces = [tokenizer.decode([n]) for n in llama_cpp.tokenize(path, text)]
     assert [tokenizer.decode([n]) for n in tokenizer.encode(text).ids] == pieces
     again = bare.to_keys(files, 900)["tokenizer.ggml.pre"].plain
-    assert pre_tokenizers.named(again).patterns == pre_tokenizers.named(name).patterns
+    assert pre_tokenizers.find_cut(again).patterns == pre_tokenizers.find_cut(name).patterns
 
 
 def split(pattern, *behaviour, **invert):

@@ -18,6 +18,8 @@ NOT_RUN = {
     **dict.fromkeys(("baichuan-alibi", "bamba", "chameleon", "mpt"), "vLLM no longer has it"),
     **dict.fromkeys(_UNKNOWN, "vLLM has no code for its class"),
     "embedding_gemma2_text": "not run",
+    "hunyuan_vl_text": "vLLM wants a whole processor, which the tiny model lacks",
+    "kimi_k3_text": "not run, since transformers has no class to compare it with",
     "hy_v4": "vLLM does not build it without a GPU's sparse attention",
     "dots3_note_text": "vLLM knows only the `model_type` of its multimodal model",
     "dbrx": "vLLM's loader does not find the experts of any checkpoint of it",
@@ -61,6 +63,7 @@ CHANGES = {
     "falcon": {"ffn_hidden_size": 1024},
     "gemma3n_text": {"head_dim": 32},
     "gemma4_text": {"head_dim": 32, "global_head_dim": 64},
+    "gemma4_unified_text": {"head_dim": 32, "global_head_dim": 64},
     "glm4_moe": {"head_dim": 32},
     "llama4_text": {"num_experts_per_tok": 1},
     "mimo_v2_flash": {"v_head_dim": 48, "sliding_window": 64},  # vLLM's window is one shorter

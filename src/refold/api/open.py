@@ -28,7 +28,7 @@ _OF_FILES = ("container", "max_shard_size", "calibrate", *OF_THE_WORKER)
 
 @with_keywords(*(each for each in options_of(Options) if each.name not in _OF_FILES))
 def open(src: AnySource, *, rank: int | None = None, **keywords: Any) -> Weights:  # noqa: A001
-    """The tensors of `src` as its layout stores them, or as `convert` would with these keywords.
+    """Return the tensors of `src` as it stores them, or as `convert` would with these keywords.
 
     Nothing is written. A layout with ranks is joined unless `rank` is given.
     """

@@ -15,7 +15,7 @@ from refold.storage.locate import Location
 from refold.tensors import ops
 from refold.tensors.codec import DType
 from refold.tensors.codecs import ggml
-from refold.tensors.index import Array, simplified
+from refold.tensors.index import Array, simplify_index
 from refold.tensors.tensor import Shape, Tensor
 from refold.tensors.views import Take
 
@@ -81,8 +81,8 @@ class LazyTensor:
         if 0 in shape:
             return np.empty(shape, self.dtype)
         rows = np.ravel_multi_index(np.ix_(*leading), self.shape[:-1]) if leading else np.zeros(1)
-        band = Take(self._tensor, 0, simplified(rows.ravel().astype(np.int64)))
-        return Take(band, 1, simplified(last)).array().reshape(shape)
+        band = Take(self._tensor, 0, simplify_index(rows.ravel().astype(np.int64)))
+        return Take(band, 1, simplify_index(last)).array().reshape(shape)
 
     def __repr__(self) -> str:
         return f"<LazyTensor {self._tensor.codec.name} {list(self.shape)}>"

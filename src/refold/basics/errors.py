@@ -24,7 +24,7 @@ class TransientError(RefoldError):
 
 
 def listed(names: Iterable[object], most: int = 6) -> str:
-    """The first few names, and how many more there are."""
+    """Return the first few names, and how many more there are."""
     everything = [str(name)[:200] for name in names]
     shown = ", ".join(everything[:most])
     return shown if len(everything) <= most else f"{shown} and {len(everything) - most} more"

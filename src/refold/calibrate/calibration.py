@@ -107,7 +107,10 @@ class Calibrated(Claimant):
 
 
 def _require_memory(entries: Sequence[Entry]) -> None:
-    """The worker holds a covariance and its factor, and refold holds that factor too."""
+    """Refuse a matrix whose statistics would not fit in memory.
+
+    The worker holds a covariance and its factor, and refold holds that factor too.
+    """
     widest = max(entries, key=lambda entry: entry.tensor.cols)
     needed = _MEMORY_OF_LIBRARIES + 3 * 4 * widest.tensor.cols**2
     if needed > (present := psutil.virtual_memory().total):

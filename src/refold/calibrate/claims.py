@@ -16,7 +16,7 @@ from refold.tensors.codec import F32, DType, Scalar
 from refold.tensors.codecs.feedback.grid import Grid
 from refold.tensors.codecs.feedback.rounding import Rounder, column_order
 from refold.tensors.computed import Computed
-from refold.tensors.index import Array, Index, pick, positions, simplified
+from refold.tensors.index import Array, Index, pick, positions, simplify_index
 from refold.tensors.tensor import Tensor
 
 _BAND, _LEAST_ROWS, _MOST_ROWS = 2**21, 64, 512  # what one thread rounds at a time
@@ -143,7 +143,9 @@ class Claim:
         self, rounder: Rounder, rows: Array, change: Array | None, band: Array
     ) -> Mapping[str, Array]:
         name, codec = self.entry.name, self.grid.codec
-        values = self.entry.tensor.read(simplified(rows[band]), range(self.grid.cols), F32.dtype)
+        values = self.entry.tensor.read(
+            simplify_index(rows[band]), range(self.grid.cols), F32.dtype
+        )
         if count_non_finite(values):
             raise RefoldError(
                 f"{name}: holds a NaN or an infinity, which {codec.name} cannot store."

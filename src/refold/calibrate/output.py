@@ -17,7 +17,7 @@ from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.tensors.codec import BF16, F32, Codec
 from refold.tensors.codecs.feedback.grids import grid_of
-from refold.tensors.index import Array, Index, pick, positions, simplified
+from refold.tensors.index import Array, Index, pick, positions, simplify_index
 from refold.tensors.tensor import Tensor
 
 _SAMPLED_ROWS = 4
@@ -113,7 +113,7 @@ class Output:
             own = placement.rows_holding(np.full_like(wanted, role.number), wanted)
             own_cols = places_in(placement.cols, positions(cols))
             if (factor := self._factor(name, role.number)) and min(own.min(), own_cols.min()) >= 0:
-                values = pick(claim.read(own, self._threads), 1, simplified(own_cols), 0)
+                values = pick(claim.read(own, self._threads), 1, simplify_index(own_cols), 0)
                 return values if factor == 1 else values / np.float32(factor)
             self.seen_unrounded.add(name)
         return None
@@ -141,8 +141,8 @@ class Output:
         source = self._roles[role]
         if placement.rows[rows].max() >= source.rows or placement.cols.max() >= source.cols:
             return 0.0
-        theirs = source.read(simplified(placement.rows[rows]), range(source.cols), F32.dtype)
-        ours = tensor.read(simplified(rows), range(tensor.cols), F32.dtype)
+        theirs = source.read(simplify_index(placement.rows[rows]), range(source.cols), F32.dtype)
+        ours = tensor.read(simplify_index(rows), range(tensor.cols), F32.dtype)
         return _ratio(ours.ravel(), theirs[:, placement.cols].ravel())
 
 

@@ -9,7 +9,7 @@ from refold.calibrate.subject import Subject
 from refold.engines.channel import Message
 from refold.engines.worker_process import Handlers
 from refold.tensors.codecs.feedback.rounding import Rounder, column_order
-from refold.tensors.index import Array, pick, simplified
+from refold.tensors.index import Array, pick, simplify_index
 
 
 class Session:
@@ -49,11 +49,11 @@ class Session:
         self._rounder = Rounder(self._part.claim.grid, self._order, upper.T)
 
     def _round(self, rows: Array | None = None, correction: Array | None = None) -> None:
-        """Without `rows`, round the whole part as it is."""
+        """Round some rows with their correction, or without `rows` the whole part as it is."""
         part = self._part
         assert self._rounder
         chosen = slice(None) if rows is None else np.searchsorted(part.own_rows, rows)
         if correction is not None:
-            correction = pick(correction, 1, simplified(part.own_cols), 0)
+            correction = pick(correction, 1, simplify_index(part.own_cols), 0)
             correction *= part.factors[chosen, None]
         part.claim.round(self._rounder, part.rows[chosen], correction, self._threads)

@@ -27,7 +27,7 @@ from refold.model.roles import HEAD
 from refold.pipeline.translation import translate
 from refold.storage.folder import Source
 from refold.tensors.codec import F32, FLOATS, I64, DType
-from refold.tensors.index import Array, simplified
+from refold.tensors.index import Array, simplify_index
 from refold.tensors.packed import size_in_bytes
 from refold.tensors.tensor import Tensor
 from refold.tokenizers.side_files import has_tokenizer, is_tokenizer_file
@@ -150,7 +150,7 @@ class Subject:
 
     def _read(self, output: int | None, number: int, rows: Array) -> Message:
         tensor = self._outputs[output][number]
-        return {"values": tensor.read(simplified(rows), range(tensor.cols), _sent_type(tensor))}
+        return {"values": tensor.read(simplify_index(rows), range(tensor.cols), _sent_type(tensor))}
 
     def _trace(self, places: Array) -> Array:
         found = np.empty((3, places.shape[1]), np.int64)

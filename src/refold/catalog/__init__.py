@@ -12,7 +12,7 @@ from refold.model.multimodal import Multimodal
 from refold.spellings.heads import variant_of_class
 
 
-def _listed(listing: str, name: object) -> list[Any]:
+def _load_listing(listing: str, name: object) -> list[Any]:
     modules = (module for module, names in NAMES.items() if name is None or name in names)
     imported = (importlib.import_module(f"refold.families.{module}") for module in modules)
     return [each for module in imported for each in getattr(module, listing, ())]
@@ -20,20 +20,20 @@ def _listed(listing: str, name: object) -> list[Any]:
 
 def families_called(name: object) -> list[Family]:
     """Return the families of each file in which some layout has this name for one."""
-    return _listed("FAMILIES", str(name))
+    return _load_listing("FAMILIES", str(name))
 
 
 def wrappers_called(name: object) -> list[Multimodal]:
     """Return the multimodal models of each file that has this `model_type` or projector."""
-    return _listed("WRAPPERS", str(name))
+    return _load_listing("WRAPPERS", str(name))
 
 
 def all_families() -> dict[str, Family]:
-    return {family.name: family for family in _listed("FAMILIES", None)}
+    return {family.name: family for family in _load_listing("FAMILIES", None)}
 
 
 def all_wrappers() -> list[Multimodal]:
-    return _listed("WRAPPERS", None)
+    return _load_listing("WRAPPERS", None)
 
 
 def all_roles() -> list[str]:

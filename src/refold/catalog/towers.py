@@ -12,7 +12,7 @@ from dataclasses import replace
 from refold.basics.errors import RefoldError, listed
 from refold.catalog import multimodal_of
 from refold.containers.documents import Document, read_json
-from refold.model.config import updated, with_version_4_keys
+from refold.model.config import with_changes, with_version_4_keys
 from refold.model.family import Family
 from refold.model.mapping.assembly import DERIVED_BUFFERS, assemble, disassemble
 from refold.model.mapping.config_map import ConfigMap
@@ -53,14 +53,14 @@ def described_towers(outer: Document, model: Model) -> list[Model]:
     if not families:
         return []
     whole = outer | {TEXT: model.facts, PROCESSOR: processor_settings(model.files)}
-    return [_described(family, whole) for family in families]
+    return [_describe_tower(family, whole) for family in families]
 
 
 def _config_map(tower: Family) -> ConfigMap:
     return ConfigMap({f"{TEXT}.hidden_size": WIDTH, **tower.spelling("hf").keys})
 
 
-def _described(family: Family, whole: Document) -> Model:
+def _describe_tower(family: Family, whole: Document) -> Model:
     config = _config_map(family)
     stated = config.read(whole, "The multimodal model's config", family.defaults)
     settings = (row.fact for key, row in config.rows.items() if key.startswith(PROCESSOR))
@@ -81,7 +81,7 @@ def without_unused(model: Model) -> Model:
         if plain_tower_name(name).startswith(starts) or name.endswith(DERIVED_BUFFERS)
     }
     for spelling in spellings:
-        outer = updated(outer, _keys_without_unused(spelling))
+        outer = with_changes(outer, _keys_without_unused(spelling))
     extras = {name: tensor for name, tensor in model.extras.items() if name not in unused}
     return replace(model, extras=extras, wrapper=replace(model.wrapper, config=outer))
 
@@ -145,11 +145,11 @@ def wrapper_for(
         keys = _config_map(family)
         elsewhere = {WIDTH, *(row.fact for row in keys.rows.values())}
         own = {k: v for k, v in tower.config_as_saved().items() if k not in elsewhere}
-        config = updated(config, {family.section: own | {"model_type": family.name}})
-        config = updated(
+        config = with_changes(config, {family.section: own | {"model_type": family.name}})
+        config = with_changes(
             config, keys.values(tower.facts) | _keys_without_unused(family.spelling("hf"))
         )
-    config = updated(config, ConfigMap(kind.keys).values({}))
+    config = with_changes(config, ConfigMap(kind.keys).values({}))
     del config[TEXT]
     config |= {key: ids[token] for key, token in kind.tokens.items() if token in ids}
     own = {PREPROCESSOR: config.pop(PROCESSOR, {}), _WHOLE: config.pop(WHOLE_PROCESSOR, {})}

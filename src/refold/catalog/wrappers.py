@@ -7,7 +7,7 @@ from dataclasses import replace
 from refold.basics.errors import RefoldError
 from refold.catalog import multimodal_of
 from refold.containers.documents import Document
-from refold.containers.wrapper_names import renamed
+from refold.containers.wrapper_names import rename_state
 from refold.model.config import TIED, rope_type, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.mapping.slots import slots
@@ -35,7 +35,7 @@ def _text_key(config: Document) -> str | None:
 
 
 def language_config(config: Document) -> Document:
-    """The language model's config, which is `config` itself unless that is a wrapper's."""
+    """Return the language model's config, which is `config` itself unless that is a wrapper's."""
     key = _text_key(config)
     kind = multimodal_of(config) if key or config.keys() & {"vision_config", "vq_config"} else None
     if key:
@@ -102,7 +102,10 @@ def around(model: Model, inner: Document) -> Document:
 def unwrap(
     model: Model, table: Table, stored: Mapping[str, Tensor], outer: Document | None
 ) -> tuple[Model, dict[str, Tensor]]:
-    """The language model's tensors under their plain names. The other towers become `extras`."""
+    """Return the language model's tensors under their plain names.
+
+    The other towers become `extras`.
+    """
     prefixes = prefixes_in(model, table, stored)
     if outer is None or prefixes is None or not (is_wrapper(outer) or prefixes):
         return model, dict(stored)
@@ -122,7 +125,7 @@ def unwrap(
             names[name] = name
         else:
             towers[name] = tensor
-    inner = renamed({name: stored[name] for name in names}, names, "The checkpoint")
+    inner = rename_state({name: stored[name] for name in names}, names, "The checkpoint")
     wrapper = Wrapper(outer, _text_key(outer), prefixes, model.origin.layout)
     return replace(model, wrapper=wrapper, extras=towers), inner
 

@@ -40,7 +40,7 @@ def command(
     from refold.pipeline.explanation import explain
 
     named = None if os.path.exists(subject) else _model_of_family(subject)
-    model = named or _described(subject, parse_options(Options, keywords))
+    model = named or _describe_source(subject, parse_options(Options, keywords))
     with_own_names = (each for each in all_layouts() if each.names == each.name)
     layouts = with_own_names if layout is None else layouts_named(layout)
     chosen = [each for each in layouts if each.kind == "model"]
@@ -71,7 +71,7 @@ def _model_of_family(name: str) -> Model | None:
     return Model(family, {"model_type": family.name}) if family else None
 
 
-def _described(source: str, options: Options) -> Model:
+def _describe_source(source: str, options: Options) -> Model:
     job = start_job(options, reads_values=False)
     found = detect(source, job)
     content = found.layout.describe(found.source, job)

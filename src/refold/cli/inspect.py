@@ -89,7 +89,7 @@ def command(
 def _inspect(source: Source, options: Options, parts: _Parts, check: bool) -> dict[str, Any]:
     job = start_job(options, reads_values=check)
     if check:
-        return _checked(source, job, parts)
+        return _run_checks(source, job, parts)
     opened = open_source(source, job)
     return _summary(opened, read_content(opened), job.notes, parts)
 
@@ -154,7 +154,7 @@ def _stored_keys(content: Model | Adapter, config: Document | None) -> Document:
     return config or content.origin.config or {}
 
 
-def _checked(source: Source, job: Job, parts: _Parts) -> dict[str, Any]:
+def _run_checks(source: Source, job: Job, parts: _Parts) -> dict[str, Any]:
     """Once a checkpoint is found, whatever stops its reading is one of its problems."""
     from refold.basics.threads import default_threads
     from refold.compare.health import problems_of, problems_of_unreadable
@@ -183,7 +183,7 @@ def _checked(source: Source, job: Job, parts: _Parts) -> dict[str, Any]:
 
 
 def _shows_signs(source: Source, layout: str | None) -> bool:
-    """Whether there is a checkpoint at all, even one too damaged to be told apart."""
+    """Return whether there is a checkpoint at all, even one too damaged to be told apart."""
     try:
         in_pieces = gather(WeightSource(source.folder, source.file), None)
         return bool(in_pieces) or any(each.detect(source) for each in all_layouts(layout))
@@ -224,7 +224,7 @@ def _show(summary: dict[str, Any], each_tensor: bool) -> None:
     show_table([*lines, *((key, f"{value!s:.100}") for key, value in facts if value is not None)])
     if "metadata" in summary:
         show()
-        show_table((key, _shortened(value)) for key, value in summary["metadata"].items())
+        show_table((key, _shorten(value)) for key, value in summary["metadata"].items())
     if each_tensor:
         show()
         show_table(
@@ -232,8 +232,8 @@ def _show(summary: dict[str, Any], each_tensor: bool) -> None:
         )
 
 
-def _shortened(value: Any) -> str:
-    """`--json` has a long list or text in full."""
+def _shorten(value: Any) -> str:
+    """Return a value cut to fit a line. `--json` has it in full."""
     text = json.dumps(value[:_WIDEST] if isinstance(value, list) else value, ensure_ascii=False)
     if len(text) <= _WIDEST or not isinstance(value, list | str):
         return text

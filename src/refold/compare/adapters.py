@@ -37,20 +37,23 @@ class _Product:
         )
 
     def tensor(self) -> Tensor:
-        """Its error follows the size of a whole row, as a quantizer's does."""
+        """Return the update as a tensor, whose error follows the size of a whole row."""
         name = " x ".join(dict.fromkeys((self.b.codec.name, self.a.codec.name)))
         codec = Codec(f"{name} factors", 2 * (self.error + F32.error))
         return Computed((self.b.rows, self.a.cols), codec, self._tile, cost=2)
 
     def _tile(self, rows: Index, cols: Index, dtype: DType) -> Array:
-        """In float64, so that the order of the components changes nothing that float32 shows."""
+        """Compute a tile in float64, so that the order of the components does not show."""
         rank = range(self.a.rows)
         b = self.b.read(rows, rank, F64.dtype) * self.scale
         return b @ self.a.read(rank, cols, F64.dtype)
 
 
 def effects(a: Adapter, b: Adapter) -> tuple[Named, Named]:
-    """Each side's tensors by name. Equal factors give one tensor, which then needs no reading."""
+    """Return each side's tensors by name.
+
+    Equal factors give one tensor, which then needs no reading.
+    """
     from refold.lora.naming import comparable
 
     a, b = comparable(a, b)
@@ -69,18 +72,18 @@ def effects(a: Adapter, b: Adapter) -> tuple[Named, Named]:
 
 
 def _name(target: Target, adapter: Adapter, naming: Model) -> str:
-    """Both sides take their names from one family, where it has the role."""
+    """Return a target's name. Both sides take it from one family, where that has the role."""
     shared = isinstance(target, Key) and naming.family and target.role in naming.family.roles
     return name_of(target, naming if shared else adapter.base)
 
 
 def _products(adapter: Adapter, naming: Model) -> Iterator[tuple[str, tuple[_Product, Key | None]]]:
-    from refold.lora.fusing import unstacked
+    from refold.lora.fusing import unstack_update
 
     for target, update in adapter.updates.items():
         name, key = _name(target, adapter, naming), target if isinstance(target, Key) else None
         if len(update.shape) == 3:
-            for number, expert in enumerate(unstacked(update)):
+            for number, expert in enumerate(unstack_update(update)):
                 yield f"{name} (expert {number})", (_product(expert.b, expert.a, update), None)
         else:
             yield name, (_product(update.b, update.a, update), key)
@@ -117,7 +120,7 @@ def _product(b: Tensor, a: Tensor, update: Update) -> _Product:
 
 
 def _squares(factor: Tensor, axis: int) -> Array:
-    """The sum of squares of each row (axis 0) or column."""
+    """Return the sum of squares of each row (axis 0) or column."""
     sums = np.zeros(factor.cols if axis else factor.rows)
     for tile in tiles_of(factor):
         values = factor.read(*tile, F64.dtype)

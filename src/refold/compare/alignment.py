@@ -57,28 +57,28 @@ def allow_for_calibration(tolerate: Tolerate, a: Side | None, b: Side) -> Tolera
         if side and isinstance(m := side.content, Model) and is_calibrated(m)
     }
 
-    def widened(ours: Tensor, theirs: Tensor, offset: float) -> Tolerance:
+    def widen(ours: Tensor, theirs: Tensor, offset: float) -> Tolerance:
         tolerance = tolerate(ours, theirs, offset)
         for place, error in typical.items():
             if (codec := (ours, theirs)[place].codec).quantized:
                 tolerance = tolerance.allowing_drift(drift(codec, error), error)
         return tolerance
 
-    return widened
+    return widen
 
 
 def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     ours, theirs = a.content, b.content
     if isinstance(ours, Adapter) and isinstance(theirs, Adapter):
         # A product's rounding is not that of one type, even when A is the source of B.
-        return paired(*effects(ours, theirs), Tolerance.between)
+        return pair_by_name(*effects(ours, theirs), Tolerance.between)
     if isinstance(ours, Adapter) or isinstance(theirs, Adapter):
         raise RefoldError(
             "One side is an adapter and the other a model. To compare a merge, make one with "
             "`refold convert BASE DST --lora ADAPTER`."
         )
     if not (ours.family and theirs.family):
-        return paired(_by_name(ours, theirs.extras), _by_name(theirs, ours.extras), tolerate)
+        return pair_by_name(_by_name(ours, theirs.extras), _by_name(theirs, ours.extras), tolerate)
     if bool(ours.config.get(NORMALIZED_HEAD)) != bool(theirs.config.get(NORMALIZED_HEAD)):
         ours, theirs = (_bake_head(model) for model in (ours, theirs))
     keyed = [a.misshapen | ours.tensors, b.misshapen | theirs.tensors]
@@ -96,7 +96,7 @@ def align(a: Side, b: Side, tolerate: Tolerate) -> Alignment:
     )
     of_a, of_b = module_tensors(ours, theirs)
     offset = max(ours.known_family.norm_offset, theirs.known_family.norm_offset)
-    alignment = paired({**named_a, **of_a}, {**named_b, **of_b}, tolerate, ours, offset)
+    alignment = pair_by_name({**named_a, **of_a}, {**named_b, **of_b}, tolerate, ours, offset)
     alignment.left_out = left_out
     for label, side, model, other in (("A", a, ours, b), ("B", b, theirs, a)):
         for key in side.misshapen.keys() - other.misshapen.keys():
@@ -142,7 +142,7 @@ def _drop_alike_when_recoded(
     return left_out
 
 
-def paired(
+def pair_by_name(
     a: Named, b: Named, tolerate: Tolerate, model: Model | None = None, norm_offset: float = 0.0
 ) -> Alignment:
     """Pair by name. `model` is that of `a`, if its tensors have roles."""
@@ -159,7 +159,7 @@ def paired(
 
 
 def _offset(norm: Tensor) -> float:
-    """How far a layout moves a norm in storage, as Megatron may to centre it on zero."""
+    """Return how far a layout moves a norm in storage, as Megatron may to centre it on zero."""
     norm = norm.copies[0] if isinstance(norm, Replicated) else norm
     if isinstance(norm.base if isinstance(norm, Cast) else norm, Mapped):
         return 1.0  # exp turns a relative error into an absolute one
@@ -171,7 +171,7 @@ def _bake_head(model: Model) -> Model:
 
 
 def _in_order(tensors: dict[Key, Tensor], model: Model) -> list[tuple[Key, Tensor]]:
-    """By layer, whatever order the layout reads them in."""
+    """Return the tensors by layer, whatever order the layout reads them in."""
 
     def place(key: Key) -> int:
         return key.layer if key.layer is not None else -1 if key == EMBED else model.layers
@@ -190,7 +190,7 @@ def _extras(model: Model, like: Model | None = None) -> dict[str, tuple[Tensor, 
 
 
 def _by_name(model: Model, wanted: Collection[str]) -> Named:
-    """A known model takes the form in transformers that has the most of the `wanted` names."""
+    """Return a model's tensors in the form of transformers that has most of the `wanted` names."""
     family = model.family
     if family is None:
         return _extras(model)

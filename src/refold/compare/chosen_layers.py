@@ -13,7 +13,7 @@ from refold.tensors.notes import Notes
 
 
 def is_cut_to(model: Model, kept: Layers | None) -> bool:
-    """Whether a model is taken to be what `convert --layers` made of the other side."""
+    """Return whether a model is taken to be what `convert --layers` made of the other side."""
     return bool(kept and layer_count(model) == len(kept))
 
 

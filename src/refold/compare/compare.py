@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from refold.basics.errors import RefoldError, listed
-from refold.compare.alignment import Alignment, Tolerate, align, allow_for_calibration, paired
+from refold.compare.alignment import Alignment, Tolerate, align, allow_for_calibration, pair_by_name
 from refold.compare.chosen_layers import is_cut_to, with_only_layers
 from refold.compare.heads import with_same_head
 from refold.compare.judging import Outcome, judge_bytes, judge_values
@@ -94,7 +94,7 @@ def _by_bytes(opened: Sequence[Opened], request: Request) -> DiffReport:
         if request.layers:
             tensors = only_layers(tensors, request.layers)
         named.append({name: (tensor, None) for name, tensor in tensors.items()})
-    alignment = paired(named[0], named[1], lambda *_: Tolerance())
+    alignment = pair_by_name(named[0], named[1], lambda *_: Tolerance())
     outcome = judge_bytes(alignment, request.selection, request.workers)
     skipped = Behaviour(not_compared=["config", "tokenizer"])
     return _report(outcome, [skipped], request)

@@ -20,7 +20,7 @@ _PATIENCE = 200
 def diagnose(
     failures: Sequence[Failure], pairs: Sequence[Pair], workers: Workers
 ) -> dict[str, Finding]:
-    """By name. `pairs` are all the tensors that a failing one may have been confused with."""
+    """Return a finding for each name. `pairs` are all that a failing one may be confused with."""
     found = {pair.name: f for pair, measure in failures if (f := _from_sums(pair, measure))}
     unrelated = {p.name for p, measure in failures if p.a.rows > 1 and measure.rel_rms > UNRELATED}
     unexplained = [pair for pair, _ in failures if pair.name not in found]
@@ -52,7 +52,7 @@ def _from_sums(pair: Pair, measure: Measure) -> Finding | None:
 
 
 def _offset_or_scale(pair: Pair, measure: Measure) -> Finding | None:
-    """Whether one constant explains the difference, up to the noise of the types."""
+    """Return whether one constant explains the difference, up to the noise of the types."""
     if measure.count < 2 or not 0 < measure.dd <= measure.aa + measure.bb + measure.dd < math.inf:
         return None
     size = measure.rms(measure.bb)

@@ -19,7 +19,7 @@ from refold.tensors.codecs.mlx.types import AFFINE, OFFSETS, MlxCodec
 from refold.tensors.codecs.mxfp4 import MXFP4
 from refold.tensors.codecs.scaled import Scaled
 from refold.tensors.computed import Replicated
-from refold.tensors.index import Array, Index, compose, positions, simplified
+from refold.tensors.index import Array, Index, compose, positions, simplify_index
 from refold.tensors.tensor import Tensor
 from refold.tensors.views import ROWS, Reshaped, Take
 
@@ -63,7 +63,7 @@ class Coded:
 
 
 def refits_scales(codec: Codec) -> bool:
-    """Whether right codes may be nearest for another scale than the stored one."""
+    """Return whether right codes may be nearest for another scale than the stored one."""
     return codec.name in _REFITTING
 
 
@@ -118,7 +118,7 @@ def planes_of(tensor: Tensor, rows: range, cols: range) -> Mapping[str, Array] |
 
 
 def _fields(words: Array, width: int, count: int) -> Array:
-    """The `count` fields of each word, lowest first."""
+    """Return the `count` fields of each word, lowest first."""
     fields = np.empty((*words.shape, count), np.uint8)
     for number in range(count):
         fields[..., number] = words >> width * number & (1 << width) - 1
@@ -214,11 +214,11 @@ def _of_block_fp8(tensor: Tensor, rows: range, cols: range) -> Coded | None:
 
 def _rows_of(tensor: Tensor, rows: Array, cols: range) -> Array:
     needed, where = np.unique(rows, return_inverse=True)
-    return np.asarray(tensor.read(simplified(needed), cols, F32.dtype)[where])
+    return np.asarray(tensor.read(simplify_index(needed), cols, F32.dtype)[where])
 
 
 def _of_scaled(tensor: Tensor, rows: Index, cols: range) -> Coded | None:
-    """A release's tensor, or rows of one."""
+    """Return a release's tensor, or rows of one."""
     if isinstance(tensor, Take) and tensor.axis == ROWS:
         return _of_scaled(tensor.base, compose(tensor.index, rows), cols)
     if isinstance(tensor, Reshaped) and tensor.cols == tensor.base.cols:

@@ -99,7 +99,7 @@ def _value_problems(
 
 
 def _tensors(content: Model | Adapter) -> tuple[dict[str, Tensor], set[str]]:
-    """By role, so that one empty expert shows; and the names of those that start as zeros."""
+    """Return the tensors by role, so that one empty expert shows, and those that start as zeros."""
     if isinstance(content, Adapter):
         tensors = {name_of(target, content.base): t for target, t in content.saved.items()}
         for target, tokens in content.tokens.items():

@@ -20,7 +20,7 @@ _BYTES_FOR_A_VALUE = 12  # both sides and their difference, as float32
 
 
 def measure_all(pairs: Sequence[Pair], workers: Workers) -> list[Measure]:
-    """The two tensors of each pair have one shape."""
+    """Measure each pair, whose two tensors have one shape."""
     totals = [Measure() for _ in pairs]
     _add_tiles(pairs, totals, workers, skip_copies=True)
     # Tiles with equal bytes were not decoded, but a relative error needs their size too.
@@ -62,13 +62,13 @@ def same_bytes(a: Array, b: Array) -> bool:
 
 
 def working_type(a: Tensor, b: Tensor) -> DType:
-    """A float type that holds the values of both."""
+    """Return a float type that holds the values of both."""
     types = (a.codec.value_type, b.codec.value_type)
     return F32.dtype if all(t.itemsize <= 2 or t == F32.dtype for t in types) else F64.dtype
 
 
 def values_of(tensor: Tensor, rows: Index, cols: Index, dtype: DType) -> Array:
-    """As `read`. A complex number counts as the sum of its parts."""
+    """Read a tile, with a complex number as the sum of its parts."""
     if tensor.codec.value_type.kind != "c":
         return tensor.read(rows, cols, dtype)
     values = tensor.read(rows, cols, tensor.codec.value_type)
@@ -76,7 +76,7 @@ def values_of(tensor: Tensor, rows: Index, cols: Index, dtype: DType) -> Array:
 
 
 def _tile(pair: Pair, rows: range, cols: range, skip_copies: bool) -> Measure | None:
-    """None if the two sides hold the same bytes."""
+    """Measure one tile; None if the two sides hold the same bytes."""
     a, b = pair.a, pair.b
     one_type = a.codec == b.codec
     if skip_copies and one_type and (a is b or _same_stored(a, b, rows, cols)):

@@ -93,7 +93,7 @@ class Reorderings:
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    """A vector follows the rows of its matrix."""
+    """Return a tensor as a matrix. A vector follows the rows of its matrix."""
     return ops.transpose(tensor) if len(tensor.shape) == 1 else tensor
 
 
@@ -189,7 +189,7 @@ def _alike(a: Array, b: Array, limit: float) -> Array:
 
 
 def _known_orders(pair: Pair, strips: _Strips, own: Array) -> Iterator[tuple[Array, Finding]]:
-    """For each usual mistake, the row of A that B would have at each of `own`."""
+    """Yield, for each usual mistake, the row of A that B would have at each of `own`."""
     yield from ((own[order], finding) for order, finding in _rotary_orders(pair, len(own)))
     sizes = np.diff(strips.starts).tolist()
     if len(sizes) == 1:

@@ -44,7 +44,10 @@ def tiles_of(*tensors: Tensor) -> Iterator[tuple[range, range]]:
 
 
 def _tile_size(tensors: tuple[Tensor, ...]) -> int:
-    """A tile that is quantized, or compared as bytes, takes one pass, so a larger one is faster."""
+    """Return how many values a tile has.
+
+    A tile that is quantized, or compared as bytes, takes one pass, so a larger one is faster.
+    """
     quantized = [tensor.codec.name for tensor in tensors if tensor.codec.quantized]
     if len(quantized) == 1 < len(tensors) and quantized[0] in NEVER_DECODED:
         return 4 * TILE

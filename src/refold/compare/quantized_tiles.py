@@ -117,7 +117,7 @@ def _fill(measure: Measure, sums: TileSums, width: int, *, swapped: bool) -> Non
 
 
 def _far_limits(peaks: Array, coarser_peaks: Array, tolerance: Tolerance) -> Array:
-    """The largest error that one value of each row may have, from the peaks of both sides."""
+    """Return the largest error allowed in each row, from the peaks of both sides."""
     if tolerance.calibrated and not tolerance.gives_up_blocks:
         # The limit is above a peak, so a wild value must not set the peak itself.
         peaks = np.minimum(peaks, coarser_peaks)
@@ -126,7 +126,7 @@ def _far_limits(peaks: Array, coarser_peaks: Array, tolerance: Tolerance) -> Arr
 
 
 def _lost_stretches(sums: TileSums, width: int, tolerance: Tolerance) -> Array:
-    """Each row or block that is wrong as a whole, though none of its values is far off."""
+    """Return each row or block that is wrong as a whole, though none of its values is far off."""
     if width < _STRETCHES[-1] // 2:
         return np.zeros(sums.xx.shape, bool)
     # Small values may share their scale with larger ones.

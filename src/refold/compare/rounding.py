@@ -13,7 +13,7 @@ from refold.compare.sums import Measure
 from refold.tensors.arrays import cast
 from refold.tensors.codec import BF16, F16, F32, Codec
 from refold.tensors.codecs.ggml.types import BLOCKS, BY_NAME, GgmlCodec, block_size
-from refold.tensors.index import Array, simplified
+from refold.tensors.index import Array, simplify_index
 from refold.tensors.tensor import Tensor
 
 # What was shown of a tensor that passes, from the most to the least.
@@ -64,11 +64,11 @@ def judge_rounding(measure: Measure, tile: Tile, suspects: Array, wild: Array) -
             return
         values = cast(tile.source, F32.dtype)
         refits = refits_scales(codec) and not _is_plain(tile, wild)
-        counts = _misrounded(values, suspects, coded, tile.noise, refits=refits)
+        counts = _count_misrounded(values, suspects, coded, tile.noise, refits=refits)
         if counts[0] and isinstance(codec, GgmlCodec) and codec != _Q8_0:
             # llama-quantize is often given a Q8_0 file to start from.
-            values = _requantized(values, _Q8_0)
-            again = _misrounded(values, suspects, coded, tile.noise, refits=refits)
+            values = _requantize(values, _Q8_0)
+            again = _count_misrounded(values, suspects, coded, tile.noise, refits=refits)
             counts = counts if again[0] else again
         measure.misrounded, first, measure.refitted = counts
         measure.first_misrounded = divmod(first, len(tile.cols)) if measure.misrounded else None
@@ -77,7 +77,7 @@ def judge_rounding(measure: Measure, tile: Tile, suspects: Array, wild: Array) -
         _judge_clipping(measure, tile, wild)
 
 
-def _misrounded(
+def _count_misrounded(
     values: Array, rows: Array, coded: Coded, noise: float, *, refits: bool
 ) -> tuple[int, int, int]:
     from refold.compare.rounding_kernels import count_misrounded
@@ -89,21 +89,21 @@ def _misrounded(
     )
 
 
-def _requantized(values: Array, codec: Codec) -> Array:
+def _requantize(values: Array, codec: Codec) -> Array:
     assert isinstance(codec, GgmlCodec)
     blocks = codec.encode(np.nan_to_num(values, posinf=0, neginf=0), BLOCKS)
     return codec.decode({BLOCKS: blocks}, values.shape, F32.dtype)
 
 
 def _three_ways(tile: Tile, chosen: Array) -> tuple[Array, Array, Array]:
-    """Some rows: in the source, as they are stored, and as the plain encoder would store them."""
+    """Return some rows as in the source, as stored, and as the plain encoder would store them."""
     values = cast(tile.source[chosen], F32.dtype)
-    stored = tile.tensor.read(simplified(chosen + tile.rows.start), tile.cols, F32.dtype)
-    return values, stored, _requantized(values, tile.tensor.codec)
+    stored = tile.tensor.read(simplify_index(chosen + tile.rows.start), tile.cols, F32.dtype)
+    return values, stored, _requantize(values, tile.tensor.codec)
 
 
 def _is_plain(tile: Tile, wild: Array) -> bool:
-    """Whether ggml's encoder made this tile with no importance matrix, going by a few rows."""
+    """Return whether ggml's encoder made this tile with no matrix, going by a few rows."""
     codec = tile.tensor.codec
     if not isinstance(codec, GgmlCodec) or not codec.encodable:
         return False

@@ -15,7 +15,7 @@ _EXPERT_NAME = re.compile(
 
 
 def _matches(name: str, glob: str) -> bool:
-    """A name may end in a role, as in `qkv_proj.weight (k)`, which a glob may leave out."""
+    """Return whether a glob matches a name, with or without a role such as the `(k)` at its end."""
     return fnmatchcase(name, glob) or fnmatchcase(name.partition(" (")[0], glob)
 
 
@@ -32,7 +32,7 @@ class Selection:
         return not self.only or any(self._selects(glob, name) for glob in self.only)
 
     def require_matches(self, names: Collection[str]) -> None:
-        """A gate that looks at nothing must not pass."""
+        """Refuse a glob that matches nothing, since a gate that looks at nothing must not pass."""
         if not names:
             raise RefoldError("Neither checkpoint holds a tensor, so there is nothing to compare.")
         for glob in self.only:

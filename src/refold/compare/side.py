@@ -51,7 +51,7 @@ def _salvage(misfit: MisfitError, layout: str) -> Side:
 
 
 def _turn_to_fit(tensor: Tensor, slot: Slot) -> Tensor:
-    """With its last two axes exchanged, if that gives it the slot's shape."""
+    """Return the tensor with its last two axes exchanged, if that gives it the slot's shape."""
     if tensor.shape != (*slot.shape[:-2], *slot.shape[:-3:-1]) or len(slot.shape) < 2:
         return tensor
     if len(tensor.shape) == 2:

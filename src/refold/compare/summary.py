@@ -34,7 +34,7 @@ def _where(places: list[Place]) -> str:
 
 
 def _fault(mismatch: dict[str, Any]) -> str:
-    """The same words for the same mistake in each layer."""
+    """Return the same words for the same mistake in each layer."""
     if not mismatch["other"]:
         return _KIND_WORDS.get(mismatch["kind"], str(mismatch["kind"]))
     own, other = place_of(mismatch["name"]), place_of(mismatch["other"])

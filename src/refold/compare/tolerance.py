@@ -46,7 +46,7 @@ class Tolerance:
 
     @staticmethod
     def between(a: Tensor, b: Tensor, offset: float = 0.0) -> Tolerance:
-        """For two copies of an original that is not at hand."""
+        """Return the tolerance for two copies of an original that is not at hand."""
         plain = _explained_by((a, b), offset)
         finer = min(a.codec, b.codec, key=lambda codec: codec.error)
         trusted = finer.error <= _NEVER_CALIBRATED / 2 and a.codec != b.codec
@@ -64,7 +64,7 @@ class Tolerance:
     def of_writing(
         source: Tensor, written: Tensor, offset: float = 0.0, *, weighted: bool = False
     ) -> Tolerance:
-        """For a tensor made from `source`, perhaps `weighted` by an importance matrix.
+        """Return the tolerance for a tensor made from `source`, perhaps `weighted` by a matrix.
 
         Only the written type can have lost anything.
         """
@@ -80,7 +80,7 @@ class Tolerance:
         return replace(plain, calibrated=calibrated, source_noise=0.0, must_round=True)
 
     def allowing_drift(self, drift: float, relative: float) -> Tolerance:
-        """For a calibrated tensor, whose codes need not be the nearest. A drift of 0 is none."""
+        """Return the tolerance for a calibrated tensor, whose codes need not be the nearest."""
         if not (self.quantized and drift):
             return self
         drift, relative = max(self.drift, drift), max(self.relative, relative)
@@ -112,7 +112,7 @@ class Tolerance:
         return min(max(3 * self.relative, 0.01), 0.7)
 
     def rms(self, size: float, peaked_size: float) -> float:
-        """The RMS error allowed in values of RMS `size`.
+        """Return the RMS error allowed in values of RMS `size`.
 
         A quantizer's step follows the largest value of a block, so outliers raise its error.
         `peaked_size` is the RMS that normally distributed rows with the same peaks would have.
@@ -140,7 +140,7 @@ def _explained_by(tensors: tuple[Tensor, ...], offset: float) -> Tolerance:
 
 
 def underflow(codec: Codec) -> float:
-    """The error that a type can make in a value however small."""
+    """Return the error that a type can make in a value however small."""
     if isinstance(codec, BlockCodec):
         return _SCALE_UNDERFLOW
     if isinstance(codec, Scalar) and codec.error:

@@ -109,7 +109,10 @@ def _read_back(
     *,
     reads_values: bool = True,
 ) -> Side:
-    """Only what the target cannot store is supplied, so that a fact it lost is still seen."""
+    """Open the output as a side to compare.
+
+    Only what the target cannot store is supplied, so that a fact it lost is still seen.
+    """
     target, content, source = translation.target, translation.content, locate(written)
     own = dict(translation.draft.read_with) | {
         key: value

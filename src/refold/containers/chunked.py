@@ -11,7 +11,7 @@ from refold.basics.errors import RefoldError
 from refold.containers.torch_reader import read_torch
 from refold.storage.blob import Blob
 from refold.tensors.codec import DType, Scalar
-from refold.tensors.index import Array, Index, cover, positions, simplified, subscript
+from refold.tensors.index import Array, Index, cover, positions, simplify_index, subscript
 from refold.tensors.tensor import Shape, Tensor
 
 _CELLS_FOR_EACH_CHUNK = 64  # savers cut along a grid, which has one cell for each chunk
@@ -65,12 +65,12 @@ class Chunked(Tensor):
 
 
 def _inside(places: Sequence[Array], start: Shape, shape: Shape) -> tuple[Index, Index]:
-    """Which of the places lie in a box, and their row-major positions in it."""
+    """Return which of the places lie in a box, and their row-major positions in it."""
     within, flat = np.ones(len(places[0]), bool), np.zeros(len(places[0]), np.int64)
     for place, first, size in zip(places, start, shape, strict=False):
         within &= (place >= first) & (place < first + size)
         flat = flat * size + place - first
-    return simplified(np.flatnonzero(within)), simplified(flat[within])
+    return simplify_index(np.flatnonzero(within)), simplify_index(flat[within])
 
 
 @lru_cache(maxsize=1024)

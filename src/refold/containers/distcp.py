@@ -59,7 +59,7 @@ class DistributedCheckpoint:
         return list(self._tensors)
 
     def path(self, name: str) -> tuple[str, ...]:
-        """The keys of the nested dicts that held a tensor, before they were joined by dots."""
+        """Return the keys of the nested dicts that held a tensor."""
         path = self._paths.get(name) if isinstance(self._paths, dict) else None
         plain = isinstance(path, tuple) and all(isinstance(key, str) for key in path)
         return path if plain and path else (name,)
@@ -88,7 +88,7 @@ class DistributedCheckpoint:
         return Chunked(shape, DTYPES[dtype], chunks, f"{self.folder.name}: {name}")
 
     def item(self, name: str) -> Any:
-        """A saved value that is not a tensor, with its objects inert; None if there is none."""
+        """Return a saved value that is not a tensor, with its objects inert, or None."""
         if (name, ()) not in self._places:
             return None
         with self._trusting():
@@ -124,7 +124,7 @@ class DistributedCheckpoint:
 
 
 def open_distributed(source: Source) -> DistributedCheckpoint:
-    """For `source.once`, so that layouts share one reading of the metadata."""
+    """Read a checkpoint's metadata. Call it through `source.once`, so that layouts share it."""
     return DistributedCheckpoint(source.folder)
 
 

@@ -111,7 +111,7 @@ def write_distributed(folder: str, values: Mapping[str, Any], file_size: int) ->
         "planner_data": None,
         "storage_data": Items(_place_chunks(values, data, file_size)),
     }
-    pieces = pickle_in_pieces(_restored("metadata.Metadata", Items(metadata.items())))
+    pieces = pickle_in_pieces(_make_instance("metadata.Metadata", Items(metadata.items())))
     listing = _compress(posixpath.join(folder, METADATA), pieces)  # which fills `data`
     files = (OutputFile(posixpath.join(folder, one.name), one.size, one, one.patch) for one in data)
     return [*files, listing]
@@ -135,7 +135,7 @@ def _place_chunks(
         start = files[-1].size
         files[-1].append(archive, values)
         record = {"relative_path": files[-1].name, "offset": start, "length": archive.size}
-        return _restored("filesystem._StorageInfo", record)
+        return _make_instance("filesystem._StorageInfo", record)
 
     archive_of = cache(lambda shape, codec: write_torch("", Zeros(shape, codec)))
     placed: dict[int, Instance] = {}  # a plain value that has many names is written once
@@ -155,20 +155,20 @@ def _describe(value: Any) -> Instance:
     """Return a value's entry in the metadata."""
     stack = _as_stack(value)
     if stack is None:
-        return _restored("metadata.BytesStorageMetadata", {})
+        return _make_instance("metadata.BytesStorageMetadata", {})
     shape, codec = _form_of_chunks(stack)
     dtype = Symbol(f"torch.{codec.value_type.name}")
     entry = {
-        "properties": _restored("metadata.TensorProperties", (dtype, *_PLAIN_TENSOR)),
+        "properties": _make_instance("metadata.TensorProperties", (dtype, *_PLAIN_TENSOR)),
         "size": _size(stack.counts + shape[len(stack.counts) :]),
         "chunks": [
-            _restored(
+            _make_instance(
                 "metadata.ChunkStorageMetadata", {"offsets": _size(at), "sizes": _size(shape)}
             )
             for at in _starts(stack)
         ],
     }
-    return _restored("metadata.TensorStorageMetadata", entry)
+    return _make_instance("metadata.TensorStorageMetadata", entry)
 
 
 def _as_stack(value: Any) -> Stack | None:
@@ -192,12 +192,12 @@ def _file_name(number: int) -> str:
 
 
 def _index(name: str, start: Instance | None) -> Instance:
-    return _restored("metadata.MetadataIndex", {"fqn": name, "offset": start, "index": None})
+    return _make_instance("metadata.MetadataIndex", {"fqn": name, "offset": start, "index": None})
 
 
 def _size(shape: Shape) -> Instance:
     return Instance("torch.Size", (shape,))
 
 
-def _restored(name: str, state: Any) -> Instance:
+def _make_instance(name: str, state: Any) -> Instance:
     return Instance(f"{_PACKAGE}.{name}", (), state)

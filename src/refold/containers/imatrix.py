@@ -134,7 +134,7 @@ def _from_gguf(blob: Blob, file: str) -> Imatrix:
 
 
 def _from_dat(blob: Blob, file: str) -> Imatrix:
-    """The form has no magic: a count, then each entry's name, calls and values, then a trailer."""
+    """Read the old `.dat` form: a count, each entry's name, calls and values, and a trailer."""
     position = 0
 
     def number(least: int = -(2**31), most: int = 2**31) -> int:

@@ -81,7 +81,7 @@ def _record(shard: Blob, record: object, index: str) -> tuple[str, Stored]:
 
 
 def altered_shards(folder: Folder, index_name: str, threads: int) -> list[str]:
-    """Those that differ from their checksum, in an index that `read_cache` has accepted."""
+    """Return the shards that differ from their checksum, in an index that `read_cache` took."""
     shards = [s for s in read_json(folder.open(index_name))["records"] if s.get("md5sum")]
     sums = ordered_map(_md5, [folder.open(shard["dataPath"]) for shard in shards], threads)
     return [s["dataPath"] for s, found in zip(shards, sums, strict=True) if found != s["md5sum"]]
@@ -90,7 +90,7 @@ def altered_shards(folder: Folder, index_name: str, threads: int) -> list[str]:
 def write_cache(
     tensors: Mapping[str, Tensor], metadata: Document, limit: int | None
 ) -> list[OutputFile]:
-    """The shards, and the index under both of its names."""
+    """Return the shards, and the index under both of its names."""
     shards, listing = [], []
     for number, names in enumerate(_shards(tensors, limit or _SHARD_SIZE)):
         segments, records, end = [], [], 0
@@ -125,7 +125,10 @@ def write_cache(
 
 
 def _shards(tensors: Mapping[str, Tensor], limit: int) -> Iterator[list[str]]:
-    """As TVM divides them: a large tensor that does not fit goes ahead, in a shard of its own."""
+    """Yield the names in each shard.
+
+    As in TVM, a large tensor that does not fit goes ahead alone.
+    """
     pending: list[str] = []
     filled = 0
     for name, tensor in tensors.items():

@@ -52,7 +52,7 @@ def plain_file(name: str, data: bytes | Blob) -> OutputFile:
     return OutputFile(name, segment.size, [segment])
 
 
-def nested(name: str, size: int, files: Sequence[tuple[int, OutputFile]]) -> OutputFile:
+def nest_files(name: str, size: int, files: Sequence[tuple[int, OutputFile]]) -> OutputFile:
     """Return one file that holds each of `files` from its offset."""
     segments = [
         replace(segment, offset=start + segment.offset)

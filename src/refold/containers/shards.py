@@ -44,7 +44,10 @@ def read_weight_file(blob: Blob) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 
 def _read_shard(blob: Blob, every_entry: bool = False) -> State:
-    """With `every_entry`, all the tensors of a torch file are weights, under all their keys."""
+    """Read one shard.
+
+    With `every_entry`, all tensors of a torch file count, under all their keys.
+    """
     named_so = blob.name.endswith(".safetensors")
     if looks_like_torch(blob) or not (named_so or looks_like_safetensors(blob)):
         value = read_whole_state(blob)
@@ -147,7 +150,7 @@ def _read_unindexed(folder: Folder, files: Sequence[str], every_entry: bool) -> 
 
 
 def _weight_files(folder: Folder) -> list[str]:
-    """One file of each set."""
+    """Return one file of each set."""
     sets: dict[str, str] = {}
     for name in folder.names():
         if name.endswith(WEIGHT_SUFFIXES) and not (_TRAINER_FILE.fullmatch(name) or name[0] == "."):
@@ -203,7 +206,7 @@ def _read_indexed(folder: Folder, name: str) -> WeightSet:
 
 
 def split_into_shards(tensors: Mapping[str, Tensor], limit: int | None) -> list[dict[str, Tensor]]:
-    """In order, up to `limit` bytes each. A larger tensor gets a shard of its own."""
+    """Divide tensors in order into shards of up to `limit` bytes. A larger one gets its own."""
     shards: list[dict[str, Tensor]] = [{}]
     filled = 0
     for name, tensor in tensors.items():
@@ -225,7 +228,7 @@ def write_weight_file(name: str, tensors: Mapping[str, Tensor], library: str = "
 def write_weights(
     name: str, tensors: Mapping[str, Tensor], limit: int | None, library: str = "pt"
 ) -> list[OutputFile]:
-    """`name` if one file is enough, and otherwise numbered shards of it with their index."""
+    """Return one file called `name` if that is enough, or else numbered shards with their index."""
     shards = split_into_shards(tensors, limit)
     if len(shards) == 1:
         return [write_weight_file(name, tensors, library)]

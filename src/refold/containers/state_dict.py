@@ -47,7 +47,10 @@ def values_in(value: Any, origin: str) -> Iterator[Any]:
 
 
 def flatten(value: Any, origin: str) -> dict[str, Tensor]:
-    """Every tensor in `value`, under its keys joined by dots. A lone tensor is named `tensor`."""
+    """Return every tensor in `value`, under its keys joined by dots.
+
+    A lone tensor is named `tensor`.
+    """
     tensors: dict[str, Tensor] = {}
     for path, item in _walk(value, (), origin, Counter()):
         if isinstance(item, Tensor):

@@ -12,7 +12,7 @@ from refold.basics import limits
 from refold.basics.errors import RefoldError
 from refold.containers import tar_gzip
 from refold.containers.documents import refuse_impostor
-from refold.containers.output import OutputFile, nested, plain_file
+from refold.containers.output import OutputFile, nest_files, plain_file
 from refold.storage.blob import Blob
 from refold.storage.folder import Folder, Source
 
@@ -31,7 +31,7 @@ def looks_like_tar(blob: Blob) -> bool:
 
 
 def unpacked_folder(source: Source) -> Folder:
-    """The archive that a source names, or else its folder. Call it through `source.once`."""
+    """Return the archive that a source names, or else its folder. Call it through `source.once`."""
     blob = source.folder.open(source.file) if source.file else None
     if blob and (blob.name.endswith(".nemo") or looks_like_tar(blob)):
         return TarFolder(blob)
@@ -116,7 +116,7 @@ def _members(blob: Blob) -> Iterator[tuple[tarfile.TarInfo, Blob]]:
 
 
 def _pax_fields(data: Blob) -> Iterator[tuple[str, str]]:
-    """Each record is `LENGTH KEY=VALUE` and a newline."""
+    """Yield the fields of a pax header, whose records are `LENGTH KEY=VALUE` and a newline."""
     rest = data.read()
     while rest:
         digits = rest[:8].partition(b" ")[0]
@@ -143,7 +143,10 @@ def _pad_to_block(size: int, block: int = _BLOCK) -> int:
 
 
 def write_tar(name: str, files: Sequence[OutputFile]) -> OutputFile:
-    """A plain archive of `./` and these files. With no dates, equal input gives equal bytes."""
+    """Return a plain archive of `./` and these files.
+
+    With no dates, equal input gives equal bytes.
+    """
     pieces: list[tuple[int, OutputFile]] = []
     end = 0
 
@@ -164,4 +167,4 @@ def write_tar(name: str, files: Sequence[OutputFile]) -> OutputFile:
         add_header(file.name, file.size)
         pieces.append((end, file))
         end += _pad_to_block(file.size)
-    return nested(name, _pad_to_block(end + 2 * _BLOCK, tarfile.RECORDSIZE), pieces)
+    return nest_files(name, _pad_to_block(end + 2 * _BLOCK, tarfile.RECORDSIZE), pieces)

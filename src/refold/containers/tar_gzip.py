@@ -49,7 +49,7 @@ class Gunzipped(File):
         self.gather(np.array([offset]), np.frombuffer(out, np.uint8).reshape(1, -1))
 
     def gather(self, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
-        """All rows in one pass."""
+        """Read all rows in one pass."""
         order = np.argsort(offsets)
         starts, width = offsets[order].tolist(), out.shape[1]
         nearest = self._marks[bisect_right(self._marks, starts[0], key=lambda m: m.position) - 1]
@@ -64,7 +64,7 @@ class Gunzipped(File):
 
 
 def unpacked_head(packed: Blob, size: int) -> bytes:
-    """The first bytes, or none if this is not gzip."""
+    """Return the first bytes, or none if this is not gzip."""
     try:
         return zlib.decompressobj(_GZIP_WINDOW).decompress(packed.head(_INPUT), size)
     except zlib.error:
@@ -76,7 +76,7 @@ def _start() -> _Mark:
 
 
 def _inflate(packed: Blob, start: _Mark) -> Iterator[tuple[bytes, _Mark]]:
-    """Each piece of output, with the place after it."""
+    """Yield each piece of output, with the place after it."""
     position, consumed, inflater = start.position, start.consumed, start.inflater.copy()
     while True:
         given = packed.read(consumed, min(_INPUT, packed.size - consumed))

@@ -69,7 +69,10 @@ def looks_like_torch(blob: Blob) -> bool:
 
 
 def read_torch(blob: Blob, *, any_class: bool = False) -> Any:
-    """The saved value. With `any_class`, objects of unlisted classes are kept as inert records."""
+    """Return the saved value.
+
+    With `any_class`, objects of unlisted classes are kept as inert records.
+    """
     inert = None if any_class else _HARMLESS
     if blob.head(2) == b"PK":
         return _read_zip(blob, inert)

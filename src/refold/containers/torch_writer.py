@@ -25,7 +25,7 @@ class Items:
 
 
 def write_torch(name: str, value: Any) -> OutputFile:
-    """`value` nests dicts, lists, tuples, scalars, tensors, and the unpickler's inert records."""
+    """Return a torch file of nested dicts, lists, tuples, scalars, tensors and inert records."""
     pickler = _Pickler()
     members: dict[str, bytes | Tensor] = {"data.pkl": pickler.whole(value), "byteorder": b"little"}
     members |= {f"data/{key}": tensor for key, tensor in enumerate(pickler.tensors)}
@@ -78,12 +78,12 @@ class _Pickler:
                 data = value.encode(errors="surrogatepass")
                 return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
             case tuple():
-                return self._marked(value) + pickle.TUPLE
+                return self._dump_marked(value) + pickle.TUPLE
             case list():
-                return pickle.EMPTY_LIST + self._marked(value) + pickle.APPENDS
+                return pickle.EMPTY_LIST + self._dump_marked(value) + pickle.APPENDS
             case dict():
                 flat = [item for pair in value.items() for item in pair]
-                return pickle.EMPTY_DICT + self._marked(flat) + pickle.SETITEMS
+                return pickle.EMPTY_DICT + self._dump_marked(flat) + pickle.SETITEMS
             case Symbol():
                 module, _, attribute = value.name.rpartition(".")
                 return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
@@ -96,7 +96,7 @@ class _Pickler:
                 return self._tensor(value)
         raise TypeError(f"cannot pickle {type(value).__name__}")
 
-    def _marked(self, items: Any) -> bytes:
+    def _dump_marked(self, items: Any) -> bytes:
         return pickle.MARK + b"".join(map(self.dump, items))
 
     def _tensor(self, tensor: Tensor) -> bytes:

@@ -61,7 +61,7 @@ def unpickle(
     inert: Container[str] | None = (),
     persistent: Callable[[Any], Any] | None = None,
 ) -> tuple[Any, int]:
-    """The value of the pickle at the start of `blob`, and its length in bytes.
+    """Return the value of the pickle at the start of `blob`, and its length in bytes.
 
     `inert` lists the globals that are allowed besides those of `builders`; None allows any.
     """
@@ -101,7 +101,10 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def run(self) -> Any:
-        """The opcodes that make up nearly all of a large pickle skip the general dispatch."""
+        """Run the pickle and return its value.
+
+        The opcodes that make up nearly all of a large pickle skip the general dispatch.
+        """
         read, stack, memo, actions = self.stream.read, self.stack, self.memo, self._actions()
         while (code := read(1)) != pickle.STOP:
             if code == pickle.BINGET:
@@ -119,15 +122,15 @@ class _Machine:
         return stack.pop()
 
     def read(self, count: int) -> bytes:
-        """For pickletools. It never allocates more than the file holds, whatever is claimed."""
+        """Read bytes for pickletools, and never allocate more than the file holds."""
         return self.stream.read(min(count, self.blob.size))
 
     def readline(self) -> bytes:
         return self.stream.readline(4096)
 
     def _actions(self) -> dict[bytes, tuple[Callable[..., Any], Callable[[Any], Any] | None]]:
-        """For each opcode, what it does and how its argument is read."""
-        stack, memo, top, marked = self.stack, self.memo, self._top, self._marked
+        """Return, for each opcode, what it does and how its argument is read."""
+        stack, memo, top, marked = self.stack, self.memo, self._top, self._pop_to_mark
         push = stack.append
         by_names: dict[str, Callable[..., Any]] = {
             _LITERALS: push,
@@ -172,7 +175,7 @@ class _Machine:
         if len(self.marks) > limits.NESTING * 4:
             raise RefoldError(f"{self.blob.name}: its pickle is nested too deeply.")
 
-    def _marked(self) -> list[Any]:
+    def _pop_to_mark(self) -> list[Any]:
         start = self.marks.pop()
         items = self.stack[start:]
         del self.stack[start:]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from refold.containers.documents import Document
 from refold.containers.selection import Selection, entry_names
 from refold.containers.state_dict import is_training_state
-from refold.containers.wrapper_names import plain_names, renamed
+from refold.containers.wrapper_names import plain_names, rename_state
 from refold.storage.folder import Source
 from refold.tensors.tensor import Tensor
 
@@ -72,7 +72,7 @@ class WeightSet:
 
         def kept(held: Mapping[str, Tensor]) -> dict[str, Tensor]:
             stay = {n: t for n, t in held.items() if n in names or n not in self.tensors}
-            return renamed(stay, names, origin)
+            return rename_state(stay, names, origin)
 
         shards = {file: kept(held) for file, held in self.shards.items()}
         return replace(self, tensors=kept(self.tensors), shards=shards, twice=kept(self.twice))

@@ -28,10 +28,10 @@ def plain_names(names: Collection[str]) -> dict[str, str]:
 
 def without_wrapper_names(state: Mapping[str, _Value], origin: str) -> dict[str, _Value]:
     """Return one whole state dict under the names of the unwrapped model."""
-    return renamed(state, plain_names(state), origin)
+    return rename_state(state, plain_names(state), origin)
 
 
-def renamed(
+def rename_state(
     state: Mapping[str, _Value], names: Mapping[str, str], origin: str
 ) -> dict[str, _Value]:
     """Return `state` under its new `names`, of which no two may be the same."""

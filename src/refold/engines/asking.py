@@ -96,7 +96,7 @@ def run_engines(
             else:
                 answers[side.label] = _ask(side, kept, question, engines.interpreter, Path(folder))
         errors = (_error(model, side) for model, side in zip(models, sides, strict=True))
-        result = _judged(answers["A"], answers["B"], math.hypot(*errors))
+        result = _judge(answers["A"], answers["B"], math.hypot(*errors))
     return result | {"unreached_window": window if 0 < result["positions"] <= window else None}
 
 
@@ -129,7 +129,7 @@ def _advising(kept: Layers | None) -> Iterator[None]:
 
 
 def _one_sided_window(sides: Sequence[Runnable], models: Sequence[Model]) -> int:
-    """A sliding window that one engine may ignore, as llama.cpp does Mistral's; or 0."""
+    """Return a sliding window that one engine may ignore, as llama.cpp does Mistral's; or 0."""
     stated = (model.maths if model.family else model.config for model in models)
     sizes = [facts.get("sliding_window") for facts in stated]
     flat = [n for size in sizes for n in (size if isinstance(size, list) else [size])]
@@ -139,7 +139,7 @@ def _one_sided_window(sides: Sequence[Runnable], models: Sequence[Model]) -> int
 
 
 def _error(model: Model, side: Runnable) -> float:
-    """The relative error that the storage types add, on average over the weights."""
+    """Return the relative error that the storage types add, on average over the weights."""
     tensors: list[Tensor] = [*model.tensors.values()] or [*model.extras.values()]
     size = sum(tensor.size for tensor in tensors) or 1
     error = math.sqrt(sum(t.codec.error**2 * t.size for t in tensors) / size)
@@ -147,12 +147,12 @@ def _error(model: Model, side: Runnable) -> float:
     return math.hypot(error, _ACTIVATION_ERROR * quantized)
 
 
-def _shared(a: Sequence[int], b: Sequence[int]) -> int:
+def _count_shared(a: Sequence[int], b: Sequence[int]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
-def _judged(a: Answer, b: Answer, error: float) -> dict[str, Any]:
+def _judge(a: Answer, b: Answer, error: float) -> dict[str, Any]:
     if a.missing and a.missing == b.missing:
         raise RefoldError(
             f"--run: {a.engine} finds no weights for {listed(a.missing, 3)} on either side, so "
@@ -165,11 +165,11 @@ def _judged(a: Answer, b: Answer, error: float) -> dict[str, Any]:
     ]
     same_ids = None if a.ids is None or b.ids is None else a.ids == b.ids
     if a.ids is not None and b.ids is not None and not same_ids:
-        at = _shared(a.ids, b.ids)
+        at = _count_shared(a.ids, b.ids)
         problems.append(
             f"token ids: from token {at}, {a.ids[at : at + 5]} in A and {b.ids[at : at + 5]} in B"
         )
-    positions = _shared(a.ran, b.ran)
+    positions = _count_shared(a.ran, b.ran)
     if not positions and not problems:
         raise RefoldError("--run: the text gave no token to compare. Give another with --text.")
     result: dict[str, Any] = {"a": a.engine, "b": b.engine, "same_ids": same_ids}

@@ -101,7 +101,10 @@ def engine_path(side: Runnable, kept: Layers | None, work: Path) -> Path:
 
 
 def _cut_for_llama_cpp(gguf: Gguf, kept: Layers) -> Gguf:
-    """It tells some facts from the number of layers, or from a layer's place."""
+    """Return a GGUF of the kept layers that llama.cpp runs as it runs them in the whole.
+
+    It tells some facts from the number of layers, or from a layer's place.
+    """
     cut, whole = cut_gguf(gguf, kept), as_llama_cpp_runs(gguf)
     if whole.family:
         meant, ran = keep_layers(whole, kept, Notes()), as_llama_cpp_runs(cut)

@@ -85,7 +85,7 @@ def ask_llama_cpp(label: str, model: Path, text: str, tokens: int, work: Path) -
 def ask_python(
     label: str, engine: str, python: str, model: Path, request: dict[str, object], work: Path
 ) -> Answer:
-    """`request` is as `in_python.py` describes it."""
+    """Run an engine in another Python and return its answer. `in_python.py` describes `request`."""
     asked, answered, logits = (work / f"{label}.{end}" for end in ("request", "result", "f32"))
     asked.write_text(json.dumps(request), encoding="utf-8")
     script = Path(__file__).with_name("in_python.py")

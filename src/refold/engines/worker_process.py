@@ -41,7 +41,10 @@ def run_task(python: str, flag: str, task: Message, handlers: Handlers) -> Messa
 
 @contextmanager
 def _starting(python: str, flag: str, threads: int) -> Iterator[Channel]:
-    """The worker also ends by itself, at its next request, if this process is killed."""
+    """Start the worker and yield its channel.
+
+    The worker also ends by itself, at its next request, if this process is killed.
+    """
     # With one heap, what a batch's thread has freed serves the next batch.
     settings = dict.fromkeys(_THREAD_COUNTS, str(threads)) | {"MALLOC_ARENA_MAX": "1"}
     with TemporaryFile() as log:

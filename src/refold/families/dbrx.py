@@ -33,7 +33,10 @@ _TALL = "expert expert_ff | hidden"  # so each expert's down projection is trans
 
 
 def _derive_facts(facts: Config) -> Config:
-    """The release has its rotary base in a section. transformers 5 rotates by an outer key."""
+    """Return the rotary facts.
+
+    The release has its rotary base in a section. transformers 5 rotates by an outer key.
+    """
     base = facts["rope_theta"] or facts["attn_rope_theta"] or 10000.0
     bases = {"rope_theta": base, "attn_rope_theta": facts["attn_rope_theta"] or base}
     return bases | {"layer_norm_eps": 1e-05, "head_dim": None}

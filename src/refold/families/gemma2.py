@@ -33,11 +33,11 @@ def query_scalar(role: str, *, even_at: int | None = None) -> Assumption:
     In a model of `even_at` layers, it takes the hidden size over the heads instead.
     """
 
-    def assumed(facts: Config) -> int:
+    def assume(facts: Config) -> int:
         share = facts["hidden_size"] // facts["num_attention_heads"]
         return int(share if facts["num_hidden_layers"] == even_at else facts["head_dim"])
 
-    return folded(assumed, lambda f: {role: math.sqrt(assumed(f) / f["query_pre_attn_scalar"])})
+    return folded(assume, lambda f: {role: math.sqrt(assume(f) / f["query_pre_attn_scalar"])})
 
 
 GEMMA2 = Family(

@@ -52,15 +52,15 @@ _STEM, _OUTPUT = 64, 2048
 Shapes = dict[str, tuple[parts.Size, ...]]
 
 
-def _scaled(width: int) -> parts.Size:
-    """timm can narrow every stage by one factor. No release does."""
+def _scale_width(width: int) -> parts.Size:
+    """Return the size of a stage, which timm can narrow by one factor. No release does."""
     return lambda facts: int(width * (facts["model_args"] or {}).get("channel_multiplier", 1))
 
 
 def _modules(block: _Block, inputs: int, size: Callable[[int], parts.Size]) -> Shapes:
     """Return a block's modules, each with its outputs, and a convolution's inputs and kernel."""
     narrow, wide = size(inputs), size(inputs * block.expansion)
-    outputs, (start, mid) = _scaled(block.width or inputs), block.kernels
+    outputs, (start, mid) = _scale_width(block.width or inputs), block.kernels
     if block.kind == "edge":
         return {
             "conv_exp": (wide, narrow, 3),
@@ -89,7 +89,7 @@ def _modules(block: _Block, inputs: int, size: Callable[[int], parts.Size]) -> S
 def _part(
     role: str, outputs: parts.Size, inputs: parts.Size = 0, kernel: parts.Size = 0
 ) -> parts.Part:
-    """A convolution, or without inputs a vector. Its states are too large for F16."""
+    """Return a convolution, or without inputs a vector. Its states are too large for F16."""
     if not inputs:
         return parts.norm_over(role, outputs)
     axes = {"outputs": outputs, "inputs": inputs, "row": kernel, "col": kernel}
@@ -106,7 +106,7 @@ def _blocks() -> tuple[parts.Parts, dict[str, Row | str], dict[str, Row | str]]:
     for stage, (start, blocks) in enumerate(zip(_STARTS, _STAGES, strict=True)):
         for layer, block in enumerate(blocks, start):
             own = []
-            for module, sizes in _modules(block, inputs, _scaled if layer else int).items():
+            for module, sizes in _modules(block, inputs, _scale_width if layer else int).items():
                 role, name = (
                     f"stage_{stage}_{module.replace('.', '_')}",
                     f"{stage}.{{layer-{start}}}.{module}",
@@ -130,7 +130,10 @@ def _multiplier(shape: list[int], _: Facts) -> Config | None:
 
 
 _LAYERS, _HF_BLOCKS, _GGUF_BLOCKS = _blocks()
-_JOINED, _FUSED = _scaled(640 + 1280), _scaled(2 * (640 + 1280))  # the last two stages, together
+_JOINED, _FUSED = (
+    _scale_width(640 + 1280),
+    _scale_width(2 * (640 + 1280)),
+)  # the last two stages, together
 
 TOWER = Family(
     name="gemma3n_vision",

@@ -25,7 +25,7 @@ from refold.spellings import (
 )
 
 
-def _merged(facts: Config) -> int:
+def _merged_size(facts: Config) -> int:
     return int(facts["hidden_size"] * round(1 / facts["downsample_ratio"]) ** 2)
 
 
@@ -62,8 +62,8 @@ _TOWER = parts.Tower(
         ),
     ),
     (
-        parts.norm_over("project_norm", _merged),
-        parts.projector(_merged, "text_hidden_size", "text_hidden_size"),
+        parts.norm_over("project_norm", _merged_size),
+        parts.projector(_merged_size, "text_hidden_size", "text_hidden_size"),
     ),
 )
 _GGUF = Spelling(

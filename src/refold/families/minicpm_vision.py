@@ -20,7 +20,7 @@ from refold.spellings import (
 )
 
 
-def _joined(facts: Config) -> int:
+def _joined_size(facts: Config) -> int:
     return int(4 * facts["hidden_size"])
 
 
@@ -28,8 +28,10 @@ def _joined(facts: Config) -> int:
 _MIDWAY: parts.Parts = (
     parts.norm("window_norm"),
     *(parts.linear(f"window_{role}", "hidden_size", "hidden_size") for role in "qkvo"),
-    parts.norm_over("join_norm", _joined),
-    parts.projector(_joined, lambda facts: 4 * facts["intermediate_size"], "hidden_size", "join"),
+    parts.norm_over("join_norm", _joined_size),
+    parts.projector(
+        _joined_size, lambda facts: 4 * facts["intermediate_size"], "hidden_size", "join"
+    ),
 )
 _MIDWAY_ROLES = "window_norm window_q window_k window_v window_o join_norm join_up join"
 _MODES = {4: "16x", 2: "4x"}  # by the side of the square that a token stands for
@@ -43,8 +45,8 @@ TOWER = Family(
         (
             _MIDWAY,
             parts.FINAL_NORM,
-            parts.norm_over("project_norm", _joined),
-            parts.projector(_joined, _joined, "text_hidden_size"),
+            parts.norm_over("project_norm", _joined_size),
+            parts.projector(_joined_size, _joined_size, "text_hidden_size"),
         ),
     ),
     defaults={

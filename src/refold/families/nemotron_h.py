@@ -57,7 +57,10 @@ def _layer_keys(letter: str, width: str) -> Keys:
         return {"hybrid_override_pattern": pattern, "num_key_value_heads": kv_heads}
 
     def list_sizes(fact: str, *kinds: str) -> Callable[[Facts], list[int]]:
-        """An MTP layer has both attention and experts."""
+        """Return a formula for a size in each layer.
+
+        An MTP layer has both attention and experts.
+        """
         return lambda f: (
             [f[fact] if kind in kinds else 0 for kind in f["layer_types"]]
             + [f[fact]] * (f["num_nextn_predict_layers"] or 0)

@@ -58,7 +58,7 @@ def _unusual(facts: Config) -> Config:
 
 
 def _either(name: str, norm: parts.Part, whole: parts.Parts, role: str) -> parts.Parts:
-    """A sublayer, or the one matrix that replaces it, or nothing."""
+    """Return a sublayer, or the one matrix that replaces it, or nothing."""
     linear = parts.linear(role, _HIDDEN, _HIDDEN)
     kept = parts.When(lambda facts: _kind(facts, name) == _WHOLE, whole, linear)
     return parts.When(lambda facts: _kind(facts, name) != _NONE, (norm, kept))

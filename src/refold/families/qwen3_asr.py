@@ -34,7 +34,7 @@ _STEM = parts.Part(
 
 
 def _stem_outputs(facts: Config) -> int:
-    """Each convolution halves the bins."""
+    """Return the width of the stem's output. Each convolution halves the bins."""
     return int(facts["downsample_hidden_size"] * -(-facts["num_mel_bins"] // 8))
 
 

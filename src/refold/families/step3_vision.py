@@ -4,7 +4,7 @@ from refold.spellings import Facts, Family, Spelling, join, parts, shaped, visio
 
 
 def _halving(role: str, inputs: int) -> parts.Part:
-    """A convolution from so many times the hidden size to twice that."""
+    """Return a convolution from so many times the hidden size to twice that."""
     sizes: dict[str, parts.Size] = {
         "outputs": lambda facts: 2 * inputs * facts["hidden_size"],
         "inputs": lambda facts: inputs * facts["hidden_size"],

@@ -30,7 +30,7 @@ def index(number: Operand) -> Value:
 
 
 def loop(first: Operand, stop: Operand | None = None, step: Operand = 1) -> Iterator[Value]:
-    """Like `range`, for a `for` that runs in the kernel. Its body cannot `break`."""
+    """Loop in the kernel as `range` does. The body cannot `break`."""
     start, stop = (0, first) if stop is None else (first, stop)
     counter, end = Variable(index(start)), Variable(index(stop))
     for _ in repeat_while(lambda: counter < end):
@@ -39,7 +39,7 @@ def loop(first: Operand, stop: Operand | None = None, step: Operand = 1) -> Iter
 
 
 def unrolled(first: Operand, stop: Operand, times: int) -> Iterator[Value]:
-    """Like `loop`, for a body so short that it pays to repeat its code."""
+    """Loop as `loop` does, with the code of a short body repeated."""
     whole = index(stop) - (index(stop) - first) % times
     for start in loop(first, whole, times):
         yield from (start + i for i in range(times))
@@ -47,7 +47,7 @@ def unrolled(first: Operand, stop: Operand, times: int) -> Iterator[Value]:
 
 
 def runs(first: Operand, stop: Operand | None = None, width: int = LANES) -> Iterator[Run]:
-    """Like `loop`, a run at a time. The body is traced again for the last run, which is short."""
+    """Loop a run at a time. The body is traced again for the last run, which is short."""
     start, stop = (0, first) if stop is None else (first, stop)
     rest = (index(stop) - start) % width
     whole = index(stop) - rest
@@ -58,7 +58,7 @@ def runs(first: Operand, stop: Operand | None = None, width: int = LANES) -> Ite
 
 
 def lanes_in(mask: Value) -> Iterator[Value]:
-    """Like `loop`, over the numbers of the lanes that are true."""
+    """Loop over the numbers of the lanes that are true."""
     left, trailing_zeros = Variable(mask_bits(mask)), declare("cttz.i64", INDEX, INDEX, BOOL)
     for _ in repeat_while(lambda: left != 0):
         yield compute(INDEX, f"{trailing_zeros}({left}, i1 true)")
@@ -66,7 +66,7 @@ def lanes_in(mask: Value) -> Iterator[Value]:
 
 
 def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
-    """Like `while`, for a `for` that runs in the kernel."""
+    """Repeat the body of a `for` in the kernel as `while` does."""
     body, after = new_name(), new_name()
     emit(f"br {condition()}, label %{body}, label %{after}\n{body}:")
     yield
@@ -75,7 +75,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
-    """Like `if`, for a single bool in the kernel."""
+    """Run the body of a `for` in the kernel only if a single bool is true."""
     body, after = new_name(), new_name()
     emit(f"br {condition}, label %{body}, label %{after}\n{body}:")
     yield

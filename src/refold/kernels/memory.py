@@ -50,7 +50,7 @@ class Pointer:
         return Pointer(self.type, emit_result(step))
 
     def __getitem__(self, place: Operand) -> Value:
-        """A single int32 is loaded as an index."""
+        """Load a value. A single int32 is loaded as an index."""
         value = self.load(place)
         return widen(value, INDEX, signed=True) if self.type == INT else value
 

@@ -147,7 +147,7 @@ def least_of_each(keys: Rows, items: Rows) -> Value:
     width = keys.type.width
 
     def halves(a: Value, b: Value, rows: int) -> list[Value]:
-        """Of the lanes that each of `rows` rows has left, the earlier and later of each pair."""
+        """Return the earlier and the later lane of each pair that `rows` rows have left."""
         if rows <= 4:  # these stay within groups of four lanes
             starts = [s + i for s in range(0, width, 4) for i in (0, 2, width, width + 2)]
         else:

@@ -261,7 +261,7 @@ def rint(value: Value) -> Value:
 
 
 def rint_small(value: Value) -> Value:
-    """As `rint` and never slower, for a value within 2**22 whose zero may take either sign."""
+    """Round as `rint` does and never slower, within 2**22 and with a zero of either sign."""
     return rint(value) if processor().rounds else value + ROUNDER - ROUNDER
 
 

@@ -25,7 +25,7 @@ class OpenAI(TableLayout):
         return None
 
     def open(self, source: Source, job: Job) -> Checkpoint:
-        """As OpenAI's loader does: every safetensors file of the folder, and no index."""
+        """Open every safetensors file of the folder and no index, as OpenAI's loader does."""
         files = [name for name in source.folder.names() if name.endswith(".safetensors")]
         if not files:
             raise RefoldError(f"{source.folder.name}: holds no .safetensors file.")
@@ -33,7 +33,7 @@ class OpenAI(TableLayout):
         return Checkpoint(source, [weights.tensors], self.native_config(source), weights)
 
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
-        return mxfp4_pairs.paired(stored)
+        return mxfp4_pairs.join_pairs(stored)
 
     def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
         if not job.options.quant and not mxfp4_pairs.experts_are_mxfp4(model):
@@ -44,7 +44,7 @@ class OpenAI(TableLayout):
         return mxfp4_pairs.with_mxfp4_experts(entries, model, job, self.name)
 
     def stored(self, typed: Tensors) -> Tensors:
-        return mxfp4_pairs.unpaired(typed)
+        return mxfp4_pairs.split_pairs(typed)
 
     def weight_files(self, ranks: list[Tensors], job: Job) -> list[OutputFile]:
         [tensors] = ranks

@@ -55,7 +55,7 @@ class SmoothQuant(TableLayout):
         return found and f"it has {found}"
 
     def open(self, source: Source, job: Job) -> Checkpoint:
-        if (ranks := _exported(source).get("tensor_parallelism", 1)) != 1:
+        if (ranks := _read_ini(source).get("tensor_parallelism", 1)) != 1:
             raise RefoldError(
                 f"{source.name}: exported with tensor_parallelism = {ranks}, so each rank "
                 "overwrote the one before. Export it again with 1."
@@ -73,7 +73,7 @@ class SmoothQuant(TableLayout):
         return replace(model, widened=frozenset(floats))
 
     def native_config(self, source: Source) -> Document | None:
-        exported = {key: value for key, value in _exported(source).items() if key in _MODEL_KEYS}
+        exported = {key: value for key, value in _read_ini(source).items() if key in _MODEL_KEYS}
         return exported or hf_folder.config_of(source)
 
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
@@ -116,8 +116,8 @@ def _matrix(base: str, tensors: Tensors) -> Tensor:
     return Packed((outputs, inputs), SMOOTHQUANT_INT8, planes)
 
 
-def _exported(source: Source) -> Document:
-    """The ini file's values, which are written as Python prints them."""
+def _read_ini(source: Source) -> Document:
+    """Return the ini file's values, which are written as Python prints them."""
     if not source.folder.has(_INI):
         return {}
     blob = source.folder.open(_INI)

@@ -65,7 +65,7 @@ class Torchtitan(Layout[Model]):
         return f"{step.folder.name} has torchtitan's names" if has_both else None
 
     def open(self, source: Source, job: Job) -> Checkpoint:
-        return hf_folder.open_folder(source.once(_step), job)
+        return hf_folder.open_folder(source.once(_step), job.notes)
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         model = describe_hf_model(checkpoint.source, checkpoint.config, job)
@@ -78,7 +78,7 @@ class Torchtitan(Layout[Model]):
                 f"refold reads torchtitan's Llama 3, Qwen3 and Qwen3-MoE, and the config is that "
                 f"of a {model.config.get('model_type')!s:.60} model."
             )
-        [saved] = hf_folder.without_training_state(checkpoint, job)
+        [saved] = hf_folder.without_training_state(checkpoint, job.notes)
         stored = {}
         for name, tensor in saved.items():
             if name.rpartition(".")[2] in _DERIVED:
@@ -104,7 +104,7 @@ class Torchtitan(Layout[Model]):
         names = {"architectures": [family.architecture], "model_type": family.name}
         dtype = job.options.dtype or (BF16 if content.main_codec.quantized else content.dtype)
         config = ConfigMap(constants=names, carries_others=True).write(content)
-        config = hf_folder.restated(config | {"torch_dtype": ""}, dtype)
+        config = hf_folder.restate_types(config | {"torch_dtype": ""}, dtype)
         text = (
             "torchtitan reads no config.json, so choose the flavor that has these sizes and rope. "
         )
@@ -119,7 +119,7 @@ class Torchtitan(Layout[Model]):
 
 
 def _leave_bias_out(name: str, bias: Tensor, job: Job) -> None:
-    """transformers has no place for it. One that is the same for every expert changes no choice."""
+    """Drop the balancing bias, or refuse one that favours some experts. transformers has none."""
     if not job.reads_values:
         job.notes.add("open", "A router's balancing bias is refused unless it is constant.")
     elif np.unique(bias.array(F32.dtype)).size > 1:

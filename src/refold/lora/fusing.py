@@ -28,20 +28,21 @@ from refold.tensors.codec import BF16, F32, F64, FLOATS, DType
 from refold.tensors.computed import CHUNK, Computed, same_values
 from refold.tensors.index import Array, Index
 from refold.tensors.leaves import Zeros
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Shape, Tensor, tiles
 
 _Name = TypeVar("_Name")
 
 
 def model_slots(table: Table, base: Model) -> list[Slot]:
-    """Every stored tensor that an adapter of this model could change, a tied head included."""
+    """Return every stored tensor that an adapter could change, a tied head included."""
     return slots(table, base.possible_keys(), base.geometry, base.layers)
 
 
 def touched_slots(
     table: Table, base: Model, targets: Collection[Target], layout: str
 ) -> list[Slot]:
-    """The slots that hold any of `targets`. Each target must have one."""
+    """Return the slots that hold any of `targets`. Each target must have one."""
     found = [slot for slot in model_slots(table, base) if any(k in targets for k in slot.keys)]
     placed = {key for slot in found for key in slot.keys}
     if lost := [target for target in targets if target not in placed]:
@@ -57,14 +58,14 @@ def weight_shape(slot: Slot) -> Shape:
 
 
 def unfuse(slot: Slot, update: Update) -> dict[Key, Update]:
-    """The update of each role, exactly. They share one A."""
+    """Return the update of each role, exactly. They share one A."""
     if not slot.is_linear:
         raise RefoldError(f"The adapter changes {slot.name}, which is no linear layer's weight.")
     if update.shape != weight_shape(slot):
         is_an_end = slot.keys in ((EMBED,), (HEAD,))
         raise RefoldError(misfit(slot.name, update.shape, weight_shape(slot), is_an_end))
     if slot.row.stacked:
-        each = zip(_expert_slots(slot), unstacked(update), strict=True)
+        each = zip(_expert_slots(slot), unstack_update(update), strict=True)
         return {key: part for one, own in each for key, part in unfuse(one, own).items()}
     if update.by_columns:
         return {slot.keys[0]: update}
@@ -77,7 +78,7 @@ def unfuse(slot: Slot, update: Update) -> dict[Key, Update]:
 
 
 def fuse(slot: Slot, updates: Mapping[Target, Update], job: Job) -> Update:
-    """One update for the slot, of which at least one role must have its own.
+    """Return one update for the slot, of which at least one role must have its own.
 
     Different A matrices are stacked, and each B gets its own columns, with zeros in the others.
     """
@@ -99,7 +100,7 @@ def fuse(slot: Slot, updates: Mapping[Target, Update], job: Job) -> Update:
     blocks, magnitudes, biases = [], [], []
     for part, home, axes in zip(parts, homes, slot.axes, strict=True):
         outputs = length(axes.outputs)
-        own = with_scale(part, scale, slot.name, job) if part else None
+        own = with_scale(part, scale, slot.name, job.notes) if part else None
         codec = (own or first).b.codec
         columns = [
             own.b if own and i == home else Zeros((outputs, a.rows), codec)
@@ -124,7 +125,7 @@ def fuse(slot: Slot, updates: Mapping[Target, Update], job: Job) -> Update:
     fused = replace(
         first, a=slot.stored_inputs(a), b=slot.join(blocks), magnitude=magnitude, bias=bias
     )
-    return stating(fused, scale)
+    return with_alpha_for(fused, scale)
 
 
 def _place_among(distinct: list[Tensor], a: Tensor, job: Job) -> int:
@@ -153,14 +154,16 @@ def _fuse_experts(slot: Slot, updates: Mapping[Target, Update], job: Job) -> Upd
     if any(vector for update in fused.values() for vector in _vectors(update)):
         raise RefoldError(f"{slot.name}: fused experts cannot hold DoRA or LoRA's bias.")
     rank, scale = max(u.rank for u in fused.values()), common_scale(fused.values())
-    even = {n: with_rank(with_scale(u, scale, slot.name, job), rank) for n, u in fused.items()}
+    even = {
+        n: with_rank(with_scale(u, scale, slot.name, job.notes), rank) for n, u in fused.items()
+    }
     first = next(iter(even.values()))
     every = [even.get(number) or no_update(one, first) for number, one in enumerate(experts)]
     return replace(first, a=ops.stack([u.a for u in every]), b=ops.stack([u.b for u in every]))
 
 
-def unstacked(update: Update) -> list[Update]:
-    """Each expert's update."""
+def unstack_update(update: Update) -> list[Update]:
+    """Return each expert's update."""
     factors = zip(ops.unstack(update.a), ops.unstack(update.b), strict=True)
     return [replace(update, a=a, b=b) for a, b in factors]
 
@@ -173,33 +176,33 @@ def no_update(slot: Slot, like: Update) -> Update:
 
 
 def common_scale(updates: Collection[Update]) -> float:
-    """The scale that most of them have, so that the fewest need changing."""
+    """Return the scale that most of them have, so that the fewest need changing."""
     return Counter(update.scale for update in updates).most_common(1)[0][0]
 
 
-def with_scale(update: Update, scale: float, name: str, job: Job) -> Update:
-    """The same update, with what `scale` leaves over folded into B."""
+def with_scale(update: Update, scale: float, name: str, notes: Notes) -> Update:
+    """Return the same update, with what `scale` leaves over folded into B."""
     factor = update.scale / scale
     if math.isclose(factor, 1, rel_tol=1e-12):
         return update
-    job.notes.add("info", "Folded into B a scale that the target cannot state", name)
+    notes.add("info", "Folded into B a scale that the target cannot state", name)
     bias = update.bias and _times(update.bias, factor)
-    return stating(replace(update, b=_times(update.b, factor), bias=bias), scale)
+    return with_alpha_for(replace(update, b=_times(update.b, factor), bias=bias), scale)
 
 
 def with_rank(update: Update, rank: int) -> Update:
-    """The same update, padded with zeros."""
+    """Return the same update, padded with zeros."""
     if rank == update.rank:
         return update
     if len(update.shape) == 3:
-        each = [with_rank(one, rank) for one in unstacked(update)]
+        each = [with_rank(one, rank) for one in unstack_update(update)]
         return replace(each[0], a=ops.stack([u.a for u in each]), b=ops.stack([u.b for u in each]))
     padded = replace(update, a=ops.pad(update.a, 0, rank), b=ops.pad(update.b, 1, rank))
-    return stating(padded, update.scale)
+    return with_alpha_for(padded, update.scale)
 
 
 def with_one_rank(
-    updates: Mapping[_Name, Update], job: Job, multiple: int = 1
+    updates: Mapping[_Name, Update], notes: Notes, multiple: int = 1
 ) -> dict[_Name, Update]:
     """Return the updates with one rank and one alpha and no rsLoRA, as some formats need."""
     rank = multiple * -(-max(update.rank for update in updates.values()) // multiple)
@@ -207,9 +210,9 @@ def with_one_rank(
     even = {}
     for name, update in updates.items():
         if update.rank < rank:
-            job.notes.add("info", f"Padded with zeros to rank {rank}, which is exact", str(name))
-        padded = with_rank(with_scale(update, scale, str(name), job), rank)
-        even[name] = stating(replace(padded, rslora=False), scale)
+            notes.add("info", f"Padded with zeros to rank {rank}, which is exact", str(name))
+        padded = with_rank(with_scale(update, scale, str(name), notes), rank)
+        even[name] = with_alpha_for(replace(padded, rslora=False), scale)
     return even
 
 
@@ -243,7 +246,7 @@ def _local_tensors(base: Base) -> Mapping[Key, Tensor]:
 
 
 def _same_but_for_rounding(ours: Tensor, theirs: Tensor) -> bool:
-    """A trainer may have loaded the model in another float type."""
+    """Return whether two tensors differ only as another float type would make them."""
     return ours.shape == theirs.shape and all(
         np.allclose(ours.read(*tile, F32.dtype), theirs.read(*tile, F32.dtype), 2**-7, 2**-23)
         for tile in tiles(ours.rows, ours.cols, CHUNK)
@@ -283,7 +286,7 @@ def require_base(adapter: Adapter, purpose: str) -> None:
     )
 
 
-def typed(tensors: Mapping[str, Tensor], job: Job, layout: str) -> dict[str, Tensor]:
+def cast_factors(tensors: Mapping[str, Tensor], job: Job, layout: str) -> dict[str, Tensor]:
     """Cast the tensors to their output types. `--dtype` narrows F32 too, as adapters use it."""
     policy = TypePolicy(Model(None, {}), job, layout)
     return {
@@ -296,15 +299,15 @@ def _vectors(update: Update) -> tuple[Tensor | None, Tensor | None]:
     return update.magnitude, update.bias
 
 
-def stating(update: Update, scale: float) -> Update:
-    """With the alpha that gives this scale, whole if it is so but for rounding."""
+def with_alpha_for(update: Update, scale: float) -> Update:
+    """Return the update with the alpha that gives this scale, as an int where it is one."""
     alpha = scale * (math.sqrt(update.rank) if update.rslora else update.rank)
     whole = round(alpha)
     return replace(update, alpha=whole if math.isclose(alpha, whole, rel_tol=1e-12) else alpha)
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:
-    """In float32, unless the product is exact in the tensor's own type."""
+    """Multiply a tensor, in float32 unless the product is exact in its own type."""
 
     def compute(rows: Index, cols: Index, dtype: DType) -> Array:
         return tensor.read(rows, cols, F64.dtype) * np.float64(factor)

@@ -231,7 +231,7 @@ class Merge:
         stacked = len(base.shape) > 2 and not updates[0].kernel
         parts = [(ops.reshape(base, updates[0].shape) if updates[0].kernel else base, updates)]
         if stacked:
-            experts = zip(ops.unstack(base), *map(fusing.unstacked, updates), strict=True)
+            experts = zip(ops.unstack(base), *map(fusing.unstack_update, updates), strict=True)
             parts = [(one, own) for one, *own in experts]
         sums = [Merged(matrix, own, F32, name, self.job.reads_values) for matrix, own in parts]
 

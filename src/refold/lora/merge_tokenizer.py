@@ -139,7 +139,10 @@ def _combine_files(model: Model, old: _Tokenizer, new: _Tokenizer) -> dict[str, 
 
 
 def _with_ids(model: Model, ids: Config, notes: Notes) -> Model:
-    """A new end token joins the old ones, as it does in transformers' Trainer."""
+    """Return the model with these special ids.
+
+    A new end token joins the old ones, as in Trainer.
+    """
     for key, number in ids.items():
         notes.add("info", f"{key} is now {number}, as in the adapter's tokenizer.")
     stated = text_config(model.config)

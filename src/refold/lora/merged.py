@@ -50,7 +50,7 @@ class Merged(Tensor):
         return cast(self._in_steps(rows, cols) if values is None else values, dtype)
 
     def _in_place(self, rows: Index, cols: Index) -> Array | None:
-        """The same values in one pass. None if any is not finite, which needs explaining."""
+        """Compute the merge in one pass; None if a value is not finite, which needs explaining."""
         from refold.lora.merge_kernels import add_product
 
         [update], values = self.updates, self.base.read(rows, cols, BF16.dtype)
@@ -127,18 +127,18 @@ class Merged(Tensor):
 
 
 def bias_update(update: Update, bias: Tensor) -> Update:
-    """LoRA's bias as an update of a vector, which is a matrix of one row."""
+    """Return LoRA's bias as an update of a vector, which is a matrix of one row."""
     one = InMemory(np.ones((1, 1), np.float32))
     return Update(ops.reshape(bias, (1, bias.size)), one, update.scale)
 
 
 def _nonzero(squares: Array) -> Array:
-    """The norms, with 1 for a row of zeros, which then stays as it is."""
+    """Return the norms, with 1 for a row of zeros, which then stays as it is."""
     return np.where(squares == 0, 1, np.sqrt(squares)).astype(np.float32)
 
 
 def _factors(update: Update, rows: Index, cols: Index) -> tuple[Array, Array]:
-    """These rows of B and columns of A, as the kernel takes them."""
+    """Return these rows of B and columns of A, as the kernel takes them."""
     from refold.lora.merge_kernels import STEP
 
     rank = range(update.rank + -update.rank % STEP)

@@ -10,7 +10,7 @@ from refold.lora.vocabulary import implied_size
 from refold.model.adapter import Adapter, Target, Update
 from refold.model.job import Job
 from refold.model.mapping.slots import Slot, slots
-from refold.model.model import Model, prefixed
+from refold.model.model import Model, add_prefix
 from refold.model.multimodal import INSIDE, INSIDE_AS_TEXT, OUTSIDE
 from refold.model.roles import EMBED, HEAD, Key
 from refold.model.rows import Table
@@ -32,7 +32,7 @@ class Naming:
     prefixes: Prefixes = ()
 
     def name(self, slot: Slot) -> str:
-        return prefixed(slot.name, self.prefixes)
+        return add_prefix(slot.name, self.prefixes)
 
 
 def is_multimodal(base: Model) -> bool:
@@ -58,7 +58,7 @@ def hf_names(model: Model) -> Iterable[str]:
 
 
 def dialects(base: Model) -> dict[str, Table]:
-    """The tables that can hold this model, by layout."""
+    """Return the tables that can hold this model, by layout."""
     return {name: d.table for name, d in DIALECTS.items() if d.name in base.known_family.dialects}
 
 
@@ -71,7 +71,10 @@ def _tables(base: Model) -> Iterator[Table]:
 
 
 def _places(base: Model) -> tuple[Prefixes, ...]:
-    """An adapter may have been trained with a head that the model lacks, or without its own."""
+    """Return the prefixes under which an adapter may name the base's modules.
+
+    An adapter may have been trained with a head that the model lacks, or without its own.
+    """
     root = root_of(base.known_family)
     if left_off(base.known_family):
         return (*_PLACES, (("", root),))
@@ -134,14 +137,14 @@ def _grown_vocabulary(adapter: Adapter, base: Model) -> int | None:
 
 
 def are_transposed(updates: Mapping[Target, Update], shapes: Mapping[Target, Shape]) -> bool | None:
-    """Whether those that are not square all fit their tensors only transposed; None if unclear."""
+    """Return whether all updates that are not square fit only transposed; None if unclear."""
     oblong = (target for target, u in updates.items() if u.shape[-1] != u.shape[-2])
     votes = {updates[target].shape != shapes[target] for target in oblong}
     return votes.pop() if len(votes) == 1 else None
 
 
 def with_names(adapter: Adapter, spelling: Naming, job: Job) -> Adapter:
-    """The inverse of `with_roles`. Parts that the spelling fuses are fused."""
+    """Return the adapter under stored names, fused as they are: the inverse of `with_roles`."""
     targets = (*adapter.updates, *adapter.saved, *adapter.tokens)
     roles = {target for target in targets if isinstance(target, Key)}
     names: dict[Target, Target] = {}
@@ -166,7 +169,7 @@ def with_names(adapter: Adapter, spelling: Naming, job: Job) -> Adapter:
 
 
 def comparable(a: Adapter, b: Adapter) -> tuple[Adapter, Adapter]:
-    """Both addressed in one way, when only one of them may know its model."""
+    """Return both adapters addressed in one way, when only one of them may know its model."""
     base = a.base if a.base.family else b.base
     for adapter in (a, b):
         if not adapter.hf_names and (a.hf_names or b.hf_names):

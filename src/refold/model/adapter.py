@@ -58,8 +58,8 @@ class Update:
         return (*self.b.shape[:-1], self.a.cols)
 
     def transposed(self) -> Update:
-        """The update of W's transpose, or of each expert's."""
-        a, b = (_transposed(factor) for factor in (self.b, self.a))
+        """Return the update of W's transpose, or of each expert's."""
+        a, b = (_transpose_factor(factor) for factor in (self.b, self.a))
         return replace(self, a=a, b=b, by_columns=not self.by_columns)
 
 
@@ -71,14 +71,14 @@ class TrainedTokens:
     rows: Tensor
 
 
-def _transposed(factor: Tensor) -> Tensor:
+def _transpose_factor(factor: Tensor) -> Tensor:
     if len(factor.shape) == 2:
         return ops.transpose(factor)
     return ops.stack([ops.transpose(one) for one in ops.unstack(factor)])
 
 
 def checked_update(name: str, a: Tensor, b: Tensor, alpha: float, axes: int = 2) -> Update:
-    """An update from stored factors, which may be anything."""
+    """Return an update from stored factors, which may be anything."""
     kernel = a.shape[axes:]
     if kernel and b.shape[axes:] == (1,) * len(kernel) and a.size and b.size:
         a, b = (ops.reshape(t, (t.shape[0], t.size // t.shape[0])) for t in (a, b))

@@ -19,7 +19,7 @@ _BESIDE_SCALING = {"mrope_section", "llama_4_scaling_beta"}  # these matter unde
 
 
 def lookup(config: Mapping[str, Any], path: str, default: Any = None) -> Any:
-    """The value at a dotted path such as `rope_scaling.factor`."""
+    """Return the value at a dotted path such as `rope_scaling.factor`."""
     value: Any = config
     for key in path.split("."):
         if not isinstance(value, Mapping) or key not in value:
@@ -28,8 +28,8 @@ def lookup(config: Mapping[str, Any], path: str, default: Any = None) -> Any:
     return value
 
 
-def updated(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
-    """A copy with values set at dotted paths."""
+def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """Return a copy with values set at dotted paths."""
     result = copy.deepcopy(dict(config))
     for path, value in changes.items():
         *parents, last = path.split(".")
@@ -43,7 +43,7 @@ def updated(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
 
 
 def with_version_4_keys(config: Mapping[str, Any]) -> Config:
-    """transformers 5 reads both spellings; most other readers silently ignore the new one."""
+    """Return a config with the flat keys, which transformers 5 reads too and others need."""
     result = dict(config)
     if isinstance(result.get("dtype"), str):
         result["torch_dtype"] = result.pop("dtype")
@@ -95,7 +95,7 @@ def with_rope_by_layer_type(config: Config, facts: Mapping[str, Any]) -> Config:
 
 
 def with_rope_parameters(config: Config, facts: Mapping[str, Any]) -> Config:
-    """The same, for a class with one set of parameters, which ignores the flat keys."""
+    """Return a config with one set of `rope_parameters`, for a class that ignores the flat keys."""
     return config | {"rope_parameters": _nested_rope({key: facts.get(key) for key in LOCAL_ROPE})}
 
 

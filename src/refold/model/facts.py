@@ -10,7 +10,7 @@ from refold.basics import limits
 from refold.basics.errors import RefoldError
 from refold.model.config import Config, lookup
 from refold.model.family import Family, Switches
-from refold.model.part import EXPERT_AXIS, LAYER, Parts, chosen, count
+from refold.model.part import EXPERT_AXIS, LAYER, Parts, choose_parts, count
 from refold.model.roles import Geometry, Role
 from refold.model.traits import Trait
 
@@ -57,14 +57,14 @@ class _Resolver:
     def __init__(self, family: Family, config: Config) -> None:
         self.family = family
         self.accounted: set[str] = set()
-        self.facts = self._completed(config)
+        self.facts = self._complete(config)
         self.by_layer: dict[int | None, dict[str, Role]] = {}
         self.stated: dict[str, list[Any]] = {}
         optional = {role for roles in family.optional for role in roles.split()}
         self.absent = optional - self._switched_on(family.optional)
         self.biased = self._switched_on(family.biases)
 
-    def _completed(self, config: Config) -> Config:
+    def _complete(self, config: Config) -> Config:
         family = self.family
         facts = {**family.defaults, **config}
         for key, fact in family.synonyms.items():
@@ -111,7 +111,9 @@ class _Resolver:
     def _add(self, parts: Parts, layer: int | None, stage: int, more: Trait = Trait.NONE) -> None:
         held = self.by_layer.setdefault(layer, {})
         stated: Config = {}
-        for part, facts in chosen(parts, _Watched(self.facts | {LAYER: layer}, self.accounted)):
+        for part, facts in choose_parts(
+            parts, _Watched(self.facts | {LAYER: layer}, self.accounted)
+        ):
             unwatched = dict(facts)
             sizes = part.sizes(unwatched)
             stated |= part.maths(unwatched)
@@ -133,8 +135,8 @@ class _Resolver:
                 self.stated.setdefault(key, []).append(value)
 
     def _maths(self) -> Config:
-        """A fact that differs between layers is a list."""
-        unexplained = (key for key in _unexplained(self.family) if key not in self.accounted)
+        """Return all that changes the logits. A fact that differs between layers is a list."""
+        unexplained = (key for key in _list_unexplained(self.family) if key not in self.accounted)
         return {key: self.facts[key] for key in unexplained} | {
             key: values[0] if values.count(values[0]) == len(values) else values
             for key, values in self.stated.items()
@@ -142,16 +144,16 @@ class _Resolver:
 
 
 @cache
-def _unexplained(family: Family) -> list[str]:
-    """The defaults that no part accounts for."""
+def _list_unexplained(family: Family) -> list[str]:
+    """Return the defaults that no part accounts for."""
     explained = {key for part in family.parts for key in (*part.compared, *part.restated)}
     explained |= {*family.switches, *_HARMLESS, str(family.tower.mtp_depth)}
     return [key for key in family.defaults if key not in explained]
 
 
 def _check_kinds(family: Family, facts: Config) -> None:
-    """Each fact is of the kind that its default is."""
-    nullable = {*_NULLABLE, *_unexplained(family)}
+    """Refuse a fact that is not of the kind that its default is."""
+    nullable = {*_NULLABLE, *_list_unexplained(family)}
     for key, default in family.defaults.items():
         example, value = _NULLABLE.get(key, default), facts[key]
         kind = int | float if isinstance(example, int | float) else type(example)
@@ -167,7 +169,7 @@ def _check_kinds(family: Family, facts: Config) -> None:
 
 
 def same_code(a: Family, b: Family) -> bool:
-    """Whether two families compute the same from the same roles and facts."""
+    """Return whether two families compute the same from the same roles and facts."""
     if a is b:  # a tower's defaults alone do not resolve
         return True
     ours, theirs = (resolve(family, {}).maths for family in (a, b))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def is_among(key: str, globs: Iterable[str]) -> bool:
-    """Whether a `--set` key matches one of these globs, and none of those that start with `!`."""
+    """Return whether a `--set` key matches one of these globs, and none that starts with `!`."""
     signs = {glob.startswith("!") for glob in globs if fnmatchcase(key, glob.removeprefix("!"))}
     return signs == {False}
 
@@ -89,7 +89,7 @@ class Job:
     layout_keys: tuple[str, ...] = ()
 
     def claiming(self, layout_keys: Iterable[str]) -> Job:
-        """This job, with more `--set` keys taken to be a layout's own."""
+        """Return this job, with more `--set` keys taken to be a layout's own."""
         return replace(self, layout_keys=(*self.layout_keys, *layout_keys))
 
     @property
@@ -111,7 +111,7 @@ class Job:
         }
 
     def setting(self, key: str, default: Any, choices: tuple[Any, ...] | None = None) -> Any:
-        """A `--set` key of a layout's own."""
+        """Return a `--set` key of a layout's own."""
         value = self.options.set.get(key, default)
         if choices is not None and value not in choices:
             allowed = ", ".join(str(choice).lower() for choice in choices)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from refold.basics.errors import RefoldError
 from refold.containers.gguf.values import Metadata
 from refold.model.cards.card import Card
-from refold.model.config import ABSENT, TIED, Config, lookup, updated
+from refold.model.config import ABSENT, TIED, Config, lookup, with_changes
 from refold.model.facts import Resolved, resolve
 from refold.model.family import Family
 from refold.model.modules import Modules
@@ -56,7 +56,7 @@ class Change(NamedTuple):
     exact: Tensor  # with them, and not rounded
 
 
-def prefixed(name: str, prefixes: Prefixes) -> str:
+def add_prefix(name: str, prefixes: Prefixes) -> str:
     """Return the name that a tensor of the language model has inside a wrapper."""
     for old, new in prefixes:
         if name.startswith(old):
@@ -159,12 +159,12 @@ class Model:
         stated = {fact for key, fact in family.synonyms.items() if {key, fact} & self.config.keys()}
         config = self.config | {fact: self.facts[fact] for fact in stated}
         kept = {key: value for key, value in config.items() if key not in family.renamed.values()}
-        return updated(
+        return with_changes(
             kept, {k: config[fact] for k, fact in family.renamed.items() if fact in stated}
         )
 
     def stored_name(self, name: str) -> str:
-        return prefixed(name, self.wrapper.prefixes) if self.wrapper else name
+        return add_prefix(name, self.wrapper.prefixes) if self.wrapper else name
 
     @property
     def parameters(self) -> int:
@@ -192,11 +192,11 @@ class Model:
         synonyms = self.family.synonyms if self.family else {}
         stated = (key for key in synonyms if lookup(self.config, key, ABSENT) is not ABSENT)
         spelled = {key: changes[synonyms[key]] for key in stated if synonyms[key] in changes}
-        config = updated(self.config | changes, spelled) if spelled else self.config | changes
+        config = with_changes(self.config | changes, spelled) if spelled else self.config | changes
         return replace(self, config=config, guessed=self.guessed - changes.keys())
 
     def with_head(self) -> Model:
-        """A tied head as a tensor of its own, for layouts that always store one."""
+        """Return the model with a tied head as a tensor, for layouts that always store one."""
         if HEAD in self.tensors or not self.geometry.get(HEAD):
             return self
         return replace(self, tensors={**self.tensors, HEAD: self.tensors[EMBED]})

@@ -36,7 +36,7 @@ def modules_of(model: Model) -> Modules | None:
 
 def with_modules(model: Model, modules: Modules) -> Model:
     """Return the model with these modules in place of the files that described its own."""
-    folders = tuple(f"{path}/" for _, path in _listed(model.files) if path)
+    folders = tuple(f"{path}/" for _, path in _list_modules(model.files) if path)
     own = (LISTING, *SETTINGS)
     files = {n: b for n, b in model.files.items() if n not in own and not n.startswith(folders)}
     return replace(model, modules=modules, files=files)
@@ -53,7 +53,7 @@ def _weights(files: Mapping[str, Blob], path: str) -> dict[str, Tensor]:
     return read_weight_file(blob)[0] if blob else {}
 
 
-def _listed(files: Mapping[str, Blob]) -> list[tuple[str, str]]:
+def _list_modules(files: Mapping[str, Blob]) -> list[tuple[str, str]]:
     """Return the class and the folder of each module. Another program's file lists none."""
     try:
         entries = json.loads(read_whole(files[LISTING]))
@@ -64,7 +64,7 @@ def _listed(files: Mapping[str, Blob]) -> list[tuple[str, str]]:
 
 
 def _read(files: Mapping[str, Blob]) -> Modules | None:
-    listed = _listed(files)[1:]  # the first is the model
+    listed = _list_modules(files)[1:]  # the first is the model
     if not listed:
         return None
     found = Modules(settings={name: read_json(files[name]) for name in SETTINGS if name in files})

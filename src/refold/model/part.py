@@ -104,18 +104,20 @@ def evaluate(formula: str | Formula, facts: Config) -> Any:
     return facts.get(formula) if isinstance(formula, str) else formula(facts)
 
 
-def chosen(parts: Parts, facts: Config) -> Iterator[tuple[Part, Config]]:
+def choose_parts(parts: Parts, facts: Config) -> Iterator[tuple[Part, Config]]:
     """Yield the parts that one layer has, each with the facts as it sees them."""
     if isinstance(parts, Part):
         yield parts, facts
     elif isinstance(parts, When):
-        yield from chosen(parts.then if evaluate(parts.test, facts) else parts.otherwise, facts)
+        yield from choose_parts(
+            parts.then if evaluate(parts.test, facts) else parts.otherwise, facts
+        )
     elif isinstance(parts, Varying):
         changes = {key: evaluate(formula, facts) for key, formula in parts.facts.items()}
-        yield from chosen(parts.parts, facts | changes)
+        yield from choose_parts(parts.parts, facts | changes)
     else:
         for each in parts:
-            yield from chosen(each, facts)
+            yield from choose_parts(each, facts)
 
 
 def every(parts: Parts) -> Iterator[Part]:

@@ -44,7 +44,7 @@ class Axes:
     inputs: Side
 
     def shape(self, part: str = WEIGHT) -> Shape:
-        """The shape in the model: outputs by inputs. A bias follows the outputs."""
+        """Return the shape in the model: outputs by inputs. A bias follows the outputs."""
         if self.inputs and part == WEIGHT:
             return (length(self.outputs), length(self.inputs))
         return (length(self.outputs),)
@@ -101,7 +101,7 @@ class Geometry:
         return roles.get(key.role) if roles else None
 
     def has(self, role: str) -> bool:
-        """Whether any layer has this role."""
+        """Return whether any layer has this role."""
         return any(role in roles for roles in self.by_layer.values())
 
     def shape(self, key: Key) -> Shape:
@@ -112,7 +112,7 @@ class Geometry:
         return traits | Trait.BIAS | Trait.FLOAT32 if key.part == BIAS else traits
 
     def keys(self, without: Trait = Trait.NONE) -> Iterator[Key]:
-        """Every tensor that the model can have, but for roles with any of these traits."""
+        """Yield every tensor that the model can have, but for roles with any of these traits."""
         for layer, roles in self.by_layer.items():
             for name, role in roles.items():
                 if role.traits & without:
@@ -128,7 +128,7 @@ class Geometry:
         return sum((role.experts or 1) * (1 + role.biased) for role in every)
 
     def resized(self, axes_of: Callable[[str, Role], Axes]) -> Geometry:
-        """The same roles with other sizes, such as one rank's."""
+        """Return the same roles with other sizes, such as one rank's."""
         return Geometry(
             {
                 layer: {name: replace(r, axes=axes_of(name, r)) for name, r in roles.items()}

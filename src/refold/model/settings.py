@@ -25,11 +25,11 @@ def parse_settings(settings: Mapping[str, Any] | Iterable[str]) -> dict[str, Any
             raise RefoldError(
                 f"--set {text} has an empty value. To remove the key, give {text}null."
             )
-        parsed[key.strip()] = _from_file(value) if value.startswith("@") else _parsed(value)
+        parsed[key.strip()] = _from_file(value) if value.startswith("@") else _parse_value(value)
     return parsed
 
 
-def _parsed(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     """JSON, or one of Python's three constants, or else the text itself."""
     try:
         return _CONSTANTS[text] if text in _CONSTANTS else json.loads(text)
@@ -43,11 +43,11 @@ def _from_file(value: Any) -> Any:
         return value
     if value.startswith("@@") and _is_file(value[2:]):
         return value[1:]
-    return _parsed(_text_of(value[1:])) if _is_file(value[1:]) else value
+    return _parse_value(_text_of(value[1:])) if _is_file(value[1:]) else value
 
 
 def _is_file(name: str) -> bool:
-    """A pipe counts, as in `@/dev/stdin`."""
+    """Return whether a name is a file's. A pipe counts, as in `@/dev/stdin`."""
     path = local_path(name)
     return os.path.exists(path) and not os.path.isdir(path)
 

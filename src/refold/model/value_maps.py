@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.tensors.codec import I32, I64, Scalar
 from refold.tensors.computed import Computed, shift
-from refold.tensors.mapped import Function, mapped
+from refold.tensors.mapped import Function, map_values
 from refold.tensors.tensor import Tensor
 
 
@@ -20,8 +20,8 @@ class ValueMap:
 
 
 def value_map(name: str, function: Function, inverse: Function) -> ValueMap:
-    forth = partial(mapped, function=function, inverse=inverse)
-    return ValueMap(name, forth, partial(mapped, function=inverse, inverse=function))
+    forth = partial(map_values, function=function, inverse=inverse)
+    return ValueMap(name, forth, partial(map_values, function=inverse, inverse=function))
 
 
 @cache

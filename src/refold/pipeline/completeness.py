@@ -144,7 +144,7 @@ def _lost_experts(stack: Stack, config: Config) -> list[str]:
 
 
 def _partial_layers(stack: Stack, count: int | None, notes: Notes) -> list[str]:
-    """A layer that is like no other, and holds only a part of what another holds."""
+    """Return each layer that is like no other, and holds only a part of what another holds."""
     layers = {n: members for n, members in stack.layers.items() if not count or n < count}
     kinds = Counter(frozenset(members) for members in layers.values())
     examples = {frozenset(members): members for members in layers.values()}

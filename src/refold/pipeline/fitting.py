@@ -9,6 +9,7 @@ from refold.layouts.common.layout import Layout
 from refold.model.cache import Cache, estimate_working_memory
 from refold.model.job import Job
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.pipeline.prompting import context_length
 from refold.quantize.fit import FitRules
 from refold.quantize.knapsack import choose_options
@@ -25,7 +26,7 @@ def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) 
         draft = target.write(model, replace(trial, rounding=job.rounding and job.rounding.blank()))
         return sum(file.size for file in draft.files()) - rules.size
 
-    cache = _require_cache(model, target, job) if job.options.context else None
+    cache = _require_cache(model, target, job.options) if job.options.context else None
     cached = cache.size(job.options.context or 0) if cache else 0
     most, fixed = limit.bytes_for(model.parameters) - cached, overhead()
     rules.require_all_used(Notes())
@@ -51,8 +52,8 @@ def fitted_rules(model: Model, target: Layout[Any], job: Job, limit: SizeLimit) 
     return rules
 
 
-def _require_cache(model: Model, target: Layout[Any], job: Job) -> Cache:
-    if cache := target.find_cache(model, job.options.dtype):
+def _require_cache(model: Model, target: Layout[Any], options: Options) -> Cache:
+    if cache := target.find_cache(model, options.dtype):
         return cache
     raise RefoldError(
         "--context: refold cannot tell the size of this architecture's cache. Leave the flag out, "

@@ -7,7 +7,7 @@ from functools import partial
 
 from refold.basics.errors import RefoldError, TransientError, listed
 from refold.containers.shards import find_weights
-from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
+from refold.layouts.common.hf_folder import DTYPE_KEYS, restate_types
 from refold.layouts.common.hf_model import HF, HfOrigin
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.resolve_config import overridden_in_place
@@ -165,7 +165,9 @@ def _as_transformers_saves(base: Model) -> Tensors:
 
 def _config_within(own: Config | None, base: Config) -> Config | None:
     """Return the config of a run that has its base's tensors, or None if it is another model."""
-    whole = {key: value for key, value in restated(base, None).items() if key not in DTYPE_KEYS}
+    whole = {
+        key: value for key, value in restate_types(base, None).items() if key not in DTYPE_KEYS
+    }
     if own is None:
         return whole
     theirs = text_config(base)

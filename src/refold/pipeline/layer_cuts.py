@@ -52,7 +52,7 @@ def numbered_layers(tensors: Mapping[str, Tensor]) -> int | None:
 
 def cut_tensors(tensors: Mapping[str, Tensor], kept: Layers) -> Tensors:
     """Return the tensors with the decoder's layers cut, and without MTP layers."""
-    return renumbered(tensors, _decoder_prefix(tensors), kept)
+    return renumber_layers(tensors, _decoder_prefix(tensors), kept)
 
 
 def only_layers(tensors: Mapping[str, Tensor], kept: Layers) -> Tensors:
@@ -71,7 +71,7 @@ def _decoder_prefix(tensors: Mapping[str, Tensor]) -> str:
     return prefixes[0]
 
 
-def renumbered(tensors: Mapping[str, Tensor], prefix: str, kept: Layers) -> Tensors:
+def renumber_layers(tensors: Mapping[str, Tensor], prefix: str, kept: Layers) -> Tensors:
     numbered = re.compile(re.escape(prefix) + r"(\d+)\.")
     places, result = {old: new for new, old in enumerate(kept)}, {}
     for name, tensor in tensors.items():
@@ -132,7 +132,7 @@ def _cut_value(
 def _cut_modules(value: Any, kept: Layers) -> Any:
     """Renumber the names of modules, wherever in a quantization's settings they stand."""
 
-    def moved(name: object) -> object:
+    def move(name: object) -> object:
         match = _MODULE.fullmatch(name) if isinstance(name, str) else None
         if not match or "vis" in match[1]:
             return name
@@ -140,9 +140,9 @@ def _cut_modules(value: Any, kept: Layers) -> Any:
         return f"{match[1]}{kept.index(old)}{match[3] or ''}" if old in kept else None
 
     if isinstance(value, list):
-        return [moved(item) for item in value if item is None or moved(item) is not None]
+        return [move(item) for item in value if item is None or move(item) is not None]
     if isinstance(value, dict):
-        return {new: _cut_modules(v, kept) for key, v in value.items() if (new := moved(key))}
+        return {new: _cut_modules(v, kept) for key, v in value.items() if (new := move(key))}
     return value
 
 
@@ -177,4 +177,4 @@ def cut_gguf(gguf: Gguf, kept: Layers) -> Gguf:
         metadata |= all_typed({key: [x for n, x in enumerate(metadata[key].plain) if n in kept]})
     if facts := from_json(metadata, KEPT_FACTS):
         metadata |= all_typed({KEPT_FACTS: as_json(facts | changed_keys(facts, count, kept))})
-    return replace(gguf, metadata=metadata, tensors=renumbered(gguf.tensors, "blk.", kept))
+    return replace(gguf, metadata=metadata, tensors=renumber_layers(gguf.tensors, "blk.", kept))

@@ -12,7 +12,7 @@ from refold.model.facts import differences
 from refold.model.layer_names import decoder_stacks, stacks_of, stated_layers, text_config
 from refold.model.model import Model, Origin
 from refold.model.options import Layers
-from refold.model.part import LAYER, chosen
+from refold.model.part import LAYER, choose_parts
 from refold.model.roles import Key
 from refold.pipeline.layer_cuts import (
     changed_keys,
@@ -21,7 +21,7 @@ from refold.pipeline.layer_cuts import (
     cut_tensors,
     gguf_layers,
     numbered_layers,
-    renumbered,
+    renumber_layers,
     require_layers,
 )
 from refold.tensors.notes import Notes
@@ -107,9 +107,9 @@ def _by_roles(model: Model, kept: Layers, count: int) -> Model:
 
 
 def _maths_of(model: Model, layer: int) -> Config:
-    """What one layer computes, so that a fact which the cut did not follow is a refusal."""
+    """Return what one layer computes, so that a fact which the cut did not follow is a refusal."""
     maths: Config = {}
-    for part, facts in chosen(model.known_family.tower.layer, model.facts | {LAYER: layer}):
+    for part, facts in choose_parts(model.known_family.tower.layer, model.facts | {LAYER: layer}):
         maths |= part.maths(facts)
     kinds = model.facts.get("layer_types")  # a window is stated for the whole model
     return maths | {"sliding_window": None, "layer_types": kinds and kinds[layer]}
@@ -118,11 +118,11 @@ def _maths_of(model: Model, layer: int) -> Config:
 def _by_names(tensors: Tensors, kept: Layers) -> Tensors:
     """Tensors without a role, of which those in the decoder's layers follow their layer."""
     stacks = decoder_stacks(stacks_of(tensors))
-    return renumbered(tensors, stacks[0].prefix if stacks else "\0", kept)
+    return renumber_layers(tensors, stacks[0].prefix if stacks else "\0", kept)
 
 
 def _origin(origin: Origin, kept: Layers, count: int) -> Origin:
-    """What a copy would take over from the source, cut likewise."""
+    """Return what a copy would take over from the source, cut likewise."""
     if isinstance(origin, GgufOrigin) and origin.gguf:
         gguf = cut_gguf(origin.gguf, kept)
         return replace(origin, gguf=gguf, metadata=gguf.metadata)

@@ -62,7 +62,7 @@ class Opened:
 
 
 def start_job(options: Options, *, reads_values: bool = True, output_name: str = "model") -> Job:
-    """A job with the files that its options name, other than the source, opened."""
+    """Return a job with the files that its options name, other than the source, opened."""
     base = None if options.base is None else _base(options.base, options, reads_values)
     precision = None
     if options.precision is not None:
@@ -117,7 +117,7 @@ def open_source(
         from refold.pipeline import unmerged
 
         job = job.claiming(SETTINGS)
-        if wants_adapter or unmerged.is_adapter_alone(checkpoint, job):
+        if wants_adapter or unmerged.is_adapter_alone(checkpoint, job.options):
             layout, evidence = PEFT, "it holds LoRA factors"
             job, checkpoint = (
                 job.claiming(layout.settings),
@@ -140,7 +140,7 @@ def _holds_an_adapter(layout: Layout[Any], checkpoint: Checkpoint) -> bool:
 
 
 def read_content(opened: Opened, *, base_towers: bool = True) -> Model | Adapter:
-    """What a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
+    """Return what a checkpoint holds, with a tied head dropped and widened tensors narrowed."""
     job, source = opened.job, opened.checkpoint.source
     if isinstance(source.folder, MemoryFolder) and opened.checkpoint.weights:
         refuse_placeholders(opened.checkpoint.weights, source.name)  # this asks for every shape

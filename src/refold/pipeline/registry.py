@@ -93,7 +93,10 @@ def all_layouts(name: str | None = None) -> Iterator[Layout[Any]]:
 
 
 def _likely_layouts(source: Source) -> Iterator[Layout[Any]]:
-    """A file that the user names may be an archive or a GGUF under any name, so all are asked."""
+    """Yield the layouts to ask.
+
+    A file that the user names may be an archive or a GGUF under any name, so all are asked.
+    """
     if isinstance(source, WeightSource) and source.gathered:  # whatever else lies in the folder
         return (_load(listing) for listing in _LAYOUTS if listing.signs == "*")
     if source.file:
@@ -107,7 +110,7 @@ def _likely_layouts(source: Source) -> Iterator[Layout[Any]]:
 
 
 def layouts_named(name: str) -> list[Layout[Any]]:
-    """The layouts of this name, or the one in the layout file at this path."""
+    """Return the layouts of this name, or the one in the layout file at this path."""
     if layouts := list(all_layouts(name.lower())):
         return layouts
     if name.lower() in TRAINER_NAMES:
@@ -154,7 +157,7 @@ def in_house_layout(source: Source, names: Iterable[str | None]) -> tuple[Layout
 
 
 def source_layout(source: Source, name: str | None) -> tuple[Layout[Any], str]:
-    """The layout of a source, and the evidence for it."""
+    """Return the layout of a source, and the evidence for it."""
     source.folder.look_for(_USUAL_FILES)
     candidates = layouts_named(name) if name else _likely_layouts(source)
     for layout in candidates:
@@ -181,7 +184,7 @@ def _likeliest_folder(names: list[str]) -> str | None:
 
 
 def target_layouts(name: str | None, output_name: str) -> dict[str, Layout[Any]]:
-    """By kind, since whether the source is a model or an adapter is not yet known."""
+    """Return the target layouts by kind, as the source may yet prove a model or an adapter."""
     name = name or _BY_SUFFIX.get(PurePath(output_name).suffix.lower())
     names = [name] if name else ["hf", "peft"]
     return {layout.kind: layout for name in names for layout in layouts_named(name)}

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from refold.catalog import family_of
-from refold.layouts.common.hf_folder import restated
+from refold.layouts.common.hf_folder import restate_types
 from refold.layouts.common.hf_model import HF
 from refold.layouts.common.layout import Checkpoint
 from refold.model.job import Job
-from refold.model.parts.heads import LABELS, label_names, labelled
+from refold.model.parts.heads import LABELS, label_names, spell_labels
 from refold.spellings import heads
 
 _CLASSES = "architectures"
@@ -26,7 +26,7 @@ def correct_class(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         return checkpoint
     config = checkpoint.config
     if config is None and base and base.origin.layout == HF and base.origin.config:
-        config = restated(base.origin.config, None)
+        config = restate_types(base.origin.config, None)
     classes = config and config.get(_CLASSES)
     causal = _CAUSAL.fullmatch(str(classes[0])) if isinstance(classes, list) and classes else None
     if not (config and causal) or "auto_map" in config or _CLASSES in job.options.set:
@@ -40,5 +40,5 @@ def correct_class(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     config = config | {_CLASSES: [name]}
     if not isinstance(named := config.get("id2label"), dict) or len(named) != score.rows:
         config = {key: value for key, value in config.items() if key != LABELS}
-        config |= labelled(label_names({LABELS: score.rows}))
+        config |= spell_labels(label_names({LABELS: score.rows}))
     return replace(checkpoint, config=config)

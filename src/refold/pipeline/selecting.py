@@ -9,7 +9,7 @@ from refold.basics.errors import RefoldError, listed
 from refold.catalog.wrappers import is_wrapper
 from refold.containers.selection import Selection
 from refold.containers.weight_set import WeightSet
-from refold.containers.wrapper_names import renamed
+from refold.containers.wrapper_names import rename_state
 from refold.layouts.common.layout import Checkpoint
 from refold.model.mapping.assembly import DERIVED_BUFFERS, MisfitError
 from refold.model.model import Model
@@ -33,7 +33,7 @@ def apply_selection(checkpoint: Checkpoint, selection: Selection, notes: Notes) 
         names = selection.edited_names(stored, origin)
         dropped = {name: tensor for name, tensor in stored.items() if name not in names}
         for rank in checkpoint.ranks:  # in place, since a layout's details may share it
-            edited = renamed({n: t for n, t in rank.items() if n in names}, names, origin)
+            edited = rename_state({n: t for n, t in rank.items() if n in names}, names, origin)
             rank.clear()
             rank |= edited
     else:

@@ -4,17 +4,20 @@ from dataclasses import replace
 
 from refold.model.config import TIED
 from refold.model.job import Job
-from refold.model.mapping.widening import narrowed
+from refold.model.mapping.widening import narrow_widened
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD
 from refold.tensors.computed import same_values
 
 
 def with_ties_and_narrowing(model: Model, job: Job) -> Model:
-    """A job that reads no values leaves the model as it is stored, and says what is open."""
+    """Drop a head that is tied, and narrow what was widened.
+
+    A job that reads no values leaves the model as it is stored, and says what is open.
+    """
     if model.family is None:
         return model
-    return _with_tie(narrowed(model, job.notes, reads_values=job.reads_values), job)
+    return _with_tie(narrow_widened(model, job.notes, reads_values=job.reads_values), job)
 
 
 def _with_tie(model: Model, job: Job) -> Model:

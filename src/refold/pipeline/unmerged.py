@@ -30,7 +30,7 @@ def adapter_job(source: Source, model: Model, job: Job) -> Job:
 
 def adapter_checkpoint(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Return the adapter alone, as the `peft` layout opens one."""
-    [stored] = hf_folder.without_training_state(checkpoint, job)
+    [stored] = hf_folder.without_training_state(checkpoint, job.notes)
     config = stated_config(checkpoint.source)
     base = job.base.described if job.base else None
     tensors = state_dict.adapter_part(stored, config or {}, vocabulary_size(base) if base else None)
@@ -39,17 +39,17 @@ def adapter_checkpoint(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     return Checkpoint(checkpoint.source, [tensors], config, weights)
 
 
-def is_adapter_alone(checkpoint: Checkpoint, job: Job) -> bool:
+def is_adapter_alone(checkpoint: Checkpoint, options: Options) -> bool:
     """Return whether the frozen weights were left out, and the adapter's scale is known."""
-    return _is_scaled(checkpoint, job) and not state_dict.holds_frozen(checkpoint.ranks[0])
+    return _is_scaled(checkpoint, options) and not state_dict.holds_frozen(checkpoint.ranks[0])
 
 
 def read_merged(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Model:
     """Return the model with its adapter merged, or as it is stored if the scale is unknown."""
     where = checkpoint.source.name
-    if not _is_scaled(checkpoint, job):
+    if not _is_scaled(checkpoint, job.options):
         return _read_as_stored(layout, checkpoint, job)
-    [stored] = hf_folder.without_training_state(checkpoint, job)
+    [stored] = hf_folder.without_training_state(checkpoint, job.notes)
     # Whatever PiSSA and its kin did to the base, and any bias that was trained, is in `frozen`.
     config = (stated_config(checkpoint.source) or {}) | {INITIALIZATION: True}
     own = Checkpoint(checkpoint.source, [state_dict.adapter_part(stored, {}, None)], config)
@@ -76,5 +76,5 @@ def _read_as_stored(layout: Layout[Any], checkpoint: Checkpoint, job: Job) -> Mo
     return model
 
 
-def _is_scaled(checkpoint: Checkpoint, job: Job) -> bool:
-    return ALPHA in job.options.set or stated_config(checkpoint.source) is not None
+def _is_scaled(checkpoint: Checkpoint, options: Options) -> bool:
+    return ALPHA in options.set or stated_config(checkpoint.source) is not None

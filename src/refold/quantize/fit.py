@@ -19,7 +19,7 @@ from refold.quantize.sensitivity import Sensitivity
 from refold.tensors.codec import BlockCodec, Codec
 from refold.tensors.leaves import stored_bytes
 from refold.tensors.notes import Notes
-from refold.tensors.scaled import scaled
+from refold.tensors.scaled import scale_tensor
 from refold.tensors.tensor import Tensor
 
 # The types that an entry may have, given whether it has an importance. With none it is left alone.
@@ -101,7 +101,7 @@ class FitRules:
             importance = self._estimated.get(entry.name, self._importance_of(entry))
             if costs := measured.get(entry.name):
                 mean = float(costs.array().mean())  # the encoders expect weights of about 1
-                errors = sampled_errors(entry, self._types(entry), scaled(costs, 1 / mean))
+                errors = sampled_errors(entry, self._types(entry), scale_tensor(costs, 1 / mean))
                 weight = mean * entry.tensor.rows
             else:
                 errors = sampled_errors(entry, self._types(entry), importance)

@@ -18,7 +18,7 @@ from refold.spellings.gguf.architectures import architectures_of
 from refold.tensors import ops
 from refold.tensors.codec import F32, DType
 from refold.tensors.computed import Computed, shift
-from refold.tensors.index import Array, Index, positions, simplified
+from refold.tensors.index import Array, Index, positions, simplify_index
 from refold.tensors.tensor import Shape, Tensor
 
 # Early matrices have a misshapen entry for the embedding, and a tied head is not always stored.
@@ -62,7 +62,7 @@ class Importance:
                 if means.rows > 1 and not slot.row.stacked:  # one role, with a row for each head
                     times *= means.rows
                     means = Computed((1, means.cols), F32, partial(_mean_row, means))
-                spread = Computed(slot.shape, F32, partial(_repeated, means, times))
+                spread = Computed(slot.shape, F32, partial(_repeat_rows, means, times))
                 for key, tensor in slot.read(spread).items():
                     if not tensor.column_major:
                         by_key[key] = ops.take(ops.matrix(tensor), 0, range(1))
@@ -147,8 +147,8 @@ def _gguf_slots(model: Model, matrix: Imatrix) -> list[Slot]:
     return slots(table, {*model.tensors, HEAD}, model.geometry, model.layers)
 
 
-def _repeated(means: Tensor, times: int, rows: Index, cols: Index, dtype: DType) -> Array:
-    return means.read(simplified(positions(rows) // times), cols, dtype)
+def _repeat_rows(means: Tensor, times: int, rows: Index, cols: Index, dtype: DType) -> Array:
+    return means.read(simplify_index(positions(rows) // times), cols, dtype)
 
 
 def _mean_row(means: Tensor, rows: Index, cols: Index, dtype: DType) -> Array:

@@ -52,7 +52,7 @@ class TypePolicy:
         return estimate
 
     def apply(self, entry: Entry, preset: Codec | None = None) -> Tensor:
-        """By a rule of the precision map, or `preset`, or `--dtype`, or else as it came."""
+        """Give a tensor the type of the map's rule, `preset` or `--dtype`, or keep its own."""
         ruled = self.job.precision.choose(entry) if self.job.precision else None
         if ruled is not None and not self._takes(ruled):
             raise RefoldError(
@@ -78,24 +78,27 @@ class TypePolicy:
         return codec if self._takes(codec) and _as_stored(entry.tensor) else BF16
 
     def store(self, entry: Entry, codec: Codec) -> Tensor:
-        """The tensor in exactly this type. A ternary student goes into TQ blocks where it must."""
+        """Return the tensor in exactly this type.
+
+        A ternary student goes into TQ blocks where it must.
+        """
         if isinstance(codec, Ternary) and (codec.group_size == TQ_BLOCK or not self.holds(codec)):
-            return self._exported(entry.name, self._converted(entry, codec), codec.container)
+            return self._export_student(entry.name, self._convert(entry, codec), codec.container)
         if isinstance(entry.tensor.codec, Ternary) and codec in TQ_TYPES:
-            return self._exported(entry.name, self._converted(entry, entry.tensor.codec), codec)
-        return self._converted(entry, codec)
+            return self._export_student(entry.name, self._convert(entry, entry.tensor.codec), codec)
+        return self._convert(entry, codec)
 
     def _takes(self, codec: Codec) -> bool:
         return self.holds(codec) or (isinstance(codec, Ternary) and self.holds(codec.container))
 
-    def _exported(self, name: str, student: Tensor, container: Codec) -> Tensor:
+    def _export_student(self, name: str, student: Tensor, container: Codec) -> Tensor:
         from refold.tensors.codecs.ternary_arrays import export
 
         step = f"{student.codec.name} as {container.name}"
         self.job.notes.add("info", f"Packed {step}, which is exact", name)
         return export(name, student, container)
 
-    def _converted(self, entry: Entry, codec: Codec) -> Tensor:
+    def _convert(self, entry: Entry, codec: Codec) -> Tensor:
         name, tensor, note = entry.name, entry.tensor, self.job.notes.add
         if codec != F32 and (offset := _offset(tensor)):
             note("lossy", f"Added {offset:g} to norms and rounded to {codec.name}", name)
@@ -146,12 +149,12 @@ class TypePolicy:
 
 
 def _as_stored(tensor: Tensor) -> bool:
-    """Whether the tensor can be written in its own type without encoding anything."""
+    """Return whether the tensor can be written in its own type without encoding anything."""
     return not tensor.codec.quantized or tensor.planes() is not None
 
 
 def _offset(tensor: Tensor) -> float:
-    """The positive constant that was added to a norm on its way here."""
+    """Return the positive constant that was added to a norm on its way here."""
     while len(tensor.shape) <= 1 and isinstance(tensor, Take | Reshaped | Concat):
         tensor = tensor.parts[0] if isinstance(tensor, Concat) else tensor.base
     return max(tensor.amount, 0.0) if isinstance(tensor, Shifted) else 0.0

@@ -39,12 +39,12 @@ def _first_eighth_by_ordinal(place: Place) -> bool:
 
 
 def _middle(place: Place) -> bool:
-    """All but the first and the last eighth of the layers."""
+    """Return whether a layer is in neither the first nor the last eighth."""
     return place.layers // 8 <= place.layer < 7 * place.layers // 8
 
 
 def _ends_and_thirds(place: Place) -> bool:
-    """The first and the last eighth of the layers, and every third one between."""
+    """Return whether a layer is in the first or the last eighth, or is a third one between."""
     return not _middle(place) or (place.layer - place.layers // 8) % 3 == 2
 
 

@@ -9,7 +9,7 @@ from refold.basics.errors import RefoldError
 from refold.model.mapping.assembly import Entry
 from refold.tensors.arrays import cast, count_non_finite
 from refold.tensors.codec import F32, BlockCodec, Codec
-from refold.tensors.index import Array, simplified
+from refold.tensors.index import Array, simplify_index
 from refold.tensors.leaves import InMemory
 from refold.tensors.packed import encode
 from refold.tensors.tensor import Tensor
@@ -29,13 +29,13 @@ def sampled_errors(entry: Entry, types: Sequence[Codec], importance: Tensor | No
     """Return the errors of the same rows on every run, weighted by their importance."""
     tensor, everything = entry.tensor, range(entry.tensor.cols)
     rows = _spread(tensor.rows, max(_LEAST_ROWS, _VALUES // tensor.cols))
-    values = np.ascontiguousarray(tensor.read(simplified(rows), everything, F32.dtype))
+    values = np.ascontiguousarray(tensor.read(simplify_index(rows), everything, F32.dtype))
     if count_non_finite(values):
         raise RefoldError(f"{entry.name}: holds a NaN or an infinity, so --fit cannot judge it.")
     weights = None
     if importance is not None:
         bands = rows // (tensor.rows // importance.rows) if importance.rows > 1 else rows[:1] * 0
-        weights = importance.read(simplified(bands), everything, F32.dtype)
+        weights = importance.read(simplify_index(bands), everything, F32.dtype)
 
     def mean_square(matrix: Array) -> float:
         squares = np.square(matrix, dtype=np.float64) * (1.0 if weights is None else weights)

@@ -16,7 +16,7 @@ from refold.model.parts.heads import (
     TOKEN_SCORES,
     UNTIED,
     label_names,
-    labelled,
+    spell_labels,
 )
 from refold.model.rows import overlay, without
 from refold.model.spelling import Spelling
@@ -30,7 +30,7 @@ _LABELS = ConfigKey(
     list,
     [""],  # llama.cpp then expects one score
     encode=lambda facts: label_names(dict(facts)),
-    decode=lambda names, _: labelled([str(n or f"LABEL_{i}") for i, n in enumerate(names)]),
+    decode=lambda names, _: spell_labels([str(n or f"LABEL_{i}") for i, n in enumerate(names)]),
 )
 
 
@@ -83,7 +83,9 @@ def with_variant(model: Model, family: Family, labels: list[str] | None = None) 
     """Return the model with another head, and with those of its tensors that still fit."""
     config: Config = model.config | {"architectures": [family.architecture]}
     if labels:
-        config = {key: value for key, value in config.items() if key != LABELS} | labelled(labels)
+        config = {key: value for key, value in config.items() if key != LABELS} | spell_labels(
+            labels
+        )
     wrapper = model.wrapper if model.towers else None  # otherwise it is only a prefix
     buffers = model.buffers if family is model.family else {}  # their names go with the class
     result = replace(model, family=family, config=config, wrapper=wrapper, buffers=buffers)

@@ -74,7 +74,10 @@ def _derive_qwen3_vl(keys: Document, _: Tensors) -> Document:
 
 
 def _derive_gemma3(keys: Document, _: Tensors) -> Document:
-    """The releases with a long context scale their positions, which no key says."""
+    """Return Gemma 3's rope scaling.
+
+    The releases with a long context scale their positions, which no key says.
+    """
     usual: Document = {"attention.layer_norm_rms_epsilon": 1e-6}
     usual |= {} if "rope.global.freq_base" in keys else {"rope.freq_base": 1e6}
     if keys.get("context_length", 0) >= 131072:

@@ -87,8 +87,8 @@ from refold.model.parts.heads import (
     TOKEN_SCORES,
     UNTIED,
     label_names,
-    labelled,
     scores,
+    spell_labels,
     square,
 )
 from refold.model.parts.hyper_connections import (
@@ -291,7 +291,6 @@ __all__ = [
     "independent_connection",
     "indexer",
     "label_names",
-    "labelled",
     "latent_attention",
     "linear",
     "local_rope",
@@ -316,6 +315,7 @@ __all__ = [
     "shared_experts",
     "sharing_attention",
     "sinkhorn_connection",
+    "spell_labels",
     "square",
     "usable_positions",
     "usually",

@@ -47,6 +47,6 @@ class _JoinedFile(File):
             self.read_into(int(offsets[row]), out[row].data)
 
 
-def joined(parts: Sequence[Blob], name: str) -> Blob:
+def join_blobs(parts: Sequence[Blob], name: str) -> Blob:
     """Return one blob with the bytes of all the parts."""
     return parts[0] if len(parts) == 1 else Blob.of(_JoinedFile(parts, name))

@@ -146,7 +146,7 @@ class Replicated(Tensor):
         return {name: Replicated([planes[name] for planes in each], self.name) for name in each[0]}
 
 
-def replicated(copies: Sequence[Tensor], name: str) -> Tensor:
+def join_replicas(copies: Sequence[Tensor], name: str) -> Tensor:
     return copies[0] if len(copies) == 1 else Replicated(copies, name)
 
 

@@ -15,7 +15,7 @@ def positions(index: Index) -> NDArray[np.int64]:
     return index
 
 
-def simplified(index: Index) -> Index:
+def simplify_index(index: Index) -> Index:
     """Return a rising range, if the positions are evenly spaced."""
     if len(index) < 2:
         return range(int(index[0]), int(index[0]) + 1) if len(index) else range(0)
@@ -30,10 +30,10 @@ def simplified(index: Index) -> Index:
 def compose(outer: Index, inner: Index) -> Index:
     """Return `outer[inner]`."""
     if not isinstance(inner, range):
-        return simplified(
+        return simplify_index(
             outer.start + inner * outer.step if isinstance(outer, range) else outer[inner]
         )
-    return simplified(outer[inner.start : inner.stop : inner.step])
+    return simplify_index(outer[inner.start : inner.stop : inner.step])
 
 
 def cover(index: Index) -> range:

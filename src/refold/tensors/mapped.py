@@ -31,7 +31,7 @@ class Mapped(Tensor):
         return bool(np.allclose(remade, self.base.array(F64.dtype), rtol=2.0**-22, atol=0))
 
 
-def mapped(tensor: Tensor, function: Function, inverse: Function) -> Tensor:
+def map_values(tensor: Tensor, function: Function, inverse: Function) -> Tensor:
     if isinstance(tensor, Mapped) and tensor.inverse is function:
         return tensor.base
     return Mapped(tensor, function, inverse)

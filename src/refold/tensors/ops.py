@@ -11,7 +11,7 @@ import numpy as np
 
 from refold.storage.blob import Blob
 from refold.tensors.codec import Scalar
-from refold.tensors.index import Index, compose, is_run, positions, simplified
+from refold.tensors.index import Index, compose, is_run, positions, simplify_index
 from refold.tensors.leaves import Stored, Strided, Zeros
 from refold.tensors.tensor import Shape, Tensor
 from refold.tensors.views import COLS, ROWS, Concat, Reshaped, Take, Transposed, extent
@@ -37,7 +37,7 @@ def transpose(tensor: Tensor) -> Tensor:
 
 
 def take(tensor: Tensor, axis: int, index: Index) -> Tensor:
-    return _take(tensor, _side(tensor, axis), simplified(index))
+    return _take(tensor, _side(tensor, axis), simplify_index(index))
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -10,7 +10,7 @@ from refold.basics.errors import RefoldError
 from refold.tensors.arrays import bits, cast
 from refold.tensors.codec import BF16, F32, BlockCodec, DType
 from refold.tensors.computed import Computed, is_stored
-from refold.tensors.index import Array, Index, cover, is_run, pick, positions, simplified
+from refold.tensors.index import Array, Index, cover, is_run, pick, positions, simplify_index
 from refold.tensors.leaves import InMemory, Stored, stored_bytes
 from refold.tensors.tensor import Planes, Shape, Tensor
 
@@ -146,7 +146,7 @@ def _encode_plane(
     span = _widen_to_blocks(range(blocks.start * across, blocks.stop * across), wide, tensor.cols)
     narrow = codec.encodes_bf16 and tensor.codec == BF16 and is_stored(tensor)
     values = tensor.read(
-        simplified(band[band < tensor.rows]), span, (BF16 if narrow else F32).dtype
+        simplify_index(band[band < tensor.rows]), span, (BF16 if narrow else F32).dtype
     )
     values = np.ascontiguousarray(values)
     size = _bound(values, codec.largest)
@@ -179,7 +179,7 @@ def _encode_bands(
 ) -> Array:
     edges = [0, *(np.flatnonzero(np.diff(band_of_row)) + 1), len(values)]
     weights = importance.read(
-        simplified(band_of_row[edges[:-1]]), range(importance.cols), F32.dtype
+        simplify_index(band_of_row[edges[:-1]]), range(importance.cols), F32.dtype
     )
     runs = [
         codec.encode_weighted(values[start:stop], plane_name, np.ascontiguousarray(row))
@@ -199,8 +199,8 @@ def _whole_blocks(rows: Index, block: int, extent: int) -> tuple[Index, Index]:
     wanted = positions(rows)
     band = (np.unique(wanted // block)[:, None] * block + np.arange(block)).ravel()
     band = band[band < extent]
-    return simplified(band), simplified(np.searchsorted(band, wanted))
+    return simplify_index(band), simplify_index(np.searchsorted(band, wanted))
 
 
 def _block_numbers(band: Index, block: int) -> Index:
-    return band if block == 1 else simplified(positions(band)[::block] // block)
+    return band if block == 1 else simplify_index(positions(band)[::block] // block)

@@ -23,8 +23,8 @@ class Scaled(Tensor):
         return cast(self.base.read(rows, cols, F32.dtype) * np.float32(self.factor), dtype)
 
 
-def scaled(tensor: Tensor, factor: float) -> Tensor:
+def scale_tensor(tensor: Tensor, factor: float) -> Tensor:
     """Return the tensor times `factor`. Reciprocals cancel, so that a copy keeps its bytes."""
     if isinstance(tensor, Scaled):
-        return scaled(tensor.base, tensor.factor * factor)
+        return scale_tensor(tensor.base, tensor.factor * factor)
     return tensor if math.isclose(factor, 1, rel_tol=1e-12) else Scaled(tensor, factor)

@@ -20,7 +20,7 @@ from refold.tensors.index import (
     is_run,
     offset_by,
     positions,
-    simplified,
+    simplify_index,
     subscript,
 )
 from refold.tensors.tensor import Planes, Shape, Tensor
@@ -136,7 +136,7 @@ class Concat(Tensor):
             if isinstance(index, range):
                 chosen: Index = range(bisect_left(index, start), bisect_left(index, stop))
             else:
-                chosen = simplified(np.flatnonzero((index >= start) & (index < stop)))
+                chosen = simplify_index(np.flatnonzero((index >= start) & (index < stop)))
             if len(chosen):
                 yield self.parts[i], offset_by(compose(index, chosen), -start), subscript(chosen)
 
@@ -181,7 +181,7 @@ class Transposed(Tensor):
         out = np.empty((len(rows), len(cols)), dtype)
         for start in range(0, len(cols), step):
             strip = slice(start, start + step)
-            self.base.read_transposed(simplified(cols[strip]), rows, out[:, strip])
+            self.base.read_transposed(simplify_index(cols[strip]), rows, out[:, strip])
         return out
 
     @property
@@ -211,7 +211,7 @@ class Reshaped(Tensor):
             return run[start % width :][:count].reshape(len(rows), -1)
         flat = positions(rows)[:, None] * self.cols + positions(cols)
         needed, where = np.unique(flat // width, return_inverse=True)
-        values = self.base.read(simplified(needed), range(width), dtype)
+        values = self.base.read(simplify_index(needed), range(width), dtype)
         return values[where.reshape(flat.shape), flat % width]
 
     def stored_run(self, rows: Index, cols: Index) -> Blob | None:
@@ -226,7 +226,7 @@ class Reshaped(Tensor):
         width = self.base.cols
         inner = np.arange(span.start // width, -(-span.stop // width))
         needed = (positions(rows)[:, None] * (self.cols // width) + inner).ravel()
-        values = self.base.read(simplified(needed), range(width), dtype).reshape(len(rows), -1)
+        values = self.base.read(simplify_index(needed), range(width), dtype).reshape(len(rows), -1)
         return values[:, span.start % width :][:, : len(span)]
 
     @property

@@ -57,11 +57,11 @@ def _more(numbers: Sequence[int]) -> str:
 
 
 def _vocabulary(a: Tokenizer, b: Tokenizer) -> Findings:
-    def spelled(number: int, token: str | None) -> str | None:
+    def spell(number: int, token: str | None) -> str | None:
         return None if token in (None, gap(number)) else str(token).replace(keys.SPACE, " ")
 
     pairs = enumerate(zip_longest(a.tokens, b.tokens))
-    unlike = [n for n, (x, y) in pairs if x != y and spelled(n, x) != spelled(n, y)]
+    unlike = [n for n, (x, y) in pairs if x != y and spell(n, x) != spell(n, y)]
     for side, own, other in _sides(a, b):
         # A vendor's bare file leaves the names of its special tokens to the vendor's code.
         if "added_tokens" in own.assumed:
@@ -166,7 +166,7 @@ def _pre_tokenizer(a: Tokenizer, b: Tokenizer) -> Findings:
 
 def _cuts(a: Tokenizer, b: Tokenizer) -> Findings:
     """Compare the cuts by their patterns. A GGUF's name for one is what llama.cpp goes by."""
-    ours, theirs = pre_tokenizers.named(a.pre), pre_tokenizers.named(b.pre)
+    ours, theirs = pre_tokenizers.find_cut(a.pre), pre_tokenizers.find_cut(b.pre)
     defined = [side.stages.get("pre_tokenizer") for side in (a, b)]
     if ours and theirs:
         if ours.patterns != theirs.patterns:

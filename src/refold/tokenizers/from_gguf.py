@@ -116,7 +116,7 @@ def _read_ids(tokenizer: Tokenizer, metadata: Metadata) -> None:
     ids = {kind: n for kind, n in _USUAL_IDS.get(model, {}).items() if n < len(types)}
     ids |= {"unk": types.index(keys.UNKNOWN)} if keys.UNKNOWN in types else {}
     ids |= stored_ids(metadata, len(types))
-    cut = pre_tokenizers.named(tokenizer.pre) if model == keys.BYTE_LEVEL else None
+    cut = pre_tokenizers.find_cut(tokenizer.pre) if model == keys.BYTE_LEVEL else None
     starts = scalar(metadata, keys.ADD_BOS, cut.adds_bos if cut else model == keys.SENTENCEPIECE)
     ends = scalar(metadata, keys.ADD_EOS, model == keys.UNIGRAM)
     tokenizer.separates = scalar(metadata, keys.ADD_SEP) if ends else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from refold.containers.documents import Document, read_json, read_whole
-from refold.containers.wrapper_names import renamed
+from refold.containers.wrapper_names import rename_state
 from refold.storage.blob import Blob
 
 EDGES = ("single_word", "lstrip", "rstrip")
@@ -63,4 +63,4 @@ def chat_templates(files: Mapping[str, Blob], settings: Document) -> dict[str, s
         elif name.startswith(_EXTRA_TEMPLATES) and name.endswith(".jinja"):
             templates[name[len(_EXTRA_TEMPLATES) : -len(".jinja")]] = read_whole(blob).decode()
     names = {name: re.sub(r"[^A-Za-z0-9]", "_", name) for name in templates}
-    return renamed(templates, names, "The chat templates")
+    return rename_state(templates, names, "The chat templates")

@@ -51,7 +51,7 @@ class Tokenizer:
         }
 
     def _steps(self, stage: str, sequence: str) -> list[Document]:
-        """A stage of the pipeline is one step or a sequence of them."""
+        """Return the steps of a stage of the pipeline, which is one step or a sequence of them."""
         steps = _objects([self._document.get(stage)])
         return _objects(steps[0].get(sequence, steps)) if steps else []
 

@@ -31,7 +31,7 @@ _RESPELLINGS = {  # releases write the same pattern in several ways
 }
 
 
-def named(name: object) -> Cut | None:
+def find_cut(name: object) -> Cut | None:
     return _BY_NAME.get(name) if isinstance(name, str) else None
 
 

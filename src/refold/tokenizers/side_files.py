@@ -195,7 +195,7 @@ def needs_base_tokenizer(model: Model) -> bool:
 
 
 def with_base_tokenizer(model: Model, job: Job) -> Model:
-    """The base's tokenizer, whole, where the source has none that transformers reads."""
+    """Return the base's tokenizer, whole, where the source has none that transformers reads."""
     if job.base is None or not needs_base_tokenizer(model):
         return model
     offered = job.base.described.files if job.base.described else side_files(job.base.source)
@@ -204,17 +204,17 @@ def with_base_tokenizer(model: Model, job: Job) -> Model:
 
 
 def with_tokenizer(model: Model, offered: Mapping[str, Blob]) -> Model:
-    """The offered tokenizer in place of the model's, whose generation settings stay."""
+    """Return the offered tokenizer in place of the model's, whose generation settings stay."""
 
-    def replaced(name: str) -> bool:
+    def is_replaced(name: str) -> bool:
         return _matches(name, _TOKENIZER) and name != "generation_config.json"
 
-    kept = {name: blob for name, blob in model.files.items() if not replaced(name)}
-    return replace(model, files=kept | {n: blob for n, blob in offered.items() if replaced(n)})
+    kept = {name: blob for name, blob in model.files.items() if not is_replaced(name)}
+    return replace(model, files=kept | {n: blob for n, blob in offered.items() if is_replaced(n)})
 
 
 def special_tokens(files: dict[str, Blob]) -> dict[str, object]:
-    """The ids that a generation config beside the weights states."""
+    """Return the ids that a generation config beside the weights states."""
     settings = (
         read_json(files["generation_config.json"]) if "generation_config.json" in files else {}
     )

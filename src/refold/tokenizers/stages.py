@@ -95,7 +95,7 @@ def _runs(template: Document, pieces: Any) -> list[list[int]]:
 def usual_stages(tokenizer: Tokenizer) -> Document:
     """Return the normalizer and pre-tokenizer that do what llama.cpp does; none if unknown."""
     if tokenizer.algorithm == Algorithm.BYTE_LEVEL:
-        cut = pre_tokenizers.named(tokenizer.pre)
+        cut = pre_tokenizers.find_cut(tokenizer.pre)
         return pre_tokenizers.stages_of(cut) if cut else {}
     if tokenizer.algorithm == Algorithm.WORD_PIECE:
         accents = tokenizer.strips_accents
@@ -154,7 +154,7 @@ def usual_decoder(tokenizer: Tokenizer) -> Document:
 def usual_post_processor(tokenizer: Tokenizer) -> Document | None:
     tokens, starts, ends = tokenizer.tokens, tokenizer.starts, tokenizer.ends
 
-    def framed(before: list[int], sequence: str, type_id: int) -> list[Document]:
+    def frame(before: list[int], sequence: str, type_id: int) -> list[Document]:
         marks = [{"SpecialToken": {"id": tokens[n], "type_id": type_id}} for n in (*before, *ends)]
         text = {"Sequence": {"id": sequence, "type_id": type_id}}
         return [*marks[: len(before)], text, *marks[len(before) :]]
@@ -165,8 +165,8 @@ def usual_post_processor(tokenizer: Tokenizer) -> Document | None:
         second_type = 0 if tokenizer.separates else 1
     template = {
         "type": "TemplateProcessing",
-        "single": framed(starts, "A", 0),
-        "pair": framed(starts, "A", 0) + framed(between, "B", second_type),
+        "single": frame(starts, "A", 0),
+        "pair": frame(starts, "A", 0) + frame(between, "B", second_type),
         "special_tokens": {
             tokens[n]: {"id": tokens[n], "ids": [n], "tokens": [tokens[n]]}
             for n in (*starts, *ends, *between)

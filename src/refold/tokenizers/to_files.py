@@ -44,7 +44,7 @@ def tokenizer_files(metadata: Metadata, notes: Notes) -> dict[str, Blob]:
     model, pre = scalar(metadata, keys.MODEL), scalar(metadata, keys.PRE)
     algorithm = algorithm_of(metadata)
     needs_cut = algorithm == Algorithm.BYTE_LEVEL
-    if not algorithm or (needs_cut and not (kept_stages(metadata) or pre_tokenizers.named(pre))):
+    if not algorithm or (needs_cut and not (kept_stages(metadata) or pre_tokenizers.find_cut(pre))):
         notes.add(
             "warning",
             f"refold does not know the GGUF's tokenizer ({model!s:.40}, with the "
@@ -135,7 +135,7 @@ def _model_outline(tokenizer: Tokenizer) -> Document:
         }
     pieces, cut = (
         tokenizer.algorithm == Algorithm.SENTENCEPIECE,
-        pre_tokenizers.named(tokenizer.pre),
+        pre_tokenizers.find_cut(tokenizer.pre),
     )
     return {
         "type": "BPE",

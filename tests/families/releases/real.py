@@ -7,7 +7,7 @@ from refold.catalog.wrappers import is_wrapper, language_config
 from refold.layouts.common.resolve_config import describe_stated
 from refold.model.config import with_version_4_keys
 from refold.model.mapping.slots import slots
-from refold.model.model import prefixed
+from refold.model.model import add_prefix
 from refold.model.traits import Trait
 from refold.spellings.hf import hf_table
 from tests.layouts.dialects.test_real_indexes import stored_state
@@ -50,7 +50,7 @@ def shapes_by_refold(config, trait=None, form=None):
     keys = model.implied_keys() if keys is None else keys
     found = slots(hf_table(model.family, form), keys, model.geometry, model.layers)
     wrapper = multimodal_of(config) if is_wrapper(config) else None
-    return {prefixed(s.name, wrapper.prefixes if wrapper else ()): s.shape for s in found}
+    return {add_prefix(s.name, wrapper.prefixes if wrapper else ()): s.shape for s in found}
 
 
 def mtp_shapes(config, names, others=()):

@@ -27,7 +27,7 @@ class Gguf:
 
 
 def part_name(stem: str, number: int, count: int) -> str:
-    """`number` counts from zero."""
+    """Return the name of a part of a split set. `number` counts from zero."""
     return f"{stem}-{number + 1:05d}-of-{count:05d}{SUFFIX}"
 
 
@@ -40,5 +40,5 @@ def alignment_of(metadata: Metadata, where: str) -> int:
     return int(value.plain)
 
 
-def aligned(offset: int, alignment: int) -> int:
+def align_offset(offset: int, alignment: int) -> int:
     return offset + -offset % alignment

@@ -44,8 +44,8 @@ class Section:
         return value
 
 
-def typed(key: str, plain: Any, like: Value | None = None) -> Value:
-    """A value of the kind that `like` has, or else the one that llama.cpp expects of this key."""
+def make_value(key: str, plain: Any, like: Value | None = None) -> Value:
+    """Return a value of the kind of `like`, or else of the kind that llama.cpp expects here."""
     try:
         if isinstance(plain, list):
             items = like.items if like else None
@@ -73,12 +73,12 @@ def _fitting(kind: Kind, plain: Any) -> Any:
 
 
 def all_typed(plain: Document, prefix: str = "") -> Metadata:
-    """None stands for a key that is left out."""
-    return {prefix + key: typed(prefix + key, v) for key, v in plain.items() if v is not None}
+    """Return plain values as GGUF's typed ones, without those that are None."""
+    return {prefix + key: make_value(prefix + key, v) for key, v in plain.items() if v is not None}
 
 
 def as_json(document: Document) -> str | None:
-    """For refold's own keys, which hold what GGUF has no key for."""
+    """Return a document as text for one of refold's own keys; None if it is empty."""
     return json.dumps(document, sort_keys=True) if document else None
 
 

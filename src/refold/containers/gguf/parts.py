@@ -11,7 +11,7 @@ from refold.containers.gguf.file import (
     SUFFIX,
     TENSOR_COUNT,
     Gguf,
-    aligned,
+    align_offset,
     alignment_of,
     part_name,
 )
@@ -70,8 +70,8 @@ def _divide_by_size(name: str, gguf: Gguf, limit: int) -> list[list[str]]:
     header, data = first, 0
     for (key, tensor), segment in zip(gguf.tensors.items(), whole.segments[1:], strict=True):
         entry = 24 + len(key.encode(errors="surrogateescape")) + 8 * len(tensor.shape)
-        size = aligned(segment.size, alignment)
-        if aligned(header + entry, alignment) + data + size > limit:
+        size = align_offset(segment.size, alignment)
+        if align_offset(header + entry, alignment) + data + size > limit:
             parts.append([])  # the first may hold the keys alone, as llama-gguf-split allows
             header, data = later, 0
         parts[-1].append(key)

@@ -16,7 +16,7 @@ from refold.containers.gguf.file import (
     SUFFIX,
     TENSOR_COUNT,
     Gguf,
-    aligned,
+    align_offset,
     alignment_of,
     part_name,
 )
@@ -35,7 +35,7 @@ _MOST_KEYS = 2**16
 
 
 def find_gguf(source: Source) -> list[str]:
-    """The file that the user named, if it is a GGUF, or one file of each set in a folder."""
+    """Return the file that the user named, if it is a GGUF, or one file of each set in a folder."""
     if source.file:
         named = source.file.lower().endswith(SUFFIX)
         return [source.file] if named or source.folder.open(source.file).head(4) == MAGIC else []
@@ -64,7 +64,7 @@ def _holds_model(source: Source) -> bool:
 
 
 def open_gguf(source: Source) -> Gguf:
-    """The one GGUF of a source. Use it through `source.once`."""
+    """Return the one GGUF of a source. Use it through `source.once`."""
     names = find_gguf(source) or ([source.file] if source.file else [])
     if len(names) != 1:
         held = f"several GGUFs ({listed(names)}). Name the one to read" if names else "no GGUF"
@@ -73,7 +73,7 @@ def open_gguf(source: Source) -> Gguf:
 
 
 def read_set(folder: Folder, name: str) -> Gguf:
-    """A file, or the split set that it is any part of, as if that were one file."""
+    """Read a file, or the split set that it is any part of, as if that were one file."""
     named = read_file(folder.open(name))
     count = scalar(named.metadata, PART_COUNT)
     if type(count) is not int or count < 2:
@@ -125,7 +125,7 @@ def read_file(blob: Blob) -> Gguf:
             raise cursor.damaged(f"it has the tensor {name:.200} twice")
         entries[name] = _entry(cursor, name)
     alignment = alignment_of(metadata, blob.name)
-    start = aligned(cursor.position, alignment)
+    start = align_offset(cursor.position, alignment)
     tensors, places = {}, []
     for name, (shape, type_id, offset) in entries.items():
         tensors[name], size = _tensor(blob, name, shape, type_id, start + offset)
@@ -152,7 +152,7 @@ def _version(cursor: Cursor) -> int:
 
 
 def _entry(cursor: Cursor, name: str) -> tuple[Shape, int, int]:
-    """A tensor's shape, type and offset."""
+    """Return a tensor's shape, type and offset."""
     (axes,) = cursor.unpack("<I")
     if axes > limits.DIMENSIONS:
         raise cursor.damaged(f"{name:.200} claims {axes:,} axes")
@@ -161,7 +161,7 @@ def _entry(cursor: Cursor, name: str) -> tuple[Shape, int, int]:
 
 
 def _tensor(blob: Blob, name: str, shape: Shape, type_id: int, offset: int) -> tuple[Tensor, int]:
-    """The tensor, and its size in bytes."""
+    """Return the tensor, and its size in bytes."""
     where = f"{blob.name}: {name:.200}"
     try:
         codec = ggml.codec_of(type_id)

@@ -48,14 +48,17 @@ class Value:
 
     @staticmethod
     def of(kind: Kind, plain: Any) -> Value:
-        """A number, a truth value or a string. It raises struct.error if `kind` cannot hold it."""
+        """Return a number, a truth value or a string.
+
+        It raises struct.error if `kind` cannot hold it.
+        """
         if kind == Kind.STRING:
             return Value(kind, encode_string(plain))
         return Value(kind, struct.pack(_FORMATS[kind], plain))
 
     @staticmethod
     def array(kind: Kind, items: Iterable[Any]) -> Value:
-        """Of numbers, truth values or strings."""
+        """Return an array of numbers, truth values or strings."""
         remaining, parts, count = iter(items), [], 0
         while batch := list(islice(remaining, _BATCH_ITEMS)):
             count += len(batch)
@@ -92,7 +95,7 @@ def encode_string(text: str) -> bytes:
 
 
 def scalar(metadata: Metadata, key: str, default: Any = None) -> Any:
-    """The plain value of a key, or `default` if it is absent or an array."""
+    """Return the plain value of a key, or `default` if it is absent or an array."""
     value = metadata.get(key)
     return default if value is None or value.kind == Kind.ARRAY else value.plain
 
@@ -125,7 +128,7 @@ class Cursor:
         return Value(kind, self.data[start : self.position])
 
     def decode(self, kind: Kind) -> Any:
-        """One value that `value` has already checked."""
+        """Return one value that `value` has already checked."""
         if kind == Kind.STRING:
             return self._strings(1)[0]
         if kind != Kind.ARRAY:
@@ -172,7 +175,10 @@ class Cursor:
                 self._skip_values(self._kind(), self.unpack("<Q")[0], depth + 1)
 
     def _skip_strings(self, count: int) -> None:
-        """A vocabulary has most of a million, so the loop leaves the bounds to `unpack_from`."""
+        """Move past `count` strings.
+
+        A vocabulary has most of a million, so the loop leaves the bounds to `unpack_from`.
+        """
         length, remaining = _LENGTH.unpack_from, count
         while remaining:
             self.require(8 * remaining)

@@ -6,7 +6,7 @@ from refold.basics.errors import RefoldError
 from refold.containers.gguf.file import (
     MAGIC,
     Gguf,
-    aligned,
+    align_offset,
     alignment_of,
 )
 from refold.containers.gguf.values import encode_string
@@ -26,16 +26,16 @@ def write_file(name: str, gguf: Gguf) -> OutputFile:
         type_id, axes = ggml.type_id(tensor.codec), len(tensor.shape)
         if type_id is None:
             raise RefoldError(f"{key}: a GGUF cannot store {tensor.codec.name}.")
-        segment = Segment(aligned(end, alignment), _bytes_of(tensor))
+        segment = Segment(align_offset(end, alignment), _bytes_of(tensor))
         numbers = (axes, *tensor.shape[::-1], type_id, segment.offset)
         pieces += [encode_string(key), struct.pack(f"<I{axes}QIQ", *numbers)]
         placed.append(segment)
         end = segment.offset + segment.size
     header = b"".join(pieces)
-    start = aligned(len(header), alignment)
+    start = align_offset(len(header), alignment)
     size = start + end if placed else len(header)
     segments = [raw(0, header), *(Segment(start + s.offset, s.tensor) for s in placed)]
-    return OutputFile(name, aligned(size, alignment) if gguf.padded else size, segments)
+    return OutputFile(name, align_offset(size, alignment) if gguf.padded else size, segments)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

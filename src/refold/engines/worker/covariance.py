@@ -32,7 +32,10 @@ class Covariance:
             self._sums[start:stop, :stop].addmm_(inputs[:, start:stop].T, inputs[:, :stop])
 
     def damp(self) -> None:
-        """With no tokens this gives the identity, and so plain rounding."""
+        """Add damping to the diagonal.
+
+        With no tokens this gives the identity, and so plain rounding.
+        """
         sums, diagonal, tokens = self._sums, self.diagonal, max(self.tokens, 1)
         for start in range(_STRIP, len(sums), _STRIP):
             sums[:start, start : start + _STRIP] = sums[start : start + _STRIP, :start].T

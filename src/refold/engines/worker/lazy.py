@@ -54,7 +54,7 @@ class Joined:
         return (*shape[: self.axis], self.starts[-1], *shape[self.axis + 1 :])
 
     def span(self, start: int, stop: int, read: Read | None) -> torch.Tensor:
-        """Only the needed slices of the first axis are read, such as one expert of a stack."""
+        """Read the needed slices of the first axis, such as one expert of a stack."""
         inner = math.prod(self.shape[1:])
         first, last = start // inner, -(-stop // inner)
         pieces = []

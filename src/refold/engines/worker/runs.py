@@ -73,17 +73,20 @@ class Interception(TorchDispatchMode):
             turned = Lazy(inputs.origin, inputs.twin.mT, inputs.device)
             return self.dispatch(operation, (weight.mT, turned), {}).mT.contiguous()
         if operation is not aten.bmm.default:
-            outputs = self.multiply(Product(_turned(weight), inputs))
+            outputs = self.multiply(Product(_transpose_weight(weight), inputs))
             bias = args[0].fetch(self.read) if isinstance(args[0], Lazy) else args[0]
             return outputs + bias if operation is aten.addmm.default else outputs
         if weight.stride(0) == 0:
-            outputs = self.multiply(Product(_turned(weight, 0), inputs.flatten(0, 1)))
+            outputs = self.multiply(Product(_transpose_weight(weight, 0), inputs.flatten(0, 1)))
             return outputs.unflatten(0, inputs.shape[:2])
-        each = [self.multiply(Product(_turned(weight, n), rows)) for n, rows in enumerate(inputs)]
+        each = [
+            self.multiply(Product(_transpose_weight(weight, n), rows))
+            for n, rows in enumerate(inputs)
+        ]
         return self.dispatch(aten.stack.default, (each,), {})
 
 
-def _turned(weight: Lazy, number: int | None = None) -> Lazy:
+def _transpose_weight(weight: Lazy, number: int | None = None) -> Lazy:
     twin = weight.twin if number is None else weight.twin[number]
     return Lazy(weight.origin, twin.T, weight.device)
 

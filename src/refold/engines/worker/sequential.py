@@ -145,7 +145,10 @@ def _round(network: Network, source: SourceProduct, output: _Output, waiting: li
 
 
 def _statistics(source: SourceProduct, output: _Output, waiting: list[Stream]) -> Statistics:
-    """Those of the queries serve the keys and the values too, which take the same inputs."""
+    """Return the statistics of a matrix's inputs.
+
+    Those of the queries serve the keys and the values too, which take the same inputs.
+    """
     runs = [run for run in output.fitting if run in waiting]
     inputs = [run.product.inputs for run in runs if run.product]
     last, output.last = output.last, None
@@ -167,7 +170,7 @@ def _send_factor(network: Network, covariance: Covariance) -> Any:
 
 
 def _finish(waiting: Sequence[Stream], judging: Sequence[Stream]) -> None:
-    """Only the runs that judge the result need logits."""
+    """Let the waiting runs end. Only those that judge the result need logits."""
     for run in waiting:
         if run not in judging:
             run.resume(None)

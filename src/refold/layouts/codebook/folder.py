@@ -40,7 +40,9 @@ class Unpacked:
     def gguf(self) -> Gguf:
         unused = {file: dict(arrays) for file, arrays in self.files.items()}
         tensors = {
-            record.name: _packed(record, unused[record.file], f"{self.folder.name}/{record.file}")
+            record.name: _assemble_tensor(
+                record, unused[record.file], f"{self.folder.name}/{record.file}"
+            )
             for record in self.manifest.records
         }
         for file, arrays in unused.items():
@@ -54,8 +56,8 @@ class Unpacked:
         return Gguf(keys, tensors, self.manifest.gguf_version, self.manifest.gguf_padded)
 
 
-def _packed(record: Record, unused: Tensors, file: str) -> Tensor:
-    """The tensor, from arrays that are taken out of `unused`."""
+def _assemble_tensor(record: Record, unused: Tensors, file: str) -> Tensor:
+    """Return the tensor, from arrays that are taken out of `unused`."""
     name, shape, codec = record.name, record.shape, record.codec
 
     def take(key: str, expected: tuple[int, ...]) -> Tensor:
@@ -99,7 +101,7 @@ def arrays_of(name: str, tensor: Tensor) -> Tensors:
 
 
 def output_files(gguf: Gguf, arrays: Mapping[str, Tensors], limit: int | None) -> list[OutputFile]:
-    """`arrays` are each tensor's, and they stay in one file."""
+    """Return the folder's files. The `arrays` of one tensor stay in one file."""
     shards: list[list[str]] = [[]]
     filled = 0
     for name, own in arrays.items():
@@ -121,7 +123,7 @@ def output_files(gguf: Gguf, arrays: Mapping[str, Tensors], limit: int | None) -
 
 
 def _metadata_file(gguf: Gguf) -> OutputFile:
-    """One line for each key, so that a vocabulary does not bury the rest."""
+    """Return the metadata with a line for each key, so that a vocabulary buries nothing."""
     lines = (
         f"  {json.dumps(key)}: {json.dumps(entry)}"
         for key, entry in metadata.to_document(gguf.metadata).items()

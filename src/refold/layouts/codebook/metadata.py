@@ -39,7 +39,7 @@ def from_document(document: Document, file: str) -> Metadata:
 
 
 def _entry(value: Value) -> Document:
-    """What JSON cannot spell (a NaN, broken UTF-8, nested arrays) goes as its stored bytes."""
+    """Return a value as JSON, or as its stored bytes where JSON cannot spell it, such as a NaN."""
     kind, plain = value.items[0] if value.items else value.kind, value.plain
     entry = {"type": kind.name.lower(), "value": plain}
     floats = (plain if value.items else [plain]) if kind in (Kind.F32, Kind.F64) else []

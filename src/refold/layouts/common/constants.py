@@ -20,7 +20,7 @@ def missing_constants(spelling: Spelling, model: Model, tensors: Tensors) -> Ten
     """Return those for which the model has no tensor of its own."""
     return {
         name: InMemory(np.full(shape, value, np.float32)) if value else Zeros(shape, model.dtype)
-        for name, shape, value in _expected(spelling, model)
+        for name, shape, value in _list_constants(spelling, model)
         if name not in tensors
     }
 
@@ -29,7 +29,7 @@ def stored_constants(spelling: Spelling, model: Model, stored: Tensors, reads: b
     """Return those that a file has. A tensor with other values is a weight, and not among them."""
     return {
         name: stored[name]
-        for name, shape, value in _expected(spelling, model)
+        for name, shape, value in _list_constants(spelling, model)
         if name in stored and stored[name].shape == shape
         if not reads or holds_only(stored[name], value)
     }
@@ -50,7 +50,7 @@ def holds_only(tensor: Tensor, value: float) -> bool:
     return all(np.all(piece == np.float32(value)) for piece in pieces)
 
 
-def _expected(spelling: Spelling, model: Model) -> Iterator[tuple[str, Shape, float]]:
+def _list_constants(spelling: Spelling, model: Model) -> Iterator[tuple[str, Shape, float]]:
     for name, constant in spelling.constants.items():
         value = model.facts[constant.value] if isinstance(constant.value, str) else constant.value
         for layer in range(model.layers):

@@ -10,7 +10,7 @@ from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD
 from refold.model.traits import Trait
 from refold.tensors.computed import shift
-from refold.tensors.scaled import scaled
+from refold.tensors.scaled import scale_tensor
 
 FOLDED = "folded"  # among a file's kept facts: the names of the mends that scaled its weights
 Factors = Mapping[str | tuple[str, int | None], float]  # by role, or by role and layer
@@ -48,7 +48,7 @@ def fold(model: Model, factors: Factors) -> Model:
         if factor := factors.get((key.role, key.layer)) or factors.get(key.role):
             # A norm multiplies by its weight plus the family's offset, so that sum is scaled.
             offset = model.known_family.norm_offset * (Trait.NORM in model.traits(key))
-            changed[key] = shift(scaled(shift(tensor, offset), factor), -offset)
+            changed[key] = shift(scale_tensor(shift(tensor, offset), factor), -offset)
     return replace(model, tensors=model.tensors | changed)
 
 

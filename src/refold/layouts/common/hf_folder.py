@@ -9,6 +9,7 @@ from refold.quantize.releases.scheme import KEY
 from refold.storage.folder import Source
 from refold.tensors import ops
 from refold.tensors.codec import Scalar
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor, Tensors
 
 CONFIG = "config.json"
@@ -29,19 +30,19 @@ def stored_names(source: Source) -> list[str]:
     return list(source.once(read_weights).tensors) if source.once(find_weights) else []
 
 
-def open_folder(source: Source, job: Job) -> Checkpoint:
+def open_folder(source: Source, notes: Notes) -> Checkpoint:
     weights = source.once(read_weights)
     for warning in weights.warnings:
-        job.notes.add("warning", warning)
+        notes.add("warning", warning)
     return Checkpoint(source, [weights.tensors], config_of(source), weights)
 
 
-def without_training_state(checkpoint: Checkpoint, job: Job) -> list[Tensors]:
+def without_training_state(checkpoint: Checkpoint, notes: Notes) -> list[Tensors]:
     if not checkpoint.weights or not checkpoint.weights.training_state:
         return checkpoint.ranks
     state = checkpoint.weights.training_state
     for name in sorted(state):
-        job.notes.add("info", "Left out as training state", name)
+        notes.add("info", "Left out as training state", name)
     return [{k: v for k, v in stored.items() if k not in state} for stored in checkpoint.ranks]
 
 
@@ -56,23 +57,23 @@ def distributed_files(tensors: Tensors, file_size: int | None) -> list[OutputFil
     """Return a distributed checkpoint. Each expert is a chunk, so a rank reads only its own."""
     from refold.containers.distcp_writer import Stack, write_distributed
 
-    def chunked(name: str, tensor: Tensor) -> Tensor | Stack:
+    def cut_into_chunks(name: str, tensor: Tensor) -> Tensor | Stack:
         if len(tensor.shape) < 3 or "experts" not in name or not tensor.size:
             return tensor
         return Stack(tensor.shape[:1], {(n,): part for n, part in enumerate(ops.unstack(tensor))})
 
-    values = {name: chunked(name, tensor) for name, tensor in tensors.items()}
+    values = {name: cut_into_chunks(name, tensor) for name, tensor in tensors.items()}
     return write_distributed("", values, file_size or DEFAULT_SHARD_SIZE)
 
 
-def restated(config: Document, dtype: Scalar | None) -> Document:
+def restate_types(config: Document, dtype: Scalar | None) -> Document:
     """Return a config without the old quantization, and with any stated float type replaced."""
     result: Document = {}
     for key, value in config.items():
         if key in DTYPE_KEYS and dtype and isinstance(value, str):
             result[key] = dtype.dtype.name
         elif key.endswith("_config") and key != KEY and isinstance(value, dict):
-            result[key] = restated(value, dtype)
+            result[key] = restate_types(value, dtype)
         elif key != KEY:
             result[key] = value
     return result

@@ -42,7 +42,7 @@ def with_config_as_stated(assembled: Model, described: Model) -> Model:
 
 
 def may_be_other_code(misfit: MisfitError) -> bool:
-    """Whether a checkpoint may be whole, with a head or code of its own under a stock name.
+    """Return whether a checkpoint may be whole, with a head or code of its own under a stock name.
 
     Reward models and encoders often are. A causal language model is held to its config.
     """

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from refold.basics.errors import RefoldError
 from refold.catalog import wrappers
-from refold.containers.wrapper_names import renamed
+from refold.containers.wrapper_names import rename_state
 from refold.layouts.common import hf_folder, hf_forms, hf_heads
 from refold.layouts.common.layout import Checkpoint
 from refold.layouts.common.reconcile import find_broken
@@ -16,7 +16,7 @@ from refold.model.model import Model, Origin
 from refold.model.roles import HEAD
 from refold.quantize.releases import expert_types, linear_experts
 from refold.quantize.releases.copying import Release, changes_types
-from refold.quantize.releases.reading import unpacked, without_zero_biases
+from refold.quantize.releases.reading import unpack_release, without_zero_biases
 from refold.quantize.releases.scheme import UnknownSchemeError, scheme_files, settings_in
 from refold.quantize.releases.undecodable import undecodable
 from refold.spellings.hf import EXPERT_FORM, WRAPPED, expert_forms, hf_table, hf_tables, in_hf
@@ -38,7 +38,7 @@ def describe_hf_model(source: Source, config: Config | None, job: Job) -> Model:
     """Return the model of a config.json, or of `--base` if there is none, without tensors."""
     model = describe(wrappers.language_config(config or {}), job, complete=config is not None)
     if model.family is None:
-        model = _without_family(model, config, job)
+        model = _without_family(model, config, job.fact_overrides)
     elif "auto_map" in (config or {}) and not job.fact_overrides:
         try:
             _ = model.facts
@@ -51,7 +51,7 @@ def describe_hf_model(source: Source, config: Config | None, job: Job) -> Model:
 def read_hf_model(checkpoint: Checkpoint, job: Job) -> Model:
     """Return the model of a checkpoint with one rank, and with a config.json or none."""
     source = checkpoint.source
-    [stored] = hf_folder.without_training_state(checkpoint, job)
+    [stored] = hf_folder.without_training_state(checkpoint, job.notes)
     stored = _without_nesting(stored, checkpoint, job.notes)
     config = _wrapper_of_base(stored, job) if checkpoint.config is None else checkpoint.config
     model = describe_hf_model(source, config, job)
@@ -62,10 +62,10 @@ def read_hf_model(checkpoint: Checkpoint, job: Job) -> Model:
         and wrappers.is_wrapper(config)
         and wrappers.prefixes_in(model, hf_table(model.family), stored) is None
     ):
-        model = _without_family(model, config, job)
-    tensors, view = expert_types.packed(stored, model)
+        model = _without_family(model, config, job.fact_overrides)
+    tensors, view = expert_types.pack_experts(stored, model)
     try:
-        weights = unpacked(tensors, view, source, job)
+        weights = unpack_release(tensors, view, source, job)
     except UnknownSchemeError as error:
         return _only_copyable(model, stored, f"{source.name}: {error}", source, job)
     is_release = weights != tensors or settings_in(view.config)
@@ -96,11 +96,11 @@ def _without_nesting(stored: Tensors, checkpoint: Checkpoint, notes: Notes) -> T
         f"transformers does not load {len(names):,} names that its versions 5.4 and 5.5 saved, "
         f"such as {wrong:.200}. refold reads and writes that as {names[wrong]:.200}.",
     )
-    return renamed(stored, names, checkpoint.source.name)
+    return rename_state(stored, names, checkpoint.source.name)
 
 
 def _wrapper_of_base(stored: Tensors, job: Job) -> Config | None:
-    """A run of a multimodal model saves the names that its language model has inside it."""
+    """Return the base's multimodal config, if the stored names are those inside such a model."""
     base = job.base.described if job.base else None
     if (
         base
@@ -115,15 +115,15 @@ def _wrapper_of_base(stored: Tensors, job: Job) -> Config | None:
 
 def _with_stored_head(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | None]:
     try:
-        assembled, form = _assembled(model, weights, job)
+        assembled, form = _assemble_weights(model, weights, job)
     except MisfitError as misfit:
         if headless := hf_heads.headless_family(misfit):
-            return _assembled(replace(model, family=headless), weights, job)
+            return _assemble_weights(replace(model, family=headless), weights, job)
         raise
     return hf_heads.with_config_as_stated(assembled, model), form
 
 
-def _assembled(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | None]:
+def _assemble_weights(model: Model, weights: Tensors, job: Job) -> tuple[Model, str | None]:
     family = model.known_family
     model, weights = wrappers.unwrap(model, hf_table(family), weights, model.origin.config)
     numbers = hf_forms.stored_numbers(model, weights, job.reads_values)
@@ -157,17 +157,17 @@ def _is_damage(misfit: MisfitError) -> bool:
 def _by_name(model: Model, stated: Config | None, error: RefoldError, job: Job) -> Model:
     """Remote code may use a stock `model_type` with a config or tensors of its own."""
     job.notes.add("warning", f"{error}".partition("\n")[0] + " Its tensors travel by name.")
-    return replace(_without_family(model, stated, job), refusal=str(error))
+    return replace(_without_family(model, stated, job.fact_overrides), refusal=str(error))
 
 
-def _without_family(model: Model, stated: Config | None, job: Job) -> Model:
-    """Its tensors travel by name, and the config's keys mean nothing here, so all are kept."""
-    config = model.config if stated is None else overridden_in_place(stated, job.fact_overrides)
+def _without_family(model: Model, stated: Config | None, fact_overrides: Config) -> Model:
+    """Return a model whose tensors travel by name, with every key of its config kept."""
+    config = model.config if stated is None else overridden_in_place(stated, fact_overrides)
     return replace(model, family=None, config=config)
 
 
 def _only_copyable(model: Model, stored: Tensors, refusal: str, source: Source, job: Job) -> Model:
-    """A release that cannot be decoded."""
+    """Return a release that cannot be decoded as a model that can only be copied."""
     options, config = job.options, model.origin.config
     decodes = changes_types(options) or options.container == hf_folder.DISTRIBUTED
     if decodes or options.changes_weights or options.experts:
@@ -176,7 +176,10 @@ def _only_copyable(model: Model, stored: Tensors, refusal: str, source: Source, 
     tensors = undecodable(stored, refusal)
     origin = HfOrigin(HF, config, release=Release(stored, tensors, scheme_files(source)))
     return replace(
-        _without_family(model, config, job), extras=tensors, refusal=refusal, origin=origin
+        _without_family(model, config, job.fact_overrides),
+        extras=tensors,
+        refusal=refusal,
+        origin=origin,
     )
 
 

@@ -74,20 +74,23 @@ class Layout(ABC, Generic[Content]):
 
     @abstractmethod
     def detect(self, source: Source) -> str | None:
-        """The evidence that the source is in this layout. It must be cheap when there is none."""
+        """Return the evidence that the source is in this layout.
+
+        It must be cheap when there is none.
+        """
 
     @abstractmethod
     def open(self, source: Source, job: Job) -> Checkpoint: ...
 
     @abstractmethod
     def read(self, checkpoint: Checkpoint, job: Job) -> Content:
-        """From headers alone, unless `job.reads_values`."""
+        """Read the model or adapter, from headers alone unless `job.reads_values`."""
 
     def write(self, content: Content, job: Job) -> Draft:
         raise RefoldError(f"refold reads the {self.name} layout but does not write it.")
 
     def holds(self, family: Family) -> bool:
-        """Whether some model of this family can be stored in this layout."""
+        """Return whether some model of this family can be stored in this layout."""
         return False
 
     def spellings(self, family: Family) -> list[Spelling]:
@@ -95,7 +98,7 @@ class Layout(ABC, Generic[Content]):
         return []
 
     def auxiliary_roles(self, family: Family) -> Collection[str]:
-        """The roles that it has a place for, among those that change no logit."""
+        """Return the roles that it has a place for, among those that change no logit."""
         return ()
 
     def why_no_mtp(self, model: Model) -> str:
@@ -128,20 +131,23 @@ class Layout(ABC, Generic[Content]):
         return quant
 
     def describe(self, source: Source, job: Job) -> Content:
-        """As `read`, for `--base`. A layout whose config stands alone needs no weights for it."""
+        """Describe a source for `--base`.
+
+        A layout whose config stands alone needs no weights for it.
+        """
         return self.read(self.open(source, job), job)
 
     def joined(self, checkpoint: Checkpoint, job: Job) -> Tensors:
-        """The stored tensors, as they would be on a single rank."""
+        """Return the stored tensors, as they would be on a single rank."""
         if len(checkpoint.ranks) == 1:
             return checkpoint.ranks[0]
         plain = replace(job, options=Options(set=job.options.set), precision=None)
         return self.write(self.read(checkpoint, job), plain).ranks[0]
 
     def packed(self, checkpoint: Checkpoint, job: Job) -> Tensors:
-        """What `diff --bytes` compares with a checkpoint in another layout."""
+        """Return what `diff --bytes` compares with a checkpoint in another layout."""
         return self.joined(checkpoint, job)
 
     def checksum_problems(self, checkpoint: Checkpoint, threads: int) -> list[str]:
-        """For `inspect --check`: the files that differ from a checksum that the format stores."""
+        """Return the files that differ from a stored checksum, for `inspect --check`."""
         return []

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from refold.catalog import family_of
-from refold.model.config import ABSENT, TIED, Config, lookup, updated, with_version_4_keys
+from refold.model.config import ABSENT, TIED, Config, lookup, with_changes, with_version_4_keys
 from refold.model.facts import SPECIAL_TOKENS
 from refold.model.job import Job
 from refold.model.mapping.config_map import Unsure
@@ -46,14 +46,14 @@ def describe(
         if lookup(stated, key, ABSENT) is not ABSENT:
             continue
         supplied = lookup(known, key, ABSENT)
-        config = updated(config, {key: value if supplied is ABSENT else supplied})
+        config = with_changes(config, {key: value if supplied is ABSENT else supplied})
         if supplied is ABSENT and not {key, key.partition(".")[0]} & overrides.keys():
             guessed.add(key)
             if isinstance(guess, Unsure):
                 text = f"The files do not state {key}, and no known release has these sizes."
                 job.notes.refuse(key, f"{text} Give it with --set {key}=VALUE or --base.")
     unset = config
-    config = with_version_4_keys(updated(config, overrides))
+    config = with_version_4_keys(with_changes(config, overrides))
     model = Model(family_of(config), config, frozenset(guessed))
     if model.family:  # `--set hidden_size` must reach a config that says `n_embd`
         model = model.with_facts(**{k: config[k] for k in overrides if k in config})
@@ -79,7 +79,7 @@ def overridden_in_place(config: Config, overrides: Mapping[str, Any]) -> Config:
             holders = ("rope_parameters", "text_config.rope_parameters", "text_config.rope_scaling")
             stated = [f"{h}.{rest}".rstrip(".") for h in holders if lookup(config, h) is not None]
         paths |= dict.fromkeys(stated or [key], value)
-    return updated(config, paths)
+    return with_changes(config, paths)
 
 
 def _warn_of_strange_keys(model: Model, unset: Config, job: Job) -> None:

@@ -9,7 +9,7 @@ from refold.catalog import family_named, wrappers
 from refold.containers.documents import Document, json_file, read_json
 from refold.containers.output import OutputFile
 from refold.layouts.common import hf_folder
-from refold.layouts.common.hf_folder import restated
+from refold.layouts.common.hf_folder import restate_types
 from refold.layouts.common.layout import Checkpoint, Draft, Layout
 from refold.layouts.common.reconcile import Engine, reconcile
 from refold.layouts.common.resolve_config import describe, describe_stated
@@ -31,7 +31,7 @@ from refold.model.model import Model, Origin
 from refold.model.rows import only, overlay, roles_in
 from refold.model.spelling import Spelling
 from refold.quantize.policy import TypePolicy
-from refold.quantize.releases.reading import decoded
+from refold.quantize.releases.reading import decode_release
 from refold.spellings.dialects.dialect import Dialect
 from refold.spellings.hf import hf_table
 from refold.storage.folder import Source
@@ -93,11 +93,11 @@ class TableLayout(Layout[Model]):
         return None
 
     def open(self, source: Source, job: Job) -> Checkpoint:
-        return replace(hf_folder.open_folder(source, job), config=self.native_config(source))
+        return replace(hf_folder.open_folder(source, job.notes), config=self.native_config(source))
 
     def describe(self, source: Source, job: Job) -> Model:
         checkpoint = Checkpoint(source, [], self.native_config(source))
-        return self._as_found(checkpoint)._described(checkpoint, job)
+        return self._as_found(checkpoint)._describe_model(checkpoint, job)
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         return self._as_found(checkpoint)._read(checkpoint, job)
@@ -112,31 +112,31 @@ class TableLayout(Layout[Model]):
         ):
             if self.config.carries_others:
                 return self
-            return self._respelled(ConfigMap(carries_others=True), keys={}, assumes={})
+            return self._with_spelling(ConfigMap(carries_others=True), keys={}, assumes={})
         names = [name for stored in checkpoint.ranks for name in stored]
         for older in self.dialect.spelling.older:
             if any(
                 name.endswith(f"{next(iter(older)).rpartition('}')[2]}.weight") for name in names
             ):
-                return self._respelled(self.dialect.reading, rows=overlay(self.table, older))
+                return self._with_spelling(self.dialect.reading, rows=overlay(self.table, older))
         if any(name.endswith(self.dialect.telltale) for name in names):
             return self
         stock_names = any(name.endswith(_STOCK_SIGNS) for name in names)
         return (
-            self._respelled(self.dialect.reading, rows=hf_table(self.family))
+            self._with_spelling(self.dialect.reading, rows=hf_table(self.family))
             if stock_names
             else self
         )
 
-    def _respelled(self, reading: ConfigMap, **changes: Any) -> Self:
+    def _with_spelling(self, reading: ConfigMap, **changes: Any) -> Self:
         spelling = replace(self.dialect.spelling, **changes)
         return replace(self, dialect=replace(self.dialect, spelling=spelling, reading=reading))
 
     def _read(self, checkpoint: Checkpoint, job: Job) -> Model:
-        model = self._described(checkpoint, job)
+        model = self._describe_model(checkpoint, job)
         ranks = [
             self.unpacked(stored, model, checkpoint.source, job)
-            for stored in hf_folder.without_training_state(checkpoint, job)
+            for stored in hf_folder.without_training_state(checkpoint, job.notes)
         ]
         if len(ranks) == 1:
             model, ranks[0] = wrappers.unwrap(model, self.table, ranks[0], checkpoint.config)
@@ -176,9 +176,9 @@ class TableLayout(Layout[Model]):
         dtype = job.options.dtype or (BF16 if model.main_codec.quantized else model.dtype)
         if self.config.carries_others:
             native["torch_dtype"] = dtype.dtype.name
-        return restated(model.wrapper.config if model.wrapper else native, dtype)
+        return restate_types(model.wrapper.config if model.wrapper else native, dtype)
 
-    def _described(self, checkpoint: Checkpoint, job: Job) -> Model:
+    def _describe_model(self, checkpoint: Checkpoint, job: Job) -> Model:
         source, native = checkpoint.source, checkpoint.config
         files = side_files(source, own=[self.config_file], configured=native is not None)
         if native is not None:
@@ -207,18 +207,18 @@ class TableLayout(Layout[Model]):
         return self.config.write(model)
 
     def split(self, model: Model, job: Job, checkpoint: Checkpoint | None) -> Split:
-        """For reading `checkpoint`, or for writing if it is None."""
+        """Return how ranks share the tensors in `checkpoint`, or in the output if that is None."""
         return USUAL_SPLIT
 
     def unpacked(self, stored: Tensors, model: Model, source: Source, job: Job) -> Tensors:
-        return decoded(stored, model, self.table, source, job)
+        return decode_release(stored, model, self.table, source, job)
 
     def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
         policy = TypePolicy(model, job, self.name)
         return {entry.name: policy.apply(entry) for entry in entries}
 
     def stored(self, typed: Tensors) -> Tensors:
-        """With each packed tensor as the arrays that the layout keeps it in."""
+        """Return the tensors with each packed one as the arrays that the layout keeps it in."""
         return typed
 
     def weight_files(self, ranks: list[Tensors], job: Job) -> list[OutputFile]:

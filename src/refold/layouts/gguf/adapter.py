@@ -106,11 +106,11 @@ class GgufAdapter(Layout[Adapter]):
         alpha = Counter(u.scale * u.rank for u in updates.values()).most_common(1)[0][0]
         stored: Tensors = {}
         for name, update in updates.items():
-            own = fusing.with_scale(update, alpha / update.rank, name, job)
+            own = fusing.with_scale(update, alpha / update.rank, name, job.notes)
             a, b = (own.b, ops.transpose(own.a)) if own.by_columns else (own.a, own.b)
             stored |= {f"{name}.{_A}": a, f"{name}.{_B}": b}
         dtype = job.options.dtype or float_named(job.options.quant)
-        tensors = fusing.typed(
+        tensors = fusing.cast_factors(
             stored, replace(job, options=replace(job.options, dtype=dtype)), self.name
         )
         metadata |= {
@@ -118,7 +118,7 @@ class GgufAdapter(Layout[Adapter]):
             _METHOD: Value.of(Kind.STRING, "lora"),
             _ALPHA: Value.of(Kind.F32, alpha),
         }
-        leave_files(content, job)
+        leave_files(content, job.notes)
         alone = job.output_name.lower().endswith(SUFFIX)
         name = job.output_name if alone else f"adapter{SUFFIX}"
         gguf = Gguf(metadata, tensors)
@@ -136,7 +136,7 @@ def _require_unfolded(architecture: Architecture, base: Model) -> None:
 
 
 def _updates(stored: Tensors, alpha: float, where: str) -> tuple[dict[Target, Update], list[str]]:
-    """With the names of the whole norms that some extracted adapters carry."""
+    """Return the updates, and the names of the whole norms that some extracted adapters carry."""
     norms = [name for name in stored if name.endswith("_norm.weight")]
     pairs: dict[str, Tensors] = defaultdict(dict)
     for name, tensor in stored.items():

@@ -79,7 +79,7 @@ def read_config(
     if kept.get(SHORTENED, run.get(CONTEXT)) != run.get(CONTEXT):  # the file was edited since
         kept = {key: value for key, value in kept.items() if key != CONTEXT}
     config = restore_facts(config, kept, family)
-    return config, _untranslated(architecture, metadata, run)
+    return config, _find_untranslated(architecture, metadata, run)
 
 
 def _identity(family: Family) -> Config:
@@ -87,7 +87,7 @@ def _identity(family: Family) -> Config:
     return {"model_type": family.name, **classes}
 
 
-def _untranslated(architecture: Architecture, metadata: Metadata, run: Config) -> Config:
+def _find_untranslated(architecture: Architecture, metadata: Metadata, run: Config) -> Config:
     keys, table = own_keys(metadata), architecture.config
     known = table.names | rope.keys_read(run.get("rope_scaling"))
     strange = [k for k, v in keys.items() if v and k not in known and not k.startswith(_UNREAD)]

@@ -100,7 +100,7 @@ class GgufLayout(Layout[Model]):
         return with_towers_from(found, model, job)
 
     def joined(self, checkpoint: Checkpoint, job: Job) -> Tensors:
-        """The tensors of both files, whose names differ."""
+        """Return the tensors of both files, whose names differ."""
         towers = _towers_file(checkpoint.source, job)
         return checkpoint.ranks[0] | (open_gguf(towers).tensors if towers else {})
 

@@ -25,7 +25,7 @@ from refold.layouts.gguf.mmproj import CLIP, PROCESSORS, tower_as_run
 from refold.model.facts import differences
 from refold.model.family import Family
 from refold.model.job import Job
-from refold.model.mapping.widening import narrowed, with_widened
+from refold.model.mapping.widening import narrow_widened, with_widened
 from refold.model.model import Model
 from refold.model.multimodal import WIDTH, Multimodal
 from refold.model.traits import Trait
@@ -33,6 +33,7 @@ from refold.spellings.gguf.architectures import architecture_of, own_keys
 from refold.storage.blob import Blob
 from refold.storage.folder import Source
 from refold.tensors.leaves import Zeros
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors
 from refold.tokenizers.added_ids import find_ids
 from refold.tokenizers.hf_settings import TEMPLATE_FILE, chat_templates, document
@@ -65,7 +66,7 @@ def with_towers_in(gguf: Gguf, model: Model, job: Job) -> Model:
         raise RefoldError("It is not an mmproj file.")
     keys, text = own_keys(gguf.metadata), model.known_family.name
     projectors = {str(value) for key, value in keys.items() if key.endswith("projector_type")}
-    outer, files = _stated(gguf, job)
+    outer, files = _read_wrapper(gguf, job)
     model = replace(model, files=with_template_file(model.files) | files)
     stated = multimodal_of(outer)
     kinds = sorted(
@@ -79,7 +80,7 @@ def with_towers_in(gguf: Gguf, model: Model, job: Job) -> Model:
         idle = "audio_config" in kind.not_run and "audio.projector_type" in keys
         if len(families) == len(projectors) - idle and (inner := as_text_of(kind, model)):
             try:
-                run = _without_audio(gguf, job) if idle else gguf
+                run = _without_audio(gguf, job.notes) if idle else gguf
                 return _as_kind(inner, kind, families, run, outer, job)
             except TransientError:
                 raise
@@ -90,15 +91,15 @@ def with_towers_in(gguf: Gguf, model: Model, job: Job) -> Model:
     raise errors[0]
 
 
-def _without_audio(gguf: Gguf, job: Job) -> Gguf:
+def _without_audio(gguf: Gguf, notes: Notes) -> Gguf:
     audio = {name for name in gguf.tensors if name.startswith(("a.", "mm.a."))}
     for name in sorted(audio):
-        job.notes.add("lossy", "Left out, since llama.cpp does not run them", name)
+        notes.add("lossy", "Left out, since llama.cpp does not run them", name)
     return replace(gguf, tensors={n: t for n, t in gguf.tensors.items() if n not in audio})
 
 
 def with_template_file(files: dict[str, Blob]) -> dict[str, Blob]:
-    """A processor does not look for its chat template in the tokenizer's settings."""
+    """Add the chat template as a file, since a processor ignores the tokenizer's settings."""
     template = chat_templates(files, document(files, "tokenizer_config.json")).get("default")
     if template is None:
         return files
@@ -116,7 +117,7 @@ def as_text_of(kind: Multimodal, model: Model) -> Model | None:
     return None
 
 
-def _stated(gguf: Gguf, job: Job) -> tuple[Document, dict[str, Blob]]:
+def _read_wrapper(gguf: Gguf, job: Job) -> tuple[Document, dict[str, Blob]]:
     """Return the wrapper's config and the processor's files, as refold kept them or `--base`'s."""
     base = job.base.described if job.base else None
     if KEPT not in gguf.metadata and base and base.family and base.origin.config:
@@ -134,7 +135,10 @@ def _as_kind(
     outer: Document,
     job: Job,
 ) -> Model:
-    """A config that says more than the file's keys is used only if it agrees with them."""
+    """Return the model as one kind of multimodal model.
+
+    A config that says more than the file's keys is used only if it agrees with them.
+    """
     stated = described_towers(outer, model) if multimodal_of(outer) is kind else []
     facts, width = {tower.family: tower.facts for tower in stated}, model.facts["hidden_size"]
     keys = own_keys(gguf.metadata)
@@ -168,7 +172,7 @@ def _same(stated: Model, run: Model) -> bool:
 def read_tower(tower: Model, layout: str, left: Tensors, job: Job) -> Model:
     """Return a tower with its tensors, which are taken out of `left`."""
     tower = with_widened(fill_tower(tower, layout, left))
-    return _with_idle_rows(narrowed(tower, job.notes, reads_values=job.reads_values))
+    return _with_idle_rows(narrow_widened(tower, job.notes, reads_values=job.reads_values))
 
 
 def _with_idle_rows(tower: Model) -> Model:

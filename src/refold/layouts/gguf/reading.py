@@ -46,7 +46,7 @@ class GgufOrigin(Origin):
 
 def to_model(gguf: Gguf, job: Job, layout: str = "gguf") -> Model:
     job = job.claiming(glob.escape(key) for key in job.options.set if key in gguf.metadata)
-    gguf = replace(gguf, metadata=with_settings(gguf.metadata, job))
+    gguf = replace(gguf, metadata=with_settings(gguf.metadata, job.options))
     ollama = find_ollama_file(gguf)
     if ollama and stored_architecture(ollama.restated.metadata, ollama.restated.tensors):
         gguf = ollama.restated

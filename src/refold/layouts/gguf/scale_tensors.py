@@ -13,7 +13,7 @@ from refold.model.mapping.assembly import Entry
 from refold.model.rows import Table
 from refold.tensors import ops
 from refold.tensors.codec import F32
-from refold.tensors.scaled import scaled
+from refold.tensors.scaled import scale_tensor
 from refold.tensors.tensor import Tensor, Tensors
 
 _SCALE, _INPUT_SCALE, _WEIGHT = ".scale", ".input_scale", ".weight"
@@ -53,5 +53,5 @@ def _apply(name: str, weight: Tensor, scales: Tensors, power: int, reads_values:
     factors = scale.array(F32.dtype).ravel().tolist()
     if not all(0 < abs(factor) < math.inf for factor in factors):
         raise RefoldError(f"The scale of {name} is damaged: it is 0, infinite or not a number.")
-    each = [scaled(one, factor**power) for one, factor in zip(matrices, factors, strict=True)]
+    each = [scale_tensor(one, factor**power) for one, factor in zip(matrices, factors, strict=True)]
     return ops.stack(each) if each[1:] else each[0]

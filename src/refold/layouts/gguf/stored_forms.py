@@ -40,7 +40,7 @@ def as_stored(
 
 
 def as_in_table(architecture: Architecture, model: Model, gguf: Gguf, reads: bool) -> Tensors:
-    """The inverse of `as_stored`."""
+    """Return a file's tensors in the forms that the table names: the inverse of `as_stored`."""
     tensors = decode_stored(architecture.spelling, model, gguf.tensors, reads)
     for name, row in _padded_rows(architecture).items():
         pattern, parts = architecture.family.roles[row.roles[0]], architecture.family.parts

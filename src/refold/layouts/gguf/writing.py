@@ -27,6 +27,7 @@ from refold.model.mapping.assembly import (
 from refold.model.mapping.recoded import note_losses
 from refold.model.mapping.widening import as_wide_as_stored
 from refold.model.model import Model
+from refold.model.options import Options
 from refold.model.parts.decoder import CAUSAL
 from refold.model.parts.heads import SCORE
 from refold.model.roles import BIAS, HEAD
@@ -69,7 +70,9 @@ def weights_and_config(
         gguf, entries = as_stored(architecture, model, gguf, entries, job.reads_values)
     policy = TypePolicy(model, job, layout, holds)
     chosen = presets.choose_types(entries, gguf.metadata, job)
-    tensors = {e.name: _typed(e, chosen.get(e.name), policy, source is not None) for e in entries}
+    tensors = {
+        e.name: _give_type(e, chosen.get(e.name), policy, source is not None) for e in entries
+    }
     metadata = gguf.metadata
     if not source or job.options.lora:
         metadata = with_card_keys(metadata, model.card, _size(model))
@@ -87,7 +90,7 @@ def weights_and_config(
 def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     """Add the tokenizer's keys. That takes time, and the tensors do not depend on it."""
     metadata = gguf.metadata
-    if model.family and _needs_tokenizer(metadata, model, job):
+    if model.family and _needs_tokenizer(metadata, model, job.options):
         rows, pre = architecture_of(model).count_tokens(model), _preferred_pre_tokenizer(model)
         if TOKENS in metadata:
             metadata = {key: value for key, value in metadata.items() if "tokenizer" not in key}
@@ -105,7 +108,7 @@ def with_tokenizer(gguf: Gguf, model: Model, job: Job) -> Gguf:
     elif model.family:
         metadata = _with_sizes(metadata, model)
     metadata = metadata | all_typed(overridden_ids(job.options.set))
-    result = replace(gguf, metadata=with_settings(metadata, job))
+    result = replace(gguf, metadata=with_settings(metadata, job.options))
     if job.options.set:
         from refold.layouts.gguf.edit_checks import check_edits
 
@@ -139,14 +142,14 @@ def _origin(model: Model) -> GgufOrigin:
     return model.origin if isinstance(model.origin, GgufOrigin) else GgufOrigin()
 
 
-def _needs_tokenizer(metadata: Metadata, model: Model, job: Job) -> bool:
+def _needs_tokenizer(metadata: Metadata, model: Model, options: Options) -> bool:
     """Return whether to write a tokenizer. A copy keeps its own, unless an adapter changed it."""
     origin = _origin(model)
     if origin.gguf is None or TOKENS not in metadata:
         return origin.gguf is None or has_tokenizer(model.files)
     replaced = any(model.files.get(name) is not blob for name, blob in origin.files.items())
     changed = replaced or _is_resized(model, origin.gguf)
-    return bool(job.options.lora) and changed and has_tokenizer(model.files)
+    return bool(options.lora) and changed and has_tokenizer(model.files)
 
 
 def _is_resized(model: Model, source: Gguf) -> bool:
@@ -158,7 +161,7 @@ def _is_resized(model: Model, source: Gguf) -> bool:
 def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     family = require_roles_only(model, layout)
     architecture = architecture_of(model)
-    entries, keys = _restated(architecture, model, layout, job)
+    entries, keys = _restate_model(architecture, model, layout, job)
     note_losses(architecture.spelling, job.notes)
     if family.norm_offset:
         text = "to norms, as llama.cpp needs. In F32 that rounds only values very near zero"
@@ -172,11 +175,11 @@ def _fresh(model: Model, layout: str, job: Job) -> tuple[Gguf, list[Entry]]:
     return Gguf(general | keys, {}), [*entries, *pooling.module_entries(model)]
 
 
-def _restated(
+def _restate_model(
     architecture: Architecture, model: Model, layout: str, job: Job
 ) -> tuple[list[Entry], Metadata]:
     """Return every tensor that the config implies, and the keys that state that config."""
-    _require_loadable(architecture, model, job)
+    _require_loadable(architecture, model, job.reads_values)
     stored = model.with_head() if architecture.spelling.head == "stored" else model
     [entries] = disassemble(stored, architecture.table, layout)
     tensors = {entry.name: entry.tensor for entry in entries}
@@ -188,13 +191,13 @@ def _restated(
     return [*(Entry(name, t) for name, t in config.tensors.items()), *entries], config.keys
 
 
-def _require_loadable(architecture: Architecture, model: Model, job: Job) -> None:
+def _require_loadable(architecture: Architecture, model: Model, reads_values: bool) -> None:
     spelling, kind = architecture.spelling, f"llama.cpp's {architecture.name} architecture"
     biased = {key.role for key in model.tensors if key.part == BIAS}
     loaded = {*spelling.biases.split(), *architecture.family.required_biases}
     if unloaded := sorted(biased - loaded):
         raise RefoldError(f"{kind} has no bias on {listed(unloaded)}, and this model has one.")
-    if spelling.head == "tied" and HEAD in model.tensors and job.reads_values:
+    if spelling.head == "tied" and HEAD in model.tensors and reads_values:
         raise RefoldError(
             f"{kind} always uses the embedding as its head, and this model's differs."
         )
@@ -220,13 +223,13 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
             require_roles_only(model, layout)
         if job.options.lora:  # what a merge adds has transformers' names
             require_no_strays(model, model.extras.keys() - set(model.strays), layout)
-            _require_loadable(architecture, model, job)
+            _require_loadable(architecture, model, job.reads_values)
         model = as_wide_as_stored(model)
         stored = model.with_head() if model.origin.stored_head else model
         if new_head or job.fact_overrides or job.options.layers or _is_resized(model, source):
             if architecture.family is not model.family:  # the file is that of a close kin
                 architecture = architecture_of(model)
-            entries, keys = _restated(architecture, model, layout, job)
+            entries, keys = _restate_model(architecture, model, layout, job)
             metadata, keeps_buffers = _without_scaling(metadata, architecture, keys) | keys, False
         else:
             table = architecture.table_for(source.tensors, model)
@@ -240,7 +243,7 @@ def _copy(model: Model, source: Gguf, layout: str, job: Job) -> tuple[Gguf, list
 
 
 def _has_new_head(model: Model, stored_as: Architecture, source: Gguf) -> bool:
-    """Whether an adapter brought a classifier, or one with another number of labels."""
+    """Return whether an adapter brought a classifier, or one with another number of labels."""
     if SCORE not in model.tensors:
         return False
     scores = source.tensors.get(heads.SCORES)
@@ -260,7 +263,7 @@ def _without_scaling(metadata: Metadata, architecture: Architecture, new: Metada
     return {key: v for key, v in metadata.items() if key in new or not key.startswith(stale)}
 
 
-def _typed(entry: Entry, preset: Codec | None, policy: TypePolicy, copying: bool) -> Tensor:
+def _give_type(entry: Entry, preset: Codec | None, policy: TypePolicy, copying: bool) -> Tensor:
     """Give a tensor its type. llama.cpp takes norms, biases and routers in F32, and no F64."""
     codec = entry.tensor.codec
     if not is_weight_matrix(entry):

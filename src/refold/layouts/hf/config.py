@@ -2,7 +2,7 @@
 
 from refold.catalog.wrappers import around, language_config
 from refold.containers.documents import Document
-from refold.layouts.common.hf_folder import DTYPE_KEYS, restated
+from refold.layouts.common.hf_folder import DTYPE_KEYS, restate_types
 from refold.model.config import Config, with_version_4_keys
 from refold.model.job import Job
 from refold.model.layer_names import TEXT_SECTIONS
@@ -41,7 +41,7 @@ def stock_config(model: Model, scheme: Config | None, job: Job) -> Document | No
         dtype = dtype or BF16
     elif _source_config(model) is None and model.family:
         dtype = dtype or model.dtype
-    config = restated(config, dtype)
+    config = restate_types(config, dtype)
     if dtype and not config.keys() & DTYPE_KEYS:
         config["torch_dtype"] = dtype.dtype.name
     config |= {drift.CONFIG_KEY: True} if job.is_calibrated else {}
@@ -58,7 +58,7 @@ def _with_flat_rope(config: Document, model: Model) -> Document:
     if not isinstance(rope, dict) or "rope_parameters" in flat:
         return config
     if model.family:
-        spelled = _respelled(flat, model)
+        spelled = _respell(flat, model)
         own = {
             key: flat[fact]
             for key, fact in model.family.renamed.items()
@@ -93,12 +93,12 @@ def _with_changes(source: Document, model: Model) -> Document:
     if not changes:
         return source
     if not key:
-        return _respelled(with_version_4_keys(source) | changes, model)
+        return _respell(with_version_4_keys(source) | changes, model)
     shared = {name: value for name, value in changes.items() if name in source}
-    return source | shared | {key: _respelled(with_version_4_keys(source[key]) | changes, model)}
+    return source | shared | {key: _respell(with_version_4_keys(source[key]) | changes, model)}
 
 
-def _respelled(config: Config, model: Model) -> Config:
+def _respell(config: Config, model: Model) -> Config:
     return in_hf(model.known_family).respell(config, model.facts)
 
 
@@ -110,4 +110,4 @@ def _fresh(model: Model) -> Document:
     if family.own_code:  # its code goes by the names that its release gave it
         identity |= {key: model.config[key] for key in _OF_OWN_CODE if key in model.config}
     for_others = ConfigMap(in_hf(family).keys).values(model.facts)
-    return dict(sorted(_respelled(for_others | config | identity, model).items()))
+    return dict(sorted(_respell(for_others | config | identity, model).items()))

@@ -76,7 +76,7 @@ class HuggingFace(Layout[Model]):
         return weights and f"{weights} holds tensors, and there is no config"
 
     def open(self, source: Source, job: Job) -> Checkpoint:
-        return hf_folder.open_folder(source, job)
+        return hf_folder.open_folder(source, job.notes)
 
     def describe(self, source: Source, job: Job) -> Model:
         return describe_hf_model(source, hf_folder.config_of(source), job)
@@ -106,7 +106,7 @@ class HuggingFace(Layout[Model]):
             config, settings = copied_config(model), release.output_files(job)
         else:
             if form in expert_types.QUANTS:
-                tensors, typed, scheme = expert_types.encoded(entries, model, job)
+                tensors, typed, scheme = expert_types.encode_experts(entries, model, job)
             elif job.options.quant:
                 from refold.quantize.releases.writers import writer_for
 

@@ -110,7 +110,10 @@ def _keeps_code(model: Model) -> bool:
 
 
 def _with_code_of(base: Model, model: Model) -> Model:
-    """Every fact is stated, since the code may have other defaults than refold knows of."""
+    """Return the model with the base's code.
+
+    Every fact is stated, since the code may have other defaults than refold knows of.
+    """
     family = model.known_family
     names = (*family.defaults, *family.switches, *family.renamed.values())
     facts = {key: model.facts[key] for key in names if model.facts.get(key) is not None}

@@ -7,7 +7,7 @@ from typing import Self
 from refold.basics.errors import RefoldError
 from refold.catalog import wrappers
 from refold.containers.documents import Document
-from refold.containers.wrapper_names import renamed
+from refold.containers.wrapper_names import rename_state
 from refold.layouts.common import hf_folder
 from refold.layouts.common.in_house import InHouse
 from refold.layouts.common.layout import Checkpoint, Draft
@@ -105,7 +105,7 @@ class FileLayout(TableLayout):
     def typed(self, entries: list[Entry], model: Model, job: Job) -> Tensors:
         typed = super().typed(entries, model, job)
         names = {n: (n in model.extras and self.file.extras.stored(n)) or n for n in typed}
-        return renamed(typed, names, self.file.path)
+        return rename_state(typed, names, self.file.path)
 
     def native_keys(self, model: Model) -> Document:
         native = super().native_keys(model)

@@ -110,7 +110,7 @@ class MegatronAdapter(Layout[Adapter]):
             for module, update in updates.items()
             for name, factor in ((A, update.a), (B, update.b))
         }
-        factors = fusing.typed(factors, job, self.name)
+        factors = fusing.cast_factors(factors, job, self.name)
         wrapped = _is_for_a_multimodal_run(job)
         rename = names.wrap if wrapped else str
         usual = spelling.usual_layer_spec(has_towers=wrapped)
@@ -229,7 +229,7 @@ def _fuse(adapter: Adapter, job: Job) -> dict[str, Update]:
     if in_mtp := [slot.name for slot in touched if not names.LAYER.search(slot.name)]:
         raise RefoldError(f"refold writes no Megatron adapter of MTP layers ({listed(in_mtp, 2)}).")
     fused = {slot.name: fusing.fuse(slot, adapter.updates, job) for slot in touched}
-    fused = fusing.with_one_rank(fused, job)
+    fused = fusing.with_one_rank(fused, job.notes)
     rows, like = {slot.row for slot in touched}, next(iter(fused.values()))
     updates = {}
     for slot in fusing.model_slots(table, base):

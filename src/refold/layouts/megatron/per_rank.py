@@ -19,7 +19,7 @@ from refold.spellings.megatron import names
 from refold.spellings.megatron.cuts import LABELS, cut_of
 from refold.spellings.megatron.names import EXPERT
 from refold.tensors import ops
-from refold.tensors.computed import replicated
+from refold.tensors.computed import join_replicas
 from refold.tensors.tensor import Tensor, Tensors
 
 _VIRTUAL_STAGE = re.compile(r"model_?(\d{1,3})")
@@ -107,7 +107,7 @@ class Ranks:
             heads = copies.pop(names.OUTPUT, [])
             # With MTP layers it has the embedding itself, and never uses this.
             copies[names.EMBEDDING] += heads if len(copies[names.EMBEDDING]) == 1 else []
-        return {name: replicated(_alike(held, name), name) for name, held in copies.items()}
+        return {name: join_replicas(_alike(held, name), name) for name, held in copies.items()}
 
     def _first_layers(self, stages: list[Tensors], layers: int | None) -> list[int]:
         """Layers restart at 0 in each stage. Counting them serves any uneven split."""
@@ -150,8 +150,8 @@ class Ranks:
         rows = next(iter(everything[0].shape), 0)
         cut = cut_of(name, self.arguments, len(by_rank), rows) if len(by_rank) > 1 else None
         if not cut:
-            return replicated(everything, name)
-        return cut.join([replicated(by_rank[rank], name) for rank in sorted(by_rank)], name)
+            return join_replicas(everything, name)
+        return cut.join([join_replicas(by_rank[rank], name) for rank in sorted(by_rank)], name)
 
     def _local_experts(self) -> int:
         return (self.arguments.count("num_moe_experts") or 0) // self.sizes.expert

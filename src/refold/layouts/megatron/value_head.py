@@ -5,7 +5,7 @@ from typing import Any
 
 from refold.model.config import Config
 from refold.model.model import Model
-from refold.model.parts.heads import label_names, labelled
+from refold.model.parts.heads import label_names, spell_labels
 from refold.spellings import heads
 from refold.spellings.megatron import names
 from refold.spellings.megatron.cuts import LABELS
@@ -49,4 +49,4 @@ def state_head(
     if not isinstance(titles, list) or len(titles) != labels:
         titles = label_names({LABELS: labels})
     bias = {"token_classification_bias": _BIAS in stored} if ending == heads.TOKEN else {}
-    return labelled(list(map(str, titles))) | bias
+    return spell_labels(list(map(str, titles))) | bias

@@ -22,7 +22,7 @@ SETTINGS = (CONV_TEMPLATE, *_SAMPLING)
 
 
 def generation_fields(model: Model, job: Job) -> Document:
-    """From `--set`, then an MLC source's own config, generation_config.json and the model's."""
+    """Return the sampling fields: from `--set`, an MLC source, or else the model's configs."""
     earlier = (model.origin.config or {}) if model.origin.layout == NAME else {}
     stored = model.files.get("generation_config.json")
     stated: Document = {}

@@ -140,7 +140,7 @@ def _slots(kind: ModelType, model: Model) -> list[Slot]:
 
 
 def _scheme(model: Model, job: Job) -> Scheme:
-    """`--quant`, or an MLC source's own, or the one that keeps the float type."""
+    """Return the scheme of `--quant`, or of an MLC source, or else of the float type."""
     options = job.options
     if job.precision:
         raise RefoldError("MLC compiles a model for one scheme, so give --quant, not --precision.")

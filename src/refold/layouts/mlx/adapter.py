@@ -88,13 +88,13 @@ class MlxAdapter(Layout[Adapter]):
         spelling = naming.Naming(mlx_table(stored_family(base)), prefixes)
         found = fusing.touched_slots(spelling.table, base, by_role, MLX)
         fused = {_module(spelling.name(slot)): fusing.fuse(slot, by_role, job) for slot in found}
-        updates = fusing.with_one_rank(fused, job)
+        updates = fusing.with_one_rank(fused, job.notes)
         stored = {f"{m}.{leaf}": t for m, u in updates.items() for leaf, t in _factors(u).items()}
-        tensors = fusing.typed(stored, job, MLX)
+        tensors = fusing.cast_factors(stored, job, MLX)
         layers = (slot.keys[0].layer for slot in found)
         first = min((layer for layer in layers if layer is not None), default=0)
         config = _config(updates, base.layers - first, content.description)
-        leave_files(content, job)
+        leave_files(content, job.notes)
         return Draft(
             [tensors],
             lambda: [write_weight_file(WEIGHTS, tensors, MLX), json_file(CONFIG, config)],
@@ -123,7 +123,7 @@ def _updates(stored: Tensors, config: Document, where: str, job: Job) -> dict[Ta
     updates = {f"{module}.weight": _update(module, held) for module, held in modules.items()}
     rank = next(iter(updates.values())).rank
     alpha = stated_alpha(scale * rank if isinstance(scale, int | float) else scale, where, job)
-    return {name: fusing.stating(update, alpha / rank) for name, update in updates.items()}
+    return {name: fusing.with_alpha_for(update, alpha / rank) for name, update in updates.items()}
 
 
 def _update(module: str, held: Tensors) -> Update:
@@ -170,7 +170,7 @@ def _loadable(adapter: Adapter, spelling: Spelling) -> dict[Target, Update]:
 
 
 def _factors(update: Update) -> dict[str, Tensor]:
-    """mlx-lm multiplies from the right, except in a stack of experts."""
+    """Return the factors as mlx-lm has them, which multiplies from the right except in a stack."""
     if len(update.shape) == 3:
         return {_A: update.a, _B: update.b}
     if update.by_columns:
@@ -180,7 +180,10 @@ def _factors(update: Update) -> dict[str, Tensor]:
 
 
 def _config(updates: dict[str, Update], last_layers: int, description: Document) -> Document:
-    """mlx-lm adapts each listed module in the last layers. One with no factors stays as it is."""
+    """Return the adapter's config.
+
+    mlx-lm adapts each listed module in the last layers. One with no factors stays as it is.
+    """
     update = next(iter(updates.values()))
     parameters = {
         "rank": update.rank,

@@ -55,9 +55,9 @@ class MlxPolicy(TypePolicy):
         ruled = self.job.precision.choose(entry) if self.job.precision else None
         if ruled is not None and not ruled.quantized:
             return self.store(entry, ruled)
-        form = self._preset(entry) if ruled is None else self._ruled(entry, ruled)
+        form = self._preset(entry) if ruled is None else self._form_by_rule(entry, ruled)
         if form is None:
-            return self.store(entry, self._unquantized(entry))
+            return self.store(entry, self._choose_float(entry))
         codec, tensor = types.encoder(form, self.precision), entry.tensor
         if tensor.codec.quantized and tensor.codec == codec and not self._is_packed(entry):
             tensor = Cast(tensor, self.precision, entry.name)  # another format's type of this name
@@ -66,7 +66,7 @@ class MlxPolicy(TypePolicy):
         return self.store(replace(entry, tensor=tensor), codec)
 
     def importance(self, entry: Entry) -> Tensor | None:
-        """With a matrix, a tensor that it lacks is searched too."""
+        """Return a tensor's importance. With a matrix, a tensor that it lacks is searched too."""
         found = super().importance(entry)
         self.searched = True
         if found is not None or not self.job.imatrix:
@@ -84,7 +84,7 @@ class MlxPolicy(TypePolicy):
         held = types.form_of(tensor.codec) is not None and tensor.planes() is not None
         return held and (not entry.keys or self._is_module(entry))
 
-    def _unquantized(self, entry: Entry) -> Codec:
+    def _choose_float(self, entry: Entry) -> Codec:
         """Return the type of a tensor that is not to be encoded. It may stay packed."""
         codec, options = entry.tensor.codec, self.job.options
         if codec.quantized:
@@ -93,13 +93,13 @@ class MlxPolicy(TypePolicy):
         return self.precision if not self.widened.isdisjoint(entry.keys) else self.default(entry)
 
     def _is_module(self, entry: Entry) -> bool:
-        """Whether it is the weight of a module that mlx-lm can run quantized."""
+        """Return whether it is the weight of a module that mlx-lm can run quantized."""
         if not (entry.keys and entry.name.endswith(".weight")):
             return False
         role = entry.keys[0].role
         return self.family is not None and is_module(self.family, role)
 
-    def _ruled(self, entry: Entry, ruled: Codec) -> Form | None:
+    def _form_by_rule(self, entry: Entry, ruled: Codec) -> Form | None:
         if ruled is entry.tensor.codec and self._is_packed(entry):
             return types.form_of(ruled)
         form = types.form_named(ruled.name)
@@ -127,7 +127,7 @@ class MlxPolicy(TypePolicy):
         return form
 
     def _stays(self, entry: Entry, own: Form, asked: Form) -> bool:
-        """Whether a second rounding would only lose: it has these bits, or experts have fewer."""
+        """Return whether to keep its codes: it has these bits, or is an expert with fewer."""
         if not self._is_packed(entry) or asked.mode != AFFINE:
             return False
         if own.mode == AFFINE:
@@ -135,7 +135,10 @@ class MlxPolicy(TypePolicy):
         return Trait.EXPERT in entry.traits and own.mode == "mxfp4" and own.bits <= asked.bits
 
     def _bits_in_recipe(self, entry: Entry, recipe: str) -> int:
-        """The first and last eighth of the layers, and every third between, get more bits."""
+        """Return a tensor's bits.
+
+        The first and last eighth of the layers, and every third between, get more bits.
+        """
         (low, high), layer, depth = RECIPES[recipe], entry.keys[0].layer or 0, self._model.layers
         favoured = not depth // 8 <= layer < 7 * depth // 8 or (layer - depth // 8) % 3 == 2
         more = "lm_head" in entry.name or (favoured and any(n in entry.name for n in _FAVOURED))

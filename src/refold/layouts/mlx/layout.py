@@ -65,7 +65,7 @@ class Mlx(Layout[Model]):
         return None
 
     def open(self, source: Source, job: Job) -> Checkpoint:
-        return hf_folder.open_folder(source, job)
+        return hf_folder.open_folder(source, job.notes)
 
     def describe(self, source: Source, job: Job) -> Model:
         from refold.layouts.mlx.reading import describe_model

@@ -49,7 +49,9 @@ class _Viewed(Tensor):
         return self.base.stored_run(rows, range(self.base.cols)) if whole else None
 
 
-def joined(stored: Mapping[str, Tensor], settings: Document, widths: Mapping[str, int]) -> Tensors:
+def join_modules(
+    stored: Mapping[str, Tensor], settings: Document, widths: Mapping[str, int]
+) -> Tensors:
     """Return the tensors with each quantized module's as one, under the name of its weight.
 
     Where the settings do not name a module, its shapes and its `widths` give its type.
@@ -65,7 +67,7 @@ def joined(stored: Mapping[str, Tensor], settings: Document, widths: Mapping[str
         if f"{module}.global_scale" in stored:
             raise RefoldError(f"{module}: refold does not read MLX's NVFP4 with a global scale.")
         form = _form(module, settings, widths.get(name), words, scales)
-        tensors[name] = _packed(module, form, words, scales, offsets)
+        tensors[name] = _pack_module(module, form, words, scales, offsets)
     return tensors
 
 
@@ -88,7 +90,7 @@ def _form(
     )
 
 
-def _packed(
+def _pack_module(
     module: str, form: Form, words: Tensor, scales: Tensor, offsets: Tensor | None
 ) -> Tensor:
     precision = types.precision_of(scales.codec) or BF16
@@ -111,8 +113,8 @@ def _packed(
     return Packed(shape, codec, {CODES: _Viewed(words, U8), **numbers})
 
 
-def apart(tensors: Mapping[str, Tensor]) -> Tensors:
-    """The inverse of `joined`."""
+def split_modules(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Return each quantized tensor as MLX's arrays: the inverse of `join_modules`."""
     stored: Tensors = {}
     for name, tensor in tensors.items():
         if not tensor.codec.quantized:

@@ -9,7 +9,7 @@ from refold.tensors.codec import F32, I64, U8, DType
 from refold.tensors.codecs.mlx import types
 from refold.tensors.codecs.scaled import Scaled
 from refold.tensors.computed import Computed
-from refold.tensors.index import Array, Index, cover, pick, positions, simplified
+from refold.tensors.index import Array, Index, cover, pick, positions, simplify_index
 from refold.tensors.packed import Packed
 from refold.tensors.tensor import Tensor
 from refold.tensors.views import ROWS, Reshaped, Take
@@ -27,10 +27,10 @@ def as_affine(tensor: Tensor, reads_values: bool) -> Tensor | None:
     if isinstance(tensor, Reshaped) and tensor.cols == tensor.base.cols:
         whole = as_affine(tensor.base, reads_values)
         return None if whole is None else ops.reshape(whole, tensor.shape)
-    return _moved(tensor, reads_values) if isinstance(tensor, Scaled) else None
+    return _move_codes(tensor, reads_values) if isinstance(tensor, Scaled) else None
 
 
-def _moved(tensor: Scaled, reads_values: bool) -> Tensor | None:
+def _move_codes(tensor: Scaled, reads_values: bool) -> Tensor | None:
     scales, zeros, groups = tensor.scaling.scales, tensor.scaling.zeros, tensor.scaling.groups
     group = tensor.cols // scales.cols if groups else tensor.scaling.block[1]
     sizes = [size for size in types.GROUP_SIZES if not (group % size or tensor.cols % size)]
@@ -68,7 +68,7 @@ def _numbers(
     scales: Tensor, zeros: Tensor | None, repeats: int, rows: Index, cols: Index, dtype: DType
 ) -> Array:
     needed, where = np.unique(positions(cols) // repeats, return_inverse=True)
-    values = scales.read(rows, simplified(needed), F32.dtype)
+    values = scales.read(rows, simplify_index(needed), F32.dtype)
     if zeros is not None:
-        values = -zeros.read(rows, simplified(needed), F32.dtype) * values
+        values = -zeros.read(rows, simplify_index(needed), F32.dtype) * values
     return values[:, where]

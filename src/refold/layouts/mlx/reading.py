@@ -21,7 +21,7 @@ from refold.model.job import Job
 from refold.model.layer_names import tower_sections
 from refold.model.mapping.assembly import assemble
 from refold.model.mapping.slots import slots
-from refold.model.model import Model, Origin, Wrapper, prefixed
+from refold.model.model import Model, Origin, Wrapper, add_prefix
 from refold.model.multimodal import OUTSIDE, TEXT
 from refold.model.spelling import Prefixes, Unsupported
 from refold.spellings.mlx import find_stray_keys, in_mlx, mlx_table
@@ -31,7 +31,7 @@ from refold.tokenizers.side_files import side_files
 
 
 def without_types(config: Document) -> Document:
-    plain = hf_folder.restated(config, None)
+    plain = hf_folder.restate_types(config, None)
     return {key: value for key, value in plain.items() if key != QUANTIZATION}
 
 
@@ -106,20 +106,20 @@ def read_model(checkpoint: Checkpoint, job: Job) -> Model:
     settings = (checkpoint.config or {}).get(QUANTIZATION)
     settings = settings if isinstance(settings, dict) else {}
     if model.family is None:
-        return replace(model, extras=modules.joined(stored, settings, {}))
+        return replace(model, extras=modules.join_modules(stored, settings, {}))
     config, family = model.origin.config or {}, stored_family(model)
     prefixes, beside = prefixes_among(stored, model), find_vlm_family(model.family, config)
     if beside and prefixes and not all(name.startswith(prefixes[0][1]) for name in stored):
         family, prefixes = beside, beside.spelling(MLX).prefixes
     table = mlx_table(family)
     found = slots(table, model.possible_keys(), model.geometry, model.layers) if settings else []
-    widths = {prefixed(slot.name, prefixes): slot.shape[-1] for slot in found if slot.shape}
-    tensors = modules.joined(stored, settings, widths)
+    widths = {add_prefix(slot.name, prefixes): slot.shape[-1] for slot in found if slot.shape}
+    tensors = modules.join_modules(stored, settings, widths)
     if not prefixes:
         return assemble(model, table, [tensors], carry=True)
     inside, outside = tuple(new for _, new in prefixes), tuple(pair[::-1] for pair in prefixes)
     towers = {name: tensor for name, tensor in tensors.items() if not name.startswith(inside)}
-    language = {prefixed(name, outside): t for name, t in tensors.items() if name not in towers}
+    language = {add_prefix(name, outside): t for name, t in tensors.items() if name not in towers}
     model = _with_towers(model, towers, prefixes, by_roles=family is beside)
     return assemble(model, table, [language], carry=True)
 

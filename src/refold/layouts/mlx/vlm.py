@@ -11,7 +11,7 @@ from refold.catalog.wrappers import without_language
 from refold.containers.documents import Document
 from refold.layouts.common.reconcile import Engine, reconcile
 from refold.layouts.mlx.names import MLX, MLX_VLM
-from refold.model.config import updated
+from refold.model.config import with_changes
 from refold.model.family import Family
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
@@ -66,5 +66,5 @@ def outer_config(model: Model, towers: Sequence[Model]) -> Document:
     for tower in towers:
         family = tower.known_family
         config[family.section] = usual[family.section] | stated[family.section]
-        config = updated(config, ConfigMap(family.spelling(MLX).keys).values(tower.facts))
+        config = with_changes(config, ConfigMap(family.spelling(MLX).keys).values(tower.facts))
     return config

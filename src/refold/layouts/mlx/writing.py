@@ -21,8 +21,9 @@ from refold.model.family import Family
 from refold.model.job import Job
 from refold.model.layer_names import text_config
 from refold.model.mapping.assembly import Entry, disassemble, require_roles_only, with_the_rest
-from refold.model.model import Model, prefixed
+from refold.model.model import Model, add_prefix
 from refold.model.multimodal import TEXT
+from refold.model.options import Options
 from refold.model.roles import EMBED, HEAD
 from refold.model.spelling import Spelling
 from refold.model.traits import Trait
@@ -41,13 +42,13 @@ def draft_model(model: Model, job: Job) -> Draft:
     spelled = _spell(_with_codes_moved(model, job), job)
     content = replace(model, extras=spelled.model.extras, wrapper=spelled.model.wrapper)
     model, config = spelled.model, spelled.config
-    precision = _precision(model, job)
+    precision = _precision(model, job.options)
     policy = MlxPolicy(model, spelled.family, precision, job)
     typed = _choose_types(spelled, policy)
     if job.imatrix and not policy.searched:
         raise RefoldError("--imatrix has no effect here: only new affine codes are searched.")
-    tensors, settings = modules.apart(typed), modules.settings_of(typed)
-    config = hf_folder.restated(config, precision) | {"torch_dtype": precision.dtype.name}
+    tensors, settings = modules.split_modules(typed), modules.settings_of(typed)
+    config = hf_folder.restate_types(config, precision) | {"torch_dtype": precision.dtype.name}
     config |= {QUANTIZATION: settings, KEY: settings} if settings else {}
     config |= {drift.CONFIG_KEY: True} if job.is_calibrated else {}
 
@@ -139,7 +140,7 @@ def _spell_language(
 
 
 def _with_prefixes(entries: list[Entry], spelling: Spelling) -> list[Entry]:
-    return [replace(entry, name=prefixed(entry.name, spelling.prefixes)) for entry in entries]
+    return [replace(entry, name=add_prefix(entry.name, spelling.prefixes)) for entry in entries]
 
 
 def _choose_types(spelled: _Spelled, policy: MlxPolicy) -> Tensors:
@@ -169,9 +170,9 @@ def _with_codes_moved(model: Model, job: Job) -> Model:
     return replace(model, tensors=model.tensors | moved) if moved else model
 
 
-def _precision(model: Model, job: Job) -> Scalar:
+def _precision(model: Model, options: Options) -> Scalar:
     """Return the model's float type, which is that of any scales that it has."""
     main, own = model.main_codec, model.dtype
     if isinstance(main, types.MlxCodec) and main.form.mode == types.AFFINE:
         own = main.precision
-    return job.options.dtype or (F32 if own == F64 else own)
+    return options.dtype or (F32 if own == F64 else own)

@@ -15,8 +15,8 @@ from refold.layouts.common.rank_files import (
     rank_files,
 )
 from refold.model.config import lookup
-from refold.model.job import Job
 from refold.storage.folder import Folder
+from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor, Tensors
 
 CONFIG, WEIGHTS = "model_config.yaml", NEMO_FILE
@@ -42,7 +42,7 @@ def new_grid(tp: int, pp: int) -> Grid:
 
 
 def other_files(folder: Folder, path: str = "") -> Iterator[str]:
-    """The tokenizer and other artifacts."""
+    """Yield the tokenizer and other artifacts."""
     for name in folder.names(path):
         if name.endswith("/") and name[0] != "." and path.count("/") < 4:
             yield from other_files(folder, path + name)
@@ -76,10 +76,10 @@ Shares = dict[tuple[int, str], dict[str, list[Tensor]]]  # (layer, module): fact
 
 
 def shares_of(
-    ranks: list[Tensors], grid: Grid, config: Document, layers: int, where: str, job: Job
+    ranks: list[Tensors], grid: Grid, config: Document, layers: int, where: str, notes: Notes
 ) -> tuple[Shares, str]:
-    """Under the model's own layer numbers, and with the spelling of the stack of layers."""
-    matches = [(n, _parse_names(stored, where, job)) for n, stored in enumerate(ranks)]
+    """Return each rank's factors under the model's own layer numbers, and the name of the stack."""
+    matches = [(n, _parse_names(stored, where, notes)) for n, stored in enumerate(ranks)]
     if not any(found for _, found in matches):
         raise RefoldError(f"{where}: the adapter is empty, it holds no LoRA factors.")
     every = [match for _, found in matches for match, _ in found]
@@ -112,11 +112,11 @@ def shares_of(
     return dict(shares), every[0]["stack"]
 
 
-def _parse_names(stored: Tensors, where: str, job: Job) -> list[tuple[re.Match[str], Tensor]]:
+def _parse_names(stored: Tensors, where: str, notes: Notes) -> list[tuple[re.Match[str], Tensor]]:
     found, strangers = [], []
     for name, tensor in stored.items():
         if "_extra_state" in name:
-            job.notes.add("info", "Left out as training state", name)
+            notes.add("info", "Left out as training state", name)
         elif (match := _KEY.fullmatch(name)) and len(tensor.shape) == 2:
             found.append((match, tensor))
         else:
@@ -127,7 +127,7 @@ def _parse_names(stored: Tensors, where: str, job: Job) -> list[tuple[re.Match[s
 
 
 def check_layers(
-    shares: Shares, config: Document, grid: Grid, layers: int, where: str, job: Job
+    shares: Shares, config: Document, grid: Grid, layers: int, where: str, notes: Notes
 ) -> None:
     selection = lookup(config, f"{TUNING}.layer_selection")
     adapted = {layer + 1 for layer, _ in shares}
@@ -137,4 +137,4 @@ def check_layers(
         stale = count(config, PP, where, 1) != grid.pp
         if stale or lookup(config, f"{TUNING}.weight_tying"):
             raise RefoldError(f"{text} A pipeline stage may be missing.")
-        job.notes.add("warning", text)
+        notes.add("warning", text)

@@ -9,7 +9,7 @@ from refold.layouts.common.rank_files import Grid
 from refold.layouts.nemo.archive import PP, TP, TUNING, VIRTUAL
 from refold.layouts.nemo.model_keys import OTHER_KEYS, SIZES, assumed_family
 from refold.model.adapter import Update
-from refold.model.config import Config, lookup, updated
+from refold.model.config import Config, lookup, with_changes
 from refold.model.job import Job
 from refold.model.model import Model
 
@@ -32,13 +32,13 @@ def require_plain_lora(config: Document, where: str) -> None:
         raise RefoldError(f"{where}: megatron_legacy orders attention in a way that refold lacks.")
 
 
-def stated_facts(config: Document, where: str, job: Job) -> Config:
-    """With NeMo's defaults, and then `--set`."""
-    return SIZES.read(config | SIZES.values(job.fact_overrides), where)
+def stated_facts(config: Document, where: str, fact_overrides: Config) -> Config:
+    """Return the config's facts, with NeMo's defaults and then `--set`."""
+    return SIZES.read(config | SIZES.values(fact_overrides), where)
 
 
 def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) -> Model:
-    """`--base`, if it is the model that the archive describes, or else a Llama of its sizes."""
+    """Return `--base` if it is the model that the archive describes, or a Llama of its sizes."""
     base = job.base.described if job.base else None
     if base and base.family:
         for key, row in SIZES.rows.items():
@@ -49,7 +49,7 @@ def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) 
                     f"base's is {base.facts[fact]}."
                 )
         return base
-    config = updated(facts | OTHER_KEYS.read(config, where), job.fact_overrides)
+    config = with_changes(facts | OTHER_KEYS.read(config, where), job.fact_overrides)
     if family := family_of(config):
         return Model(family, config)
     names = "Llama's names" if gated else "Llama's names, with up_proj and no gate_proj"
@@ -80,7 +80,7 @@ def with_adapter(
     targets: Collection[str],
     layers: list[int] | None,
 ) -> Document:
-    """`update` stands for all, which have one rank and alpha."""
+    """Return the config with the adapter's section. `update` has the rank and alpha of all."""
     tuning = {
         "variant": variant,
         "target_modules": list(targets),
@@ -94,4 +94,4 @@ def with_adapter(
     changes |= {f"{TUNING}.{key}": value for key, value in tuning.items()}
     scheme = lookup(config, "peft.peft_scheme") or "lora"
     sizes = {TP: grid.tp, PP: grid.pp, VIRTUAL: None}
-    return updated(config, {**sizes, "peft.peft_scheme": scheme, **changes})
+    return with_changes(config, {**sizes, "peft.peft_scheme": scheme, **changes})

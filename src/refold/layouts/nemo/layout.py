@@ -85,9 +85,11 @@ class Nemo(Layout[Adapter]):
         folder, config = checkpoint.source.once(unpacked_folder), checkpoint.config or {}
         where, grid = folder.name, checkpoint.details
         nemo_config.require_plain_lora(config, where)
-        facts = nemo_config.stated_facts(config, where, job)
+        facts = nemo_config.stated_facts(config, where, job.fact_overrides)
         layers = facts["num_hidden_layers"]
-        shares, stack = nemo_archive.shares_of(checkpoint.ranks, grid, config, layers, where, job)
+        shares, stack = nemo_archive.shares_of(
+            checkpoint.ranks, grid, config, layers, where, job.notes
+        )
         gated = nemo_modules.is_gated(shares, config, facts["intermediate_size"])
         base = nemo_config.base_of(config, facts, gated, where, job)
         slots = nemo_modules.slots_by_place({**FUSED_TABLE, **CANONICAL_TABLE}, base, config, stack)
@@ -96,12 +98,12 @@ class Nemo(Layout[Adapter]):
                 f"{where}: holds {listed(sorted(strangers), 3)}, which is not a LoRA module that "
                 f"refold can place in a {base.known_family.name} model."
             )
-        nemo_archive.check_layers(shares, config, grid, layers, where, job)
+        nemo_archive.check_layers(shares, config, grid, layers, where, job.notes)
         stated = {key: lookup(config, f"{TUNING}.{key}") for key in ("alpha", "adapter_dim")}
         updates: dict[Target, Update] = {}
         for place, factors in sorted(shares.items()):
             slot = slots[place]
-            a, b = nemo_modules.joined(slot, factors[A], factors[B])
+            a, b = nemo_modules.join_factors(slot, factors[A], factors[B])
             alpha = stated_alpha(b.cols if stated["alpha"] is None else stated["alpha"], where, job)
             update = checked_update(f"{where}: {slot.name}", a, b, alpha)
             if stated["adapter_dim"] not in (None, update.rank):
@@ -130,7 +132,7 @@ class Nemo(Layout[Adapter]):
             for slot in slots.values()
             if any(key in content.updates for key in slot.keys)
         }
-        updates = fusing.with_one_rank(present, job, grid.tp)
+        updates = fusing.with_one_rank(present, job.notes, grid.tp)
         first, each = next(iter(updates.values())), base.layers // grid.pp
         stored: list[Tensors] = [{} for _ in grid.places()]
         for (layer, module), slot in slots.items():
@@ -142,13 +144,13 @@ class Nemo(Layout[Adapter]):
                 a, b = nemo_modules.share(slot, update, rank, grid.tp)
                 factors = {f"{name}.{A}.weight": a, f"{name}.{B}.weight": b}
                 stored[layer // each * grid.tp + rank] |= factors
-        ranks = [fusing.typed(tensors, job, self.name) for tensors in stored]
+        ranks = [fusing.cast_factors(tensors, job, self.name) for tensors in stored]
         layers = sorted({layer for layer, _ in slots})
         targets = dict.fromkeys(target_module(slot) for slot in slots.values())
         selection = layers if len(layers) < base.layers else None
         config = nemo_config.with_adapter(config, grid, first, self.variant, targets, selection)
         if not again:
-            leave_files(content, job)
+            leave_files(content, job.notes)
             job.notes.add(
                 "warning",
                 f"{CONFIG} gives only the model's sizes. Restore the base model, and add this with "

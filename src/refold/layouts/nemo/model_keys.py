@@ -18,7 +18,7 @@ def _size(fact: str, usual: Formula) -> ConfigKey:
 
 
 def _number(fact: str) -> ConfigKey:
-    """A key that may hold a reference to another, which is then passed over."""
+    """Return a key that may hold a reference to another, which is then passed over."""
     return only_read(
         ConfigKey(fact, decode=lambda v, _: {fact: v} if type(v) in (int, float) else {})
     )

@@ -48,7 +48,7 @@ _AXES = {"group": "key/value heads", "ff": "feed-forward channels", "hidden": "h
 def slots_by_place(
     table: Table, base: Model, config: Document, stack: str
 ) -> dict[tuple[int, str], Slot]:
-    """By layer and module."""
+    """Return the slots by layer and module."""
     rows: dict[str, Row | str] = dict(table)
     if not base.geometry.has("gate"):  # there is nothing to unfuse, so both variants are the same
         rows = {**without(rows, "gate up"), _FC1: "up"}
@@ -70,7 +70,7 @@ def target_module(slot: Slot) -> str:
 
 
 def is_gated(shares: Shares, config: Document, inner: int) -> bool:
-    """By the shapes where they show it, and otherwise by the activation."""
+    """Return whether the MLP has a gate, going by the shapes or else by the activation."""
     rows = {sum(b.rows for b in held[B]) for (_, module), held in shares.items() if module == _FC1}
     if 2 * inner in rows or any("gate_adapter" in module for _, module in shares):
         return True
@@ -93,7 +93,7 @@ def _cuts(slot: Slot) -> tuple[Cut, Cut]:
     return Cut(int(slot.row.roles[0] in _DIVIDED_INPUT)), Cut(0, sections)
 
 
-def joined(slot: Slot, a: list[Tensor], b: list[Tensor]) -> tuple[Tensor, Tensor]:
+def join_factors(slot: Slot, a: list[Tensor], b: list[Tensor]) -> tuple[Tensor, Tensor]:
     of_a, of_b = _cuts(slot)
     return of_a.join(a, slot.name), of_b.join(b, slot.name)
 

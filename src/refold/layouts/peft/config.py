@@ -84,7 +84,7 @@ def token_ids(config: Document, module: str, where: str) -> tuple[int, ...]:
 
 
 def suffixes(module: str) -> Iterator[str]:
-    """The path itself, and each ending that follows a dot."""
+    """Yield the path itself, and each ending that follows a dot."""
     yield module
     yield from (module[dot.end() :] for dot in re.finditer(r"\.", module))
 
@@ -126,7 +126,10 @@ def _compile_pattern(pattern: str, where: str) -> re.Pattern[str]:
 
 
 def scaling(updates: Mapping[str, Update]) -> Document:
-    """The fields that decide the maths. `updates` are under the names that patterns match."""
+    """Return the fields that decide the maths.
+
+    `updates` are under the names that patterns match.
+    """
     each = list(updates.values())
     (rank, alpha), _ = Counter((u.rank, u.alpha) for u in each).most_common(1)[0]
     fields = {

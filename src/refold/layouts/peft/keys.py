@@ -186,7 +186,7 @@ def _by_expert(update: Update, rank: int) -> Update:
 
 
 def _side_by_side(update: Update) -> Update:
-    """The inverse of `_by_expert`."""
+    """Return a stack's update with its experts side by side: the inverse of `_by_expert`."""
     b = ops.concat(ops.unstack(update.b), 1)
     order = np.arange(b.cols).reshape(-1, update.rank).T.ravel()
     return replace(update, a=ops.matrix(update.a), b=ops.take(b, 1, order))

@@ -33,6 +33,7 @@ from refold.model.roles import BIAS, WEIGHT
 from refold.spellings.hf import expert_forms, hf_table
 from refold.storage.folder import Source
 from refold.storage.public_names import model_name
+from refold.tensors.notes import Notes
 from refold.tokenizers.side_files import side_files
 
 MODULE_NAMES = "module_names"  # the layout whose names the written adapter has
@@ -93,7 +94,7 @@ class Peft(Layout[Adapter]):
         peft_config.require_plain_lora(config, where)
         if config.get("peft_type") != TOKENS_ALONE:
             config[ALPHA] = stated_alpha(config.get(ALPHA), where, job)
-        [stored] = hf_folder.without_training_state(checkpoint, job)
+        [stored] = hf_folder.without_training_state(checkpoint, job.notes)
         updates, saved, tokens = peft_keys.read_keys(stored, config, where, job.notes)
         description = {key: config[key] for key in DESCRIPTIVE if key in config}
         files = side_files(source, configured=checkpoint.config is not None)
@@ -123,15 +124,15 @@ class Peft(Layout[Adapter]):
         else:
             selection = _selection(named, spelling)
         if updates:
-            updates = _even_out_scales(updates, job)
+            updates = _even_out_scales(updates, job.notes)
             config = _description(content, job) | selection | _scale_fields(updates, selection)
         else:
             config = _of_tokens_alone(content, tokens, job)
         if config.get("target_parameters"):
             config["lora_dropout"] = 0.0  # PEFT refuses any other
         if not source:
-            leave_files(content, job)
-        tensors = fusing.typed(peft_keys.write_keys(updates, saved, tokens), job, self.name)
+            leave_files(content, job.notes)
+        tensors = fusing.cast_factors(peft_keys.write_keys(updates, saved, tokens), job, self.name)
 
         def files() -> list[OutputFile]:
             return [
@@ -235,25 +236,25 @@ def _selection(adapter: Adapter, spelling: Naming | None) -> Document:
 
 
 def _modules(tensors: Iterable[object], part: str) -> set[str]:
-    """Those that own a tensor of this name."""
+    """Return the modules that own a tensor of this name."""
     return {name.rpartition(".")[0] for name in map(str, tensors) if name.endswith(f".{part}")}
 
 
 def _ending(name: str) -> str:
-    """A tensor's own name after that of its module."""
+    """Return a tensor's own name after that of its module."""
     return ".".join(name.split(".")[-2:])
 
 
-def _even_out_scales(updates: dict[str, Update], job: Job) -> dict[str, Update]:
+def _even_out_scales(updates: dict[str, Update], notes: Notes) -> dict[str, Update]:
     """Give every module one scale, since vLLM reads neither `alpha_pattern` nor `rank_pattern`."""
     if len({round(update.scale, 12) for update in updates.values()}) == 1:
         return updates
     cause = "Modules differ in scale, which vLLM ignores"
-    if not job.notes.mend("alpha_pattern", f"{cause}, so B now holds the difference."):
-        job.notes.refuse("alpha_pattern", f"{cause}.")
+    if not notes.mend("alpha_pattern", f"{cause}, so B now holds the difference."):
+        notes.refuse("alpha_pattern", f"{cause}.")
         return updates
     scale = fusing.common_scale(updates.values())
-    return {name: fusing.with_scale(update, scale, name, job) for name, update in updates.items()}
+    return {name: fusing.with_scale(update, scale, name, notes) for name, update in updates.items()}
 
 
 def _scale_fields(updates: Mapping[str, Update], selection: Document) -> Document:

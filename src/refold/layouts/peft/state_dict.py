@@ -3,7 +3,7 @@
 import re
 
 from refold.containers.documents import Document
-from refold.containers.wrapper_names import renamed
+from refold.containers.wrapper_names import rename_state
 from refold.layouts.peft.keys import PREFIX, without_wrappers
 from refold.tensors.tensor import Tensors
 
@@ -24,7 +24,9 @@ def holds_frozen(stored: Tensors) -> bool:
 def base_part(stored: Tensors, origin: str) -> Tensors:
     """Return the base's tensors, under the names that it had before PEFT wrapped it."""
     frozen = {name: tensor for name, tensor in stored.items() if not _OF_THE_ADAPTER.search(name)}
-    return renamed(frozen, {n: without_wrappers(n.removeprefix(PREFIX)) for n in frozen}, origin)
+    return rename_state(
+        frozen, {n: without_wrappers(n.removeprefix(PREFIX)) for n in frozen}, origin
+    )
 
 
 def adapter_part(stored: Tensors, config: Document, vocabulary: int | None) -> Tensors:

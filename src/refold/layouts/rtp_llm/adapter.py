@@ -68,7 +68,7 @@ class RtpLlmAdapter(Layout[Adapter]):
 
 
 def _share(slot: Slot, updates: dict[Target, Update], sharding: Sharding, rank: int) -> Update:
-    """A rank's A and B, with the scale in B. An absent q, k or v keeps its place, as zeros."""
+    """Return a rank's A and B, with the scale in B and zeros for an absent q, k or v."""
     by_identity = Job(reads_values=False)  # so that the rank does not depend on equal values
     local = replace(slot, axes=tuple(sharding.geometry[key].axes for key in slot.keys))
     like = next(updates[key] for key in slot.keys if key in updates)
@@ -77,7 +77,7 @@ def _share(slot: Slot, updates: dict[Target, Update], sharding: Sharding, rank: 
         update = updates.get(key) or fusing.no_update(
             replace(slot, keys=(key,), axes=(axes,)), like
         )
-        update = fusing.with_scale(update, 1.0, slot.name, by_identity)
+        update = fusing.with_scale(update, 1.0, slot.name, by_identity.notes)
         a, b = (
             sharding.share(key, 1, update.a, rank),
             sharding.share(key, 0, update.b, rank),

@@ -33,7 +33,7 @@ _LENGTH = "max_sequence_length"  # the engine's context, which is 2048 without t
 
 
 def native_config(source: Source) -> Document | None:
-    """RTP-LLM's converter copies the config of its source, whatever that was."""
+    """Return the source's config, which RTP-LLM's converter copies whatever it was."""
     if source.folder.has(_PARAMS) and not source.folder.has(hf_folder.CONFIG):
         return read_json(source.folder.open(_PARAMS))
     return hf_folder.config_of(source)

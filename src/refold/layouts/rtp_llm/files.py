@@ -10,7 +10,7 @@ from refold.containers.shards import split_into_shards
 from refold.containers.weight_set import WeightSet
 from refold.layouts.rtp_llm.names import parse_key
 from refold.storage.folder import Source
-from refold.tensors.computed import replicated
+from refold.tensors.computed import join_replicas
 from refold.tensors.tensor import Tensor, Tensors
 
 INDEX, DONE = "model.safetensors.index.json", "done"
@@ -20,7 +20,7 @@ _ENVIRONMENT = "__env__params__"
 
 
 def is_marked(source: Source) -> bool:
-    """The index of a large HF model is slow to parse, so the marker is looked for first."""
+    """Return whether the folder has RTP-LLM's marker, which is quicker to find than an index."""
     if not source.folder.has(INDEX):
         return False
     index = source.folder.open(INDEX)
@@ -30,7 +30,10 @@ def is_marked(source: Source) -> bool:
 
 
 def by_rank(weights: WeightSet, where: str) -> list[Tensors]:
-    """Each tensor-parallel rank under its stored keys. Data-parallel ranks are replicas of it."""
+    """Return each tensor-parallel rank under its stored keys.
+
+    Data-parallel ranks are replicas of it.
+    """
     copies: dict[int, dict[str, dict[int, str]]] = {}
     for key in weights.tensors:
         rank, replica, name = parse_key(key)
@@ -54,7 +57,7 @@ def _replicas(keys: list[str], weights: WeightSet) -> tuple[str, Tensor]:
     tensors = [weights.tensors[key] for key in keys]
     if len({(tensor.shape, tensor.codec) for tensor in tensors}) > 1:
         raise RefoldError(f"{listed(keys)} should be replicas, but differ in shape or type.")
-    return keys[0], replicated(tensors, keys[0])
+    return keys[0], join_replicas(tensors, keys[0])
 
 
 def weight_files(

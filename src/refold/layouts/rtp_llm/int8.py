@@ -10,7 +10,7 @@ from refold.model.model import Model
 from refold.tensors import ops
 from refold.tensors.codec import F32, FLOATS, I8
 from refold.tensors.codecs.smoothquant import SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED
-from refold.tensors.computed import Cast, replicated
+from refold.tensors.computed import Cast, join_replicas
 from refold.tensors.packed import Packed
 from refold.tensors.tensor import Tensor, Tensors
 
@@ -21,7 +21,7 @@ _SMOOTHED = (".attention_output_weight", ".intermediate_weight2")
 
 
 def is_smoothquant(model: Model) -> bool:
-    """The engine takes every kernel as int8 or none, so a merged adapter means none."""
+    """Return whether every kernel is int8. The engine takes all or none, so a merge means none."""
     return all(
         tensor.codec in (SMOOTHQUANT_INT8, SMOOTHQUANT_INT8_FOLDED) and tensor.planes() is not None
         for key, tensor in model.tensors.items()
@@ -29,7 +29,7 @@ def is_smoothquant(model: Model) -> bool:
     )
 
 
-def packed(name: str, kernel: Tensor) -> Tensors:
+def pack_kernel(name: str, kernel: Tensor) -> Tensors:
     planes = ops.transpose(kernel).planes()
     assert planes is not None, name
     stored = {}
@@ -40,8 +40,8 @@ def packed(name: str, kernel: Tensor) -> Tensors:
     return stored
 
 
-def unpacked(ranks: Sequence[Tensors]) -> list[Tensors]:
-    """Each int8 kernel as one tensor with its scale and smoother."""
+def unpack_kernels(ranks: Sequence[Tensors]) -> list[Tensors]:
+    """Return each int8 kernel as one tensor with its scale and smoother."""
     ranks = [dict(stored) for stored in ranks]
     kernels = [n for n, t in ranks[0].items() if n.endswith(KERNEL) and t.codec not in FLOATS]
     if kernels and not any(name.endswith(_SUFFIXES["smoother"]) for name in ranks[0]):
@@ -71,7 +71,7 @@ def _unpack(base: str, ranks: Sequence[Tensors]) -> None:
                 )
             parts[plane_name].append(ops.reshape(part, shape))
     if codec is SMOOTHQUANT_INT8:  # its inputs are split, so every rank has the whole scale
-        parts["scale"] = [replicated(parts["scale"], base + _SUFFIXES["scale"])] * len(ranks)
+        parts["scale"] = [join_replicas(parts["scale"], base + _SUFFIXES["scale"])] * len(ranks)
     for rank, stored in enumerate(ranks):
         planes = {plane_name: each[rank] for plane_name, each in parts.items()}
         stored[name] = ops.transpose(Packed((outputs, inputs), codec, planes))

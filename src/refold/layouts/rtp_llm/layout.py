@@ -79,21 +79,21 @@ class RtpLlm(Layout[Model]):
 
     def describe(self, source: Source, job: Job) -> Model:
         checkpoint = self.open(source, job)
-        return _described(checkpoint, _by_name(checkpoint.ranks[0]), job)
+        return _describe_model(checkpoint, _by_name(checkpoint.ranks[0]), job)
 
     def read(self, checkpoint: Checkpoint, job: Job) -> Model:
         ranks = [_by_name(stored) for stored in checkpoint.ranks]
-        model = _described(checkpoint, ranks[0], job)
+        model = _describe_model(checkpoint, ranks[0], job)
         served = config.served_as(model)
         for rank, stored in enumerate(ranks):
-            for name, expected in _derived(model, BF16, rank, len(ranks)).items():
+            for name, expected in _derive_tensors(model, BF16, rank, len(ranks)).items():
                 _check_derived(name, rank, stored.pop(name, None), expected, job)
         table = names.table(model.known_family, served.rows, _has_w13(ranks[0]))
-        model = assemble(model, table, int8.unpacked(ranks), _stored_split(model, ranks))
+        model = assemble(model, table, int8.unpack_kernels(ranks), _stored_split(model, ranks))
         return replace(model, widened=frozenset({HEAD} & model.tensors.keys()))
 
     def joined(self, checkpoint: Checkpoint, job: Job) -> Tensors:
-        """In the generation that it is stored in, whatever the engine would make of its config."""
+        """Join the ranks in the generation that they are stored in, whatever the config says."""
         if len(checkpoint.ranks) == 1:
             return checkpoint.ranks[0]
         model, fused = self.read(checkpoint, job), _has_w13(_by_name(checkpoint.ranks[0]))
@@ -105,8 +105,8 @@ class RtpLlm(Layout[Model]):
         require_roles_only(content, NAME)
         if job.precision:
             raise RefoldError("RTP-LLM computes in one type, so give --dtype, not --precision.")
-        served, keeps_int8 = config.served_as(content), _keeps_int8(content, job)
-        dtype, by_name = _compute_type(content, job), _ranks(content, job)
+        served, keeps_int8 = config.served_as(content), _keeps_int8(content, job.options)
+        dtype, by_name = _compute_type(content, job.options), _ranks(content, job)
         native = config.write_config(content, dtype, by_name[0], job.notes)
         ranks = [names.with_rank(stored, rank) for rank, stored in enumerate(by_name)]
         if dtype == F32:
@@ -144,10 +144,10 @@ def _refuse_repeated_heads(heads: int, ranks: int, notes: Notes) -> None:
 
 
 def _ranks(model: Model, job: Job) -> list[Tensors]:
-    """Each rank's tensors, without the ranks in their keys."""
+    """Return each rank's tensors, without the ranks in their keys."""
     count, fused = job.options.tp, job.setting(FUSE_W13, True, (True, False))
     wide_head = job.setting(FP32_HEAD, False, (True, False))
-    keeps_int8, dtype = _keeps_int8(model, job), _compute_type(model, job)
+    keeps_int8, dtype = _keeps_int8(model, job.options), _compute_type(model, job.options)
     table, policy = (
         names.table(model.known_family, config.served_as(model).rows, fused),
         TypePolicy(model, job, NAME),
@@ -157,25 +157,25 @@ def _ranks(model: Model, job: Job) -> list[Tensors]:
         stored: Tensors = {}
         for entry in entries:
             if keeps_int8 and entry.name.endswith(int8.KERNEL):
-                stored |= int8.packed(entry.name, entry.tensor)
+                stored |= int8.pack_kernel(entry.name, entry.tensor)
             elif wide_head and entry.keys == (HEAD,):
                 stored[entry.name] = _wide_head(entry, dtype, HEAD in model.tensors, policy)
             else:
                 stored[entry.name] = policy.store(entry, dtype)
-        stored |= _derived(model, dtype, len(ranks), count)
-        ranks.append({name: _shaped(name, t, model, count) for name, t in stored.items()})
+        stored |= _derive_tensors(model, dtype, len(ranks), count)
+        ranks.append({name: _reshape_stored(name, t, model, count) for name, t in stored.items()})
     return ranks
 
 
 def _by_name(stored: Tensors) -> Tensors:
-    """Without the ranks in each key, and with vectors as vectors."""
+    """Return the tensors without the ranks in each key, and with vectors as vectors."""
     return {
         names.parse_key(key)[2]: ops.reshape(t, (t.size,)) if key.endswith(_BY_HEAD) else t
         for key, t in stored.items()
     }
 
 
-def _shaped(name: str, tensor: Tensor, model: Model, ranks: int) -> Tensor:
+def _reshape_stored(name: str, tensor: Tensor, model: Model, ranks: int) -> Tensor:
     if ranks > 1 and name.endswith(_BY_HEAD):
         return ops.reshape(tensor, (1, tensor.size))
     if name.endswith(QK_NORM):
@@ -184,7 +184,7 @@ def _shaped(name: str, tensor: Tensor, model: Model, ranks: int) -> Tensor:
     return tensor
 
 
-def _described(checkpoint: Checkpoint, first_rank: Tensors, job: Job) -> Model:
+def _describe_model(checkpoint: Checkpoint, first_rank: Tensors, job: Job) -> Model:
     source, native = checkpoint.source, checkpoint.config
     if native is not None:
         stated, guesses = config.read_config(
@@ -212,16 +212,16 @@ def _stored_split(model: Model, ranks: list[Tensors]) -> Split:
     )
 
 
-def _keeps_int8(model: Model, job: Job) -> bool:
-    return not job.options.dtype and int8.is_smoothquant(model)
+def _keeps_int8(model: Model, options: Options) -> bool:
+    return not options.dtype and int8.is_smoothquant(model)
 
 
-def _compute_type(model: Model, job: Job) -> Scalar:
+def _compute_type(model: Model, options: Options) -> Scalar:
     """Return the type of every float but the head. The engine casts nothing as it loads."""
-    if _keeps_int8(model, job):
+    if _keeps_int8(model, options):
         return F16  # beside int8 kernels it computes in this, whatever it is told
     source = model.main_codec
-    dtype = job.options.dtype or (source if isinstance(source, Scalar) else BF16)
+    dtype = options.dtype or (source if isinstance(source, Scalar) else BF16)
     return dtype if dtype in _ACT_TYPES else F32
 
 
@@ -233,8 +233,8 @@ def _wide_head(entry: Entry, dtype: Scalar, untied: bool, policy: TypePolicy) ->
     return narrow if dtype == F32 else Cast(narrow, F32, entry.name)
 
 
-def _derived(model: Model, dtype: Scalar, rank: int, ranks: int) -> Tensors:
-    """What the engine wants stored although the config implies it."""
+def _derive_tensors(model: Model, dtype: Scalar, rank: int, ranks: int) -> Tensors:
+    """Return what the engine wants stored although the config implies it."""
     derived: Tensors = {FINAL_BIAS: Zeros((model.facts["hidden_size"],), dtype)}
     if ALIBI in model.known_family.parts:
         heads = model.facts["num_attention_heads"]

@@ -32,12 +32,12 @@ def split(padded_head: bool) -> Split:
 
 
 def with_rank(tensors: Tensors, rank: int) -> Tensors:
-    """Under their stored keys. A dense model's expert-parallel rank is its tensor-parallel one."""
+    """Return tensors under their stored keys. A dense model's expert rank is its tensor rank."""
     return {f"rank_{rank:02d}_00_{rank:02d}.{name}": tensor for name, tensor in tensors.items()}
 
 
 def parse_key(key: str) -> tuple[int, int, str]:
-    """The tensor-parallel rank, the data-parallel rank and the name."""
+    """Return the tensor-parallel rank, the data-parallel rank and the name."""
     if not (found := _KEY.fullmatch(key)):
         raise RefoldError(f"{key:.200}: an RTP-LLM key starts with its ranks, as in rank_00_00_00.")
     return int(found[1]), int(found[2]), found[3]

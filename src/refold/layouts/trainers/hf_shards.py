@@ -93,7 +93,7 @@ def _whole(chunks: list[Chunk], where: str) -> Tensor:
 
 
 def _is_complete(tensors: Tensors, beside: Folder, folder: Folder, count: int) -> bool:
-    """Whether the config shows that the last rank is here; an error if it shows that it is not.
+    """Return whether the config shows that the last rank is here. Refuse if it is missing.
 
     FSDP cuts every tensor, so without that rank no norm has the model's width.
     """

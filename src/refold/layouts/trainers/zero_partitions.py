@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from refold.basics.errors import RefoldError
-from refold.storage.joined import joined
+from refold.storage.joined import join_blobs
 from refold.tensors.leaves import Stored, Zeros
 from refold.tensors.tensor import Shape, Tensor
 
@@ -37,7 +37,7 @@ class _Vector:
         blobs = [piece.blob for piece in self.pieces(start, math.prod(shape))]
         if not blobs:
             return Zeros(shape, self.codec)
-        return Stored(joined(blobs, blobs[0].name), shape, self.codec)
+        return Stored(join_blobs(blobs, blobs[0].name), shape, self.codec)
 
 
 def from_cut_groups(

@@ -65,7 +65,10 @@ def read_card(blob: Blob, notes: Notes) -> Card:
 
 
 def _front_matter(blob: Blob, notes: Notes) -> dict[str, Any]:
-    """Each key is parsed alone, since a table of results takes a second and may be malformed."""
+    """Return a card's front matter.
+
+    Each key is parsed alone, since a table of results takes a second and may be malformed.
+    """
     import yaml
 
     text = read_whole(blob).decode("utf-8-sig", "replace").replace("\r\n", "\n")

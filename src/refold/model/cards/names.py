@@ -74,7 +74,7 @@ def name_parts(name: str, size: Size) -> NameParts:
 
 
 def _is_size(word: str, parameters: int) -> bool:
-    """A word such as `128k` or `1M` may give the context instead."""
+    """Return whether a word of a name gives the size, and not a context such as `128k`."""
     match = _SIZE.fullmatch(word)
     size = match and int(match[1] or 1) * float(match[2]) * _UNITS[match[3].upper()]
     return bool(size and parameters / 8 <= size <= 2 * parameters)

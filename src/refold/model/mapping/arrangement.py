@@ -9,7 +9,7 @@ import numpy as np
 from refold.model.part import EXPERT_AXIS
 from refold.model.roles import Axes, Side, length
 from refold.model.rows import REST, Row, in_order
-from refold.tensors.index import Index, simplified
+from refold.tensors.index import Index, simplify_index
 from refold.tensors.tensor import Shape
 
 
@@ -68,11 +68,11 @@ def _weave(sides: list[Side], row: Row, per: str | None) -> Weave:
         blocks.append(numbers.reshape(math.prod(numbers.shape[:outer]), -1))
     sources = np.concatenate([np.hstack(blocks[:in_turn]), *blocks[in_turn:]], axis=None)
     places = np.split(np.argsort(sources), np.cumsum([block.size for block in blocks])[:-1])
-    return Weave([simplified(place) for place in places], simplified(sources))
+    return Weave([simplify_index(place) for place in places], simplify_index(sources))
 
 
 def _trailing(row: Row, axes: Axes) -> int:
-    """The length of the outputs that a shape puts after the inputs."""
+    """Return the length of the outputs that a shape puts after the inputs."""
     named, inputs = [axis for dim in row.shape for axis in dim], dict(axes.inputs)
     start = next((i for i, axis in enumerate(named) if axis in inputs), len(named))
     after = tuple(axis for axis in axes.outputs if axis[0] in named[start:])

@@ -9,7 +9,7 @@ from refold.basics.errors import RefoldError, listed
 from refold.model.config import TIED
 from refold.model.family import Family
 from refold.model.mapping.ranks import Sharding, Split
-from refold.model.mapping.slots import Slot, slots, unplaced
+from refold.model.mapping.slots import Slot, find_unplaced, slots
 from refold.model.model import Model
 from refold.model.roles import HEAD, Key
 from refold.model.rows import Table, as_row, only, overlay
@@ -80,7 +80,7 @@ def assemble(
     sharding = Sharding(split, model.geometry, len(ranks))
     found = slots(table, model.possible_keys(), sharding.geometry, model.layers)
     may_tie = model.geometry.get(HEAD) and (model.facts.get(TIED) or TIED in model.guessed)
-    found = _expected(found, ranks[0], bool(may_tie))
+    found = _drop_absent(found, ranks[0], bool(may_tie))
     if may_tie and not any(HEAD in slot.keys for slot in found):
         model = model.with_facts(tie_word_embeddings=True)
     _require_placed(model, found, set(model.implied_keys()), "This layout")
@@ -115,7 +115,7 @@ def assemble(
     )
 
 
-def _expected(found: list[Slot], stored: Mapping[str, Tensor], may_tie: bool) -> list[Slot]:
+def _drop_absent(found: list[Slot], stored: Mapping[str, Tensor], may_tie: bool) -> list[Slot]:
     """Leave out what a checkpoint may lack, and does. MTP layers go together."""
     has_mtp = any(slot.name in stored for slot in found if Trait.MTP in slot.traits)
     dispensable = Trait.OPTIONAL if has_mtp else Trait.OPTIONAL | Trait.MTP
@@ -202,7 +202,7 @@ def with_the_rest(entries: Sequence[Entry], model: Model, copying: bool) -> list
 
 
 def _require_placed(model: Model, found: Sequence[Slot], keys: set[Key], layout: str) -> None:
-    if lost := unplaced(found, keys):
+    if lost := find_unplaced(found, keys):
         raise RefoldError(f"{layout} has no place for {listed(sorted(map(str, lost)), 3)}.")
     names = Counter(slot.name for slot in found)
     if twice := [name for name, count in names.items() if count > 1]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from refold.basics.errors import RefoldError, listed
 from refold.containers.documents import Document
 from refold.model.assumptions import Assumptions, assumed_facts
-from refold.model.config import ABSENT, Config, Facts, lookup, updated
+from refold.model.config import ABSENT, Config, Facts, lookup, with_changes
 from refold.model.facts import differences
 from refold.model.family import Family
 from refold.model.keys import ConfigKey, Keys, as_keys
@@ -65,7 +65,7 @@ class ConfigMap:
         """
         rows = self.rows
         required = (*self.required, *(key for key, row in rows.items() if row.required))
-        if missing := [key for key in required if _stored(native, key, rows.get(key)) is None]:
+        if missing := [key for key in required if _find_value(native, key, rows.get(key)) is None]:
             remedy = f" Give it with --set {prefix}{missing[0]}=N." if prefix else ""
             raise RefoldError(f"{where} lacks {listed(prefix + key for key in missing)}.{remedy}")
         if foreign := [key for key in self.foreign if native.get(key) not in (None, -1, 0)]:
@@ -78,7 +78,7 @@ class ConfigMap:
         seen = ChainMap(found, others, dict(self.defaults), dict(usual or {}))
         try:
             for key, row in rows.items():
-                value = _checked(_stored(native, key, row), row, where, prefix + key)
+                value = _check_value(_find_value(native, key, row), row, where, prefix + key)
                 if value is None and not (row.nullable and key in native):
                     value = row.default
                 if value is not ABSENT:
@@ -88,9 +88,9 @@ class ConfigMap:
             raise RefoldError(
                 f"{where}: its values do not fit together ({error!r:.80})."
             ) from error
-        stated = updated(others, {k: v for k, v in found.items() if not k.startswith("_")})
+        stated = with_changes(others, {k: v for k, v in found.items() if not k.startswith("_")})
         absent = {k: v for k, v in self.defaults.items() if lookup(stated, k) is None}
-        return updated(stated, {**absent, **assumed})
+        return with_changes(stated, {**absent, **assumed})
 
     def guessed(self, stated: Facts) -> Config:
         """Return the guesses that suit these facts."""
@@ -111,22 +111,22 @@ class ConfigMap:
             own = {*(row.fact for row in self.rows.values()), *self.assumes, *self.derived}
             own.update(_IDENTITY)
             others = {k: v for k, v in (model.config | facts).items() if k not in own}
-        return updated({**self.constants, **others}, self.values(model.facts))
+        return with_changes({**self.constants, **others}, self.values(model.facts))
 
     def contradicted(self, native: Document, facts: Facts) -> Iterator[str]:
         """Yield the computed keys that hold other values than these facts give."""
         for key, row in self.rows.items():
-            stored = None if row.fact or row.decode else _stored(native, key, row)
+            stored = None if row.fact or row.decode else _find_value(native, key, row)
             if stored is not None and any(differences({key: stored}, {key: row.value(facts)})):
                 yield key
 
 
-def _stored(native: Document, key: str, row: ConfigKey | None) -> Any:
+def _find_value(native: Document, key: str, row: ConfigKey | None) -> Any:
     values = (native.get(name, lookup(native, name)) for name in (key, *(row.older if row else ())))
     return next((value for value in values if value is not None), None)
 
 
-def _checked(value: Any, row: ConfigKey, where: str, key: str) -> Any:
+def _check_value(value: Any, row: ConfigKey, where: str, key: str) -> Any:
     if value is None or row.kind is None:
         return value
     if row.kind in (int, float):

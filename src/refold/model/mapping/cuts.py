@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from refold.basics.errors import RefoldError
 from refold.tensors import ops
-from refold.tensors.computed import replicated
+from refold.tensors.computed import join_replicas
 from refold.tensors.tensor import Tensor
 
 
@@ -35,7 +35,7 @@ class Cut:
         ):
             raise RefoldError(f"{name}: {list(shape)} cannot be the shape of a rank's share.")
         starts = range(0, len(shares), self.copies)
-        distinct = (replicated(shares[i : i + self.copies], name) for i in starts)
+        distinct = (join_replicas(shares[i : i + self.copies], name) for i in starts)
         by_section = zip(*map(self.split, distinct), strict=True)
         return self.concat([piece for pieces in by_section for piece in pieces])
 
@@ -45,17 +45,17 @@ class Cut:
         return [self._slice(tensor, start, stop, sum(self.sections)) for start, stop in spans]
 
     def concat(self, pieces: Sequence[Tensor]) -> Tensor:
-        """The inverse of `split`."""
+        """Join the pieces into one tensor: the inverse of `split`."""
         joined = ops.concat([_as_matrix(piece) for piece in pieces], self.axis)
-        return self._shaped(joined, pieces[0])
+        return self._reshape_like(joined, pieces[0])
 
     def _slice(self, tensor: Tensor, start: int, stop: int, parts: int) -> Tensor:
         size = tensor.shape[self.axis]
         span = range(size * start // parts, size * stop // parts)
-        return self._shaped(ops.take(_as_matrix(tensor), self.axis, span), tensor)
+        return self._reshape_like(ops.take(_as_matrix(tensor), self.axis, span), tensor)
 
-    def _shaped(self, matrix: Tensor, like: Tensor) -> Tensor:
-        """A convolution's weight keeps its further dimensions."""
+    def _reshape_like(self, matrix: Tensor, like: Tensor) -> Tensor:
+        """Return a matrix with the further dimensions of `like`, as a convolution's weight has."""
         keeps = len(like.shape) > 2 and self.axis == 0
         return ops.reshape(matrix, (matrix.rows, *like.shape[1:])) if keeps else matrix
 

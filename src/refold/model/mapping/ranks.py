@@ -8,7 +8,7 @@ from refold.basics.errors import RefoldError
 from refold.model.mapping.cuts import Cut
 from refold.model.roles import WEIGHT, Axes, Geometry, Key, Role, length
 from refold.tensors import ops
-from refold.tensors.computed import replicated
+from refold.tensors.computed import join_replicas
 from refold.tensors.tensor import Tensor
 
 _IN_WORDS = {  # for errors only
@@ -99,12 +99,12 @@ class Sharding:
         """Return whole tensors. Padding is trimmed, and replicas are compared as they are read."""
         if self.geometry is self._whole:
             return dict(ranks[0])
-        return {key: self._joined(key, [rank[key] for rank in ranks]) for key in ranks[0]}
+        return {key: self._join_shares(key, [rank[key] for rank in ranks]) for key in ranks[0]}
 
-    def _joined(self, key: Key, shares: list[Tensor]) -> Tensor:
+    def _join_shares(self, key: Key, shares: list[Tensor]) -> Tensor:
         found = self._cut_of(key)
         if found is None:
-            return replicated(shares, str(key))
+            return join_replicas(shares, str(key))
         return ops.take(found.cut.join(shares, str(key)), found.cut.axis, range(found.whole))
 
     def _cut_of(self, key: Key) -> _RoleCut | None:

@@ -99,7 +99,7 @@ def encode_entries(
 
 
 def decode_stored(spelling: Spelling, model: Model, stored: Tensors, reads: bool) -> Tensors:
-    """The inverse of `encode_entries`. It refuses values that no roles would give."""
+    """Return the roles' tensors from their recoded ones. Refuse values that no roles give."""
     left = dict(stored)
     for use in _uses(spelling, model):
         blank = use.encode([np.ones(model.geometry.shape(key), np.float32) for key in use.keys])

@@ -71,7 +71,7 @@ class Slot:
         plan, values = self._arrangement, self.row.values if self.part == WEIGHT else None
         parts = [values.to_stored(tensors[key]) if values else tensors[key] for key in self.keys]
         width = len(self.axes)
-        joined = [self._joined(parts[i : i + width], plan) for i in range(0, len(parts), width)]
+        joined = [self._join_parts(parts[i : i + width], plan) for i in range(0, len(parts), width)]
         if plan.band:
             joined = [_bands_transposed(one, plan.band) for one in joined]
         return ops.reshape(ops.stack(joined) if self.row.stacked else joined[0], self.shape)
@@ -81,7 +81,7 @@ class Slot:
         return [ops.take(joined, 0, place) for place in self._arrangement.outputs.places]
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        """The inverse of `split`."""
+        """Join the roles into the stored tensor: the inverse of `split`."""
         if len(parts) == 1 and not self.row.order:
             return parts[0]
         return ops.weave(parts, self._arrangement.outputs.sources)
@@ -92,7 +92,7 @@ class Slot:
         return ops.take(matrix, 1, inputs.places[0]) if inputs and self.row.order else matrix
 
     def stored_inputs(self, matrix: Tensor) -> Tensor:
-        """The inverse of `role_inputs`."""
+        """Put a matrix's inputs in their stored order: the inverse of `role_inputs`."""
         inputs = self._arrangement.inputs
         return ops.take(matrix, 1, inputs.sources) if inputs and self.row.order else matrix
 
@@ -106,7 +106,7 @@ class Slot:
             return [ops.take(rows, 1, place) for place in plan.inputs.places]
         return self.split(self.role_inputs(matrix))
 
-    def _joined(self, parts: Sequence[Tensor], plan: Arrangement) -> Tensor:
+    def _join_parts(self, parts: Sequence[Tensor], plan: Arrangement) -> Tensor:
         if self.row.side and plan.inputs:
             return self.join([ops.take(ops.concat(parts, 1), 1, plan.inputs.sources)])
         return self.stored_inputs(self.join(parts))
@@ -130,7 +130,7 @@ def _bands_transposed(matrix: Tensor, band: int) -> Tensor:
 def slots(table: Table, keys: Collection[Key], geometry: Geometry, layers: int) -> list[Slot]:
     """Return the stored tensors that hold `keys`, from the first layer to the last.
 
-    A key that no row holds is left out; `unplaced` finds those.
+    A key that no row holds is left out; `find_unplaced` finds those.
     """
     rows = {template: as_row(row) for template, row in table.items()}
 
@@ -145,7 +145,10 @@ def slots(table: Table, keys: Collection[Key], geometry: Geometry, layers: int) 
         ]
 
     def place_in_model(key: Key) -> tuple[int, int, int, int, bool]:
-        """An expert's tensors stay together, since they often come from one stored tensor."""
+        """Return a key's place in the order of writing.
+
+        An expert's tensors stay together, since they often come from one stored tensor.
+        """
         stage, place = geometry[key].place
         expert = -1 if key.expert is None else key.expert
         return stage, key.layer or 0, expert, place, key.part == BIAS
@@ -168,7 +171,7 @@ def _number_among_peers(key: Key, geometry: Geometry) -> int:
     return sum(key.role in geometry.by_layer[layer] for layer in range(key.layer or 0))
 
 
-def unplaced(found: Sequence[Slot], keys: Collection[Key]) -> list[Key]:
+def find_unplaced(found: Sequence[Slot], keys: Collection[Key]) -> list[Key]:
     placed = {key for slot in found for key in slot.keys}
     return [key for key in keys if key not in placed]
 

@@ -17,7 +17,7 @@ def with_widened(model: Model) -> Model:
     return replace(model, widened=frozenset(k for k in wide if Trait.FLOAT32 in model.traits(k)))
 
 
-def narrowed(model: Model, notes: Notes, *, reads_values: bool) -> Model:
+def narrow_widened(model: Model, notes: Notes, *, reads_values: bool) -> Model:
     """Return widened tensors to the model's own type, where that is exact."""
     widened = [key for key in model.widened if model.tensors[key].codec == F32]
     if not widened or model.dtype in (F32, F64):
@@ -39,7 +39,7 @@ def narrowed(model: Model, notes: Notes, *, reads_values: bool) -> Model:
 
 
 def as_wide_as_stored(model: Model) -> Model:
-    """Undo `narrowed`, since a value map would not always give the same bytes again."""
+    """Undo `narrow_widened`, since a value map would not always give the same bytes again."""
     casts = ((key, model.tensors.get(key)) for key in model.widened)
     wide = {key: t.base for key, t in casts if isinstance(t, Cast) and t.base.codec == F32}
     return replace(model, tensors=model.tensors | wide)

@@ -30,7 +30,10 @@ SHARED_KEY_ATTENTION = Part(
 
 
 def compressor(name: str, kind: str, size: str) -> Part:
-    """A gated mean of each run of tokens. In the sparse kind, each token lies in two runs."""
+    """Return a gated mean of each run of tokens.
+
+    In the sparse kind, each token lies in two runs.
+    """
     axes: Mapping[str, Size] = {
         "hidden": "hidden_size",
         "dim": size,

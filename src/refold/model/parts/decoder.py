@@ -53,7 +53,7 @@ def decoder(
     head: Parts = (FINAL_NORM, HEAD),
     mtp: tuple[str, Parts] | None = None,
 ) -> Tower:
-    """A language model. `mtp` is the fact that counts such layers, and their block."""
+    """Return a language model. `mtp` is the fact that counts such layers, and their block."""
     depth, block = mtp or (None, ())
     mtp_parts = (MTP_INPUT, block, MTP_OUTPUT) if depth else ()
     first = (embedding, norms, DIRECTION)

@@ -19,19 +19,19 @@ TOKEN_TYPES = Part(
 )
 
 
-def _skipped(facts: Config) -> int:
+def _count_skipped(facts: Config) -> int:
     return int(facts[_PAD] + 1)
 
 
 def usable_positions(facts: Config) -> int:
-    return int(facts[_CONTEXT] - _skipped(facts))
+    return int(facts[_CONTEXT] - _count_skipped(facts))
 
 
 # The first token's position follows the id of the padding token, so no text reads the rows before.
 POSITIONS_AFTER_PADDING: Parts = Part(
     roles(_TABLE | Trait.AUXILIARY, skipped_positions="skipped | hidden")
     | roles(_TABLE, positions="position | hidden"),
-    {"skipped": _skipped, "position": usable_positions, "hidden": "hidden_size"},
+    {"skipped": _count_skipped, "position": usable_positions, "hidden": "hidden_size"},
     restate=lambda facts: {_CONTEXT: usable_positions(facts)},
     restated=(_CONTEXT, _PAD),
 )

@@ -36,7 +36,7 @@ def _projections(prefix: str, inner: str, gated: bool) -> dict[str, str]:
 
 
 def mlp(size: Size = "intermediate_size", *, gated: bool = True, prefix: str = "") -> Part:
-    """The roles `gate`, `up` and `down`, each after `prefix`."""
+    """Return the roles `gate`, `up` and `down`, each after `prefix`."""
     return Part(
         roles(**_projections(prefix, "ff", gated)),
         {"hidden": "hidden_size", "ff": size},
@@ -46,7 +46,7 @@ def mlp(size: Size = "intermediate_size", *, gated: bool = True, prefix: str = "
 
 
 def shared_expert(size: Size, *, gated: bool = True) -> Part:
-    """An MLP that every token passes, beside its routed experts."""
+    """Return an MLP that every token passes, beside its routed experts."""
     return mlp(size, gated=gated, prefix="shared_")
 
 
@@ -68,7 +68,7 @@ def _expert_size(facts: Config) -> Config:
 
 
 def experts(*, gated: bool = True, selection_bias: bool = False, **routing: Any) -> Part:
-    """A router and its experts.
+    """Return a router and its experts.
 
     `routing` gives the facts of the router that the family's code fixes, such as `scoring_func`.
     Those that its config states belong among the family's defaults.
@@ -97,7 +97,7 @@ SIGMOID_MIXTURE = (SIGMOID_EXPERTS, shared_experts())
 
 
 def dense_first(mixture: Parts, count_key: str = LEADING_DENSE) -> When:
-    """An MLP in the leading layers, of which the config gives the number, and then a mixture."""
+    """Return an MLP for as many leading layers as the config says, and then a mixture."""
     return When(first(count_key), mlp(), mixture)
 
 
@@ -107,12 +107,12 @@ def _on_a_sparse_step(facts: Config) -> bool:
 
 
 def dense_between(mixture: Parts) -> When:
-    """A mixture at every `decoder_sparse_step` but the `mlp_only_layers`, and otherwise an MLP."""
+    """Return a mixture at every `decoder_sparse_step` but `mlp_only_layers`, else an MLP."""
     return When(_on_a_sparse_step, mixture, mlp())
 
 
 def dense_where_listed(mixture: Parts) -> When:
-    """An MLP or a mixture, as the config lists them."""
+    """Return an MLP or a mixture, as the config lists them."""
     return When(of_kind("sparse", MLP_KINDS), mixture, mlp())
 
 

@@ -20,7 +20,7 @@ def label_names(facts: Config) -> list[str]:
     return [str(names.get(str(number), f"LABEL_{number}")) for number in range(facts[LABELS])]
 
 
-def labelled(names: list[str]) -> Config:
+def spell_labels(names: list[str]) -> Config:
     """Return the keys with which a config states these labels."""
     return {
         "id2label": {str(number): name for number, name in enumerate(names)},
@@ -29,7 +29,7 @@ def labelled(names: list[str]) -> Config:
 
 
 def scores(kind: str) -> Part:
-    """The role `score`, with one row for each label. `kind` says what it scores."""
+    """Return the role `score`, with one row for each label. `kind` says what it scores."""
     return Part(
         roles(Trait.HEAD, score="label | hidden"),
         {"label": LABELS, "hidden": "hidden_size"},
@@ -40,7 +40,10 @@ def scores(kind: str) -> Part:
 
 
 def square(role: str, *, used: bool = True) -> Part:
-    """A matrix of a head, from the hidden channels to as many. An unused one may be absent."""
+    """Return a matrix of a head, from the hidden channels to as many.
+
+    An unused one may be absent.
+    """
     traits = Trait.HEAD if used else Trait.HEAD | _UNUSED
     return Part(roles(traits, **{role: "channel | hidden"}), _HIDDEN)
 

@@ -5,7 +5,7 @@ from refold.model.traits import Trait
 
 
 def sinkhorn_connection(name: str, traits: Trait = Trait.FLOAT32) -> Part:
-    """The kind that also mixes the streams, by a matrix that Sinkhorn's iteration balances."""
+    """Return a connection that mixes the streams, by a matrix that Sinkhorn's method balances."""
     matrix = roles(traits, **{f"{name}_mix": "weight | stream hidden"})
     return Part(
         matrix | roles(**{f"{name}_base": "weight", f"{name}_scale": "kind"}),
@@ -20,7 +20,7 @@ def sinkhorn_connection(name: str, traits: Trait = Trait.FLOAT32) -> Part:
 
 
 def independent_connection(name: str) -> Part:
-    """The kind that only reads and writes the streams, and never mixes them."""
+    """Return a connection that only reads and writes the streams, and never mixes them."""
     return Part(
         roles(Trait.SENSITIVE, **{f"{name}_mix": "kind weight | stream hidden"})
         | roles(**{f"{name}_base": "kind weight", f"{name}_scale": "kind"}),
@@ -38,7 +38,7 @@ LAST_CONNECTION = Part(
 
 
 def gated_connection(name: str, *, writes: bool = True) -> Part:
-    """The kind that normalises the streams, and reads them through a gate of low rank."""
+    """Return a connection that normalises the streams, and reads them through a low-rank gate."""
     gate = {f"{name}_down": "rank | stream hidden", f"{name}_up": "stream hidden | rank"}
     inject = {f"{name}_inject": "target | stream hidden"} if writes else {}
     return Part(

@@ -13,7 +13,7 @@ INDEXER_AXES = {
 
 
 def indexer(*, interleaved: bool) -> Part:
-    """Its queries come from latent attention's low rank. Its norm is a LayerNorm, with a bias."""
+    """Return an indexer whose queries come from latent attention's low rank."""
     return Part(
         roles(index_q="index_head index_dim | q_rank")
         | roles(Trait.ONLY_BLOCK_FP8, index_k="index_dim | hidden")

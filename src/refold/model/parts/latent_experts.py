@@ -7,7 +7,7 @@ from refold.model.roles import Pattern
 from refold.model.traits import Trait
 
 
-def _narrowed(pattern: Pattern) -> Pattern:
+def _narrow_pattern(pattern: Pattern) -> Pattern:
     outputs, inputs = (
         tuple("latent" if axis == "hidden" else axis for axis in side)
         for side in (pattern.outputs, pattern.inputs)
@@ -18,7 +18,7 @@ def _narrowed(pattern: Pattern) -> Pattern:
 def in_latent_space(experts: Part, size: str) -> Part:
     """Return these experts between two projections. The router still sees the hidden state."""
     held = {
-        name: _narrowed(pattern) if Trait.EXPERT in pattern.traits else pattern
+        name: _narrow_pattern(pattern) if Trait.EXPERT in pattern.traits else pattern
         for name, pattern in experts.roles.items()
     }
     ends = roles(latent_down="latent | hidden", latent_up="hidden | latent")

@@ -17,7 +17,7 @@ _EXPAND, _STEP_LIMIT = "mamba_expand", "time_step_limit"
 _AXES: Mapping[str, Size] = {"hidden": "hidden_size", "state": STATE, "kernel": KERNEL}
 
 
-def _stated(facts: Config, key: str) -> Any:
+def _unless_auto(facts: Config, key: str) -> Any:
     return None if facts.get(key) == "auto" else facts.get(key)
 
 
@@ -28,7 +28,7 @@ def _inner(facts: Config) -> int:
 def _widths(facts: Config) -> Config:
     return {
         INNER: _inner(facts),
-        RANK: _stated(facts, RANK) or math.ceil(facts["hidden_size"] / 16),
+        RANK: _unless_auto(facts, RANK) or math.ceil(facts["hidden_size"] / 16),
     }
 
 
@@ -61,7 +61,7 @@ def _heads_of_a_group(facts: Config) -> int:
 
 
 def _head_size(facts: Config) -> Config:
-    return {HEAD_SIZE: _stated(facts, HEAD_SIZE) or _inner(facts) // count(facts, HEADS)}
+    return {HEAD_SIZE: _unless_auto(facts, HEAD_SIZE) or _inner(facts) // count(facts, HEADS)}
 
 
 def step_bounds(facts: Config) -> list[float]:

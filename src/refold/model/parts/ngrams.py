@@ -20,7 +20,7 @@ def has_ngrams(facts: Config) -> bool:
 
 
 def heads(facts: Config) -> int:
-    """Each length of n-gram from 2 upwards has several heads, each with a hash of its own."""
+    """Return the number of heads: several for each length of n-gram from 2 upwards."""
     name, total = "number of n-gram heads", (facts["ngram_size"] - 1) * facts["heads_per_ngram"]
     return count({name: total}, name, _MOST_HEADS)
 
@@ -66,7 +66,7 @@ def boundary_token(facts: Config) -> int | None:
 
 
 def _runs(facts: Config) -> int:
-    """The heads lie one after another in a table that is padded to whole runs of rows."""
+    """Return the number of runs of rows in the table, where the heads lie one after another."""
     return math.ceil(sum(head_sizes(facts)) / count(facts, MULTIPLE))
 
 

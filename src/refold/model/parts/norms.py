@@ -7,12 +7,12 @@ NORM_OFFSET = "norm_offset"
 
 
 def norm(role: str, traits: Trait = Trait.NONE) -> Part:
-    """A norm over the hidden channels."""
+    """Return a norm over the hidden channels."""
     return Part(roles(Trait.NORM | traits, **{role: "hidden"}), {"hidden": "hidden_size"})
 
 
 def rms_norms(offset: float = 0.0) -> Part:
-    """The style of a tower whose RMS norms multiply by their weight plus `offset`."""
+    """Return the style of a tower whose RMS norms multiply by their weight plus `offset`."""
     return Part(facts=("rms_norm_eps",), code={NORM_OFFSET: offset} if offset else {})
 
 

@@ -77,7 +77,7 @@ def _rotary(facts: Config) -> Config:
 
 
 def _settle_original_context(facts: Config) -> Config:
-    """Of two statements of the original context, transformers takes the one at the top."""
+    """Return the original context. Of two statements, transformers takes the one at the top."""
     scaling, original = facts.get("rope_scaling"), facts.get(_ORIGINAL)
     if original and isinstance(scaling, dict) and rope_type(scaling) in ("yarn", "llama3"):
         return {"rope_scaling": scaling | {_ORIGINAL: original}}

@@ -48,7 +48,7 @@ def patch_positions(count: Size = patch_count) -> Part:
 
 
 def merged(side: str) -> Size:
-    """The size of a square of neighbouring patches, whose side is this fact."""
+    """Return the size of a square of neighbouring patches, whose side is this fact."""
     return lambda facts: facts["hidden_size"] * facts[side] ** 2
 
 
@@ -61,5 +61,5 @@ def norm_over(role: str, size: Size) -> Part:
 
 
 def projector(inputs: Size, inner: Size, outputs: Size, role: str = "project") -> tuple[Part, Part]:
-    """An MLP of the roles `project_up` and `project`."""
+    """Return an MLP of the roles `project_up` and `project`."""
     return linear(f"{role}_up", inputs, inner), linear(role, inner, outputs)

@@ -76,7 +76,7 @@ def _misread_by_llama_cpp(a: Model, b: Model) -> list[Difference]:
 
 
 def _own_keys(model: Model, other: Model) -> Config | None:
-    """The keys that no known fact stands for; None if the other side cannot have the same."""
+    """Return the keys that no known fact stands for; None if the other side cannot have them."""
     in_gguf = model.origin.metadata is not None
     if in_gguf != (other.origin.metadata is not None):
         return None
@@ -111,7 +111,7 @@ def _wrapper_keys(model: Model, other: Model) -> Config:
 
 
 def _plain(config: Config) -> Config:
-    """In the spelling of transformers 4, in each section."""
+    """Return a config in the spelling of transformers 4, in each section."""
     plain = {
         key: _plain(value) if key.endswith("_config") and isinstance(value, dict) else value
         for key, value in with_version_4_keys(config).items()

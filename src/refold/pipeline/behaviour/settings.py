@@ -33,7 +33,7 @@ def differing_facts(a: Model, b: Model) -> list[Difference]:
 
 
 def _of_towers(a: Model, b: Model) -> Iterator[Difference]:
-    """A tower that only one side has shows in the tensors."""
+    """Yield the differences of the towers that both have. A missing one shows in the tensors."""
     ours, theirs = towers_by_section(a), towers_by_section(b)
     for section in (section for section in ours if section in theirs):
         for key, *values in differences(ours[section].maths, theirs[section].maths):
@@ -42,7 +42,7 @@ def _of_towers(a: Model, b: Model) -> Iterator[Difference]:
 
 
 def towers_by_section(model: Model) -> dict[str, Model]:
-    """By section. Those whose config refold cannot follow are compared by their tensors alone."""
+    """Return the towers whose config refold can follow. Others are compared by their tensors."""
     with suppress(RefoldError):
         if model.wrapper and model.towers:
             towers = described_towers(model.wrapper.config, model)
@@ -55,7 +55,7 @@ def stated_by_both(key: str, a: Model, b: Model) -> bool:
 
 
 def differing_tokens(a: Model, b: Model) -> Iterator[Difference]:
-    """Some layouts keep one id of a list, so one id agrees with a list that holds it."""
+    """Yield the special ids that differ. One id agrees with a list that holds it."""
     for key in SPECIAL_TOKENS:
         ours, theirs = (
             _ids(model.config.get(key)) if key not in model.guessed or _is_gguf(model) else set()
@@ -72,7 +72,7 @@ def differing_tokens(a: Model, b: Model) -> Iterator[Difference]:
 
 
 def _is_gguf(model: Model) -> bool:
-    """Its ids are those of the tokenizer that it was made from, which a config may contradict."""
+    """Return whether a model came from a GGUF, whose ids are its tokenizer's and not a config's."""
     return model.origin.metadata is not None
 
 

@@ -74,17 +74,17 @@ def _four_bit(module: Module, state_leaf: str) -> Tensor:
         case {"shape": [_, _, _, *_]}:
             raise UnknownSchemeError(f"4-bit bitsandbytes with more than two axes ({name})")
         case _:
-            raise _damaged(name)
+            raise _damage_error(name)
     if cols % 2:
         raise UnknownSchemeError(f"4-bit bitsandbytes with rows of an odd length ({name})")
     packed = _bytes_of(module.take("weight", (U8, I8, *FLOATS)), name)  # any type may hold them
     if packed.size != rows * cols // 2:
-        raise _damaged(name)
+        raise _damage_error(name)
     blocks, nested = -(-rows * cols // block), None
     if "nested_offset" in state:
         outer, offset = state.get("nested_blocksize"), state["nested_offset"]
         if not is_size(outer) or not isinstance(offset, float):
-            raise _damaged(name)
+            raise _damage_error(name)
         levels = module.take("weight.nested_quant_map", FLOATS, (256,))
         scales = module.take("weight.nested_absmax", FLOATS, (-(-blocks // outer),))
         nested = _Nested(levels, scales, outer, offset)
@@ -122,9 +122,9 @@ def _at(vector: Tensor, places: Array, dtype: DType) -> Array:
 
 def _bytes_of(tensor: Tensor, name: str) -> Blob:
     if not isinstance(tensor, Stored) or tensor.pitch != tensor.cols:
-        raise _damaged(name)
+        raise _damage_error(name)
     return tensor.blob.part(0, stored_bytes(tensor.shape, tensor.codec))
 
 
-def _damaged(name: str) -> RefoldError:
+def _damage_error(name: str) -> RefoldError:
     return RefoldError(f"{name}: damaged. Its quant_state does not describe the stored bytes.")

@@ -56,7 +56,10 @@ def _blocks(size: int) -> int:
 
 
 def _find_in_vllm(weights: Mapping[str, Entry], joins: Sequence[Join]) -> Faults:
-    """It starts each part of a joined matrix at a whole block, and experts must fill theirs."""
+    """Find what vLLM misreads.
+
+    It starts each part of a joined matrix at a whole block, and experts must fill theirs.
+    """
     faults: Faults = {}
     for join in joins:
         if any(rows % SIDE for rows in join.rows[:-1]):
@@ -70,7 +73,10 @@ def _find_in_vllm(weights: Mapping[str, Entry], joins: Sequence[Join]) -> Faults
 
 
 def _find_in_transformers(weights: Mapping[str, Entry]) -> Faults:
-    """It divides a matrix evenly among its scales, and fails where it cannot."""
+    """Find what transformers misreads.
+
+    It divides a matrix evenly among its scales, and fails where it cannot.
+    """
     faults: Faults = {}
     for name, entry in weights.items():
         if uneven := [size for size in entry.tensor.shape[-2:] if size > SIDE and size % SIDE]:

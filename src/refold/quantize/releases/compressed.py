@@ -95,7 +95,7 @@ def _weights(kinds: Collection[_Kind], reads_values: bool, module: Module) -> Te
     packed, plain = module.parts.get("weight_packed"), module.parts.get("weight")
     if packed is not None and packed.codec == U8:
         if not any(kind.width == 4 and not kind.integer for kind in kinds):
-            raise _unexplained(module)
+            raise _no_group_error(module)
         if "weight_global_scale" in module.parts:
             return {"weight": _nvfp4(module)}
         return {"weight": mxfp4_weight(module, "weight_packed", "weight_scale")}
@@ -120,7 +120,7 @@ def _packed_integers(module: Module, kinds: list[_Kind], reads_values: bool) -> 
     words = module.take_matrix("weight_packed", (I32,))
     stated = module.take("weight_shape", (I32, I64), (2,))
     if not kinds:
-        raise _unexplained(module)
+        raise _no_group_error(module)
     cols = words.cols * _WORD // kinds[0].width
     if reads_values or len({kind.width for kind in kinds}) > 1:  # a row may end inside a word
         cols = int(stated.array()[1])
@@ -136,10 +136,10 @@ def _packed_integers(module: Module, kinds: list[_Kind], reads_values: bool) -> 
 def _scaling(
     module: Module, kinds: list[_Kind], shape: Shape, offset: int
 ) -> tuple[_Kind, Scaling]:
-    """`offset` was added to every code to make it unsigned."""
+    """Return a module's kind and scaling. `offset` was added to every code to make it unsigned."""
     scales = module.take("weight_scale", (*FLOATS, *EXPONENT_TYPES))
     if not kinds:
-        raise _unexplained(module)
+        raise _no_group_error(module)
     stored = scales.shape if scales.size > 1 else grid(shape, (_ALL, _ALL))
     fitting = [kind for kind in kinds if grid(shape, kind.block) == stored]
     if not fitting:
@@ -172,8 +172,8 @@ def _nvfp4(module: Module) -> Tensor:
     shape = grid((packed.rows, 2 * packed.cols), (1, nvfp4.GROUP))
     local = module.take("weight_scale", (F8_E4M3, *FLOATS), shape)
     overall = module.take_number("weight_global_scale")
-    return nvfp4.decoded(f"{module.prefix}weight", packed, local, overall, divides=True)
+    return nvfp4.decode_weight(f"{module.prefix}weight", packed, local, overall, divides=True)
 
 
-def _unexplained(module: Module) -> RefoldError:
+def _no_group_error(module: Module) -> RefoldError:
     return UnknownSchemeError(f"{module.prefix}weight, which no config group describes")

@@ -19,7 +19,10 @@ _STEM = "model_file_base_name"  # by which AutoGPTQ finds the weights
 
 
 def changes_types(options: Options) -> bool:
-    """`--text-only` counts, since the scheme's settings name the modules as they were."""
+    """Return whether the options change any type.
+
+    `--text-only` counts, since the scheme's settings name the modules as they were.
+    """
     return bool(options.dtype or options.quant or options.precision or options.text_only)
 
 

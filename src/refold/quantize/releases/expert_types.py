@@ -37,12 +37,12 @@ def _is_stated(model: Model) -> bool:
     return bool(lookup(model.config, f"{KEY}.quant_method") == _MXFP4)
 
 
-def packed(stored: Tensors, model: Model) -> tuple[Tensors, Model]:
+def pack_experts(stored: Tensors, model: Model) -> tuple[Tensors, Model]:
     """Return the tensors with such experts packed, and the model with no scheme left to read."""
     if not _has_form(model):
         return stored, model
     rest = replace(model, config=model.config | {KEY: None}) if _is_stated(model) else model
-    return mxfp4_pairs.paired(stored), rest
+    return mxfp4_pairs.join_pairs(stored), rest
 
 
 def with_type_of_base(model: Model, job: Job) -> Job:
@@ -84,7 +84,13 @@ def form_for(model: Model, options: Options) -> str | None:
     )
 
 
-def encoded(entries: Sequence[Entry], model: Model, job: Job) -> tuple[Tensors, Tensors, Config]:
+def encode_experts(
+    entries: Sequence[Entry], model: Model, job: Job
+) -> tuple[Tensors, Tensors, Config]:
     """Return the stored tensors, the same before packing, and their `quantization_config`."""
     typed = mxfp4_pairs.with_mxfp4_experts(entries, model, job, "hf")
-    return mxfp4_pairs.unpaired(typed), typed, model.config[KEY] if _is_stated(model) else _SETTINGS
+    return (
+        mxfp4_pairs.split_pairs(typed),
+        typed,
+        model.config[KEY] if _is_stated(model) else _SETTINGS,
+    )

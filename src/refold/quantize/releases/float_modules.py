@@ -81,7 +81,10 @@ def _expert_modules(floats: Sequence[Entry]) -> list[str]:
 
 
 def _expert_pattern(module: str, renamed: bool) -> str:
-    """vLLM looks for the first expert's projections, under names that vary by family."""
+    """Return the pattern that names a layer's experts.
+
+    vLLM looks for the first expert's projections, under names that vary by family.
+    """
     match = _LAYER.match(module)
     layer = match[0] if match else ""
     start = re.escape(layer)

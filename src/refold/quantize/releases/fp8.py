@@ -56,7 +56,7 @@ def fp8_weights(block: Block, module: Module, suffix: str = SCALE_SUFFIX) -> Ten
 
 
 def _coarse(shape: Shape, scales: Tensor) -> Block | None:
-    """The block of one scale for each matrix, or for each row."""
+    """Return the block of one scale for each matrix, or for each row."""
     if scales.size == math.prod(shape[:-2]):
         return shape[-2], shape[-1]
     return (1, shape[-1]) if scales.shape in (shape[:-1], (*shape[:-1], 1)) else None

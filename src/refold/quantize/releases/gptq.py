@@ -111,7 +111,7 @@ def _gptq(
 
 
 def _plus_one(zeros: Tensor, width: int, rows: Index, cols: Index, dtype: DType) -> Array:
-    """The first format stores a zero point less one, so that 0 wraps to the largest code."""
+    """Read zero points of the first format, which stores them less one, so that 0 wraps around."""
     return (zeros.read(rows, cols, U8.dtype) + np.uint8(1)) & np.uint8(2**width - 1)
 
 

@@ -17,7 +17,7 @@ from refold.model.traits import Trait
 from refold.quantize.releases import float_modules, linear_experts
 from refold.quantize.releases.copying import Release
 from refold.quantize.releases.fp8 import EXPONENT_TYPES, retype
-from refold.quantize.releases.reading import OF_ACTIVATIONS, unpacked
+from refold.quantize.releases.reading import OF_ACTIVATIONS, unpack_release
 from refold.quantize.releases.scheme import scheme_files, settings_in
 from refold.quantize.releases.writing import Writer
 from refold.tensors import ops
@@ -79,7 +79,7 @@ def _release(model: Model, own: Release | None, job: Job) -> tuple[Release, Conf
             "quantized, and how. Give the release itself. Its hub name will do."
         )
     stored = source.once(read_weights).tensors
-    weights = unpacked(stored, base, source, Job(reads_values=False))
+    weights = unpack_release(stored, base, source, Job(reads_values=False))
     return Release(stored, weights, scheme_files(source)), settings_in(base.config)
 
 
@@ -112,7 +112,7 @@ class LikeReleaseWriter(Writer):
         return projections
 
     def _parts(self, name: str) -> Tensors:
-        """The release's tensors of one weight, by what follows the weight's name."""
+        """Return the release's tensors of one weight, by what follows the weight's name."""
         held = self.modules[name.rpartition(".")[0]].items()
         return {part.removeprefix(name): t for part, t in held if part.startswith(name)}
 
@@ -135,14 +135,14 @@ class LikeReleaseWriter(Writer):
             )
         parts = {end: t for end, t in self._parts(name).items() if not end.endswith("bias")}
         if name in self.changed or not isinstance(theirs, Scaled) or len(parts) < 2:
-            parts = self._encoded(entry, theirs, parts)
+            parts = self._encode(entry, theirs, parts)
         return {name + end: tensor for end, tensor in parts.items()}
 
     def _remedy(self, entry: Entry) -> str:
         asked = self.job.options.experts and Trait.EXPERT in entry.traits
         return "Leave out --experts." if asked else _OTHER_TYPES
 
-    def _encoded(self, entry: Entry, theirs: Tensor, parts: Tensors) -> Tensors:
+    def _encode(self, entry: Entry, theirs: Tensor, parts: Tensors) -> Tensors:
         codes = "_packed" if "_packed" in parts else ""
         scales = "_scale" if "_scale" in parts else "_scale_inv"
         codec = None
@@ -230,7 +230,10 @@ class LikeReleaseWriter(Writer):
         return None
 
     def settings(self, floats: Sequence[Entry], quantized: Collection[str]) -> Config:
-        """A head that the fine-tune added must be listed too."""
+        """Return the release's settings for these modules.
+
+        A head that the fine-tune added is listed too.
+        """
         key = next(
             (key for key in _LISTS_OF_FLOATS if isinstance(self.stated.get(key), list)), None
         )

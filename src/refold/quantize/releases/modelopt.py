@@ -23,7 +23,7 @@ def reader(scheme: Scheme) -> Reader:
 
 
 def _weights(module: Module) -> Tensors:
-    """A release may mix types, and each shows in the types of a module's tensors."""
+    """Return a module's weights, in the type that its tensors show. A release may mix types."""
     if stacked := [leaf for leaf in module.parts if leaf.endswith("_weight_scale")]:
         raise UnknownSchemeError(f"modelopt with fused experts ({module.prefix}{stacked[0]})")
     codes, scales = module.parts.get("weight"), module.parts.get("weight_scale")
@@ -48,4 +48,4 @@ def _nvfp4(module: Module) -> Tensor:
     group = _WIDE_GROUP if wide else nvfp4.GROUP
     local = module.take("weight_scale", (F8_E4M3,), grid(shape, (1, group)))
     overall, name = module.take_number("weight_scale_2"), f"{module.prefix}weight"
-    return nvfp4.decoded(name, packed, local, overall, divides=False, group=group)
+    return nvfp4.decode_weight(name, packed, local, overall, divides=False, group=group)

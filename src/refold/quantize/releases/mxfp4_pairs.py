@@ -19,8 +19,8 @@ def _scales_name(blocks_name: str) -> str:
     return blocks_name.removesuffix("blocks") + "scales"
 
 
-def paired(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each pair as one packed tensor, under the name of its blocks."""
+def join_pairs(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return each pair as one packed tensor, under the name of its blocks."""
     tensors = dict(stored)
     for name, blocks in stored.items():
         if not name.endswith(("_blocks", ".blocks")):
@@ -37,7 +37,7 @@ def paired(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def unpaired(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def split_pairs(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     stored = {}
     for name, tensor in tensors.items():
         planes = tensor.planes() if tensor.codec == MXFP4 else None

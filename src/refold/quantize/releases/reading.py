@@ -56,7 +56,7 @@ _SCALE_LIKE = re.compile("scale|absmax|zero|SCB")
 _ONLY_IN_COPIES = "go only into a copy of the release, since decoded weights have no use for them"
 
 
-def unpacked(stored: Mapping[str, Tensor], model: Model, source: Source, job: Job) -> Tensors:
+def unpack_release(stored: Mapping[str, Tensor], model: Model, source: Source, job: Job) -> Tensors:
     """Stored tensors, with each quantized weight and its scales as one tensor named `*.weight`."""
     plain = all(tensor.codec in FLOATS or tensor.codec.quantized for tensor in stored.values())
     scheme = stated_scheme(model.config, None if plain else source, job.reads_values)
@@ -114,7 +114,7 @@ def _may_be_codes(leaf: str, tensor: Tensor) -> bool:
 
 
 def _is_stray(leaf: str, tensor: Tensor, beside_weight: bool) -> bool:
-    """Whether a tensor that no reader took may change what a weight means."""
+    """Return whether a tensor that no reader took may change what a weight means."""
     if beside_weight and not leaf.endswith("bias"):
         return True
     return _may_be_codes(leaf, tensor) or bool(_OF_WEIGHTS.match(leaf))
@@ -154,8 +154,8 @@ def without_zero_biases(tensors: Tensors, model: Model, table: Table, job: Job) 
     return {name: tensor for name, tensor in tensors.items() if name not in idle}
 
 
-def decoded(
+def decode_release(
     stored: Mapping[str, Tensor], model: Model, table: Table, source: Source, job: Job
 ) -> Tensors:
-    """Both steps, for a layout that has one table."""
-    return without_zero_biases(unpacked(stored, model, source, job), model, table, job)
+    """Unpack a release's tensors and fit them to the table, for a layout that has only one."""
+    return without_zero_biases(unpack_release(stored, model, source, job), model, table, job)

@@ -42,7 +42,7 @@ class Scheme:
     reads_values: bool
 
     def choice(self, key: str, allowed: Collection[Any], default: Any = None) -> Any:
-        """A setting, in lower case. One that is not `allowed` is refused by name."""
+        """Return a setting, in lower case. One that is not `allowed` is refused by name."""
         value = self.settings.get(key)
         value = default if value is None else value.lower() if isinstance(value, str) else value
         if not any(value == option and type(value) is type(option) for option in allowed):
@@ -66,7 +66,7 @@ def settings_in(config: Config) -> Config:
 
 
 def stated_scheme(config: Config, source: Source | None, reads_values: bool) -> Scheme | None:
-    """The config's settings, over those of any settings file in `source`."""
+    """Return the config's settings, over those of any settings file in `source`."""
     files = scheme_files(source) if source else {}
     stated = settings_in(config)
     if not stated and not files:

@@ -50,7 +50,7 @@ class CompressedWriter(Writer):
         self.peaks = self.joined_peaks() if self.quant == NVFP4 else {}
 
     def arrange(self, entries: Sequence[Entry]) -> Iterator[Entry]:
-        """The library quantizes a model that it has loaded in one type, so `--dtype` is first."""
+        """Yield the entries in the type of `--dtype`, which the library would load them in."""
         dtype = self.job.options.dtype
         for entry in super().arrange(entries):
             if dtype and entry.tensor.codec != dtype and is_projection(entry, self.model):

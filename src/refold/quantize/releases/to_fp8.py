@@ -56,7 +56,10 @@ class Fp8Writer(Writer):
                 del self.chosen[name]
 
     def holds_stacked(self, entry: Entry) -> bool:
-        """No engine finds the scales of a module whose one weight has every gate and up."""
+        """Return whether a stack of experts can be quantized as it is.
+
+        No engine finds the scales of a module whose one weight has every gate and up.
+        """
         is_module = entry.name.endswith(".weight")
         return not (self.is_compressed or is_module)
 

@@ -168,7 +168,7 @@ META = Dialect(
 
 
 def _one_window(stated: object, _: Facts) -> Config:
-    """params.json may give the size as text, or repeat it for each layer."""
+    """Return the window, whose size params.json may give as text or repeat for each layer."""
     value = json.loads(stated[:4096]) if isinstance(stated, str) else stated
     sizes = (value or [None]) if isinstance(value, list) else [value]
     if any(size != sizes[0] for size in sizes):

@@ -88,7 +88,7 @@ class Architecture:
         return with_norm_offsets(rows, self.family)
 
     def looks_ahead(self, window: object) -> bool:
-        """Whether llama.cpp attends to later tokens as transformers does, when it is told to."""
+        """Return whether llama.cpp can attend to later tokens as transformers does."""
         usual = _CAUSAL in self.config.rows and not (window or self.family.code.get("alibi"))
         return usual or _CAUSAL in self.spelling.keys
 
@@ -101,7 +101,7 @@ class Architecture:
         return next((other for other in others if other.name == self.name), None)
 
     def claims(self, keys: Document) -> bool:
-        """Whether llama.cpp runs a file with these keys as this family."""
+        """Return whether llama.cpp runs a file with these keys as this family."""
         rows = self.config.rows
         by_layer = any(r.kind is int and isinstance(keys.get(k), list) for k, r in rows.items())
         if self.spelling.borrowed or by_layer:

@@ -92,7 +92,10 @@ def exchange(a: Path, b: Path) -> bool:
 
 
 def remove_tree(folder: Path) -> None:
-    """A read-only file must be made writable first. The first pass has removed all links."""
+    """Remove a folder.
+
+    A read-only file must be made writable first. The first pass has removed all links.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
         for path in folder.rglob("*"):
@@ -105,7 +108,10 @@ def may_rename(path: Path) -> bool:
 
 
 def is_plain_name(name: str) -> bool:
-    """A name may also stand for a device, a drive or a stream, or lose its last dot."""
+    """Return whether Windows takes a name as it is.
+
+    A name may also stand for a device, a drive or a stream, or lose its last dot.
+    """
     return not _SPECIAL_NAME.fullmatch(name)
 
 

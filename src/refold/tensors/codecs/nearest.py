@@ -103,7 +103,7 @@ class Nearest(BlockCodec):
         if self.powers_of_two:
             fractions, exponents = np.frexp(scales)
             scales = np.ldexp(np.ceil(fractions), np.maximum(exponents - (fractions == 0.5), -126))
-        scales = np.where(scales == 0, scales, rounded(scales, stored))  # E8M0 has no zero
+        scales = np.where(scales == 0, scales, round_to(scales, stored))  # E8M0 has no zero
         least = ml_dtypes.finfo(stored.dtype).eps  # type: ignore[no-untyped-call]
         return np.where(scales == 0, np.float32(least), scales)
 
@@ -140,7 +140,7 @@ class Nearest(BlockCodec):
         return pack_fields(codes, levels.width).reshape(len(values), -1).view(levels.stored.dtype)
 
 
-def rounded(values: Array, codec: Scalar) -> Array:
+def round_to(values: Array, codec: Scalar) -> Array:
     """Return float32 values that `codec` holds exactly."""
     return cast(cast(values, codec.dtype), F32.dtype)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from refold.tensors.codec import E2M1_VALUES, F8_E4M3, F32, U8, Codec, DType, Scalar
 from refold.tensors.codecs.bit_fields import BitFields
-from refold.tensors.codecs.nearest import Levels, Nearest, SharedPeak, planes_of, rounded
+from refold.tensors.codecs.nearest import Levels, Nearest, SharedPeak, planes_of, round_to
 from refold.tensors.codecs.scaled import Scaled, Scaling
 from refold.tensors.computed import Computed
 from refold.tensors.index import Array, Index
@@ -20,7 +20,7 @@ _LARGEST_CODE, _LARGEST_SCALE = np.float32(6), np.float32(448)
 _E2M1 = InMemory(E2M1_VALUES)
 
 
-def decoded(
+def decode_weight(
     name: str, packed: Tensor, local: Tensor, overall: Tensor, *, divides: bool, group: int = GROUP
 ) -> Tensor:
     """Return the weight. Formats differ on whether `overall` divides the scales or multiplies."""
@@ -48,7 +48,7 @@ class Nvfp4(Nearest):
         if self.model_type is None:
             return np.where(peak > 0, peak / span, np.float32(1))
         with np.errstate(all="ignore"):
-            gain = rounded(rounded(1 / peak, self.model_type) * span, self.model_type)
+            gain = round_to(round_to(1 / peak, self.model_type) * span, self.model_type)
         return np.where(np.isfinite(gain), gain, np.float32(1))
 
     def overall_tensor(self) -> Tensor:
@@ -58,9 +58,9 @@ class Nvfp4(Nearest):
         peaks = self.group_peaks(values)
         if self.model_type is None:
             scales = np.where(peaks > 0, peaks / (_LARGEST_CODE * self.overall()), np.float32(1))
-            return rounded(np.clip(scales, 2.0**-9, _LARGEST_SCALE), F8_E4M3)
-        scales = self.overall() * rounded(peaks / _LARGEST_CODE, self.model_type)
-        scales = rounded(np.minimum(scales, _LARGEST_SCALE), F8_E4M3)
+            return round_to(np.clip(scales, 2.0**-9, _LARGEST_SCALE), F8_E4M3)
+        scales = self.overall() * round_to(peaks / _LARGEST_CODE, self.model_type)
+        scales = round_to(np.minimum(scales, _LARGEST_SCALE), F8_E4M3)
         return np.where(scales == 0, np.float32(0.125), scales)
 
     def divisors(self, scales: Array) -> Array:

@@ -9,7 +9,7 @@ from refold.basics.errors import RefoldError
 from refold.tensors.arrays import bits, cast
 from refold.tensors.codec import BF16, F16, F32, I64, BlockCodec, Codec, DType
 from refold.tensors.computed import Cast
-from refold.tensors.index import Array, Index, cover, positions, simplified
+from refold.tensors.index import Array, Index, cover, positions, simplify_index
 from refold.tensors.tensor import Planes, Shape, Tensor
 
 Block = tuple[int, int]  # the rows and columns that share a scale
@@ -58,7 +58,7 @@ class Scaled(Tensor):
             matrices * -(-height // down) + lines // down, return_inverse=True
         )
         groups = self._groups(cols)
-        where = simplified(needed), cover(groups)
+        where = simplify_index(needed), cover(groups)
         values = scaled_values(
             self.codes.read(rows, cols, self.codes.codec.value_type),
             scaling.scales.read(*where, F32.dtype),

@@ -52,7 +52,7 @@ class _AffineGrid(ScalarGrid):
         self, fields: Fields, number: int, scales: Array, offsets: Array
     ) -> tuple[Fields, Array, Array]:
         scales, offsets = (
-            nearest.rounded(each, self.codec.precision) for each in (scales, offsets)
+            nearest.round_to(each, self.codec.precision) for each in (scales, offsets)
         )
         return {_SCALES: scales, _OFFSETS: offsets}, scales, offsets
 
@@ -89,7 +89,7 @@ class _IntegerGrid(ScalarGrid):
     ) -> tuple[Fields, Array, Array]:
         if self.group < self.block:
             return {}, fields[_SCALES], offsets[:1]
-        scales = nearest.rounded(scales, self._scales_plane.codec)
+        scales = nearest.round_to(scales, self._scales_plane.codec)
         scales[scales == 0] = np.finfo(np.float16).smallest_normal  # loaders divide by them
         return {_SCALES: scales}, scales, offsets
 

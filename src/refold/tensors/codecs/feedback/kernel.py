@@ -65,7 +65,7 @@ def _search(
     size: int,
     levels: Levels,
 ) -> None:
-    """Each lane has one row of the matrix."""
+    """Search the codes of one block. Each lane has one row of the matrix."""
     aim, errors, tried, kept = (float_rows(size) for _ in range(4))
 
     def round_with_feedback(scale: Value, offset: Value) -> Value:

@@ -25,7 +25,7 @@ from refold.tensors.codecs.ggml.meanings import (
     Trits,
     TwoBitTernary,
 )
-from refold.tensors.codecs.ggml.places import Mover, low_high, run, spaced
+from refold.tensors.codecs.ggml.places import Mover, low_high, run, space_places
 from refold.tensors.index import Array
 
 Described = tuple[Array, Meaning]
@@ -78,7 +78,7 @@ def _odd(places: Array) -> Described:
 
 
 def _half(byte: int, sign: int = 1) -> Described:
-    return spaced(byte, 16), Halves(sign)
+    return space_places(byte, 16), Halves(sign)
 
 
 def _signs(places: Array) -> Described:
@@ -88,8 +88,10 @@ def _signs(places: Array) -> Described:
 
 def _six_bits(byte: int, nibble: int) -> Described:
     """Describe eight of Q4_K's: four in a byte each, and four in a nibble and leftover bits."""
-    rest = low_high(spaced(12, 4, (4, 8), bit=4 * nibble), spaced(byte, 2, (4, 8), bit=6))
-    return _whole(np.vstack([spaced(byte, 6, (4, 8)), rest]))
+    rest = low_high(
+        space_places(12, 4, (4, 8), bit=4 * nibble), space_places(byte, 2, (4, 8), bit=6)
+    )
+    return _whole(np.vstack([space_places(byte, 6, (4, 8)), rest]))
 
 
 def _grid(name: str, factor: float) -> Array:
@@ -154,9 +156,9 @@ _FIELDS: dict[str, dict[str, Described]] = {
     "Q2_K": {
         "codes": _whole(run(16, 256, 2, lanes=32)),
         "scales": _half(80),
-        "subscales": _whole(spaced(0, 4, (16, 8))),
+        "subscales": _whole(space_places(0, 4, (16, 8))),
         "offsets": _half(82, sign=-1),
-        "suboffsets": _whole(spaced(0, 4, (16, 8), bit=4)),
+        "suboffsets": _whole(space_places(0, 4, (16, 8), bit=4)),
     },
     "Q3_K": {
         "codes": _whole(low_high(run(32, 256, 2, lanes=32), run(0, 256, 1, lanes=32)), -4),
@@ -176,26 +178,26 @@ _FIELDS: dict[str, dict[str, Described]] = {
     "TQ1_0": {"codes": (run(0, 52, 8), Trits(((32, 5), (16, 5), (4, 4)))), "scales": _half(52)},
     "TQ2_0": {"codes": (run(0, 256, 2, lanes=32), TwoBitTernary(-1, 1)), "scales": _half(64)},
     "IQ1_S": {
-        "codes": _whole(low_high(run(2, 32, 8), spaced(34, 3, (8, 16), (4, 3)))),
-        "deltas": _signs(spaced(34, 1, (8, 16), bit=15)),
+        "codes": _whole(low_high(run(2, 32, 8), space_places(34, 3, (8, 16), (4, 3)))),
+        "deltas": _signs(space_places(34, 1, (8, 16), bit=15)),
         "scales": _half(0),
-        "subscales": _odd(spaced(34, 3, (8, 16), bit=12)),
+        "subscales": _odd(space_places(34, 3, (8, 16), bit=12)),
     },
     "IQ1_M": {
-        "codes": _whole(low_high(run(0, 32, 8), spaced(32, 3, (32, 4)))),
-        "deltas": _signs(spaced(32, 1, (32, 4), bit=3)),
-        "scales": (spaced(48, 4, (4, 16), bit=12).reshape(1, 16), Halves()),
-        "subscales": _odd(spaced(48, 3, (4, 16), (4, 3))),
+        "codes": _whole(low_high(run(0, 32, 8), space_places(32, 3, (32, 4)))),
+        "deltas": _signs(space_places(32, 1, (32, 4), bit=3)),
+        "scales": (space_places(48, 4, (4, 16), bit=12).reshape(1, 16), Halves()),
+        "subscales": _odd(space_places(48, 3, (4, 16), (4, 3))),
     },
     "IQ2_XXS": {
-        "codes": _whole(spaced(2, 8, (8, 64), (4, 8))),
-        "signs": _signs(spaced(6, 7, (8, 64), (4, 7))),
+        "codes": _whole(space_places(2, 8, (8, 64), (4, 8))),
+        "signs": _signs(space_places(6, 7, (8, 64), (4, 7))),
         "scales": _half(0),
-        "subscales": _odd(spaced(6, 4, (8, 64), bit=28)),
+        "subscales": _odd(space_places(6, 4, (8, 64), bit=28)),
     },
     "IQ2_XS": {
-        "codes": _whole(spaced(2, 9, (32, 16))),
-        "signs": _signs(spaced(2, 7, (32, 16), bit=9)),
+        "codes": _whole(space_places(2, 9, (32, 16))),
+        "signs": _signs(space_places(2, 7, (32, 16), bit=9)),
         "scales": _half(0),
         "subscales": _odd(run(66, 16, 4)),
     },
@@ -207,9 +209,9 @@ _FIELDS: dict[str, dict[str, Described]] = {
     },
     "IQ3_XXS": {
         "codes": _whole(run(2, 64, 8)),
-        "signs": _signs(spaced(66, 7, (8, 32), (4, 7))),
+        "signs": _signs(space_places(66, 7, (8, 32), (4, 7))),
         "scales": _half(0),
-        "subscales": _odd(spaced(66, 4, (8, 32), bit=28)),
+        "subscales": _odd(space_places(66, 4, (8, 32), bit=28)),
     },
     "IQ3_S": {
         "codes": _whole(low_high(run(2, 64, 8), run(66, 64, 1))),

@@ -13,7 +13,7 @@ from refold.tensors.index import Array
 _WORD = 8  # bytes that one move loads and stores
 
 
-def spaced(byte: int, width: int, *steps: tuple[int, int], bit: int = 0) -> Array:
+def space_places(byte: int, width: int, *steps: tuple[int, int], bit: int = 0) -> Array:
     """Return places of `width`-bit elements. Steps are (count, distance), outermost first."""
     starts = np.array([8 * byte + bit])
     for count, distance in steps:
@@ -24,7 +24,9 @@ def spaced(byte: int, width: int, *steps: tuple[int, int], bit: int = 0) -> Arra
 def run(byte: int, count: int, width: int, *, lanes: int = 1) -> Array:
     """Return places that fill the low bits of `lanes` bytes, then their next bits, and move on."""
     levels = 8 // width
-    return spaced(byte, width, (count // (levels * lanes), 8 * lanes), (levels, width), (lanes, 8))
+    return space_places(
+        byte, width, (count // (levels * lanes), 8 * lanes), (levels, width), (lanes, 8)
+    )
 
 
 def low_high(low: Array, high: Array) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 from refold.tensors.arrays import bits, cast
 from refold.tensors.codec import E2M1_VALUES, F8_E4M3, F32, Scalar
 from refold.tensors.codecs.mlx import kernels
-from refold.tensors.codecs.nearest import rounded
+from refold.tensors.codecs.nearest import round_to
 from refold.tensors.index import Array
 
 _E4M3 = np.arange(256, dtype=np.uint8).view(F8_E4M3.dtype).astype(np.float32)
@@ -55,7 +55,7 @@ def search_affine(
     lows, highs = kernels.extremes(groups)
     plain = kernels.spanning_grids(lows, highs, top)
     found = search_grids(groups, weights, lows, highs, top)
-    grids = [[rounded(numbers, precision) for numbers in grid] for grid in (plain, found)]
+    grids = [[round_to(numbers, precision) for numbers in grid] for grid in (plain, found)]
     errors = [weighted_errors(groups, weights, scales, offsets, top) for scales, offsets in grids]
     scales, offsets = np.where(errors[1] < errors[0], grids[1], grids[0])
     return kernels.affine_codes(groups, scales, offsets, top), scales, offsets
@@ -68,7 +68,7 @@ def round_floats(groups: Array, mode: str, precision: Scalar) -> tuple[Array, Ar
     if mode == "nvfp4":
         scales = _to_e4m3(peaks / reach)
     else:
-        fractions, exponents = np.frexp(rounded(peaks / reach, precision))
+        fractions, exponents = np.frexp(round_to(peaks / reach, precision))
         exponents += _EXPONENT_BIAS - (fractions == 0.5)
         scales = np.where(fractions, exponents.clip(0, 2 * _EXPONENT_BIAS), 0).astype(np.uint8)
     factors = scale_values(scales, mode)
