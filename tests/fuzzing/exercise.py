@@ -1,8 +1,12 @@
 """Reads a checkpoint in which one file is replaced. The only failure allowed is RefoldError."""
 
 import contextlib
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import refold
 from refold import RefoldError
+from refold.calibrate.text import read_text
 from refold.containers.imatrix import read_imatrix
 from refold.model.job import Job
 from refold.model.options import Options
@@ -38,6 +42,18 @@ PARSERS = {
     "mlx": "model.safetensors",
     "mlx-config": "config.json",
     "mlx-adapter": "adapters.safetensors",
+    "patterns": "types.txt",
+    "precision-map": "map.yaml",
+    "layout-file": "own.yaml",
+    "template": "chat.jinja",
+    "text": "text.jsonl",
+}
+# The files that a flag names, and the job that reads each.
+_FLAGS = {
+    "types.txt": lambda path: {"to": "gguf", "quant": "q8_0", "precision": path},
+    "map.yaml": lambda path: {"to": "gguf", "precision": path},
+    "own.yaml": lambda path: {"to": str(path), "accept": "missing_tensors"},
+    "chat.jinja": lambda path: {"set": {"chat_template": f"@{path}"}},
 }
 _SMALL_LLAMA = {"model_type": "llama", "hidden_size": 32, "num_hidden_layers": 1}
 _SMALL_LLAMA |= {"num_attention_heads": 4}
@@ -58,11 +74,13 @@ class MemoryFolder(Folder):
 
 class Sample:
     def __init__(self, folder, victim):
-        self.files, self.victim = contents(folder), victim
+        self.folder, self.files, self.victim = folder, contents(folder), victim
         self.original = self.files[victim]
 
     def read(self, data):
         """Plans a conversion, and reads the first tile of each tensor. True if all went well."""
+        if self.victim in (*_FLAGS, "text.jsonl"):
+            return self._read_by_flag(data)
         named = self.victim if len(self.files) == 1 else None
         job = Job(Options(to="gguf" if self.victim in _READ_FOR_GGUF else None))
         if self.victim == "adapters.safetensors":  # its files do not describe its model
@@ -77,4 +95,13 @@ class Sample:
                         tensor.read(rows, cols, tensor.codec.value_type)
                         break
             return True
+        return False
+
+    def _read_by_flag(self, data):
+        with TemporaryDirectory() as work, contextlib.suppress(RefoldError):
+            (path := Path(work, self.victim)).write_bytes(data)
+            if self.victim not in _FLAGS:
+                return read_text(path, "--calibrate", 64) is not None
+            source, flags = self.folder.with_name("tokenizer-json"), _FLAGS[self.victim](path)
+            return refold.convert(source, Path(work, "out"), dry_run=True, **flags) is not None
         return False

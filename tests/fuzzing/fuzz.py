@@ -15,7 +15,8 @@ with atheris.instrument_imports(include=["refold"]):
     from tests.fuzzing.exercise import PARSERS, Sample
 
     list(all_layouts()), list(all_trainers())
-    importlib.import_module("refold.layouts.trainers.hf_shards")
+    for name in ("layouts.trainers.hf_shards", "layouts.layout_file.layout", "write.convert"):
+        importlib.import_module(f"refold.{name}")
     for package in (refold.containers, refold.tokenizers):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import refold
-from tests.fuzzing.exercise import FILLER
+from tests.fuzzing.exercise import FILLER, PARSERS
 from tests.layouts.gguf import home_made
 from tests.support import dialects, oracles
 from tests.support.gpt_oss import save_mxfp4
@@ -29,6 +29,21 @@ datasets: org/text
 ---
 # Model
 """
+TEXTS = {
+    "patterns": "# by depth\nblk\\.[0-3]\\.attn_(q|v)=q4_0\nffn_down=q5_1\n",
+    "precision-map": "version: 1\nrules:\n- {role: q, layers: 0-3, type: q4_0}\n- {type: f16}\n",
+    "layout-file": """version: 2
+name: own
+family: llama
+like: hf
+tensors:
+  "block{layer+1}.qkv": {roles: q k v, per: group, order: freq half}
+  "block{layer+1}.out": {roles: o, transposed: true}
+extra: ["probe.weight"]
+""",
+    "template": "{% for m in messages %}{{ m['role'] | upper }}: {{ m.content }}{% endfor %}",
+    "text": '{"text": "One \\u00e9", "id": 1}\n{"text": "Two"}\n',
+}
 
 
 def filled(*shape):
@@ -129,6 +144,9 @@ def build(root):
     build_ranks(root)
     build_matrices(root)
     build_side_files(root, hf)
+    for name, text in TEXTS.items():
+        (root / name).mkdir()
+        (root / name / PARSERS[name]).write_text(text)
     return root
 
 

@@ -61,7 +61,7 @@ def test_damaged_bytes(root, parser):
     ]
     accepted = [
         sample.read(mutated(data, places, chance))
-        for _ in range(300 if len(data) < 10_000 else 100)
+        for _ in range(300 if len(data) < 10_000 and parser not in samples.TEXTS else 100)
     ]
     assert not all(accepted) or parser == "card"  # a damaged card only warns
 
