@@ -19,7 +19,8 @@ from refold.pipeline.edits import apply_settings
 from refold.pipeline.layer_lists import fit_lists
 from refold.pipeline.overrides import report_overrides
 from refold.pipeline.preparation import prepare
-from refold.pipeline.reading import Opened, open_source, read_content
+from refold.pipeline.reading import Opened
+from refold.pipeline.readings import Readings
 from refold.pipeline.registry import target_layouts
 from refold.pipeline.resizing import resize_all
 from refold.pipeline.selecting import advising_flags
@@ -51,13 +52,18 @@ class Translation:
         return any("importance" in rule for rule in rules)
 
 
-def translate(location: Location | Source, job: Job, *, same_layout: bool = False) -> Translation:
+def translate(
+    location: Location | Source,
+    job: Job,
+    *,
+    same_layout: bool = False,
+    readings: Readings | None = None,
+) -> Translation:
     """Do everything short of writing. With `same_layout`, a missing `--to` means the source's."""
     options = job.options
     targets = target_layouts(options.to, job.output_name)
-    opened = open_source(
-        location, job.claiming(_settings_of(targets, options)), wants_adapter="model" not in targets
-    )
+    readings, job = readings or Readings(), job.claiming(_settings_of(targets, options))
+    opened = readings.open(location, job, wants_adapter="model" not in targets)
     job = opened.job
     target = opened.layout if same_layout and not options.to else _target(targets, opened.layout)
     _check_flags(target, options)
@@ -66,7 +72,7 @@ def translate(location: Location | Source, job: Job, *, same_layout: bool = Fals
             f"{job.precision.file}: goes by a GGUF's names and types, so it does not apply to the "
             f"{target.name} layout. Write a precision map in YAML."
         )
-    content = _read_for(target, opened, options)
+    content = _read_for(target, opened, options, readings)
     fitted = None
     if options.fit and isinstance(content, Model):
         from refold.pipeline.fitting import fitted_rules
@@ -99,10 +105,12 @@ def _target(targets: Mapping[str, Layout[Any]], source: Layout[Any]) -> Layout[A
     raise RefoldError(f"The source is {what}, which the {name} layout cannot hold. {remedy}")
 
 
-def _read_for(target: Layout[Any], opened: Opened, typed: Options) -> Model | Adapter:
+def _read_for(
+    target: Layout[Any], opened: Opened, typed: Options, readings: Readings
+) -> Model | Adapter:
     """Return what goes to the target. `typed` lacks what the source's trainer implies."""
     job, options = opened.job, opened.job.options
-    content, sizes = _read_whole(target, opened)
+    content, sizes = _read_whole(target, opened, readings)
     if isinstance(content, Model):
         if options.average:
             from refold.pipeline.averaging import average_all
@@ -124,12 +132,14 @@ def _read_for(target: Layout[Any], opened: Opened, typed: Options) -> Model | Ad
     return content
 
 
-def _read_whole(target: Layout[Any], opened: Opened) -> tuple[Model | Adapter, dict[str, int]]:
+def _read_whole(
+    target: Layout[Any], opened: Opened, readings: Readings
+) -> tuple[Model | Adapter, dict[str, int]]:
     """Return what a source holds, and the sizes that `--set` is yet to give it."""
     job, options = opened.job, opened.job.options
     opened, sizes = split_resizing(opened)
     with advising_flags(options.selection):
-        content = read_content(opened, base_towers=target.holds_towers)
+        content = readings.read(opened, target.holds_towers)
     if isinstance(content, Model):
         towers = opened.layout.holds_towers and target.holds_towers and not options.text_only
         refuse_incomplete(content, opened.dropped, job.notes, towers=towers)
@@ -141,7 +151,7 @@ def _read_whole(target: Layout[Any], opened: Opened) -> tuple[Model | Adapter, d
 def _read_to_average(target: Layout[Any], opened: Opened) -> Model:
     if opened.layout.kind != "model":
         raise RefoldError("It is an adapter. To merge it, give it to --lora.")
-    model, sizes = _read_whole(target, opened)
+    model, sizes = _read_whole(target, opened, Readings())
     assert isinstance(model, Model)
     return resize_all(model, sizes, opened.job)
 

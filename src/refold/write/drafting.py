@@ -1,14 +1,17 @@
 """Planning every output of a job, before any is written."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from refold.basics.errors import RefoldError
 from refold.model.job import Job
 from refold.model.options import Options
 from refold.pipeline.reading import start_job
-from refold.pipeline.translation import translate
+from refold.pipeline.readings import Readings
+from refold.pipeline.translation import Translation, translate
 from refold.quantize.precision import load_precision
 from refold.storage.folder import Source
 from refold.storage.locate import Location, locate
@@ -53,9 +56,10 @@ def plan_outputs(
             located = locate(source, headers_only=run.dry_run)
         calibration = _start_calibration(located, shared, run)
         outputs = []
+        draft = partial(translate, located, readings=Readings())
         for each, place in zip(wanted, found, strict=True):
             job = replace(shared, rounding=calibration.add_output() if calibration else None)
-            outputs.append(_plan_output(located, each, place, job, sources, run.force))
+            outputs.append(_plan_output(draft, each, place, job, sources, run.force))
         if calibration:
             planned = calibration.take_plans([output.translation for output in outputs])
             for output, calibrated in zip(outputs, planned, strict=True):
@@ -65,7 +69,7 @@ def plan_outputs(
             with explaining_failures(destination):
                 [place] = places.find([towers])
             job = replace(shared, precision=None, imatrix=None)
-            outputs.insert(0, _plan_output(located, towers, place, job, sources, run.force))
+            outputs.insert(0, _plan_output(draft, towers, place, job, sources, run.force))
     for output in outputs:  # only now are all the files known that they read
         output.replacement = replace(output.replacement, sources=[*places.read, *sources.versions])
         output.compared = outputs[0].compared
@@ -85,14 +89,19 @@ def _start_calibration(source: Source, job: Job, run: Run) -> "Calibration | Non
 
 
 def _plan_output(
-    source: Source, wanted: Wanted, place: Destination, job: Job, sources: Provenance, force: bool
+    draft: Callable[[Job], Translation],
+    wanted: Wanted,
+    place: Destination,
+    job: Job,
+    sources: Provenance,
+    force: bool,
 ) -> Output:
     """Plan one output. Its fingerprint so far is that of the files that it alone reads."""
     job = replace(job, options=wanted.options, output_name=place.name, notes=job.notes.blank())
     with recording() as own:
         if wanted.own_map is not None:
             job = replace(job, precision=load_precision(wanted.own_map))
-    translation = translate(source, job)
+    translation = draft(job)
     plan = plan_files(translation.draft, sources)
     warn_of_growth(translation)
     job.notes.require_accepted()
