@@ -18,6 +18,7 @@ Every flag has a [Python keyword](python.md) of the same name. `scripts/generate
 | 0 | done, or the same |
 | 1 | `diff`, `--verify` or `--check` found a difference or a problem |
 | 2 | the job could not be done, or was [refused](differences.md) |
+| 130 | Ctrl-C |
 
 {commands}
 
