@@ -87,7 +87,8 @@ def test_a_layer_that_the_pinned_build_refuses_is_written_on_request(name, tmp_p
     assert not has_mtp(tmp_path / "plain.gguf") and f"--set {key}={count}" in str(report.lossy)
     refold.convert(folder, tmp_path / "whole.gguf", set={key: count}, verify=True)
     assert has_mtp(tmp_path / "whole.gguf")
-    with pytest.raises(AssertionError, match="error loading model"):
+    llama_cpp.logits(tmp_path / "plain.gguf", tiny.PROMPT)
+    with pytest.raises(AssertionError):  # it may exit before its log has the cause
         llama_cpp.logits(tmp_path / "whole.gguf", tiny.PROMPT)
     refold.convert(tmp_path / "whole.gguf", tmp_path / "q8.gguf", quant="q8_0")
     assert has_mtp(tmp_path / "q8.gguf")

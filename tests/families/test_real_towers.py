@@ -37,7 +37,7 @@ def test_llama_mtmd_cli_names_the_colour_of_an_image(released, tmp_path):
     refold.convert(source, path)
     Image.new("RGB", (512, 64), (20, 40, 220)).save(tmp_path / "image.png")
     inputs = ["--mmproj", path.with_name("mmproj-model.gguf"), "--image", tmp_path / "image.png"]
-    flags = ["-n", 8, "-t", 2, "-c", 1024, "--temp", 0, "--no-warmup", "-fit", "off"]
+    flags = ["-n", 8, "-t", 1, "-c", 1024, "--temp", 0, "--no-warmup", "-fit", "off"]
     prompt = "What colour is this image? Answer in one word."
     answer = llama_cpp.run("llama-mtmd-cli", "-m", path, *inputs, "-p", prompt, *flags).stdout
     assert "blue" in answer.lower()

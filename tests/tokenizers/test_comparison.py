@@ -158,7 +158,7 @@ def test_a_converted_model_has_its_sources_tokenizer(folder, files, layout):
         return read_content(open_source(locate(path), start_job(Options())))
 
     target = folder.with_name("out.gguf" if layout == "gguf" else "out")
-    refold.convert(folder, target, to=layout)
+    refold.convert(folder, target, to=layout, accept="conv_template" if layout == "mlc" else ())
     result = comparison.compare_tokenizers(model_in(folder), model_in(target))
     assert (result.differences, result.unstated) == ([], [])
     (folder / "tokenizer.json").write_bytes(
