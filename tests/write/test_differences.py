@@ -95,7 +95,9 @@ def test_a_refusal_that_nothing_lifts_offers_no_name(models, tmp_path):
 def with_differences(monkeypatch, record):
     """Have planning find these differences, as a layout would."""
     translate = drafting.translate
-    monkeypatch.setattr(drafting, "translate", lambda *a: (record(a[1].notes), translate(*a))[1])
+    monkeypatch.setattr(
+        drafting, "translate", lambda *a, **k: (record(a[1].notes), translate(*a, **k))[1]
+    )
 
 
 def window_and_scale(notes: Notes):
