@@ -96,6 +96,7 @@ def save(name, folder):
     kind, architecture = real.stock_class(config)
     stated = copy.deepcopy(config)
     del stated["model_type"]
+    torch.manual_seed(0)
     model = getattr(transformers, architecture)(transformers.AutoConfig.for_model(kind, **stated))
     tiny.randomized(model).save_pretrained(folder)
     tensors = real.as_indexed(models.tensors(folder), names)
@@ -106,7 +107,10 @@ def save(name, folder):
         tensors["lm_head.weight"] = model.get_input_embeddings().weight.detach().clone()
     if names and "quantization_config" not in real.released(name)[0]:
         assert patterns(tensors) == patterns(names)
-    loaded = type(model).from_pretrained(folder, dtype=torch.float32)
+    as_run = {}
+    if kind == "gpt_oss":  # a harmless difference, which can tip a random router
+        as_run["rope_parameters"] = model.config.rope_parameters | {"truncate": True}
+    loaded = type(model).from_pretrained(folder, dtype=torch.float32, **as_run)
     models.save(folder, tensors, config)
     return config, models.logits(loaded, [IDS])[0]
 
