@@ -46,7 +46,7 @@ def local_path(location: Location) -> Path:
     text = os.fspath(location)
     if text.startswith("file://"):
         text = system.path_in_url(text.removeprefix("file://"))
-    return Path(os.path.expanduser(text))
+    return Path(text if "\0" in text else os.path.expanduser(text))  # which would raise
 
 
 def _is_mistyped_path(name: re.Match[str]) -> bool:

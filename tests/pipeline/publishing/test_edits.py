@@ -205,3 +205,8 @@ def test_the_verdict_says_that_there_is_no_tokenizer(sources, tiny, tmp_path):
     for name, source in {"bare.gguf": tiny("llama"), "whole.gguf": sources["hf"]}.items():
         verdict = cli.run("convert", source, tmp_path / name, "--verify").stdout
         assert ("no tokenizer" in verdict) == (name == "bare.gguf")
+
+
+def test_a_template_that_could_be_no_path_is_refused_as_text(tiny, tmp_path):
+    with pytest.raises(refold.RefoldError, match="the template"):
+        refold.convert(tiny("llama"), tmp_path / "out", set={"chat_template": "~z\0"})
