@@ -8,6 +8,7 @@ from refold.spellings import (
     Spelling,
     int_key,
     join,
+    qwen_vision,
     shaped,
     vision,
     written,
@@ -30,14 +31,7 @@ TOWER = Family(
     section="vision_config",
     hf=Spelling(
         rows={
-            "model.visual.patch_embed.proj": shaped(
-                join("patch next_patch", per="color", inputs=True),
-                "hidden | color | ... | row | col",
-            ),
-            "model.visual.blocks.{layer}.norm1": "attn_norm",
-            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
-            "model.visual.blocks.{layer}.attn.proj": "o",
-            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.HF_ROWS,
             "model.visual.blocks.{layer}.mlp.gate_proj": "gate",
             "model.visual.blocks.{layer}.mlp.up_proj": "up",
             "model.visual.blocks.{layer}.mlp.down_proj": "down",

@@ -189,14 +189,14 @@ _MEGATRON_KEYS: Keys = {
     "attention_k_eq_v": "attention_k_eq_v",
     "final_logit_softcapping": replace(float_key("final_logit_softcapping"), nullable=True),
 }
+_CAUSAL = wrong_if(
+    lambda facts: facts["use_bidirectional_attention"] == "all", "is causal, and this model is not"
+)
 _MEGATRON_ASSUMES = {
     "hidden_activation": "gelu_pytorch_tanh",
     # The trainer takes this from the HF config.
     "use_bidirectional_attention": unused(),
-    "is_causal": wrong_if(
-        lambda facts: facts["use_bidirectional_attention"] == "all",
-        "is causal, and this model is not",
-    ),
+    "is_causal": _CAUSAL,
 }
 
 
@@ -319,10 +319,7 @@ GEMMA4 = Family(
             "use_bidirectional_attention": unused(
                 lambda facts: None if facts["hidden_size_per_layer_input"] else "vision"
             ),
-            "is_causal": wrong_if(
-                lambda facts: facts["use_bidirectional_attention"] == "all",
-                "is causal, and this model is not",
-            ),
+            "is_causal": _CAUSAL,
             **gguf.A_SLIDING_LAYER,
             "rope_type": wrong_if(
                 lambda facts: rope_type(facts["rope_scaling"]) != "proportional",

@@ -76,14 +76,7 @@ TOWER = Family(
     section="vision_config",
     hf=Spelling(
         rows={
-            "model.visual.patch_embed.proj": shaped(
-                join("patch next_patch", per="color", inputs=True),
-                "hidden | color | ... | row | col",
-            ),
-            "model.visual.blocks.{layer}.norm1": "attn_norm",
-            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
-            "model.visual.blocks.{layer}.attn.proj": "o",
-            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.HF_ROWS,
             "model.visual.blocks.{layer}.mlp.gate_proj": "gate",
             "model.visual.blocks.{layer}.mlp.up_proj": "up",
             "model.visual.blocks.{layer}.mlp.down_proj": "down",
@@ -166,14 +159,7 @@ _OCR_TOWER = Family(
     section="vision_config",
     hf=Spelling(
         rows={
-            "model.visual.patch_embed.proj": shaped(
-                join("patch next_patch", per="color", inputs=True),
-                "hidden | color | ... | row | col",
-            ),
-            "model.visual.blocks.{layer}.norm1": "attn_norm",
-            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
-            "model.visual.blocks.{layer}.attn.proj": "o",
-            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.HF_ROWS,
             "model.visual.blocks.{layer}.mlp.gate_proj": "gate",
             "model.visual.blocks.{layer}.mlp.up_proj": "up",
             "model.visual.blocks.{layer}.mlp.down_proj": "down",

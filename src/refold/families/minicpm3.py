@@ -26,6 +26,8 @@ def _derive_facts(facts: Config) -> Config:
     }
 
 
+_LOW_RANK_QUERY = wrong_if(lambda facts: not facts["q_lora_rank"], "needs a low-rank query")
+
 MINICPM3 = Family(
     name="minicpm3",
     architecture="MiniCPM3ForCausalLM",
@@ -83,9 +85,7 @@ MINICPM3 = Family(
         },
         assumes={
             **latent.ALL_HEADS,
-            "q_lora_rank": wrong_if(
-                lambda facts: not facts["q_lora_rank"], "needs a low-rank query"
-            ),
+            "q_lora_rank": _LOW_RANK_QUERY,
             **latent.PLAIN_SCALE,
             **gguf.SMALL_EPS,
         },
@@ -101,9 +101,7 @@ MINICPM3 = Family(
             ),
             **latent.PLAIN_SCALE,
             "mlp_bias": False,
-            "q_lora_rank": wrong_if(
-                lambda facts: not facts["q_lora_rank"], "needs a low-rank query"
-            ),
+            "q_lora_rank": _LOW_RANK_QUERY,
         },
         head="stored",  # it divides by dim_model_base only before a head of its own
         rope_scalings=("longrope",),

@@ -106,11 +106,7 @@ TOWER_2 = Family(
     mlx=Spelling(
         engine="mlx_vlm/models/qwen2_vl/vision.py",
         rows={
-            "vision_tower.patch_embed.proj": qwen_vision.MLX_PATCHES,
-            "vision_tower.blocks.{layer}.norm1": "attn_norm",
-            "vision_tower.blocks.{layer}.attn.qkv": join("q k v"),
-            "vision_tower.blocks.{layer}.attn.proj": "o",
-            "vision_tower.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.MLX_ROWS,
             "vision_tower.merger.ln_q": "final_norm",
             "vision_tower.merger.mlp.0": "project_up",
             "vision_tower.merger.mlp.2": "project",
@@ -195,11 +191,7 @@ TOWER_2_5 = Family(
     mlx=Spelling(
         engine="mlx_vlm/models/qwen2_5_vl/vision.py",
         rows={
-            "vision_tower.patch_embed.proj": qwen_vision.MLX_PATCHES,
-            "vision_tower.blocks.{layer}.norm1": "attn_norm",
-            "vision_tower.blocks.{layer}.attn.qkv": join("q k v"),
-            "vision_tower.blocks.{layer}.attn.proj": "o",
-            "vision_tower.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.MLX_ROWS,
             "vision_tower.merger.ln_q": "final_norm",
             "vision_tower.merger.mlp.0": "project_up",
             "vision_tower.merger.mlp.2": "project",

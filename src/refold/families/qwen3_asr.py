@@ -68,13 +68,7 @@ TOWER = Family(
     biases={
         "stem_1 stem_2 stem_3 attn_norm q k v o mlp_norm up down final_norm project_up project": True
     },
-    renamed={
-        "activation_function": "hidden_act",
-        "d_model": "hidden_size",
-        "encoder_layers": "num_hidden_layers",
-        "encoder_attention_heads": "num_attention_heads",
-        "encoder_ffn_dim": "intermediate_size",
-    },
+    renamed=audio.WHISPER_RENAMED,
     section="audio_config",
     hf=Spelling(
         rows={

@@ -52,11 +52,7 @@ _MLX = Spelling(
     engine="mlx_vlm/models/qwen3_vl/vision.py",
     rows=shared(
         {
-            "vision_tower.patch_embed.proj": qwen_vision.MLX_PATCHES,
-            "vision_tower.blocks.{layer}.norm1": "attn_norm",
-            "vision_tower.blocks.{layer}.attn.qkv": join("q k v"),
-            "vision_tower.blocks.{layer}.attn.proj": "o",
-            "vision_tower.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.MLX_ROWS,
             "vision_tower.pos_embed": "positions",
             "vision_tower.blocks.{layer}.mlp.linear_fc1": "up",
             "vision_tower.blocks.{layer}.mlp.linear_fc2": "down",
@@ -165,14 +161,7 @@ TOWER_3_5 = Family(
     section="vision_config",
     hf=Spelling(
         rows={
-            "model.visual.patch_embed.proj": shaped(
-                join("patch next_patch", per="color", inputs=True),
-                "hidden | color | ... | row | col",
-            ),
-            "model.visual.blocks.{layer}.norm1": "attn_norm",
-            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
-            "model.visual.blocks.{layer}.attn.proj": "o",
-            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.HF_ROWS,
             "model.visual.pos_embed": "positions",
             "model.visual.blocks.{layer}.mlp.linear_fc1": "up",
             "model.visual.blocks.{layer}.mlp.linear_fc2": "down",
@@ -254,14 +243,7 @@ TOWER = Family(
     section="vision_config",
     hf=Spelling(
         rows={
-            "model.visual.patch_embed.proj": shaped(
-                join("patch next_patch", per="color", inputs=True),
-                "hidden | color | ... | row | col",
-            ),
-            "model.visual.blocks.{layer}.norm1": "attn_norm",
-            "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
-            "model.visual.blocks.{layer}.attn.proj": "o",
-            "model.visual.blocks.{layer}.norm2": "mlp_norm",
+            **qwen_vision.HF_ROWS,
             "model.visual.pos_embed": "positions",
             "model.visual.blocks.{layer}.mlp.linear_fc1": "up",
             "model.visual.blocks.{layer}.mlp.linear_fc2": "down",

@@ -113,13 +113,7 @@ _QWEN2 = Family(
         "projector_hidden_act": "gelu",
     },
     biases={"stem_1 stem_2 attn_norm q v o mlp_norm up down final_norm join": True},
-    renamed={
-        "activation_function": "hidden_act",
-        "d_model": "hidden_size",
-        "encoder_layers": "num_hidden_layers",
-        "encoder_attention_heads": "num_attention_heads",
-        "encoder_ffn_dim": "intermediate_size",
-    },
+    renamed=audio.WHISPER_RENAMED,
     section="audio_config",
     hf=Spelling(
         rows={

@@ -36,3 +36,12 @@ MMPROJ_KEYS: Keys = {
     "audio.attention.layer_norm_epsilon": written(1e-5),
     "audio.num_mel_bins": int_key("num_mel_bins", required=True),
 }
+
+
+WHISPER_RENAMED = {
+    "activation_function": "hidden_act",
+    "d_model": "hidden_size",
+    "encoder_layers": "num_hidden_layers",
+    "encoder_attention_heads": "num_attention_heads",
+    "encoder_ffn_dim": "intermediate_size",
+}

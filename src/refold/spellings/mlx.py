@@ -48,9 +48,7 @@ BOTH_KINDS_OF_LAYER: Assumptions = {
         "needs a layer with a sliding window and one without",
     )
 }
-ALL_SPARSE: Assumptions = {
-    MLP_KINDS: wrong_if(lambda facts: "dense" in facts[MLP_KINDS], "needs experts in every layer")
-}
+ALL_SPARSE = llama_cpp.ALL_SPARSE
 A_FULL_LAYER, SMALL_EPS = llama_cpp.A_FULL_LAYER, llama_cpp.SMALL_EPS
 ONE_MAMBA_GROUP: Assumptions = {
     "mamba_n_groups": wrong_if(

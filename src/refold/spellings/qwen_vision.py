@@ -3,7 +3,7 @@
 from refold.model.keys import Keys, written
 from refold.model.multimodal import WIDTH
 from refold.model.parts.vision import merged, projector
-from refold.model.rows import join, stored
+from refold.model.rows import Table, join, shaped, stored
 from refold.spellings import vision
 
 MERGED = merged("spatial_merge_size")
@@ -21,3 +21,23 @@ HF_KEYS: Keys = {
 }
 MMPROJ_KEYS: Keys = {**vision.MMPROJ_KEYS, "vision.attention.layer_norm_epsilon": written(1e-6)}
 MLX_PATCHES = stored(join("patch next_patch", inputs=True), "hidden | ... | row | col | color")
+
+
+# The patches and the attention. Towers differ in their MLP and their merger.
+HF_ROWS: Table = {
+    "model.visual.patch_embed.proj": shaped(
+        join("patch next_patch", per="color", inputs=True),
+        "hidden | color | ... | row | col",
+    ),
+    "model.visual.blocks.{layer}.norm1": "attn_norm",
+    "model.visual.blocks.{layer}.attn.qkv": join("q k v"),
+    "model.visual.blocks.{layer}.attn.proj": "o",
+    "model.visual.blocks.{layer}.norm2": "mlp_norm",
+}
+MLX_ROWS: Table = {
+    "vision_tower.patch_embed.proj": MLX_PATCHES,
+    "vision_tower.blocks.{layer}.norm1": "attn_norm",
+    "vision_tower.blocks.{layer}.attn.qkv": join("q k v"),
+    "vision_tower.blocks.{layer}.attn.proj": "o",
+    "vision_tower.blocks.{layer}.norm2": "mlp_norm",
+}

@@ -3,6 +3,7 @@
 from refold.catalog.wrappers import around, language_config
 from refold.containers.documents import Document
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restate_types
+from refold.layouts.hf.own_class import IDENTITY
 from refold.model.config import Config, with_version_4_keys
 from refold.model.job import Job
 from refold.model.layer_names import TEXT_SECTIONS
@@ -13,8 +14,6 @@ from refold.quantize.releases.engine_classes import state_expert_type
 from refold.quantize.releases.scheme import KEY, settings_in
 from refold.spellings.hf import in_hf
 from refold.tensors.codec import BF16
-
-_OF_OWN_CODE = ("architectures", "auto_map", "model_type")
 
 
 def copied_config(model: Model) -> Document | None:
@@ -108,6 +107,6 @@ def _fresh(model: Model) -> Document:
     classes = config.get("architectures") if model.extras else None  # a merged head of its own
     identity = {"architectures": classes or [family.architecture], "model_type": family.name}
     if family.own_code:  # its code goes by the names that its release gave it
-        identity |= {key: model.config[key] for key in _OF_OWN_CODE if key in model.config}
+        identity |= {key: model.config[key] for key in IDENTITY if key in model.config}
     for_others = ConfigMap(in_hf(family).keys).values(model.facts)
     return dict(sorted(_respell(for_others | config | identity, model).items()))
