@@ -31,8 +31,9 @@ def released(name, folder):
 def count_drafts(path):
     """How many tokens llama.cpp accepted, and how many it drafted."""
     flags = ["-n", 24, "-t", 1, "-c", 256, "--temp", 0, "-st", "--no-warmup", "--ignore-eos", "-v"]
-    said = llama_cpp.run("llama-cli", "-m", path, "-p", "a", "--spec-type", "draft-mtp", *flags)
-    found = re.search(r"(\d+) accepted / +(\d+) generated", said.stdout + said.stderr)
+    job = ("-m", path, "-p", "a", "--spec-type", "draft-mtp")
+    log = llama_cpp.run_until_logged("statistics draft-mtp", "llama-cli", *job, *flags).stderr
+    found = re.search(r"(\d+) accepted / +(\d+) generated", log)
     return int(found[1]), int(found[2])
 
 

@@ -28,7 +28,7 @@ def cache_of(layout, source):
 
 def allocated(path):
     flags = ("-c", TOKENS, "-n", 1, "-p", "a", "-t", 1, "-no-cnv", "--no-warmup", "-fit", "off")
-    log = llama_cpp.run("llama-completion", "-m", path, *flags, "-v").stderr
+    log = llama_cpp.complete("-m", path, *flags, "-v").stderr
     return 2**20 * sum(map(float, re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", log)))
 
 

@@ -28,6 +28,21 @@ def run(program, *arguments, check=True, timeout=900):
     return result
 
 
+def run_until_logged(last_words, program, *arguments):
+    """Run it again until its log reaches these words. On a busy machine it exits too early.
+
+    A thread of its own prints the log and the generated text, and nothing waits for that thread.
+    """
+    for _ in range(10):
+        if last_words in (result := run(program, *arguments)).stderr:
+            return result
+    raise AssertionError(f"{program} never logged {last_words!r}:\n{result.stderr[-3000:]}")
+
+
+def complete(*arguments):
+    return run_until_logged("graphs reused", "llama-completion", *arguments)
+
+
 @functools.cache
 def script(name):
     """`convert_hf_to_gguf` or `convert_lora_to_gguf` as a module, so torch is imported once."""
@@ -77,7 +92,7 @@ def tokenize(path, text, *, add_bos=True):
 def generate(path, prompt, count=16):
     """The prompt and its greedy continuation."""
     flags = ["-n", count, "-t", 1, "-c", 256, "--temp", 0, "-no-cnv", "--no-warmup", "-fit", "off"]
-    return run("llama-completion", "-m", path, "-p", prompt, *flags).stdout
+    return complete("-m", path, "-p", prompt, *flags).stdout
 
 
 def logits(path, prompt, *arguments):

@@ -58,7 +58,7 @@ def test_llama_cpp_runs_our_adapter_for_smollm(smollm, tuned_smollm, tmp_path):
     refold.convert(smollm, tmp_path / "model.gguf", dtype="f16")
     flags = ["-p", PROMPT, "-n", 8, "--temp", 0, "-no-cnv", "-t", 1, "-c", 64, "--no-warmup"]
     files = ["-m", tmp_path / "model.gguf", "--lora", tmp_path / "ours.gguf"]
-    assert llama_cpp.run("llama-completion", *files, *flags).stdout.strip() == expected.strip()
+    assert llama_cpp.complete(*files, *flags).stdout.strip() == expected.strip()
     assert expected != stock
     (tmp_path / "model.gguf").unlink()
 
