@@ -1,4 +1,4 @@
-"""Runs one peer of calibration: `calibration_peers.py PEER MODEL TEXT TOKENS OUTPUT`.
+"""Runs one peer of calibration: its arguments are PEER MODEL TEXT TOKENS OUTPUT.
 
 Each gets the sequences that refold takes, and computes in float32, which is fastest on a CPU.
 """
@@ -31,6 +31,9 @@ def auto_round(source, sequences, out, **options):
 
 def mlx_gptq(source, sequences, out):
     """With four bits for the embedding too, so that the bytes are the same."""
+    from benchmarks.mlx_blas import load_blas
+
+    load_blas()
     from mlx import core
     from mlx_lm import utils
     from mlx_lm.quant.gptq import gptq_quantize

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -9,6 +10,7 @@ from huggingface_hub import snapshot_download
 import refold
 from benchmarks import inputs, texts
 from benchmarks.measure import output
+from benchmarks.mlx_blas import load_blas
 from tests.support import llama_cpp
 
 WINDOW, WINDOWS = 256, 16
@@ -77,8 +79,7 @@ def _by_transformers(folder, ids):
 
 def _by_mlx_lm(folder, ids):
     """MLX decodes the weights first, since its quantized products are slow on a CPU."""
-    from pathlib import Path
-
+    load_blas()
     from mlx import core, nn
     from mlx_lm import utils
 

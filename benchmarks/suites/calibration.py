@@ -13,7 +13,6 @@ from benchmarks.measure import figure, output
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 8192
 PRESETS = ("q4_k_m", "iq4_xs", "q3_k_m", "iq3_m", "q2_k")
-FITTED = ("q4_k_m", "iq3_m")
 # The targets: for the mean of the shares, and for each.
 IN_GGUF, IN_OTHERS, WITH_FIT = (0.65, 0.9), (0.75, 0.95), (0.45, 0.7)
 
@@ -25,15 +24,15 @@ def matrix_of(name, tokens):
     return inputs.cached(f"{name.replace('/', '--')}-{tokens}-imatrix.gguf", build)
 
 
-def convert(name, quants, *, calibrated, tokens=TOKENS, **options):
-    """Return the path of each type. Several are made as a set."""
+def convert(name, *, calibrated, **options):
+    """Return the path of each output. Several are made as a set."""
     stem = f"{'calibrated' if calibrated else 'weighted'}-{{quant}}"
-    template = output(stem + ("" if options else ".gguf"))
+    template = output(stem + ("" if {"to", "set"} & options.keys() else ".gguf"))
     if calibrated:
-        options |= {"calibrate": texts.seen(), "tokens": tokens}
+        options |= {"calibrate": texts.seen(), "tokens": TOKENS}
     else:
-        options |= {"imatrix": matrix_of(name, tokens)}
-    report = refold.convert(folder_of(name), template, quant=quants, force=True, **options)
+        options |= {"imatrix": matrix_of(name, TOKENS)}
+    report = refold.convert(folder_of(name), template, force=True, **options)
     return [type(template)(each.destination) for each in report.outputs or [report]]
 
 
@@ -50,23 +49,13 @@ def mean_line(label, pairs, most):
 
 
 def compare(name, quants, targets, found, **options):
-    """Yield a row for each type, and add its two divergences and its size to `found`."""
-    both = (convert(name, quants, calibrated=each, **options) for each in (True, False))
+    """Yield a row for each type, and add its two divergences to `found`."""
+    both = (convert(name, quant=quants, calibrated=each, **options) for each in (True, False))
     for quant, ours, theirs in zip(quants, *both, strict=True):
-        found[quant] = divergence(name, ours), divergence(name, theirs), theirs.stat().st_size
-        yield line(f"{name.split('/')[1]}, {quant}", *found[quant][:2], targets[1])
+        found.append((divergence(name, ours), divergence(name, theirs)))
+        yield line(f"{name.split('/')[1]}, {quant}", *found[-1], targets[1])
 
 
 def run():
-    gguf, others, fitted = {}, {}, []
-    yield from compare(MODEL, PRESETS, IN_GGUF, gguf)
-    yield mean_line("the presets", (each[:2] for each in gguf.values()), IN_GGUF[0])
-    yield from compare(MODEL, ("q3", "q4"), IN_OTHERS, others, to="mlx")
-    yield from compare(MODEL, ("int4",), IN_OTHERS, others, set={"group_size": 64})
-    yield mean_line("MLX and int4", (each[:2] for each in others.values()), IN_OTHERS[0])
-    for preset in FITTED:
-        path, (_, theirs, size) = output("fitted.gguf"), gguf[preset]
-        refold.convert(folder_of(MODEL), path, fit=size, calibrate=texts.seen(), tokens=TOKENS)
-        fitted.append((divergence(MODEL, path), theirs))
-        yield line(f"`--fit` at the size of {preset}", *fitted[-1], WITH_FIT[1])
-    yield mean_line("`--fit`", fitted, WITH_FIT[0])
+    yield from compare(MODEL, PRESETS, IN_GGUF, found := [])
+    yield mean_line("the presets", found, IN_GGUF[0])

@@ -7,4 +7,4 @@ MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-1.
 
 def run():
     for name in MODELS:
-        yield from compare(name, ("q4_k_m", "iq3_m"), IN_GGUF, {})
+        yield from compare(name, ("q4_k_m", "iq3_m"), IN_GGUF, [])

@@ -9,7 +9,7 @@ from numpy.linalg import norm
 import refold as library
 from benchmarks import texts
 from benchmarks.divergence import divergence, folder_of
-from benchmarks.measure import ROOT, figure, measure, output, peer
+from benchmarks.measure import figure, measure, output, peer
 from tests.support import oracles
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8192
@@ -40,10 +40,10 @@ def beside_quantizers(job):
     kl, words = described(cost, ours)
     yield figure(job, words)
     for name in peers:
-        script, theirs = ROOT / "benchmarks" / "calibration_peers.py", output("theirs")
+        script, theirs = ("-m", "benchmarks.calibration_peers"), output("theirs")
         apart = () if name.startswith("mlx") else ("env", _APART)
         arguments = (name, source, texts.seen(), TOKENS, theirs)
-        if their_cost := peer(*apart, sys.executable, script, *arguments, writes=theirs):
+        if their_cost := peer(*apart, sys.executable, *script, *arguments, writes=theirs):
             their_kl, their_words = described(their_cost, theirs)
             ahead = kl < their_kl and cost.cpu_seconds < their_cost.cpu_seconds
             missed = None if ahead else f"less divergence than {name}, in less time"
