@@ -46,7 +46,6 @@ def mlx_gptq(source, sequences, out):
 
 
 def llm_compressor(source, sequences, out):
-    import datasets
     import torch
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
@@ -54,10 +53,11 @@ def llm_compressor(source, sequences, out):
 
     scheme = preset_name_to_scheme("W4A16", ["Linear"])
     scheme.weights.group_size = GROUP
-    columns = {"input_ids": sequences, "attention_mask": [[1] * LENGTH] * len(sequences)}
+    mask = torch.ones(LENGTH, dtype=torch.long)
+    samples = [{"input_ids": torch.tensor(ids), "attention_mask": mask} for ids in sequences]
     oneshot(
         model=transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
-        dataset=datasets.Dataset.from_dict(columns),
+        dataset=torch.utils.data.DataLoader(samples),
         recipe=GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"]),
         max_seq_length=LENGTH,
         num_calibration_samples=len(sequences),

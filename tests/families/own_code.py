@@ -93,6 +93,14 @@ def _chatglm_names(state):
     return state | {"transformer.rotary_pos_emb.inv_freq": torch.ones(8, dtype=torch.bfloat16)}
 
 
+def _qwen_names(state):
+    changes = {"model.embed_tokens": "transformer.wte", "model.layers": "transformer.h"}
+    changes |= {"model.norm": "transformer.ln_f", "self_attn.o_proj": "attn.c_proj"}
+    changes |= {"input_layernorm": "ln_1", "post_attention_layernorm": "ln_2"}
+    changes |= {"gate_proj": "w2", "up_proj": "w1", "down_proj": "c_proj"}
+    return replaced(_fused(state, "attn.c_attn"), changes)
+
+
 def _with_layer(state, source, prefix, norms, join):
     """Add an MTP layer, whose block has the tensors of the layer `source` with other values."""
     block = {prefix + n.removeprefix(source): t * 1.5 for n, t in state.items() if source in n}
@@ -265,6 +273,18 @@ RELEASES = {
             "rope_theta": None,
         },
         names=_chatglm_names,
+    ),
+    "qwen": Release(
+        ("qwen", "QWenLMHeadModel"),
+        "qwen2",
+        stock={"num_key_value_heads": 8, "rope_theta": 10000.0},
+        keys={"intermediate_size": 1024, "kv_channels": 32, "rotary_emb_base": 10000}
+        | {"use_dynamic_ntk": False, "use_logn_attn": False, "no_bias": True, "rotary_pct": 1.0},
+        renamed={
+            "rms_norm_eps": "layer_norm_epsilon",
+            **dict.fromkeys(("num_key_value_heads", "hidden_act", "rope_theta")),
+        },
+        names=_qwen_names,
     ),
     "bailing_moe": Release(
         ("bailing_moe", "BailingMoeForCausalLM"),

@@ -87,7 +87,7 @@ def converted(case, path):
 
 def test_each_has_a_release_here():
     own = [name for name, f in all_families().items() if f.own_code and f.spellings("hf")]
-    assert sorted(own) == sorted([*RELEASES, "kimi_k3_text"])  # see newer/test_kimi_k3.py
+    assert sorted(own) == sorted([*RELEASES, "kimi_k3_text", "minimax_m1"])  # those are in newer/
 
 
 def test_llama_cpp_computes_the_logits_of_transformers(case):
@@ -201,6 +201,8 @@ def test_layers_that_llama_cpp_gets_wrong_go_only_to_mlx(tmp_path, layers):
         ("chatglm", {"rope_ratio": 16}, "ChatGLM2-32K"),
         ("chatglm", {"multi_query_attention": False}, "multi_query_attention"),
         ("chatglm", {"position_encoding_2d": True}, "does not know"),
+        ("qwen", {"visual": {"layers": 48}}, "does not know"),
+        ("qwen", {"scale_attn_weights": False}, "scale_attn_weights"),
         ("minicpm", {"sparse_config": {"topk": 64}}, "sparse_config"),
         ("minicpm", {"hidden_act": "relu"}, "hidden_act"),
         ("bailing_moe_v2", {"score_function": "softmax"}, "score_function"),
@@ -219,6 +221,32 @@ def test_chatglm2_32k_converts_with_the_flags_that_its_refusal_names(tmp_path):
     case = Case("", tmp_path, replace(release, stock=stock, keys=release.keys | {"rope_ratio": 16}))
     flags = {"rope_ratio": 1, "rope_scaling.rope_type": "linear", "rope_scaling.factor": 16}
     assert case.llama_cpp_error(set=flags) < checks.BOUND
+
+
+@pytest.mark.parametrize("stretch", ["use_dynamic_ntk", "use_logn_attn"])
+def test_the_first_qwen_gets_the_context_that_it_does_not_stretch(tmp_path, stretch):
+    release = RELEASES["qwen"]
+    case = Case(
+        "", tmp_path, replace(release, keys=release.keys | {stretch: True, "seq_length": 96})
+    )
+    assert stretch in refold.convert(case.folder, case.gguf, verify=True).mended
+    assert llama_cpp.metadata(case.gguf)["qwen.context_length"][1] == 96
+    assert stretch in refold.convert(case.folder, tmp_path / "mlx", to="mlx").mended
+    assert models.config_of(tmp_path / "mlx")["max_position_embeddings"] == 96
+    for output in (case.gguf, tmp_path / "mlx"):
+        refold.convert(output, tmp_path / "back", base=case.folder, force=True)
+        case.assert_is_release(tmp_path / "back")
+
+
+def test_mlx_lm_has_one_rotary_base_for_the_first_qwen(tmp_path):
+    release, base = RELEASES["qwen"], 300.0
+    changed = {"keys": release.keys | {"rotary_emb_base": base}}
+    case = Case(
+        "", tmp_path, replace(release, stock=release.stock | {"rope_theta": base}, **changed)
+    )
+    assert case.llama_cpp_error() < checks.BOUND
+    with pytest.raises(refold.RefoldError, match="rope_theta"):
+        refold.convert(case.folder, tmp_path / "mlx", to="mlx")
 
 
 def released_shapes(config):

@@ -58,7 +58,8 @@ def test_every_wrapper_with_a_tower_is_judged():
     assert [
         kind.name
         for kind in all_wrappers()
-        if kind.towers and not (kind in judged or kind.own_code)
+        if any(tower.spellings("gguf") for tower in kind.towers)
+        and not (kind in judged or kind.own_code)
     ] == []
 
 

@@ -48,7 +48,8 @@ llama.cpp and mlx-lm must compute the stock model's logits. Back in `hf`, a mode
 ## Multimodal models
 
 Each projector below is run in llama.cpp, and comes back from its
-[mmproj file](../guides/multimodal.md). A model with none goes to `gguf` only with `--text-only`.
+[mmproj file](../guides/multimodal.md). A model with none goes to `gguf` only with `--text-only`,
+if its family has a `gguf` spelling.
 mlx-vlm has run those that are marked under `mlx`, or that name the language models that it takes.
 Megatron-Bridge has loaded and saved those under `megatron`, except Kimi K2.5, which is checked
 against its mappings.
@@ -68,8 +69,11 @@ transformers and llama.cpp both know these too.
 """
 
 
+AS_STOCK = (*own_code.RELEASES, "minimax_m1")
+
+
 def gguf_mark(name):
-    newer = (*tiny.listed("NEWER"), *test_dense_wrapped.NEWER, glm5_next.NAME)
+    newer = (*tiny.listed("NEWER"), *test_dense_wrapped.NEWER, glm5_next.NAME, "minimax_m1")
     wrapped = (setup.text for setup in tiny.listed("WRAPPED").values())
     run = name in (*tiny.FAMILIES, *own_code.RELEASES, *wrapped, *test_dense_wrapped.PINNED)
     return NEWER_BUILD if name in newer else OWN_CODE if run else WAY_BACK
@@ -110,7 +114,7 @@ def family_row(name, family):
     return [
         f"`{name}`",
         ", ".join(family.releases),
-        OWN_CODE if name in tiny.LOADABLE else STAND_IN if name in own_code.RELEASES else "",
+        OWN_CODE if name in tiny.LOADABLE else STAND_IN if name in AS_STOCK else "",
         vllm_mark(name),
         f"{gguf_mark(name)} {', '.join(architectures)}" if architectures else "",
         OWN_CODE if name in mlx.JUDGED else "",
@@ -128,6 +132,11 @@ def own_code_rows():
             f"as `{release.converter_class}`" if release.converter_class else "its own class"
         )
         yield [f"`{name}`", stock, converter]
+    yield [
+        "`minimax_m1`",
+        "none: a `minimax` that the test makes rotate half a head",
+        "its own class",
+    ]
 
 
 def tower_mark(kind):
@@ -151,7 +160,8 @@ def wrapper_rows():
             {},
         )
         projectors = rows.setdefault(kind.name, cells)[-1]
-        names = (f"`{tower.spelling('gguf').name}` {tower_mark(kind)}" for tower in kind.towers)
+        spellings = (each for tower in kind.towers for each in tower.spellings("gguf"))
+        names = (f"`{each.name}` {tower_mark(kind)}" for each in spellings)
         projectors |= dict.fromkeys(names)
     return [[f"`{name}`", *cells, ", ".join(each)] for name, (*cells, each) in sorted(rows.items())]
 

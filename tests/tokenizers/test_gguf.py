@@ -259,6 +259,25 @@ def test_kimis_tiktoken_file_against_tiktoken(tiny, tmp_path):
     assert llama_cpp.tokenize(path, text) == back(text).input_ids == expected
 
 
+def test_the_first_qwens_tiktoken_file_against_tiktoken(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama", vocab_size=900), tmp_path / "hf")
+    ranks = {word: rank for rank, word in enumerate(ranked_bytes(folder))}
+    lines = (b"%s %d\n" % (base64.b64encode(word), rank) for word, rank in ranks.items())
+    (folder / "qwen.tiktoken").write_bytes(b"".join(lines))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "QWenTokenizer"}))
+    special = {"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2, "<|extra_204|>": 207}
+    encoding = oracles.module("tiktoken").Encoding(
+        "qwen",
+        pat_str=home_made.PATTERNS["qwen2"],
+        mergeable_ranks=ranks,
+        special_tokens={text: len(ranks) + number for text, number in special.items()},
+    )
+    text = TEXT + "".join(special)
+    path, back = there_and_back(folder)
+    expected = encoding.encode(text, allowed_special="all")
+    assert llama_cpp.tokenize(path, text) == back(text).input_ids == expected
+
+
 def test_glm_4s_tiktoken_file_against_tiktoken(tiny, tmp_path):
     folder = shutil.copytree(tiny("llama", vocab_size=900), tmp_path / "hf")
     ranks = {word: rank for rank, word in enumerate(ranked_bytes(folder))}

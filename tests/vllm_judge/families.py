@@ -17,7 +17,7 @@ NOT_RUN = {
     ),
     **dict.fromkeys(("baichuan-alibi", "bamba", "chameleon", "mpt"), "vLLM no longer has it"),
     **dict.fromkeys(_UNKNOWN, "vLLM has no code for its class"),
-    "embedding_gemma2_text": "not run",
+    **dict.fromkeys(("embedding_gemma2_text", "minimax_m1", "mllama_text_model"), "not run"),
     "hunyuan_vl_text": "vLLM wants a whole processor, which the tiny model lacks",
     "kimi_k3_text": "not run, since transformers has no class to compare it with",
     "hy_v4": "vLLM does not build it without a GPU's sparse attention",

@@ -155,6 +155,7 @@ from refold.model.parts.positions import (
 from refold.model.parts.recurrent import (
     GATED_DELTA_NET,
     KIMI_DELTA,
+    LIGHTNING,
     LINEAR,
     SHORT_CONVOLUTION,
     recurs,
@@ -217,6 +218,7 @@ __all__ = [
     "LAYER",
     "LAYER_NORMS",
     "LEADING_DENSE",
+    "LIGHTNING",
     "LINEAR",
     "LOCAL_ROTARY",
     "MAMBA",

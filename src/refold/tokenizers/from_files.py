@@ -161,6 +161,8 @@ def _from_older_files(
         return hf_files.read_word_list(files["vocab.txt"])
     if "tiktoken.model" in files:
         return rank_files.read_kimi(files["tiktoken.model"])
+    if "qwen.tiktoken" in files:
+        return rank_files.read_qwen(files["qwen.tiktoken"])
     if "sentencepiece.bpe.model" in files and tokenizer_class == "XLMRobertaTokenizer":
         return sentencepiece_file.read_xlm_roberta(files["sentencepiece.bpe.model"])
     if "spiece.model" in files and tokenizer_class == "T5Tokenizer":

@@ -1,4 +1,4 @@
-"""Vocabularies of ranked byte strings: the tiktoken files of three vendors, and tekken.json."""
+"""Vocabularies of ranked byte strings: the tiktoken files of four vendors, and tekken.json."""
 
 from base64 import b64decode
 from collections.abc import Iterable
@@ -53,6 +53,15 @@ def read_kimi(blob: Blob) -> Tokenizer:
 def read_glm_4(blob: Blob) -> Tokenizer:
     """Read GLM-4's tokenizer.model. tokenizer_config.json has all of its special tokens."""
     return _tokenizer([], _tiktoken_words(blob), [], "glm4")
+
+
+def read_qwen(blob: Blob) -> Tokenizer:
+    """Read the first Qwen's qwen.tiktoken. Only its code names the special tokens."""
+    ranked, extras = _tiktoken_words(blob), (f"extra_{number}" for number in range(205))
+    specials = [f"<|{name}|>" for name in ("endoftext", "im_start", "im_end", *extras)]
+    tokenizer = _tokenizer([], ranked, specials, "qwen2")
+    tokenizer.ids = dict.fromkeys(("bos", "eos"), len(ranked))
+    return tokenizer
 
 
 def _tiktoken_words(blob: Blob) -> list[bytes]:

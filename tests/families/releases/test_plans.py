@@ -14,9 +14,6 @@ pytestmark = pytest.mark.slow
 
 NO_FAMILY = {
     "internlm-7b-scorer": "it has five classifiers of its own, which no engine runs",
-    "llama-3.2-11b-vision": "llama.cpp has no cross-attention. mlx-vlm runs it",
-    "minimax-m1": "lightning attention, for which refold has no part",
-    "qwen-7b-chat-gptq": "the first Qwen, whose code transformers lacks. Both engines run it",
 }
 _NO_CLASS = "mlx-lm has no class for it"
 _NO_HEAD = "the engine has no such head"
@@ -30,6 +27,8 @@ CANNOT_HOLD = {
     ("falcon-180b-chat", "mlx"): _NO_CLASS,
     ("glm4-9b", "mlx"): "mlx-lm rotates the whole of each head",
     ("hunyuan-a13b", "mlx"): "mlx-lm does not normalise the weights of the chosen experts",
+    ("llama-3.2-11b-vision", "gguf"): "llama.cpp has no cross-attention",
+    ("minimax-m1", "mlx"): _NO_CLASS,
     ("noinstruct-small-embedding", "mlx"): _NO_CLASS,
     ("skywork-reward-llama", "gguf"): _NO_HEAD,
     ("skywork-reward-llama", "mlx"): _NO_HEAD,
@@ -41,6 +40,7 @@ ACCEPTED = {
     ("gemma-4-31b-nvfp4", "mlx"): ["image_attention"],
     ("glm-5.2", "mlx"): ["indexer_types"],
     ("kimi-k2-instruct", "gguf"): ["rope_scaling"],
+    ("llama-3.2-11b-vision", "mlx"): ["text_prompts"],
     ("llama-4-maverick-fp8", "gguf"): ["vision_tower"],
     ("llama-4-maverick-fp8", "mlx"): ["hidden_act"],
     ("llama-4-scout", "gguf"): ["vision_tower"],

@@ -80,7 +80,27 @@ _PLAIN_YARN |= {"rope_theta": 300.0, "llama_4_scaling_beta": 0.4}
 _KINDS = "mm_token_type_ids"
 _KIMI_IDS = {"vision_start_token_id": 7, "video_token_id": 8}
 
+_MLLAMA_TOWER = {"hidden_size": 48, "intermediate_size": 80, "attention_heads": 4, "patch_size": 7}
+_MLLAMA_TOWER |= {"image_size": 21, "num_hidden_layers": 3, "num_global_layers": 2}
+_MLLAMA_TOWER |= {"intermediate_layers_indices": [0, 2], "vision_output_dim": 144}
+_MLLAMA = Setup(
+    "mllama",
+    "mllama_text_model",
+    {"vision_config": _MLLAMA_TOWER},
+    ("MllamaImageProcessor", {"size": {"height": 21, "width": 21}}),
+    (21, 42),
+    text_changes={"num_hidden_layers": 3, "cross_attention_layers": [1]},
+)
+
+
+def _mllama_inputs(inputs):
+    """The tokens from the image on attend to the two of four tiles that it fills."""
+    seen = ((torch.arange(7)[:, None] >= 3) & (torch.arange(4) < 2)).long()[None, :, None]
+    return {k: v for k, v in inputs.items() if k != "num_tiles"} | {"cross_attention_mask": seen}
+
+
 MLX_VLM = {
+    "mllama": Case(_MLLAMA, 1, _mllama_inputs, accept=("text_prompts",)),
     "qwen2_vl": Case(WRAPPED["qwen2_vl"], 15, marks=_KINDS),
     "qwen2_5_vl": Case(WRAPPED["qwen2_5_vl"], 30, marks=_KINDS),
     **{

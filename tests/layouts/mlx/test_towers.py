@@ -156,6 +156,17 @@ def test_what_changes_only_images_never_stops_text_only(tmp_path):
     assert tiny.error(engine.logits(engine.load(tmp_path / "text"), ids), expected) < 1e-4
 
 
+def test_llama_vision_is_refused_since_mlx_vlm_gets_text_prompts_wrong(tmp_path):
+    original, ids = CASES["mllama"].setup.save(tmp_path / "hf"), list(range(3, 300, 23))
+    with pytest.raises(refold.RefoldError, match="--accept text_prompts"):
+        refold.convert(original, tmp_path / "mlx", to="mlx")
+    with pytest.raises(refold.RefoldError, match="no cross-attention"):
+        refold.convert(original, tmp_path / "model.gguf")
+    refold.convert(original, tmp_path / "mlx", to="mlx", dtype="f32", accept=["text_prompts"])
+    expected = models.logits(wrapped.load(original), [ids])[0]
+    assert tiny.error(vlm.logits(tmp_path / "mlx", ids, {}), expected) > 0.01
+
+
 def test_explain_shows_the_towers():
     [tower] = cli.run("explain", "qwen3_vl", "--json").json["towers"]
     names = {each["layout"]: [t["name"] for t in each["tensors"]] for each in tower["layouts"]}

@@ -2,15 +2,15 @@
 
 import json
 import re
+from functools import partial
 
 from tests.quantize.releases import real_releases
 from tests.support import oracles
 from tests.support.models import torch, transformers
 
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_SCHEMES = {"fp8": real_releases.fp8, "gptq": real_releases.gptq3}
-_SCHEMES["bitsandbytes"] = real_releases.int8
-_PROJECTION = re.compile(r"(proj|proj_with_mqa|\.w[123k]|\.wkv|\.w[qo]_[ab])$")
+_SCHEMES = {"fp8": real_releases.fp8, "bitsandbytes": real_releases.int8}
+_PROJECTION = re.compile(r"(proj|c_attn|proj_with_mqa|\.w[123k]|\.wkv|\.w[qo]_[ab])$")
 
 
 def saved_shapes(config, model_type=None, architecture=None):
@@ -33,6 +33,8 @@ def quantized(shapes, config):
     """Return name: (type, shape), with the language model's projections in the config's scheme."""
     settings = config.get("quantization_config") or {}
     scheme, stored = _SCHEMES.get(settings.get("quant_method")), {}
+    if settings.get("quant_method") == "gptq":
+        scheme = partial(real_releases.gptq, bits=settings["bits"], group=settings["group_size"])
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
         linear = len(shape) == 2 and _PROJECTION.search(module) and "weights_proj" not in name
@@ -47,11 +49,14 @@ def quantized(shapes, config):
 
 
 def as_indexed(shapes, names):
-    """Add the rotary buffers, the tied head and a lost wrapper's prefix, if the index has them."""
+    """Add the buffers, biases, tied head and lost wrapper's prefix that the index has."""
     if "model.embed_tokens.weight" in shapes.keys() - names:
         inside = re.compile(r"^model\.")
         shapes = {inside.sub("model.language_model.", name): s for name, s in shapes.items()}
     shapes = shapes | {name: (1,) for name in names if name.endswith("inv_freq")}
+    for name in names - shapes.keys():  # AutoGPTQ gives every projection a bias
+        if name.endswith(".bias") and (weight := name.replace(".bias", ".weight")) in shapes:
+            shapes[name] = shapes[weight][:1]
     if "lm_head.weight" in names and "lm_head.weight" not in shapes:
         [embedding] = [shape for name, shape in shapes.items() if "embed" in name]
         return shapes | {"lm_head.weight": embedding}

@@ -73,11 +73,12 @@ def fp8(outputs, inputs):
     return {"weight": ("F8_E4M3", (outputs, inputs)), "weight_scale_inv": ("F32", grid)}
 
 
-def gptq3(outputs, inputs):
+def gptq(outputs, inputs, bits=3, group=-1):
+    groups = inputs // group if group > 0 else 1
     return {
-        "qweight": ("I32", (inputs // 32 * 3, outputs)),
-        "qzeros": ("I32", (1, outputs // 32 * 3)),
-        "scales": ("F16", (1, outputs)),
+        "qweight": ("I32", (inputs // 32 * bits, outputs)),
+        "qzeros": ("I32", (groups, outputs // 32 * bits)),
+        "scales": ("F16", (groups, outputs)),
         "g_idx": ("I32", (inputs,)),
     }
 
@@ -127,7 +128,7 @@ def write(folder, source, tensors):
 # With each model's published count of parameters, in billions.
 RELEASES = {
     "llama-3.1-8b-bnb-int8": (llama_layer, int8, 8.0),
-    "llama-2-70b-gptq": (llama_layer, gptq3, 69.0),
+    "llama-2-70b-gptq": (llama_layer, gptq, 69.0),
     "qwen3-30b-a3b-fp8": (qwen3_moe_layer, fp8, 30.5),
     "deepseek-v3-fp8": (deepseek_layer, fp8, 684.5),
 }

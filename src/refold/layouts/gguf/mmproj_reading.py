@@ -75,7 +75,7 @@ def with_towers_in(gguf: Gguf, model: Model, job: Job) -> Model:
     )
     errors = []
     for kind in kinds:
-        families = [tower for tower in kind.towers if tower.spelling("gguf").name in projectors]
+        families = [t for t in kind.towers for s in t.spellings("gguf") if s.name in projectors]
         # llama.cpp's converter writes even an audio tower that llama.cpp does not run.
         idle = "audio_config" in kind.not_run and "audio.projector_type" in keys
         if len(families) == len(projectors) - idle and (inner := as_text_of(kind, model)):

@@ -43,10 +43,11 @@ def describe_model(source: Source, job: Job) -> Model:
     config = without_types(stated)
     inner = _language_config(config)
     model = describe(inner, job, {TIED: False}, complete=True)
+    model = replace(model, origin=Origin(MLX, without_types(stated)))
     if (reason := _why_unknown(model, config | inner)) or not model.family:
         config = overridden_in_place(config, job.fact_overrides)
         model = replace(model, family=None, config=config, refusal=reason)
-    return replace(model, files=side_files(source), origin=Origin(MLX, without_types(stated)))
+    return replace(model, files=side_files(source))
 
 
 def _language_config(config: Document) -> Document:
@@ -95,10 +96,12 @@ def _why_unknown(model: Model, config: Document) -> str | None:
 
 
 def stored_family(model: Model) -> Family:
-    """Return the family that mlx-lm runs, which for some language models is their equal on text."""
-    family = model.known_family
-    alone = family.alone
-    return alone.family if alone and alone.family and not in_mlx(family) else family
+    """Return the family that MLX runs: its own, its equal on text, or as mlx-vlm spells it."""
+    family, origin = model.known_family, model.origin
+    if in_mlx(family) or not family.alone:
+        return family
+    only_in_vlm = find_vlm_family(family, origin.config or {}) if origin.layout == MLX else None
+    return family.alone.family or only_in_vlm or family
 
 
 def read_model(checkpoint: Checkpoint, job: Job) -> Model:

@@ -79,3 +79,19 @@ KIMI_DELTA = Part(
         "kernel": "linear_conv_kernel_dim",
     },
 )
+
+
+# MiniMax's. Its state decays at a rate that follows from the numbers of the head and the layer.
+_EACH_VALUE = "key_head* value_dim"
+LIGHTNING = Part(
+    roles(lin_q=f"{_KEYS} | hidden", lin_k=f"{_KEYS} | hidden")
+    | roles(lin_v=f"{_EACH_VALUE} | hidden", lin_gate=f"{_EACH_VALUE} | hidden")
+    | roles(Trait.NORM, lin_norm=_EACH_VALUE)
+    | roles(lin_o=f"hidden | {_EACH_VALUE}"),
+    {
+        "hidden": "hidden_size",
+        "key_head": "num_attention_heads",
+        "key_dim": "head_dim",
+        "value_dim": "head_dim",
+    },
+)
