@@ -2,6 +2,7 @@
 
 import importlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from refold.catalog.index import NAMES
@@ -12,34 +13,39 @@ from refold.model.multimodal import Multimodal
 from refold.spellings.heads import variant_of_class
 
 
-def _load_listing(listing: str, name: object) -> list[Any]:
+def _each_listed(listing: str, name: object) -> Iterator[Any]:
     modules = (module for module, names in NAMES.items() if name is None or name in names)
     imported = (importlib.import_module(f"refold.families.{module}") for module in modules)
-    return [each for module in imported for each in getattr(module, listing, ())]
+    return (each for module in imported for each in getattr(module, listing, ()))
 
 
 def families_called(name: object) -> list[Family]:
     """Return the families of each file in which some layout has this name for one."""
-    return _load_listing("FAMILIES", str(name))
+    return list(_each_listed("FAMILIES", str(name)))
 
 
 def wrappers_called(name: object) -> list[Multimodal]:
     """Return the multimodal models of each file that has this `model_type` or projector."""
-    return _load_listing("WRAPPERS", str(name))
+    return list(_each_listed("WRAPPERS", str(name)))
 
 
 def all_families() -> dict[str, Family]:
-    return {family.name: family for family in _load_listing("FAMILIES", None)}
+    return {family.name: family for family in _each_listed("FAMILIES", None)}
 
 
 def all_wrappers() -> list[Multimodal]:
-    return _load_listing("WRAPPERS", None)
+    return list(_each_listed("WRAPPERS", None))
 
 
 def all_roles() -> list[str]:
     """Return every role that any family has, those that most families have first."""
     counts = Counter(role for family in all_families().values() for role in family.roles)
     return [role for role, _ in counts.most_common()]
+
+
+def is_role(name: str) -> bool:
+    """Return whether any family has this role. It imports them only until one does."""
+    return any(name in family.roles for family in _each_listed("FAMILIES", None))
 
 
 def family_named(name: object) -> Family | None:

@@ -12,7 +12,6 @@ _CONV1D_TYPES = ("openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais
 CONV1D_MODULES = (".c_attn.", ".q_attn.", ".c_proj.", ".c_fc.", ".c_fc2.")
 _LAYER_KEYS: dict[str, LayerKey] = {
     "attn_layer_idx": layer_keys.numbers,
-    "cross_attention_layers": layer_keys.numbers,
     "global_attn_idx": layer_keys.numbers,
     "hybrid_layer_ids": layer_keys.numbers,
     "moe_layer_freq": layer_keys.period,

@@ -1,5 +1,8 @@
 """MiniMax-M1 and MiniMax-Text-01: lightning attention in most layers, and experts in all."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from refold.spellings import (
     Config,
     ConfigKey,
@@ -26,6 +29,12 @@ _KINDS = "attn_type_list"  # 0 for lightning attention, and 1 for the usual kind
 def _derive_facts(facts: Config) -> Config:
     size = facts["head_dim"] or facts["hidden_size"] // facts["num_attention_heads"]
     return {"partial_rotary_factor": parts.rotary_fraction(facts["rotary_dim"] or size, size)}
+
+
+def _refuse_to_cut_lightning(key: str, config: Config, kept: Sequence[int]) -> Any:
+    """Refuse, since its decay follows from the layer's depth. MiniMax-M2 lists only ones."""
+    has_lightning = isinstance(config[key], list) and 0 in config[key]
+    return layer_keys.entangling(key, config, kept) if has_lightning else config[key]
 
 
 def _decode_period(period: int, facts: Facts) -> Config:
@@ -74,7 +83,7 @@ MINIMAX_M1 = Family(
         **dict.fromkeys((*_ALPHAS, *_BETAS), 1.0),
     },
     derive=_derive_facts,
-    layer_keys={_KINDS: layer_keys.entangling},  # a layer's decay follows from its depth
+    layer_keys={_KINDS: _refuse_to_cut_lightning},
     hf=Spelling(
         engine="modeling_minimax_m1.py",
         rows=hf.DECODER

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refold.kernels.control import index
+from refold.kernels.machine_code import load_kernel
 from refold.kernels.memory import Buffer, Pointer
 from refold.kernels.trace import BYTE, FLOAT, INDEX, Processor, Trace, Type, current, emit_result
 from refold.kernels.values import Value
 
 Argument = NDArray[Any] | float | np.number[Any] | None
 _INTEGERS = (int, np.integer)
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)  # arguments and results
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 _compiling = Lock()  # so that of the threads that want one kernel, only the first compiles it
 
 
@@ -28,6 +29,7 @@ class _Code(NamedTuple):
     function: Callable[..., None]
     arguments: struct.Struct
     results: type[ctypes.Array[ctypes.c_int64]]
+    tables: ctypes.Array[ctypes.c_void_p]
     owners: tuple[object, ...]  # of the memory that it lies in and reads
 
 
@@ -64,7 +66,7 @@ class Kernel:
                 code = self._compiled.get(key) or self._compile(arguments, settings)
                 self._compiled[key] = code
         results = code.results()
-        code.function(code.arguments.pack(*numbers), results)
+        code.function(code.arguments.pack(*numbers), results, code.tables)
         return tuple(results)
 
     def _compile(self, arguments: tuple[Argument, ...], settings: Mapping[str, Hashable]) -> _Code:
@@ -76,10 +78,12 @@ class Kernel:
                 Pointer(INDEX, "%results")[place] = index(result)
         finally:
             current.reset(token)
-        engine = _compile_source(trace.source(), trace.processor)
+        engine = load_kernel(trace.source(), trace.processor)
         function = _SIGNATURE(engine.get_function_address("kernel"))
         packing = struct.Struct(parameters.format)
-        return _Code(function, packing, ctypes.c_int64 * len(results), (engine, trace.tables))
+        tables = (ctypes.c_void_p * len(trace.tables))(*(t.ctypes.data for t in trace.tables))
+        owners = engine, trace.tables
+        return _Code(function, packing, ctypes.c_int64 * len(results), tables, owners)
 
 
 kernel = Kernel  # as a decorator
@@ -113,24 +117,3 @@ def host() -> Processor:
         return Processor(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot list the features of every processor
         return Processor(binding.get_host_cpu_name())
-
-
-def _compile_source(source: str, processor: Processor) -> Any:
-    """Return LLVM's engine, which owns the machine code."""
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(processor.name, processor.features, jit=True)
-    head = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    module = binding.parse_assembly(head + source)
-    module.verify()
-    # The code is already vectorized and unrolled, so it needs few of LLVM's passes.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
-    engine = binding.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine

@@ -23,7 +23,7 @@ from refold.kernels.trace import (
     INDEX,
     INT,
     Type,
-    current,
+    add_table,
     declare,
     emit,
     emit_result,
@@ -169,5 +169,4 @@ def table(numbers: NDArray[Any]) -> Pointer:
     spare = np.empty(numbers.size + 16, np.int32)
     aligned = spare[-spare.ctypes.data % 64 // 4 :][: numbers.size]
     aligned[:] = numbers.ravel()
-    current.get().tables.append(aligned)
-    return Pointer(INT, emit_result(f"inttoptr i64 {aligned.ctypes.data} to ptr"))
+    return Pointer(INT, add_table(aligned))

@@ -62,15 +62,15 @@ class Trace:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self.tables: list[NDArray[Any]] = []  # which the code points into, so they must outlive it
-        self.stack: list[str] = []
+        self.entry: list[str] = []  # lines that run once, before all others
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self.numbers = count()
 
     def source(self) -> str:
         """Return the whole module, whose function is called `kernel`."""
-        head = "define void @kernel(ptr %arguments, ptr %results) nounwind {"
-        body = [*self.stack, *self.lines, "ret void"]
+        head = "define void @kernel(ptr %arguments, ptr %results, ptr %tables) nounwind {"
+        body = [*self.entry, *self.lines, "ret void"]
         return "\n".join([*self.declarations.values(), head, *body, "}"])
 
 
@@ -100,7 +100,16 @@ def emit_result(instruction: str) -> str:
 def reserve_stack(kind: Type, count: int = 1) -> str:
     """Return the address of room that lasts as long as the call, even if a loop asks for it."""
     name = f"%{new_name()}"
-    current.get().stack.append(f"{name} = alloca {kind}, i32 {count}, align 64")
+    current.get().entry.append(f"{name} = alloca {kind}, i32 {count}, align 64")
+    return name
+
+
+def add_table(numbers: NDArray[Any]) -> str:
+    """Return the address of an array. Each call passes it in, so that the code holds none."""
+    trace, name = current.get(), f"%{new_name()}"
+    trace.entry.append(f"{name}.place = getelementptr ptr, ptr %tables, i64 {len(trace.tables)}")
+    trace.entry.append(f"{name} = load ptr, ptr {name}.place")
+    trace.tables.append(numbers)
     return name
 
 

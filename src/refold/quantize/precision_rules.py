@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from refold.basics import limits
 from refold.basics.errors import RefoldError, listed
-from refold.catalog import all_roles
+from refold.catalog import all_roles, is_role
 from refold.tensors.codec import FLOATS, Codec, float_named
 from refold.tensors.codecs.fp8 import BLOCK_FP8
 from refold.tensors.codecs.ggml.types import BY_NAME
@@ -63,18 +63,20 @@ def parse_rule(number: int, written: object, file: str) -> Rule:
     if unknown := [key for key in written if key not in _KEYS]:
         raise RefoldError(f"{where} has {listed(unknown)}. A rule can have {listed(_KEYS, 9)}.")
 
-    def each(key: str, parse: Callable[[str], _Item | None], allowed: str) -> tuple[_Item, ...]:
+    def each(
+        key: str, parse: Callable[[str], _Item | None], allowed: str = ""
+    ) -> tuple[_Item, ...]:
         if key not in written:
             return ()
         items = written[key] if isinstance(written[key], list) else [written[key]]
         parsed = [parse(str(item)) if type(item) in (str, int) else None for item in items]
         good = tuple(item for item in parsed if item is not None)
         if not good or len(good) < len(items):
+            allowed = allowed or listed(all_roles(), 40)  # which takes long to find
             raise RefoldError(f"{where}: `{key}` takes {allowed}, or a list of those.")
         return good
 
-    known = all_roles() if "role" in written else []
-    roles = each("role", lambda role: role if role in known else None, listed(known, 40))
+    roles = each("role", lambda role: role if is_role(role) else None)
     groups = each("group", {EXPERTS: EXPERTS, OTHER: OTHER}.get, f"{EXPERTS} or {OTHER}")
     layers = each("layers", _layers, "a layer such as 3, a range such as 0-7, an open one (8-)")
     names = each("name", lambda glob: re.compile(fnmatch.translate(glob)), "a glob in quotes")

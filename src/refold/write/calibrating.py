@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from refold.basics.errors import VerificationError
+from refold.basics.user_cache import cache_folder
 from refold.storage.locate import Location, locate
 from refold.tensors.codec import Scalar
 from refold.tensors.computed import same_values
@@ -15,7 +16,7 @@ def calibration_folder(work: Location) -> Path:
     """Return a place within an output's work, or in the user's cache if that is in a bucket."""
     if isinstance(work, Path):
         return work / "calibration"
-    return Path.home() / ".cache" / "refold" / f"calibration-{digest_of(work)[:16]}"
+    return cache_folder() / f"calibration-{digest_of(work)[:16]}"
 
 
 def require_planned_bytes(plan: Plan, written: Location) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from refold.basics.user_cache import cache_folder
 from refold.storage.locate import Location
 from refold.tensors.tally import Tally
 from refold.write.journal import digest_of, save_whole, tally_from_rows, tally_rows
@@ -94,4 +95,4 @@ def recall_receipt(work: Location) -> Receipt | None:
 
 
 def _in_cache(work: Location) -> Path:
-    return Path.home() / ".cache" / "refold" / "receipts" / digest_of(os.fspath(work))[:32]
+    return cache_folder() / "receipts" / digest_of(os.fspath(work))[:32]

@@ -1,6 +1,7 @@
 """The tensors of waiting batches, which go to files when they take more memory than allowed."""
 
 import ctypes
+import sys
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-_SMALLEST = 2**18  # bytes
+_SMALLEST, _RETURNED_AT_ONCE = 2**18, 2**27  # bytes
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Swap:
         self._folder, self._budget, self._names = folder, budget, count()
         self._entries: dict[int, _Entry] = {}
         self._resident: OrderedDict[int, int] = OrderedDict()  # sizes, the last used at the end
+        self._freed = 0  # bytes, since memory was last given back
 
     def track(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -67,6 +69,10 @@ class Swap:
                 host = storage.cpu()
                 entry.file.write_bytes(_bytes_of(host))
             storage.resize_(0)
+            self._freed += entry.size
+        if self._freed >= _RETURNED_AT_ONCE:
+            self._freed = 0
+            _give_memory_back()
 
     def _forget(self, key: int) -> None:
         self._resident.pop(key, None)
@@ -77,3 +83,9 @@ class Swap:
 def _bytes_of(storage: Any) -> Any:
     """Not through NumPy, after which a storage could no longer be emptied."""
     return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+
+
+def _give_memory_back() -> None:
+    """Have glibc return its free pages. It seldom reuses those of torch's aligned blocks."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
