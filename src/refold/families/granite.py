@@ -1,12 +1,22 @@
 """Granite: a Llama with four multipliers."""
 
-from refold.spellings import Family, Spelling, gguf, granite, hf, mlx, parts
+from refold.spellings import ABSENT, ConfigKey, Family, Spelling, gguf, granite, hf, mlx, parts
+
+# In Granite 4 Vision: for each layer, the number of the projector that adds to its input, or -1.
+STREAMS = "deepstack_mapping"
 
 GRANITE = Family(
     name="granite",
     architecture="GraniteForCausalLM",
     releases=("Granite 3",),
-    tower=parts.decoder(parts.ATTN_NORM, parts.attention(), parts.MLP_NORM, parts.mlp()),
+    other_names=("granite4_vision_text",),
+    tower=parts.decoder(
+        parts.ATTN_NORM,
+        parts.attention(),
+        parts.MLP_NORM,
+        parts.mlp(),
+        parts.Part(restated=(STREAMS,)),
+    ),
     defaults={
         "vocab_size": 32000,
         "hidden_size": 4096,
@@ -29,7 +39,10 @@ GRANITE = Family(
     gguf=Spelling(
         engine="src/models/granite.cpp",
         rows=gguf.DECODER | gguf.INTERLEAVED_QK,
-        keys=granite.GGUF_KEYS,
+        keys={
+            **granite.GGUF_KEYS,
+            STREAMS: ConfigKey(STREAMS, list, encode=lambda facts: facts.get(STREAMS) or ABSENT),
+        },
         biases="q k v o gate up down",
         rope_scalings=("llama3", "longrope"),
     ),

@@ -20,6 +20,7 @@ from refold.spellings import (
     int_key,
     join,
     parts,
+    q_former,
     shaped,
     vision,
     written,
@@ -64,32 +65,14 @@ _CONFORMER: parts.Parts = (
 # Midway, its guess at each letter is added to its state.
 _LETTERS = parts.projector(_HIDDEN, "output_dim", _HIDDEN, "letters")
 
-# Both layers of the Q-Former have these roles: a name in `hf`, one in the mmproj file, and sizes.
-_QUERY_LAYER: dict[str, tuple[str, str, parts.Size | None, parts.Size]] = {
-    "self_q": ("attention.attention.query", "self_attn_q", _WIDTH, _WIDTH),
-    "self_k": ("attention.attention.key", "self_attn_k", _WIDTH, _WIDTH),
-    "self_v": ("attention.attention.value", "self_attn_v", _WIDTH, _WIDTH),
-    "self_o": ("attention.output.dense", "self_attn_out", _WIDTH, _WIDTH),
-    "self_norm": ("attention.output.LayerNorm", "self_attn_norm", None, _WIDTH),
-    "cross_q": ("crossattention.attention.query", "cross_attn_q", _WIDTH, _WIDTH),
-    "cross_k": ("crossattention.attention.key", "cross_attn_k", _heard, _WIDTH),
-    "cross_v": ("crossattention.attention.value", "cross_attn_v", _heard, _WIDTH),
-    "cross_o": ("crossattention.output.dense", "cross_attn_out", _WIDTH, _WIDTH),
-    "cross_norm": ("crossattention.output.LayerNorm", "cross_attn_norm", None, _WIDTH),
-    "query_up": ("intermediate_query.dense", "ffn_up", _WIDTH, "query_mlp_size"),
-    "query_down": ("output_query.dense", "ffn_down", "query_mlp_size", _WIDTH),
-    "query_norm": ("output_query.LayerNorm", "ffn_norm", None, _WIDTH),
-}
-_QUERY_ROLES = {f"{role}_{n}": (n, *row) for n in range(2) for role, row in _QUERY_LAYER.items()}
+_QUERY_LAYER = q_former.layer(_WIDTH, _heard)
+_QUERY_ROLES = {f"{role}_{n}": (n, row) for n in range(2) for role, row in _QUERY_LAYER.items()}
 _Q_FORMER = (
     parts.linear(
         "queries", _WIDTH, lambda f: f["window_size"] // f["downsample_rate"], parts.Trait.FLOAT32
     ),
     parts.norm_over("queries_norm", _WIDTH),
-    *(
-        parts.linear(role, inputs, outputs) if inputs else parts.norm_over(role, outputs)
-        for role, (*_, inputs, outputs) in _QUERY_ROLES.items()
-    ),
+    *(row.part(role) for role, (_, row) in _QUERY_ROLES.items()),
     parts.linear("project", _WIDTH, "text_hidden_size"),
     parts.Part(facts=(_TAPS,)),
 )
@@ -164,8 +147,8 @@ TOWER = Family(
             "projector.qformer.layernorm": "queries_norm",
             "projector.linear": "project",
             **{
-                f"projector.qformer.encoder.layer.{n}.{name}": role
-                for role, (n, name, *_) in _QUERY_ROLES.items()
+                f"projector.qformer.encoder.layer.{n}.{row.hf}": role
+                for role, (n, row) in _QUERY_ROLES.items()
             },
         },
         constants={"encoder.layers.{layer}.conv.batch_norm.num_batches_tracked": Constant(0)},
@@ -212,7 +195,7 @@ TOWER = Family(
             "a.proj_query{|}": shaped("queries", "1 | outputs | inputs"),
             "a.proj_norm": "queries_norm",
             "a.proj_linear": "project",
-            **{f"a.proj_blk.{n}.{name}": role for role, (n, _, name, *_) in _QUERY_ROLES.items()},
+            **{f"a.proj_blk.{n}.{row.gguf}": role for role, (n, row) in _QUERY_ROLES.items()},
         },
         folds={
             "a.blk.{layer}.conv_norm.weight": Fold(_batch_scale, "batch_norm batch_variance"),

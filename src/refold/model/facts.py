@@ -92,7 +92,7 @@ class _Resolver:
 
     def resolved(self) -> Resolved:
         tower, facts = self.family.tower, self.facts
-        layers = facts[tower.depth]
+        layers = count(facts, tower.depth, limits.LAYERS)  # again, since `derive` may give it
         self.stated[tower.depth] = [layers]
         self._add(tower.first, None, 0)
         self._add(tower.last, None, 2)
@@ -129,6 +129,7 @@ class _Resolver:
                         experts,
                         name in self.biased,
                         place,
+                        str(part.label(unwatched)) if part.label else "",
                     )
         if not more:
             for key, value in stated.items():

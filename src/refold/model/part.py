@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from refold.basics.errors import RefoldError
@@ -50,6 +50,7 @@ class Part:
     # Gives its facts in one spelling, in place of the `restated` ones that say the same in several.
     restate: Callable[[Config], Config] | None = None
     restated: tuple[str, ...] = ()
+    label: Formula | None = None  # gives what `{label}` stands for in the names of its roles
 
     @property
     def compared(self) -> tuple[str, ...]:
@@ -142,6 +143,11 @@ def map_parts(change: Callable[[Part], Parts], parts: Parts) -> Parts:
     if isinstance(parts, Varying):
         return Varying(map_parts(change, parts.parts), parts.facts)
     return tuple(map_parts(change, each) for each in parts)
+
+
+def labelled(label: Formula, parts: Parts) -> Parts:
+    """Return parts that a layout may number otherwise than by their layer, such as by stages."""
+    return map_parts(lambda part: replace(part, label=label), parts)
 
 
 def first(key: str) -> Formula:

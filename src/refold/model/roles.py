@@ -85,6 +85,7 @@ class Role:
     experts: int  # 0 unless each routed expert has its own
     biased: bool
     place: tuple[int, int]  # before, in or after the layers; then the order there
+    label: str = ""  # what `{label}` stands for in its stored names
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from refold.model.part import EXPERT_AXIS
 from refold.model.roles import Pattern
-from refold.model.rows import FIELD, REST, SPELLINGS, Row, as_row, in_order, roles_in
+from refold.model.rows import FIELD, LABEL, REST, SPELLINGS, Row, as_row, in_order, roles_in
 from refold.model.spelling import Spelling
 from refold.model.traits import Trait
 
@@ -43,6 +43,7 @@ def row_mistakes(name: str, row: Row, roles: Roles) -> list[str]:
 
 
 def _name_mistakes(name: str, row: Row, roles: Roles) -> Iterator[str]:
+    name = name.replace(LABEL, "{nth}")  # which also tells layers apart
     role, fields = row.roles[0], {field for field, _ in FIELD.findall(name)}
     if set("{}") & set(SPELLINGS.sub("", FIELD.sub("", name))):
         yield "only {layer}, {layers}, {expert} and {weight|bias} may stand in braces"

@@ -3,8 +3,9 @@
 A name may hold the fields `{layer}`, `{expert}`, `{layers}` (the layer count), `{mtp}` (the
 number of an MTP layer among those), `{mtp_layer}` (`{layer}`, in a row for MTP layers alone),
 `{upper}` (the number of a layer in the upper half, among those) and `{nth}` (that of a layer among
-those that have the role), each with an offset such as `{layer+1}`. It ends in `.weight` or `.bias`
-unless it spells the two itself, as in `mlp1_{weight|bias}` or `gate_up_proj{|_bias}`.
+those that have the role), each with an offset such as `{layer+1}`. `{label}` is the text that the
+role's part gives. A name ends in `.weight` or `.bias` unless it spells the two itself, as in
+`mlp1_{weight|bias}` or `gate_up_proj{|_bias}`.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from refold.model.part import EXPERT_AXIS
 from refold.model.roles import BIAS, WEIGHT, Key
 from refold.model.value_maps import ValueMap, offset
 
+LABEL = "{label}"
 REST = "..."  # in a shape, whatever the other dimensions leave
 
 

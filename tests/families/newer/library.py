@@ -52,7 +52,10 @@ def tower_embeddings(model, mmproj, sample):
     sample.tofile(data)
     sizes = sample.shape[1::-1] if sample.ndim > 1 else ()
     _run(oracles.file(JUDGE.with_name("towers")), model, mmproj, data, results, *sizes)
-    width = llama_cpp.metadata(mmproj)[f"clip.{'vision' if sizes else 'audio'}.projection_dim"][1]
+    keys = llama_cpp.metadata(mmproj)
+    width = keys[f"clip.{'vision' if sizes else 'audio'}.projection_dim"][1]
+    if projectors := keys.get("clip.vision.projector.spatial_offsets"):  # they lie side by side
+        width *= len(projectors[1])
     return np.fromfile(results, np.float32).reshape(-1, width)
 
 

@@ -74,6 +74,49 @@ def _granite(kind, **encoder):
     )
 
 
+def _granite_streams(model, inputs):
+    """A token has the rows of all projectors side by side, in the order of their layers."""
+    streams = model.model.get_image_features(**inputs, output_hidden_states=True).deepstack_features
+    return torch.cat([rows[0] for _, rows in sorted(streams, key=lambda each: each[0])], 1)
+
+
+def _granite_vision():
+    eyes = _SIGLIP | {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 7}
+    eyes |= {"image_size": 56, "layer_norm_eps": 1e-6}
+    queries = {"intermediate_size": 72, "num_hidden_layers": 1, "cross_attention_frequency": 1}
+    grids, tile = {"image_grid_pinpoints": [[56, 56], [56, 112]]}, {"height": 56, "width": 56}
+    config = {"vision_config": eyes, "qformer_config": queries, "downsample_rate": "2/4", **grids}
+    config |= {"deepstack_layer_map": [[-5, 3], [-3, 1], [-1, 0]], "spatial_vision_layer": -2}
+    config |= {"spatial_target_layers": [2, 4, 5, 7], "vision_feature_select_strategy": "full"}
+    return Setup(
+        "granite4_vision",
+        "granite",
+        config,
+        ("LlavaNextImageProcessorPil", {"size": tile, "crop_size": tile, **grids, **_PIXELS}),
+        (56, 112),
+        _granite_streams,
+        text_changes={"num_hidden_layers": 8},
+        newer=True,
+    )
+
+
+def _vibevoice():
+    ears = {"num_filters": 32, "depths": [2, 1, 3], "downsampling_ratios": [4, 5]}
+    return Setup(
+        "vibevoice_asr",
+        "qwen2",
+        {
+            "acoustic_tokenizer_encoder_config": ears | {"hidden_size": 24},
+            "semantic_tokenizer_encoder_config": ears | {"hidden_size": 40},
+        },
+        ("VibeVoiceAcousticTokenizerFeatureExtractor", {"pad_to_multiple_of": 20}),
+        (600,),
+        lambda model, inputs: model.model.get_audio_features(**inputs, sample=False).pooler_output,
+        options={"sampling_rate": 24000},
+        newer=True,
+    )
+
+
 def _rows(model, inputs):
     return model.model.get_image_features(inputs["pixel_values"]).pooler_output.flatten(0, -2)
 
@@ -314,6 +357,8 @@ WRAPPED = {
         options={"do_resize": False},
         newer=True,
     ),
+    "granite4_vision": _granite_vision(),
+    "vibevoice_asr": _vibevoice(),
     "inkling2": _inkling("inkling2"),
     "inkling2_loop": _inkling("inkling2_loop"),
     "mistral_large4": Setup(

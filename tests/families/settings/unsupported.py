@@ -11,8 +11,10 @@ _REASONS = {
     "llama.cpp's projector is that of its first release. transformers' class has rotary positions "
     "and no marks around a sound, so llama.cpp cannot run it.": "glmasr",
     "It is a tower without a language model.": "radio",
-    "Its towers have no spelling for an mmproj file yet.": (
-        "granite4_vision nemo_speechlm nemotron_h_omni vibevoice_asr"
+    "Its language model is stored under NeMo's own names, and its tower keeps a state between "
+    "windows of sound. refold has no table for either.": "nemo_speechlm",
+    "Its towers have no table yet, and llama.cpp's projector for it takes no sound.": (
+        "nemotron_h_omni"
     ),
     "It is a draft model, which runs only beside another.": (
         "gemma4_assistant gemma4_unified_assistant muse_glimmer_assistant"

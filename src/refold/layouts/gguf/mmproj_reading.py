@@ -140,12 +140,11 @@ def _as_kind(
     A config that says more than the file's keys is used only if it agrees with them.
     """
     stated = described_towers(outer, model) if multimodal_of(outer) is kind else []
-    facts, width = {tower.family: tower.facts for tower in stated}, model.facts["hidden_size"]
-    keys = own_keys(gguf.metadata)
+    facts, keys = {tower.family: tower.facts for tower in stated}, own_keys(gguf.metadata)
+    of_text = {key: model.facts.get(key) for key in kind.text_facts}
+    of_text[WIDTH] = model.facts["hidden_size"]
     towers = [
-        tower_as_run(
-            family, keys, gguf.tensors, facts.get(family, {**family.defaults, WIDTH: width})
-        )
+        tower_as_run(family, keys, gguf.tensors, facts.get(family, {**family.defaults, **of_text}))
         for family in families
     ]
     if len(stated) == len(towers) and all(map(_same, stated, towers)):

@@ -9,7 +9,7 @@ from functools import cache
 from refold.basics.errors import RefoldError
 from refold.model.mapping.arrangement import Arrangement, arrangement
 from refold.model.roles import BIAS, WEIGHT, Axes, Geometry, Key
-from refold.model.rows import Row, Table, as_row, fill, for_layer
+from refold.model.rows import LABEL, Row, Table, as_row, fill, for_layer
 from refold.model.traits import Trait
 from refold.tensors import ops
 from refold.tensors.tensor import Shape, Tensor
@@ -139,7 +139,11 @@ def slots(table: Table, keys: Collection[Key], geometry: Geometry, layers: int) 
         held = geometry.by_layer[layer]
         names = [n for n, row in rows.items() if role in row.roles and held.keys() >= {*row.roles}]
         return [
-            (name, rows[name], tuple(held[role].axes for role in _roles(rows[name], part)))
+            (
+                name.replace(LABEL, held[role].label),
+                rows[name],
+                tuple(held[each].axes for each in _roles(rows[name], part)),
+            )
             for name in for_layer(names, layer, layers)
             if rows[name].roles[0] == role
         ]
