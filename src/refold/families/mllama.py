@@ -7,6 +7,7 @@ from refold.spellings import (
     Family,
     Multimodal,
     Spelling,
+    Table,
     Unsupported,
     hf,
     layer_keys,
@@ -122,7 +123,7 @@ _GLOBAL_LAYER = (
     parts.mlp(gated=False, prefix="global_"),
     _gains("global_attn_gain", "global_mlp_gain"),
 )
-_TOWER_ROWS = {
+_TOWER_ROWS: Table = {
     "vision_model.patch_embedding": shaped("patch", "hidden | color | row | col"),
     "vision_model.class_embedding{|}": "class_token",
     "vision_model.pre_tile_positional_embedding.embedding": "first_tiles",

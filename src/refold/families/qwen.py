@@ -6,6 +6,7 @@ from refold.spellings import (
     Family,
     OwnCode,
     Spelling,
+    Table,
     gguf,
     join,
     mlx,
@@ -16,7 +17,7 @@ from refold.spellings import (
 # After `seq_length` tokens, the one raises the rotary base and the other enlarges the queries.
 _STRETCHES = {"use_dynamic_ntk": False, "use_logn_attn": False}
 _USUAL = {"no_bias": True, "scale_attn_weights": True}
-_ROWS = {
+_ROWS: Table = {
     "transformer.wte": "embed",
     "transformer.h.{layer}.ln_1": "attn_norm",
     "transformer.h.{layer}.attn.c_attn": join("q k v"),
