@@ -112,13 +112,13 @@ class Geometry:
         traits = self[key].traits
         return traits | Trait.BIAS | Trait.FLOAT32 if key.part == BIAS else traits
 
-    def keys(self, without: Trait = Trait.NONE) -> Iterator[Key]:
+    def keys(self, without: Trait = Trait.NONE, *, one_expert: bool = False) -> Iterator[Key]:
         """Yield every tensor that the model can have, but for roles with any of these traits."""
         for layer, roles in self.by_layer.items():
             for name, role in roles.items():
                 if role.traits & without:
                     continue
-                for expert in range(role.experts) or (None,):
+                for expert in range(role.experts)[: 1 if one_expert else None] or (None,):
                     yield Key(name, layer, expert)
                     if role.biased:
                         yield Key(name, layer, expert, BIAS)

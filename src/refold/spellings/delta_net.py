@@ -16,7 +16,7 @@ from refold.model.parts.positions import FULL, full_every
 from refold.model.parts.recurrent import GATED_DELTA_NET, LINEAR
 from refold.model.rows import join, mapped, order, shaped, shared, stack
 from refold.model.value_maps import NEGATIVE_EXP
-from refold.spellings.gguf.assumptions import SMALL_EPS
+from refold.spellings.assumptions import SMALL_EPS
 
 _HEADS, _SIZE = "linear_num_value_heads", "linear_value_head_dim"
 

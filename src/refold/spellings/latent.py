@@ -8,7 +8,7 @@ from refold.model.config import ABSENT, Config, Facts, lookup, rope_type
 from refold.model.keys import ConfigKey, Keys, int_key, written, zero_is
 from refold.model.rows import join, shaped, shared, stored
 from refold.spellings import mlc
-from refold.spellings.gguf.assumptions import SMALL_EPS
+from refold.spellings.assumptions import SMALL_EPS
 
 NOPE, ROPE, MSCALE = "qk_nope_head_dim", "qk_rope_head_dim", "rope_scaling.mscale_all_dim"
 

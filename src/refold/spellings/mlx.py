@@ -17,7 +17,7 @@ from refold.model.parts.mamba import UNLIMITED, step_bounds
 from refold.model.parts.positions import FULL, SLIDING, full_every
 from refold.model.rows import Table, only, plus, shared, stack
 from refold.model.spelling import Spelling
-from refold.spellings.gguf import assumptions as llama_cpp
+from refold.spellings import assumptions
 from refold.spellings.gguf.keys import even_head_size
 
 EXPERTS = shared(
@@ -48,8 +48,8 @@ BOTH_KINDS_OF_LAYER: Assumptions = {
         "needs a layer with a sliding window and one without",
     )
 }
-ALL_SPARSE = llama_cpp.ALL_SPARSE
-A_FULL_LAYER, SMALL_EPS = llama_cpp.A_FULL_LAYER, llama_cpp.SMALL_EPS
+ALL_SPARSE = assumptions.ALL_SPARSE
+A_FULL_LAYER, SMALL_EPS = assumptions.A_FULL_LAYER, assumptions.SMALL_EPS
 ONE_MAMBA_GROUP: Assumptions = {
     "mamba_n_groups": wrong_if(
         lambda facts: facts["mamba_n_groups"] > 1,

@@ -275,5 +275,7 @@ def require_same_tensors(model: Model, run: Model, layout: str) -> None:
 
 def _shapes(model: Model) -> dict[Key, Shape]:
     """Return the shape of each tensor that changes a logit. One expert stands for all."""
-    keys = model.geometry.keys(without=Trait.MTP | Trait.OPTIONAL | Trait.AUXILIARY)
-    return {key: model.geometry.shape(key) for key in keys if not key.expert}
+    keys = model.geometry.keys(
+        without=Trait.MTP | Trait.OPTIONAL | Trait.AUXILIARY, one_expert=True
+    )
+    return {key: model.geometry.shape(key) for key in keys}

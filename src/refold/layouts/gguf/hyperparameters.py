@@ -24,6 +24,7 @@ from refold.model.parts.positions import WINDOW_FACTS
 from refold.model.roles import BIAS, WEIGHT, Key
 from refold.model.rows import as_row, fill
 from refold.spellings import heads
+from refold.spellings.assumptions import ROTATES_PAIRS
 from refold.spellings.gguf.architectures import (
     HEADLESS,
     Architecture,
@@ -31,7 +32,6 @@ from refold.spellings.gguf.architectures import (
     own_keys,
     shown_keys,
 )
-from refold.spellings.gguf.assumptions import ROTATES_PAIRS
 from refold.spellings.gguf.keys import TENSORS
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensors

@@ -19,7 +19,7 @@ from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
 from refold.model.multimodal import TEXT
 from refold.model.spelling import Spelling
-from refold.spellings.gguf.assumptions import ONLY_CAUSAL, ROTATES_PAIRS
+from refold.spellings.assumptions import ONLY_CAUSAL, ROTATES_PAIRS
 from refold.spellings.hf import in_hf
 from refold.spellings.mlx import find_stray_keys
 from refold.tensors.notes import Notes

@@ -70,8 +70,10 @@ class Slot:
             return tensors[self.keys[0]]
         plan, values = self._arrangement, self.row.values if self.part == WEIGHT else None
         parts = [values.to_stored(tensors[key]) if values else tensors[key] for key in self.keys]
-        width = len(self.axes)
-        joined = [self._join_parts(parts[i : i + width], plan) for i in range(0, len(parts), width)]
+        width, joined = len(self.axes), parts
+        if width > 1 or self.row.order or self.row.side:  # most stacks of experts need none of this
+            starts = range(0, len(parts), width)
+            joined = [self._join_parts(parts[start : start + width], plan) for start in starts]
         if plan.band:
             joined = [_bands_transposed(one, plan.band) for one in joined]
         return ops.reshape(ops.stack(joined) if self.row.stacked else joined[0], self.shape)

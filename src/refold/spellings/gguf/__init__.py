@@ -1,5 +1,6 @@
 """The rows, keys and assumptions that llama.cpp's architectures share."""
 
+from refold.spellings.assumptions import A_FULL_LAYER, ALL_SPARSE, ONLY_CAUSAL, SMALL_EPS
 from refold.spellings.gguf.array_keys import (
     SLIDING_AFTER_FULL,
     SLIDING_LAYERS,
@@ -9,15 +10,11 @@ from refold.spellings.gguf.array_keys import (
     has_one_size,
 )
 from refold.spellings.gguf.assumptions import (
-    A_FULL_LAYER,
     A_SHARED_EXPERT,
     A_SLIDING_LAYER,
-    ALL_SPARSE,
     ANY_GELU,
     EVEN_HEADS,
     ONE_ROPE_GAIN,
-    ONLY_CAUSAL,
-    SMALL_EPS,
     SOME_GROUPS,
     UNGROUPED_HEADS,
     needs_biases,

@@ -4,9 +4,7 @@ import math
 
 from refold.model.assumptions import DEFAULT, Assumption, Assumptions, wrong_if
 from refold.model.config import Facts, rope_type
-from refold.model.parts.decoder import CAUSAL
-from refold.model.parts.feed_forward import MLP_KINDS
-from refold.model.parts.positions import FULL, SLIDING
+from refold.model.parts.positions import SLIDING
 
 EVEN_HEADS: Assumptions = {
     "head_dim": wrong_if(
@@ -36,36 +34,12 @@ SOME_GROUPS: Assumptions = {
         "needs fewer groups in use than groups of experts, and fewer groups than experts",
     )
 }
-ALL_SPARSE: Assumptions = {
-    MLP_KINDS: wrong_if(lambda facts: "dense" in facts[MLP_KINDS], "needs experts in every layer")
-}
 A_SHARED_EXPERT: Assumptions = {
     "n_shared_experts": wrong_if(
         lambda facts: not facts["n_shared_experts"],
         "needs a shared expert, and this model has none",
     )
 }
-
-A_FULL_LAYER: Assumptions = {
-    "layer_types": wrong_if(
-        lambda facts: FULL not in facts["layer_types"], "needs a layer with full attention"
-    )
-}
-ONLY_CAUSAL: Assumptions = {
-    CAUSAL: wrong_if(lambda facts: facts.get(CAUSAL) is False, "is causal, and this model is not")
-}
-# One of the two has 1e-6 there. Releases have at most 1e-5, which is lost beside a mean square.
-SMALL_EPS: Assumptions = {
-    "inner_norm_eps": wrong_if(
-        lambda facts: facts["rms_norm_eps"] > 1.001e-5,
-        "and transformers disagree on whether rms_norm_eps holds for the norms inside attention",
-    )
-}
-
-
-def _rotates_an_odd_number(facts: Facts) -> bool:
-    fractions = (facts.get(key) for key in ("partial_rotary_factor", "rope_local_rotary_factor"))
-    return any(int(facts["head_dim"] * each) % 2 for each in fractions if each and each < 1)
 
 
 def _has_own_yarn_gain(facts: Facts) -> bool:
@@ -75,9 +49,6 @@ def _has_own_yarn_gain(facts: Facts) -> bool:
     return not math.isclose(gain, 1 + 0.1 * math.log(scaling["factor"]), rel_tol=1e-5)
 
 
-ROTATES_PAIRS: Assumptions = {
-    "rotary_size": wrong_if(_rotates_an_odd_number, "cannot rotate an odd number of channels")
-}
 ONE_ROPE_GAIN: Assumptions = {
     "attention_factor": wrong_if(
         _has_own_yarn_gain, "applies YaRN's attention_factor to the sliding layers too"
