@@ -11,10 +11,11 @@ import refold
 from benchmarks import inputs, texts
 from benchmarks.measure import output
 from benchmarks.mlx_blas import load_blas
+from refold.basics.threads import default_threads
 from tests.support import llama_cpp
 
 WINDOW, WINDOWS = 256, 16
-_CHUNKS = ("-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS, "-t", 2, "-fit", "off")
+_CHUNKS = ("-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS, "-t", default_threads(), "-fit", "off")
 
 
 @cache
