@@ -2,9 +2,12 @@
 
 from benchmarks.suites.calibration import IN_GGUF, compare
 
-MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+PRESETS = {
+    "ibm-granite/granite-3.1-1b-a400m-instruct": ("q4_k_m", "iq3_m"),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": ("q4_k_m", "q3_k_m"),  # a grid type takes much longer
+}
 
 
 def run():
-    for name in MODELS:
-        yield from compare(name, ("q4_k_m", "iq3_m"), IN_GGUF, [])
+    for name, presets in PRESETS.items():
+        yield from compare(name, presets, IN_GGUF, [])
