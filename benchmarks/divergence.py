@@ -52,6 +52,9 @@ def _in_llama_cpp(name, path):
         exact.unlink()
 
     logits = inputs.cached(f"{_stem(name)}.logits", build)
+    if "num_local_experts" in Path(folder_of(name), "config.json").read_text():
+        # This build's BLAS decodes every other matrix. Its own code for experts is very slow.
+        path = llama_cpp.quantize(path, output("decoded.gguf"), "f32", "--allow-requantize")
     return float(re.search(r"Mean +KLD: +([\d.]+)", perplexity(path, logits, "--kl-divergence"))[1])
 
 

@@ -162,6 +162,7 @@ def _entry(name, size, kind=0, offset=0):
         (_header(_entry(b"t", 16), _entry(b"u", 4, 0, 32), tensors=2), "overlap"),
         (_header(_entry(b"t", 4000), tensors=1), "truncated"),
         (_header(_entry(b"t", 33, 8), tensors=1), "whole Q8_0 blocks"),
+        (_header(_text(b"t"), struct.pack("<IIQ", 0, 43, 0), tensors=1), "not whole"),
         (_header(_entry(b"t", 32, 999), tensors=1), "type 999"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

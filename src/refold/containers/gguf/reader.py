@@ -169,7 +169,7 @@ def _tensor(blob: Blob, name: str, shape: Shape, type_id: int, offset: int) -> t
         raise RefoldError(f"{where}: {error}") from error
     values, width = ggml.block_size(codec)
     blocks, rest = divmod(shape[-1] if shape else 1, values)
-    if rest:
+    if rest or not (shape or isinstance(codec, Scalar)):  # a block may be one value
         raise RefoldError(f"{where} is damaged. Its rows are not whole {codec.name} blocks.")
     stored = (math.prod(shape[:-1]), blocks * width)
     data = blob.part(offset, math.prod(stored))
