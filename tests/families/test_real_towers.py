@@ -39,8 +39,7 @@ def test_llama_mtmd_cli_names_the_colour_of_an_image(released, tmp_path):
     inputs = ["--mmproj", path.with_name("mmproj-model.gguf"), "--image", tmp_path / "image.png"]
     flags = ["-n", 8, "-t", 1, "-c", 1024, "--temp", 0, "--no-warmup", "-fit", "off"]
     prompt = "What colour is this image? Answer in one word."
-    job = ("llama-mtmd-cli", "-m", path, *inputs, "-p", prompt, *flags)
-    answer = llama_cpp.run_until_logged("graphs reused", *job).stdout
+    answer = llama_cpp.run("llama-mtmd-cli", "-m", path, *inputs, "-p", prompt, *flags).stdout
     assert "blue" in answer.lower()
 
 
