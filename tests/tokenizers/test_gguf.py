@@ -106,7 +106,7 @@ def test_a_skipped_normalizer_is_refused_if_english_gets_other_ids(folder, step,
 
 
 def test_a_tokenizer_of_an_unknown_kind_is_not_left_out_unasked(folder):
-    (folder / "qwen.tiktoken").write_text("IQ== 0\n")
+    (folder / "other.tiktoken").write_text("IQ== 0\n")
     with pytest.raises(refold.RefoldError, match=r"--set tokenizer\.ggml\.model=none"):
         refold.convert(folder, folder.with_name("model.gguf"))
     report = refold.convert(folder, folder.with_name("m.gguf"), set=["tokenizer.ggml.model=none"])
