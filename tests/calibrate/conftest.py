@@ -43,7 +43,7 @@ def judged(monkeypatch):
     found, measure = [], sequential._agreement
 
     def recording(network, sources, runs):
-        found[:] = [run.ids for run in sources]
+        found[:] = [run.ids.cpu() for run in sources]
         return measure(network, sources, runs)
 
     monkeypatch.setattr(sequential, "_agreement", recording)

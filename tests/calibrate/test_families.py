@@ -29,11 +29,12 @@ def by_parts(folder, tmp_path, monkeypatch):
             for waiting in steps:
                 runs.resume_all(waiting)
         logits = torch.cat([network.swap.load(run.result.logits) for run in batches])
-        return {"ids": torch.cat([run.ids for run in batches]).numpy(), "logits": logits.numpy()}
+        ids = torch.cat([run.ids for run in batches])
+        return {"ids": ids.cpu().numpy(), "logits": logits.cpu().numpy()}
 
     monkeypatch.setitem(tasks._TASKS, "forward", forward)
     monkeypatch.setattr(swap, "_SMALLEST", 2**13)
-    subject = Subject(locate(folder), Job(), Request("test", worker.prose(400), 48, "cpu", ""))
+    subject = Subject(locate(folder), Job(), Request("test", worker.prose(400), 48, None, ""))
     result = subject.run("forward", tmp_path / "worker", lambda label: None, {}, swap_budget=0)
     return torch.from_numpy(result["ids"]), result["logits"]
 
@@ -120,7 +121,7 @@ def test_the_weights_that_write_the_residual_stream_are_found(
 
     monkeypatch.setitem(tasks._TASKS, "scout", scout)
     folder = model(name, **({"residual_multiplier": 0.25} if name == "granite" else {}))
-    subject = Subject(locate(folder), Job(), Request("test", worker.prose(400), 48, "cpu", ""))
+    subject = Subject(locate(folder), Job(), Request("test", worker.prose(400), 48, None, ""))
     result = subject.run("scout", tmp_path / "worker", lambda label: None, {}, tied=False)
     factors = result["factors"]
     in_last_layer = {key.partition(".1.")[2]: factors[key] for key in factors if ".1." in key}
