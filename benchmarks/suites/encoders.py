@@ -80,7 +80,7 @@ def command(name):
     matrix, types = importance_matrix(source), output("types.yaml")
     types.write_text(f"version: 1\nrules: [{{role: embed, type: q8_0}}, {{type: {name}}}]")
     arguments = ("convert", source, ours, "--precision", types, "--imatrix", matrix)
-    cost = in_cpu_seconds(refold(*arguments, "--threads", THREADS, runs=1))
+    cost = in_cpu_seconds(refold(*arguments, "--threads", THREADS))
     options = ("--pure", "--token-embedding-type", "q8_0", "--imatrix", matrix)
     arguments = (*options, source, theirs, PRESETS.get(name, name), THREADS)
     peer = in_cpu_seconds(measure(QUANTIZE, *arguments))

@@ -1,7 +1,9 @@
 """Whole commands beside llama-quantize at equal threads: a real model, and one so small that
 start-up counts."""
 
+import os
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import inputs
 from benchmarks.measure import measure, median_cost, output, peer, refold, row
@@ -35,21 +37,23 @@ def granite():
     return row(job, cost, "`llama-quantize`", quantizing, faster=10, memory=QUANTIZING_MEMORY)
 
 
-def small():
+def small(*, first_run):
     """Medians of alternating runs, so that a busy moment falls on both."""
     source, ours, theirs = random_gguf("36m.gguf", SMALL), output("a.gguf"), output("b.gguf")
     matrix, costs, peers = ("--imatrix", importance_matrix(source)), [], []
     for _ in range(PAIRS):
         flags = ("--quant", "q4_k_m", *matrix, "--threads", THREADS)
-        costs.append(refold("convert", source, ours, *flags, runs=1))
+        # A new home has no compiled kernels in its cache.
+        with mock.patch.dict(os.environ, {"HOME": str(output("home"))} if first_run else {}):
+            costs.append(refold("convert", source, ours, *flags, runs=1))
         peers.append(measure(QUANTIZE, *matrix, source, theirs, "Q4_K_M", THREADS, writes=theirs))
     require_same_tensors(ours, theirs)
-    job, cost = "36M weights to Q4_K_M with a matrix", median_cost(costs)
-    return row(
-        job, cost, "`llama-quantize`", median_cost(peers), faster=4, memory=QUANTIZING_MEMORY
-    )
+    job = "36M weights to Q4_K_M with a matrix" + ", the first time on a machine" * first_run
+    targets = {} if first_run else {"faster": 4, "memory": QUANTIZING_MEMORY}
+    return row(job, median_cost(costs), "`llama-quantize`", median_cost(peers), **targets)
 
 
 def run():
-    yield small()
+    yield small(first_run=False)
+    yield small(first_run=True)
     yield granite()
