@@ -1,26 +1,34 @@
-"""Jobs killed at nine tenths of their time and run again."""
+"""Jobs killed at nine tenths of their output and run again."""
 
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.measure import measure, output, refold, remove, row, warm
 from benchmarks.suites.core import gpt_oss
 
 
+def bytes_written(job):
+    counts = Path(f"/proc/{job.pid}/io").read_text().split()
+    return int(counts[counts.index("wchar:") + 1])
+
+
 def killed_and_rerun(title, source, out, *flags, runs):
     whole = refold("convert", source, out, *flags, runs=runs)
+    size = sum(file.stat().st_size for file in (out, *out.rglob("*")) if file.is_file())
     remove(out)
     warm(source)
     os.sync()
     command = [sys.executable, "-m", "refold", "convert", source, out, *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as job:
-        time.sleep(0.9 * whole.seconds)
+        while job.poll() is None and bytes_written(job) < 0.9 * size:
+            time.sleep(0.005)
         job.kill()
     if out.exists():
-        sys.exit("The job ended before it was killed. Run this again on a quiet machine.")
+        sys.exit("The job ended before it was killed.")
     rest = measure(*command)
     remove(out)
     return row(f"{title}, rerun after a kill at 90%", rest, "the whole job", whole, at_most=0.33)

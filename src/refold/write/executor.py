@@ -1,6 +1,7 @@
 """Runs a plan's tiles, and syncs and records them as they finish."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -51,7 +52,7 @@ def repair(stage: Stage, threads: int, progress: Progress | None, doubt_copies: 
             if any(read_at(folder / file.name, gap.start, len(gap))):
                 write_at(folder / file.name, [(gap.start, bytes(len(gap)))])
 
-    def check(item: tuple[Tile, int | None]) -> tuple[int, bool]:
+    def check(item: tuple[Tile, int | None]) -> tuple[Tile, bool]:
         tile, checksum = item
         file = plan.files[tile.file]
         if doubt_copies and file.segments[tile.segment].tensor.stored_run(tile.rows, tile.cols):
@@ -59,13 +60,19 @@ def repair(stage: Stage, threads: int, progress: Progress | None, doubt_copies: 
         rewritten = repair_tile(plan, folder, tile, checksum)
         # A finished file's patch may lie over a tile, and is written again too.
         patched = file.patch and not file.segments[tile.segment].crc and done.size == total
-        return tile.size, rewritten and not patched
+        return tile, rewritten and not patched
 
     checksums = chain(stage.journal.checksums(), repeat(None))
     items = zip(islice(plan.tiles(), done.tiles), checksums, strict=False)
     checked = repaired = 0
-    for size, damaged in ordered_map(check, items, threads, memory=lambda x: _memory_for(x[0])):
-        checked, repaired = checked + size, repaired + size * damaged
+    cached: Counter[int] = Counter()  # the bytes read of each file, which would fill the cache
+    for tile, damaged in ordered_map(check, items, threads, memory=lambda x: _memory_for(x[0])):
+        checked, repaired = checked + tile.size, repaired + tile.size * damaged
+        cached[tile.file] += tile.size
+        if cached.total() >= _MOST_UNSYNCED:
+            for number in cached:
+                sync(folder / plan.files[number].name, forget=True)
+            cached.clear()
         if progress:
             progress(checked, done.size)
     return repaired
