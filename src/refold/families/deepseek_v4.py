@@ -40,7 +40,15 @@ def _list_hash_layers(count: int, facts: Facts) -> Config:
     }
 
 
+def _count_hash_layers(facts: Facts) -> int:
+    return [*facts["mlp_layer_types"], "moe"].index("moe")
+
+
 _RATES = {parts.SPARSE: 4, parts.HEAVY: 128}
+
+
+def _encode_ratios(facts: Facts) -> list[int]:
+    return [_RATES.get(kind, 0) for kind in facts["layer_types"]]
 
 
 def _derive_rope(facts: Config) -> Config:
@@ -98,13 +106,11 @@ def _derive_facts(facts: Config) -> Config:
 
 def _respell_config(config: Config, facts: Config) -> Config:
     """State the kinds of layers as the release does, since vLLM rejects transformers' lists."""
-    mixtures = facts["mlp_layer_types"]
-    hashed = [*mixtures, "moe"].index("moe")
-    if "hash_moe" in mixtures[hashed:]:
+    hashed = _count_hash_layers(facts)
+    if "hash_moe" in facts["mlp_layer_types"][hashed:]:
         return config
-    ratios = [_RATES.get(kind, 0) for kind in facts["layer_types"]]
     others = {k: v for k, v in config.items() if k not in ("layer_types", "mlp_layer_types")}
-    return others | {"compress_ratios": ratios, "num_hash_layers": hashed}
+    return others | {"compress_ratios": _encode_ratios(facts), "num_hash_layers": hashed}
 
 
 def _decode_rotated(size: int, facts: Facts) -> Config:
@@ -115,6 +121,48 @@ def _decode_ratios(ratios: list[int], facts: Facts) -> Config:
     kinds = zip(ratios, megatron.layers(facts), strict=False)  # MTP layers come last
     return {"layer_types": [_KINDS[ratio] for ratio, _ in kinds]}
 
+
+_PARTLY_RENAMED = {
+    "model.embed_tokens": "embed",
+    "model.norm": "final_norm",
+    "model.hc_head.hc_fn{|}": "hc_last_mix",
+    "model.hc_head.hc_base{|}": "hc_last_base",
+    "model.hc_head.hc_scale{|}": "hc_last_scale",
+    "model.layers.{layer}.hc_attn_fn{|}": "hc_attn_mix",
+    "model.layers.{layer}.hc_attn_base{|}": "hc_attn_base",
+    "model.layers.{layer}.hc_attn_scale{|}": "hc_attn_scale",
+    "model.layers.{layer}.hc_ffn_fn{|}": "hc_mlp_mix",
+    "model.layers.{layer}.hc_ffn_base{|}": "hc_mlp_base",
+    "model.layers.{layer}.hc_ffn_scale{|}": "hc_mlp_scale",
+    "model.layers.{layer}.attn_norm": "attn_norm",
+    "model.layers.{layer}.ffn_norm": "mlp_norm",
+    "model.layers.{layer}.attn.attn_sink{|}": "sinks",
+    "model.layers.{layer}.attn.wq_a": "q_down",
+    "model.layers.{layer}.attn.q_norm": "q_down_norm",
+    "model.layers.{layer}.attn.wq_b": "q_up",
+    "model.layers.{layer}.attn.wkv": "kv",
+    "model.layers.{layer}.attn.wo_a": "o_down",
+    "model.layers.{layer}.attn.wo_b": "o_up",
+    "model.layers.{layer}.attn.indexer.wq_b": "index_q",
+    "model.layers.{layer}.attn.indexer.weights_proj": "index_weights",
+    "model.layers.{layer}.attn.compressor.wkv": "summary_kv",
+    "model.layers.{layer}.attn.compressor.wgate": "summary_gate",
+    "model.layers.{layer}.attn.compressor.ape{|}": "summary_positions",
+    "model.layers.{layer}.attn.compressor.norm": "summary_norm",
+    "model.layers.{layer}.attn.indexer.compressor.wkv": "index_summary_kv",
+    "model.layers.{layer}.attn.indexer.compressor.wgate": "index_summary_gate",
+    "model.layers.{layer}.attn.indexer.compressor.ape{|}": "index_summary_positions",
+    "model.layers.{layer}.attn.indexer.compressor.norm": "index_summary_norm",
+    "model.layers.{layer}.ffn.gate": "router",
+    "model.layers.{layer}.ffn.gate.bias{|}": "selection_bias",
+    "model.layers.{layer}.ffn.gate.tid2eid{|}": "token_experts",
+    "model.layers.{layer}.ffn.shared_experts.w1": "shared_gate",
+    "model.layers.{layer}.ffn.shared_experts.w3": "shared_up",
+    "model.layers.{layer}.ffn.shared_experts.w2": "shared_down",
+    "model.layers.{layer}.ffn.experts.{expert}.w1": "expert_gate",
+    "model.layers.{layer}.ffn.experts.{expert}.w3": "expert_up",
+    "model.layers.{layer}.ffn.experts.{expert}.w2": "expert_down",
+}
 
 DEEPSEEK_V4 = Family(
     name="deepseek_v4",
@@ -237,90 +285,8 @@ DEEPSEEK_V4 = Family(
         },
         # transformers saves the release's names only in part, and renames them as it loads them.
         older=(
-            {
-                "model.embed_tokens": "embed",
-                "model.norm": "final_norm",
-                "model.hc_head.hc_fn{|}": "hc_last_mix",
-                "model.hc_head.hc_base{|}": "hc_last_base",
-                "model.hc_head.hc_scale{|}": "hc_last_scale",
-                "model.layers.{layer}.hc_attn_fn{|}": "hc_attn_mix",
-                "model.layers.{layer}.hc_attn_base{|}": "hc_attn_base",
-                "model.layers.{layer}.hc_attn_scale{|}": "hc_attn_scale",
-                "model.layers.{layer}.hc_ffn_fn{|}": "hc_mlp_mix",
-                "model.layers.{layer}.hc_ffn_base{|}": "hc_mlp_base",
-                "model.layers.{layer}.hc_ffn_scale{|}": "hc_mlp_scale",
-                "model.layers.{layer}.attn_norm": "attn_norm",
-                "model.layers.{layer}.ffn_norm": "mlp_norm",
-                "model.layers.{layer}.attn.attn_sink{|}": "sinks",
-                "model.layers.{layer}.attn.wq_a": "q_down",
-                "model.layers.{layer}.attn.q_norm": "q_down_norm",
-                "model.layers.{layer}.attn.wq_b": "q_up",
-                "model.layers.{layer}.attn.wkv": "kv",
-                "model.layers.{layer}.attn.wo_a": "o_down",
-                "model.layers.{layer}.attn.wo_b": "o_up",
-                "model.layers.{layer}.attn.indexer.wq_b": "index_q",
-                "model.layers.{layer}.attn.indexer.weights_proj": "index_weights",
-                "model.layers.{layer}.attn.compressor.wkv": "summary_kv",
-                "model.layers.{layer}.attn.compressor.wgate": "summary_gate",
-                "model.layers.{layer}.attn.compressor.ape{|}": "summary_positions",
-                "model.layers.{layer}.attn.compressor.norm": "summary_norm",
-                "model.layers.{layer}.attn.indexer.compressor.wkv": "index_summary_kv",
-                "model.layers.{layer}.attn.indexer.compressor.wgate": "index_summary_gate",
-                "model.layers.{layer}.attn.indexer.compressor.ape{|}": "index_summary_positions",
-                "model.layers.{layer}.attn.indexer.compressor.norm": "index_summary_norm",
-                "model.layers.{layer}.ffn.gate": "router",
-                "model.layers.{layer}.ffn.gate.bias{|}": "selection_bias",
-                "model.layers.{layer}.ffn.gate.tid2eid{|}": "token_experts",
-                "model.layers.{layer}.ffn.shared_experts.w1": "shared_gate",
-                "model.layers.{layer}.ffn.shared_experts.w3": "shared_up",
-                "model.layers.{layer}.ffn.shared_experts.w2": "shared_down",
-                "model.layers.{layer}.ffn.experts.{expert}.w1": "expert_gate",
-                "model.layers.{layer}.ffn.experts.{expert}.w3": "expert_up",
-                "model.layers.{layer}.ffn.experts.{expert}.w2": "expert_down",
-                "model.layers.{layer}.attn.norm": "kv_norm",
-            },
-            {
-                "model.embed_tokens": "embed",
-                "model.norm": "final_norm",
-                "model.hc_head.hc_fn{|}": "hc_last_mix",
-                "model.hc_head.hc_base{|}": "hc_last_base",
-                "model.hc_head.hc_scale{|}": "hc_last_scale",
-                "model.layers.{layer}.hc_attn_fn{|}": "hc_attn_mix",
-                "model.layers.{layer}.hc_attn_base{|}": "hc_attn_base",
-                "model.layers.{layer}.hc_attn_scale{|}": "hc_attn_scale",
-                "model.layers.{layer}.hc_ffn_fn{|}": "hc_mlp_mix",
-                "model.layers.{layer}.hc_ffn_base{|}": "hc_mlp_base",
-                "model.layers.{layer}.hc_ffn_scale{|}": "hc_mlp_scale",
-                "model.layers.{layer}.attn_norm": "attn_norm",
-                "model.layers.{layer}.ffn_norm": "mlp_norm",
-                "model.layers.{layer}.attn.attn_sink{|}": "sinks",
-                "model.layers.{layer}.attn.wq_a": "q_down",
-                "model.layers.{layer}.attn.q_norm": "q_down_norm",
-                "model.layers.{layer}.attn.wq_b": "q_up",
-                "model.layers.{layer}.attn.wkv": "kv",
-                "model.layers.{layer}.attn.kv_norm": "kv_norm",
-                "model.layers.{layer}.attn.wo_a": "o_down",
-                "model.layers.{layer}.attn.wo_b": "o_up",
-                "model.layers.{layer}.attn.indexer.wq_b": "index_q",
-                "model.layers.{layer}.attn.indexer.weights_proj": "index_weights",
-                "model.layers.{layer}.attn.compressor.wkv": "summary_kv",
-                "model.layers.{layer}.attn.compressor.wgate": "summary_gate",
-                "model.layers.{layer}.attn.compressor.ape{|}": "summary_positions",
-                "model.layers.{layer}.attn.compressor.norm": "summary_norm",
-                "model.layers.{layer}.attn.indexer.compressor.wkv": "index_summary_kv",
-                "model.layers.{layer}.attn.indexer.compressor.wgate": "index_summary_gate",
-                "model.layers.{layer}.attn.indexer.compressor.ape{|}": "index_summary_positions",
-                "model.layers.{layer}.attn.indexer.compressor.norm": "index_summary_norm",
-                "model.layers.{layer}.ffn.gate": "router",
-                "model.layers.{layer}.ffn.gate.bias{|}": "selection_bias",
-                "model.layers.{layer}.ffn.gate.tid2eid{|}": "token_experts",
-                "model.layers.{layer}.ffn.shared_experts.w1": "shared_gate",
-                "model.layers.{layer}.ffn.shared_experts.w3": "shared_up",
-                "model.layers.{layer}.ffn.shared_experts.w2": "shared_down",
-                "model.layers.{layer}.ffn.experts.{expert}.w1": "expert_gate",
-                "model.layers.{layer}.ffn.experts.{expert}.w3": "expert_up",
-                "model.layers.{layer}.ffn.experts.{expert}.w2": "expert_down",
-            },
+            _PARTLY_RENAMED | {"model.layers.{layer}.attn.norm": "kv_norm"},
+            _PARTLY_RENAMED | {"model.layers.{layer}.attn.kv_norm": "kv_norm"},
             hf.DECODER
             | hf.SHARED_EXPERTS
             | hf.ROUTER
@@ -408,7 +374,7 @@ DEEPSEEK_V4 = Family(
                 "mlp_layer_types",
                 int,
                 0,
-                encode=lambda f: [*f["mlp_layer_types"], "moe"].index("moe"),
+                encode=_count_hash_layers,
                 decode=_list_hash_layers,
             ),
             "attention.q_lora_rank": int_key("q_lora_rank", required=True),
@@ -500,7 +466,7 @@ DEEPSEEK_V4 = Family(
             "csa_compress_rotary_base": megatron.number("compress_rope_theta"),
             "csa_compress_ratios": ConfigKey(
                 "layer_types",
-                encode=lambda facts: [_RATES.get(kind, 0) for kind in facts["layer_types"]],
+                encode=_encode_ratios,
                 decode=_decode_ratios,
             ),
             "mhc_num_residual_streams": int_key("hc_mult"),
@@ -509,7 +475,7 @@ DEEPSEEK_V4 = Family(
             "moe_num_hash_layers": ConfigKey(
                 "mlp_layer_types",
                 int,
-                encode=lambda facts: [*facts["mlp_layer_types"], "moe"].index("moe"),
+                encode=_count_hash_layers,
                 decode=_list_hash_layers,
             ),
             "hash_moe_vocab_size": written(lambda facts: facts["vocab_size"]),
