@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -41,6 +41,12 @@ def _memory_for(*tiles: Tile) -> int:
     return 2 * sum(tile.size for tile in tiles)
 
 
+def _sync_and_forget(stage: Stage, files: Iterable[int]) -> None:
+    """Put the files with these numbers on the disk, and free their cached pages."""
+    for number in files:
+        sync(stage.folder / stage.plan.files[number].name, forget=True)
+
+
 def repair(stage: Stage, threads: int, progress: Progress | None, doubt_copies: bool) -> int:
     """Check what an earlier run wrote, and return how many bytes had to be written again.
 
@@ -70,8 +76,7 @@ def repair(stage: Stage, threads: int, progress: Progress | None, doubt_copies: 
         checked, repaired = checked + tile.size, repaired + tile.size * damaged
         cached[tile.file] += tile.size
         if cached.total() >= _MOST_UNSYNCED:
-            for number in cached:
-                sync(folder / plan.files[number].name, forget=True)
+            _sync_and_forget(stage, cached)
             cached.clear()
         if progress:
             progress(checked, done.size)
@@ -153,6 +158,5 @@ class _Recorder:
         self.whole = True
 
     def _save(self, done: Done, files: set[int], checksums: list[int], reads: bytes) -> None:
-        for number in files:
-            sync(self.stage.folder / self.stage.plan.files[number].name, forget=True)
+        _sync_and_forget(self.stage, files)
         self.stage.journal.save(done, checksums, reads)
