@@ -66,9 +66,13 @@ def output(name):
     return OUT / name
 
 
+def files_of(path):
+    return filter(Path.is_file, [path, *path.rglob("*")])
+
+
 def warm(*paths):
     for path in paths:
-        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        for file in files_of(path):
             with file.open("rb", buffering=0) as stream:
                 while stream.read(2**24):
                     pass

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks import inputs
-from benchmarks.measure import measure, output, refold, remove, row, warm
+from benchmarks.measure import files_of, measure, output, refold, remove, row, warm
 from benchmarks.suites.core import gpt_oss
 
 
@@ -18,7 +18,7 @@ def bytes_written(job):
 
 def killed_and_rerun(title, source, out, *flags, runs):
     whole = refold("convert", source, out, *flags, runs=runs)
-    size = sum(file.stat().st_size for file in (out, *out.rglob("*")) if file.is_file())
+    size = sum(file.stat().st_size for file in files_of(out))
     remove(out)
     warm(source)
     os.sync()
