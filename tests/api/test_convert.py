@@ -72,6 +72,7 @@ def test_a_stored_head_that_contradicts_the_tie_is_kept(tiny, tmp_path):
     source = save(tmp_path / "source", tensors(tiny("llama")), config)
     report = refold.convert(source, tmp_path / "out")
     assert any("stored one differs" in warning for warning in report.warnings)
+    assert report.caveats == ["tie_word_embeddings"]
     assert torch.equal(logits(tmp_path / "out"), logits(tiny("llama")))
 
 

@@ -1,8 +1,11 @@
 """Each way in which PEFT trains added tokens, saved with its default settings."""
 
+import shutil
+
 import pytest
 
 import refold
+from tests.layouts.gguf import home_made
 from tests.support import adapters, models
 from tests.support.adapters import peft, train
 from tests.support.models import torch
@@ -42,7 +45,7 @@ def grown(base):
 def assert_merges(base, tuned, folder, tokens=TOKENS):
     report = refold.convert(base, folder / "out", lora=folder / "peft", verify=True)
     # Rows that were not saved had a little noise on their mean, which a norm magnifies.
-    room = 0.01 if any("mean of the old" in line for line in report.warnings) else 1e-4
+    room = 0.01 if "new_tokens" in report.caveats else 1e-4
     ours, theirs = (models.logits(model, tokens) for model in (folder / "out", tuned))
     torch.testing.assert_close(ours, theirs, atol=room, rtol=1e-4)
     return report
@@ -67,7 +70,22 @@ def test_an_end_that_peft_did_not_save_gets_the_rows_that_transformers_gave_it(
     base = tiny(family, dtype="float32", tie_word_embeddings=False)
     tuned = train(grown(base), tmp_path / "peft", save=DEFAULTS, target_modules=ENDS[:1])
     assert not any("lm_head" in name for name in adapters.tensors(tmp_path / "peft"))
-    assert any("mean of the old" in line for line in assert_merges(base, tuned, tmp_path).warnings)
+    assert assert_merges(base, tuned, tmp_path).caveats == ["new_tokens"]
+
+
+def test_new_tokens_without_their_tokenizer_are_refused(tiny, tmp_path):
+    base = shutil.copytree(tiny("llama", dtype="float32", vocab_size=600), tmp_path / "base")
+    home_made.save_bpe(base)
+    tokenizer, model = models.transformers.AutoTokenizer.from_pretrained(base), models.load(base)
+    tokenizer.add_tokens(["<new>"])
+    model.resize_token_embeddings(len(tokenizer))
+    train(model, tmp_path / "peft", modules_to_save=ENDS)
+    with pytest.raises(refold.RefoldError, match=r"(?s)beside the adapter.*--accept tokenizer"):
+        refold.convert(base, tmp_path / "out", lora=tmp_path / "peft")
+    tokenizer.save_pretrained(tmp_path / "peft")
+    refold.convert(base, tmp_path / "out", lora=tmp_path / "peft")
+    merged = models.transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert merged("a<new>").input_ids == tokenizer("a<new>").input_ids
 
 
 def test_a_vocabulary_that_was_cut_to_the_tokenizer(tiny, tmp_path):

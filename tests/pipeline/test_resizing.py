@@ -120,7 +120,7 @@ def test_it_follows_a_merge_that_added_tokens(llama, tmp_path):
     model.resize_token_embeddings(ROWS + 3, mean_resizing=False)
     saved = ["embed_tokens", "lm_head"]
     adapters.train(model, tmp_path / "lora", target_modules=["q_proj"], modules_to_save=saved)
-    options = {"lora": tmp_path / "lora", "dtype": "f32"}
+    options = {"lora": tmp_path / "lora", "dtype": "f32", "accept": "tokenizer"}
     refold.convert(llama, tmp_path / "merged", **options)
     refold.convert(llama, tmp_path / "out", set={"vocab_size": MORE}, **options)
     actual = models.logits(tmp_path / "out")

@@ -103,6 +103,19 @@ def test_a_skipped_normalizer_is_refused_if_english_gets_other_ids(folder, step,
         llama_cpp.tokenize(path, text) != AutoTokenizer.from_pretrained(folder)(text).input_ids
     )
     assert bool(report.accepted) == differs == changes_english
+    assert report.caveats == ([] if changes_english else ["tokenizer"])
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+def test_a_space_after_a_special_token_is_a_caveat_where_llama_cpp_differs(folder, prefix):
+    home_made.save_sentencepiece(folder, prefix=prefix)
+    path, text = folder.with_name("model.gguf"), "the</s> fox"
+    report = refold.convert(folder, path, verify=True)
+    expected = AutoTokenizer.from_pretrained(folder)(text).input_ids
+    assert (llama_cpp.tokenize(path, text) != expected) == prefix
+    assert (report.caveats, report.verified) == (
+        (["tokenizer"], "close") if prefix else ([], "identical")
+    )
 
 
 def test_a_tokenizer_of_an_unknown_kind_is_not_left_out_unasked(folder):

@@ -38,6 +38,7 @@ def _summarise_set(report: ConvertReport) -> None:
             show(f"  {level}: {text}")
     if changes := _list_changes(report):
         show(f"  Changes from the source: {changes}.")
+    _show_caveats(report)
     folder = os.path.dirname(report.destination.partition("{quant}")[0])
     rows = [
         {
@@ -63,12 +64,18 @@ def _summarise_one(report: ConvertReport) -> None:
         f"{format_size(report.bytes)} ({report.bits_per_weight:.2f} bits per weight){_time(report)}"
     )
     _show_types_and_notes(report)
-    if not (report.lossy or report.accepted):
+    if not (report.lossy or report.accepted or report.caveats):
         show("  No step is lossy.")
     _show_verdict(report)
 
 
+def _show_caveats(report: ConvertReport) -> None:
+    if report.caveats:
+        show(f"  Right only within what the warnings say of: {', '.join(report.caveats)}.")
+
+
 def _show_verdict(report: ConvertReport) -> None:
+    _show_caveats(report)
     if not report.verified:
         return
     if report.lacks_tokenizer:

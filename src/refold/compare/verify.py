@@ -47,8 +47,8 @@ def verify_output(
 ) -> str:
     """Return `identical` or `close`, or raise VerificationError.
 
-    A result is identical only if nothing was mended, accepted or edited. The outputs of a set
-    share `earlier`, in which the comparisons of their tokenizers are kept.
+    A result is identical only if nothing was mended, accepted or edited, and it has no caveat.
+    The outputs of a set share `earlier`, in which the comparisons of their tokenizers are kept.
     """
     source = Side(translation.content, translation.opened.layout.name)
     # A target takes its special tokens from the tokenizer, which may disagree with the config.
@@ -74,8 +74,7 @@ def verify_output(
     skipped = f" Not compared: {', '.join(report.not_compared)}." * bool(report.not_compared)
     compared = ", ".join(report.compared)
     job.notes.add("info", f"Checked with refold's own reader: {compared}.{skipped}")
-    differs = job.notes.names("mended") or job.notes.names("accepted") or job.notes.names("edited")
-    return "close" if differs else report.verdict
+    return "close" if job.notes.has_differences else report.verdict
 
 
 def measure_merge(translation: Translation, written: Location, job: Job) -> None:

@@ -181,6 +181,7 @@ WRAPPERS = [
         releases=("Gemma 3", "MedGemma"),
         text="gemma3_text",
         prefixes=OUTSIDE,
+        released_widths=(1152,),
         towers=(TOWER,),
         tokens={
             "boi_token_index": "<start_of_image>",

@@ -191,6 +191,7 @@ WRAPPERS = [
         releases=("Gemma 4",),
         text="gemma4_text",
         prefixes=INSIDE,
+        released_widths=(768, 1152),
         towers=(
             TOWER,
             gemma4_audio.TOWER,

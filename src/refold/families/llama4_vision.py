@@ -139,6 +139,7 @@ WRAPPERS = [
         releases=("Llama 4",),
         text="llama4_text",
         prefixes=OUTSIDE,
+        released_widths=(1408,),
         towers=(TOWER,),
         tokens={
             "boi_token_index": "<|image_start|>",

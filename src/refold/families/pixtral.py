@@ -314,6 +314,7 @@ WRAPPERS = [
         text="mistral",
         any_text=True,
         prefixes=OUTSIDE,
+        released_widths=(1024,),
         towers=(MERGING_TOWER,),
         tokens={"image_token_index": "[IMG]"},
         mlx={

@@ -295,6 +295,7 @@ WRAPPERS = [
         releases=("Qwen3-VL",),
         text="qwen3_vl_text",
         prefixes=INSIDE,
+        released_widths=(1024, 1152),
         towers=(TOWER,),
         tokens=qwen_vision.TOKENS,
         text_facts={"num_deepstack_layers": _count_taps},
@@ -314,6 +315,7 @@ WRAPPERS = [
         releases=("Qwen3-VL MoE",),
         text="qwen3_vl_moe_text",
         prefixes=INSIDE,
+        released_widths=(1152,),
         towers=(
             replace(
                 TOWER,
@@ -340,6 +342,7 @@ WRAPPERS = [
         releases=("Qwen3.5",),
         text="qwen3_5_text",
         prefixes=INSIDE,
+        released_widths=(768, 1024, 1152),
         towers=(TOWER_3_5,),
         tokens=qwen_vision.TOKENS,
         mlx={
@@ -354,6 +357,7 @@ WRAPPERS = [
         releases=("Qwen3.5 MoE",),
         text="qwen3_5_moe_text",
         prefixes=INSIDE,
+        released_widths=(1152,),
         towers=(replace(TOWER_3_5, name="qwen3_5_moe_vision"),),
         tokens=qwen_vision.TOKENS,
         mlx={

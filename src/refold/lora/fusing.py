@@ -7,7 +7,6 @@ follows the input axes. However the weight is stored, A is [rank, inputs].
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,14 +14,13 @@ import numpy as np
 
 from refold.basics.errors import RefoldError, listed
 from refold.model.adapter import Adapter, Target, Update, misfit
-from refold.model.job import Base, Job
+from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.mapping.slots import Slot, slots
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key, length
 from refold.model.rows import Table
 from refold.quantize.policy import TypePolicy
-from refold.storage.local import LocalFolder
 from refold.tensors import ops
 from refold.tensors.codec import BF16, F32, F64, FLOATS, DType
 from refold.tensors.computed import CHUNK, Computed, same_values
@@ -31,6 +29,7 @@ from refold.tensors.leaves import Zeros
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Shape, Tensor, tiles
 
+_SAVED_EMBEDDINGS = "saved_embeddings"
 _Name = TypeVar("_Name")
 
 
@@ -222,10 +221,14 @@ def without_frozen_copies(adapter: Adapter, job: Job) -> Adapter:
     if not base or not base.family or base.facts["vocab_size"] != adapter.base.facts["vocab_size"]:
         return adapter
     frozen = [key for key in (EMBED, HEAD) if key in adapter.saved and key in adapter.updates]
-    own = _local_tensors(job.base) if frozen and job.base and job.reads_values else {}
+    loaded = job.base_with_weights() if frozen and job.reads_values else None
+    own = loaded.with_head().tensors if loaded else {}
     for key in frozen:
-        if key not in own or own[key].codec.quantized:
-            job.notes.add("warning", "Left out, taken to be the base's own frozen copy", str(key))
+        if not job.reads_values:
+            job.notes.add("open", "Left out if they are the base's own frozen copy", str(key))
+        elif key not in own:
+            text = "--base has no weights that would show these to be its own. They were left out"
+            job.notes.caveat(_SAVED_EMBEDDINGS, text, str(key))
         elif _same_but_for_rounding(own[key], adapter.saved[key]):
             job.notes.add("info", "Left out, since the base has them", str(key))
         else:
@@ -233,22 +236,23 @@ def without_frozen_copies(adapter: Adapter, job: Job) -> Adapter:
                 "The adapter was trained with other values than the base has, and the target "
                 "cannot hold whole tensors. Merge it with --lora instead. This concerns"
             )
-            job.notes.refuse("saved_embeddings", text, str(key))
+            job.notes.refuse(_SAVED_EMBEDDINGS, text, str(key))
     return replace(adapter, saved={k: t for k, t in adapter.saved.items() if k not in frozen})
 
 
-def _local_tensors(base: Base) -> Mapping[Key, Tensor]:
-    """Return the base's tensors if they lie on this machine. An adapter is worth no download."""
-    if isinstance(base.source.folder, LocalFolder):
-        with suppress(RefoldError):  # it need have no more than a config
-            return base.load().with_head().tensors
-    return {}
-
-
 def _same_but_for_rounding(ours: Tensor, theirs: Tensor) -> bool:
-    """Return whether two tensors differ only as another float type would make them."""
+    """Return whether two tensors differ only as another type would make them."""
+
+    def agree(a: Array, b: Array) -> bool:
+        if not ours.codec.quantized:
+            return np.allclose(a, b, 2**-7, 2**-23)
+        # Rounding to two bits moves a row by a third of its length, and a fresh start by all.
+        lengths = np.linalg.norm(b, axis=1)
+        room = np.maximum(lengths / 2, lengths.mean() / 100)
+        return bool(np.all(np.linalg.norm(a - b, axis=1) <= room))
+
     return ours.shape == theirs.shape and all(
-        np.allclose(ours.read(*tile, F32.dtype), theirs.read(*tile, F32.dtype), 2**-7, 2**-23)
+        agree(ours.read(*tile, F32.dtype), theirs.read(*tile, F32.dtype))
         for tile in tiles(ours.rows, ours.cols, CHUNK)
     )
 

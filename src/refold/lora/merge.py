@@ -31,7 +31,8 @@ from refold.tensors.computed import Cast, LateCast, same_values
 from refold.tensors.notes import Notes
 from refold.tensors.tally import Tally
 from refold.tensors.tensor import Tensor
-from refold.tokenizers.side_files import has_tokenizer
+from refold.tokenizers.from_files import token_count
+from refold.tokenizers.side_files import TOKENIZER, has_tokenizer
 
 _WITH_A_HEAD = re.compile("CausalLM|LMHead|MaskedLM|ConditionalGeneration")
 
@@ -107,13 +108,18 @@ class Merge:
     def _resize_vocabulary(self, old: int, adapter: Adapter, where: str) -> None:
         """Bring the tensors that the adapter lacks to the size of its vocabulary."""
         stated = vocabulary_size(self.model) or old
-        size, note = vocabulary.implied_size(adapter, stated), self.job.notes.add
+        size, notes = vocabulary.implied_size(adapter, stated), self.job.notes
         if size == old:
             return
         self.model = with_text_facts(self.model, vocab_size=size)
-        note("info", f"The vocabulary is now the adapter's, of {size:,} tokens.")
-        if not has_tokenizer(adapter.files):
-            note("warning", f"{where}: has no tokenizer for its new vocabulary.")
+        notes.add("info", f"The vocabulary is now the adapter's, of {size:,} tokens.")
+        if not has_tokenizer(adapter.files) and 0 < (count := token_count(self.model.files)) < size:
+            notes.refuse(
+                TOKENIZER,
+                f"{where}: was trained with {size:,} tokens, and the model's tokenizer has "
+                f"{count:,}, so it would never give the others. Save the run's tokenizer beside "
+                "the adapter. If the new rows are only padding, nothing is lost.",
+            )
         done: dict[Tensor, Tensor] = {}  # a tied head stays the same tensor
         for target in vocabulary.vocabulary_tensors(self.model, self.tensors, old):
             table = self._settle_updates(target)
@@ -124,7 +130,7 @@ class Merge:
             trained = adapter.tokens[target].ids if target in adapter.tokens else ()
             if set(range(old, size)).difference(trained):
                 text = "The adapter lacks rows for new tokens, which got the mean of the old ones"
-                note("warning", text, str(target))
+                notes.caveat("new_tokens", text, str(target))
 
     def _replace_tokens(self, tokens: Mapping[Target, TrainedTokens], where: str) -> None:
         present = {target: trained for target, trained in tokens.items() if target in self.tensors}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
 
-from refold.basics.errors import RefoldError
+from refold.basics.errors import RefoldError, TransientError
 from refold.containers.shards import find_weights
 from refold.model.config import Config
 from refold.model.mapping.assembly import Entry
@@ -109,6 +109,17 @@ class Job:
             for key, value in self.options.set.items()
             if not is_among(key, self.layout_keys)
         }
+
+    def base_with_weights(self) -> Model | None:
+        """Return the base with its tensors. It need not have any."""
+        try:
+            return self.base.load() if self.base else None
+        except TransientError:
+            raise
+        except RefoldError as error:
+            if self.base and self.base.has_weights:
+                self.notes.add("warning", f"--base gives no tensors: {str(error).splitlines()[0]}")
+            return None
 
     def setting(self, key: str, default: Any, choices: tuple[Any, ...] | None = None) -> Any:
         """Return a `--set` key of a layout's own."""

@@ -36,6 +36,8 @@ class Multimodal:
     text_key: str | None = TEXT  # of that model's config; None if its keys lie at the top
     prefixes: Prefixes
     towers: tuple[Family, ...] = ()
+    # The widths of its released vision towers, if all prepare images as the tower's defaults say.
+    released_widths: tuple[int, ...] = ()
     # Parts that llama.cpp does not run, by their key in the config: the starts of their names.
     not_run: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     tokens: Mapping[str, str] = field(default_factory=dict)  # keys that hold these tokens' ids

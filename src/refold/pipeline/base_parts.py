@@ -13,7 +13,6 @@ from refold.model.layer_names import MTP_COUNTS, stated_count, tower_sections
 from refold.model.model import Model
 from refold.model.roles import EMBED, HEAD, Key
 from refold.pipeline.frozen import (
-    base_with_weights,
     counts_differ,
     drops_from,
     find_lacking,
@@ -39,7 +38,7 @@ def with_base_parts(model: Model, saved: Checkpoint, job: Job, *, towers: bool) 
     # A quantized release would have to be decoded to take other tensors.
     may_lack = model.family and (towers or mtp_count) and not settings_in(model.config)
     narrows = job.options.dtype and Model(None, {}, extras=saved.ranks[0]).main_codec == F32
-    base = base_with_weights(job) if may_lack or narrows else None
+    base = job.base_with_weights() if may_lack or narrows else None
     if base and may_lack and _has_its_shapes(model, base) and not drops_from(base, saved):
         model = _with_towers(model, base, job.notes) if towers else model
         model = _with_mtp(model, base, job)

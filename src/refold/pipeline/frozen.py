@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from refold.basics.errors import RefoldError, TransientError, listed
-from refold.containers.shards import find_weights
+from refold.basics.errors import RefoldError, listed
 from refold.layouts.common.hf_folder import DTYPE_KEYS, restate_types
 from refold.layouts.common.hf_model import HF, HfOrigin
 from refold.layouts.common.layout import Checkpoint
@@ -37,18 +36,6 @@ _TIED_HEAD = "lm_head.weight"  # a run saves it, where a release does not
 _COUNT = re.compile(r"(n|num)_\w*(layers?|experts)|depth")
 
 
-def base_with_weights(job: Job) -> Model | None:
-    """Return the base with its tensors. It need not have any."""
-    try:
-        return job.base.load() if job.base else None
-    except TransientError:
-        raise
-    except RefoldError as error:
-        if job.base and job.base.source.once(find_weights):
-            job.notes.add("warning", f"--base gives no tensors: {str(error).splitlines()[0]}")
-        return None
-
-
 def note_copied(names: Iterable[str], notes: Notes) -> None:
     for name in names:
         notes.add("warning", "Copied from the base, as the run did not save them", name)
@@ -62,7 +49,7 @@ def fill_from_base(saved: Checkpoint, job: Job) -> Checkpoint | None:
     config = _config_within(saved.config, described.origin.config)
     if config is None or counts_differ(overridden_in_place(config, job.fact_overrides), config):
         return None
-    base = base_with_weights(job)
+    base = job.base_with_weights()
     if base is None or drops_from(base, saved):
         return None
     state = saved.weights.training_state if saved.weights else ()

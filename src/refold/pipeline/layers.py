@@ -53,8 +53,8 @@ def keep_layers(model: Model, kept: Layers, notes: Notes) -> Model:
             notes.add("warning", text)
         return cut
     if kept != tuple(range(len(kept))):
-        notes.add(
-            "warning",
+        notes.caveat(
+            "layer_numbers",
             "refold does not know this architecture. If its code treats a layer by its number, "
             "the renumbered layers will compute something else.",
         )

@@ -33,5 +33,5 @@ def _with_tie(model: Model, job: Job) -> Model:
         return replace(model, tensors=tensors).with_facts(tie_word_embeddings=True)
     if not stated:
         return model
-    job.notes.add("warning", "The config ties the head, but the stored one differs. It was kept.")
+    job.notes.caveat(TIED, "The config ties the head, but the stored one differs. It was kept.")
     return model.with_facts(tie_word_embeddings=False)

@@ -1,7 +1,8 @@
 """What a job has to tell its user, and how its result differs from its source.
 
 A difference has a name, which `--accept` takes. Code that finds one calls `mend` if another file
-makes the engine compute the source, and otherwise `refuse`. A harmless one is not reported.
+makes the engine compute the source, and otherwise `refuse`. A harmless one is not reported. One
+that spares the usual use of a result is a `caveat`. A bare warning never speaks of a wrong result.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from refold.basics.errors import DifferenceError, RefoldError, listed
 from refold.tensors.tally import Tally
 
 Level = Literal["lossy", "warning", "info", "open"]
-Outcome = Literal["mended", "accepted", "refused", "edited"]
+Outcome = Literal["mended", "accepted", "refused", "edited", "caveat"]
 
 
 class Notes:
@@ -64,9 +65,21 @@ class Notes:
         self._names["mended", name] = None
         self._add("info", text, None)
 
+    def caveat(self, name: str, text: str, tensor: str | None = None) -> None:
+        """Record a case in which a result that is otherwise right, and cannot be better, is not.
+
+        That is another build or engine, a rare input, or a likely value that no file confirms.
+        """
+        self._names["caveat", name] = None
+        self._add("warning", text, tensor)
+
     def edited(self, name: str) -> None:
         """Record that the user asked for another model than the source, by this flag or key."""
         self._names["edited", name] = None
+
+    @property
+    def has_differences(self) -> bool:
+        return bool(self._names)
 
     def names(self, outcome: Outcome) -> list[str]:
         return [name for kind, name in self._names if kind == outcome]

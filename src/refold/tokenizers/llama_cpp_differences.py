@@ -1,6 +1,6 @@
 """Where llama.cpp's src/llama-vocab.cpp gives other ids than a tokenizer, whatever its keys say.
 
-That is refused where plain English would get other ids, and a warning where only rarer text would.
+That is refused where plain English would get other ids, and a caveat where only rarer text would.
 """
 
 import re
@@ -19,7 +19,7 @@ _OF_SPACES = re.compile(r"(\\[rnt]|[\r\n\t\[\]+?|]|(\\s| )\{[2-9],\d*\})+")  # n
 
 
 def report_differences(tokenizer: Tokenizer, model: str, notes: Notes) -> None:
-    """Refuse or warn. `model` is the GGUF's name for the kind of tokenizer."""
+    """Report how the ids differ. `model` is the GGUF's name for the kind of tokenizer."""
     pieces, words = model == keys.SENTENCEPIECE, model == keys.WORD_PIECE
     starts, ends = tokenizer.starts, tokenizer.ends
     several = "puts several tokens on one side of a text"
@@ -40,6 +40,9 @@ def report_differences(tokenizer: Tokenizer, model: str, notes: Notes) -> None:
     rarely = {
         "normalizes text": pieces and (tokenizer.character_map or tokenizer.trims_spaces),
         "has no byte tokens": pieces and keys.BYTE not in tokenizer.types,
+        "does not add a space after each special token of a chat": (
+            pieces and tokenizer.space_prefix and tokenizer.templates
+        ),
         f"{several} outside a chat": starts[1:] and in_chat,
         f"{unstarted} outside a chat": no_start and in_chat,
         f"has a {listed(mild)} step, which llama.cpp will skip": mild,
@@ -49,10 +52,10 @@ def report_differences(tokenizer: Tokenizer, model: str, notes: Notes) -> None:
         notes.refuse(TOKENIZER, f"{text} {WITHOUT}")
     if ways := " and ".join(way for way, holds in rarely.items() if holds):
         text = f"llama.cpp will tokenize some text differently: the tokenizer {ways}."
-        notes.add("warning", text)
+        notes.caveat(TOKENIZER, text)
     if words and not (tokenizer.lowercase and tokenizer.strips_accents):
         text = "The tokenizer keeps capitals or accents, so the file needs a llama.cpp that reads"
-        notes.add("warning", f"{text} {keys.LOWERCASE}. Build 9222 always removes them.")
+        notes.caveat(TOKENIZER, f"{text} {keys.LOWERCASE}. Build 9222 always removes them.")
 
 
 def _template_writes(tokenizer: Tokenizer, ids: list[int]) -> bool:

@@ -171,7 +171,7 @@ def report_lost_folders(
         notes.add("info", f"Left out other copies of the model: {listed(copies)}")
     if parts := [name for name in lost if name not in copies]:
         text = f"Left out the weights or tokenizer in {listed(parts)}."
-        notes.add("warning", f"{text} Convert or copy what the model needs from there.")
+        notes.caveat("subfolders", f"{text} Convert or copy what the model needs from there.")
 
 
 def without(files: Mapping[str, Blob], globs: Collection[str]) -> dict[str, Blob]:

@@ -58,6 +58,7 @@ class ConvertReport:
     mended: list[str] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
     edited: list[str] = field(default_factory=list)  # by flags, and keys of `--set`
+    caveats: list[str] = field(default_factory=list)
     lacks_tokenizer: bool = False  # the source is a model, and has none
     kl: float | None = None  # the divergence from the source, where it was measured
     same_top: float | None = None  # the share of those tokens with the source's likeliest next one
@@ -128,6 +129,7 @@ def build_report(
         mended=notes.names("mended"),
         accepted=notes.names("accepted"),
         edited=notes.names("edited"),
+        caveats=notes.names("caveat"),
         lacks_tokenizer=isinstance(content, Model) and not holds_tokenizer(content),
         precision_map=translation.fitted,
     )
@@ -189,6 +191,7 @@ def report_of_set(
         mended=merge_lists("mended"),
         accepted=merge_lists("accepted"),
         edited=merge_lists("edited"),
+        caveats=merge_lists("caveats"),
         open_choices=merge_notes(notes, "open"),
         overflows=sum(report.overflows for report in reports),
         underflows=sum(report.underflows for report in reports),

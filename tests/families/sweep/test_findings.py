@@ -20,7 +20,7 @@ CASES = [
     ("minicpm3", "mlx-lm", {"tie_word_embeddings": True, "dim_model_base": 64}, "followed"),
     ("laguna", "mlx-lm", {"rope_parameters": HALF_WHERE_FULL}, "followed"),
     ("granitemoe", "mlx-lm", {"attention_multiplier": None}, "followed"),
-    ("qwen2_moe", "mlx-lm", {"rope_parameters": LINEAR | {"rope_type": "dynamic"}}, "ignored"),
+    ("qwen2_moe", "mlx-lm", {"rope_parameters": LINEAR | {"rope_type": "dynamic"}}, "mended"),
     ("llama", "mlx-lm", {"is_causal": False}, "refused"),
     ("mamba", "mlx-lm", {"is_causal": False}, "ignored"),
     ("gemma", "llama.cpp", {"use_bidirectional_attention": True}, "followed"),

@@ -72,6 +72,19 @@ def test_baichuan_2_gets_its_head_normalised(tiny, tmp_path):
     assert_same_bits(tensors(tmp_path / "first"), tensors(stock))
 
 
+def test_a_baichuan_whose_vocabulary_shows_no_generation_is_refused(tiny, tmp_path):
+    stock = tiny("llama", **UNGROUPED, dtype="float32", vocab_size=70000, hidden_size=48)
+    old = dialects.baichuan(stock, tmp_path / "old")
+    with pytest.raises(refold.RefoldError, match="--set normalize_head"):
+        refold.convert(old, tmp_path / "new")
+    refold.convert(old, tmp_path / "new", set={"normalize_head": False})
+    assert_same_bits(tensors(tmp_path / "new"), tensors(stock))
+    refold.convert(stock, tmp_path / "ours", to="baichuan", verify=True)
+    assert refold.convert(tmp_path / "ours", tmp_path / "back", verify=True).verified == "identical"
+    small = dialects.baichuan(tiny("llama", **UNGROUPED), tmp_path / "small")
+    assert refold.convert(small, tmp_path / "guessed").caveats == ["normalize_head"]
+
+
 def test_baichuan_13b_is_refused_as_a_llama(tiny, tmp_path):
     old = dialects.baichuan(tiny("llama", **UNGROUPED, num_hidden_layers=40), tmp_path / "old")
     with pytest.raises(refold.RefoldError, match="ALiBi"):
@@ -152,7 +165,7 @@ def test_mistral_spells_its_window_in_several_ways(tiny, tmp_path, window):
     old = dialects.mistral(
         tiny("mistral"), tmp_path / "old", sliding_window=window, rope_theta=None
     )
-    with pytest.raises(refold.RefoldError, match=r"no known release.*--set rope_theta"):
+    with pytest.raises(refold.RefoldError, match=r"do not state rope_theta.*--set rope_theta"):
         refold.convert(old, tmp_path / "new")
     refold.convert(old, tmp_path / "new", set={"rope_theta": 10000.0})
     assert torch.equal(logits(tmp_path / "new"), logits(tiny("mistral")))

@@ -46,6 +46,12 @@ def test_a_state_dict_gets_the_class_and_the_code(plain, tmp_path, monkeypatch):
     assert_is_acme(tmp_path / "back", plain, monkeypatch)
 
 
+def test_a_class_that_no_weights_vouch_for_is_a_caveat(plain, tmp_path):
+    bare = shutil.copytree(plain, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    refold.convert(plain, tmp_path / "run", to="megatron", **AS_LLAMA)
+    assert refold.convert(tmp_path / "run", tmp_path / "back", base=bare).caveats == ["own_code"]
+
+
 def test_a_base_that_has_more_leaves_a_stock_model(plain, steered, tmp_path):
     refold.convert(plain, tmp_path / "run", to="megatron", **AS_LLAMA)
     report = refold.convert(tmp_path / "run", tmp_path / "back", base=steered)

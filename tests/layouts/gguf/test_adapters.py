@@ -1,5 +1,6 @@
 import logging
 import runpy
+import shutil
 import sys
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 
 import refold
 from tests.families import tiny as conformance
-from tests.support import adapters, cli, llama_cpp, models, oracles
+from tests.support import adapters, cli, llama_cpp, models, oracles, web
 from tests.support.adapters import LINEAR, assert_same_logits, loaded, train
 from tests.support.models import torch, transformers
 
@@ -178,12 +179,28 @@ def test_a_merge_that_adds_tokens_runs_in_llama_cpp(tmp_path, through_gguf):
     assert conformance.error(actual, models.logits(tuned, [ids])[0]) < 0.005
 
 
-def test_a_saved_embedding_is_left_out_only_if_it_is_the_bases(tiny, tmp_path):
-    base, options = tiny("llama", dtype="float32"), {"save": {"save_embedding_layers": True}}
-    for name, moved in (("frozen", 0), ("restarted", 0.1)):
+@pytest.mark.parametrize("form", ["floats", "remote", "q4_0", "q2_k"])
+def test_a_saved_embedding_is_left_out_only_if_it_is_the_bases(tiny, tmp_path, form):
+    base = tiny("llama", dtype="float32", hidden_size=256, num_attention_heads=4)
+    options = {"save": {"save_embedding_layers": True}}
+    for name, moved in (("frozen", 0), ("restarted", 1)):
         model = models.load(base)
-        model.lm_head.weight.data[-1] += moved
+        head = model.lm_head.weight.data
+        head[-1] = head[-1 - moved]
         train(model, tmp_path / name, target_modules=["embed_tokens", "lm_head"], **options)
-    assert not refold.convert(tmp_path / "frozen", tmp_path / "a.gguf", base=base).warnings
-    with pytest.raises(refold.RefoldError, match="--accept saved_embeddings"):
-        refold.convert(tmp_path / "restarted", tmp_path / "b.gguf", base=base)
+    if form.startswith("q"):
+        refold.convert(base, base := tmp_path / "base.gguf", quant=form)
+    with web.serve(base, lists=True) as server:
+        given = server.url if form == "remote" else base
+        assert not refold.convert(tmp_path / "frozen", tmp_path / "a.gguf", base=given).warnings
+        with pytest.raises(refold.RefoldError, match="--accept saved_embeddings"):
+            refold.convert(tmp_path / "restarted", tmp_path / "b.gguf", base=given)
+
+
+def test_a_saved_embedding_that_cannot_be_compared_is_a_caveat(tiny, tmp_path):
+    base, save = tiny("llama"), {"save_embedding_layers": True}
+    train(base, tmp_path / "peft", target_modules=["embed_tokens"], save=save)
+    (tmp_path / "config").mkdir()
+    shutil.copy(base / "config.json", tmp_path / "config")
+    report = refold.convert(tmp_path / "peft", tmp_path / "a.gguf", base=tmp_path / "config")
+    assert report.caveats == ["saved_embeddings"]

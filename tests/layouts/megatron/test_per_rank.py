@@ -85,6 +85,29 @@ def test_a_missing_rank_is_named(ranks, base, tmp_path, gone):
     assert all(f"mp_rank_{name}/model_optim_rng.pt" in result.stderr for name in gone)
 
 
+def test_a_rotary_base_that_was_not_saved_is_a_caveat(ranks, base, tmp_path):
+    for rank in os.listdir(ranks / "release"):
+        edit(ranks, rank, lambda state: delattr(state["args"], "rotary_base"))
+    report = refold.convert(ranks, tmp_path / "guessed", verify=True)
+    assert (report.caveats, report.verified) == (["rope_theta"], "close")
+    assert refold.convert(ranks, tmp_path / "hf", base=base, verify=True).verified == "identical"
+
+
+def test_without_arguments_or_a_base_the_maths_must_be_given(tiny, tmp_path):
+    base, ranks = tiny("llama"), tmp_path / "ranks"
+    refold.convert(base, ranks, to="megatron", tp=2)
+    for rank in os.listdir(ranks / "release"):
+        edit(ranks, rank, lambda state: state.pop("args"))
+    config = models.config_of(base)
+    given = {key: value for key, value in config.items() if key.startswith(("num_", "head_"))}
+    given |= {key: value for key, value in config.items() if key.endswith("_size")}
+    with pytest.raises(refold.RefoldError, match="--accept rope_theta --accept rms_norm_eps"):
+        refold.convert(ranks, tmp_path / "hf", set=given)
+    given |= {"rope_theta": config["rope_parameters"]["rope_theta"]}
+    refold.convert(ranks, tmp_path / "hf", set=given | {"rms_norm_eps": config["rms_norm_eps"]})
+    assert torch.equal(models.logits(tmp_path / "hf"), models.logits(base))
+
+
 def test_without_arguments_a_missing_stage_is_not_taken_for_frozen_layers(ranks, base, tmp_path):
     for rank in os.listdir(ranks / "release"):
         edit(ranks, rank, lambda state: state.pop("args"))

@@ -157,3 +157,10 @@ def test_a_format_writes_what_a_real_template_does(tiny, tmp_path, file, name, s
         eos_token="</s>",
     )
     assert (template["name"], prompt(template) + start) == (name, theirs)
+
+
+def test_a_tokenizer_that_mlc_cannot_read_is_refused(tiny, tmp_path):
+    source = shutil.copytree(tiny("llama"), tmp_path / "hf")
+    (source / "qwen.tiktoken").write_text("IQ== 0\n")
+    with pytest.raises(refold.RefoldError, match=r"(?s)MLC needs.*--accept tokenizer"):
+        refold.convert(source, tmp_path / "mlc", to="mlc")

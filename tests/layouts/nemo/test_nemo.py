@@ -58,6 +58,7 @@ def test_every_way_of_saving_gives_the_same_adapter(lora, reference, tmp_path, m
     folder, report = as_peft(lora.members(**saved), tmp_path, mode)
     assert_same_files(folder, reference)
     assert any("Llama's names" in warning for warning in report.warnings)
+    assert report.caveats == ["model_type"]
 
 
 def test_canonical(base, tmp_path):

@@ -111,7 +111,7 @@ def check_conditions(model: Model, engine: Engine, notes: Notes, **more: Any) ->
         if each.scales:
             mends.append(name)
         elif each.mended_upstream:
-            notes.add("warning", f"{engine.name} {each.text}.")
+            notes.caveat(name, f"{engine.name} {each.text}.")
         else:
             notes.refuse(name, f"{engine.name} {each.text}.")
     return mends

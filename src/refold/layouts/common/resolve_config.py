@@ -11,6 +11,7 @@ from refold.model.job import Job
 from refold.model.mapping.config_map import Unsure
 from refold.model.model import Model
 from refold.model.parts.decoder import NORMALIZED_HEAD
+from refold.tensors.notes import Notes
 
 _OF_THE_BASE_ALONE = ("architectures", "auto_map", "quantization_config", "torch_dtype")
 _ALWAYS_SETTABLE = {
@@ -40,7 +41,7 @@ def describe(
     config = {k: v for k, v in offered.items() if k not in left_out}
     config |= with_version_4_keys(stated)
     known = {**base.family.defaults, **offered} if base and base.family else offered
-    overrides, guessed = job.fact_overrides, set()
+    overrides, guessed, unsure = job.fact_overrides, set(), {}
     for key, guess in (guesses or {}).items():
         value = guess.value if isinstance(guess, Unsure) else guess
         if lookup(stated, key, ABSENT) is not ABSENT:
@@ -50,21 +51,32 @@ def describe(
         if supplied is ABSENT and not {key, key.partition(".")[0]} & overrides.keys():
             guessed.add(key)
             if isinstance(guess, Unsure):
-                text = f"The files do not state {key}, and no known release has these sizes."
-                job.notes.refuse(key, f"{text} Give it with --set {key}=VALUE or --base.")
+                unsure[key] = guess
     unset = config
     config = with_version_4_keys(with_changes(config, overrides))
     model = Model(family_of(config), config, frozenset(guessed))
     if model.family:  # `--set hidden_size` must reach a config that says `n_embd`
         model = model.with_facts(**{k: config[k] for k in overrides if k in config})
-    if assumed := [f"{key}={json.dumps(lookup(config, key))}" for key in sorted(guessed - {TIED})]:
-        job.notes.add(
-            "warning",
-            f"The files do not state these, so refold inferred them: {', '.join(assumed)}. "
-            "Correct any with --set KEY=VALUE or --base.",
-        )
+    inferred = {key: lookup(config, key) for key in sorted(guessed - {TIED})}
+    _report_guesses(inferred, unsure, job.notes)
     _warn_of_strange_keys(model, unset, job)
     return model
+
+
+def _report_guesses(guessed: Config, unsure: Mapping[str, Unsure], notes: Notes) -> None:
+    values = ", ".join(f"{key}={json.dumps(value)}" for key, value in guessed.items())
+    text = (
+        f"The files do not state these, so refold inferred them: {values}. "
+        "Correct any with --set KEY=VALUE or --base."
+    )
+    if guessed:
+        notes.add("warning", text)
+    for key, guess in unsure.items():
+        if guess.is_likely:
+            notes.caveat(key, text)
+        else:
+            cause = f"The files do not state {key}, and nothing else shows it."
+            notes.refuse(key, f"{cause} Give it with --set {key}=VALUE or --base.")
 
 
 def overridden_in_place(config: Config, overrides: Mapping[str, Any]) -> Config:

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from refold.basics.errors import RefoldError
+from refold.catalog import multimodal_of
 from refold.catalog.tower_layouts import leave_out_unused
 from refold.catalog.towers import (
     PREPROCESSOR,
     PROCESSOR_FILES,
     TEXT_ONLY,
     find_not_run,
+    processor_settings,
     towers_of,
 )
 from refold.catalog.wrappers import without_language
@@ -28,7 +30,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import Entry, disassemble
 from refold.model.mapping.config_map import ConfigMap
 from refold.model.model import Model
-from refold.model.multimodal import WIDTH
+from refold.model.multimodal import PROCESSOR, WIDTH
 from refold.model.roles import EMBED, WEIGHT, Key
 from refold.model.rows import only
 from refold.model.spelling import Constant, Fold
@@ -44,6 +46,7 @@ from refold.tensors.leaves import InMemory
 from refold.tensors.notes import Notes
 from refold.tensors.tensor import Tensor, Tensors
 from refold.tokenizers.added_ids import find_ids
+from refold.tokenizers.side_files import holds_tokenizer
 
 CLIP = "clip"
 PROCESSORS = "refold.processors"  # the contents of the processor's files, by name
@@ -64,6 +67,7 @@ def write_towers(whole: Model, job: Job, *, in_q8_0: bool = False) -> tuple[Mode
     tensors: Tensors = {}
     for tower in towers:
         spelling = tower.known_family.spelling("gguf")
+        _report_guesses(tower, model, job.notes)
         own = _tensors(tower, model, job, in_q8_0=in_q8_0)
         modality = tower.known_family.section.removesuffix("_config")
         kind = f"{modality}.projector_type" if towers[1:] else "projector_type"
@@ -91,16 +95,29 @@ def tower_as_run(family: Family, keys: Document, tensors: Tensors, usual: Facts)
     return Model(family, config | {WIDTH: usual[WIDTH]})
 
 
+def _report_guesses(tower: Model, whole: Model, notes: Notes) -> None:
+    """Say which of the processor's settings no file states. llama.cpp takes them as facts."""
+    if not tower.guessed:
+        return
+    values = ", ".join(f"{fact}={tower.facts[fact]}" for fact in sorted(tower.guessed))
+    text = f"No {PREPROCESSOR} states these, so refold took the usual ones: {values}."
+    remedy = "To supply that file, give --base."
+    kind = multimodal_of(whole.wrapper.config) if whole.wrapper else None
+    if processor_settings(whole.files):  # transformers, too, fills the gaps of a file
+        notes.caveat(PROCESSOR, text)
+    elif kind and tower.facts.get("hidden_size") in kind.released_widths:
+        notes.add("warning", f"{text} They are the release's. For others, give --base.")
+    elif not holds_tokenizer(whole):  # it takes no prompt until --base supplies both
+        notes.caveat(PROCESSOR, f"{text} {remedy}")
+    else:
+        cause = f"No {PREPROCESSOR} says how images are prepared, and a guess may be wrong"
+        notes.refuse(PROCESSOR, f"{cause}: {values}. {remedy} {TEXT_ONLY}")
+
+
 def _keys(tower: Model, tensors: Tensors, notes: Notes, *, copying: bool) -> Document:
     """Return a tower's keys. It is refused if they would mean another tower."""
     family = tower.known_family
     spelling = family.spelling("gguf")
-    if assumed := [f"{fact}={tower.facts[fact]}" for fact in sorted(tower.guessed)]:
-        notes.add(
-            "warning",
-            f"No {PREPROCESSOR} states these, so refold took the usual ones: "
-            f"{', '.join(assumed)}. To supply that file, give --base.",
-        )
     keys = ConfigMap(spelling.keys).values(tower.facts)
     assumes = {} if copying else spelling.assumes  # a copy runs as its source did
     engine = Engine(f"llama.cpp's {spelling.name} projector", "mmproj", assumes, False)

@@ -92,7 +92,7 @@ def restore_class(model: Model, job: Job) -> tuple[Model, OwnClass | None]:
         job.notes.add("info", f"The result has the base's own class, {kind}.")
     else:
         text = "The base has no weights that would show that its code uses the stock names"
-        job.notes.add("warning", f"The result has the base's own class, {kind}. {text}.")
+        job.notes.caveat("own_code", f"The result has the base's own class, {kind}. {text}.")
     return with_code_of(base, model), own
 
 

@@ -129,7 +129,8 @@ class MegatronAdapter(Layout[Adapter]):
         if any(map(names.EXPERT.search, updates)):
             peft[_SHARES] = False
         if any(key.role == "expert_down" for key in content.updates if isinstance(key, Key)):
-            job.notes.add("warning", f"Run it with expert_tensor_parallel_size 1: {_UNSUMMED}.")
+            key = "expert_tensor_parallel_size"
+            job.notes.caveat(key, f"Run it with {key} 1: {_UNSUMMED}.")
 
         def files() -> list[OutputFile]:
             import yaml

@@ -13,6 +13,7 @@ from refold.model.config import TIED, Config
 from refold.model.facts import SPECIAL_TOKENS, differences
 from refold.model.family import Family
 from refold.model.keys import as_keys
+from refold.model.mapping.config_map import Unsure
 from refold.model.model import Model
 from refold.model.roles import BIAS, WEIGHT, Key
 from refold.model.rows import fill
@@ -55,6 +56,7 @@ _DEFAULTS = {  # Megatron's own, for arguments that older releases lack
 _UNSAID = {"hidden_act": "silu", "swiglu_alpha": 1.702, "partial_rotary_factor": 1}
 _GUESSES = {"rms_norm_eps": 1e-5, TIED: False, "norm_topk_prob": True, **PLAIN}
 _GUESSED_AS_USUAL = ("rope_theta", "num_experts_per_tok")
+_VARIED = (*_GUESSED_AS_USUAL, "rms_norm_eps", "norm_topk_prob")  # among the runs of one family
 _NUMBER, _STACK = re.compile(r"(?<=\.)\d+(?=\.)"), re.compile(r"(?<=^decoder\.)\w+_(?=layers\.)")
 
 
@@ -220,4 +222,7 @@ def _guesses(spelling: InMegatron, args: Arguments) -> dict[str, Any]:
     guesses = {key: value for key, value in usual.items() if key in family.defaults.keys() & stated}
     if family.defaults.get("partial_rotary_factor") == 1:
         guesses.pop("partial_rotary_factor", None)
+    # A run that saved its arguments without one of these is older than that argument.
+    is_old = bool(args.count("num_layers"))
+    guesses |= {key: Unsure(guesses[key], is_old) for key in _VARIED if key in guesses}
     return guesses | ({CONTEXT: length} if (length := args.count("seq_length")) else {})

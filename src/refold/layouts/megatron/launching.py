@@ -49,7 +49,7 @@ def note_launch_line(args: Mapping[str, Any], trainer: str | None, notes: Notes)
         notes.add("info", f"The names are those of {trainer}'s layer spec for this model.")
         return
     if args.get("multi_latent_attention") and not args.get("q_lora_rank"):
-        notes.add("warning", _QUERY_NORM)
+        notes.caveat("q_lora_rank", _QUERY_NORM)
     keys = [*_NOT_RESTORED, "original_max_position_embeddings"]
     if args["expert_model_parallel_size"] > 1:
         keys.append("expert_model_parallel_size")
@@ -66,7 +66,7 @@ def note_launch_line(args: Mapping[str, Any], trainer: str | None, notes: Notes)
     for key, usual in _NO_FLAG.items():
         if args.get(key, usual) != usual:
             text = f"Megatron-LM has no flag for {key}. Set it to {args[key]} in the run's config."
-            notes.add("warning", text)
+            notes.caveat(key, text)
 
 
 def _flag(key: str, value: Any) -> str | None:

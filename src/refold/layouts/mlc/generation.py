@@ -9,6 +9,7 @@ from refold.spellings.mlc import DEFAULT_TOKENS
 from refold.tensors.notes import Notes
 from refold.tokenizers.hf_settings import chat_templates, read_settings
 from refold.tokenizers.mlc import Tokenizer
+from refold.tokenizers.side_files import TOKENIZER, has_tokenizer
 
 CONV_TEMPLATE = "conv_template"
 _SAMPLING = {
@@ -30,7 +31,11 @@ def generation_fields(model: Model, job: Job) -> Document:
         stated |= {k: source[k] for k in (*_SAMPLING, *DEFAULT_TOKENS) if source.get(k) is not None}
     fields, tokenizer = _SAMPLING | DEFAULT_TOKENS | stated, Tokenizer(model.files)
     if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(tokenizer.files):
-        job.notes.add("warning", "MLC needs tokenizer.json, tokenizer.model or vocab.json to run.")
+        text = "MLC needs tokenizer.json, tokenizer.model or vocab.json to run."
+        if has_tokenizer(model.files):
+            job.notes.refuse(TOKENIZER, f"{text} Put one of those beside the weights.")
+        else:
+            job.notes.add("warning", text)
     conversation = earlier.get(CONV_TEMPLATE)
     if CONV_TEMPLATE in job.options.set or not isinstance(conversation, dict):
         chosen = CONV_TEMPLATE in job.options.set

@@ -108,6 +108,7 @@ def reconcile_with_mlx(
         stated = mend(stated, notes)
     unscaled = rope_type(scaling) == "dynamic" and "rope_scaling" in assumes
     if unscaled:  # it is the same within the context, and some classes stop at the key
+        notes.mended("rope_scaling", f"Left out the dynamic rope scaling, which {engine} lacks.")
         stated = stated.with_facts(rope_scaling=None)
     context = stated.facts.get(CONTEXT)
     if unscaled or context != model.facts.get(CONTEXT):

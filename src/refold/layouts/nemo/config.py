@@ -53,8 +53,8 @@ def base_of(config: Document, facts: Config, gated: bool, where: str, job: Job) 
     if family := family_of(config):
         return Model(family, config)
     names = "Llama's names" if gated else "Llama's names, with up_proj and no gate_proj"
-    job.notes.add(
-        "warning",
+    job.notes.caveat(
+        "model_type",
         f"A NeMo archive names no HF family, so its modules got {names}. "
         "For another family that refold knows, give --base.",
     )

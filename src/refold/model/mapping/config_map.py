@@ -24,6 +24,7 @@ class Unsure(NamedTuple):
     """A guess that changes what the model computes, and that no known release bears out."""
 
     value: Any
+    is_likely: bool = False  # then it is a caveat, and otherwise refused
 
 
 @dataclass(frozen=True)

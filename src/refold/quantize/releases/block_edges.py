@@ -45,7 +45,7 @@ def choose_spared(weights: Mapping[str, Entry], joins: Sequence[Join], notes: No
                 "--quant fp8-channel suits any shape"
             )
             if kinds == [_Fault.FAILS]:
-                notes.add("warning", text, name)
+                notes.caveat(NAME, text, name)
             else:
                 notes.refuse(NAME, text, name)
     return spared

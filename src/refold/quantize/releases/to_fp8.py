@@ -93,7 +93,7 @@ class Fp8Writer(Writer):
 
     def settings(self, floats: Sequence[Entry], quantized: Collection[str]) -> Config:
         if failure := self._failure_to_load():
-            self.job.notes.add("warning", failure)
+            self.job.notes.caveat(METHOD, failure)
         if self.is_compressed:
             ignore = float_modules.list_for_compressed_tensors(floats, quantized, self.model)
             return describe_scheme(*self._compressed_form(), ignore)

@@ -95,7 +95,7 @@ class Writer(ABC):
         if in_floats and in_floats == chosen.keys():
             text = "vLLM cannot load a quantized Mamba, and transformers loads one only in FP8."
             if self.job.options.quant in (FP8, FP8_CHANNEL, MXFP8):
-                self.job.notes.add("warning", text)
+                self.job.notes.caveat("mamba", text)
             else:
                 self.job.notes.refuse("mamba", f"{text} Give --quant {FP8_CHANNEL}.")
             return chosen

@@ -3,7 +3,7 @@
 from refold.containers.documents import Document
 from refold.model.config import ABSENT, Config, Facts, rope_type
 from refold.model.keys import ConfigKey, only_read, written
-from refold.model.mapping.config_map import ConfigMap
+from refold.model.mapping.config_map import ConfigMap, Unsure
 from refold.model.parts.decoder import NORMALIZED_HEAD
 from refold.model.rows import Rows, join, without
 from refold.model.spelling import Spelling
@@ -17,7 +17,7 @@ _W_PACK = {"model.layers.{layer}.self_attn.W_pack": join("q k v")}
 _ALIBI = "baichuan-alibi"
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 _CONTEXT = "max_position_embeddings"
-_BAICHUAN_2_VOCABULARY = 125696
+_BAICHUAN_VOCABULARIES = {64000: False, 125696: True}  # and whether the head is normalised
 _MLC_CONSTANTS = {key: written(v) for key, v in {"use_cache": True, **mlc.DEFAULT_TOKENS}.items()}
 
 YI = Dialect(
@@ -47,15 +47,18 @@ def _baichuan_family(facts: Facts) -> str:
     return _ALIBI if alibi else "llama"
 
 
-def _looks_second_generation(facts: Facts) -> bool:
-    """Return whether the vocabulary is Baichuan 2's, or a little more after a fine-tune."""
-    size = facts["vocab_size"]
-    return isinstance(size, int) and 0 <= size - _BAICHUAN_2_VOCABULARY < 2048
+def _normalizes_head(facts: Facts) -> bool | Unsure:
+    """Return whether the vocabulary is Baichuan 2's and not 1's, or a little more after tuning."""
+    size = facts["vocab_size"] if isinstance(facts["vocab_size"], int) else 0
+    for released, normalizes in _BAICHUAN_VOCABULARIES.items():
+        if 0 <= size - released < 2048:
+            return normalizes
+    return Unsure(size > max(_BAICHUAN_VOCABULARIES), is_likely=size < min(_BAICHUAN_VOCABULARIES))
 
 
 def _unusual_head(facts: Facts) -> object:
-    normalized = bool(facts.get(NORMALIZED_HEAD))
-    return ABSENT if normalized == _looks_second_generation(facts) else normalized
+    normalized, guess = bool(facts.get(NORMALIZED_HEAD)), _normalizes_head(facts)
+    return ABSENT if guess in (normalized, Unsure(normalized, is_likely=True)) else normalized
 
 
 BAICHUAN = Dialect(
@@ -79,7 +82,7 @@ BAICHUAN = Dialect(
     family="llama",
     reading=ConfigMap(
         required=("hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size"),
-        guesses={NORMALIZED_HEAD: _looks_second_generation},
+        guesses={NORMALIZED_HEAD: _normalizes_head},
         derived=("num_key_value_heads", "head_dim"),
         constants={"architectures": ["BaichuanForCausalLM"], "model_type": "baichuan"},
         carries_others=True,
