@@ -38,10 +38,16 @@ def test_the_tokens_that_stay_keep_their_logits(tmp_path, name):
     expected = models.logits(tiny.load(name, source))
     for size in (MORE, FEWER):
         out = tmp_path / str(size)
-        report = refold.convert(source, out, set={"vocab_size": size}, verify=True)
-        assert (report.verified, report.edited) == ("close", ["vocab_size"])
+        sizes = {"vocab_size": size}
+        if name.startswith("inkling2") and size == FEWER:
+            with pytest.raises(refold.RefoldError, match="unpadded_vocab_size tokens"):
+                refold.convert(source, out, set=sizes)
+            sizes["unpadded_vocab_size"] = size
+        report = refold.convert(source, out, set=sizes, verify=True)
+        assert (report.verified, {*report.edited}) == ("close", {*sizes})
         actual = models.logits(tiny.load(name, out))
-        assert actual.shape[-1] == size
+        spoken = models.config_of(out).get("unpadded_vocab_size") or size  # Inkling hides the rest
+        assert actual.shape[-1] == min(size, spoken)
         torch.testing.assert_close(actual[..., :ROWS], expected[..., :size])
         assert actual.argmax(-1).max() < ROWS
 

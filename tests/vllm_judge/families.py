@@ -51,7 +51,7 @@ AS_THE_SOURCE = {
 UNSEEN_KEYS = {"glm_moe_dsa": {"indexer_rope_interleave": True}}
 
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-_DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+_DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_conv_kernel_dim": 4}
 _LONG = tiny.listed("CONFIGS")["minicpm3"]["rope_parameters"]
 _LONG = _LONG | {f"{key}_factor": [1.0 + i / 3 for i in range(32)] for key in ("short", "long")}
 # What vLLM needs of the conformance test's model: its kernels' sizes, and its releases' choices.

@@ -7,6 +7,7 @@ import pytest
 import refold
 from refold.catalog import all_families
 from tests.families import tiny
+from tests.quantize.releases.whole_blocks import save_in_whole_blocks
 from tests.support import models
 from tests.vllm_judge import families
 from tests.vllm_judge.engine import VllmError
@@ -14,7 +15,7 @@ from tests.vllm_judge.engine import VllmError
 pytestmark = pytest.mark.slow
 BOUND = 0.005  # vLLM rounds the constants of Apertus to BF16
 # These differences are transformers', and vLLM is the judge here.
-OF_TRANSFORMERS = ["experts", "fused_experts", "nvfp4_experts"]
+OF_TRANSFORMERS = ["experts", "fused_experts", "nvfp4_experts", "scales", "mamba"]
 COMPRESSED = {"quant_method": "compressed-tensors"}
 TYPES = [
     *((quant, {}) for quant in ("fp8", "fp8-channel", "int4", "int8", "nvfp4")),
@@ -24,57 +25,13 @@ TYPES = [
     ("int4", {"group_size": 32}),
 ]
 NO_SUCH_FORM = ("gpt2", "gpt_oss")
-# vLLM stops with an error at these, whatever the file.
-NOT_LOADED = {
-    "fp8": ("bloom", "falcon", "falcon_mamba", "mamba"),
-    "nvfp4": ("bloom", "deepseek_v4", "falcon_mamba", "mamba"),
-}
 JUDGED = sorted({*all_families()} - {*families.NOT_RUN, *NO_SUCH_FORM})
-_STATES = {"mamba_d_state": 64, "ssm_state_size": 128}
-
-
-def save_in_whole_blocks(name, folder):
-    """With sizes that 128 divides, as a release has, and the config's keys as refold makes them."""
-    stated = vars(tiny.config_of(name))
-    sizes = {
-        key: -(-size // 128) * 128
-        for key, size in stated.items()
-        if ("intermediate" in key or key == "q_lora_rank") and type(size) is int
-    }
-    sizes |= {key: size for key, size in _STATES.items() if key in stated}
-    if name not in tiny.FAMILIES:
-        sizes["num_key_value_heads"] = 8
-    elif stated.get("num_key_value_heads") == 2:
-        sizes |= {"head_dim": 64} if stated.get("head_dim") == 48 else {"num_key_value_heads": 4}
-    sizes |= {
-        "gemma4_text": {"hidden_size_per_layer_input": 32, "num_global_key_value_heads": 4},
-        "gpt_bigcode": {"num_attention_heads": 2},
-        "mamba2": {"state_size": 64},
-        "mimo_v2_flash": {"v_head_dim": 64},
-    }.get(name, {})
-    families.save(name, folder / "saved", **sizes)
-    refold.convert(folder / "saved", folder / "model.gguf")
-    refold.convert(folder / "model.gguf", folder / "hf")
-    return folder / "hf"
-
-
-def assert_transformers_does_not_misread(quantized, decoded):
-    """It may fail to load the folder. If it loads it, it has used every tensor and lacks none."""
-    kind = getattr(models.transformers, models.config_of(decoded)["architectures"][0])
-    expected = kind.from_pretrained(decoded, output_loading_info=True)[1]
-    try:
-        info = kind.from_pretrained(quantized, output_loading_info=True)[1]
-    except (AttributeError, RuntimeError, ValueError):
-        return
-    assert info == expected
 
 
 def assert_runs(vllm, name, source, **options):
     quantized, decoded = source.with_name("quantized"), source.with_name("decoded")
     report = refold.convert(source, quantized, accept=OF_TRANSFORMERS, **options)
     refold.convert(quantized, decoded, dtype="f32")
-    if not report.accepted:
-        assert_transformers_does_not_misread(quantized, decoded)
     engine = families.options_for(name)
     if any("vLLM cannot load" in warning for warning in report.warnings):
         with pytest.raises(VllmError):
@@ -96,16 +53,11 @@ def test_each_type(vllm, tmp_path, name, quant, settings):
     assert not any("vLLM cannot" in warning for warning in report.warnings)
 
 
-@pytest.mark.parametrize("quant", NOT_LOADED)
+@pytest.mark.parametrize("quant", ["fp8", "fp8-channel", "int4", "nvfp4"])
 @pytest.mark.parametrize("name", JUDGED)
 def test_each_family(vllm, tmp_path, name, quant):
-    source = save_in_whole_blocks(name, tmp_path)
-    if name not in NOT_LOADED[quant]:
-        assert_runs(vllm, name, source, quant=quant)
-        return
-    refold.convert(source, tmp_path / "quantized", quant=quant, accept=["mamba", *OF_TRANSFORMERS])
-    with pytest.raises(VllmError):
-        vllm.run(tmp_path / "quantized", only_loads=True)
+    settings = {"group_size": 32} if quant == "int4" else {}
+    assert_runs(vllm, name, save_in_whole_blocks(name, tmp_path), quant=quant, set=settings)
 
 
 @pytest.mark.parametrize("quant", ["fp8", "int4"])
@@ -120,7 +72,9 @@ def test_experts_that_a_precision_map_spares(vllm, tmp_path, name, quant):
 
 def test_block_fp8_of_a_class_that_renames_its_scales(vllm, tmp_path):
     setup = tiny.listed("WRAPPED")["mistral3"]
-    source = replace(setup, text_changes={"head_dim": 64}).save(tmp_path / "hf")
+    saved = replace(setup, text_changes={"head_dim": 64}).save(tmp_path / "saved")
+    refold.convert(saved, tmp_path / "m.gguf")  # what transformers saves lacks a key of vLLM's
+    refold.convert(tmp_path / "m.gguf", source := tmp_path / "hf")
     options = {"language_model_only": True, "skip_tokenizer_init": False}
     refold.convert(source, tmp_path / "fp8", quant="fp8")
     refold.convert(tmp_path / "fp8", tmp_path / "decoded", dtype="f32")

@@ -4,7 +4,7 @@ from refold.catalog import all_families, family_named
 from refold.model import layer_keys
 from refold.model.config import Config
 from refold.model.layer_keys import LayerKey
-from refold.model.rows import as_row
+from refold.model.rows import as_row, only
 from refold.spellings.hf import in_hf
 
 # Only of architectures that have no family. One that has says so in its own file.
@@ -21,7 +21,7 @@ _LAYER_KEYS: dict[str, LayerKey] = {
 def has_conv1d(config: Config) -> bool:
     """Return whether a model's projections keep their weights as inputs by outputs."""
     if family := family_named(config.get("model_type")):
-        return any(as_row(row).transposed for row in in_hf(family).rows.values())
+        return any(as_row(row).transposed for row in only(in_hf(family).rows, ["o"]).values())
     return config.get("model_type") in _CONV1D_TYPES
 
 

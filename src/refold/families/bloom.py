@@ -36,6 +36,7 @@ BLOOM = Family(
     derive=lambda f: {"intermediate_size": 4 * f["hidden_size"], "hidden_act": "gelu_pytorch_tanh"},
     hf=Spelling(
         engine="models/bloom",
+        stops_at={"vLLM": "fp8 nvfp4"},
         rows=hf.DECODER
         | {
             "transformer.word_embeddings": "embed",

@@ -232,6 +232,7 @@ DEEPSEEK_V4 = Family(
     derive=_derive_facts,
     hf=Spelling(
         engine="models/deepseek_v4",
+        stops_at={"vLLM": "nvfp4"},
         rows={
             "embed": "embed",
             "norm": "final_norm",

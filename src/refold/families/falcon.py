@@ -81,6 +81,7 @@ FALCON = Family(
     derive=_derive_facts,
     hf=Spelling(
         engine="models/falcon",
+        stops_at={"transformers": hf.PACKED, "vLLM": "fp8"},
         rows=hf.DECODER
         | {
             "transformer.word_embeddings": "embed",

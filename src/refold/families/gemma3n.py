@@ -32,7 +32,8 @@ _AXES = {
     "rank": "laurel_rank",
 }
 _ALTUP = parts.Part(
-    parts.roles(altup_router="stream | hidden", altup_scale="hidden")
+    parts.roles(parts.Trait.SENSITIVE, altup_router="stream | hidden")
+    | parts.roles(altup_scale="hidden")
     | parts.roles(altup_predict="stream from | mode", altup_correct="stream | mode"),
     {**_AXES, "mode": "altup_num_inputs"},
 )
@@ -146,6 +147,10 @@ GEMMA3N = Family(
     },
     hf=Spelling(
         engine="models/gemma3n",
+        in_memory={
+            f".{name}": f".self_decoder.{name}"
+            for name in ("per_layer_model_projection", "altup_projections")
+        },
         rows=_HF_ROWS,
         respell=with_local_scaling,
     ),

@@ -62,7 +62,7 @@ GPT_BIGCODE = Family(
         "activation_function": "hidden_act",
     },
     derive=_derive_facts,
-    hf=Spelling(engine="models/gpt_bigcode", rows=_HF_ROWS),
+    hf=Spelling(engine="models/gpt_bigcode", stops_at={"transformers": hf.PACKED}, rows=_HF_ROWS),
     gguf=Spelling(
         name="starcoder",
         engine="src/models/starcoder.cpp",

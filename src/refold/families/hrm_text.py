@@ -82,6 +82,8 @@ HRM_TEXT = Family(
     layer_keys={"H_cycles": layer_keys.entangling},
     hf=Spelling(
         engine="models/hrm_text",
+        stops_at={"transformers": "fp8 int4 int8"},
+        loses_scales="nvfp4",
         rows={
             "model.embed_tokens": "embed",
             "model.z_L_init{|}": "low_state",

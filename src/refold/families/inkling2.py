@@ -32,6 +32,7 @@ from refold.spellings import (
     stack,
     transposed,
     written,
+    wrong_if,
 )
 
 _F32 = parts.Trait.FLOAT32
@@ -320,6 +321,12 @@ _GGUF_KEYS: Keys = {
     "final_logit_softcapping": float_key("final_logit_softcapping", 0.0),
     "tokenizer.ggml.pre": gguf.pre_tokenizer("inkling2"),
 }
+_ENOUGH_ROWS = {
+    "unpadded_vocab_size": wrong_if(
+        lambda facts: facts["unpadded_vocab_size"] > facts["vocab_size"],
+        "needs a row for each of unpadded_vocab_size tokens. Give that to --set too",
+    )
+}
 
 INKLING2 = Family(
     name="inkling2_text",
@@ -346,6 +353,7 @@ INKLING2 = Family(
         forms=_HF_EXPERTS,
         older=(_AS_LOADED,),
         state_dict="other",
+        assumes=_ENOUGH_ROWS,
         respell=parts.with_hybrid_kinds,
     ),
     gguf=Spelling(
@@ -354,7 +362,7 @@ INKLING2 = Family(
         rows=_GGUF_ROWS,
         recodings=_GGUF_TAPS,
         keys=_GGUF_KEYS,
-        assumes=gguf.A_FULL_LAYER,
+        assumes={**gguf.A_FULL_LAYER, **_ENOUGH_ROWS},
         head="stored",
     ),
 )
@@ -418,6 +426,7 @@ INKLING2_LOOP = Family(
             },
         ),
         state_dict="other",
+        assumes=_ENOUGH_ROWS,
         respell=parts.with_hybrid_kinds,
     ),
     gguf=Spelling(
@@ -447,7 +456,7 @@ INKLING2_LOOP = Family(
             # It changes nothing, but that a single pass loads only with it.
             "loop.varying": written(lambda facts: facts["loop_num_passes"] == 1),
         },
-        assumes={**gguf.SMALL_EPS, **gguf.A_FULL_LAYER},
+        assumes={**gguf.SMALL_EPS, **gguf.A_FULL_LAYER, **_ENOUGH_ROWS},
         head="stored",
     ),
 )

@@ -112,6 +112,7 @@ KIMI_LINEAR = Family(
     foreign=("attn_res_block_size", "routed_expert_hidden_size"),
     hf=Spelling(
         engine="models/kimi_linear",
+        stops_at={"transformers": hf.PACKED},
         rows=hf.DECODER
         | kda.HF_ROWS
         | latent.HF_ROWS

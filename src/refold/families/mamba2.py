@@ -2,7 +2,7 @@
 
 import math
 
-from refold.spellings import Family, Spelling, gguf, join, mamba, mlx, parts, shaped, written
+from refold.spellings import Family, Spelling, gguf, hf, join, mamba, mlx, parts, shaped, written
 
 MAMBA2 = Family(
     name="mamba2",
@@ -41,6 +41,7 @@ MAMBA2 = Family(
     },
     hf=Spelling(
         engine="models/mamba2",
+        stops_at={"transformers": hf.PACKED},
         rows=mamba.HF_BACKBONE_2 | {"lm_head": "head"},
         older=({"backbone.embedding": "embed"},),
     ),

@@ -15,6 +15,7 @@ from refold.spellings import (
     float_key,
     gguf,
     heads,
+    hf,
     int_key,
     join,
     layer_keys,
@@ -129,6 +130,7 @@ MODERNBERT = Family(
     heads=_HEADS,
     hf=Spelling(
         engine="models/modernbert",
+        stops_at={"transformers": hf.PACKED},
         rows={
             "model.embeddings.tok_embeddings": "embed",
             "model.embeddings.norm": "embed_norm",

@@ -64,6 +64,7 @@ NOMIC_BERT = Family(
     heads=(*encoders.usual_heads(pooler=True, answers=False), encoders.BERT_CLASSIFIER),
     hf=Spelling(
         engine="models/nomic_bert",
+        in_memory={"attn.Wqkv": "attn.qkv_proj"},
         rows={
             "nomic_bert.embeddings.word_embeddings": "embed",
             "nomic_bert.embeddings.token_type_embeddings": "token_types",

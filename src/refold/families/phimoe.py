@@ -56,6 +56,7 @@ PHIMOE = Family(
     },
     hf=Spelling(
         engine="models/phimoe",
+        in_memory={"block_sparse_moe.gate": "mlp.router"},
         rows=hf.DECODER,
         forms={
             "split": {

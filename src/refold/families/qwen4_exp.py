@@ -168,6 +168,7 @@ QWEN4_EXP = Family(
     },
     hf=Spelling(
         engine="models/qwen4_exp",
+        stops_at={"transformers": hf.PACKED},
         rows=hf.DECODER
         | delta_net.HF_ROWS
         | hf.ROUTER

@@ -95,6 +95,11 @@ class Spelling:
     biases: str = "q k v"  # roles whose bias it loads, besides those that always have one
     rope_scalings: tuple[str, ...] = ()  # the kinds that it obeys, besides the layout's usual ones
 
+    # A quantized folder in `hf`.
+    stops_at: Mapping[str, str] = field(default_factory=dict)  # an engine: types that it fails at
+    loses_scales: str = ""  # the types that transformers loads without their scales, and runs
+    in_memory: Mapping[str, str] = field(default_factory=dict)  # parts of names that engines change
+
     # Which of several spellings applies.
     when: Formula | None = None  # a test of the models that are written in it
     claims: Callable[[Any], bool] | None = None  # a test of the stored configs that are read in it

@@ -11,6 +11,7 @@ from refold.model.spelling import Spelling
 LAYER = "model.layers.{layer}."
 # A spelling's assumptions see these among the facts.
 EXPERT_FORM, WRAPPED = "_experts", "_wrapped"
+PACKED = "int4 int8 nvfp4"  # the types of `--quant` whose modules have no `weight`
 
 DECODER = shared(
     {

@@ -140,7 +140,8 @@ MLX_VLM = {
         _kimi_inputs,
         _kimi_for_mlx,
         as_released=lambda tensors: {
-            n.replace("model.blocks.", "model.layers."): t for n, t in tensors.items()
+            n.replace("model.blocks.", "model.layers.").replace("model.mm_", "mm_"): t
+            for n, t in tensors.items()
         },
     ),
 }

@@ -118,7 +118,9 @@ def outcome(name, engine, label, change, work):
             name, ()
         )
         shows_later = label.endswith("dynamic")  # beyond the context
-        needless = ignored and not moved and not shows_later
+        # Gemma 2 is judged with eager attention, for its cap, and only the default obeys this key.
+        shows_elsewhere = "use_bidirectional_attention" in change
+        needless = ignored and not (moved or shows_later or shows_elsewhere)
         return f"refused for nothing: {error}" if needless else "refused"
     try:
         error = _engine_error(name, judge, model, folder / "hf", path)

@@ -94,6 +94,8 @@ class Network:
             name: Lazy.of(Stored(number, tuple(shape), source), getattr(torch, dtype))
             for number, (name, shape, dtype) in enumerate(self.task["tensors"])
         }
+        # A class may write into a vector as it loads, as ZAYA1's router does.
+        state |= {name: lazy.fetch() for name, lazy in state.items() if lazy.ndim < 2}
         kind = _model_class(self.config)
         # Only eager attention has every feature. A config cannot name a kernel to fetch.
         capped = any(

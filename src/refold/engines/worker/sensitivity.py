@@ -74,11 +74,12 @@ class _Watcher(Interception):
     def multiply(self, product: Product) -> torch.Tensor:
         weight = product.weight
         forward = Product(Lazy(weight.origin, weight.twin.T, weight.device), product.inputs)
-        if (squares := self.squares.pop(forward.key, None)) is not None:
+        tokens = len(product.inputs)  # ZAYA1 also multiplies a weight with one token of padding
+        if (squares := self.squares.pop((*forward.key, tokens), None)) is not None:
             gradients = product.inputs.square()
             self.report(forward.weight, squares.sum(1) @ gradients, gradients.sum(1) @ squares)
         elif self._keeps_inputs:
-            self.squares[product.key] = product.inputs.square()
+            self.squares[*product.key, tokens] = product.inputs.square()
         else:
             require_finite(product.inputs, self._network, weight)
         return super().multiply(product)

@@ -11,7 +11,7 @@ from refold.model.assumptions import as_assumptions
 from refold.model.config import Facts
 from refold.model.job import Job
 from refold.model.model import Model
-from refold.spellings.hf import EXPERT_FORM, WRAPPED, in_hf
+from refold.spellings.hf import EXPERT_FORM, WRAPPED, expert_forms, in_hf
 
 
 def as_transformers_runs(model: Model, form: str | None, job: Job) -> Model:
@@ -19,10 +19,14 @@ def as_transformers_runs(model: Model, form: str | None, job: Job) -> Model:
     if model.family is None:
         return model
     notes, copying = job.notes, model.origin.layout == HF
-    if job.options.experts and (text := misread_forms(model).get(str(form))):
+    misread, released = misread_forms(model), next(iter(expert_forms(model.family)), None)
+    if job.options.experts and (text := misread.get(str(form))):
         # Trainers and servers ask for this form, and the flag has no other purpose.
         notes.add("warning", f"transformers {text}. For that, leave out --experts.")
         notes.edited("--experts")
+    elif released in misread and form != released and not (copying or job.options.experts):
+        text = f"The experts are stored {form}, which suits transformers, and vLLM cannot load."
+        notes.caveat("experts", f"{text} For vLLM, give --experts {released}.")
     tokenizer = model.files.get("tokenizer_config.json")
     if tokenizer and not copying and "auto_map" in read_json(tokenizer):
         text = "The model loads without remote code, but its tokenizer still names some."

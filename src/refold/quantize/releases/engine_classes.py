@@ -4,6 +4,9 @@ from collections.abc import Collection
 
 from refold.model.config import Config
 from refold.model.model import Model
+from refold.quantize.releases.quant_names import FP8_CHANNEL, METHOD
+from refold.spellings.hf import in_hf
+from refold.tensors.notes import Notes
 
 # vLLM renames `weight_scale_inv` to the name that a scale for the whole matrix has (mistral3.py).
 _RENAME_BLOCK_SCALES = ("Mistral3ForConditionalGeneration", "LightOnOCRForConditionalGeneration")
@@ -25,6 +28,22 @@ def state_expert_type(model: Model, scheme: Config) -> Config:
     """Return the keys that tell vLLM the type of the experts, where it would assume another."""
     is_fp8 = scheme.get("quant_method") == "fp8"
     return {"expert_dtype": "fp8"} if is_fp8 and _is_among(model, _ASSUME_FP4_EXPERTS) else {}
+
+
+def check_engines(model: Model, quant: str, notes: Notes) -> None:
+    """Refuse a type that an engine misreads or that none loads, and name an engine that fails."""
+    if model.family is None:
+        return
+    spelling, remedy = in_hf(model.family), f"--quant {FP8_CHANNEL} suits both engines."
+    stopped = [engine for engine, types in spelling.stops_at.items() if quant in types.split()]
+    text = f"{' and '.join(stopped)} cannot load this model in {quant}. {remedy}"
+    if quant in spelling.loses_scales.split():
+        text = f"transformers loses this model's scales in {quant}, and runs another model."
+        notes.refuse("scales", f"{text} vLLM reads them. {remedy}")
+    elif stopped[1:]:
+        notes.refuse(METHOD, text)
+    elif stopped:
+        notes.caveat(METHOD, text)
 
 
 def _is_among(model: Model, classes: Collection[str]) -> bool:

@@ -6,15 +6,14 @@ from collections.abc import Collection, Sequence
 from refold.model.mapping.assembly import Entry
 from refold.model.mapping.slots import slots
 from refold.model.model import Model
-from refold.model.roles import HEAD
+from refold.model.roles import HEAD, Key
 from refold.model.traits import TOWER_WORDS, Trait, traits_by_name
 from refold.quantize.releases.linear_experts import holds_experts, module_in_engines
-from refold.spellings.hf import hf_tables
+from refold.spellings.hf import hf_tables, in_hf
 
 _USUAL_HEAD = "lm_head"  # a tied head is a module without a tensor
+_MAY_BE_ABSENT = (HEAD, Key("pooler"))  # an engine builds them, whatever is stored
 _LEVELS = re.compile(r"(.*\.)?(model|language_model|vision_model)\.")
-# vLLM holds these modules of Gemma 3n one level further down, and looks for that name.
-_MOVED = re.compile(r"(\.(per_layer_model_projection|altup_projections\.\d+))$")
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
@@ -64,11 +63,12 @@ def _under_every_name(
 ) -> list[str]:
     """Return the modules as they are stored, and as engines name them in memory."""
     modules = list_modules(floats)
-    modules += [_MOVED.sub(r".self_decoder\1", module) for module in modules]
     if family := model.family:
+        for stored, own in in_hf(family).in_memory.items():
+            modules += [module.replace(stored, own) for module in modules]
         linear = (entry for entry in floats if not entry.traits & (Trait.FLOAT32 | Trait.EXPERT))
         keys = [key for entry in linear for key in entry.keys if key.layer is not None]
-        keys += [HEAD] if model.geometry.get(HEAD) else []
+        keys += filter(model.geometry.get, _MAY_BE_ABSENT)
         for _, table in hf_tables(family) if keys else ():
             found = slots(table, keys, model.geometry, model.layers)
             names = (model.stored_name(slot.name) for slot in found)

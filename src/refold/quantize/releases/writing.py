@@ -12,7 +12,7 @@ from refold.model.job import Job
 from refold.model.mapping.assembly import Entry
 from refold.model.model import Model
 from refold.quantize.policy import TypePolicy
-from refold.quantize.releases import linear_experts, vllm
+from refold.quantize.releases import engine_classes, linear_experts, vllm
 from refold.quantize.releases.projections import is_projection, is_stacked
 from refold.quantize.releases.quant_names import FP8, FP8_CHANNEL, MXFP8
 from refold.tensors import ops
@@ -30,6 +30,7 @@ class Writer(ABC):
             raise RefoldError(
                 f"{self.flag}: transformers has no such form of this model's Conv1D layers."
             )
+        engine_classes.check_engines(model, str(job.options.quant), job.notes)
         self.entries = {entry.name: entry for entry in self.arrange(entries)}
         projections = {n: entry for n, entry in self.entries.items() if is_projection(entry, model)}
         self.joins = vllm.find_joins(projections.values(), model)
