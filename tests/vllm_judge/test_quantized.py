@@ -60,6 +60,12 @@ def test_each_family(vllm, tmp_path, name, quant):
     assert_runs(vllm, name, save_in_whole_blocks(name, tmp_path), quant=quant, set=settings)
 
 
+@pytest.mark.parametrize("name", ["bloom", "deepseek_v4"])
+def test_int8_stops_vllm_where_int4_does(vllm, tmp_path, name):
+    source = save_in_whole_blocks(name, tmp_path)
+    assert assert_runs(vllm, name, source, quant="int8", set={"group_size": 32}).caveats
+
+
 @pytest.mark.parametrize("quant", ["fp8", "int4"])
 @pytest.mark.parametrize("name", ["mixtral", "granitemoe", "qwen3_5_moe_text", "gemma4_text"])
 def test_experts_that_a_precision_map_spares(vllm, tmp_path, name, quant):

@@ -36,7 +36,7 @@ BLOOM = Family(
     derive=lambda f: {"intermediate_size": 4 * f["hidden_size"], "hidden_act": "gelu_pytorch_tanh"},
     hf=Spelling(
         engine="models/bloom",
-        stops_at={"vLLM": "fp8 nvfp4"},
+        stops_at={"vLLM": f"fp8 {hf.PACKED}"},
         rows=hf.DECODER
         | {
             "transformer.word_embeddings": "embed",

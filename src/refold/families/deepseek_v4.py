@@ -232,7 +232,7 @@ DEEPSEEK_V4 = Family(
     derive=_derive_facts,
     hf=Spelling(
         engine="models/deepseek_v4",
-        stops_at={"vLLM": "nvfp4"},
+        stops_at={"vLLM": f"fp8-channel {hf.PACKED}"},
         rows={
             "embed": "embed",
             "norm": "final_norm",

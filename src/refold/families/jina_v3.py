@@ -37,7 +37,6 @@ JINA_V3 = Family(
     heads=(*encoders.usual_heads(pooler=True), encoders.ROBERTA_CLASSIFIER),
     hf=Spelling(
         engine="models/jina_embeddings_v3",
-        in_memory={"mixer.Wqkv": "attn.qkv_proj"},
         rows={
             "roberta.embeddings.word_embeddings": "embed",
             "roberta.embeddings.token_type_embeddings": "token_types",

@@ -64,7 +64,8 @@ NOMIC_BERT = Family(
     heads=(*encoders.usual_heads(pooler=True, answers=False), encoders.BERT_CLASSIFIER),
     hf=Spelling(
         engine="models/nomic_bert",
-        in_memory={"attn.Wqkv": "attn.qkv_proj"},
+        # vLLM matches the modules in floats by a name that is not their path.
+        in_memory={"encoder.layers.": ".encoder.layer.", "attn.Wqkv": "attention.qkv_proj"},
         rows={
             "nomic_bert.embeddings.word_embeddings": "embed",
             "nomic_bert.embeddings.token_type_embeddings": "token_types",

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from refold.model.config import Config
 from refold.model.model import Model
-from refold.quantize.releases.quant_names import FP8_CHANNEL, METHOD
+from refold.quantize.releases.quant_names import FP8, FP8_CHANNEL, METHOD
 from refold.spellings.hf import in_hf
 from refold.tensors.notes import Notes
 
@@ -34,7 +34,9 @@ def check_engines(model: Model, quant: str, notes: Notes) -> None:
     """Refuse a type that an engine misreads or that none loads, and name an engine that fails."""
     if model.family is None:
         return
-    spelling, remedy = in_hf(model.family), f"--quant {FP8_CHANNEL} suits both engines."
+    spelling = in_hf(model.family)
+    instead = FP8 if FP8_CHANNEL in " ".join(spelling.stops_at.values()) else FP8_CHANNEL
+    remedy = f"--quant {instead} suits both engines."
     stopped = [engine for engine, types in spelling.stops_at.items() if quant in types.split()]
     text = f"{' and '.join(stopped)} cannot load this model in {quant}. {remedy}"
     if quant in spelling.loses_scales.split():
