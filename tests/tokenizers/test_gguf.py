@@ -106,16 +106,36 @@ def test_a_skipped_normalizer_is_refused_if_english_gets_other_ids(folder, step,
     assert report.caveats == ([] if changes_english else ["tokenizer"])
 
 
-@pytest.mark.parametrize("prefix", [True, False])
-def test_a_space_after_a_special_token_is_a_caveat_where_llama_cpp_differs(folder, prefix):
-    home_made.save_sentencepiece(folder, prefix=prefix)
-    path, text = folder.with_name("model.gguf"), "the</s> fox"
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_space_after_a_special_token_is_a_caveat_where_llama_cpp_differs(
+    tiny, tmp_path, legacy, saved_again
+):
+    folder = shutil.copytree(tiny("mistral", vocab_size=600, sliding_window=None), tmp_path / "hf")
+    home_made.save_sentencepiece(folder, legacy=legacy)
+    if saved_again:  # as every fine-tune is
+        AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    path, text = tmp_path / "model.gguf", " the</s> fox</s>ran"
     report = refold.convert(folder, path, verify=True)
     expected = AutoTokenizer.from_pretrained(folder)(text).input_ids
-    assert (llama_cpp.tokenize(path, text) != expected) == prefix
+    assert (llama_cpp.tokenize(path, text) == expected) == legacy
     assert (report.caveats, report.verified) == (
-        (["tokenizer"], "close") if prefix else ([], "identical")
+        ([], "identical") if legacy else (["tokenizer"], "close")
     )
+
+
+@pytest.mark.parametrize(
+    "training", [{"user_defined_symbols": ["<|a|>", "[b]"]}, {"remove_extra_whitespaces": True}]
+)
+def test_the_steps_that_transformers_5_makes_of_sentencepiece_are_not_refused(
+    tiny, tmp_path, training
+):
+    folder = shutil.copytree(tiny("mistral", vocab_size=600, sliding_window=None), tmp_path / "hf")
+    home_made.save_sentencepiece(folder, added_tokens_decoder={})
+    (folder / "tokenizer.model").write_bytes(home_made.train_sentencepiece(**training))
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    path, back = there_and_back(folder)
+    assert_all_agree(AutoTokenizer.from_pretrained(folder), path, back, ["The fox, it's quick."])
 
 
 def test_a_tokenizer_of_an_unknown_kind_is_not_left_out_unasked(folder):

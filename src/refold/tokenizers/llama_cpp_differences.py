@@ -15,6 +15,7 @@ from refold.tokenizers.tokenizer import Algorithm, Tokenizer
 
 _SPARE_ENGLISH = ("NFD", "NFKC", "NFKD", "StripAccents", "Nmt", "Precompiled", "Strip")
 _ENGLISH = re.compile(r"[A-Za-z0-9 ]*[!-/:-@]?[A-Za-z0-9 ]*")  # with one mark at most
+_AT_THE_ENDS = r"\A +| +\z"  # how transformers 5 spells SentencePiece's trimming
 _OF_SPACES = re.compile(r"(\\[rnt]|[\r\n\t\[\]+?|]|(\\s| )\{[2-9],\d*\})+")  # never of one space
 
 
@@ -27,6 +28,7 @@ def report_differences(tokenizer: Tokenizer, model: str, notes: Notes) -> None:
     no_start, framed = model == keys.GEMMA_4 and not starts, len(starts) == len(ends) == 1
     # A chat prompt gets the same ids if its template writes the tokens at the start itself.
     in_chat = _template_writes(tokenizer, starts or [tokenizer.ids.get("bos", -1)]) and not ends[1:]
+    spares_parts = tokenizer.space_prefix and not tokenizer.prefixes_every_part
     skipped = [step for step in stages.foreign_steps(tokenizer) if step["type"] != "NFC"]
     grave = [step["type"] for step in skipped if _changes_english(step)]
     mild = [step["type"] for step in skipped if not _changes_english(step)]
@@ -41,7 +43,7 @@ def report_differences(tokenizer: Tokenizer, model: str, notes: Notes) -> None:
         "normalizes text": pieces and (tokenizer.character_map or tokenizer.trims_spaces),
         "has no byte tokens": pieces and keys.BYTE not in tokenizer.types,
         "does not add a space after each special token of a chat": (
-            pieces and tokenizer.space_prefix and tokenizer.templates
+            pieces and spares_parts and tokenizer.templates
         ),
         f"{several} outside a chat": starts[1:] and in_chat,
         f"{unstarted} outside a chat": no_start and in_chat,
@@ -73,4 +75,5 @@ def _changes_english(step: Document) -> bool:
         return step["type"] not in _SPARE_ENGLISH
     if (text := step["pattern"].get("String")) is not None:
         return bool(_ENGLISH.fullmatch(text[:200])) and "  " not in text
-    return not _OF_SPACES.fullmatch(step["pattern"]["Regex"])
+    pattern = step["pattern"]["Regex"]
+    return pattern != _AT_THE_ENDS and not _OF_SPACES.fullmatch(pattern)

@@ -1,17 +1,20 @@
 """The stages of tokenizer.json around its model: what they say, and the usual ones to write."""
 
+import re
 from base64 import b64decode, b64encode
 from typing import Any, NamedTuple
 
 from refold.containers.documents import Document
 from refold.tokenizers import pre_tokenizers
-from refold.tokenizers.keys import SPACE
+from refold.tokenizers.keys import CONTROL, SPACE, USER_DEFINED
 from refold.tokenizers.pre_tokenizers import steps_of
 from refold.tokenizers.tokenizer import Algorithm, Tokenizer
 
 TEXT_STAGES = ("normalizer", "pre_tokenizer")
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _SPACE_RUN = {"Regex": " {2,}"}
+# With this, Metaspace adds its prefix even before a space, as SentencePiece does.
+_DOUBLE_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
 
 
 class Frame(NamedTuple):
@@ -43,6 +46,11 @@ def adds_space_prefix(stages: Document) -> bool:
     )
 
 
+def prefixes_every_part(stages: Document) -> bool:
+    """Return whether the space comes after each special token too, whatever follows."""
+    return any(step["type"] == "Prepend" or step == _DOUBLE_SPACE for step in text_steps(stages))
+
+
 def trims_spaces(stages: Document) -> bool:
     steps = text_steps(stages)
     return any(s["type"] == "WhitespaceSplit" or s.get("pattern") == _SPACE_RUN for s in steps)
@@ -65,8 +73,19 @@ def foreign_steps(tokenizer: Tokenizer) -> list[Document]:
     return [
         step
         for step in text_steps(tokenizer.stages)
-        if step["type"] not in known and step.get("pattern") not in (_SPACE_RUN, {"String": " "})
+        if step["type"] not in known
+        and step.get("pattern") not in (_SPACE_RUN, {"String": " "})
+        and not (step == _DOUBLE_SPACE or _isolates_added_tokens(step, tokenizer))
     ]
+
+
+def _isolates_added_tokens(step: Document, tokenizer: Tokenizer) -> bool:
+    """Return whether a step only keeps whole those tokens that llama.cpp finds first too."""
+    if (step["type"], step.get("behavior"), step.get("invert")) != ("Split", "Isolated", False):
+        return False
+    typed = zip(tokenizer.tokens, tokenizer.types, strict=True)
+    whole = {re.escape(token) for token, kind in typed if kind in (USER_DEFINED, CONTROL)}
+    return whole.issuperset(re.split(r"(?<!\\)\|", step["pattern"].get("Regex", "")))
 
 
 def frame_of(post_processor: Any) -> Frame | None:

@@ -31,6 +31,7 @@ class Tokenizer:
     # What happens to a text before it is looked up.
     pre: str | None = "default"  # llama.cpp's name for the cut; None if it has none
     space_prefix: bool = False
+    prefixes_every_part: bool = True  # with that space, after a special token or before another
     trims_spaces: bool = False
     character_map: bytes = b""
     lowercase: bool = False

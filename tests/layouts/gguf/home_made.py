@@ -76,6 +76,10 @@ def save_bpe(folder, pre="llama-bpe", *, pattern=None, adds_bos=True, **settings
 
 @functools.cache
 def trained_sentencepiece(prefix=True, kind="bpe"):
+    return train_sentencepiece(prefix, kind)
+
+
+def train_sentencepiece(prefix=True, kind="bpe", remove_extra_whitespaces=False, **more):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(_CORPUS),
@@ -86,12 +90,13 @@ def trained_sentencepiece(prefix=True, kind="bpe"):
         byte_fallback=True,
         character_coverage=0.98,
         normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
+        remove_extra_whitespaces=remove_extra_whitespaces,
         allow_whitespace_only_pieces=True,
         add_dummy_prefix=prefix,
         split_digits=True,
         num_threads=1,
         minloglevel=2,
+        **more,
     )
     return model.getvalue()
 
