@@ -136,6 +136,9 @@ def test_the_steps_that_transformers_5_makes_of_sentencepiece_are_not_refused(
     AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     path, back = there_and_back(folder)
     assert_all_agree(AutoTokenizer.from_pretrained(folder), path, back, ["The fox, it's quick."])
+    assert refold.convert(folder, path, force=True).caveats == ["tokenizer"]
+    text = "the<|a|>fox  ran "
+    assert llama_cpp.tokenize(path, text) != AutoTokenizer.from_pretrained(folder)(text).input_ids
 
 
 def test_a_tokenizer_of_an_unknown_kind_is_not_left_out_unasked(folder):

@@ -187,7 +187,7 @@ def _read_text_handling(
         stated = settings.get("add_prefix_space")
         tokenizer.space_prefix = stated if isinstance(stated, bool) else usual
         contradicted = tokenizer.space_prefix != defined
-        legacy = settings.get("legacy") is not False
+        legacy = settings.get("legacy") is not False and keys.USER_DEFINED not in tokenizer.types
         tokenizer.prefixes_every_part = stages.prefixes_every_part(outline) if outline else legacy
     if outline and not contradicted:
         tokenizer.stages = {stage: outline.get(stage) for stage in stages.TEXT_STAGES}

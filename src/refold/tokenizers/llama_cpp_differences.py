@@ -42,9 +42,7 @@ def report_differences(tokenizer: Tokenizer, model: str, notes: Notes) -> None:
     rarely = {
         "normalizes text": pieces and (tokenizer.character_map or tokenizer.trims_spaces),
         "has no byte tokens": pieces and keys.BYTE not in tokenizer.types,
-        "does not add a space after each special token of a chat": (
-            pieces and spares_parts and tokenizer.templates
-        ),
+        "does not add a space after each special token": pieces and spares_parts,
         f"{several} outside a chat": starts[1:] and in_chat,
         f"{unstarted} outside a chat": no_start and in_chat,
         f"has a {listed(mild)} step, which llama.cpp will skip": mild,

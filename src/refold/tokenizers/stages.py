@@ -48,7 +48,9 @@ def adds_space_prefix(stages: Document) -> bool:
 
 def prefixes_every_part(stages: Document) -> bool:
     """Return whether the space comes after each special token too, whatever follows."""
-    return any(step["type"] == "Prepend" or step == _DOUBLE_SPACE for step in text_steps(stages))
+    steps = text_steps(stages)
+    kinds = {step["type"] for step in steps}  # a Split finds its tokens after the space is added
+    return ("Prepend" in kinds or _DOUBLE_SPACE in steps) and "Split" not in kinds
 
 
 def trims_spaces(stages: Document) -> bool:
