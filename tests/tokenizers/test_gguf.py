@@ -125,14 +125,14 @@ def test_a_space_after_a_special_token_is_a_caveat_where_llama_cpp_differs(
 
 
 @pytest.mark.parametrize(
-    "training", [{"user_defined_symbols": ["<|a|>", "[b]"]}, {"remove_extra_whitespaces": True}]
+    "training", [{"user_defined_symbols": "<|a|>,[b]"}, {"remove_extra_whitespaces": True}]
 )
 def test_the_steps_that_transformers_5_makes_of_sentencepiece_are_not_refused(
     tiny, tmp_path, training
 ):
     folder = shutil.copytree(tiny("mistral", vocab_size=600, sliding_window=None), tmp_path / "hf")
     home_made.save_sentencepiece(folder, added_tokens_decoder={})
-    (folder / "tokenizer.model").write_bytes(home_made.train_sentencepiece(**training))
+    (folder / "tokenizer.model").write_bytes(home_made.trained_sentencepiece(**training))
     AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     path, back = there_and_back(folder)
     assert_all_agree(AutoTokenizer.from_pretrained(folder), path, back, ["The fox, it's quick."])

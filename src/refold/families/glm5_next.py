@@ -157,12 +157,7 @@ GLM5_NEXT = Family(
         | hf.ROUTER
         | {
             "model.layers.{layer}.self_attn.A_log{|}": "a_log",
-            "model.layers.{layer}.hc_attn_fn{|}": "hc_attn_mix",
-            "model.layers.{layer}.hc_attn_base{|}": "hc_attn_base",
-            "model.layers.{layer}.hc_attn_scale{|}": "hc_attn_scale",
-            "model.layers.{layer}.hc_ffn_fn{|}": "hc_mlp_mix",
-            "model.layers.{layer}.hc_ffn_base{|}": "hc_mlp_base",
-            "model.layers.{layer}.hc_ffn_scale{|}": "hc_mlp_scale",
+            **sinkhorn.HF_ROWS,
             "model.layers.{layer}.self_attn.indexer.index_kpool_compress_gate{|}": "pool_gate",
             "model.layers.{layer}.self_attn.indexer.index_kpool_compress_ape{|}": "pool_positions",
             "model.layers.{layer}.self_attn.kv_a_proj_with_mqa.{weight|bias}": "kv_down",
@@ -173,12 +168,7 @@ GLM5_NEXT = Family(
             | hf.FUSED_EXPERTS
             | {
                 "model.layers.{layer}.self_attn.forget_gate.A_log{|}": "a_log",
-                "model.layers.{layer}.attn_hc.fn{|}": "hc_attn_mix",
-                "model.layers.{layer}.attn_hc.base{|}": "hc_attn_base",
-                "model.layers.{layer}.attn_hc.scale{|}": "hc_attn_scale",
-                "model.layers.{layer}.ffn_hc.fn{|}": "hc_mlp_mix",
-                "model.layers.{layer}.ffn_hc.base{|}": "hc_mlp_base",
-                "model.layers.{layer}.ffn_hc.scale{|}": "hc_mlp_scale",
+                **sinkhorn.HF_IN_MEMORY,
             },
         ),
         state_dict="older",
@@ -197,12 +187,7 @@ GLM5_NEXT = Family(
         | kda.GGUF_LEADING_AXIS
         | {
             "blk.{layer}.ssm_a{|}": mapped("a_log", NEGATIVE_EXP),
-            "blk.{layer}.hc_attn_fn": "hc_attn_mix",
-            "blk.{layer}.hc_attn_base": "hc_attn_base",
-            "blk.{layer}.hc_attn_scale": "hc_attn_scale",
-            "blk.{layer}.hc_ffn_fn": "hc_mlp_mix",
-            "blk.{layer}.hc_ffn_base": "hc_mlp_base",
-            "blk.{layer}.hc_ffn_scale": "hc_mlp_scale",
+            **sinkhorn.GGUF_ROWS,
             "blk.{layer}.indexer_compressor_gate": "pool_gate",
             "blk.{layer}.indexer_compressor_ape": "pool_positions",
             "blk.{layer}.attn_kv_a_mqa.{weight|bias}": "kv_down",

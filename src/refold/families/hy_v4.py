@@ -119,12 +119,7 @@ HY_V4 = Family(
             {
                 "model.layers.{layer}.self_attn.gate_proj": "q_gate",
                 "model.layers.{layer}.self_attn.sinks{|}": "sinks",
-                "model.layers.{layer}.attn_hc.fn{|}": "hc_attn_mix",
-                "model.layers.{layer}.attn_hc.base{|}": "hc_attn_base",
-                "model.layers.{layer}.attn_hc.scale{|}": "hc_attn_scale",
-                "model.layers.{layer}.ffn_hc.fn{|}": "hc_mlp_mix",
-                "model.layers.{layer}.ffn_hc.base{|}": "hc_mlp_base",
-                "model.layers.{layer}.ffn_hc.scale{|}": "hc_mlp_scale",
+                **sinkhorn.HF_IN_MEMORY,
                 "model.hc_head.hc_fn{|}": "hc_last_mix",
                 "model.hc_head.hc_base{|}": "hc_last_base",
                 "model.hc_head.hc_scale{|}": "hc_last_scale",
@@ -142,12 +137,7 @@ HY_V4 = Family(
         | latent.GGUF_INDEXER
         | {
             "blk.{layer}.attn_gate": "q_gate",
-            "blk.{layer}.hc_attn_fn": "hc_attn_mix",
-            "blk.{layer}.hc_attn_base": "hc_attn_base",
-            "blk.{layer}.hc_attn_scale": "hc_attn_scale",
-            "blk.{layer}.hc_ffn_fn": "hc_mlp_mix",
-            "blk.{layer}.hc_ffn_base": "hc_mlp_base",
-            "blk.{layer}.hc_ffn_scale": "hc_mlp_scale",
+            **sinkhorn.GGUF_ROWS,
             "output_hc_fn": "hc_last_mix",
             "output_hc_base": "hc_last_base",
             "output_hc_scale": "hc_last_scale",

@@ -113,6 +113,25 @@ _MEGATRON_ASSUMES = {
 }
 
 
+# The one MTP layer is stored as two: attention, and then experts.
+_MTP_ROWS = {
+    "mtp.layers.{mtp}.enorm": "next_embed_norm",
+    "mtp.layers.{mtp}.hnorm": "next_hidden_norm",
+    "mtp.layers.{mtp}.eh_proj": "next_join",
+    "mtp.layers.{mtp}.norm": "attn_norm",
+    "mtp.layers.{mtp}.mixer.q_proj": "q",
+    "mtp.layers.{mtp}.mixer.k_proj": "k",
+    "mtp.layers.{mtp}.mixer.v_proj": "v",
+    "mtp.layers.{mtp}.mixer.o_proj": "o",
+    "mtp.layers.{mtp+1}.norm": "mlp_norm",
+    "mtp.layers.{mtp+1}.final_layernorm": "next_final_norm",
+    "mtp.layers.{mtp+1}.mixer.gate": "router",
+    "mtp.layers.{mtp+1}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
+    "mtp.layers.{mtp+1}.mixer.fc1_latent_proj": "latent_down",
+    "mtp.layers.{mtp+1}.mixer.fc2_latent_proj": "latent_up",
+    "mtp.layers.{mtp+1}.mixer.shared_experts.up_proj": "shared_up",
+    "mtp.layers.{mtp+1}.mixer.shared_experts.down_proj": "shared_down",
+}
 # All but the experts, where the names start with `model` in place of `backbone`.
 _UNDER_MODEL = Rows(
     {
@@ -140,22 +159,7 @@ _UNDER_MODEL = Rows(
         "model.layers.{layer}.mixer.fc2_latent_proj": "latent_up",
         "model.layers.{layer}.mixer.shared_experts.up_proj": "shared_up",
         "model.layers.{layer}.mixer.shared_experts.down_proj": "shared_down",
-        "mtp.layers.{mtp}.enorm": "next_embed_norm",
-        "mtp.layers.{mtp}.hnorm": "next_hidden_norm",
-        "mtp.layers.{mtp}.eh_proj": "next_join",
-        "mtp.layers.{mtp}.norm": "attn_norm",
-        "mtp.layers.{mtp}.mixer.q_proj": "q",
-        "mtp.layers.{mtp}.mixer.k_proj": "k",
-        "mtp.layers.{mtp}.mixer.v_proj": "v",
-        "mtp.layers.{mtp}.mixer.o_proj": "o",
-        "mtp.layers.{mtp+1}.norm": "mlp_norm",
-        "mtp.layers.{mtp+1}.final_layernorm": "next_final_norm",
-        "mtp.layers.{mtp+1}.mixer.gate": "router",
-        "mtp.layers.{mtp+1}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
-        "mtp.layers.{mtp+1}.mixer.fc1_latent_proj": "latent_down",
-        "mtp.layers.{mtp+1}.mixer.fc2_latent_proj": "latent_up",
-        "mtp.layers.{mtp+1}.mixer.shared_experts.up_proj": "shared_up",
-        "mtp.layers.{mtp+1}.mixer.shared_experts.down_proj": "shared_down",
+        **_MTP_ROWS,
     }
 )
 
@@ -254,23 +258,7 @@ NEMOTRON_H = Family(
             "backbone.layers.{layer}.mixer.fc2_latent_proj": "latent_up",
             "backbone.layers.{layer}.mixer.shared_experts.up_proj": "shared_up",
             "backbone.layers.{layer}.mixer.shared_experts.down_proj": "shared_down",
-            # The one MTP layer is stored as two: attention, and then experts.
-            "mtp.layers.{mtp}.enorm": "next_embed_norm",
-            "mtp.layers.{mtp}.hnorm": "next_hidden_norm",
-            "mtp.layers.{mtp}.eh_proj": "next_join",
-            "mtp.layers.{mtp}.norm": "attn_norm",
-            "mtp.layers.{mtp}.mixer.q_proj": "q",
-            "mtp.layers.{mtp}.mixer.k_proj": "k",
-            "mtp.layers.{mtp}.mixer.v_proj": "v",
-            "mtp.layers.{mtp}.mixer.o_proj": "o",
-            "mtp.layers.{mtp+1}.norm": "mlp_norm",
-            "mtp.layers.{mtp+1}.final_layernorm": "next_final_norm",
-            "mtp.layers.{mtp+1}.mixer.gate": "router",
-            "mtp.layers.{mtp+1}.mixer.gate.e_score_correction_bias{|}": "selection_bias",
-            "mtp.layers.{mtp+1}.mixer.fc1_latent_proj": "latent_down",
-            "mtp.layers.{mtp+1}.mixer.fc2_latent_proj": "latent_up",
-            "mtp.layers.{mtp+1}.mixer.shared_experts.up_proj": "shared_up",
-            "mtp.layers.{mtp+1}.mixer.shared_experts.down_proj": "shared_down",
+            **_MTP_ROWS,
         },
         forms={
             "split": {

@@ -1,9 +1,34 @@
-"""The GGUF keys of the models that have Sinkhorn's hyper-connections and clamp their MLPs."""
+"""The names and keys of the models that have Sinkhorn's hyper-connections and clamp their MLPs."""
 
 from collections.abc import Callable
 
 from refold.model.config import Facts
 from refold.model.keys import ConfigKey, Keys, computed, float_key, int_key
+
+HF_ROWS = {
+    "model.layers.{layer}.hc_attn_fn{|}": "hc_attn_mix",
+    "model.layers.{layer}.hc_attn_base{|}": "hc_attn_base",
+    "model.layers.{layer}.hc_attn_scale{|}": "hc_attn_scale",
+    "model.layers.{layer}.hc_ffn_fn{|}": "hc_mlp_mix",
+    "model.layers.{layer}.hc_ffn_base{|}": "hc_mlp_base",
+    "model.layers.{layer}.hc_ffn_scale{|}": "hc_mlp_scale",
+}
+HF_IN_MEMORY = {
+    "model.layers.{layer}.attn_hc.fn{|}": "hc_attn_mix",
+    "model.layers.{layer}.attn_hc.base{|}": "hc_attn_base",
+    "model.layers.{layer}.attn_hc.scale{|}": "hc_attn_scale",
+    "model.layers.{layer}.ffn_hc.fn{|}": "hc_mlp_mix",
+    "model.layers.{layer}.ffn_hc.base{|}": "hc_mlp_base",
+    "model.layers.{layer}.ffn_hc.scale{|}": "hc_mlp_scale",
+}
+GGUF_ROWS = {
+    "blk.{layer}.hc_attn_fn": "hc_attn_mix",
+    "blk.{layer}.hc_attn_base": "hc_attn_base",
+    "blk.{layer}.hc_attn_scale": "hc_attn_scale",
+    "blk.{layer}.hc_ffn_fn": "hc_mlp_mix",
+    "blk.{layer}.hc_ffn_base": "hc_mlp_base",
+    "blk.{layer}.hc_ffn_scale": "hc_mlp_scale",
+}
 
 SWIGLU_LIMIT = "swiglu_limit"
 CONNECTION_KEYS: Keys = {

@@ -75,11 +75,7 @@ def save_bpe(folder, pre="llama-bpe", *, pattern=None, adds_bos=True, **settings
 
 
 @functools.cache
-def trained_sentencepiece(prefix=True, kind="bpe"):
-    return train_sentencepiece(prefix, kind)
-
-
-def train_sentencepiece(prefix=True, kind="bpe", remove_extra_whitespaces=False, **more):
+def trained_sentencepiece(prefix=True, kind="bpe", remove_extra_whitespaces=False, **more):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(_CORPUS),
