@@ -44,10 +44,10 @@ def test_the_tokens_that_stay_keep_their_logits(tmp_path, name):
                 refold.convert(source, out, set=sizes)
             sizes["unpadded_vocab_size"] = size
         report = refold.convert(source, out, set=sizes, verify=True)
-        assert (report.verified, {*report.edited}) == ("close", {*sizes})
+        assert (report.verified, sorted(report.edited)) == ("close", sorted(sizes))
         actual = models.logits(tiny.load(name, out))
-        spoken = models.config_of(out).get("unpadded_vocab_size") or size  # Inkling hides the rest
-        assert actual.shape[-1] == min(size, spoken)
+        hides_padding = name.startswith("inkling2") and size == MORE
+        assert actual.shape[-1] == (592 if hides_padding else size)
         torch.testing.assert_close(actual[..., :ROWS], expected[..., :size])
         assert actual.argmax(-1).max() < ROWS
 

@@ -7,7 +7,7 @@ import pytest
 import refold
 from refold.catalog import all_families
 from tests.families import tiny
-from tests.quantize.releases.whole_blocks import save_in_whole_blocks
+from tests.quantize.releases.whole_blocks import loading_report, save_in_whole_blocks
 from tests.support import models
 from tests.vllm_judge import families
 from tests.vllm_judge.engine import VllmError
@@ -28,10 +28,22 @@ NO_SUCH_FORM = ("gpt2", "gpt_oss")
 JUDGED = sorted({*all_families()} - {*families.NOT_RUN, *NO_SUCH_FORM})
 
 
+def assert_transformers_does_not_misread(quantized, decoded):
+    """It may fail to load the folder. If it loads it, it has used every tensor and lacks none."""
+    expected = loading_report(decoded)
+    try:
+        report = loading_report(quantized)
+    except (AttributeError, RuntimeError, ValueError):
+        return
+    assert report == expected
+
+
 def assert_runs(vllm, name, source, **options):
     quantized, decoded = source.with_name("quantized"), source.with_name("decoded")
     report = refold.convert(source, quantized, accept=OF_TRANSFORMERS, **options)
     refold.convert(quantized, decoded, dtype="f32")
+    if not report.accepted:
+        assert_transformers_does_not_misread(quantized, decoded)
     engine = families.options_for(name)
     if any("vLLM cannot load" in warning for warning in report.warnings):
         with pytest.raises(VllmError):

@@ -119,7 +119,7 @@ def outcome(name, engine, label, change, work):
         )
         shows_later = label.endswith("dynamic")  # beyond the context
         # Gemma 2 is judged with eager attention, for its cap, and only the default obeys this key.
-        shows_elsewhere = "use_bidirectional_attention" in change
+        shows_elsewhere = name == "gemma2" and "use_bidirectional_attention" in change
         needless = ignored and not (moved or shows_later or shows_elsewhere)
         return f"refused for nothing: {error}" if needless else "refused"
     try:

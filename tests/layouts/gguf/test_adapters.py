@@ -186,7 +186,10 @@ def test_a_saved_embedding_is_left_out_only_if_it_is_the_bases(tiny, tmp_path, f
     for name, moved in (("frozen", 0), ("restarted", 1)):
         model = models.load(base)
         head = model.lm_head.weight.data
-        head[-1] = head[-1 - moved]
+        if form.startswith("q"):  # rounding hides less than another row's values
+            head[-1] = head[-1 - moved]
+        else:
+            head[-1] += 0.1 * moved
         train(model, tmp_path / name, target_modules=["embed_tokens", "lm_head"], **options)
     if form.startswith("q"):
         refold.convert(base, base := tmp_path / "base.gguf", quant=form)

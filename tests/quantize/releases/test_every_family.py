@@ -4,8 +4,7 @@ import pytest
 
 import refold
 from tests.families import tiny
-from tests.quantize.releases.whole_blocks import save_in_whole_blocks
-from tests.support import models
+from tests.quantize.releases.whole_blocks import loading_report, save_in_whole_blocks
 
 USUAL = ("hrm_text", "jina_embeddings_v3", "phimoe", "falcon")  # these once failed without a word
 FAMILIES = [
@@ -15,12 +14,6 @@ FAMILIES = [
 TYPES = {"fp8": {}, "fp8-channel": {}, "nvfp4": {}} | {
     name: {"group_size": 32} for name in ("int4", "int8")
 }
-
-
-def loading_report(folder):
-    """The tensors that transformers missed or left unused."""
-    kind = getattr(models.transformers, models.config_of(folder)["architectures"][0])
-    return kind.from_pretrained(folder, output_loading_info=True)[1]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -1,7 +1,8 @@
-"""A family's tiny model in sizes that every quantized type takes."""
+"""A family's tiny model in sizes that every quantized type takes, and how transformers loads it."""
 
 import refold
 from tests.families import tiny
+from tests.support import models
 from tests.vllm_judge import families
 
 _STATES = {"mamba_d_state": 64, "ssm_state_size": 128}
@@ -34,3 +35,9 @@ def save_in_whole_blocks(name, folder):
     refold.convert(folder / "saved", folder / "model.gguf")
     refold.convert(folder / "model.gguf", folder / "hf")
     return folder / "hf"
+
+
+def loading_report(folder):
+    """The tensors that transformers missed or left unused."""
+    kind = getattr(models.transformers, models.config_of(folder)["architectures"][0])
+    return kind.from_pretrained(folder, output_loading_info=True)[1]
